@@ -1,0 +1,1 @@
+"""Engine models: schedulers, KV caches and timing. No clock, socket or file."""

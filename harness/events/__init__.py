@@ -1,0 +1,1 @@
+"""The event log: vocabulary, files and normalization."""

@@ -1,0 +1,1 @@
+"""The prefill-to-decode handoff as a state machine."""

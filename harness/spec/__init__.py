@@ -1,0 +1,1 @@
+"""Replay specs: models, loading and schemas."""

@@ -1,0 +1,37 @@
+"""Building blocks that give pydantic and the generated JSON Schemas the same verdicts."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from harness.spec.limits import MAX_TOKENS
+
+
+def _whole(value: object) -> object:
+    # JSON Schema counts 4.0 as an integer, and strict pydantic does not.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = BeforeValidator(_whole)
+
+Count = Annotated[int, Field(ge=0), Whole]
+Positive = Annotated[int, Field(ge=1), Whole]
+Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS), Whole]
+UInt32 = Annotated[int, Field(ge=0, lt=2**32), Whole]
+UInt64 = Annotated[int, Field(ge=0, lt=2**64), Whole]
+NonNegative = Annotated[float, Field(ge=0)]
+AboveZero = Annotated[float, Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+Version1 = Annotated[int, Field(ge=1, le=1), Whole]
+
+
+class Model(BaseModel):
+    """An object in which an unknown key is an error."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
+
+
+class OpenModel(Model):
+    """An object in which Dynamo ignores unknown keys. We accept them too, and the loader warns."""
+
+    model_config = ConfigDict(extra="allow")

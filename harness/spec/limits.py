@@ -1,0 +1,12 @@
+"""Upper bounds on inputs, far above real use, so that an absurd value is refused instead of exhausting the host."""
+
+MAX_TOKENS = 10_000_000
+"""Tokens in one prompt, or in one output."""
+
+MAX_BLOCK_SIZE = 65_536
+MAX_BLOCKS = 2**40
+MAX_WORKERS = 10_000
+MAX_RANKS = 1_024
+
+UNLIMITED = 2**63 - 1
+"""Stands for Dynamo's `null` in `max_num_seqs` and `max_num_batched_tokens`, which a spec cannot hold."""

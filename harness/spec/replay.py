@@ -1,0 +1,114 @@
+"""The ReplaySpec document. The models check shape; rules that span fields are in `rules.py`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue
+
+from harness.spec.base import AboveZero, Model, NonNegative, OpenModel, Positive, Version1, Whole
+from harness.spec.engine import Engine, Rank, Role
+from harness.spec.limits import MAX_WORKERS
+from harness.spec.workload import RequestSpec, Trace
+
+PoolName = Literal["agg", "prefill", "decode"]
+
+
+class Workers(OpenModel):
+    """The size of one pool."""
+
+    initial_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), Whole]
+    startup_delay_ms: NonNegative = Field(0.0, description="Applies only to workers that scaling adds.")
+
+
+class Aggregated(OpenModel):
+    """Every worker does both prefill and decode."""
+
+    kind: Literal["aggregated"]
+    workers: Workers
+
+
+class Disaggregated(OpenModel):
+    """Prefill workers hand each request's KV to decode workers."""
+
+    kind: Literal["disaggregated"]
+    prefill: Workers
+    decode: Workers
+    handoff_latency_ms: NonNegative = Field(0.0, description="Transfer time when no byte size or bandwidth is set.")
+    handoff_session_timeout_ms: AboveZero = Field(
+        300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
+    )
+
+
+class Provider(OpenModel):
+    """A policy, by name, and its settings."""
+
+    provider: str
+    config: JsonValue = None
+
+
+class Adapters(OpenModel):
+    """How requests are placed and pools are scaled."""
+
+    placement: Provider = Field(default_factory=lambda: Provider(provider="round_robin"))
+    scaling: Provider = Field(default_factory=lambda: Provider(provider="none"))
+
+
+class Sla(OpenModel):
+    """Bounds for goodput: TTFT, ITL or both, or end-to-end alone."""
+
+    ttft_ms: AboveZero | None = None
+    itl_ms: AboveZero | None = None
+    e2e_ms: AboveZero | None = None
+
+
+class Capture(Model):
+    """Detail in the event log. It never changes a result, but it slows the replay."""
+
+    tokens: bool = Field(False, description="A `token` event for every output token.")
+    blocks: bool = Field(False, description="`kv_stored` and `kv_removed` events, and the blocks of each prompt.")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSpec:
+    """One pool, with the topology and the engine section joined."""
+
+    name: PoolName
+    workers: Workers
+    role: Role
+
+    @property
+    def rank(self) -> Rank:
+        return self.role.rank
+
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.role.dp_size * self.role.tensor_parallel_size
+
+
+class ReplaySpec(OpenModel):
+    """One replay: a cluster, and the workload that it serves."""
+
+    version: Version1 = 1
+    topology: Annotated[Aggregated | Disaggregated, Field(discriminator="kind")]
+    engine: Engine | None = None
+    adapters: Adapters = Field(default_factory=Adapters)
+    max_sim_time_ms: NonNegative | None = Field(None, description="Nothing later than this happens.")
+    max_in_flight: Positive | None = Field(None, description="Closed loop: arrival times then give only the order.")
+    record_per_request: bool = True
+    sla: Sla = Field(default_factory=Sla)
+    capture: Capture = Field(default_factory=Capture)
+    arrival_speedup_ratio: AboveZero = Field(1.0, description="Divides arrival times.")
+    trace_block_size: Positive = Field(512, description="Tokens that one hash id stands for.")
+    requests: list[RequestSpec] | None = Field(None, description="The workload. Give this or `trace`.")
+    trace: Trace | None = None
+
+    @property
+    def pools(self) -> tuple[PoolSpec, ...]:
+        """The one aggregated pool, or the prefill pool and then the decode pool."""
+        engine, topology = self.engine or Engine(), self.topology
+        if isinstance(topology, Aggregated):
+            return (PoolSpec("agg", topology.workers, engine),)
+        return (
+            PoolSpec("prefill", topology.prefill, engine.prefill or engine),
+            PoolSpec("decode", topology.decode, engine.decode or engine),
+        )

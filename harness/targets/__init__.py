@@ -1,0 +1,1 @@
+"""Targets: each turns a scenario into an event log."""

@@ -1,0 +1,82 @@
+"""What a target is, and the log header that all of them write."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from harness.events.kinds import FIELDS, FORMAT, VERSION
+from harness.events.log import EventLog, Header
+from harness.spec.replay import Capture, Disaggregated
+from harness.workload.request import Scenario
+
+
+@dataclass(frozen=True, slots=True)
+class TargetOptions:
+    """What the user's command line or pytest settings say about running a target."""
+
+    python: str | None = None
+    """The interpreter that has the outside system; ours if None."""
+    timeout_s: float | None = None
+    """How long a run may take before it counts as stalled; the target's own estimate if None."""
+
+
+class Target(Protocol):
+    """Turns a scenario into an event log."""
+
+    def run(self, scenario: Scenario) -> EventLog:
+        """Raises UnsupportedError or TargetError. A hang or an abort of the system is a `stalled` event instead."""
+
+
+def full_observation(capture: Capture) -> dict[str, list[str]]:
+    """The `observes` entry of a target that sees everything which `capture` asks for."""
+    observes = {kind: list(fields) for kind, fields in FIELDS.items()}
+    if not capture.tokens:
+        del observes["token"]
+    if not capture.blocks:
+        del observes["kv_stored"], observes["kv_removed"]
+        observes["arrived"].remove("blocks")
+    return observes
+
+
+def make_header(
+    scenario: Scenario,
+    target: str,
+    clock: Literal["virtual", "real"],
+    observes: Mapping[str, Sequence[str]],
+    target_version: str | None = None,
+) -> Header:
+    """The header of a log, with as much of the set-up as a checker needs to judge the log alone."""
+    spec = scenario.spec
+    header: Header = {"format": FORMAT, "version": VERSION, "target": target}
+    if target_version is not None:
+        header["target_version"] = target_version
+    header["clock"] = clock
+    header["request_count"] = len(scenario.requests)
+    if spec.max_sim_time_ms is not None:
+        header["max_sim_time_ms"] = spec.max_sim_time_ms
+    if spec.max_in_flight is not None:
+        header["max_in_flight"] = spec.max_in_flight
+    header["pools"] = {
+        pool.name: {
+            "engine_type": pool.rank.backend,
+            "workers": pool.workers.initial_workers,
+            "dp_size": pool.role.dp_size,
+            "gpus_per_worker": pool.gpus_per_worker,
+            "block_size": pool.rank.block_tokens,
+            "num_blocks": pool.rank.num_gpu_blocks,
+            "max_num_seqs": pool.rank.max_num_seqs,
+            "max_model_len": pool.rank.max_model_len,
+            "prefix_caching": pool.rank.enable_prefix_caching,
+        }
+        for pool in spec.pools
+    }
+    if isinstance(spec.topology, Disaggregated):
+        source = spec.pools[0].rank
+        header["transfer"] = {
+            "timing_mode": source.kv_transfer_timing_mode,
+            "bytes_per_token": source.transfer_bytes_per_token,
+            "bandwidth_gb_s": source.kv_transfer_bandwidth,
+            "fallback_ms": spec.topology.handoff_latency_ms,
+        }
+    header["observes"] = {kind: list(fields) for kind, fields in observes.items()}
+    return header

@@ -1,0 +1,1 @@
+"""Requests: read from traces and specs, and released over time."""
