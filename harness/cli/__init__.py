@@ -1,0 +1,74 @@
+"""The `harness` command. Each subcommand is a thin module over the Python API, imported only when it runs."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from harness.errors import HarnessError
+
+# The summaries stand here so that `harness --help` imports none of the commands.
+_COMMANDS = {
+    "replay": "Run a spec or a trace, and print the summary.",
+    "compare": "Run a spec or a trace on two targets, and judge the difference.",
+    "check": "Hold a stored event log to the invariants.",
+    "diff": "Compare two stored event logs.",
+    "validate": "Check specs, cases and traces without running them.",
+    "schema": "Print a JSON Schema.",
+    "init": "Give a repository its first conformance case and golden.",
+}
+
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"harness.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except HarnessError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            # click would exit with 1, which means "diverges" here.
+            click.echo("interrupted", err=True)
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_PIPE_CLOSED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="replay-harness")
+def cli() -> None:
+    """Show whether a live LLM serving system and its offline simulation behave the same.
+
+    Exit status: 0 conforms; 1 diverges, stalls or breaks an invariant; 2 bad input; 3 the target could not run.
+
+    \b
+    Example:
+      harness replay trace.jsonl --num-workers 8
+    """
+
+
+def main() -> None:
+    # Unwinding on SIGTERM, as on Ctrl-C, removes draft files and stops child processes.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    cli(prog_name="harness")
