@@ -1,0 +1,102 @@
+"""The conformance case document. The models check shape; `harness.testing.cells` checks a case against its spec."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from harness.events.kinds import FIELDS
+from harness.spec.base import Count, Model, Name, NonNegative, Version1
+from harness.spec.engine import EngineType, TimingMode
+from harness.spec.replay import PoolName, ReplaySpec
+
+SUFFIX = ".case.yaml"
+
+Status = Literal["completed", "rejected", "failed", "canceled"]
+Kind = Literal[tuple(FIELDS)]  # type: ignore[valid-type]
+
+
+class Axes(Model):
+    """The case runs once for each combination. A value replaces the spec's own, in every pool."""
+
+    engine_type: Annotated[list[EngineType], Field(min_length=1)] | None = None
+    timing_mode: Annotated[list[TimingMode], Field(min_length=1)] | None = None
+
+
+class Only(Model):
+    """The cells to which an expectation applies."""
+
+    engine_type: EngineType | None = None
+    timing_mode: TimingMode | None = None
+
+
+class Expectation(Model):
+    """What every expectation may carry."""
+
+    only: Only = Field(default_factory=Only)
+
+
+class RequestExpectation(Expectation):
+    """How one request ends."""
+
+    id: Name
+    status: Status | None = None
+    output_length: Count | None = None
+    first_reuse: Count | None = Field(None, description="`reused_input_tokens` of its first admission.")
+    reason_contains: Name | None = Field(None, description="Text that its `reason` includes.")
+
+
+class Pattern(Model):
+    """Matches the events that have all the given values."""
+
+    kind: Kind
+    request: Name | None = None
+    pool: PoolName | None = None
+    worker: Count | None = None
+    input_length: Count | None = None
+    requested_output_length: Count | None = None
+    reused_input_tokens: Count | None = None
+    index: Count | None = None
+    status: Status | None = None
+    output_length: Count | None = None
+    missing_tokens: Count | None = None
+    tokens: Count | None = None
+    duration_ms: NonNegative | None = None
+    outcome: Literal["success", "canceled"] | None = None
+    first_block: Count | None = None
+    blocks: Count | None = Field(None, description="How many blocks the event lists.")
+    holder: Name | None = None
+    used_blocks: Count | None = None
+
+
+class EventExpectation(Expectation, Pattern):
+    """Matching events occur: at least once, unless `count` or `at_ms` says more."""
+
+    count: Count | None = Field(None, description="Exactly this many; 0 for never.")
+    at_ms: Annotated[list[NonNegative], Field(min_length=1)] | None = Field(
+        None, description="One time for each match. A real clock is held only to their number."
+    )
+
+
+class OrderExpectation(Expectation):
+    """Every pattern matches, and the first match of each comes before the first match of the next."""
+
+    sequence: list[Pattern] = Field(min_length=2)
+
+
+class Expect(Model):
+    """What must happen. Each cell needs at least one expectation."""
+
+    requests: list[RequestExpectation] = Field(default_factory=list)
+    events: list[EventExpectation] = Field(default_factory=list)
+    order: list[OrderExpectation] = Field(default_factory=list)
+
+
+class Case(Model):
+    """A spec, the axes to run it over, and what must happen in it."""
+
+    version: Version1 = 1
+    description: Name
+    axes: Axes = Field(default_factory=Axes)
+    needs_virtual_clock: Name | None = Field(None, description="Why the outcome would be a race on a real clock.")
+    spec: ReplaySpec
+    expect: Expect
