@@ -1,0 +1,196 @@
+"""vLLM's block pool: reference counts, a prefix cache and an LRU eviction queue, kept as runs of blocks.
+
+Free and private blocks are only counted. Published blocks form extents, so the cost of an operation follows the
+number of branches in a prompt and not its length. As in vLLM, publishing a block twice makes a second copy.
+"""
+
+from __future__ import annotations
+
+from harness.engine.sequence import KvEvent, Sequence, stretches
+
+
+class Extent:
+    """Consecutive published blocks of one chain that have the same holders."""
+
+    __slots__ = ("chain", "end", "first", "holders", "newer", "older", "upper")
+
+    newer: Extent
+    older: Extent
+    """Neighbours in the eviction queue, while it has no holder."""
+    upper: Extent
+    """The half that was split off above it. A holder finds its pieces this way, so a split need not find holders."""
+
+    def __init__(self, chain: int, first: int, end: int, holders: int) -> None:
+        self.chain = chain
+        self.first = first
+        self.end = end
+        self.holders = holders
+
+
+Hit = tuple[Extent, int, int]
+"""Blocks first to end, found in that extent."""
+
+
+class BlockPool:
+    """The KV blocks of one rank."""
+
+    __slots__ = ("_chains", "_queue", "available", "events", "free")
+
+    def __init__(self, blocks: int, events: list[KvEvent] | None) -> None:
+        self.free = blocks
+        self.available = blocks
+        """Free blocks plus idle ones, which can be evicted."""
+        self.events = events
+        self._chains: dict[int, list[Extent]] = {}
+        """Each chain's extents in order of publishing, so that a lookup meets the oldest copy first."""
+        queue = self._queue = Extent(-1, 0, 0, 0)
+        queue.newer = queue.older = queue
+
+    def lookup(self, sequence: Sequence, blocks: int) -> list[Hit]:
+        """The longest cached prefix among the sequence's first blocks. Changes nothing."""
+        hits: list[Hit] = []
+        position = 0
+        for chain, stop in sequence.path:
+            if stop > blocks:
+                stop = blocks
+            while position < stop:
+                end = stop
+                for extent in self._chains.get(chain, ()):
+                    if extent.first > position:
+                        # An older copy takes over where it begins.
+                        if extent.first < end:
+                            end = extent.first
+                    elif position < extent.end:
+                        break
+                else:
+                    return hits
+                if extent.end < end:
+                    end = extent.end
+                hits.append((extent, position, end))
+                position = end
+        return hits
+
+    def has_copies(self, extent: Extent) -> bool:
+        return any(
+            other is not extent and other.first < extent.end and extent.first < other.end
+            for other in self._chains[extent.chain]
+        )
+
+    def hold(self, sequence: Sequence, hits: list[Hit]) -> None:
+        """Give the hits to a sequence that has no blocks yet."""
+        for extent, first, end in hits:
+            while extent.end <= first:
+                extent = extent.upper
+            if extent.first < first:
+                extent = self._split(extent, first)
+            if extent.end > end:
+                self._split(extent, end)
+            if not extent.holders:
+                extent.older.newer = extent.newer
+                extent.newer.older = extent.older
+                self.available -= end - first
+            extent.holders += 1
+            sequence.pins.append((extent, end))
+        sequence.blocks = sequence.published = hits[-1][2]
+
+    def take(self, blocks: int) -> None:
+        """Take free blocks first, then evict. The caller has checked `available`."""
+        self.available -= blocks
+        self.free -= blocks
+        if self.free < 0:
+            self._evict(-self.free)
+            self.free = 0
+
+    def give_back(self, blocks: int) -> None:
+        self.available += blocks
+        self.free += blocks
+
+    def publish(self, sequence: Sequence, blocks: int) -> None:
+        """Make the sequence's private blocks findable, up to this many from its start."""
+        pins = sequence.pins
+        runs = stretches(sequence.path, sequence.published, blocks)
+        if self.events is not None:
+            self._announce(sequence, runs, self.events)
+        for chain, first, end in runs:
+            extents = self._chains.get(chain)
+            if extents is None:
+                extents = self._chains[chain] = []
+            elif pins and (last := extents[-1]) is pins[-1][0] and last.end == first and last.holders == 1:
+                last.end = end
+                pins[-1] = (last, end)
+                continue
+            extent = Extent(chain, first, end, 1)
+            extents.append(extent)
+            pins.append((extent, end))
+        sequence.published = blocks
+
+    def release(self, sequence: Sequence) -> None:
+        """Let go of all its blocks, last first, so that tails are evicted before heads."""
+        self.give_back(sequence.blocks - sequence.published)
+        queue, pins = self._queue, sequence.pins
+        while pins:
+            extent, end = pins.pop()
+            if extent.end < end:
+                pins += ((extent, extent.end), (extent.upper, end))
+                continue
+            extent.holders -= 1
+            if not extent.holders:
+                extent.older, extent.newer = queue.older, queue
+                queue.older.newer = queue.older = extent
+                self.available += extent.end - extent.first
+        sequence.blocks = sequence.published = 0
+
+    def _split(self, extent: Extent, at: int) -> Extent:
+        upper = Extent(extent.chain, at, extent.end, extent.holders)
+        upper.upper = getattr(extent, "upper", self._queue)
+        extent.upper, extent.end = upper, at
+        extents = self._chains[extent.chain]
+        extents.insert(extents.index(extent) + 1, upper)
+        if not extent.holders:
+            upper.older, upper.newer = extent.older, extent
+            extent.older.newer = extent.older = upper
+        return upper
+
+    def _evict(self, blocks: int) -> None:
+        queue, events = self._queue, self.events
+        removed: list[tuple[int, int, int]] = []
+        while blocks:
+            extent = queue.newer
+            chain, end = extent.chain, extent.end
+            first = extent.end = max(end - blocks, extent.first)
+            blocks -= end - first
+            if first == extent.first:
+                queue.newer = extent.newer
+                extent.newer.older = queue
+                # Without its links it is freed at once, although the cycle collector is paused.
+                del extent.newer, extent.older
+                extents = self._chains[chain]
+                extents.remove(extent)
+                if not extents:
+                    del self._chains[chain]
+            if events is not None:
+                removed += reversed(self._absent(chain, first, end))
+        if events is not None and removed:
+            events.append(KvEvent(None, removed))
+
+    def _announce(self, sequence: Sequence, runs: list[tuple[int, int, int]], events: list[KvEvent]) -> None:
+        unbroken: list[tuple[int, int, int]] = []
+        for run in runs:
+            for new in self._absent(*run):
+                if not unbroken or unbroken[-1][2] != new[1]:
+                    unbroken = []
+                    events.append(KvEvent(sequence, unbroken))
+                unbroken.append(new)
+
+    def _absent(self, chain: int, first: int, end: int) -> list[tuple[int, int, int]]:
+        """The parts of a run of which the pool has no copy."""
+        gaps = []
+        for low, high in sorted((extent.first, extent.end) for extent in self._chains.get(chain, ())):
+            if low >= end:
+                break
+            if low > first:
+                gaps.append((chain, first, low))
+            first = max(first, high)
+        if first < end:
+            gaps.append((chain, first, end))
+        return gaps

@@ -1,0 +1,227 @@
+"""What all engine types share: the queues, and both sides of a handoff."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from harness.engine.batch import DecodeBatch
+from harness.engine.sequence import KvEvent, Pass, Sequence, State, Status, Unblocked
+from harness.engine.speculation import Speculator
+from harness.engine.timing import Timing
+from harness.spec.replay import PoolSpec
+
+if TYPE_CHECKING:
+    from harness.engine.timing import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    """What a driver needs to be told, beyond admissions, first tokens and ends."""
+
+    stepwise: bool = False
+    """Report every token, and publish every block as it fills. A stepwise scheduler never leaps."""
+    kv_events: bool = False
+
+
+class Scheduler(ABC):
+    """One rank. It has no clock: a driver calls `step`, and lets the time pass that the result names.
+
+    While a pass is under way, the driver may call only `submit` and `request_memory`.
+    """
+
+    token_lag: int
+    """See `DecodeBatch`."""
+
+    def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
+        rank = pool.rank
+        self.id = scheduler_id
+        self.role = pool.name
+        self.block_size = rank.block_tokens
+        self.num_blocks = rank.num_gpu_blocks
+        self.max_num_seqs = rank.max_num_seqs
+        self.prefix_caching = rank.enable_prefix_caching
+        self.timing = timing
+        self.stepwise = detail.stepwise
+        self.speculator = Speculator(rank, scheduler_id) if rank.aic_nextn else None
+
+        self.waiting: deque[Sequence] = deque()
+        self.batch = DecodeBatch(self.block_size, self.token_lag)
+        self.running: list[Sequence] = []
+        """The running list is the batch's members, followed by these."""
+        self.pending: deque[Sequence] = deque()
+        """Handoffs that wait for memory. Nothing overtakes the head."""
+        self.owned: dict[Sequence, None] = {}
+        """Every sequence that this rank has taken on and not let go, in any state."""
+        self._head_tried = False
+        """The pending head did not fit, and no memory has come back since."""
+        self._kv_events: list[KvEvent] | None = [] if detail.kv_events else None
+
+    # Passes
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running or self.batch.members)
+
+    @property
+    @abstractmethod
+    def used_blocks(self) -> int:
+        """Blocks that cannot be evicted."""
+
+    def submit(self, sequence: Sequence) -> None:
+        """Queue a request for prefill."""
+        self.owned[sequence] = None
+        sequence.state = State.WAITING
+        self.waiting.append(sequence)
+
+    @abstractmethod
+    def step(self, tick: int) -> Pass:
+        """Run the worker's pass number `tick`."""
+
+    @abstractmethod
+    def unblock(self) -> Unblocked | None:
+        """After a pass that did nothing, break a deadlock, if there is one, so that the next pass can work."""
+
+    # Leaps: many passes at once, in which the same batch decodes and nothing else happens.
+
+    @abstractmethod
+    def only_decodes(self) -> bool:
+        """Whether the coming pass would leave the queues alone."""
+
+    @abstractmethod
+    def leap_length(self) -> int:
+        """How many passes can be leapt from here; the last may complete sequences."""
+
+    def leap_durations(self, passes: int) -> Floats:
+        return self.timing.decodes(self.batch.context, len(self.batch.members), passes)
+
+    @abstractmethod
+    def leap(self, passes: int) -> Pass:
+        """Apply up to `leap_length` passes. A leap may be applied in parts."""
+
+    # The handoff
+
+    def request_memory(self, sequence: Sequence) -> bool:
+        """Queue a handoff for memory, or refuse one whose prompt can never fit."""
+        needed = -(-sequence.prompt_length // self.block_size)
+        if needed > self.num_blocks:
+            sequence.reason = f"the prompt needs {needed} blocks, and the decode worker has {self.num_blocks}"
+            return False
+        self.owned[sequence] = None
+        sequence.state = State.PENDING
+        self.pending.append(sequence)
+        return True
+
+    def attempt(self) -> Sequence | None:
+        """Try to reserve memory for the pending head, and only for it.
+
+        Due after every pass, activation and cancel, and after `request_memory` unless a pass is under way.
+        """
+        if not self.pending or self._head_tried:
+            return None
+        sequence = self.pending[0]
+        self._head_tried = not self._reserve(sequence)
+        if self._head_tried:
+            return None
+        self.pending.popleft()
+        sequence.state = State.RESERVED
+        sequence.missing_tokens = (sequence.blocks - sequence.published) * self.block_size
+        return sequence
+
+    def activate(self, sequence: Sequence) -> bool:
+        """The KV has arrived: publish it, and let the sequence decode. False if it has no reservation."""
+        if sequence.state is not State.RESERVED:
+            return False
+        sequence.state = State.LOADED
+        sequence.computed = sequence.prompt_length
+        self._load(sequence)
+        return True
+
+    def release(self, sequence: Sequence) -> bool:
+        """Let go of a held source; its blocks stay cached. False if it is not held."""
+        if sequence.state is not State.HELD:
+            return False
+        self._retire(sequence)
+        self._disown(sequence)
+        return True
+
+    def cancel(self, sequence: Sequence) -> bool:
+        """Take a sequence off this rank, wherever it is. False if it is not here."""
+        state = sequence.state
+        if state is State.ABSENT or state is State.HELD:
+            return self.release(sequence)
+        if state is State.PENDING:
+            self.pending.remove(sequence)
+        elif state is State.RUNNING:
+            self._dissolve()
+            self.running.remove(sequence)
+        elif state is not State.RESERVED:
+            self._queue_of(sequence).remove(sequence)
+        sequence.status = "canceled"
+        self._drop(sequence)
+        self._disown(sequence)
+        return True
+
+    def take_kv_events(self) -> list[KvEvent]:
+        """The KV events since the last call. A pass takes its own; those of handoff calls are fetched here."""
+        if not self._kv_events:
+            return []
+        events = self._kv_events[:]
+        self._kv_events.clear()
+        return events
+
+    @abstractmethod
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Give the sequence blocks for its prompt, if they are there."""
+
+    @abstractmethod
+    def _load(self, sequence: Sequence) -> None:
+        """Publish a reserved prompt, and queue the sequence."""
+
+    @abstractmethod
+    def _retire(self, sequence: Sequence) -> None:
+        """Give up the memory of a completed sequence."""
+
+    @abstractmethod
+    def _drop(self, sequence: Sequence) -> None:
+        """Give up the memory of an unfinished sequence."""
+
+    def _queue_of(self, sequence: Sequence) -> deque[Sequence]:
+        return self.waiting
+
+    def _dissolve(self) -> None:
+        self.running[:0] = self.batch.dissolve()
+
+    def _complete(self, sequence: Sequence) -> None:
+        sequence.status = "completed"
+        if self.role == "prefill":
+            sequence.state = State.HELD
+        else:
+            self._retire(sequence)
+            self._disown(sequence)
+
+    def _refuse(self, sequence: Sequence, reason: str, admitted: bool) -> None:
+        """End a sequence, already off the queues, that this rank could not serve even alone."""
+        status: Status = "failed" if admitted else "rejected"
+        sequence.status, sequence.reason = status, reason
+        self._drop(sequence)
+        self._disown(sequence)
+
+    def _disown(self, sequence: Sequence) -> None:
+        sequence.state = State.ABSENT
+        del self.owned[sequence]
+        self._head_tried = False
+
+    def _batch_up(self, tick: int) -> None:
+        """Move to the batch the front of the running list, as far as it emitted in pass `tick`."""
+        if self.stepwise or self.speculator:
+            return
+        joined = 0
+        for sequence in self.running:
+            if sequence.output_is_shared or not sequence.spans or sequence.spans[-1] <= tick:
+                break
+            self.batch.join(sequence)
+            joined += 1
+        del self.running[:joined]

@@ -1,0 +1,145 @@
+"""A request as one scheduler sees it, and what a pass did."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Final, Literal, NamedTuple
+
+Status = Literal["completed", "rejected", "failed", "canceled"]
+
+Path = list[tuple[int, int]]
+"""A sequence's blocks as (chain, end block) stretches. A block's identity is its chain and its position."""
+
+ENDLESS: Final = 1 << 62
+"""The end of a path's last stretch, which is the request's own chain and takes whatever it generates."""
+
+_POSITION_BITS: Final = 25
+
+
+def block_names(chain: int, first: int, end: int) -> range:
+    """Integers that stand for these blocks in an event log."""
+    return range((chain << _POSITION_BITS) + first, (chain << _POSITION_BITS) + end)
+
+
+def stretches(path: Path, first: int, end: int) -> list[tuple[int, int, int]]:
+    """Blocks `first` to `end` of a path, as (chain, first, end)."""
+    found = []
+    for chain, stop in path:
+        if first >= end:
+            break
+        if stop > first:
+            found.append((chain, first, stop if stop < end else end))
+            first = stop
+    return found
+
+
+class State(IntEnum):
+    """Where a sequence is on its worker."""
+
+    ABSENT = 0
+    WAITING = 1
+    RUNNING = 2
+    HELD = 3
+    """Prefilled, and keeping its KV for a decode worker."""
+    PENDING = 4
+    """Queued for memory on a decode worker."""
+    RESERVED = 5
+    LOADED = 6
+    """Its KV has arrived, and it has not been admitted yet."""
+
+
+class Sequence:
+    """One request on one scheduler. A handoff has two: the source's and the destination's."""
+
+    __slots__ = (
+        "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset", "output_is_shared", "owner",
+        "path", "pins", "prompt_length", "published", "reason", "spans", "state", "status",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt_length: int,
+        output_length: int,
+        path: Path,
+        output_is_shared: bool = False,
+        owner: Any = None,
+    ) -> None:
+        self.id = request_id
+        self.prompt_length = prompt_length
+        self.length = prompt_length
+        """Prompt plus the tokens generated so far. Stale while the sequence is in a `DecodeBatch`."""
+        self.limit = prompt_length + output_length
+        """The length at which it completes."""
+        self.path = path
+        self.output_is_shared = output_is_shared
+        """Others can hit its generated blocks while it runs, so they must be published as they fill."""
+        self.owner = owner
+        """The driver's own record of the request."""
+        self.state = State.ABSENT
+        self.status: Status | None = None
+        self.reason: str | None = None
+        self.computed = 0
+        """Tokens that have KV."""
+        self.blocks = 0
+        """Blocks that it holds, of which the first `published` are findable and the rest private."""
+        self.published = 0
+        self.pins: list[Any] = []
+        """The cache's handles on the published blocks."""
+        self.missing_tokens = 0
+        """What a reservation found missing, in whole blocks."""
+        self.offset = 0
+        """In a `DecodeBatch`: its length minus the number of the coming pass."""
+        self.spans: list[int] = []
+        """The passes that gave its tokens: first, end, first, end, ..."""
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_length
+
+    def emit(self, tick: int) -> None:
+        """Gain one token in pass number `tick`."""
+        self.length += 1
+        spans = self.spans
+        if spans and spans[-1] == tick:
+            spans[-1] = tick + 1
+        else:
+            spans += (tick, tick + 1)
+
+
+class KvEvent(NamedTuple):
+    """Blocks became findable, or their last copies were evicted."""
+
+    stored_by: Sequence | None
+    """None for a removal."""
+    runs: list[tuple[int, int, int]]
+    """(chain, first block, end block). Stored runs are consecutive; a removed run goes from its end backwards."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unblocked:
+    """A scheduler left Dynamo's rules at a point where Dynamo aborts or spins."""
+
+    blocked: Sequence
+    holder: Sequence | None
+
+
+class Pass:
+    """What one forward pass did. Admissions and preemptions belong to its start, the rest to its end."""
+
+    __slots__ = ("admitted", "decode_ms", "kv", "outputs", "preempted", "prefill_ms", "tokens", "unblocked", "worked")
+
+    def __init__(self) -> None:
+        self.prefill_ms = 0.0
+        self.decode_ms = 0.0
+        """The pass ends at `(start + prefill_ms) + decode_ms`; another order of additions changes the last bits."""
+        self.worked = False
+        """If not, nothing changed, and repeating the pass is pointless until something else happens."""
+        self.admitted: list[tuple[Sequence, int]] = []
+        """With the reused tokens."""
+        self.preempted: list[Sequence] = []
+        self.outputs: list[Sequence] = []
+        """In order of delivery: those that ended, which have a `status`, and those that got their first token."""
+        self.tokens: list[tuple[Sequence, int]] = []
+        """Every sequence that emitted, with the token's index. Only a stepwise scheduler fills it."""
+        self.kv: list[KvEvent] = []
+        self.unblocked: Unblocked | None = None

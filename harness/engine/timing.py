@@ -1,0 +1,209 @@
+"""How long a pass takes, to the last bit as in Dynamo.
+
+Each formula is written once and serves a number or a numpy array alike, so a leap cannot drift from single passes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from typing import TYPE_CHECKING, Any
+
+from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, Rank
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Floats = NDArray[np.float64]
+
+_SHORTEST_RAW_DECODE_MS = 1.0
+_LARGEST_TABLE = 1 << 22
+
+
+def _nanoseconds(seconds: float) -> int:
+    product = seconds * 1e9
+    nearest = round(product)
+    if abs(product - nearest) == 0.5:
+        # The product was rounded onto a half; only the exact value knows on which side it lies.
+        from fractions import Fraction
+
+        return round(Fraction(seconds) * 10**9)
+    return nearest
+
+
+def _snap(seconds: float) -> float:
+    """To whole nanoseconds and back, as through Rust's `Duration`."""
+    whole, nanos = divmod(_nanoseconds(seconds), 10**9)
+    return whole + nanos / 1e9
+
+
+def _snap_all(seconds: Floats) -> Floats:
+    import numpy as np
+
+    product = seconds * 1e9
+    nanos = np.rint(product)
+    snapped = nanos / 1e9
+    for index in np.flatnonzero((np.abs(product - nanos) == 0.5) | (nanos >= 1e9)).tolist():
+        snapped[index] = _snap(float(seconds[index]))
+    return snapped
+
+
+def _duration(raw_ms: Any, speedup: float, snap: Any = _snap) -> Any:
+    seconds = snap(raw_ms / 1000)
+    if speedup not in (0, 1):
+        seconds = snap(seconds / speedup)
+    return seconds * 1000
+
+
+class Timing(ABC):
+    """Pass durations in milliseconds. One object serves all ranks of a pool, so that they share its tables."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._prefill_speedup = rank.speedup_ratio
+        self._decode_speedup = rank.speedup_ratio * rank.decode_speedup_ratio
+        self._prefills: dict[int, float] = {}
+        self.shortest_decode: float = _duration(_SHORTEST_RAW_DECODE_MS, self._decode_speedup)
+
+    def prefill(self, tokens: int) -> float:
+        duration = self._prefills.get(tokens)
+        if duration is None:
+            duration = self._prefills[tokens] = _duration(self._raw_prefill(tokens), self._prefill_speedup)
+        return duration
+
+    @abstractmethod
+    def _raw_prefill(self, tokens: int) -> float: ...
+
+    @abstractmethod
+    def decode(self, context: int, batch: int) -> float:
+        """One step of `batch` sequences whose lengths add up to `context`."""
+
+    @abstractmethod
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        """That step and the following ones, as a new array."""
+
+
+class Polynomial(Timing):
+    """Dynamo's built-in curves. Decode time depends only on the share of the cache in use."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._capacity = rank.num_gpu_blocks * rank.block_tokens
+        self._table: Floats | None = None
+
+    def _raw_prefill(self, tokens: int) -> float:
+        x = float(tokens)
+        return (4.209989e-07 * (x * x) + 1.518344e-02 * x) + 16.50142
+
+    @staticmethod
+    def _raw_decode(use: Any) -> Any:
+        return (-25.74 * (use * use) + 54.01 * use) + 5.74
+
+    def decode(self, context: int, batch: int) -> float:
+        table = self._table
+        if table is not None and context < len(table):
+            return table.item(context)
+        duration: float = _duration(self._raw_decode(min(context / self._capacity, 1.0)), self._decode_speedup)
+        return duration
+
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        end = context + batch * passes
+        table = self._table
+        if table is None or end > len(table):
+            if end > _LARGEST_TABLE:
+                return self._compute(context, end, batch)
+            import numpy as np
+
+            known = () if table is None else table
+            more = self._compute(len(known), min(end + end // 4 + 256, _LARGEST_TABLE), 1)
+            table = self._table = np.concatenate((known, more))
+        return table[context:end:batch].copy()
+
+    def _compute(self, first: int, end: int, step: int) -> Floats:
+        import numpy as np
+
+        use = np.minimum(np.arange(first, end, step) / self._capacity, 1.0)
+        durations: Floats = _duration(self._raw_decode(use), self._decode_speedup, _snap_all)
+        return durations
+
+
+class Fixed(Timing):
+    """The same times whatever the batch."""
+
+    def __init__(self, rank: Rank, model: FixedTiming) -> None:
+        super().__init__(rank)
+        self._raw_prefill_ms = model.prefill_ms
+        self.shortest_decode = _duration(model.decode_ms, self._decode_speedup)
+
+    def _raw_prefill(self, tokens: int) -> float:
+        return self._raw_prefill_ms
+
+    def decode(self, context: int, batch: int) -> float:
+        return self.shortest_decode
+
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        import numpy as np
+
+        return np.full(passes, self.shortest_decode)
+
+
+def _interpolate(x1: Any, x2: Any, y1: Any, y2: Any, x: Any) -> Any:
+    return (y2 - y1) / (x2 - x1) * (x - x1) + y1
+
+
+def _interval(axis: list[float], value: float) -> int:
+    """The interval that holds the value. The first and the last reach outwards without end."""
+    return bisect_right(axis, value, 1, len(axis) - 1) - 1
+
+
+class Profile(Timing):
+    """Measured times: a prefill curve, and a decode grid over total and mean context."""
+
+    def __init__(self, rank: Rank, model: ProfileTiming) -> None:
+        super().__init__(rank)
+        self._model = model
+        self._arrays: tuple[Floats, Floats, Floats] | None = None
+
+    def _raw_prefill(self, tokens: int) -> float:
+        xs, ys = self._model.prefill_isl, self._model.prefill_ttft_ms
+        i = _interval(xs, tokens)
+        return max(float(_interpolate(xs[i], xs[i + 1], ys[i], ys[i + 1], tokens)), 0.0)
+
+    def decode(self, context: int, batch: int) -> float:
+        model, mean = self._model, context // batch
+        totals, means, grid = model.decode_active_kv_tokens, model.decode_context_length, model.decode_itl
+        i, j = _interval(totals, context), _interval(means, mean)
+        low, high = (_interpolate(totals[i], totals[i + 1], grid[i][k], grid[i + 1][k], context) for k in (j, j + 1))
+        raw = _interpolate(means[j], means[j + 1], low, high, mean)
+        duration: float = _duration(max(raw, _SHORTEST_RAW_DECODE_MS), self._decode_speedup)
+        return duration
+
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        import numpy as np
+
+        if self._arrays is None:
+            model = self._model
+            self._arrays = (
+                np.array(model.decode_active_kv_tokens),
+                np.array(model.decode_context_length),
+                np.array(model.decode_itl),
+            )
+        totals, means, grid = self._arrays
+        total = np.arange(context, context + batch * passes, batch)
+        mean = total // batch
+        i, j = totals[1:-1].searchsorted(total, "right"), means[1:-1].searchsorted(mean, "right")
+        low, high = (_interpolate(totals[i], totals[i + 1], grid[i, k], grid[i + 1, k], total) for k in (j, j + 1))
+        raw = _interpolate(means[j], means[j + 1], low, high, mean)
+        durations: Floats = _duration(np.maximum(raw, _SHORTEST_RAW_DECODE_MS), self._decode_speedup, _snap_all)
+        return durations
+
+
+def make_timing(rank: Rank) -> Timing:
+    model = rank.timing_model
+    if isinstance(model, PolynomialTiming):
+        return Polynomial(rank)
+    if isinstance(model, FixedTiming):
+        return Fixed(rank, model)
+    if isinstance(model, ProfileTiming):
+        return Profile(rank, model)
+    raise ValueError(f"a loaded scenario cannot have the timing model {model.type!r}")

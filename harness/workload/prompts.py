@@ -1,0 +1,97 @@
+"""Finding what prompts share, without making tokens or hashing.
+
+All prompts go into one prefix tree. The stretch that a request is the first to add is a chain, named by that request's
+index, and a prompt is the list of chains that it runs along. The tree compares runs of equal tokens, so a hash id that
+stands for 512 tokens costs one step.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from harness.engine.sequence import ENDLESS, Path
+from harness.workload.request import Request, Scenario
+
+Runs = tuple[Sequence[int], Sequence[int]]
+"""Token values, and the position at which each one's run ends."""
+
+Route = list[tuple[int, int]]
+"""Like a `Path`, but in tokens, and so the same for every block size."""
+
+_ROOT = -1
+_LENGTH_ONLY_STRIDE = 1_000_003
+
+
+def to_path(route: Route, block_size: int) -> Path:
+    """A block belongs to the chain that holds its last token."""
+    path, reached = [], 0
+    for chain, end in route:
+        blocks = end // block_size
+        if blocks > reached:
+            path.append((chain, blocks))
+            reached = blocks
+    return path
+
+
+class PromptTree:
+    """The prompts of one run, entered one by one as they arrive."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._hash_tokens = scenario.spec.trace_block_size
+        self._branches: dict[tuple[int, int, int], tuple[int, Runs, int, int]] = {}
+        """(chain, position, next token) to the chain that goes on there: its id, runs, length and first run."""
+        self._has_token_prompts = any(request.input_token_ids is not None for request in scenario.requests)
+        self._token_of: dict[int, int] | None = None
+        if self._has_token_prompts or any(request.output_token_ids for request in scenario.requests):
+            # Hash ids meet real token ids here, so they need the values that Dynamo gives them.
+            ids = dict.fromkeys(hash_id for request in scenario.requests for hash_id in request.hash_ids or ())
+            self._token_of = {hash_id: token for token, hash_id in enumerate(ids)}
+
+    def add(self, request: Request) -> Route:
+        """Enter a request's prompt, with its output if that is given. The route ends in its own, endless chain."""
+        length = request.input_length
+        runs = self._prompt_runs(request)
+        route: Route = []
+        if runs is not None:
+            if request.output_token_ids:
+                kept = bisect_right(runs[1], length - 1) + 1 if length else 0
+                ends = [*runs[1][: max(kept - 1, 0)], *range(max(length, 1), length + request.output_length + 1)]
+                runs = ([*runs[0][:kept], *request.output_token_ids], ends)
+                length += request.output_length
+            self._walk(request.index, runs, length, route)
+        route.append((request.index, ENDLESS))
+        return route
+
+    def _prompt_runs(self, request: Request) -> Runs | None:
+        length = request.input_length
+        if request.hash_ids is not None:
+            ids, size = request.hash_ids, self._hash_tokens
+            values = ids if self._token_of is None else [self._token_of[hash_id] for hash_id in ids]
+            return values, range(size, length + size, size)
+        if request.input_token_ids is not None:
+            return request.input_token_ids, range(1, length + 1)
+        if self._has_token_prompts:
+            # Dynamo counts up from here, and a prompt that is written out can match that.
+            first = _LENGTH_ONLY_STRIDE * request.index % 2**32
+            return range(first, first + length), range(1, length + 1)
+        return None
+
+    def _walk(self, own_chain: int, runs: Runs, length: int, route: Route) -> None:
+        values, ends = runs
+        chain, position, i = _ROOT, 0, 0
+        while position < length:
+            key = (chain, position, values[i])
+            branch = self._branches.get(key)
+            if branch is None:
+                self._branches[key] = (own_chain, runs, length, i)
+                return
+            chain, (their_values, their_ends), their_length, j = branch
+            stop = min(length, their_length)
+            while position < stop and values[i] == their_values[j]:
+                ours, theirs = ends[i], their_ends[j]
+                if ours <= theirs:
+                    i, position = i + 1, ours
+                if theirs <= ours:
+                    j, position = j + 1, theirs
+            if position > stop:
+                position, i = stop, bisect_right(ends, stop)
+            route.append((chain, position))
