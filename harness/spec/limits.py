@@ -8,5 +8,8 @@ MAX_BLOCKS = 2**40
 MAX_WORKERS = 10_000
 MAX_RANKS = 1_024
 
+MAX_TIME_MS = 1e15
+"""The latest arrival. Much later, a float could no longer tell the start of a pass from its end."""
+
 UNLIMITED = 2**63 - 1
 """Stands for Dynamo's `null` in `max_num_seqs` and `max_num_batched_tokens`, which a spec cannot hold."""

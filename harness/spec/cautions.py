@@ -1,0 +1,94 @@
+"""Settings that are valid, but do not do what their author must have meant."""
+
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from harness.spec.engine import Rank, Role
+from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.spec.rules import Faults, role_path
+from harness.spec.wording import FieldPath, did_you_mean
+from harness.spec.workload import RequestSpec
+
+_TRANSFER = ("kv_transfer_bytes_per_token", "kv_bytes_per_token", "kv_transfer_bandwidth", "kv_transfer_timing_mode")
+
+
+def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> Faults:
+    yield from _unknown_keys(spec, ())
+    reported: set[str] = set()
+    for index, request in enumerate(requests):
+        if not reported.issuperset(request.model_extra or ()):
+            yield from (fault for fault in _unknown_keys(request, ("requests", index)) if fault[0][-1] not in reported)
+            reported.update(request.model_extra or ())
+    for path, reason in (*_idle_settings(spec), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
+        yield path, f"has no effect {reason}"
+
+
+def _unknown_keys(model: BaseModel, at: FieldPath) -> Faults:
+    fields = type(model).model_fields
+    for key in model.model_extra or ():
+        yield (*at, key), "unknown key, ignored" + did_you_mean(key, fields)
+    for name in fields:
+        if isinstance(value := getattr(model, name), BaseModel):
+            yield from _unknown_keys(value, (*at, name))
+
+
+def _changed(model: BaseModel, *names: str) -> list[str]:
+    fields = type(model).model_fields
+    given = (name for name in names if name in model.model_fields_set)
+    return [name for name in given if getattr(model, name) != fields[name].get_default(call_default_factory=True)]
+
+
+def _idle_settings(spec: ReplaySpec) -> Faults:
+    if spec.max_in_flight:
+        reason = "with a concurrency limit, where each request starts as soon as a place is free"
+        if spec.arrival_speedup_ratio != 1:
+            yield ("arrival_speedup_ratio",), reason
+        if spec.trace and spec.trace.time_unit != "ms":
+            yield ("trace", "time_unit"), reason
+    if spec.adapters.placement.config:
+        yield ("adapters", "placement", "config"), "with round-robin placement"
+    if spec.adapters.scaling.config:
+        yield ("adapters", "scaling", "config"), "without scaling"
+    for pool in spec.pools:
+        if pool.workers.startup_delay_ms:
+            key = "workers" if pool.name == "agg" else pool.name
+            yield ("topology", key, "startup_delay_ms"), "without scaling: the first workers are ready at time 0"
+
+
+def _idle_engine_settings(spec: ReplaySpec) -> Faults:
+    if engine := spec.engine:
+        if not isinstance(spec.topology, Disaggregated):
+            yield from ((("engine", name), "in an aggregated run") for name in _changed(engine, "prefill", "decode"))
+        elif engine.prefill and engine.decode:
+            for name in _changed(engine, *Role.model_fields):
+                yield ("engine", name), "because `prefill` and `decode` replace it; nothing is merged"
+    for pool in spec.pools:
+        rank, at = pool.rank, (*role_path(spec, pool), "rank")
+        others = ("max_num_batched_tokens", "preemption_mode") if rank.backend == "sglang" else ("sglang",)
+        yield from (((*at, name), f"on {rank.backend}") for name in _changed(rank, *others))
+        if not rank.aic_nextn and _changed(rank, "aic_mtp_seed"):
+            yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
+        if rank.emit_kv_events:
+            yield (*at, "emit_kv_events"), "here; for KV events set `capture.blocks`"
+
+
+def _idle_transfer_settings(spec: ReplaySpec) -> Faults:
+    source = spec.pools[0]
+    at = (*role_path(spec, source), "rank")
+    if not isinstance(spec.topology, Disaggregated):
+        yield from (((*at, name), "in an aggregated run") for name in _changed(source.rank, *_TRANSFER))
+    elif _times_transfers(source.rank):
+        if spec.topology.handoff_latency_ms:
+            yield ("topology", "handoff_latency_ms"), "when the prefill engine has a byte size and a bandwidth"
+    else:
+        reason = "unless the prefill engine has both `kv_bytes_per_token` and `kv_transfer_bandwidth`"
+        for pool in spec.pools:
+            if pool.rank.kv_transfer_bandwidth:
+                yield (*role_path(spec, pool), "rank", "kv_transfer_bandwidth"), reason
+            elif pool.rank.transfer_bytes_per_token and pool.rank.kv_transfer_bandwidth is None:
+                yield (*role_path(spec, pool), "rank", _changed(pool.rank, *_TRANSFER)[0]), reason
+
+
+def _times_transfers(rank: Rank) -> bool:
+    return bool(rank.transfer_bytes_per_token and rank.kv_transfer_bandwidth)

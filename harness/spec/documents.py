@@ -1,0 +1,92 @@
+"""YAML and JSON documents that know the line of each field, and their validation against a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from harness.errors import InputError, Problem
+from harness.spec.json_text import json_lines, parse_json
+from harness.spec.shape_errors import explain
+from harness.spec.wording import FieldPath, dotted
+from harness.text import STDIN, StrPath, display_name, read_text
+
+M = TypeVar("M", bound=BaseModel)
+
+_MOST_PROBLEMS = 20
+_LONGEST_FLOW_YAML = 100_000
+
+
+class Document:
+    """Plain data and where it came from. `Document(data)` wraps data that is in no file."""
+
+    def __init__(self, data: Any, file: str | None = None, lines: Callable[[], Mapping[FieldPath, int]] = dict) -> None:
+        self.data = data
+        self.file = file
+        self._find_lines = lines
+
+    @cached_property
+    def _lines(self) -> Mapping[FieldPath, int]:
+        return self._find_lines()
+
+    def line_of(self, path: Sequence[str | int]) -> int | None:
+        """The line of a field or, if it is absent, of the nearest thing that should hold it."""
+        prefixes = (tuple(path[:length]) for length in range(len(path), -1, -1))
+        return next((self._lines[prefix] for prefix in prefixes if prefix in self._lines), None)
+
+    def problem(self, path: Sequence[str | int], message: str) -> Problem:
+        return Problem(message, self.file, self.line_of(path), dotted(path) or None)
+
+    def resolve(self, path: str) -> Path:
+        """A path written in the document is relative to the document's folder."""
+        folder = Path() if self.file is None or self.file == STDIN else Path(self.file).parent
+        return folder / path
+
+    def with_data(self, data: Any) -> "Document":
+        """An edited copy, whose errors still point into the file."""
+        return Document(data, self.file, lambda: self._lines)
+
+
+def read_document(path: StrPath) -> Document:
+    """Read a YAML 1.2 or JSON file. `-` is standard input."""
+    return parse_document(read_text(path), display_name(path))
+
+
+def parse_document(text: str, file: str) -> Document:
+    if text.lstrip().startswith(("{", "[")):
+        try:
+            return Document(parse_json(text, file), file, lambda: json_lines(text))
+        except InputError as error:
+            # YAML's flow style starts with a bracket too.
+            might_be_yaml = file.endswith((".yaml", ".yml")) or len(text) < _LONGEST_FLOW_YAML
+            if error.problems[0].field or file.endswith(".json") or not might_be_yaml:
+                raise
+    from harness.spec.yaml_text import parse_yaml
+
+    data, lines = parse_yaml(text, file)
+    return Document(data, file, lambda: lines)
+
+
+def validate(model: type[M], document: Document, at: Sequence[str | int] = ()) -> M:
+    """Validate the part of `document` that is at the path `at`."""
+    data = document.data
+    for depth, part in enumerate(at, 1):
+        try:
+            data = data[part]
+        except (LookupError, TypeError):
+            raise InputError(document.problem(at[:depth], "required, but missing")) from None
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        faults = explain(error, model, data)
+    raise InputError(*locate([((*at, *path), message) for path, message in faults], document))
+
+
+def locate(faults: Sequence[tuple[FieldPath, str]], document: Document) -> list[Problem]:
+    """Give each fault its place. A fault that every request repeats must not flood the terminal."""
+    problems = [document.problem(path, message) for path, message in faults[:_MOST_PROBLEMS]]
+    if len(faults) > _MOST_PROBLEMS:
+        problems.append(Problem(f"and {len(faults) - _MOST_PROBLEMS:,} more", document.file))
+    return problems

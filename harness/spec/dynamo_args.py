@@ -1,0 +1,187 @@
+"""Dynamo's engine arguments (`MockEngineArgs`), and the fields of a spec that they stand for."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue
+
+from harness.errors import InputError, UnsupportedError
+from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, Whole
+from harness.spec.documents import Document, locate, validate
+from harness.spec.engine import EngineType, SglangOptions, TimingMode, TrtllmOptions
+from harness.spec.limits import UNLIMITED
+from harness.spec.replay import PoolName
+from harness.spec.rules import Faults
+from harness.spec.wording import FieldPath, did_you_mean, shown
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
+
+
+class _SglangArgs(OpenModel):
+    page_size: Positive | None = None
+    schedule_policy: str | None = None
+    chunked_prefill_size: Count | None = None
+    max_prefill_tokens: Count | None = None
+    clip_max_new_tokens: Count | None = None
+    schedule_conservativeness: float | None = None
+
+
+class _TrtllmArgs(OpenModel):
+    capacity_scheduler_policy: Literal["guaranteed_no_evict"] | None = None
+
+
+class _RankArgs(Model):
+    """Arguments that go into `rank` as they are. The spec's own model checks those typed `Any`."""
+
+    num_gpu_blocks: Any = None
+    max_num_seqs: Any = None
+    max_num_batched_tokens: Any = None
+    max_model_len: Any = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    preemption_mode: Annotated[Literal["lifo", "fifo"], _AnyCase] = "lifo"
+    speedup_ratio: NonNegative = 1.0
+    decode_speedup_ratio: NonNegative = 1.0
+    aic_nextn: Any = None
+    aic_nextn_accept_rates: Any = None
+    aic_mtp_seed: Count = 42
+    kv_transfer_bandwidth: Any = None
+    kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
+
+
+class _IdleArgs(Model):
+    """Arguments that Dynamo accepts, and that change nothing in a replay."""
+
+    gpu_memory_utilization: _Fraction | None = None
+    mem_fraction_static: _Fraction | None = None
+    free_gpu_memory_fraction: _Fraction | None = None
+    router_queue_policy: Annotated[Literal["fcfs", "lcfs", "wspt"], _AnyCase] | None = None
+    reasoning: dict[str, JsonValue] | None = None
+    enable_local_indexer: bool = False
+    has_perf_model: JsonValue = None
+    bootstrap_port: _Port | None = None
+    zmq_kv_events_port: _Port | None = None
+    zmq_replay_port: _Port | None = None
+    response_replay_trace_path: str | None = None
+    aic_system: str | None = None
+    aic_backend_version: str | None = None
+    aic_model_path: str | None = None
+    aic_moe_tp_size: Count | None = None
+    aic_moe_ep_size: Count | None = None
+    aic_gemm_dtype: str | None = None
+    aic_moe_dtype: str | None = None
+    aic_fmha_dtype: str | None = None
+    aic_kv_cache_dtype: str | None = None
+    aic_comm_dtype: str | None = None
+
+
+class EngineArgs(_RankArgs, _IdleArgs):
+    """The JSON object of `--extra-engine-args`, `--prefill-engine-args` and `--decode-engine-args`."""
+
+    engine_type: Annotated[EngineType, _AnyCase] = "vllm"
+    block_size: Count = 0
+    dp_size: Positive = 1
+    aic_attention_dp_size: Positive | None = None
+    aic_tp_size: Positive | None = None
+    aic_backend: str | None = None
+    planner_profile_data: Name | None = None
+    worker_type: Literal["aggregated", "prefill", "decode"] | None = None
+    is_prefill: bool = False
+    is_decode: bool = False
+    startup_time: NonNegative | None = None
+    kv_bytes_per_token: Positive | None = None
+    handoff_session_timeout_ms: Positive = 300_000
+    sglang: _SglangArgs | None = None
+    trtllm: _TrtllmArgs | None = None
+
+
+Setting = tuple[FieldPath, Any, FieldPath]
+"""A field of a role, its value, and the argument that gave it."""
+
+_NULL_MEANS = {"num_gpu_blocks": 16384, "max_num_seqs": UNLIMITED, "max_num_batched_tokens": UNLIMITED}
+
+
+def read_engine_args(document: Document, pool: PoolName, engine_type: EngineType) -> EngineArgs:
+    """Check the arguments of one pool. `engine_type` holds unless they name another."""
+    args = validate(EngineArgs, document)
+    if "engine_type" not in args.model_fields_set and engine_type != args.engine_type:
+        args = args.model_copy(update={"engine_type": engine_type})
+    if args.aic_backend is not None:
+        message = "timing from AIConfigurator is not supported; use `planner_profile_data`"
+        raise UnsupportedError(document.problem(("aic_backend",), message))
+    if faults := list(_conflicts(args, pool)):
+        raise InputError(*locate(faults, document))
+    return args
+
+
+def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
+    wanted = "aggregated" if pool == "agg" else pool
+    if args.worker_type is not None:
+        if args.worker_type != wanted:
+            yield ("worker_type",), f"must be {wanted} in this pool, not {args.worker_type}"
+    else:
+        for role in ("prefill", "decode"):
+            if getattr(args, f"is_{role}") and role != wanted:
+                yield (f"is_{role}",), f"cannot be true in the {wanted} pool"
+    if args.dp_size > 1 and args.aic_attention_dp_size not in (None, args.dp_size):
+        yield ("aic_attention_dp_size",), f"must equal `dp_size`, which is {args.dp_size}"
+    if args.engine_type == "sglang" and args.sglang:
+        page = args.block_size or args.sglang.page_size or 1
+        if args.sglang.page_size not in (None, page):
+            yield ("sglang", "page_size"), f"must equal `block_size`, which is {page}"
+        if (args.sglang.chunked_prefill_size or 0) % page:
+            yield ("sglang", "chunked_prefill_size"), f"must be a multiple of the page size, which is {page}"
+
+
+def role_settings(args: EngineArgs) -> Iterator[Setting]:
+    """The fields of a role that the arguments set. What they leave out stays as it is."""
+    given = args.model_fields_set
+    for name in _RankArgs.model_fields:
+        if name in given:
+            value = getattr(args, name)
+            yield ("rank", name), _NULL_MEANS.get(name) if value is None else value, (name,)
+    if "engine_type" in given:
+        yield ("rank", "backend"), args.engine_type, ("engine_type",)
+    if "block_size" in given:
+        yield ("rank", "block_size"), args.block_size or None, ("block_size",)
+    if "kv_bytes_per_token" in given:
+        yield ("rank", "kv_bytes_per_token"), None, ("kv_bytes_per_token",)
+        yield ("rank", "kv_transfer_bytes_per_token"), args.kv_bytes_per_token, ("kv_bytes_per_token",)
+    if "dp_size" in given:
+        yield ("dp_size",), args.dp_size, ("dp_size",)
+    if (args.aic_attention_dp_size or 1) > 1:
+        yield ("dp_size",), args.aic_attention_dp_size, ("aic_attention_dp_size",)
+    if args.aic_tp_size:
+        yield ("tensor_parallel_size",), args.aic_tp_size, ("aic_tp_size",)
+    if args.planner_profile_data:
+        timing = {"type": "profile_file", "path": args.planner_profile_data}
+        yield ("rank", "timing_model"), timing, ("planner_profile_data",)
+    if args.sglang and args.engine_type == "sglang":
+        yield from _sglang_settings(args.sglang)
+
+
+def _sglang_settings(args: _SglangArgs) -> Iterator[Setting]:
+    if args.page_size:
+        yield ("rank", "block_size"), args.page_size, ("sglang", "page_size")
+    for name in SglangOptions.model_fields:
+        if (value := getattr(args, name)) is not None:
+            is_fifo = name == "schedule_policy" and value != "lpm"
+            yield ("rank", "sglang", name), "fifo" if is_fifo else value, ("sglang", name)
+
+
+def idle_arguments(args: EngineArgs) -> Faults:
+    """Arguments that reach no field of the spec."""
+    for name in _IdleArgs.model_fields:
+        if getattr(args, name):
+            hint = "; set `num_gpu_blocks`" if name.endswith(("_utilization", "_fraction", "_static")) else ""
+            yield (name,), f"has no effect on a replay{hint}"
+    for name, known in (("sglang", _SglangArgs.model_fields), ("trtllm", TrtllmOptions.model_fields)):
+        section = getattr(args, name)
+        if section and section.model_fields_set and args.engine_type != name:
+            yield (name,), f"has no effect on {args.engine_type}"
+        elif section:
+            yield from (((name, key), "unknown key, ignored" + did_you_mean(key, known)) for key in section.model_extra)
+    if args.sglang and args.sglang.schedule_policy not in (None, "fifo", "fcfs", "lpm"):
+        yield ("sglang", "schedule_policy"), f"{shown(args.sglang.schedule_policy)} means fifo; the other policy is lpm"

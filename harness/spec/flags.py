@@ -1,0 +1,200 @@
+"""Dynamo's replay flags, laid over a spec. A message about a field that a flag set names the flag."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError, Problem
+from harness.spec.documents import Document, locate, read_document, validate
+from harness.spec.dynamo_args import idle_arguments, read_engine_args, role_settings
+from harness.spec.engine import Role
+from harness.spec.json_text import parse_json
+from harness.spec.replay import PoolName, ReplaySpec
+from harness.spec.wording import FieldPath, did_you_mean, shown
+
+_FIELD_OF: dict[str, FieldPath] = {
+    "replay_concurrency": ("max_in_flight",),
+    "arrival_speedup_ratio": ("arrival_speedup_ratio",),
+    "trace_block_size": ("trace_block_size",),
+    "router_mode": ("adapters", "placement", "provider"),
+    "sla_ttft_ms": ("sla", "ttft_ms"),
+    "sla_itl_ms": ("sla", "itl_ms"),
+    "sla_e2e_ms": ("sla", "e2e_ms"),
+}
+_TRACE_FIELD_OF = {"trace_format": "format", "trace_time_unit": "time_unit", "max_requests": "max_requests"}
+_POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
+    "agg": ("num_workers", "extra_engine_args"),
+    "prefill": ("num_prefill_workers", "prefill_engine_args"),
+    "decode": ("num_decode_workers", "decode_engine_args"),
+}
+
+FLAGS = (
+    *_FIELD_OF,
+    *_TRACE_FIELD_OF,
+    *(name for names in _POOL_FLAGS.values() for name in names),
+    "max_sim_time_seconds",
+    "router_config",
+)
+
+
+def _spelt(flag: str) -> str:
+    return "--" + flag.replace("_", "-")
+
+
+def _refusal(flag: str, message: str) -> InputError:
+    return InputError(Problem(message, _spelt(flag)))
+
+
+class _FlagValue(Document):
+    """A value given on the command line: it has no lines, and its paths are relative to the working folder."""
+
+    def __init__(self, flag: str, data: Any = None) -> None:
+        super().__init__(data, _spelt(flag))
+
+
+class Overlay(Document):
+    """A spec without its requests, and with flags applied. Paths start at the spec, wherever that is nested."""
+
+    def __init__(self, spec: ReplaySpec, source: Document, at: FieldPath, flags: Mapping[str, Any]) -> None:
+        super().__init__(spec.model_dump(exclude_unset=True, exclude={"requests"}), source.file)
+        self.warnings: list[Problem] = []
+        self.request_limit: int | None = None
+        """`--max-requests`, for a spec whose requests are written out."""
+        self._source, self._at = source, at
+        self._origins: dict[FieldPath, tuple[Document, FieldPath]] = {}
+        if unknown := next((flag for flag in flags if flag not in FLAGS), None):
+            raise InputError(f"unknown option `{unknown}`{did_you_mean(unknown, FLAGS)}")
+        self._flags = {flag: value for flag, value in flags.items() if value is not None}
+        if spec.requests is not None:
+            self.data["requests"] = []
+        self._apply_plain_flags()
+        self._apply_workload_flags(spec)
+        for pool in self._choose_pools(spec):
+            self._apply_pool_flags(pool)
+
+    def spec(self) -> ReplaySpec:
+        spec = validate(ReplaySpec, self)
+        sizes = [pool.rank.block_tokens for pool in spec.pools]
+        types = {pool.rank.backend for pool in spec.pools}
+        # A spec may mix block sizes; Dynamo's flags may not.
+        if {"prefill_engine_args", "decode_engine_args"} <= self._flags.keys() and len(types) < len(set(sizes)):
+            message = f"prefill and decode need the same block_size, not {sizes[0]} and {sizes[1]}"
+            raise _refusal("decode_engine_args", message)
+        return spec
+
+    def origin(self, path: Sequence[str | int]) -> tuple[Document, FieldPath]:
+        """The document in which a field was written, and its path there."""
+        for length in range(len(path), 0, -1):
+            if found := self._origins.get(tuple(path[:length])):
+                return found
+        return self._source, (*self._at, *path)
+
+    def problem(self, path: Sequence[str | int], message: str) -> Problem:
+        document, written = self.origin(path)
+        return document.problem(written, message)
+
+    def resolve_field(self, field: FieldPath, path: str) -> Path:
+        return self.origin(field)[0].resolve(path)
+
+    def _set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
+        parent = self.data
+        for part in path[:-1]:
+            parent[part] = parent.get(part) or {}
+            parent = parent[part]
+        parent[path[-1]] = value
+        self._origins[path] = origin, written
+
+    def _apply_plain_flags(self) -> None:
+        for flag, path in _FIELD_OF.items():
+            if flag in self._flags:
+                self._set(path, self._flags[flag], _FlagValue(flag))
+        if (seconds := self._flags.get("max_sim_time_seconds")) is not None:
+            if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds < 0:
+                raise _refusal("max_sim_time_seconds", f"must be a number, at least 0, not {shown(seconds)}")
+            self._set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
+        if "router_config" in self._flags:
+            config = self._json_flag("router_config")
+            self._set(("adapters", "placement", "config"), config.data, config)
+            self.data["adapters"]["placement"].setdefault("provider", "round_robin")
+
+    def _apply_workload_flags(self, spec: ReplaySpec) -> None:
+        for flag, field in _TRACE_FIELD_OF.items():
+            if (value := self._flags.get(flag)) is None:
+                continue
+            if spec.trace:
+                self._set(("trace", field), value, _FlagValue(flag))
+            elif flag != "max_requests":
+                self.warnings.append(Problem("has no effect: the spec names no trace", _spelt(flag)))
+            elif type(value) is int and value >= 1:
+                self.request_limit = value
+            else:
+                raise _refusal(flag, f"must be a whole number, at least 1, not {shown(value)}")
+        if "trace_block_size" in self._flags and spec.requests and not any(r.hash_ids for r in spec.requests):
+            self.warnings.append(Problem("has no effect: no request has `hash_ids`", "--trace-block-size"))
+
+    def _choose_pools(self, spec: ReplaySpec) -> list[PoolName]:
+        """Arguments for both prefill and decode make a run disaggregated. Refuse the other topology's flags."""
+        pools = [pool.name for pool in spec.pools]
+        sides = [flag for flag in ("prefill_engine_args", "decode_engine_args") if flag in self._flags]
+        if sides and pools == ["agg"]:
+            if len(sides) == 1:
+                raise _refusal(sides[0], "--prefill-engine-args and --decode-engine-args must be provided together")
+            pools = ["prefill", "decode"]
+            self.data["topology"] = {"kind": "disaggregated"} | {pool: {"initial_workers": 1} for pool in pools}
+        if pools == ["agg"]:
+            advice = "is only used for a disaggregated run; add --prefill-engine-args '{}' --decode-engine-args '{}'"
+        else:
+            advice = "is only used for an aggregated run; use --num-prefill-workers and --num-decode-workers"
+        for count, args in (flags for pool, flags in _POOL_FLAGS.items() if pool not in pools):
+            if args in self._flags:
+                raise _refusal(args, "cannot be combined with a disaggregated run, whose pools have their own flags")
+            if self._flags.get(count, 1) != 1:
+                raise _refusal(count, advice)
+            if count in self._flags:
+                self.warnings.append(Problem(advice, _spelt(count)))
+        return pools
+
+    def _apply_pool_flags(self, pool: PoolName) -> None:
+        count_flag, args_flag = _POOL_FLAGS[pool]
+        workers = ("topology", "workers" if pool == "agg" else pool)
+        if count_flag in self._flags:
+            self._set((*workers, "initial_workers"), self._flags[count_flag], _FlagValue(count_flag))
+        if args_flag not in self._flags:
+            return
+        document = self._json_flag(args_flag)
+        role_path, role = self._own_role(pool)
+        args = read_engine_args(document, pool, role.rank.backend)
+        self.warnings += locate(list(idle_arguments(args)), document)
+        for path, value, written in role_settings(args):
+            self._set((*role_path, *path), value, document, written)
+        if args.startup_time is not None:
+            self._set((*workers, "startup_delay_ms"), args.startup_time * 1000.0, document, ("startup_time",))
+        timeout = "handoff_session_timeout_ms"
+        if timeout in args.model_fields_set and pool != "agg":
+            self._set(("topology", timeout), args.handoff_session_timeout_ms, document, (timeout,))
+        elif args.handoff_session_timeout_ms != type(args).model_fields[timeout].default:
+            self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
+
+    def _own_role(self, pool: PoolName) -> tuple[FieldPath, Role]:
+        """Give a pool a role of its own, so that its flag leaves the other pool alone."""
+        engine = self.data["engine"] = self.data.get("engine") or {}
+        shared = Role.model_validate({key: engine[key] for key in Role.model_fields if key in engine})
+        if pool == "agg":
+            return ("engine",), shared
+        if engine.get(pool) is None:
+            engine[pool] = shared.model_dump(exclude_unset=True)
+            if engine.get("prefill") is not None and engine.get("decode") is not None:
+                self.data["engine"] = {side: engine[side] for side in ("prefill", "decode")}
+        return ("engine", pool), Role.model_validate(engine[pool])
+
+    def _json_flag(self, flag: str) -> Document:
+        """A mapping, JSON text, or the path of a file."""
+        value = self._flags[flag]
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            return _FlagValue(flag, parse_json(value, _spelt(flag)))
+        if not isinstance(value, str | os.PathLike):
+            return _FlagValue(flag, dict(value) if isinstance(value, Mapping) else value)
+        if not os.path.exists(value):
+            raise _refusal(flag, f"must be a JSON object or the path of a file; there is no file {shown(value)}")
+        return read_document(value)

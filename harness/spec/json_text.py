@@ -1,0 +1,86 @@
+"""Strict JSON. Parsing runs at the speed of the C parser; lines are worked out only for a message."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from harness.errors import InputError, Problem
+from harness.spec.wording import FieldPath, dotted
+
+_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\],\n]|[^\s{}\[\],:"]+')
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+class _NotStrictError(Exception):
+    """The text has something that Python's parser allows and JSON does not."""
+
+
+def parse_json(text: str, file: str, first_line: int = 1) -> Any:
+    """Like `json.loads`, but a repeated key or NaN is an error, and errors have a place."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        message = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        raise InputError(Problem(message, file, first_line + error.lineno - 1)) from None
+    except _NotStrictError:
+        raise InputError(_first_lapse(text, file, first_line)) from None
+    except RecursionError:
+        raise InputError(Problem("nested too deeply", file, first_line)) from None
+    except ValueError:
+        raise InputError(Problem("a number has too many digits", file, first_line)) from None
+
+
+def json_lines(text: str) -> dict[FieldPath, int]:
+    """The line of every field."""
+    return {path: line for path, line, _ in _places(text, 1)}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise _NotStrictError
+    return found
+
+
+def _refuse(_constant: str) -> NoReturn:
+    raise _NotStrictError
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_refuse)
+
+
+def _first_lapse(text: str, file: str, first_line: int) -> Problem:
+    seen: set[FieldPath] = set()
+    for path, line, token in _places(text, first_line):
+        if path in seen:
+            return Problem("this key is given twice", file, line, dotted(path))
+        if token in _NOT_FINITE:
+            return Problem(f"must be a finite number, not {token}", file, line, dotted(path))
+        seen.add(path)
+    raise AssertionError("the parser refused text in which the scanner finds no fault")
+
+
+def _places(text: str, line: int) -> Iterator[tuple[FieldPath, int, str]]:
+    """The path, line and first token of each value."""
+    path: list[str | int] = []
+    wants_key = False
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token == "\n":
+            line += 1
+        elif token in "}]":
+            path.pop()
+            wants_key = False
+        elif token == ",":
+            if isinstance(path[-1], int):
+                path[-1] += 1
+            else:
+                wants_key = True
+        elif wants_key:
+            path[-1], wants_key = json.loads(token), False
+        else:
+            yield tuple(path), line, token
+            if token in "{[":
+                wants_key = token == "{"
+                path.append("" if wants_key else 0)

@@ -1,0 +1,26 @@
+"""Timing profiles in the NPZ files of Dynamo's `planner_profile_data`."""
+
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.spec.documents import Document, locate, validate
+from harness.spec.engine import ProfileTiming
+from harness.spec.rules import broken_profile_rules
+
+
+def read_profile(path: Path) -> ProfileTiming:
+    import numpy
+
+    names = ProfileTiming.model_fields.keys() - {"type"}
+    try:
+        with open(path, "rb") as stream, numpy.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
+            data = {name: arrays[name].tolist() for name in names if name in arrays}
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except Exception as error:  # zipfile, zlib and numpy each have their own errors for a damaged archive
+        raise InputError(f"{path} is not an NPZ file of numbers: {error}") from None
+    document = Document({"type": "profile", **data}, str(path))
+    profile = validate(ProfileTiming, document)
+    if faults := list(broken_profile_rules(profile)):
+        raise InputError(*locate(faults, document))
+    return profile

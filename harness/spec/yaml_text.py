@@ -1,0 +1,95 @@
+"""YAML 1.2, held to what JSON can say: string keys, finite numbers, no dates and no tags."""
+
+import math
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from harness.errors import InputError, Problem
+from harness.spec.wording import FieldPath, dotted
+
+_MAX_VALUES = 1_000_000
+"""Aliases can make a few lines stand for billions of values."""
+
+_TAG = "tag:yaml.org,2002:"
+_TEXT_TAGS = {_TAG + name for name in ("str", "timestamp", "value", "merge")}
+_TYPED_TAGS = {_TAG + name for name in ("null", "bool", "int", "float")}
+
+
+def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
+    """The data, and the line of every field."""
+    yaml = YAML(typ="safe", pure=True)
+    builder = _Builder(yaml, file)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            root = yaml.compose(text)
+            return None if root is None else builder.build(root, ()), builder.lines
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        message = ", ".join(part for part in (error.context, error.problem) if part)
+        if error.context_mark and error.context_mark.line != mark.line:
+            message += f" (it starts on line {error.context_mark.line + 1})"
+        raise InputError(Problem(f"not valid YAML: {message}", file, mark.line + 1)) from None
+    except (YAMLError, ValueError, AssertionError) as error:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise InputError(Problem(f"not valid YAML: {str(error).splitlines()[0]}", file, line)) from None
+    except RecursionError:
+        raise InputError(Problem("nested too deeply, or an alias contains itself", file)) from None
+
+
+class _Builder:
+    def __init__(self, yaml: YAML, file: str) -> None:
+        self._yaml = yaml
+        self._file = file
+        self.lines: dict[FieldPath, int] = {}
+
+    def build(self, node: Node, path: FieldPath) -> Any:
+        self.lines.setdefault(path, node.start_mark.line + 1)
+        if len(self.lines) > _MAX_VALUES:
+            raise InputError(Problem(f"more than {_MAX_VALUES:,} values; use JSON or a trace", self._file))
+        if isinstance(node, SequenceNode):
+            return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
+        if not isinstance(node, MappingNode):
+            return self._scalar(node, path)
+        data = {}
+        for name, (key, value) in self._entries(node, path).items():
+            self.lines[(*path, name)] = key.start_mark.line + 1
+            data[name] = self.build(value, (*path, name))
+        return data
+
+    def _entries(self, node: Node, path: FieldPath) -> dict[str, tuple[Node, Node]]:
+        """A mapping's own entries, over those that it merges with `<<`."""
+        if not isinstance(node, MappingNode):
+            raise self._error("`<<` merges only mappings", node, path)
+        own: dict[str, tuple[Node, Node]] = {}
+        merged: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            if key.tag == _TAG + "merge":
+                for other in value.value if isinstance(value, SequenceNode) else [value]:
+                    merged = self._entries(other, path) | merged
+            elif not isinstance(key.value, str):
+                raise self._error("a key must be text", key, path)
+            elif key.value in own:
+                raise self._error("this key is given twice", key, (*path, key.value))
+            else:
+                own[key.value] = key, value
+        return merged | own
+
+    def _scalar(self, node: Node, path: FieldPath) -> Any:
+        if node.tag in _TEXT_TAGS:
+            return node.value
+        if node.tag not in _TYPED_TAGS:
+            raise self._error(f"the tag {node.tag} is not allowed", node, path)
+        try:
+            value = self._yaml.constructor.construct_object(node)
+        except (ValueError, LookupError):
+            raise self._error(f"not a valid {str(node.tag).removeprefix(_TAG)}", node, path) from None
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self._error(f"must be a finite number, not {node.value}", node, path)
+        return value
+
+    def _error(self, message: str, node: Node, path: FieldPath) -> InputError:
+        return InputError(Problem(message, self._file, node.start_mark.line + 1, dotted(path)))

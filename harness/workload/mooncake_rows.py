@@ -1,0 +1,161 @@
+"""Mooncake rows as columns. Decoding is done in bulk; a row is looked at closely only when something is amiss."""
+
+import re
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Annotated, Any, NoReturn
+
+import msgspec
+from msgspec import Meta
+
+from harness.errors import InputError, Problem
+from harness.spec.json_text import parse_json
+from harness.spec.limits import MAX_TOKENS
+from harness.spec.wording import closest, did_you_mean, shown
+from harness.workload.formats import refuse_foreign_keys
+
+_Input = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+_Output = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+_Delay = Annotated[float, Meta(ge=0)]
+_UInt32 = Annotated[int, Meta(ge=0, lt=2**32)]
+# Whole timestamps stay integers, since a float cannot hold the nanoseconds since 1970.
+_Time = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | float
+
+
+class _Row(msgspec.Struct, gc=False):
+    timestamp: _Time | None = None
+    created_time: _Time | None = None
+    input_length: _Input | None = None
+    input_tokens: _Input | None = None
+    output_length: _Output | None = None
+    output_tokens: _Output | None = None
+    hash_ids: list[Annotated[int, Meta(ge=0)]] | None = None
+    session_id: str | None = None
+    delay: _Delay | None = None
+    delay_ms: _Delay | None = None
+    output_token_ids: list[_UInt32] | None = None
+    request_id: str | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+    strict_priority: _UInt32 | None = None
+    policy_class: str | None = None
+
+
+_KEYS = _Row.__struct_fields__
+_OTHER_NAME = {
+    "timestamp": "created_time",
+    "input_length": "input_tokens",
+    "output_length": "output_tokens",
+    "delay": "delay_ms",
+}
+_FIRST_NAME = {other: first for first, other in _OTHER_NAME.items()}
+_ESSENTIAL = ("timestamp", "input_length", "output_length", "hash_ids")
+EXPECTED = {
+    "timestamp": "a number",
+    "input_length": f"a whole number from 1 to {MAX_TOKENS:,}",
+    "output_length": f"a whole number from 0 to {MAX_TOKENS:,}",
+    "hash_ids": "a list of whole numbers from 0 to 2^64 - 1",
+    "delay": "a number, at least 0",
+    "output_token_ids": "a list of whole numbers from 0 to 2^32 - 1",
+    "priority": "a whole number that fits 32 bits",
+    "strict_priority": "a whole number from 0 to 2^32 - 1",
+}
+_MOST_UNKNOWN_KEYS = 10
+
+
+class Rows:
+    """The first `limit` rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
+
+    def __init__(self, text: str, file: str, limit: int | None) -> None:
+        self.file = file
+        self.warnings: list[Problem] = []
+        lines = text.split("\n")
+        self.line_numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()][:limit]
+        self._lines = [lines[number - 1] for number in self.line_numbers]
+        if not self._lines:
+            raise InputError(Problem("the trace has no rows", file))
+        rows = self._decode()
+        used = [key for key in _KEYS if f'"{key}"' in text] if "\\" not in text else _KEYS
+        self._columns = {key: list(map(attrgetter(key), rows)) for key in used}
+        # Each value that was read accounts for one colon. Any other colon may be an unknown or a repeated key.
+        values = sum(len(rows) - column.count(None) for column in self._columns.values())
+        if "".join(self._lines).count(":") != values:
+            self._inspect_keys()
+        self._join_spellings()
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, key: str) -> Sequence[Any]:
+        return self._columns.get(key) or [None] * len(self)
+
+    def __contains__(self, key: str) -> bool:
+        """False if no row has the key."""
+        return key in self._columns
+
+    def problem(self, index: int, key: str | None, message: str) -> Problem:
+        return Problem(message, self.file, self.line_numbers[index], key)
+
+    def fail(self, index: int, key: str | None, message: str) -> NoReturn:
+        raise InputError(self.problem(index, key, message)) from None
+
+    def required(self, key: str) -> Sequence[Any]:
+        column = self[key]
+        if None in column:
+            other = f" (or `{_OTHER_NAME[key]}`)" if key in _OTHER_NAME else ""
+            self.fail(column.index(None), key, f"required{other}, but missing")
+        return column
+
+    def _decode(self) -> list[_Row]:
+        rows: list[_Row] = []
+        try:
+            rows.extend(map(msgspec.json.Decoder(_Row).decode, self._lines))
+        except (msgspec.MsgspecError, RecursionError) as error:
+            self._diagnose(len(rows), str(error))
+        return rows
+
+    def _parse(self, index: int) -> dict[str, Any]:
+        row = parse_json(self._lines[index], self.file, self.line_numbers[index])
+        if not isinstance(row, dict):
+            self.fail(index, None, f"a row must be a JSON object, not {shown(row)}")
+        return row
+
+    def _diagnose(self, index: int, complaint: str) -> NoReturn:
+        row = self._parse(index)
+        refuse_foreign_keys(row, self.file, self.line_numbers[index])
+        place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", complaint)
+        if place is None:
+            self.fail(index, None, f"not valid JSON: {complaint}")
+        key, item = place.groups()
+        found = f"not {shown(row[key])}" if item is None else f"but has {shown(row[key][int(item)])}"
+        self.fail(index, key, f"must be {EXPECTED.get(_FIRST_NAME.get(key, key), 'text in quotes')}, {found}")
+
+    def _inspect_keys(self) -> None:
+        seen = set(_KEYS)
+        for index in range(len(self)):
+            row = self._parse(index)
+            if not seen.issuperset(row):
+                refuse_foreign_keys(row, self.file, self.line_numbers[index])
+                for key in row:
+                    if key not in seen and len(self.warnings) < _MOST_UNKNOWN_KEYS:
+                        self._unknown_key(index, key, row)
+                seen.update(row)
+
+    def _unknown_key(self, index: int, key: str, row: dict[str, Any]) -> None:
+        near = closest(key, _KEYS, cutoff=0.8) or ""
+        meant = _FIRST_NAME.get(near, near)
+        if meant in _ESSENTIAL and row.get(meant) is None and row.get(_OTHER_NAME.get(meant, meant)) is None:
+            self.fail(index, key, f"unknown key; did you mean `{near}`?")
+        absent = [name for name in _KEYS if name not in row]
+        self.warnings.append(self.problem(index, key, "unknown key, ignored" + did_you_mean(key, absent)))
+
+    def _join_spellings(self) -> None:
+        for first, other in _OTHER_NAME.items():
+            if other not in self:
+                continue
+            joined = self._columns.pop(other)
+            for index, value in enumerate(self._columns.get(first, ())):
+                if value is not None:
+                    if joined[index] is not None:
+                        self.fail(index, other, f"is another name of `{first}`; give only one")
+                    joined[index] = value
+            self._columns[first] = joined
