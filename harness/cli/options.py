@@ -35,9 +35,13 @@ _SCENARIO_FLAGS: tuple[tuple[str, type, str, str], ...] = (
 
 def scenario_options(command: F) -> F:
     """Add INPUT, passed as `source`, and the flags of `load_scenario`."""
+    return click.argument("source", metavar="INPUT")(scenario_flags(command))
+
+
+def scenario_flags(command: F) -> F:
     for flag, kind, metavar, text in reversed(_SCENARIO_FLAGS):
         command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
-    return click.argument("source", metavar="INPUT")(command)
+    return command
 
 
 def target_options(command: F) -> F:

@@ -1,6 +1,7 @@
 """YAML and JSON documents that know the line of each field, and their validation against a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,17 +20,17 @@ _MOST_PROBLEMS = 20
 _LONGEST_FLOW_YAML = 100_000
 
 
+@dataclass(eq=False)
 class Document:
     """Plain data and where it came from. `Document(data)` wraps data that is in no file."""
 
-    def __init__(self, data: Any, file: str | None = None, lines: Callable[[], Mapping[FieldPath, int]] = dict) -> None:
-        self.data = data
-        self.file = file
-        self._find_lines = lines
+    data: Any
+    file: str | None = None
+    find_lines: Callable[[], Mapping[FieldPath, int]] = dict
 
     @cached_property
     def _lines(self) -> Mapping[FieldPath, int]:
-        return self._find_lines()
+        return self.find_lines()
 
     def line_of(self, path: Sequence[str | int]) -> int | None:
         """The line of a field or, if it is absent, of the nearest thing that should hold it."""
@@ -43,10 +44,6 @@ class Document:
         """A path written in the document is relative to the document's folder."""
         folder = Path() if self.file is None or self.file == STDIN else Path(self.file).parent
         return folder / path
-
-    def with_data(self, data: Any) -> "Document":
-        """An edited copy, whose errors still point into the file."""
-        return Document(data, self.file, lambda: self._lines)
 
 
 def read_document(path: StrPath) -> Document:

@@ -13,9 +13,11 @@ _TABLE_HEADER = re.compile(r"[^:{\[]+([,;\t][^:]+){2,}")
 _OTHER_FORMATS = ("mooncake_delta", "agentic_mooncake", "applied_compute_agentic", "dynamo")
 _FORMAT_OF_KEY = {
     "wait_for": "agentic_mooncake",
+    "tool_wait_ms": "agentic_mooncake",
     "dependencies": "agentic_mooncake",
     "num_turns": "applied_compute_agentic",
     "event_type": "dynamo",
+    "event": "dynamo",
     "schema": "dynamo or agentic_mooncake",
     "parent_chat_id": "Qwen-Bailian",
 }

@@ -41,13 +41,13 @@ def read_mooncake(text: str, file: str, trace: Trace, spec: ReplaySpec) -> tuple
 
 def _refuse_turns(rows: Rows) -> None:
     first_line: dict[str, int] = {}
-    for index, session in enumerate(rows["session_id"] if "session_id" in rows else ()):
+    for index, session in rows.given("session_id"):
         if session in first_line:
             message = f"multi-turn sessions are not supported; {shown(session)} began on line {first_line[session]}"
             raise UnsupportedError(rows.problem(index, "session_id", message))
         if session:
             first_line[session] = rows.line_numbers[index]
-    for index, delay in enumerate(rows["delay"] if "delay" in rows else ()):
+    for index, delay in rows.given("delay"):
         if delay:
             rows.fail(index, "delay", "must be 0 on the first turn of a session, which has no turn to wait for")
 
@@ -91,13 +91,10 @@ def _arrivals(rows: Rows, trace: Trace, speedup: float) -> list[float]:
 
 
 def _add_optional_keys(rows: Rows, requests: list[Request]) -> None:
-    if "output_token_ids" in rows:
-        for request, tokens in zip(requests, rows["output_token_ids"], strict=True):
-            if tokens is not None and len(tokens) != request.output_length:
-                message = f"has {len(tokens)} tokens, but `output_length` is {request.output_length}"
-                rows.fail(request.index, "output_token_ids", message)
-            request.output_token_ids = tokens
-    for key in filter(rows.__contains__, _METADATA_KEYS):
-        for request, value in zip(requests, rows[key], strict=True):
-            if value is not None:
-                request.metadata = {**(request.metadata or {}), key: value}
+    for index, tokens in rows.given("output_token_ids"):
+        if len(tokens) != (length := requests[index].output_length):
+            rows.fail(index, "output_token_ids", f"has {len(tokens)} tokens, but `output_length` is {length}")
+        requests[index].output_token_ids = tokens
+    for key in _METADATA_KEYS:
+        for index, value in rows.given(key):
+            requests[index].metadata = {**(requests[index].metadata or {}), key: value}

@@ -1,7 +1,7 @@
 """Mooncake rows as columns. Decoding is done in bulk; a row is looked at closely only when something is amiss."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Annotated, Any, NoReturn
 
@@ -92,6 +92,10 @@ class Rows:
         """False if no row has the key."""
         return key in self._columns
 
+    def given(self, key: str) -> Iterator[tuple[int, Any]]:
+        """The index and value of each row that has the key."""
+        return ((index, value) for index, value in enumerate(self._columns.get(key, ())) if value is not None)
+
     def problem(self, index: int, key: str | None, message: str) -> Problem:
         return Problem(message, self.file, self.line_numbers[index], key)
 
@@ -153,9 +157,8 @@ class Rows:
             if other not in self:
                 continue
             joined = self._columns.pop(other)
-            for index, value in enumerate(self._columns.get(first, ())):
-                if value is not None:
-                    if joined[index] is not None:
-                        self.fail(index, other, f"is another name of `{first}`; give only one")
-                    joined[index] = value
+            for index, value in self.given(first):
+                if joined[index] is not None:
+                    self.fail(index, other, f"is another name of `{first}`; give only one")
+                joined[index] = value
             self._columns[first] = joined

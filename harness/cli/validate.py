@@ -1,0 +1,55 @@
+"""`harness validate`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from harness.cli.options import scenario_flags
+from harness.errors import InputError
+from harness.spec.case import SUFFIX
+from harness.text import display_name
+from harness.workload.scenario import load_scenario
+
+
+@click.command("validate")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@scenario_flags
+def command(files: Sequence[str], **flags: Any) -> None:
+    """Check specs, traces and cases (*.case.yaml) without running them.
+
+    Every file is reported, and the exit status is 2 if any is bad. The flags are those of `harness replay`; they apply
+    to specs and traces.
+    """
+    status = 0
+    for file in files:
+        try:
+            contents, warnings = _check_case(file) if file.endswith(SUFFIX) else _check_input(file, flags)
+        except InputError as error:
+            for problem in error.problems:
+                click.echo(f"error: {problem}", err=True)
+            click.echo(f"{display_name(file)}: invalid")
+            status = error.exit_status
+            continue
+        for warning in warnings:
+            click.echo(f"warning: {warning}", err=True)
+        click.echo(f"{display_name(file)}: ok, {contents}")
+    click.get_current_context().exit(status)
+
+
+def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+    scenario = load_scenario(file, **flags)
+    return _count(len(scenario.requests), "request"), scenario.warnings
+
+
+def _check_case(file: str) -> tuple[str, Sequence[str]]:
+    from harness.testing.cells import load_cells
+
+    cells = load_cells(file)
+    # A setting that is idle in one cell may be there for another.
+    common = [w for w in cells[0].scenario.warnings if all(w in cell.scenario.warnings for cell in cells)]
+    return _count(len(cells), "cell"), common
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,54 @@
+"""The JSON Schemas of the stored formats, generated from the code that reads or writes each."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
+
+
+def _spec() -> dict[str, Any]:
+    from harness.spec.replay import ReplaySpec
+
+    return ReplaySpec.model_json_schema()
+
+
+def _case() -> dict[str, Any]:
+    from harness.spec.case import Case
+
+    return Case.model_json_schema()
+
+
+def _event_log() -> dict[str, Any]:
+    from harness.events.schema import line_schema
+
+    return line_schema()
+
+
+def _report() -> dict[str, Any]:
+    from harness.report.schema import report_schema
+
+    return report_schema()
+
+
+_SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
+    "spec": _spec,
+    "case": _case,
+    "event-log": _event_log,
+    "report": _report,
+}
+
+NAMES = tuple(_SOURCES)
+
+
+def file_name(name: str) -> str:
+    return f"{name}.schema.json"
+
+
+def schema(name: str) -> dict[str, Any]:
+    header = {"$schema": _DIALECT, "$id": f"urn:replay-harness:schema:{name}:1"}
+    return header | _SOURCES[name]() | header
+
+
+def schema_text(name: str) -> str:
+    return json.dumps(schema(name), indent=2) + "\n"
