@@ -1,0 +1,164 @@
+"""Holding a log to what its case says must happen."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.events.log import Event, EventLog
+from harness.spec.case import EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
+
+_TOLERANCE_MS = 1e-6
+_SHOWN = 6
+
+# The event kind and field from which each claim about a request is read.
+REQUEST_CLAIMS = {
+    "status": ("terminal", "status"),
+    "output_length": ("terminal", "output_length"),
+    "first_reuse": ("admitted", "reused_input_tokens"),
+    "reason_contains": ("terminal", "reason"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The expectations that did not hold, and those that the log cannot settle. Each line starts with its place."""
+
+    broken: list[str] = field(default_factory=list)
+    not_observable: list[str] = field(default_factory=list)
+
+
+class _NotObservable(Exception):
+    """The log's target cannot see this kind or field."""
+
+
+def hold_to(log: EventLog, expectations: Mapping[str, Expectation]) -> Outcome:
+    """`expectations` are keyed by where they are written."""
+    reader, outcome = _Reader(log), Outcome()
+    for place, expectation in expectations.items():
+        for claim in _claims(expectation):
+            try:
+                complaint = reader.complaint(claim)
+            except _NotObservable as unseen:
+                outcome.not_observable.append(f"{place}: the target does not report {unseen}")
+            else:
+                if complaint:
+                    outcome.broken.append(f"{place}: {complaint}")
+    return outcome
+
+
+def wanted_values(pattern: Pattern) -> dict[str, Any]:
+    return pattern.model_dump(include=set(Pattern.model_fields), exclude_none=True)
+
+
+def _claims(expectation: Expectation) -> Iterator[Expectation]:
+    """Take a request's claims one by one, so that a field which is out of sight does not hide one that is wrong."""
+    if not isinstance(expectation, RequestExpectation):
+        yield expectation
+        return
+    for name, value in expectation.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True).items():
+        yield RequestExpectation(id=expectation.id, **{name: value})
+
+
+class _Reader:
+    def __init__(self, log: EventLog) -> None:
+        self._events = log.events
+        self._exact_times = log.header.get("clock") == "virtual"
+        self._observes: Mapping[str, Iterable[str]] = log.header.get("observes") or _occurring(log.events)
+
+    def complaint(self, claim: Expectation) -> str | None:
+        if isinstance(claim, RequestExpectation):
+            return self._request(claim)
+        if isinstance(claim, EventExpectation):
+            return self._event(claim)
+        assert isinstance(claim, OrderExpectation)
+        return self._order(claim)
+
+    def _request(self, claim: RequestExpectation) -> str | None:
+        ((name, wanted),) = claim.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True).items()
+        kind, key = REQUEST_CLAIMS[name]
+        self._require(kind, [key])
+        found = self._find({"kind": kind, "request": claim.id})
+        expected = f"expected {name} {wanted!r} for request {claim.id!r}"
+        if not found:
+            return f"{expected}, but it has no {kind} event"
+        actual = self._events[found[0]].get(key)
+        holds = wanted in (actual or "") if name == "reason_contains" else wanted == actual
+        return None if holds else f"{expected}, got {actual!r}"
+
+    def _event(self, claim: EventExpectation) -> str | None:
+        wanted = wanted_values(claim)
+        found = self._find(wanted)
+        count = len(claim.at_ms) if claim.at_ms else claim.count
+        if (not found) if count is None else len(found) != count:
+            amount = {None: "at least 1", 0: "no"}.get(count, count)
+            return f"expected {amount} {_describe(wanted)}, found {len(found)}{self._nearby(wanted)}"
+        times = [self._events[position]["t_ms"] for position in found]
+        if claim.at_ms and self._exact_times and not all(map(_close, times, claim.at_ms)):
+            return f"expected {_describe(wanted)} at {claim.at_ms} ms, got {times}"
+        return None
+
+    def _order(self, claim: OrderExpectation) -> str | None:
+        """The steps that can be seen must be in order, even if others cannot be seen."""
+        previous: tuple[int, str] | None = None
+        unseen = []
+        for wanted in map(wanted_values, claim.sequence):
+            try:
+                found = self._find(wanted)
+            except _NotObservable as error:
+                unseen.append(str(error))
+                continue
+            if not found:
+                return f"expected {_describe(wanted)}, found none{self._nearby(wanted)}"
+            step = f"{_describe(wanted)} at {self._events[found[0]]['t_ms']} ms"
+            if previous and found[0] <= previous[0]:
+                return f"expected {previous[1]} to come before {step}"
+            previous = found[0], step
+        if unseen:
+            raise _NotObservable(", ".join(unseen))
+        return None
+
+    def _require(self, kind: str, keys: Iterable[str]) -> None:
+        if kind not in self._observes:
+            raise _NotObservable(kind)
+        for key in keys:
+            if key not in ("kind", "request", *self._observes[kind]):
+                raise _NotObservable(f"{kind}.{key}")
+
+    def _find(self, wanted: Mapping[str, Any]) -> list[int]:
+        self._require(wanted["kind"], wanted)
+        return [position for position, event in enumerate(self._events) if _matches(event, wanted)]
+
+    def _nearby(self, wanted: Mapping[str, Any]) -> str:
+        """The events of the same kind and request, which usually show what happened instead."""
+        loose = {key: wanted[key] for key in ("kind", "request") if key in wanted}
+        events = [self._events[position] for position in self._find(loose)]
+        lines = [f"\n    {_describe(event)}" for event in events[:_SHOWN]]
+        if len(events) > _SHOWN:
+            lines.append(f"\n    and {len(events) - _SHOWN} more")
+        return "; the log has:" + "".join(lines) if lines else ""
+
+
+def _occurring(events: Sequence[Event]) -> dict[str, set[str]]:
+    seen: dict[str, set[str]] = {}
+    for event in events:
+        seen.setdefault(event["kind"], set()).update(event)
+    return seen
+
+
+def _matches(event: Event, wanted: Mapping[str, Any]) -> bool:
+    return all(key in event and _equal(key, event[key], value) for key, value in wanted.items())
+
+
+def _equal(key: str, actual: Any, wanted: Any) -> bool:
+    if key == "blocks":
+        return bool(len(actual) == wanted)
+    return _close(actual, wanted) if key == "duration_ms" else bool(actual == wanted)
+
+
+def _close(a: float, b: float) -> bool:
+    # Rounding first keeps float noise from deciding a difference of exactly the tolerance.
+    return round(abs(a - b), 9) <= _TOLERANCE_MS
+
+
+def _describe(values: Mapping[str, Any]) -> str:
+    return " ".join([values["kind"], *(f"{key}={value!r}" for key, value in values.items() if key != "kind")])
