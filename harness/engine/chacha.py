@@ -29,10 +29,10 @@ def _blocks(key: list[int], first: int, count: int) -> list[int]:
         for left, right in ((16, 12), (8, 7)):
             a += b
             d ^= a
-            d = d << left | d >> (32 - left)
+            d[:] = d << left | d >> (32 - left)
             c += d
             b ^= c
-            b = b << right | b >> (32 - right)
+            b[:] = b << right | b >> (32 - right)
         # Shift the rows so that the diagonals become columns, and back after the next round.
         shift = 1 if round_ % 2 else -1
         b, c, d = np.roll(b, shift, 0), np.roll(c, 2, 0), np.roll(d, -shift, 0)

@@ -1,0 +1,101 @@
+"""A worker on a virtual clock: ranks that pass in lockstep, and the timeline of their passes."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+
+import numpy as np
+
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import Pass
+
+_LONGEST_LEAP = 4096
+"""Bounds the work that an interruption throws away."""
+
+_CLOCK_RESOLUTION = 2.0**-50
+
+
+class Worker:
+    """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
+
+    __slots__ = ("_leap_tick", "id", "leaping", "order", "ranks", "results", "times")
+
+    def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
+        self.id = worker_id
+        self.order = order
+        """Within one instant, workers start their passes in this order."""
+        self.ranks = ranks
+        self.times = array("d")
+        """The end of every pass, those under way included. Sequences refer to their tokens by position in it."""
+        self.results: list[tuple[Scheduler, Pass]] = []
+        """What the single pass under way did."""
+        self.leaping: list[Scheduler] = []
+        self._leap_tick = 0
+
+    @property
+    def in_pass(self) -> bool:
+        return bool(self.results or self.leaping)
+
+    def start(self, now: float) -> bool:
+        """Start a pass or a leap, which ends at `times[-1]`. False if no rank could do anything."""
+        ranks = self.ranks
+        if len(ranks) > 1:
+            ranks = [rank for rank in ranks if rank.has_work]
+        passes = _LONGEST_LEAP
+        for rank in ranks:
+            length = rank.leap_length()
+            if length < passes:
+                passes = length
+        # Every pass of a leap must move the clock, or its ends could not be told apart.
+        if passes > 1 and ranks and ranks[0].timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION:
+            self._plan_leap(now, ranks, passes)
+            return True
+        tick, end, worked = len(self.times), now, False
+        for rank in ranks:
+            result = rank.step(tick)
+            self.results.append((rank, result))
+            worked |= result.worked
+            rank_end = (now + result.prefill_ms) + result.decode_ms
+            if rank_end > end:
+                end = rank_end
+        if worked:
+            self.times.append(end)
+        else:
+            self.results.clear()
+        return worked
+
+    def _plan_leap(self, now: float, ranks: list[Scheduler], passes: int) -> None:
+        ends = ranks[0].leap_durations(passes)
+        for rank in ranks[1:]:
+            np.maximum(ends, rank.leap_durations(passes), out=ends)
+        # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
+        ends[0] += now
+        np.add.accumulate(ends, out=ends)
+        self.leaping = ranks
+        self._leap_tick = len(self.times)
+        self.times.frombytes(ends.tobytes())
+
+    @property
+    def leap_passes(self) -> int:
+        return len(self.times) - self._leap_tick
+
+    def last_pass_end(self, limit: float) -> float:
+        """The latest end of a pass that is not after `limit`."""
+        count = bisect_right(self.times, limit)
+        return self.times[count - 1] if count else 0.0
+
+    def cut(self, now: float, *, strictly_after: bool) -> bool:
+        """End the leap with its first pass that ends at or after now. False if that is its last pass anyway."""
+        times = self.times
+        last = (bisect_right if strictly_after else bisect_left)(times, now, self._leap_tick)
+        if last >= len(times) - 1:
+            return False
+        del times[last + 1 :]
+        return True
+
+    def finish(self) -> list[tuple[Scheduler, Pass]]:
+        """End the pass or leap under way, and hand over what it did."""
+        if self.leaping:
+            passes, ranks, self.leaping = self.leap_passes, self.leaping, []
+            return [(rank, rank.leap(passes)) for rank in ranks]
+        results, self.results = self.results, []
+        return results

@@ -1,0 +1,126 @@
+"""Dynamo's two ways to describe a distribution: exactly, and through a DDSketch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from harness.report.result import Record
+
+if TYPE_CHECKING:
+    from harness.engine.timing import Floats
+
+STATISTICS = ("mean", "min", "max", "median", "p75", "p90", "p95", "p99", "std")
+_PERCENTILES = (50, 75, 90, 95, 99)
+
+_ACCURACY = 0.001
+_STEP = (2 * _ACCURACY) / (1 - _ACCURACY)
+_BUCKETS_PER_E = 1 / math.log1p(_STEP)
+_SLICE = 16_384
+"""Gaps handled at a time, few enough to stay in the processor's cache."""
+
+
+def _position(count: int, percentile: int) -> int:
+    """The nearest sample, halves rounding up; there is no interpolation."""
+    return math.floor((count - 1) * percentile / 100 + 0.5)
+
+
+def exact(samples: Sequence[float]) -> list[float]:
+    """The values of `STATISTICS`; zeros without samples."""
+    if not len(samples):
+        return [0.0] * len(STATISTICS)
+    ordered = np.sort(np.asarray(samples))
+    percentiles = (ordered[_position(len(ordered), p)] for p in _PERCENTILES)
+    return [float(value) for value in (ordered.mean(), ordered[0], ordered[-1], *percentiles, ordered.std())]
+
+
+class Sketch:
+    """Weighted samples in logarithmic buckets. Percentiles are right to 0.1%; the rest is exact."""
+
+    def __init__(self) -> None:
+        self._count = self._zeros = 0
+        self._mean = self._squares = 0.0
+        self._min, self._max = math.inf, -math.inf
+        self._lowest = 0
+        self._counts: Floats = np.zeros(0)
+
+    def add_zeros(self, count: int) -> None:
+        if count:
+            self._zeros += count
+            self._merge(count, 0.0, 0.0, 0.0, 0.0)
+
+    def add(self, values: Floats, weights: Floats) -> None:
+        """Values and weights must be above zero."""
+        count = float(weights.sum())
+        mean = float(np.einsum("i,i", values, weights)) / count
+        spread = values - mean
+        squares = float(np.einsum("i,i,i", spread, spread, weights))
+        self._merge(round(count), mean, squares, float(values.min()), float(values.max()))
+        buckets = np.ceil(np.log(values) * _BUCKETS_PER_E).astype(np.intp)
+        self._widen(int(buckets.min()), int(buckets.max()))
+        buckets -= self._lowest
+        counts = np.bincount(buckets, weights)
+        self._counts[: len(counts)] += counts
+
+    def _widen(self, low: int, high: int) -> None:
+        if not len(self._counts):
+            self._lowest = low
+        below, above = max(self._lowest - low, 0), max(high + 1 - self._lowest - len(self._counts), 0)
+        if below or above:
+            self._counts = np.concatenate((np.zeros(below), self._counts, np.zeros(above)))
+            self._lowest -= below
+
+    def _merge(self, count: int, mean: float, squares: float, low: float, high: float) -> None:
+        total, shift = self._count + count, mean - self._mean
+        self._squares += squares + shift * shift * self._count * count / total
+        self._mean += shift * (count / total)
+        self._count, self._min, self._max = total, min(self._min, low), max(self._max, high)
+
+    def _percentile(self, percentile: int) -> float:
+        position = _position(self._count, percentile) - self._zeros
+        if self._count == 1 or position < 0:
+            return self._min
+        bucket = self._lowest + int(self._counts.cumsum().searchsorted(position, "right"))
+        return math.exp(bucket * (1 / _BUCKETS_PER_E)) * (2 / (2 + _STEP))
+
+    def statistics(self) -> list[float]:
+        if not self._count:
+            return exact(())
+        percentiles = map(self._percentile, _PERCENTILES)
+        return [self._mean, self._min, self._max, *percentiles, math.sqrt(self._squares / self._count)]
+
+
+def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]:
+    """Every gap between two tokens of a request. Requests that decode together share gaps, hence the weights."""
+    by_timeline: dict[int, tuple[Sequence[float], list[int]]] = {}
+    between_spans = []
+    for record in records:
+        timeline, spans = record.timeline, record.spans
+        if record.output_length > 1:
+            by_timeline.setdefault(id(timeline), (timeline, []))[1].extend(spans)
+            for at in range(2, len(spans), 2):
+                between_spans.append(timeline[spans[at]] - timeline[spans[at - 1] - 1])
+    yield np.array(between_spans), np.ones(len(between_spans))
+    for timeline, edges in by_timeline.values():
+        times, size = np.asarray(timeline), len(timeline)
+        change = np.bincount(edges[::2], minlength=size) - np.bincount(np.array(edges[1::2]) - 1, minlength=size)
+        weights = change.cumsum(out=change)
+        for first in range(0, size - 1, _SLICE):
+            gaps = np.diff(times[first : first + _SLICE + 1])
+            yield gaps, weights[first : first + len(gaps)].astype(np.float64)
+
+
+def token_gaps(records: Iterable[Record]) -> tuple[list[float], list[float]]:
+    """The statistics of all inter-token gaps, and of the tokens a second that those above zero stand for."""
+    latency, throughput = Sketch(), Sketch()
+    for gaps, weights in _weighted_gaps(records):
+        latency.add_zeros(round(weights[gaps == 0].sum()))
+        counted = (gaps > 0) & (weights > 0)
+        if counted.any():
+            gaps, weights = gaps[counted], weights[counted]
+            latency.add(gaps, weights)
+            throughput.add(1000 / gaps, weights)
+    return latency.statistics(), throughput.statistics()

@@ -1,0 +1,84 @@
+"""What a run leaves behind for reports: one compact record for each request that arrived."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.engine.sequence import Status
+from harness.events.log import EventLog
+from harness.workload.request import Request, Scenario
+
+
+@dataclass(slots=True)
+class HandoffRecord:
+    """The milestones of one handoff. A worker is set once it has taken the request."""
+
+    prefill_worker: int | None = None
+    decode_worker: int | None = None
+    source_held_ms: float | None = None
+    destination_reserved_ms: float | None = None
+    transfer_started_ms: float | None = None
+    transfer_tokens: int | None = None
+    transfer_duration_ms: float | None = None
+    destination_activated_ms: float | None = None
+    source_released_ms: float | None = None
+
+
+class Record:
+    """What happened to one request."""
+
+    __slots__ = (
+        "admissions", "arrival_ms", "first_token_ms", "handoff", "last_token_ms", "output_length", "placements",
+        "preemptions", "reason", "request", "second_token_ms", "spans", "status", "terminal_ms", "timeline",
+    )  # fmt: skip
+
+    def __init__(self, request: Request, arrival_ms: float) -> None:
+        self.request = request
+        self.arrival_ms = arrival_ms
+        self.placements: list[tuple[str, int]] = []
+        """Pool and scheduler id."""
+        self.admissions: list[tuple[str, float, int]] = []
+        """Pool, time and reused tokens."""
+        self.preemptions = 0
+        self.handoff: HandoffRecord | None = None
+        self.status: Status | None = None
+        """None if the run ended first."""
+        self.reason: str | None = None
+        self.terminal_ms = 0.0
+        self.output_length = 0
+        self.first_token_ms: float | None = None
+        self.second_token_ms: float | None = None
+        self.last_token_ms: float | None = None
+        self.timeline: Sequence[float] = ()
+        self.spans: Sequence[int] = ()
+        """Its token times are the slices `timeline[spans[0]:spans[1]]`, `timeline[spans[2]:spans[3]]`, ..."""
+
+    def set_tokens(self, timeline: Sequence[float], spans: Sequence[int]) -> None:
+        self.timeline, self.spans = timeline, spans
+        first = spans[0]
+        self.first_token_ms = timeline[first]
+        self.last_token_ms = timeline[spans[-1] - 1]
+        if spans[1] > first + 1:
+            self.second_token_ms = timeline[first + 1]
+        elif len(spans) > 2:
+            self.second_token_ms = timeline[spans[2]]
+
+
+@dataclass(slots=True)
+class Result:
+    """One run of one scenario."""
+
+    scenario: Scenario
+    records: list[Record]
+    """In order of arrival."""
+    worker_seconds: dict[str, float]
+    """By pool."""
+    wall_time_ms: float
+    warnings: list[str] = field(default_factory=list)
+    log: EventLog | None = None
+    has_token_times: bool = True
+    """False if the target shows only the first and the last token."""
+
+
+def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:
+    remedy = f"{holder} held the memory and went first" if holder else "it was let through"
+    return f"{pool} worker {worker} deadlocked on {blocked} at {now:.3f} ms; {remedy}. Dynamo aborts or hangs here"

@@ -1,0 +1,111 @@
+"""Per-request rows, with Dynamo's keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from harness.report.result import HandoffRecord, Record, Result
+
+Row = dict[str, Any]
+
+_NO_HANDOFF = HandoffRecord()
+
+
+def rows(result: Result) -> Iterator[Row]:
+    """One row for each request that ended, in order of arrival."""
+    dp_sizes = {str(pool.name): pool.role.dp_size for pool in result.scenario.spec.pools}
+    return (_row(record, dp_sizes) for record in result.records if record.status is not None)
+
+
+def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
+    request, arrival, tokens = record.request, record.arrival_ms, record.output_length
+    first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
+    handoff = record.handoff or _NO_HANDOFF
+    history, first_admit, most_reuse = _admissions(record)
+    decode_worker = handoff.decode_worker if record.handoff or not record.placements else record.placements[0][1]
+    row: Row = {"request_id": request.id, "session_id": request.session_id, "turn_index": request.turn_index}
+    if request.metadata is not None:
+        row["metadata"] = request.metadata
+    row |= {
+        # Dynamo's is random. Counting keeps the report the same from run to run.
+        "uuid": f"00000000-0000-0000-0000-{request.index + 1:012x}",
+        "arrival_time_ms": arrival,
+        "dispatched_at_ms": None,
+        "first_admit_ms": record.admissions[0][1] if record.admissions else None,
+        "terminal_time_ms": record.terminal_ms,
+        "first_token_ms": first,
+        "last_token_ms": last,
+        "ttft_ms": None if first is None else first - arrival,
+        "ttst_ms": None if first is None or second is None else second - first,
+        "e2e_latency_ms": None if last is None else last - arrival,
+        "itl_ms": None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1),
+        "input_length": request.input_length,
+        "requested_output_length": request.output_length,
+        "output_length": tokens,
+        "reused_input_tokens": most_reuse.get("prefill" if record.handoff else "agg", 0),
+        "prefill_worker_idx": handoff.prefill_worker,
+        "decode_worker_idx": decode_worker,
+        "prefill_admit_ms": first_admit.get("prefill"),
+        "source_held_ms": handoff.source_held_ms,
+        "destination_reserved_ms": handoff.destination_reserved_ms,
+        "destination_activated_ms": handoff.destination_activated_ms,
+        "decode_admit_ms": first_admit.get("decode"),
+        "source_released_ms": handoff.source_released_ms,
+        "decode_reused_input_tokens": most_reuse.get("decode"),
+        "prefill_route_overlap_tokens": None if handoff.prefill_worker is None else 0,
+        "decode_route_overlap_tokens": None if handoff.decode_worker is None else 0,
+        "routing_history": [_routing(pool, scheduler, dp_sizes[pool]) for pool, scheduler in record.placements],
+        "admission_history": history,
+        "admission_count": len(history),
+        "readmission_count": len(history) - len(first_admit),
+        "pressure_record_ordinals": [],
+        "terminal_status": record.status,
+        "terminal_reason": record.reason,
+        "transfer_started_ms": handoff.transfer_started_ms,
+        "transfer_tokens": handoff.transfer_tokens,
+        "transfer_duration_ms": handoff.transfer_duration_ms,
+    }
+    return row
+
+
+def _admissions(record: Record) -> tuple[list[Row], dict[str, float], dict[str, int]]:
+    """The history, and for each pool the first time and the largest reuse."""
+    history: list[Row] = []
+    first: dict[str, float] = {}
+    most: dict[str, int] = {}
+    counts: dict[str, int] = {}
+    for pool, at_ms, reused in record.admissions:
+        ordinal = counts.get(pool, 0)
+        counts[pool] = ordinal + 1
+        if not ordinal:
+            first[pool] = at_ms
+        if not ordinal or reused > most[pool]:
+            most[pool] = reused
+        history.append(
+            {
+                "admission_ordinal": len(history),
+                "pool_admission_ordinal": ordinal,
+                "pool": pool,
+                "at_ms": at_ms,
+                "reused_input_tokens": reused,
+                "is_readmission": ordinal > 0,
+            }
+        )
+    return history, first, most
+
+
+def _routing(pool: str, scheduler_id: int, dp_size: int) -> Row:
+    return {
+        "pool": pool,
+        "outcome": "immediate",
+        "queue_entered_at_ms": None,
+        "released_at_ms": None,
+        "queue_wait_ms": 0.0,
+        "logical_worker_id": scheduler_id // dp_size,
+        "scheduler_id": scheduler_id,
+        "dp_rank": scheduler_id % dp_size,
+        "reported_overlap_tokens": 0,
+        "selected_overlap_blocks": None,
+        "best_available_overlap_blocks": None,
+        "overlap_regret_blocks": None,
+        "placement_replica_id": None,
+    }

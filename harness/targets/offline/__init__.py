@@ -1,0 +1,54 @@
+"""The offline replayer: our engines and coordinator on a virtual clock."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.events.log import EventLog
+from harness.report.result import Result
+from harness.spec.replay import Aggregated
+from harness.targets.base import TargetOptions, full_observation, make_header
+from harness.targets.offline.aggregated import AggregatedLoop
+from harness.targets.offline.disaggregated import DisaggregatedLoop
+from harness.targets.offline.loop import Progress
+from harness.targets.recorder import Recorder
+from harness.workload.request import Scenario
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    # A run allocates millions of objects and drops hardly a cycle.
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def simulate(scenario: Scenario, *, log: bool = False, progress: Progress | None = None) -> Result:
+    """Replay a scenario. Events are recorded only if `log` asks for them."""
+    spec, started = scenario.spec, time.perf_counter()
+    recorder = Recorder(spec.capture) if log else None
+    topology = AggregatedLoop if isinstance(spec.topology, Aggregated) else DisaggregatedLoop
+    with _collector_paused():
+        loop = topology(scenario, recorder, progress)
+        loop.run()
+    worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
+    result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
+    if recorder:
+        header = make_header(scenario, "offline", "virtual", full_observation(spec.capture))
+        result.log = EventLog(header, recorder.events)
+    return result
+
+
+class OfflineTarget:
+    def __init__(self, options: TargetOptions) -> None:
+        """There is no outside program to find or to wait for, so the options do not apply."""
+
+    def run(self, scenario: Scenario) -> EventLog:
+        log = simulate(scenario, log=True).log
+        assert log is not None
+        return log

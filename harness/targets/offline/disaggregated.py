@@ -1,0 +1,249 @@
+"""Offline replay with a handoff: it carries out the coordinators' actions, and reports back outcomes and facts."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from harness.cluster.worker import Worker
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import Sequence, State
+from harness.handoff.coordinator import Coordinator, Issued
+from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
+from harness.handoff.transfer import TransferCost
+from harness.report.result import HandoffRecord, Record
+from harness.targets.offline.loop import BEFORE_PASSES, Loop, Progress
+from harness.targets.recorder import Recorder
+from harness.workload.prompts import to_path
+from harness.workload.request import Request, Scenario
+
+
+class Handoff:
+    """One request on its way through both pools."""
+
+    __slots__ = ("coordinator", "decode", "destination", "milestones", "prefill", "record", "source")
+
+    source: Sequence
+    destination: Sequence
+
+    def __init__(self, record: Record, order: Order) -> None:
+        self.record = record
+        self.milestones = record.handoff = HandoffRecord()
+        self.coordinator = Coordinator(order)
+        self.prefill: Worker | None = None
+        self.decode: Worker | None = None
+
+
+Task = tuple[Handoff, int, Action]
+
+_ON_SOURCE = (Action.RELEASE_SOURCE, Action.CANCEL_SOURCE)
+_ON_DESTINATION = (Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION)
+
+
+class DisaggregatedLoop(Loop):
+    def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
+        super().__init__(scenario, recorder, progress)
+        self._prefill_pool, self._decode_pool = self.pools
+        self._order = Order.of(scenario.spec.pools[0].rank.backend)
+        self._cost = TransferCost.of(scenario.spec)
+        self._tasks: deque[Task] = deque()
+        self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
+        """Actions that cannot reach their worker until its pass ends."""
+        self._transfer_ends: set[float] = set()
+        self._handlers: dict[Action, Callable[[Handoff, int], None]] = {
+            Action.SUBMIT_PREFILL: self._submit_prefill,
+            Action.RESERVE_DESTINATION: self._reserve_destination,
+            Action.START_TRANSFER: self._start_transfer,
+            Action.ACTIVATE_DESTINATION: self._activate_destination,
+            Action.RELEASE_SOURCE: self._release_source,
+            Action.CANCEL_SOURCE: self._cancel_source,
+            Action.CANCEL_DESTINATION: self._cancel_destination,
+            Action.COMPLETE: self._complete,
+        }
+
+    # A round
+
+    def _before_passes(self) -> None:
+        if self.now in self._transfer_ends:
+            self._transfer_ends.remove(self.now)
+            self._expose_pass_ends()
+        # Each kind of event is taken only while it is in front; the rest waits for the next round.
+        self._deliver_due_passes()
+        while (front := self._front()) and front[0] == self.now and type(handoff := front[5]) is Handoff:
+            del self._scheduled[handoff]
+            self._transfer_completed(handoff)
+        while self._releaser.next_ms <= self.now:
+            self._arrive(self._releaser.pop())
+        while self._tasks:
+            self._carry_out(self._tasks.popleft())
+
+    def _has_more_now(self) -> bool:
+        return bool(self._tasks)
+
+    def _expose_pass_ends(self) -> None:
+        """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
+        for worker in self._decode_pool.workers:
+            if worker.leaping and worker.last_pass_end(self.now) == self.now:
+                self._cut_leap(worker)
+
+    def _arrive(self, request: Request) -> None:
+        record = Record(request, self.now)
+        self.records.append(record)
+        handoff = Handoff(record, self._order)
+        route, shared = self._prompts.add(request), bool(request.output_token_ids)
+        source_path, destination_path = (to_path(route, pool.block_size) for pool in self.pools)
+        prompt, output = request.input_length, request.output_length
+        handoff.source = Sequence(request.id, prompt, min(output, 1), source_path, shared, handoff)
+        handoff.destination = Sequence(request.id, prompt, output, destination_path, shared, handoff)
+        if self._recorder:
+            self._recorder.arrived(self.now, request, source_path, self._prefill_pool.block_size)
+        self._enqueue(handoff, handoff.coordinator.start())
+
+    def _deliver(self, worker: Worker) -> None:
+        ((rank, result),) = worker.finish()
+        self._tasks += self._set_aside.pop(worker, ())
+        if self._recorder:
+            self._recorder.pass_ended(self.now, rank, result, len(worker.times) - 1)
+        for sequence in result.outputs:
+            if sequence.status is None or sequence.state is State.HELD:
+                continue
+            handoff = sequence.owner
+            if sequence is handoff.destination:
+                self._end_with_tokens(handoff.record, sequence, worker, sequence.status)
+            else:
+                self._end(handoff.record, sequence.status, sequence.reason)
+                self._fact(handoff, Fact.FAILED)
+        for sequence in result.outputs:
+            if sequence.state is State.HELD:
+                sequence.owner.milestones.source_held_ms = self.now
+                self._fact(sequence.owner, Fact.SOURCE_HELD)
+        self._attempt(rank)
+        self._woken.add(worker.order)
+
+    def _on_empty_pass(self, worker: Worker) -> bool:
+        return self._attempt(worker.ranks[0])
+
+    def _attempt(self, rank: Scheduler) -> bool:
+        sequence = rank.attempt()
+        if sequence is None:
+            return False
+        sequence.owner.milestones.destination_reserved_ms = self.now
+        if self._recorder:
+            self._recorder.kv(self.now, rank, rank.take_kv_events())
+            self._recorder.reserved(self.now, rank, sequence)
+        self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
+        return True
+
+    def _record_of(self, sequence: Sequence) -> Record:
+        record: Record = sequence.owner.record
+        return record
+
+    # Talking to a coordinator
+
+    def _enqueue(self, handoff: Handoff, issued: Issued) -> None:
+        for number, action in issued:
+            self._tasks.append((handoff, number, action))
+
+    def _fact(self, handoff: Handoff, fact: Fact) -> None:
+        self._enqueue(handoff, handoff.coordinator.on_fact(fact))
+
+    def _outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
+        self._enqueue(handoff, handoff.coordinator.on_outcome(number, outcome))
+
+    def _carry_out(self, task: Task) -> None:
+        handoff, number, action = task
+        worker = handoff.prefill if action in _ON_SOURCE else handoff.decode if action in _ON_DESTINATION else None
+        if worker is not None and worker.leaping:
+            self._interrupt(worker)
+        if worker is not None and worker.in_pass:
+            self._set_aside[worker].append(task)
+        else:
+            self._handlers[action](handoff, number)
+
+    def _changed(self, kind: str, handoff: Handoff, worker: Worker) -> None:
+        if self._recorder:
+            rank = worker.ranks[0]
+            self._recorder.at(self.now, kind, handoff.source.id, rank)
+            self._recorder.kv(self.now, rank, rank.take_kv_events())
+        self._wake(worker)
+
+    # Actions
+
+    def _submit_prefill(self, handoff: Handoff, number: int) -> None:
+        worker, rank = self._prefill_pool.place(handoff.record)
+        handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
+        rank.submit(handoff.source)
+        self._changed("placed", handoff, worker)
+        self._outcome(handoff, number, Outcome.SUBMITTED)
+
+    def _reserve_destination(self, handoff: Handoff, number: int) -> None:
+        worker, rank = self._decode_pool.place(handoff.record)
+        if self._recorder:
+            self._recorder.at(self.now, "placed", handoff.source.id, rank)
+        if worker.leaping:
+            self._interrupt(worker)
+        if not rank.request_memory(handoff.destination):
+            self._end(handoff.record, "failed", handoff.destination.reason)
+            self._outcome(handoff, number, Outcome.FAILED)
+            return
+        handoff.decode, handoff.milestones.decode_worker = worker, rank.id
+        self._changed("destination_accepted", handoff, worker)
+        self._outcome(handoff, number, Outcome.ACCEPTED)
+        if not worker.in_pass:
+            self._attempt(rank)
+
+    def _start_transfer(self, handoff: Handoff, number: int) -> None:
+        milestones = handoff.milestones
+        tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)
+        duration = self._cost.duration_ms(tokens)
+        milestones.transfer_started_ms = self.now
+        milestones.transfer_tokens, milestones.transfer_duration_ms = tokens, duration
+        if self._recorder:
+            self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
+        self._outcome(handoff, number, Outcome.SCHEDULED)
+        if duration:
+            self._schedule(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
+            self._transfer_ends.add(self.now + duration)
+        else:
+            self._transfer_completed(handoff)
+
+    def _transfer_completed(self, handoff: Handoff) -> None:
+        if self._recorder:
+            self._recorder.add(self.now, "transfer_completed", handoff.source.id)
+        self._fact(handoff, Fact.TRANSFER_COMPLETED)
+
+    def _activate_destination(self, handoff: Handoff, number: int) -> None:
+        worker = handoff.decode
+        if worker is None or not worker.ranks[0].activate(handoff.destination):
+            self._outcome(handoff, number, Outcome.FAILED)
+            return
+        handoff.milestones.destination_activated_ms = self.now
+        self._changed("destination_activated", handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+        self._attempt(worker.ranks[0])
+
+    def _release_source(self, handoff: Handoff, number: int) -> None:
+        worker = handoff.prefill
+        if worker is None or not worker.ranks[0].release(handoff.source):
+            self._outcome(handoff, number, Outcome.NOOP)
+            return
+        handoff.milestones.source_released_ms = self.now
+        self._changed("source_released", handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+
+    def _cancel_source(self, handoff: Handoff, number: int) -> None:
+        self._cancel(handoff, number, handoff.prefill, handoff.source, "source_canceled")
+
+    def _cancel_destination(self, handoff: Handoff, number: int) -> None:
+        self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
+
+    def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
+        if worker is None or not worker.ranks[0].cancel(sequence):
+            self._outcome(handoff, number, Outcome.NOOP)
+            return
+        self._changed(kind, handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+        self._attempt(worker.ranks[0])
+
+    def _complete(self, handoff: Handoff, number: int) -> None:
+        if self._recorder:
+            outcome = "success" if handoff.coordinator.phase is Phase.SUCCEEDED else "canceled"
+            self._recorder.add(self.now, "handoff_completed", handoff.source.id, outcome=outcome)

@@ -1,0 +1,254 @@
+"""The virtual clock: what both topologies share.
+
+An instant is processed in rounds, until nothing is due any more. Events that end at the same time are taken in the
+order in which they were created. A pass in the middle of a leap never was created, so an event's place is spelled out
+in a way that such a pass can claim afterwards: its start time, the round, and its worker's turn in that round.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from heapq import heappop, heappush
+from math import inf
+from typing import Any
+
+from harness.cluster.placement import RoundRobin
+from harness.cluster.worker import Worker
+from harness.engine.factory import make_ranks
+from harness.engine.scheduler import Detail, Scheduler
+from harness.engine.sequence import Pass, Sequence, Status, Unblocked
+from harness.engine.timing import make_timing
+from harness.report.result import Record, deadlock_warning
+from harness.spec.replay import PoolSpec
+from harness.targets.recorder import Recorder
+from harness.workload.prompts import PromptTree
+from harness.workload.release import Releaser
+from harness.workload.request import Scenario
+
+Progress = Callable[[int, int], None]
+"""Told now and then how many requests have ended, and of how many."""
+
+Entry = tuple[float, float, int, int, int, Any]
+"""End, start, round, turn, serial number, and the subject: a worker, or something that a topology schedules."""
+
+BEFORE_PASSES = -1
+"""The turn of whatever happens in a round before any pass starts."""
+
+_POOL_STRIDE = 1 << 32
+_PROGRESS_EVERY = 256
+
+
+class Pool:
+    """The workers of one pool, and the choice among them."""
+
+    def __init__(self, spec: PoolSpec, position: int, detail: Detail) -> None:
+        self.name = spec.name
+        self.block_size = spec.rank.block_tokens
+        self._dp_size = spec.role.dp_size
+        timing = make_timing(spec.rank)
+        self.workers = [
+            Worker(number, position * _POOL_STRIDE + number, make_ranks(spec, number, timing, detail))
+            for number in range(spec.workers.initial_workers)
+        ]
+        self._placement = RoundRobin(len(self.workers), self._dp_size)
+
+    def place(self, record: Record) -> tuple[Worker, Scheduler]:
+        scheduler_id = self._placement.place(record.request)
+        record.placements.append((self.name, scheduler_id))
+        worker = self.workers[scheduler_id // self._dp_size]
+        return worker, worker.ranks[scheduler_id % self._dp_size]
+
+
+class Loop(ABC):
+    def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
+        spec = scenario.spec
+        detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
+        detail = Detail(stepwise=detailed, kv_events=detailed and spec.capture.blocks)
+        self.pools = [Pool(pool, position, detail) for position, pool in enumerate(spec.pools)]
+        self.records: list[Record] = []
+        self.warnings: list[str] = []
+        self.now = 0.0
+
+        self._recorder = recorder
+        self._progress = progress
+        self._request_count = len(scenario.requests)
+        self._ended = 0
+        self._limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
+        self._releaser = Releaser(scenario)
+        self._prompts = PromptTree(scenario)
+        self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers}
+        self._queue: list[Entry] = []
+        self._scheduled: dict[Any, Entry] = {}
+        """Each subject's entry. Any other in the queue has been withdrawn."""
+        self._serial = 0
+        self._leap_starts: dict[Worker, tuple[float, int]] = {}
+        self._woken: set[int] = set()
+        """Idle workers that may be able to start a pass."""
+        self._round = 0
+        self._turn = BEFORE_PASSES
+
+    def run(self) -> None:
+        releaser = self._releaser
+        while True:
+            self._turn = BEFORE_PASSES
+            self._before_passes()
+            if self._woken:
+                self._start_passes()
+            front = self._front()
+            upcoming = front[0] if front and front[0] < releaser.next_ms else releaser.next_ms
+            if upcoming <= self.now or self._has_more_now() or (upcoming == inf and self._break_deadlocks()):
+                self._round += 1
+            elif upcoming == inf:
+                self._finish()
+                return
+            elif upcoming > self._limit:
+                self.now = max(self.now, *(worker.last_pass_end(self._limit) for worker in self._workers.values()))
+                return
+            else:
+                self.now, self._round = upcoming, 0
+
+    @abstractmethod
+    def _before_passes(self) -> None:
+        """The first part of a round: deliver what is due, and let requests arrive."""
+
+    @abstractmethod
+    def _deliver(self, worker: Worker) -> None:
+        """End the worker's pass."""
+
+    @abstractmethod
+    def _on_empty_pass(self, worker: Worker) -> bool:
+        """The worker has work but could do nothing. True if it should try again at once."""
+
+    def _has_more_now(self) -> bool:
+        return False
+
+    # The event queue
+
+    def _schedule(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
+        self._serial += 1
+        entry = self._scheduled[subject] = (end, start, round_, turn, self._serial, subject)
+        heappush(self._queue, entry)
+
+    def _front(self) -> Entry | None:
+        queue = self._queue
+        while queue:
+            entry = queue[0]
+            if self._scheduled.get(entry[5]) is entry:
+                return entry
+            heappop(queue)
+        return None
+
+    def _deliver_due_passes(self) -> None:
+        while (front := self._front()) and front[0] == self.now and type(worker := front[5]) is Worker:
+            heappop(self._queue)
+            del self._scheduled[worker]
+            self._deliver(worker)
+
+    # Passes
+
+    def _wake(self, worker: Worker) -> None:
+        if not worker.results and not worker.leaping:
+            self._woken.add(worker.order)
+
+    def _start_passes(self) -> None:
+        woken = self._woken
+        while woken:
+            for order in sorted(woken):
+                self._turn = order
+                self._run_worker(self._workers[order])
+                woken.discard(order)
+
+    def _run_worker(self, worker: Worker) -> None:
+        now, ranks = self.now, worker.ranks
+        while ranks[0].has_work or (len(ranks) > 1 and any(rank.has_work for rank in ranks)):
+            if not worker.start(now):
+                if self._on_empty_pass(worker):
+                    continue
+                return
+            for rank, result in worker.results:
+                self._pass_started(rank, result)
+            if worker.times[-1] > now:
+                self._schedule_pass_end(worker, now, self._round)
+                return
+            self._deliver(worker)
+
+    def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
+        times = worker.times
+        if worker.leaping and worker.leap_passes > 1:
+            self._leap_starts[worker] = (start, round_)
+            start, round_ = times[-2], 0
+        self._schedule(worker, times[-1], start, round_, worker.order)
+
+    def _cut_leap(self, worker: Worker) -> bool:
+        """Shorten a leap so that the worker notices what happens now. False if it was about to end anyway."""
+        # Once the worker's turn in this instant has gone by, a pass that ended now has been followed by the next.
+        if not worker.cut(self.now, strictly_after=self._round > 0 or self._turn > worker.order):
+            return False
+        self._schedule_pass_end(worker, *self._leap_starts[worker])
+        return True
+
+    def _interrupt(self, worker: Worker) -> None:
+        """Cut a leap; if one of its passes ends just now, the worker is free."""
+        if self._cut_leap(worker) and worker.times[-1] == self.now:
+            del self._scheduled[worker]
+            self._deliver(worker)
+
+    def _pass_started(self, rank: Scheduler, result: Pass) -> None:
+        for sequence, reused in result.admitted:
+            self._record_of(sequence).admissions.append((rank.role, self.now, reused))
+        for sequence in result.preempted:
+            self._record_of(sequence).preemptions += 1
+        if result.unblocked:
+            self._warn_of_deadlock(rank, result.unblocked)
+        if self._recorder:
+            self._recorder.pass_started(self.now, rank, result)
+
+    @abstractmethod
+    def _record_of(self, sequence: Sequence) -> Record: ...
+
+    # Ends
+
+    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+        """The first end of a request stands."""
+        if record.status is not None:
+            return
+        record.status, record.reason, record.terminal_ms = status, reason, self.now
+        if self._recorder:
+            self._recorder.terminal(self.now, record.request.id, status, record.output_length, reason)
+        self._releaser.ended(record.request, self.now, status, record.output_length)
+        self._ended += 1
+        if self._progress and not self._ended % _PROGRESS_EVERY:
+            self._progress(self._ended, self._request_count)
+
+    def _end_with_tokens(self, record: Record, sequence: Sequence, worker: Worker, status: Status) -> None:
+        if sequence.spans and record.status is None:
+            record.output_length = sequence.length - sequence.prompt_length
+            record.set_tokens(worker.times, sequence.spans)
+        self._end(record, status, sequence.reason)
+
+    def _unblock(self, worker: Worker) -> bool:
+        changed = False
+        for rank in worker.ranks:
+            if unblocked := rank.unblock():
+                changed = True
+                self._warn_of_deadlock(rank, unblocked)
+                if self._recorder:
+                    self._recorder.unblocked(self.now, rank, unblocked)
+        return changed
+
+    def _break_deadlocks(self) -> bool:
+        """Only when nothing else can happen: until then an arrival might free the worker, as it would in Dynamo."""
+        self._woken.update(order for order, worker in self._workers.items() if self._unblock(worker))
+        return bool(self._woken)
+
+    def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
+        holder = unblocked.holder.id if unblocked.holder else None
+        self.warnings.append(deadlock_warning(rank.role, rank.id, self.now, unblocked.blocked.id, holder))
+
+    def _finish(self) -> None:
+        stuck = [record.request.id for record in self.records if record.status is None]
+        if stuck:
+            raise AssertionError(f"the replay ran out of events with {stuck[:10]} unfinished; please report this")
+        if self._recorder:
+            for worker in self._workers.values():
+                for rank in worker.ranks:
+                    self._recorder.worker_final(self.now, rank)
