@@ -1,0 +1,116 @@
+"""A spec as the arguments of Dynamo's `run_mocker_trace_replay`."""
+
+import io
+from typing import Any
+
+from harness.errors import UnsupportedError
+from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, SglangOptions
+from harness.spec.limits import UNLIMITED
+from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
+
+_SAME_NAME = {
+    "num_gpu_blocks",
+    "max_model_len",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "speedup_ratio",
+    "decode_speedup_ratio",
+    "aic_nextn",
+    "aic_nextn_accept_rates",
+    "aic_mtp_seed",
+    "preemption_mode",
+    "kv_transfer_bandwidth",
+    "kv_transfer_timing_mode",
+}
+
+
+def unsupported(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"dynamo-offline cannot run this: {reason}")
+
+
+def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The arguments for everything but the workload, and the profile files that they name."""
+    _refuse_what_dynamo_lacks(spec)
+    arguments: dict[str, Any] = {f"sla_{name}": getattr(spec.sla, name) for name in ("ttft_ms", "itl_ms", "e2e_ms")}
+    files = {}
+    for pool in spec.pools:
+        engine = _engine_arguments(pool)
+        if profile := _profile(pool):
+            engine["planner_profile_data"] = name = f"{pool.name}.npz"
+            files[name] = _npz(profile)
+        workers = pool.workers.initial_workers
+        if pool.name == "agg":
+            arguments |= {"extra_engine_args": engine, "num_workers": workers}
+        else:
+            arguments |= {f"{pool.name}_engine_args": engine, f"num_{pool.name}_workers": workers}
+    return arguments, files
+
+
+def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
+    placement, scaling = spec.adapters.placement.provider, spec.adapters.scaling.provider
+    if (placement, scaling) != ("round_robin", "none"):
+        raise unsupported(f"it takes round-robin placement without scaling, not {placement!r} with {scaling!r}")
+    if any(pool.rank.native_host_offload for pool in spec.pools):
+        raise unsupported("Dynamo's replay has no `native_host_offload`")
+    if isinstance(spec.topology, Disaggregated):
+        source, destination = (pool.rank for pool in spec.pools)
+        if source.block_tokens != destination.block_tokens:
+            raise unsupported("Dynamo needs the same `block_size` in both pools")
+        if spec.topology.handoff_latency_ms and not (source.transfer_bytes_per_token and source.kv_transfer_bandwidth):
+            raise unsupported(
+                "Dynamo has no `handoff_latency_ms`; give `kv_transfer_bytes_per_token` and `kv_transfer_bandwidth`"
+            )
+
+
+def _engine_arguments(pool: PoolSpec) -> dict[str, Any]:
+    rank = pool.rank
+    engine = rank.model_dump(include=_SAME_NAME, exclude_none=True) | {
+        "engine_type": rank.backend,
+        "worker_type": "aggregated" if pool.name == "agg" else pool.name,
+        "block_size": rank.block_tokens,
+        "dp_size": pool.role.dp_size,
+        "aic_tp_size": pool.role.tensor_parallel_size,
+        "kv_bytes_per_token": rank.transfer_bytes_per_token,
+        "max_num_seqs": _limit(rank.max_num_seqs),
+        "max_num_batched_tokens": _limit(rank.max_num_batched_tokens),
+    }
+    if rank.backend == "sglang":
+        # Defaults stay unsaid: Dynamo holds only an explicit chunk size to be a multiple of the page size.
+        defaults = SglangOptions()
+        engine["sglang"] = {name: value for name, value in rank.sglang if value != getattr(defaults, name)}
+    return engine
+
+
+def _limit(value: int) -> int | None:
+    return None if value >= UNLIMITED else value
+
+
+def _profile(pool: PoolSpec) -> ProfileTiming | None:
+    timing = pool.rank.timing_model
+    if isinstance(timing, PolynomialTiming):
+        return None
+    if isinstance(timing, ProfileTiming):
+        return timing
+    if not isinstance(timing, FixedTiming):
+        raise unsupported(f"the timing model {timing.type!r} cannot be handed to Dynamo")
+    decodes = pool.name != "prefill" or pool.rank.backend == "sglang"
+    if decodes and timing.decode_ms < 1:
+        raise unsupported("Dynamo raises a `decode_ms` below 1 to 1; use `decode_speedup_ratio` for shorter steps")
+    axis = [0.0, 1.0]
+    return ProfileTiming(
+        type="profile",
+        prefill_isl=axis,
+        prefill_ttft_ms=[timing.prefill_ms] * 2,
+        decode_active_kv_tokens=axis,
+        decode_context_length=axis,
+        decode_itl=[[timing.decode_ms] * 2] * 2,
+    )
+
+
+def _npz(profile: ProfileTiming) -> bytes:
+    import numpy as np
+
+    arrays: dict[str, Any] = {name: np.array(values, np.float64) for name, values in profile if name != "type"}
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()

@@ -1,0 +1,126 @@
+"""Our end of `runner.py`: starts it, hands it jobs and reads what Dynamo made of them."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from harness.errors import TargetError
+
+Row = dict[str, Any]
+
+_RUNNER = Path(__file__).with_name("runner.py")
+_ROWS = "rows.jsonl"
+_QUIET = {"OTEL_EXPORT_ENABLED": "0", "OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+_HOW_TO_INSTALL = (
+    'Install it with `pip install ".[dynamo]"` in a checkout of replay-harness (or `pip install '
+    "ai-dynamo-runtime==1.5.1`), or name an interpreter that has it with --target-python."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The arguments of `run_mocker_trace_replay`, and the files that they name."""
+
+    arguments: Mapping[str, Any]
+    files: Mapping[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cpu_s: float
+    wall_s: float
+    memory_bytes: int
+
+    def describe(self, name: str) -> str:
+        return {
+            "cpu_s": f"{self.cpu_s:.3g} s of processor time",
+            "wall_s": f"{self.wall_s:.3g} s",
+            "memory_bytes": f"{self.memory_bytes / 2**30:.1f} GiB of memory",
+        }[name]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What one replay gave. After an abort or a hang, `failure` says which."""
+
+    summary: dict[str, Any]
+    rows: list[Row]
+    failure: str | None = None
+
+
+class Child:
+    """A running `runner.py`. It ends when closed, or when this process does."""
+
+    def __init__(self, python: str | None) -> None:
+        self._python = python or sys.executable
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - lives until `close`
+        try:
+            self._process = subprocess.Popen(
+                [self._python, os.fspath(_RUNNER)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                env=os.environ | _QUIET,
+                # Signals for our group pass it by, so it is always there to clean up after us.
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._stderr.close()
+            raise TargetError(f"cannot run {self._python}: {error.strerror}. Check --target-python.") from None
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._jobs, self._answers = self._process.stdin, self._process.stdout
+        try:
+            greeting = self._receive()
+            if "missing" in greeting:
+                raise TargetError(f"{self._python} has no Dynamo ({greeting['missing']}). {_HOW_TO_INSTALL}")
+        except BaseException:
+            self.close()
+            raise
+        self.version: str = greeting["version"]
+        self._folder = Path(greeting["folder"])
+
+    def replay(self, job: Job, limits: Limits) -> Outcome:
+        arguments = {**job.arguments, "report_jsonl_path": _ROWS}
+        try:
+            for name, content in job.files.items():
+                (self._folder / name).write_bytes(content)
+            self._jobs.write(json.dumps({"arguments": arguments, **asdict(limits)}).encode() + b"\n")
+            self._jobs.flush()
+        except OSError as error:
+            raise TargetError(f"cannot hand the workload to Dynamo: {error.strerror}") from None
+        answer = self._receive()
+        if "exceeded" in answer:
+            return Outcome({}, [], f"Dynamo gave no result within {limits.describe(answer['exceeded'])}")
+        if "error" in answer:
+            return Outcome({}, [], f"Dynamo aborted: {answer['error']}")
+        return Outcome(answer["summary"], msgspec.json.Decoder().decode_lines((self._folder / _ROWS).read_bytes()))
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError):
+            self._jobs.close()
+        try:
+            self._process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._answers.close()
+        self._stderr.close()
+
+    def _receive(self) -> dict[str, Any]:
+        for line in self._answers:
+            if line.startswith(b'{"harness": '):
+                return dict(json.loads(line)["harness"])
+        status = self._process.wait()
+        self._stderr.seek(0)
+        said = self._stderr.read()[-2000:].decode(errors="replace").strip()
+        raise TargetError(f"{self._python} ended with status {status} instead of running Dynamo. {said}".strip())

@@ -1,0 +1,116 @@
+"""Running a scenario on Dynamo's offline replay."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from harness.errors import TargetError
+from harness.events.log import Event, EventLog
+from harness.spec.replay import ReplaySpec
+from harness.targets.base import TargetOptions, make_header
+from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
+from harness.targets.dynamo_offline.events import events_of, observation
+from harness.targets.dynamo_offline.trace import Translation
+from harness.workload.request import Scenario
+
+_LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
+
+
+class DynamoOfflineTarget:
+    """Each run starts a child process of its own. Inside a `with` block, all runs share one."""
+
+    def __init__(self, options: TargetOptions | None = None) -> None:
+        self._options = options or TargetOptions()
+        self._shared = False
+        self._child: Child | None = None
+
+    def __enter__(self) -> Self:
+        self._shared = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._shared = False
+        self._stop()
+
+    def run(self, scenario: Scenario) -> EventLog:
+        spec, translation = scenario.spec, Translation(scenario)
+        with self._running() as child:
+            replays = _Replays(child, translation, self._limits(spec, translation))
+            outcome = replays.whole()
+            rows = outcome.rows
+            if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
+                rows = replays.beyond_time_limit(outcome)
+        events = events_of(rows, spec)
+        if spec.max_sim_time_ms is not None:
+            events = [event for event in events if event["t_ms"] <= spec.max_sim_time_ms]
+        if outcome.failure:
+            events.append(_stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0))
+        return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
+
+    def report(self, scenario: Scenario) -> tuple[dict[str, Any], list[Row]]:
+        """Dynamo's own summary, and its rows with `request_id` added. Raises TargetError if it aborts or hangs."""
+        translation = Translation(scenario)
+        with self._running() as child:
+            outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole()
+        if outcome.failure:
+            raise TargetError(outcome.failure)
+        return outcome.summary, outcome.rows
+
+    def _limits(self, spec: ReplaySpec, translation: Translation) -> Limits:
+        """Some tens of times what Dynamo needs. Processor time tells a spin from a busy host."""
+        prompt, output = translation.tokens
+        blocks = (prompt + output) / min(pool.rank.block_tokens for pool in spec.pools)
+        passes = output + prompt / min(pool.rank.max_num_batched_tokens for pool in spec.pools)
+        schedulers = sum(pool.workers.initial_workers * pool.role.dp_size for pool in spec.pools)
+        memory = 2**31 + 64 * (prompt + output) + round(512 * blocks) + 2**20 * schedulers
+        if self._options.timeout_s is not None:
+            return Limits(_LONGEST_WAIT_S, min(self._options.timeout_s, _LONGEST_WAIT_S), memory)
+        cpu_s = 1 + 1e-6 * prompt + 1e-5 * blocks + (5e-5 + 1e-6 * schedulers) * passes + 1e-3 * schedulers
+        return Limits(min(cpu_s, _LONGEST_WAIT_S), min(120 + 20 * cpu_s, _LONGEST_WAIT_S), memory)
+
+    @contextmanager
+    def _running(self) -> Iterator[Child]:
+        child = self._child = self._child or Child(self._options.python)
+        try:
+            yield child
+        except BaseException:
+            self._stop()  # It may be in the middle of a job.
+            raise
+        if not self._shared:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+class _Replays:
+    """The replays that one scenario can take. Usually the first is all."""
+
+    def __init__(self, child: Child, translation: Translation, limits: Limits) -> None:
+        self._child, self._translation, self._limits = child, translation, limits
+
+    def whole(self) -> Outcome:
+        outcome = self._named(self._translation.named_job())
+        if outcome.failure or len(outcome.rows) == outcome.summary["num_requests"]:
+            return outcome
+        # Cut short by the time limit, or a dead end: only the plain replay tells which.
+        return replace(outcome, failure=self._child.replay(self._translation.plain_job(), self._limits).failure)
+
+    def beyond_time_limit(self, outcome: Outcome) -> list[Row]:
+        """Rows for the requests that the limit cut short too. Dynamo gives those only if they run to their end."""
+        longer = self._named(self._translation.named_job(first=outcome.summary["num_requests"]))
+        rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
+        return [rows[request.id] for request in self._translation.requests if request.id in rows]
+
+    def _named(self, job: Job) -> Outcome:
+        return self._translation.restore(self._child.replay(job, self._limits))
+
+
+def _stalled(translation: Translation, outcome: Outcome, t_ms: float) -> Event:
+    ended = {row["request_id"] for row in outcome.rows}
+    arrived = translation.requests[: outcome.summary.get("num_requests")]
+    unfinished = [request.id for request in arrived if request.id not in ended]
+    return {"t_ms": t_ms, "kind": "stalled", "requests": unfinished, "reason": outcome.failure}

@@ -1,0 +1,233 @@
+"""Hypothesis strategies for valid specs in which eviction, preemption, shared prefixes and ties are common.
+
+Each spec has a leaning of its own (tight memory, few prompts, times on a grid), since a feature that is always mixed
+with all others rarely gets far enough to matter. All shrink towards one short request on one worker.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from hypothesis import strategies as st
+
+from harness.spec.engine import EngineType, TimingMode
+
+__all__ = ["specs"]
+
+Json = dict[str, Any]
+Topology = Literal["aggregated", "disaggregated"]
+T = TypeVar("T")
+
+
+def specs(
+    engine_type: EngineType = "vllm",
+    topology: Topology = "aggregated",
+    timing_mode: TimingMode | None = None,
+    *,
+    fits_alone: bool = False,
+    max_requests: int = 24,
+) -> st.SearchStrategy[Json]:
+    """Spec documents with their requests written out.
+
+    `timing_mode` is drawn if None. With `fits_alone`, every request
+    could be served by an otherwise idle cluster; without it, some specs hold one that is too large.
+    """
+    if topology not in ("aggregated", "disaggregated") or (topology, engine_type) == ("disaggregated", "trtllm"):
+        raise ValueError(f"there is no {topology!r} topology for the engine type {engine_type!r}")
+    return _specs(engine_type, topology, timing_mode, fits_alone, max_requests)
+
+
+@st.composite
+def _specs(
+    draw: st.DrawFn,
+    engine_type: EngineType,
+    topology: Topology,
+    timing_mode: TimingMode | None,
+    fits_alone: bool,
+    max_requests: int,
+) -> Json:
+    dice = _Dice(draw)
+    block_size = dice.pick(4, 2, 3, 5, 8, 16, *([1] if engine_type == "sglang" else []))
+    trace_block_size = dice.pick(block_size, 1, 3, 4, 7, 16, 32)
+    on_grid = dice.chance(40)
+    requests = _requests(dice, max_requests, block_size, trace_block_size, on_grid)
+    shape = _Shape(engine_type, block_size, on_grid, requests, roomy=fits_alone or not dice.chance(20))
+    cluster = _aggregated(dice, shape) if topology == "aggregated" else _disaggregated(dice, shape, timing_mode)
+    return {"version": 1, **cluster, **_options(dice), "trace_block_size": trace_block_size, "requests": requests}
+
+
+@dataclass(frozen=True)
+class _Dice:
+    """Even draws, which shrink towards the first choice. `st.integers` and `st.lists` favour small values."""
+
+    draw: st.DrawFn
+
+    def pick(self, *choices: T) -> T:
+        return self.draw(st.sampled_from(choices))
+
+    def between(self, low: int, high: int) -> int:
+        return self.draw(st.sampled_from(range(low, max(low, high) + 1)))
+
+    def chance(self, percent: int) -> bool:
+        return self.between(1, 20) > 20 - percent // 5
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What the pools of one spec must agree on."""
+
+    engine_type: EngineType
+    block_size: int
+    on_grid: bool
+    """Whole, even times, so that arrivals, pass ends and transfer ends tie."""
+    requests: list[Json]
+    roomy: bool
+    """Each request fits alone."""
+
+
+def _requests(dice: _Dice, most: int, block_size: int, trace_block_size: int, on_grid: bool) -> list[Json]:
+    longest_prompt, longest_output = dice.pick(12, 24, 48, 100), dice.pick(24, 6, 12, 40)
+    distinct_prompts = dice.pick(most, most, most, 1, 2, 3)
+    longest_gap = dice.pick(4, 0, 2, 16, 60)
+    shuffled = dice.chance(15)
+    requests: list[Json] = []
+    clock = 0.0
+    for number in range(max(dice.between(1, most), dice.between(1, most))):
+        if number < distinct_prompts:
+            length = dice.between(1, longest_prompt)
+            if dice.chance(35):
+                length = max(length - length % block_size, block_size)
+            prompt = _prompt(dice, requests, length, trace_block_size)
+        else:
+            earlier = dice.pick(*requests)
+            prompt = {key: earlier[key] for key in ("input_tokens", "hash_ids") if key in earlier}
+        if number:
+            clock += 2 * dice.between(0, longest_gap // 2) if on_grid else dice.between(0, 7 * longest_gap) / 7
+        output = 0 if dice.chance(5) else dice.between(1, longest_output)
+        requests.append({"id": f"r{number}", "arrival_time_ms": clock, "output_tokens": output, **prompt})
+    return list(dice.draw(st.permutations(requests))) if shuffled else requests
+
+
+def _prompt(dice: _Dice, earlier: list[Json], length: int, trace_block_size: int) -> Json:
+    if dice.chance(5):
+        return {"input_tokens": length}
+    count = -(-length // trace_block_size)
+    shared: list[int] = []
+    if earlier and dice.chance(65):
+        parent = dice.pick(*earlier).get("hash_ids", [])
+        shared = parent[: count if dice.chance(40) else dice.between(1, count)]
+    first_new = 1000 * (len(earlier) + 1)
+    return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
+
+
+def _options(dice: _Dice) -> Json:
+    options: Json = {}
+    if dice.chance(20):
+        options["max_in_flight"] = dice.between(1, 12)
+    if dice.chance(15):
+        options["arrival_speedup_ratio"] = dice.pick(2.0, 0.5, 3.0, 0.7)
+    if dice.chance(10):
+        options["max_sim_time_ms"] = 2.0 * dice.between(0, 200)
+    if dice.chance(20):
+        options["sla"] = dict(dice.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
+    return options
+
+
+def _aggregated(dice: _Dice, shape: _Shape) -> Json:
+    return {
+        "topology": {"kind": "aggregated", "workers": {"initial_workers": dice.pick(1, 1, 1, 2, 3)}},
+        "engine": {"dp_size": dice.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(dice, shape, generates=True)},
+    }
+
+
+def _disaggregated(dice: _Dice, shape: _Shape, timing_mode: TimingMode | None) -> Json:
+    source = _rank(dice, shape, generates=False)
+    source["kv_transfer_timing_mode"] = timing_mode or dice.pick("full_prompt", "destination_missing")
+    if not dice.chance(15):
+        source["kv_transfer_bytes_per_token"] = dice.pick(1_000_000, 2_000_000, 250_000 if shape.on_grid else 131_072)
+        source["kv_transfer_bandwidth"] = dice.pick(1.0, 2.0) if shape.on_grid else dice.pick(1.0, 0.7, 64.0)
+    pools = {name: {"initial_workers": dice.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
+    return {
+        "topology": {"kind": "disaggregated", **pools},
+        "engine": {"prefill": {"rank": source}, "decode": {"rank": _rank(dice, shape, generates=True)}},
+    }
+
+
+def _rank(dice: _Dice, shape: _Shape, generates: bool) -> Json:
+    """One pool's engine. A pool that does not generate needs room for a prompt and one token."""
+    longest = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in shape.requests)
+    enough = longest // shape.block_size + (2 if shape.engine_type == "sglang" else 1)
+    if shape.roomy:
+        blocks = dice.between(enough, enough * dice.pick(2, 1, 3, 6))
+    else:
+        blocks = dice.between(max(enough // 2, 1), enough + 1)
+    rank: Json = {
+        "backend": shape.engine_type,
+        "block_size": shape.block_size,
+        "num_gpu_blocks": blocks,
+        "max_num_seqs": dice.pick(256, 256, 256, 8, 4, 2, 1),
+        "enable_prefix_caching": not dice.chance(15),
+        **_timing(dice, shape.on_grid),
+    }
+    if dice.chance(15):
+        rank |= {"aic_nextn": dice.between(1, 5), "aic_nextn_accept_rates": dice.pick(None, "1,0.5,0.5", "0")}
+        rank.pop("decode_speedup_ratio", None)
+    return rank | (_sglang_scheduling if shape.engine_type == "sglang" else _vllm_scheduling)(dice, shape)
+
+
+def _vllm_scheduling(dice: _Dice, shape: _Shape) -> Json:
+    longest_prompt = max(request["input_tokens"] for request in shape.requests)
+    budget = dice.pick(8192, 64, 32, 17, 8, 5, 3)
+    chunked = not dice.chance(20)
+    if shape.roomy and not chunked:
+        budget = max(budget, longest_prompt)
+    settings = {
+        "max_num_batched_tokens": budget,
+        "enable_chunked_prefill": chunked,
+        "preemption_mode": dice.pick("lifo", "fifo"),
+    }
+    if shape.engine_type == "vllm" and dice.chance(15 if shape.roomy else 40):
+        shortest = longest_prompt + 1 if shape.roomy else max(longest_prompt // 2, 1)
+        settings["max_model_len"] = dice.between(shortest, longest_prompt + 12)
+    return settings
+
+
+def _sglang_scheduling(dice: _Dice, shape: _Shape) -> Json:
+    options = {
+        "schedule_policy": dice.pick("fifo", "lpm"),
+        "chunked_prefill_size": shape.block_size * dice.pick(512, 8, 3, 1),
+        "max_prefill_tokens": dice.pick(16384, 64, 16),
+        "clip_max_new_tokens": dice.pick(4096, 4, 0),
+        "schedule_conservativeness": dice.pick(1.0, 0.3, 0.0),
+    }
+    return {"sglang": options}
+
+
+def _timing(dice: _Dice, on_grid: bool) -> Json:
+    if on_grid:
+        prefill_ms, decode_ms = dice.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
+        return {"timing_model": {"type": "fixed", "prefill_ms": prefill_ms, "decode_ms": decode_ms}}
+    timing: Json = {}
+    if dice.chance(20):
+        timing["timing_model"] = _profile(dice) if dice.chance(70) else _uneven_fixed_timing(dice)
+    for ratio in ("speedup_ratio", "decode_speedup_ratio"):
+        if dice.chance(20):
+            timing[ratio] = dice.pick(2.0, 3.0, 0.7, 1000.0, 0.0)
+    return timing
+
+
+def _uneven_fixed_timing(dice: _Dice) -> Json:
+    return {"type": "fixed", "prefill_ms": dice.between(1, 99) / 7, "decode_ms": dice.between(7, 49) / 7}
+
+
+def _profile(dice: _Dice) -> Json:
+    def times(count: int) -> list[float]:
+        return [dice.between(3, 60) / 3 for _ in range(count)]
+
+    return {
+        "type": "profile",
+        "prefill_isl": [4.0, 16.0, 64.0],
+        "prefill_ttft_ms": times(3),
+        "decode_active_kv_tokens": [8.0, 50.0, 200.0],
+        "decode_context_length": [10.0, 90.0],
+        "decode_itl": [times(2) for _ in range(3)],
+    }
