@@ -1,0 +1,151 @@
+"""The `causal` level: what must be equal in two runs whose timing, and so whose batching, may differ."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from harness.checks.history import History, worker_of
+from harness.checks.overlap import Place, Settled
+from harness.checks.tracks import Track, paired
+from harness.checks.verdict import counted
+from harness.events.log import Event
+
+_OVERLAP = "overlap could have changed it"
+_REASONS = {"worker choice": "the order of placement could have raced", "all events": "the time limit cut them"}
+
+
+class CausalTracks:
+    """Builds the tracks, leaving out what a race could have changed, and counts what it left out."""
+
+    def __init__(self, expected: History, actual: History) -> None:
+        self._sides = expected, actual
+        self._settled = Settled(expected, actual)
+        modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
+        self._charges_prompt = "full_prompt" in modes
+        self._left_out: dict[str, set[object]] = defaultdict(set)
+
+    def tracks(self, expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:
+        stories = paired(expected, actual, lambda event: event.get("request"))
+        rest = stories.pop(None, ([], []))
+        for request, (ours, theirs) in stories.items():
+            assert request is not None
+            if any(_cut_short(side, request) for side in self._sides):
+                self._left_out["all events"].add(request)
+                continue
+            yield Track(request, self._protocol(ours), self._protocol(theirs))
+            yield from self._placements(request, ours, theirs)
+            yield from self._stores(request, ours, theirs)
+        yield from self._workers(*rest)
+
+    def not_compared(self) -> list[str]:
+        return ["times"] + [
+            f"{fact} of {counted(len(who), 'worker' if fact == 'evictions' else 'request')}: "
+            + _REASONS.get(fact, _OVERLAP)
+            for fact, who in sorted(self._left_out.items())
+        ]
+
+    def _protocol(self, events: list[Event]) -> list[Event]:
+        """One side's story, without what is open. Placements and stores have tracks of their own."""
+        kept, admitted = [], set()
+        for event in events:
+            kind = event["kind"]
+            place = event["request"], event.get("pool")
+            if kind in ("placed", "kv_stored"):
+                continue
+            again = kind == "admitted" and place in admitted
+            if kind == "admitted":
+                admitted.add(place)
+            if ((again or kind in ("preempted", "unblocked")) and place not in self._settled.schedule) or (
+                kind == "unblocked" and place not in self._settled.everything
+            ):
+                self._left_out["preemptions and readmissions"].add(place[0])
+            else:
+                kept.append(self._without_open_fields(event, place, again))
+        return kept
+
+    def _without_open_fields(self, event: Event, place: Place, again: bool) -> Event:
+        kind, settled = event["kind"], self._settled
+        hidden: dict[str, str] = {}
+        if "worker" in event and place not in settled.worker:
+            hidden["worker"] = "worker choice"
+        if kind == "admitted":
+            if place not in settled.schedule:
+                self._left_out["preemptions and readmissions"].add(place[0])
+            # A destination's first admission looks nothing up: it has the KV already.
+            loaded = place[1] == "decode" and not again
+            if not loaded and place not in (settled.everything if again else settled.hits):
+                hidden["reused_input_tokens"] = "reuse"
+        elif kind == "destination_reserved" and place not in settled.hits:
+            hidden["missing_tokens"] = "missing tokens"
+        elif kind == "transfer_started" and not self._charges_prompt and (place[0], "decode") not in settled.hits:
+            hidden |= dict.fromkeys(("tokens", "duration_ms"), "transfer size")
+        if not hidden:
+            return event
+        for name in hidden.keys() & event.keys():
+            self._left_out[hidden[name]].add(place[0])
+        return {name: value for name, value in event.items() if name not in hidden}
+
+    def _placements(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """A live system picks both workers at once, and so may pick one that a failed request never reaches."""
+        for pool, sides in _by_pool("placed", ours, theirs).items():
+            if all(sides) or self._completed(request):
+                a, b = ([self._without_open_fields(e, (request, pool), False) for e in side] for side in sides)
+                yield Track(request, a, b)
+
+    def _stores(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """Which blocks were stored counts, but not how passes cut them into runs."""
+        prompt = {block for event in ours if event["kind"] == "arrived" for block in event.get("blocks", ())}
+        for pool, sides in _by_pool("kv_stored", ours, theirs).items():
+            if (request, pool) in self._settled.everything:
+                yield Track(request, _joined(sides[0]), _joined(sides[1]))
+            elif (request, pool) in self._settled.hits and self._completed(request):
+                yield Track(request, _joined(sides[0], only=prompt), _joined(sides[1], only=prompt))
+                if any(not prompt.issuperset(event.get("blocks", ())) for side in sides for event in side):
+                    self._left_out["stored output blocks"].add(request)
+            else:
+                self._left_out["stored blocks"].add(request)
+
+    def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        cut = any(side.cut for side in self._sides)
+        for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
+            if kind == "stalled" or (kind == "worker_final" and not cut):
+                yield Track(None, *sides)
+            elif kind == "kv_removed":
+                limits = self._settled.workers.get(worker, (0.0, 0.0))
+                a, b = (
+                    _joined([event for event in side if event["t_ms"] < limit_ms])
+                    for side, limit_ms in zip(sides, limits, strict=True)
+                )
+                if cut or limits != (inf, inf):
+                    self._left_out["evictions"].add(worker)
+                    shortest = min(len(side[0].get("blocks", ())) if side else 0 for side in (a, b))
+                    a, b = ([e | {"blocks": e["blocks"][:shortest]} for e in side if shortest] for side in (a, b))
+                yield Track(None, a, b)
+
+    def _completed(self, request: str) -> bool:
+        return all(request in side.stories and side.stories[request].completed for side in self._sides)
+
+
+def _cut_short(history: History, request: str) -> bool:
+    if not history.cut:
+        return False
+    steps = history.stories[request].positions if request in history.stories else {}
+    last_steps = [kind for kind in ("source_released", "handoff_completed") if history.sees(kind)]
+    handing_off = history.may_hand_off and last_steps and last_steps[-1] not in steps
+    return "terminal" not in steps or bool(handing_off)
+
+
+def _by_pool(kind: str, ours: list[Event], theirs: list[Event]) -> dict[str | None, tuple[list[Event], list[Event]]]:
+    a, b = ([event for event in side if event["kind"] == kind] for side in (ours, theirs))
+    return paired(a, b, lambda event: event.get("pool"))
+
+
+def _joined(events: list[Event], only: set[str] | None = None) -> list[Event]:
+    """One event with the blocks of all; or, given `only`, with each of those that occurs, once."""
+    blocks = [block for event in events for block in event.get("blocks", ())]
+    if only is not None:
+        blocks = sorted(only.intersection(blocks), key=lambda name: (len(name), name))
+    if not events or (only is not None and not blocks):
+        return []
+    hidden = ("first_block", "worker") if events[0]["kind"] == "kv_stored" else ()
+    return [{name: value for name, value in events[0].items() if name not in hidden} | {"blocks": blocks}]

@@ -1,0 +1,111 @@
+"""Comparing two logs on what both observe."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, get_args
+
+from harness.checks.causal import CausalTracks
+from harness.checks.history import History, worker_of
+from harness.checks.invariants import check_history
+from harness.checks.tracks import Track, comparable, explain, first_divergence, paired
+from harness.checks.verdict import Finding, Verdict, counted
+from harness.errors import InputError
+from harness.events.kinds import FIELDS
+from harness.events.log import Event, EventLog
+from harness.events.observation import Observation, common
+
+Level = Literal["exact", "causal"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+Names = tuple[str, str]
+
+
+def default_level(a: EventLog, b: EventLog) -> Level:
+    """`exact` if both clocks are virtual, and otherwise `causal`."""
+    return "exact" if a.header.get("clock") == b.header.get("clock") == "virtual" else "causal"
+
+
+def compare_logs(expected: EventLog, actual: EventLog, level: Level, *, names: Names = ("a", "b")) -> Verdict:
+    """Find the first divergence. Neither log needs to be normalized, and neither is held to the invariants."""
+    return _compare(History(expected), History(actual), level, names)
+
+
+def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a", "b")) -> Verdict:
+    """Hold both logs to the invariants, and compare them."""
+    histories = History(expected), History(actual)
+    comparison = _compare(*histories, level, names)
+    findings: list[Finding] = []
+    passed: list[str] = []
+    lacks: dict[str, dict[str, list[str]]] = {}
+    for name, history in zip(names, histories, strict=True):
+        verdict = check_history(history)
+        findings += [replace(finding, log=name) for finding in verdict.findings]
+        passed += verdict.passed
+        for rule, lack in verdict.not_observable.items():
+            lacks.setdefault(rule, {}).setdefault(lack, []).append(name)
+    # A rule has passed only if it held on both logs.
+    held = [rule for rule in dict.fromkeys(passed) if passed.count(rule) == 2]
+    not_observable = {
+        rule: "; ".join(f"{lack} in {' and '.join(logs)}" for lack, logs in reasons.items())
+        for rule, reasons in lacks.items()
+    }
+    return replace(
+        comparison,
+        findings=[*findings, *comparison.findings],
+        passed=[*held, *comparison.passed],
+        not_observable=not_observable,
+    )
+
+
+def _compare(expected: History, actual: History, level: Level, names: Names) -> Verdict:
+    if level not in LEVELS:
+        raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
+    shared = common(expected.declared, actual.declared)
+    request_order = list(expected.stories | actual.stories)
+    events = comparable(expected, shared, request_order), comparable(actual, shared, request_order)
+    not_compared = _unshared(expected.declared, actual.declared, names)
+    if level == "exact":
+        tracks = list(_exact_tracks(*events))
+    else:
+        causal = CausalTracks(expected, actual)
+        tracks = list(causal.tracks(*events))
+        not_compared += causal.not_compared()
+
+    timed = level == "exact"
+    compared = {track.request for track in tracks if track.expected or track.actual} - {None}
+    scope = f"{names[1]} against {names[0]} at the {level} level, on {counted(len(compared), 'request')}"
+    divergences = [divergence for track in tracks if (divergence := first_divergence(track, timed=timed))]
+    if divergences:
+        first = min(divergences, key=lambda divergence: divergence.time_ms(shared_clock=timed))
+        findings = [explain(first, level, names, others=len(divergences) - 1)]
+    elif not compared:
+        findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
+    else:
+        findings = []
+    return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope)
+
+
+def _exact_tracks(expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:
+    """Each request's events, and each worker's KV events. With equal times, that fixes every order that counts."""
+    for request, sides in paired(expected, actual, lambda event: event.get("request")).items():
+        if request is not None:
+            yield Track(request, *sides)
+    ours, theirs = ([e for e in side if "request" not in e or e["kind"] == "kv_stored"] for side in (expected, actual))
+    for sides in paired(ours, theirs, worker_of).values():
+        yield Track(None, *sides)
+
+
+def _unshared(a: Observation, b: Observation, names: Names) -> list[str]:
+    """The kinds and fields that are not compared, by who fails to observe them."""
+    unseen: dict[tuple[bool, bool], list[str]] = {}
+    for kind, fields in FIELDS.items():
+        if kind not in a or kind not in b:
+            unseen.setdefault((kind in a, kind in b), []).append(kind)
+            continue
+        for name in fields:
+            if name != "reason" and not (name in a[kind] and name in b[kind]):
+                unseen.setdefault((name in a[kind], name in b[kind]), []).append(f"{kind}.{name}")
+    return [
+        f"{', '.join(what)}: not observed by {' or '.join(n for n, sees in zip(names, seen, strict=True) if not sees)}"
+        for seen, what in unseen.items()
+    ]

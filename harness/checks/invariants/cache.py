@@ -1,0 +1,117 @@
+"""What each worker says that it stores and evicts."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+
+from harness.checks.history import History, Worker, worker_of
+from harness.checks.invariants.rule import Breaches, in_order, invariant
+from harness.checks.verdict import counted, shown
+from harness.events.log import Event
+
+KV_EVENTS = "kv_stored.pool kv_stored.worker kv_stored.blocks kv_removed.pool kv_removed.worker kv_removed.blocks"
+
+
+def _apply(event: Event, cache: set[int]) -> None:
+    if event["kind"] == "kv_stored":
+        cache.update(event["blocks"])
+    else:
+        cache.difference_update(event["blocks"])
+
+
+def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
+    """Each KV event, with the blocks that its worker had just before it."""
+    caches: dict[Worker, set[int]] = defaultdict(set)
+    for event in history.of("kv_stored", "kv_removed"):
+        cache = caches[worker_of(event)]
+        yield event, cache
+        _apply(event, cache)
+
+
+@invariant(KV_EVENTS)
+def stored_once(history: History) -> Breaches:
+    """A worker does not store a block that it already has."""
+    for event, cache in _replay(history):
+        blocks = event["blocks"]
+        if event["kind"] == "kv_stored":
+            if not cache.isdisjoint(blocks):
+                yield event, f"the worker already has the blocks {shown([b for b in blocks if b in cache])}"
+            elif len(set(blocks)) < len(blocks):
+                yield event, "one event stores a block twice"
+
+
+@invariant(KV_EVENTS)
+def removed_was_stored(history: History) -> Breaches:
+    """A worker removes only blocks that it has."""
+    for event, cache in _replay(history):
+        blocks = event["blocks"]
+        if event["kind"] == "kv_removed":
+            if not cache.issuperset(blocks):
+                yield event, f"the worker does not have the blocks {shown([b for b in blocks if b not in cache])}"
+            elif len(set(blocks)) < len(blocks):
+                yield event, "one event removes a block twice"
+
+
+@invariant(f"{KV_EVENTS} pools.num_blocks")
+def cache_capacity(history: History) -> Breaches:
+    """After each instant, a worker has no more blocks than its memory holds."""
+    caches: dict[Worker, set[int]] = defaultdict(set)
+    for _, instant in groupby(history.of("kv_stored", "kv_removed"), itemgetter("t_ms")):
+        last_store = {}
+        for event in instant:
+            _apply(event, caches[worker_of(event)])
+            if event["kind"] == "kv_stored":
+                last_store[worker_of(event)] = event
+        for worker, event in last_store.items():
+            capacity = history.setting(event["pool"], "num_blocks")
+            if capacity is not None and len(caches[worker]) > capacity:
+                yield event, f"the worker has {len(caches[worker])} blocks, and memory for {capacity}"
+
+
+@invariant("arrived.blocks arrived.input_length pools.block_size")
+def prompt_blocks(history: History) -> Breaches:
+    """An arrival names each full block of its prompt, and no two alike."""
+    size = history.setting(history.first_pool, "block_size")
+    for event in history.of("arrived") if size else ():
+        named, due = len(event["blocks"]), event["input_length"] // size
+        if named != due:
+            yield event, f"it names {counted(named, 'block')}, but the prompt has {due}"
+        elif len(set(event["blocks"])) < named:
+            yield event, "two blocks of the prompt have one name"
+
+
+@invariant(
+    "kv_stored.pool kv_stored.first_block kv_stored.blocks pools.block_size "
+    "arrived.blocks arrived.input_length arrived.requested_output_length"
+)
+def stores_own_blocks(history: History) -> Breaches:
+    """A request stores the blocks of its own prompt, each at its position, and nothing beyond its output."""
+    for event in history.of("kv_stored"):
+        arrival, size = history.stories[event["request"]].first("arrived"), history.setting(event["pool"], "block_size")
+        if arrival is None or size is None:
+            continue
+        start, end = event["first_block"], event["first_block"] + len(event["blocks"])
+        prompt = arrival["blocks"][start:end]
+        wanted = arrival["requested_output_length"]
+        full = (arrival["input_length"] + (min(wanted, 1) if event["pool"] == "prefill" else wanted)) // size
+        if event["blocks"][: len(prompt)] != prompt:
+            yield event, f"from block {start} it stores {shown(event['blocks'])}, but the prompt has {shown(prompt)}"
+        elif end > full:
+            yield event, f"it stores block {end - 1}, but the request fills only {counted(full, 'block')} here"
+
+
+@invariant("kv_stored.pool admitted.pool")
+def store_needs_admission(history: History) -> Breaches:
+    """A worker that computes a prompt stores nothing of it before admitting it."""
+    for pool in ("agg", "prefill"):
+        yield from in_order(history, f"admitted on {pool}", f"kv_stored on {pool}")
+
+
+@invariant("kv_stored.pool pools.prefix_caching pools.engine_type")
+def store_needs_caching(history: History) -> Breaches:
+    """With prefix caching off nothing is stored, except on SGLang, which advertises the blocks that it is using."""
+    silent = {n for n, pool in history.pools.items() if not pool["prefix_caching"] and pool["engine_type"] != "sglang"}
+    for event in history.of("kv_stored") if silent else ():
+        if event["pool"] in silent:
+            yield event, "blocks are stored although prefix caching is off"

@@ -1,0 +1,131 @@
+"""The order of a handoff's steps, and the letting go of what they took."""
+
+from functools import partial
+from operator import attrgetter
+
+from harness.checks.history import History
+from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
+
+handoff_invariant = partial(invariant, applies=attrgetter("may_hand_off"))
+
+_SOURCE_STEPS = ("admitted on prefill", "source_held")
+_DESTINATION_STEPS = ("destination_accepted", "destination_reserved")
+_TRANSFER_STEPS = ("transfer_started", "transfer_completed")
+_CLOSES = {"source_released": "prefill", "source_canceled": "prefill", "destination_canceled": "decode"}
+
+
+@handoff_invariant("source_held destination_reserved destination_activated")
+def handoff_step_once(history: History) -> Breaches:
+    """No step of a handoff happens twice."""
+    steps = ("source_held", *_DESTINATION_STEPS, *_TRANSFER_STEPS, "destination_activated", "handoff_completed")
+    return repeats(history, *steps)
+
+
+@handoff_invariant("source_held destination_reserved pools.engine_type")
+def handoff_order(history: History) -> Breaches:
+    """vLLM finishes the prefill before it asks the destination; SGLang has the destination's memory before it starts."""
+    if history.setting("prefill", "engine_type") == "sglang":
+        return in_order(history, *_DESTINATION_STEPS, *_SOURCE_STEPS)
+    return in_order(history, *_SOURCE_STEPS, *_DESTINATION_STEPS)
+
+
+@handoff_invariant("source_held.output_length arrived.requested_output_length")
+def source_one_token(history: History) -> Breaches:
+    """The source makes one token, or none if the request wants none."""
+    for event in history.of("source_held"):
+        wanted = history.stories[event["request"]].value("arrived", "requested_output_length")
+        if wanted is not None and event["output_length"] != min(wanted, 1):
+            yield event, f"the source's output_length is {event['output_length']}, not {min(wanted, 1)}"
+
+
+@handoff_invariant("source_held destination_reserved transfer_started")
+def transfer_needs_both(history: History) -> Breaches:
+    """A transfer starts only when the source holds the KV and the destination has the memory."""
+    yield from in_order(history, "source_held", "transfer_started")
+    yield from in_order(history, "destination_reserved", "transfer_started")
+
+
+@handoff_invariant("transfer_completed destination_activated")
+def activation_needs_transfer(history: History) -> Breaches:
+    """The destination is activated only after a transfer that started and finished."""
+    return in_order(history, *_TRANSFER_STEPS, "destination_activated")
+
+
+@handoff_invariant("destination_activated first_token")
+def decode_needs_activation(history: History) -> Breaches:
+    """The destination admits, decodes and completes a request only after its activation."""
+    for step in ("admitted on decode", "first_token", "token"):
+        yield from in_order(history, "destination_activated", step)
+    for story in history.stories.values():
+        if story.completed and "destination_activated" not in story.positions:
+            yield story.first("terminal"), "completed with no destination_activated"
+
+
+@handoff_invariant("destination_activated kv_stored.pool")
+def store_needs_activation(history: History) -> Breaches:
+    """The destination makes none of a request's blocks findable before its activation."""
+    return in_order(history, "destination_activated", "kv_stored on decode")
+
+
+@handoff_invariant("destination_activated source_released")
+def release_needs_activation(history: History) -> Breaches:
+    """The source is released only after the destination is activated."""
+    return in_order(history, "destination_activated", "source_released")
+
+
+@handoff_invariant("source_held source_released terminal.status")
+def source_let_go(history: History) -> Breaches:
+    """Every hold is let go exactly once, by a release or a cancel."""
+    yield from repeats(history, "source_released", "source_canceled")
+    yield from in_order(history, "source_held", "source_released")
+    visible = history.sees("source_canceled")
+    for story in history.stories.values():
+        ways = sorted(story.positions[k] for k in ("source_released", "source_canceled") if k in story.positions)
+        if len(ways) == 2:
+            yield story.events[ways[1]], "the source is both released and canceled"
+        elif not ways and "source_held" in story.positions and history.whole and (visible or story.completed):
+            yield story.first("source_held"), "the source never lets go of this hold"
+
+
+@handoff_invariant("destination_reserved destination_activated destination_canceled")
+def destination_let_go(history: History) -> Breaches:
+    """Whatever the destination accepts or reserves is activated or canceled, and it is canceled at most once."""
+    yield from repeats(history, "destination_canceled")
+    yield from in_order(history, "destination_accepted", "destination_canceled")
+    for story in history.stories.values() if history.whole else ():
+        taken = story.first("destination_reserved") or story.first("destination_accepted")
+        if taken and story.positions.keys().isdisjoint(("destination_activated", "destination_canceled")):
+            yield taken, "the destination neither activates nor cancels this request"
+
+
+@handoff_invariant("source_held source_released")
+def nothing_after_let_go(history: History) -> Breaches:
+    """A source does not run a request that it holds, and neither side works on one that it has let go."""
+    for story in history.stories.values():
+        closed_by: dict[str | None, str] = {}
+        held = False
+        for event in story.events:
+            kind, pool = event["kind"], event.get("pool")
+            if kind in _CLOSES:
+                closed_by.setdefault(_CLOSES[kind], kind)
+            elif kind == "source_held" and "prefill" not in closed_by:
+                held = True
+            elif pool in closed_by and (kind, pool) != ("kv_stored", "prefill"):  # SGLang stores as it lets go.
+                yield event, f"{kind} after {closed_by[pool]}"
+            elif held and pool == "prefill" and kind in ("admitted", "preempted"):
+                yield event, f"{kind} on the source after source_held"
+
+
+@handoff_invariant("handoff_completed.outcome source_released source_canceled destination_canceled")
+def handoff_ends(history: History) -> Breaches:
+    """Every handoff ends: in `success` after the release if neither side was canceled, and otherwise as `canceled`."""
+    for story in history.stories.values():
+        steps, end = story.positions, story.first("handoff_completed")
+        if end is None:
+            if history.whole and ("source_held" in steps or "destination_accepted" in steps):
+                yield story.events[-1], "the handoff never ends"
+        elif end["outcome"] == "success":
+            if steps.get("source_released", len(story.events)) > steps["handoff_completed"]:
+                yield end, "success with no source_released before it"
+            elif "source_canceled" in steps or "destination_canceled" in steps:
+                yield end, "success, although a side was canceled"

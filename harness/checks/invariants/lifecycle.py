@@ -1,0 +1,109 @@
+"""The log as a whole, and the beginning and end of each request."""
+
+from itertools import pairwise
+
+from harness.checks.history import History
+from harness.checks.invariants.rule import Breaches, invariant, repeats
+from harness.checks.verdict import counted, shown
+from harness.events.log import Event
+
+_CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
+
+
+@invariant("stalled")
+def no_stall(history: History) -> Breaches:
+    """The target neither hangs nor aborts."""
+    for event in history.of("stalled"):
+        stuck = f" with {shown(event['requests'])} unfinished" if "requests" in event else ""
+        yield event, f"the target stalled{stuck}" + (f": {shown(event['reason'])}" if "reason" in event else "")
+
+
+@invariant("header.observes")
+def as_declared(history: History) -> Breaches:
+    """Events are of the kinds that the header declares, and have the fields that it declares."""
+    for kind, fields in history.carried.items():
+        if kind == "stalled":
+            continue
+        if kind not in history.declared:
+            yield history.of(kind)[0], f"the header does not declare {kind}"
+        for name in sorted(history.declared.get(kind, fields) - fields):
+            yield next(event for event in history.of(kind) if name not in event), f"{kind} lacks {name}"
+
+
+@invariant()
+def time_order(history: History) -> Breaches:
+    """Time never goes back."""
+    for before, event in pairwise(history.events):
+        if event["t_ms"] < before["t_ms"]:
+            yield event, f"{event['kind']} at {event['t_ms']} ms follows an event at {before['t_ms']} ms"
+
+
+@invariant(applies=lambda history: history.virtual and "max_sim_time_ms" in history.header)
+def time_limit(history: History) -> Breaches:
+    """On a virtual clock nothing happens after `max_sim_time_ms`."""
+    limit = history.header["max_sim_time_ms"]
+    for event in history.events:
+        if event["t_ms"] > limit:
+            yield event, f"{event['kind']} after the limit of {limit} ms"
+
+
+@invariant("arrived")
+def arrives_first(history: History) -> Breaches:
+    """A request arrives once, before anything else happens to it."""
+    for story in history.stories.values():
+        if story.positions.get("arrived") != 0:
+            yield story.events[0], f"{story.events[0]['kind']} with no arrived before it"
+    yield from repeats(history, "arrived")
+
+
+@invariant("arrived header.request_count", whole_run=True)
+def all_arrive(history: History) -> Breaches:
+    """Every request of the workload arrives, and no other."""
+    arrived = sum("arrived" in story.positions for story in history.stories.values())
+    if arrived != history.header["request_count"]:
+        yield None, f"{counted(arrived, 'request')} arrived, but the workload has {history.header['request_count']:,}"
+
+
+@invariant("terminal", whole_run=True)
+def all_end(history: History) -> Breaches:
+    """Every request ends."""
+    for story in history.stories.values():
+        if "terminal" not in story.positions:
+            yield story.events[-1], "the request never ends"
+
+
+@invariant("terminal")
+def ends_once(history: History) -> Breaches:
+    """No request ends twice."""
+    return repeats(history, "terminal")
+
+
+@invariant("terminal.status")
+def nothing_after_end(history: History) -> Breaches:
+    """After a request's end come only its cleanup and, if it was stopped, work that was already under way."""
+    for story in history.stories.values():
+        if end := story.first("terminal"):
+            for event in story.events[story.positions["terminal"] + 1 :]:
+                if not _may_follow(end, event):
+                    yield event, f"{event['kind']} after the request ended as {end['status']}"
+
+
+def _may_follow(end: Event, event: Event) -> bool:
+    kind, pool = event["kind"], event.get("pool")
+    if kind in _CLEANUP or kind == "terminal" or (kind == "kv_stored" and pool in ("prefill", None)):
+        return True
+    if end["status"] in ("completed", "rejected") or kind in ("first_token", "token"):
+        return False
+    # A stop takes effect for the client at once, but reaches a worker only between passes.
+    return kind == "kv_stored" or pool != "agg"
+
+
+@invariant("arrived terminal", applies=lambda history: "max_in_flight" in history.header)
+def max_in_flight(history: History) -> Breaches:
+    """No more requests are in flight than `max_in_flight`."""
+    limit, in_flight = history.header["max_in_flight"], 0
+    # Within an instant ends count first, since the order of different requests means nothing there.
+    for event in sorted(history.of("arrived", "terminal"), key=lambda e: (e["t_ms"], e["kind"] == "arrived")):
+        in_flight += 1 if event["kind"] == "arrived" else -1
+        if event["kind"] == "arrived" and in_flight > limit:
+            yield event, f"{in_flight} requests are in flight, and the limit is {limit}"

@@ -1,0 +1,195 @@
+"""Cache hits, at an admission or a reservation, against what the worker had."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+from operator import attrgetter
+
+from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.invariants.cache import KV_EVENTS
+from harness.checks.invariants.handoff import handoff_invariant
+from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.verdict import counted
+from harness.events.log import Event
+
+_REUSE = "admitted.pool admitted.reused_input_tokens"
+_MISSING = "destination_reserved.missing_tokens arrived.input_length pools.block_size pools.prefix_caching"
+
+
+@dataclass(slots=True)
+class _Stay:
+    """One spell of a block in a worker's cache."""
+
+    request: str
+    from_ms: float
+    until_ms: float = inf
+
+
+class _Stays:
+    """When each worker had each of the `wanted` blocks. Following only those keeps this small on a long log."""
+
+    def __init__(self, history: History, wanted: Iterable[int]) -> None:
+        blocks = set(wanted)
+        self._stays: dict[tuple[Worker, int], list[_Stay]] = defaultdict(list)
+        for event in history.of("kv_stored", "kv_removed"):
+            for block in blocks.intersection(event["blocks"]):
+                stays = self._stays[worker_of(event), block]
+                if event["kind"] == "kv_stored":
+                    stays.append(_Stay(event["request"], event["t_ms"]))
+                elif stays:
+                    stays[-1].until_ms = event["t_ms"]
+
+    def between(self, worker: Worker, block: int, from_ms: float, until_ms: float) -> Iterator[_Stay]:
+        """The stays that reach into this time, ends included."""
+        stays = self._stays.get((worker, block), [])
+        for position in range(bisect_right(stays, until_ms, key=attrgetter("from_ms")) - 1, -1, -1):
+            if stays[position].until_ms < from_ms:
+                return
+            yield stays[position]
+
+
+def _prompt(story: Story) -> list[int]:
+    return story.value("arrived", "blocks") or []
+
+
+def _is_first(story: Story, admission: Event) -> bool:
+    return story.first(f"admitted on {admission['pool']}") is admission
+
+
+def _admissions(history: History) -> Iterator[tuple[Story, int, Event, bool]]:
+    """Each admission with its position, and whether it may be a later SGLang chunk, which counts its own as reuse."""
+    for story in history.stories.values():
+        running = set()
+        for position, event in enumerate(story.events):
+            if event["kind"] == "preempted":
+                running.discard(event.get("pool"))
+            elif event["kind"] == "admitted":
+                chunked = history.setting(event["pool"], "engine_type") == "sglang"
+                yield story, position, event, chunked and event["pool"] in running
+                running.add(event["pool"])
+
+
+@invariant(f"{_REUSE} pools.block_size")
+def reuse_whole_blocks(history: History) -> Breaches:
+    """Reuse is a whole number of blocks."""
+    for event in history.of("admitted"):
+        size = history.setting(event["pool"], "block_size")
+        if size and event["reused_input_tokens"] % size:
+            yield event, f"{event['reused_input_tokens']} tokens are reused, and a block has {size}"
+
+
+@invariant(f"{_REUSE} arrived.input_length arrived.requested_output_length")
+def reuse_bounded(history: History) -> Breaches:
+    """An admission reuses no more than the prompt and the tokens made so far."""
+    counts_tokens = history.sees("token")
+    for story, position, event, _ in _admissions(history):
+        if arrival := story.first("arrived"):
+            known = arrival["input_length"]
+            if counts_tokens:
+                known += sum(earlier["kind"] == "token" for earlier in story.events[:position])
+            elif not _is_first(story, event):
+                known += arrival["requested_output_length"]
+            if event["reused_input_tokens"] > known:
+                yield event, f"{event['reused_input_tokens']} tokens are reused, but the request has at most {known}"
+
+
+@invariant(f"{_REUSE} pools.prefix_caching pools.engine_type")
+def reuse_needs_caching(history: History) -> Breaches:
+    """With prefix caching off nothing is reused, except an SGLang request's own earlier chunks."""
+    if all(pool["prefix_caching"] for pool in history.pools.values()):
+        return
+    for _, _, event, later_chunk in _admissions(history):
+        if event["reused_input_tokens"] and history.setting(event["pool"], "prefix_caching") is False:
+            if not later_chunk:
+                yield event, f"{event['reused_input_tokens']} tokens are reused although prefix caching is off"
+
+
+@invariant(f"{_REUSE} admitted.worker arrived.blocks pools.block_size pools.engine_type {KV_EVENTS}")
+def reuse_was_stored(history: History) -> Breaches:
+    """An admission reuses only prompt blocks that its worker has, or that another request stores in the same pass."""
+    claims = [
+        (story, position, event, _prompt(story)[: event["reused_input_tokens"] // size])
+        for story, position, event, later_chunk in _admissions(history)
+        if not later_chunk and (size := history.setting(event["pool"], "block_size"))
+    ]
+    stays = _Stays(history, (block for *_, blocks in claims for block in blocks))
+    for story, position, event, blocks in claims:
+        start_ms = event["t_ms"]
+        # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
+        later = (other["t_ms"] for other in islice(story.events, position, None) if other["t_ms"] > start_ms)
+        end_ms = next(later, None)
+        if end_ms is None and not story.completed:
+            continue  # The pass was never delivered.
+        for index, block in enumerate(blocks):
+            candidates = stays.between(worker_of(event), block, start_ms, end_ms or start_ms)
+            if not any(_could_hit(history, event, stay) for stay in candidates):
+                reused = event["reused_input_tokens"]
+                yield event, f"{reused} tokens are reused, but the worker has only {counted(index, 'block')} of them"
+                break
+
+
+def _could_hit(history: History, admission: Event, stay: _Stay) -> bool:
+    start_ms, storer = admission["t_ms"], history.stories[stay.request]
+    if stay.request == admission["request"]:
+        return stay.from_ms <= start_ms and (admission["pool"] == "decode" or not _is_first(storer, admission))
+    admitted_ms = storer.value(f"admitted on {admission['pool']}", "t_ms")
+    return bool(stay.from_ms <= start_ms or (admitted_ms is not None and admitted_ms <= start_ms))
+
+
+@invariant(f"arrived.blocks placed.pool placed.worker terminal.status pools.prefix_caching {KV_EVENTS}")
+def prompt_gets_stored(history: History) -> Breaches:
+    """With prefix caching on, each worker of a completed request had its prompt's last full block at some time."""
+    stories = [story for story in history.stories.values() if story.completed and _prompt(story)]
+    stays = _Stays(history, (_prompt(story)[-1] for story in stories))
+    for story in stories:
+        for event in (event for event in story.events if event["kind"] == "placed"):
+            # An SGLang source stores only on its release.
+            pending = event["pool"] == "prefill" and "source_released" not in story.positions
+            if history.setting(event["pool"], "prefix_caching") and not pending:
+                if not any(stays.between(worker_of(event), _prompt(story)[-1], event["t_ms"], inf)):
+                    yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
+
+
+def _reservations(history: History) -> Iterator[tuple[Event, Story, int, int]]:
+    """Each reservation, with the block size and the tokens that it would miss in an empty cache."""
+    size = history.setting("decode", "block_size")
+    for event in history.of("destination_reserved") if size else ():
+        story = history.stories[event["request"]]
+        if arrival := story.first("arrived"):
+            yield event, story, size, -(-arrival["input_length"] // size) * size
+
+
+@handoff_invariant(_MISSING)
+def missing_whole_blocks(history: History) -> Breaches:
+    """A reservation misses whole blocks: at most the prompt's, at least its partial one, and all with caching off."""
+    caching = history.setting("decode", "prefix_caching")
+    for event, story, size, most in _reservations(history):
+        missing, partial = event["missing_tokens"], story.value("arrived", "input_length") % size
+        least = (size if partial else 0) if caching else most
+        if missing % size or not least <= missing <= most:
+            yield event, f"{missing} tokens are missing; it must be a multiple of {size} from {least} to {most}"
+
+
+@handoff_invariant(f"{_MISSING} destination_reserved.worker arrived.blocks {KV_EVENTS}")
+def missing_matches_cache(history: History) -> Breaches:
+    """A reservation misses exactly the blocks that follow the longest prefix which the destination has."""
+    if not history.setting("decode", "prefix_caching"):
+        return
+    claims = [
+        (event, _prompt(story), max(0, most - event["missing_tokens"]) // size)
+        for event, story, size, most in _reservations(history)
+    ]
+    stays = _Stays(history, (block for _, prompt, hits in claims for block in prompt[: hits + 1]))
+    for event, prompt, hits in claims:
+        now_ms, worker = event["t_ms"], ("decode", event["worker"])
+        for index, block in enumerate(prompt[: hits + 1]):
+            # What others store or evict at this very instant may have come before the reservation or after it.
+            around = [s for s in stays.between(worker, block, now_ms, now_ms) if s.request != event["request"]]
+            if index < hits and not around:
+                yield event, f"it counts on {counted(hits, 'block')}, but the destination has only {index} of them"
+                break
+            if index == hits and any(stay.from_ms < now_ms < stay.until_ms for stay in around):
+                yield event, f"block {index} of the prompt counts as missing, but the destination has it"

@@ -1,0 +1,151 @@
+"""Where a request runs, when it may run, and what a worker is left with."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.verdict import counted, shown
+from harness.events.log import Event
+
+_POOLS_OF_KIND = {
+    **dict.fromkeys(("first_token", "token"), ("agg", "decode")),
+    **dict.fromkeys(("source_held", "source_released", "source_canceled"), ("prefill",)),
+    **{f"destination_{step}": ("decode",) for step in ("accepted", "reserved", "activated", "canceled")},
+}
+
+
+def _schedulers(history: History) -> dict[str, int]:
+    return {name: pool["workers"] * pool["dp_size"] for name, pool in history.pools.items()}
+
+
+@invariant("placed.pool placed.worker pools.workers pools.dp_size")
+def worker_exists(history: History) -> Breaches:
+    """Every event names a worker that exists, in a pool where that kind of event can happen."""
+    schedulers = _schedulers(history)
+    for event in history.events:
+        pool = event.get("pool")
+        if pool is None:
+            continue
+        if event.get("worker", 0) >= schedulers.get(pool, 0):
+            yield event, f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}"
+        elif pool not in _POOLS_OF_KIND.get(event["kind"], (pool,)):
+            yield event, f"{event['kind']} in the {pool} pool"
+
+
+@invariant("placed.pool placed.worker")
+def stays_where_placed(history: History) -> Breaches:
+    """A request is placed once in a pool, and all that happens to it there happens later and on that worker."""
+    for story in history.stories.values():
+        placed: dict[str, int] = {}
+        for event in story.events:
+            kind, pool = event["kind"], event.get("pool")
+            if pool is None:
+                continue
+            if kind == "placed" and pool not in placed:
+                placed[pool] = event["worker"]
+            elif kind == "placed":
+                yield event, f"placed in the {pool} pool again"
+            elif pool not in placed:
+                yield event, f"{kind} with no placement in the {pool} pool before it"
+            elif event.get("worker", placed[pool]) != placed[pool]:
+                yield event, f"{kind} on {pool} worker {event['worker']}, but it was placed on worker {placed[pool]}"
+
+
+@invariant("admitted.pool first_token terminal.status")
+def work_needs_admission(history: History) -> Breaches:
+    """Tokens, a hold and completion come only while the request is admitted, and not preempted, in that pool."""
+    for story in history.stories.values():
+        running: set[str] = set()
+        for event in story.events:
+            kind = event["kind"]
+            if kind == "admitted":
+                running.add("source" if event["pool"] == "prefill" else "client")
+            elif kind == "preempted" and "pool" in event:
+                running.discard("source" if event["pool"] == "prefill" else "client")
+            elif kind in ("token", "first_token", "source_held") or event.get("status") == "completed":
+                if ("source" if kind == "source_held" else "client") not in running:
+                    yield event, f"{kind} while the request is not admitted"
+
+
+@invariant("admitted.pool preempted.pool pools.engine_type")
+def admission_alternates(history: History) -> Breaches:
+    """Admissions and preemptions alternate, except that SGLang admits each chunk and TRT-LLM never preempts."""
+    for story in history.stories.values():
+        state: dict[str | None, str] = {}
+        for event in story.events:
+            kind, pool = event["kind"], event.get("pool")
+            if kind in ("first_token", "token", "source_held"):
+                if pool in state:
+                    state[pool] = "computed"
+            elif kind == "admitted":
+                chunk = state.get(pool) == "computing" and history.setting(pool, "engine_type") == "sglang"
+                if pool in state and not chunk:
+                    yield event, "admitted again with no preemption in between"
+                state[pool] = "computing"
+            elif kind == "preempted":
+                if state.pop(pool, None) is None:
+                    yield event, "preempted while it is not admitted"
+                elif history.setting(pool, "engine_type") == "trtllm":
+                    yield event, "preempted by an engine that guarantees no eviction"
+
+
+@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs")
+def max_num_seqs(history: History) -> Breaches:
+    """No worker runs more requests at once than `max_num_seqs`."""
+    changes = []
+    for story in history.stories.values():
+        for admission, end_ms in _stretches(story, history):
+            changes += [(admission["t_ms"], 1, admission), (end_ms, -1, admission)]
+    running: Counter[Worker] = Counter()
+    # Within an instant departures count first, since the order of different requests means nothing there.
+    for _, change, event in sorted(changes, key=lambda change: change[:2]):
+        worker, limit = worker_of(event), history.setting(event["pool"], "max_num_seqs")
+        running[worker] += change
+        if change > 0 and limit is not None and running[worker] > limit:
+            yield event, f"{running[worker]} requests run on this worker, and max_num_seqs is {limit}"
+
+
+def _stretches(story: Story, history: History) -> Iterator[tuple[Event, float]]:
+    """Each admission, with the time until which the request is known to have kept its slot.
+
+    An admission that nothing follows up proves nothing: an SGLang chunk holds no slot after its pass, and the target
+    may not show preemptions.
+    """
+    admission, until_ms = None, None
+    for event in story.events:
+        kind = event["kind"]
+        if kind == "admitted":
+            if admission and until_ms is not None:
+                yield admission, until_ms
+            admission, until_ms = event, None
+        elif admission is None:
+            continue
+        elif admission["pool"] == "prefill" and kind == "source_held":
+            until_ms = event["t_ms"]
+        elif kind == "preempted":
+            if history.setting(admission["pool"], "engine_type") == "vllm":
+                until_ms = event["t_ms"]
+        elif admission["pool"] != "prefill" and (
+            kind in ("first_token", "token") or event.get("status") == "completed"
+        ):
+            until_ms = event["t_ms"]
+    if admission and until_ms is not None:
+        yield admission, until_ms
+
+
+@invariant(
+    "worker_final.pool worker_final.worker worker_final.used_blocks worker_final.requests pools.workers pools.dp_size",
+    whole_run=True,
+)
+def workers_drained(history: History) -> Breaches:
+    """When the run is over, every worker reports that it holds no block and no request."""
+    reports = history.of("worker_final")
+    for event in reports:
+        if event["used_blocks"] or event["requests"]:
+            held = f"{counted(event['used_blocks'], 'block')} and the requests {shown(event['requests'])}"
+            yield event, f"{event['pool']} worker {event['worker']} still holds {held}"
+    for pool, count in _schedulers(history).items():
+        reported = {event["worker"] for event in reports if event["pool"] == pool and event["worker"] < count}
+        if len(reported) < count:
+            yield None, f"{pool} worker {min(set(range(len(reported) + 1)) - reported)} gave no final report"

@@ -1,0 +1,84 @@
+"""How many tokens a request gets, and in what order."""
+
+from harness.checks.history import History
+from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
+from harness.checks.verdict import counted
+
+_LENGTHS = "arrived.input_length arrived.requested_output_length terminal.status terminal.output_length"
+
+
+@invariant("first_token terminal.output_length")
+def first_token_once(history: History) -> Breaches:
+    """A request has one first token if it has any output, and none otherwise."""
+    yield from repeats(history, "first_token")
+    for story in history.stories.values():
+        end = story.first("terminal")
+        if end and (end["output_length"] > 0) != ("first_token" in story.positions):
+            has = "a" if "first_token" in story.positions else "no"
+            yield end, f"output_length is {end['output_length']}, but there is {has} first_token"
+
+
+@invariant("token.index")
+def token_order(history: History) -> Breaches:
+    """Tokens are numbered from 0 without a gap or a repeat, and token 0 comes with `first_token`."""
+    yield from in_order(history, "first_token", "token")
+    for story in history.stories.values():
+        tokens = [event for event in story.events if event["kind"] == "token"]
+        for due, event in enumerate(tokens):
+            if event["index"] != due:
+                yield event, f"token {event['index']} where token {due} is due"
+                break
+        first = story.first("first_token")
+        if history.virtual and first and tokens and tokens[0]["t_ms"] != first["t_ms"]:
+            yield tokens[0], f"token 0 is at {tokens[0]['t_ms']} ms, but first_token at {first['t_ms']} ms"
+
+
+@invariant("token terminal.output_length")
+def token_count(history: History) -> Breaches:
+    """A request's `output_length` is the number of its tokens."""
+    for story in history.stories.values():
+        if end := story.first("terminal"):
+            count = sum(event["kind"] == "token" for event in story.events)
+            if count != end["output_length"]:
+                yield end, f"output_length is {end['output_length']}, but the log has {counted(count, 'token')}"
+
+
+@invariant("arrived.requested_output_length terminal.status terminal.output_length")
+def output_bounded(history: History) -> Breaches:
+    """No request gets more tokens than it asked for, and a rejected one gets none."""
+    for end in history.of("terminal"):
+        wanted = history.stories[end["request"]].value("arrived", "requested_output_length")
+        if end["status"] == "rejected" and end["output_length"]:
+            yield end, f"rejected, yet with {counted(end['output_length'], 'token')}"
+        elif wanted is not None and end["output_length"] > wanted:
+            yield end, f"{counted(end['output_length'], 'token')}, but it asked for {wanted}"
+
+
+@invariant(f"{_LENGTHS} pools.engine_type pools.max_model_len pools.block_size pools.num_blocks")
+def output_complete(history: History) -> Breaches:
+    """A completed request gets all it asked for, cut only by `max_model_len` or by the size of a TRT-LLM pool."""
+    pool = history.pools.get(history.last_pool)
+    if pool is None:
+        return
+    longest = pool["num_blocks"] * pool["block_size"] if pool["engine_type"] == "trtllm" else pool["max_model_len"]
+    for story in history.stories.values():
+        arrival, end = story.first("arrived"), story.first("terminal")
+        if arrival and end and story.completed:
+            due = arrival["requested_output_length"]
+            if longest is not None:
+                due = min(due, max(0, longest - arrival["input_length"]))
+            if end["output_length"] != due:
+                yield end, f"completed with {counted(end['output_length'], 'token')}, but {due} were due"
+
+
+@invariant("arrived.input_length terminal.status pools.max_model_len pools.block_size pools.num_blocks")
+def prompt_fits(history: History) -> Breaches:
+    """No request completes whose prompt reaches a pool's `max_model_len` or exceeds its memory."""
+    for name, pool in history.pools.items():
+        longest = pool["num_blocks"] * pool["block_size"]
+        if pool["max_model_len"] is not None:
+            longest = min(longest, pool["max_model_len"] - 1)
+        for story in history.stories.values():
+            length = story.value("arrived", "input_length") or 0
+            if length > longest and story.completed:
+                yield story.first("terminal"), f"its prompt has {length} tokens, and the {name} pool takes {longest}"

@@ -1,0 +1,178 @@
+"""Which batching-dependent facts two runs must agree on although one of them raced.
+
+Requests influence each other only through a worker that they share: by being on it at the same time, or by what they
+leave in its cache. So each request's *visit* to a worker is judged on both sides, by its neighbours there.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from math import inf
+from operator import attrgetter
+
+from harness.checks.history import History, Story, Worker, worker_of
+
+Place = tuple[str, str | None]
+"""A request and a pool."""
+
+
+@dataclass(slots=True, eq=False)
+class _Visit:
+    """A request's time on one worker, from its first admission or acceptance until it has left."""
+
+    story: Story
+    worker: Worker
+    from_ms: float
+    until_ms: float
+    stored: list[int] = field(default_factory=list)
+    alone: bool = True
+    hits: int | None = None
+    """The prompt blocks that the cache must have had, however passes were batched; None if that is open."""
+
+    @property
+    def place(self) -> Place:
+        return self.story.id, self.worker[0]
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.story.value("arrived", "blocks") or []
+
+
+class Settled:
+    """The facts that no race, on either side, could have changed. Each set holds places."""
+
+    def __init__(self, a: History, b: History) -> None:
+        self.worker = _same_turn(a, b)
+        """The choice of worker."""
+        self.everything: set[Place] = set()
+        """All facts: the worker has served the same requests on both sides so far, one at a time."""
+        self.schedule: set[Place] = set()
+        """Preemptions and readmissions: the request had its worker to itself."""
+        self.hits: set[Place] = set()
+        """The first admission's reuse, the missing tokens and the prompt blocks stored."""
+        self.workers: dict[Worker, tuple[float, float]] = {}
+        """For each worker, the time on each side before which everything on it is settled."""
+
+        visits_a, visits_b = _visits(a), _visits(b)
+        for worker in visits_a.keys() | visits_b.keys():
+            self._follow(worker, visits_a.get(worker, []), visits_b.get(worker, []))
+        twins = {visit.place: visit for visits in visits_b.values() for visit in visits}
+        for visit in (visit for visits in visits_a.values() for visit in visits):
+            twin = twins.get(visit.place)
+            if twin is None:
+                continue
+            alone = visit.alone and twin.alone
+            if alone:
+                self.schedule.add(visit.place)
+            # SGLang matches only a prompt's first chunk, whose length depends on the rest of the batch.
+            by_chunk = visit.worker[0] != "decode" and a.setting(visit.worker[0], "engine_type") in ("sglang", None)
+            if visit.hits is not None and visit.hits == twin.hits and (alone or not visit.hits or not by_chunk):
+                self.hits.add(visit.place)
+        self.hits |= self.everything
+
+    def _follow(self, worker: Worker, ours: list[_Visit], theirs: list[_Visit]) -> None:
+        count = 0
+        for one, other in zip(ours, theirs, strict=False):
+            if one.place != other.place or not (one.alone and other.alone):
+                break
+            self.everything.add(one.place)
+            count += 1
+        self.workers[worker] = (
+            ours[count].from_ms if count < len(ours) else inf,
+            theirs[count].from_ms if count < len(theirs) else inf,
+        )
+
+
+def _same_turn(a: History, b: History) -> set[Place]:
+    """Placements that had the same turn in their pool on both sides, or only one worker to choose from."""
+    turns_a, turns_b = _turns(a), _turns(b)
+    only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
+    return {
+        place
+        for place, turn in turns_a.items()
+        if place[1] in only_one or (turn is not None and turn == turns_b.get(place))
+    }
+
+
+def _turns(history: History) -> dict[Place, int | None]:
+    """How many placements came before each in its pool. Those of one instant are unordered, and have no turn."""
+    placements = history.of("placed")
+    at_once = Counter((event.get("pool"), event["t_ms"]) for event in placements)
+    made: Counter[str | None] = Counter()
+    turns = {}
+    for event in placements:
+        pool = event.get("pool")
+        turns[event["request"], pool] = made[pool] if at_once[pool, event["t_ms"]] == 1 else None
+        made[pool] += 1
+    return turns
+
+
+def _visits(history: History) -> dict[Worker, list[_Visit]]:
+    """Each worker's visits, in order of their start."""
+    by_worker = defaultdict(list)
+    for story in history.stories.values():
+        for visit in _visits_of(story):
+            by_worker[visit.worker].append(visit)
+    evictions: dict[Worker, dict[int, float]] = defaultdict(dict)
+    for event in reversed(history.of("kv_removed")):
+        evictions[worker_of(event)].update(dict.fromkeys(event.get("blocks", ()), event["t_ms"]))
+    for worker, visits in by_worker.items():
+        visits.sort(key=attrgetter("from_ms"))
+        _mark_overlaps(visits)
+        if history.sees("arrived.blocks"):
+            _count_hits(visits, evictions[worker] if history.sees("kv_removed.blocks", "kv_removed.worker") else None)
+    return by_worker
+
+
+def _visits_of(story: Story) -> list[_Visit]:
+    visits: dict[str | None, _Visit] = {}
+    for event in story.events:
+        kind, pool = event["kind"], event.get("pool")
+        if pool not in visits and kind in ("admitted", "destination_accepted", "destination_reserved"):
+            visits[pool] = _Visit(story, worker_of(event), event["t_ms"], event["t_ms"])
+        if pool in visits and ("pool" in event or kind == "admitted"):
+            visits[pool].until_ms = event["t_ms"]
+            if kind == "kv_stored":
+                visits[pool].stored += event.get("blocks", ())
+    end_ms = story.value("terminal", "t_ms")
+    for pool, visit in visits.items():
+        if pool != "prefill" or story.positions.keys().isdisjoint(("source_released", "source_canceled")):
+            visit.until_ms = max(visit.until_ms, inf if end_ms is None else end_ms)
+    return list(visits.values())
+
+
+def _mark_overlaps(visits: list[_Visit]) -> None:
+    """A visit may begin at the instant at which another ends, but two that begin together overlap."""
+    longest = previous = None
+    for visit in visits:
+        if longest and visit.from_ms < longest.until_ms:
+            visit.alone = longest.alone = False
+        if previous and visit.from_ms == previous.from_ms:
+            visit.alone = previous.alone = False
+        if not longest or visit.until_ms > longest.until_ms:
+            longest = visit
+        previous = visit
+
+
+def _count_hits(visits: list[_Visit], first_evicted_ms: dict[int, float] | None) -> None:
+    """Hits are beyond doubt if finished requests left a prefix that was not evicted, and nobody brought more of it."""
+    left_ms: dict[int, float] = {}
+    for visit in sorted(visits, key=attrgetter("until_ms"), reverse=True):
+        if visit.story.completed and visit.from_ms < visit.until_ms:
+            left_ms.update(dict.fromkeys(visit.prompt, visit.until_ms))
+    frontier = {}
+    for visit in visits:
+        absent = (index for index, block in enumerate(visit.prompt) if left_ms.get(block, inf) > visit.from_ms)
+        prefix = visit.prompt[: next(absent, None)]
+        if prefix and (first_evicted_ms is None or min(first_evicted_ms.get(b, inf) for b in prefix) <= visit.until_ms):
+            continue
+        visit.hits = len(prefix)
+        if visit.hits < len(visit.prompt):
+            frontier[visit] = visit.prompt[visit.hits]
+    wanted = set(frontier.values())
+    bringers = defaultdict(list)
+    for visit in visits:
+        for block in wanted.intersection(visit.prompt + visit.stored):
+            bringers[block].append(visit)
+    for visit, block in frontier.items():
+        if any(other is not visit and other.from_ms <= visit.until_ms for other in bringers[block][:2]):
+            visit.hits = None

@@ -1,0 +1,153 @@
+"""A comparison is a set of tracks: pairs of event sequences, one from each log, that must be equal."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from math import inf
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from harness.checks.history import History, close
+from harness.checks.verdict import Finding, excerpt, shown
+from harness.events.log import Event, EventLog
+from harness.events.normalize import canonical_order
+from harness.events.observation import Observation, restrict
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    """The events of one request, or of one worker, on both sides."""
+
+    request: str | None
+    expected: Sequence[Event]
+    actual: Sequence[Event]
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """The first position at which a track's two sides differ."""
+
+    track: Track
+    position: int
+
+    @property
+    def events(self) -> tuple[Event | None, Event | None]:
+        expected, actual = self.track.expected[self.position :], self.track.actual[self.position :]
+        return expected[0] if expected else None, actual[0] if actual else None
+
+    def time_ms(self, *, shared_clock: bool) -> float:
+        """When the runs part: on the expected side's clock, unless both clocks are the same."""
+        expected, actual = self.events
+        if shared_clock:
+            return float(min(event["t_ms"] for event in (expected, actual) if event))
+        latest = expected or (self.track.expected[-1] if self.track.expected else None)
+        return latest["t_ms"] if latest else inf
+
+
+def comparable(history: History, shared: Observation, request_order: Sequence[str]) -> list[Event]:
+    """The events that both logs can show, with blocks named so that the names agree across logs.
+
+    A block is called after the first request that has it, and its position there: `r3[0]`. Numbering by first
+    appearance would not do, since one race or one extra block would shift every later name.
+    """
+    events = restrict(EventLog(history.header, history.events), shared).events
+    if not any("blocks" in fields for fields in shared.values()):
+        return events
+    with_blocks = grouped((e for e in events if "blocks" in e), lambda e: (e["kind"], e.get("request")))
+    names: dict[int, str] = {}
+    for kind in ("arrived", "kv_stored"):
+        for request in request_order:
+            unplaced = count()
+            for event in with_blocks.get((kind, request), ()):
+                positions = count(event["first_block"]) if "first_block" in event else unplaced
+                for block, position in zip(event["blocks"], positions, strict=False):
+                    if block not in names:
+                        names[block] = f"{request}[{position}]"
+    return [e | {"blocks": [names.get(b, "unknown") for b in e["blocks"]]} if "blocks" in e else e for e in events]
+
+
+def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
+    groups = defaultdict(list)
+    for event in events:
+        groups[key(event)].append(event)
+    return groups
+
+
+def paired(
+    expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]
+) -> dict[Key, tuple[list[Event], list[Event]]]:
+    """Both sides' events under each key that either has."""
+    ours, theirs = grouped(expected, key), grouped(actual, key)
+    return {name: (ours.get(name, []), theirs.get(name, [])) for name in ours | theirs}
+
+
+def first_divergence(track: Track, *, timed: bool) -> Divergence | None:
+    position = _first_difference(track, timed)
+    if position is not None and track.request is not None:
+        # The order is settled regardless of time, so that times within the tolerance cannot upset it.
+        track = Track(track.request, canonical_order(track.expected), canonical_order(track.actual))
+        position = _first_difference(track, timed)
+    return None if position is None else Divergence(track, position)
+
+
+def _first_difference(track: Track, timed: bool) -> int | None:
+    if track.expected == track.actual:
+        return None
+    for position, (expected, actual) in enumerate(zip(track.expected, track.actual, strict=False)):
+        if expected != actual and _aligned(expected, actual, timed) != actual:
+            return position
+    return None if len(track.expected) == len(track.actual) else min(len(track.expected), len(track.actual))
+
+
+def _aligned(expected: Event, actual: Event, timed: bool) -> Event:
+    """`expected`, with the other side's times wherever their difference does not count."""
+    aligned = expected.copy()
+    if not timed or close(expected["t_ms"], actual["t_ms"]):
+        aligned["t_ms"] = actual["t_ms"]
+    if "duration_ms" in expected and "duration_ms" in actual and close(expected["duration_ms"], actual["duration_ms"]):
+        aligned["duration_ms"] = actual["duration_ms"]
+    return aligned
+
+
+def explain(divergence: Divergence, rule: str, names: tuple[str, str], others: int) -> Finding:
+    """The divergence for people: what differs, and each side's events around it."""
+    expected, actual = divergence.events
+    if expected and actual and expected["kind"] == actual["kind"]:
+        changes = _changes(_aligned(expected, actual, rule == "exact"), actual, names)
+        message = f"{expected['kind']} differs: {'; '.join(changes)}"
+    else:
+        kinds = [event["kind"] if event else "nothing more" for event in (expected, actual)]
+        message = f"{names[0]} has {kinds[0]} where {names[1]} has {kinds[1]}"
+    context = []
+    for name, events in zip(names, (divergence.track.expected, divergence.track.actual), strict=True):
+        context += [f"{name}:", *excerpt(events, divergence.position)]
+    request = divergence.track.request or (expected or actual or {}).get("request")
+    return Finding(rule, request, message, context, others=others)
+
+
+def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> list[str]:
+    from deepdiff import DeepDiff  # Slow to import, and needed only for this one pair.
+
+    def value(side: Any) -> str:
+        return shown(side) if isinstance(side, str | int | float | list | None) else "absent"
+
+    tree = DeepDiff(
+        expected,
+        actual,
+        view="tree",
+        zip_ordered_iterables=True,
+        threshold_to_diff_deeper=0,
+    )
+    first_in_field: dict[str, tuple[list[Any], Any]] = {}
+    for path, change in sorted(
+        ((c.path(output_format="list"), c) for kind in tree.values() for c in kind), key=itemgetter(0)
+    ):
+        first_in_field.setdefault(path[0], (path, change))
+    return [
+        f"{path[0]}{''.join(f'[{index}]' for index in path[1:])} is "
+        f"{value(change.t1)} in {names[0]} and {value(change.t2)} in {names[1]}"
+        for path, change in first_in_field.values()
+    ]

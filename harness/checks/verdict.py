@@ -1,0 +1,106 @@
+"""What a judge concluded, and how that reads."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from textwrap import fill
+
+from harness.events.log import Event
+
+_BEFORE, _AFTER = 4, 1
+_LONGEST_LIST = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """The first place at which one rule is broken."""
+
+    rule: str
+    request: str | None
+    message: str
+    context: Sequence[str] = ()
+    """Lines for people: the values that differ, and the events around the place."""
+    log: str | None = None
+    """The name of the log that breaks an invariant, when two were judged."""
+    others: int = 0
+    """How many more places break the same rule."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What failed, what held, and what could not be judged. What could not be judged never counts as passed."""
+
+    findings: Sequence[Finding] = ()
+    passed: Sequence[str] = ()
+    """Ids of the rules that were checked and held."""
+    not_observable: Mapping[str, str] = field(default_factory=dict)
+    """Id of each invariant that could not be checked, with the evidence that is missing."""
+    not_compared: Sequence[str] = ()
+    """What a comparison left out, and why."""
+    scope: str = ""
+    """What was judged, in a few words."""
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.passed) and not self.findings
+
+    def render(self, reproduce: str | None = None) -> str:
+        """The verdict for people. `reproduce` is a shell command, shown if the verdict is a failure."""
+        lines = [f"{'PASS' if self.ok else 'FAIL'}: {self.scope}".removesuffix(": ")]
+        for finding in self.findings:
+            lines += ["", *_finding_lines(finding)]
+        if self.findings:
+            lines.append("")
+        lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
+        rules_lacking = defaultdict(list)
+        for rule, evidence in self.not_observable.items():
+            rules_lacking[evidence].append(rule)
+        lines += _section("Not observable", [f"{', '.join(ids)}: {why}" for why, ids in rules_lacking.items()])
+        lines += _section("Not compared", self.not_compared)
+        if reproduce and not self.ok:
+            lines += ["", f"Reproduce: {reproduce}"]
+        return "\n".join(lines)
+
+
+def _finding_lines(finding: Finding) -> Iterator[str]:
+    where = f" in {finding.log}" if finding.log else ""
+    who = "" if finding.request is None else f", request {shown(finding.request)}"
+    yield f"[{finding.rule}]{where}{who}: {finding.message}"
+    yield from (f"  {line}" for line in finding.context)
+    if finding.others:
+        yield f"  and {counted(finding.others, 'more place')}"
+
+
+def _section(title: str, entries: Sequence[str]) -> list[str]:
+    wrapped = [fill(e, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False) for e in entries]
+    return [f"{title}:", *wrapped] if entries else []
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shown(value: object) -> str:
+    """A value on one short line. Text from a log cannot smuggle control characters onto the terminal."""
+    if isinstance(value, list):
+        rest = [f"... {len(value) - _LONGEST_LIST:,} more"] if len(value) > _LONGEST_LIST else []
+        return f"[{', '.join([*map(shown, value[:_LONGEST_LIST]), *rest])}]"
+    if isinstance(value, str) and value and value.isprintable() and " " not in value:
+        return value
+    return json.dumps(value)
+
+
+def excerpt(events: Sequence[Event], position: int) -> list[str]:
+    """A few events around `position`, which is marked. A position past the end marks the absence of an event."""
+    start = max(0, position - _BEFORE)
+    lines = [
+        f"{'>' if index == position else ' '} {_event_line(event)}"
+        for index, event in enumerate(events[start : position + _AFTER + 1], start)
+    ]
+    return lines if position < len(events) else [*lines, f"> {'':>17}  (nothing more)"]
+
+
+def _event_line(event: Event) -> str:
+    fields = (f"{key}={shown(value)}" for key, value in event.items() if key not in ("t_ms", "kind"))
+    return f"{event['t_ms']:14.6f} ms  {' '.join((event['kind'], *fields))}"

@@ -1,0 +1,25 @@
+"""`harness check`."""
+
+import click
+
+from harness.checks.invariants import check
+from harness.cli.judging import conclude, pause_collector
+from harness.events.files import read_log
+
+
+@click.command("check")
+@click.argument("log")
+def command(log: str) -> None:
+    """Hold a stored event log to the invariants. LOG may be - for standard input.
+
+    A rule whose evidence the log lacks is listed as not observable.
+
+    Exit status: 0 all rules hold; 1 a rule is broken, or none could be checked; 2 the log is unreadable.
+
+    \b
+    Example:
+      harness replay trace.jsonl --events run.jsonl
+      harness check run.jsonl
+    """
+    pause_collector()
+    conclude(check(read_log(log)))

@@ -1,0 +1,45 @@
+"""`harness compare`."""
+
+from typing import Any
+
+import click
+
+from harness.checks.compare import Level, default_level, judge
+from harness.cli.judging import conclude, level_option, pause_collector
+from harness.cli.options import scenario_from, scenario_options, target_options
+from harness.targets.base import TargetOptions
+from harness.targets.registry import find_target
+
+
+@click.command("compare")
+@click.option("--against", required=True, metavar="TARGET", help="The target whose behaviour is expected.")
+@target_options
+@level_option
+@scenario_options
+def command(
+    source: str,
+    against: str,
+    target: str,
+    target_python: str | None,
+    target_timeout: float | None,
+    level: Level | None,
+    **flags: Any,
+) -> None:
+    """Run a spec or a trace on two targets, hold both logs to the invariants, and find their first divergence.
+
+    Exit status: 0 they conform; 1 they diverge, stall or break a rule; 2 bad input; 3 a target could not run.
+
+    \b
+    Examples:
+      harness compare trace.jsonl --target live --against offline --max-requests 20
+      harness compare trace.jsonl --against dynamo-offline --num-workers 8
+    """
+    options = TargetOptions(python=target_python, timeout_s=target_timeout)
+    # Both are found first, so that a misspelt name does not cost a whole run.
+    reference, subject = find_target(against, options), find_target(target, options)
+    scenario = scenario_from(source, flags)
+    logs = reference.run(scenario), subject.run(scenario)
+    pause_collector()
+    level = level or default_level(*logs)
+    names = (against, target) if against != target else (f"{against} (first run)", f"{target} (second run)")
+    conclude(judge(*logs, level, names), level=level)

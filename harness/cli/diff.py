@@ -1,0 +1,30 @@
+"""`harness diff`."""
+
+import click
+
+from harness.checks.compare import Level, default_level, judge
+from harness.cli.judging import conclude, level_option, pause_collector
+from harness.errors import InputError
+from harness.events.files import read_log
+from harness.text import display_name
+
+
+@click.command("diff")
+@click.argument("expected")
+@click.argument("actual")
+@level_option
+def command(expected: str, actual: str, level: Level | None) -> None:
+    """Compare two stored event logs on what both observe, and hold each to the invariants.
+
+    Exit status: 0 they conform; 1 they diverge, break a rule or have nothing in common; 2 a log is unreadable.
+
+    \b
+    Example:
+      harness diff offline.jsonl live.jsonl --level causal
+    """
+    if expected == actual == "-":
+        raise InputError("only one of the two logs can come from standard input")
+    pause_collector()
+    logs = read_log(expected), read_log(actual)
+    level = level or default_level(*logs)
+    conclude(judge(*logs, level, names=(display_name(expected), display_name(actual))), level=level)

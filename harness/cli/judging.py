@@ -1,0 +1,51 @@
+"""What the commands that judge logs have in common."""
+
+import gc
+import shlex
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from harness.checks.compare import LEVELS
+from harness.checks.verdict import Verdict
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def level_option(command: F) -> F:
+    return click.option(
+        "--level",
+        type=click.Choice(LEVELS),
+        help="exact: every event, worker and time. causal: each request's order of events, counts and status. "
+        "Default: exact if both clocks are virtual, otherwise causal.",
+    )(command)
+
+
+def pause_collector() -> None:
+    """Logs are millions of objects with no cycles. Searching them for cycles, again and again, would double the time."""
+    if gc.isenabled():
+        gc.disable()
+        click.get_current_context().call_on_close(gc.enable)
+
+
+def conclude(verdict: Verdict, **settled: object) -> None:
+    """Print the verdict and exit with its status. `settled` has options whose value was worked out, not given."""
+    click.echo(verdict.render(reproduce=_this_command(settled)))
+    click.get_current_context().exit(0 if verdict.ok else 1)
+
+
+def _this_command(settled: dict[str, object]) -> str:
+    context = click.get_current_context()
+    values = context.params | settled
+    arguments, options = [], []
+    for parameter in context.command.params:
+        value = values.get(parameter.name or "")
+        if isinstance(parameter, click.Argument):
+            text = str(value)
+            arguments.append(f"./{text}" if text.startswith("-") and text != "-" else text)
+        elif value is True:
+            options.append(parameter.opts[0])
+        elif value is not None and value is not False:
+            options += [parameter.opts[0], str(value)]
+    return shlex.join(["harness", context.info_name or "", *arguments, *options])

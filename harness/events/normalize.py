@@ -1,0 +1,95 @@
+"""One canonical form for logs that differ only in what the protocol leaves open.
+
+Each event lies in a few *lanes*. Two events that share a lane keep their order; any others are unordered. Of all the
+orders that respect the lanes, the canonical one always takes the smallest event that may come next.
+"""
+
+from collections.abc import Hashable, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import groupby
+from operator import itemgetter
+
+from harness.events.kinds import FIELDS
+from harness.events.log import Event, EventLog
+
+_SOURCE, _DESTINATION, _CLIENT, _CLEANUP = "source", "destination", "client", "cleanup"
+_WHOLE_REQUEST = (_SOURCE, _DESTINATION, _CLIENT)
+_DECODE_RUN = (_DESTINATION, _CLIENT)
+
+_LANES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("admitted", "preempted", "first_token", "token", "kv_stored", "unblocked"), _DECODE_RUN),
+    "terminal": (_CLIENT,),
+    "source_released": (_SOURCE,),
+    "source_canceled": (_SOURCE,),
+    "destination_canceled": (_DESTINATION, _CLEANUP),
+    "handoff_completed": (_SOURCE, _CLEANUP),
+}
+_WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_final"})
+_IN_CLIENT_LANE_ONLY = frozenset(
+    kind for kind in FIELDS if _CLIENT in _LANES.get(kind, _WHOLE_REQUEST) and kind not in {*_WORKER_KINDS, "stalled"}
+)
+
+# Among unordered events any fixed order would do. This one reads as the story usually goes.
+_EARLY = ("kv_stored", "source_released", "handoff_completed")
+_LATE = ("terminal", "source_canceled", "destination_canceled")
+_RANK = {kind: rank for rank, kind in enumerate((*_EARLY, *(k for k in FIELDS if k not in _EARLY + _LATE), *_LATE))}
+_SECTION = {"kv_removed": 0, "worker_final": 2, "stalled": 3}
+
+
+def normalize(log: EventLog) -> EventLog:
+    """Order each instant canonically, and number the blocks by first appearance. `log` is left as it is."""
+    names: dict[int, int] = {}
+    events = []
+    for _, instant in groupby(log.events, itemgetter("t_ms")):
+        for event in canonical_order(list(instant)):
+            if "blocks" in event:
+                event = event | {"blocks": [names.setdefault(block, len(names)) for block in event["blocks"]]}
+            events.append(event)
+    return EventLog(log.header, events)
+
+
+def canonical_order(events: Sequence[Event]) -> Sequence[Event]:
+    """The canonical order of these events, whatever their times."""
+    if len(events) < 2:
+        return events
+    if _IN_CLIENT_LANE_ONLY.issuperset(map(itemgetter("kind"), events)):
+        # The usual instant: each request is one chain, and no lane joins two requests.
+        return sorted(events, key=lambda event: (len(event["request"]), event["request"]))
+    followers: list[list[int]] = [[] for _ in events]
+    waits_for = [0] * len(events)
+    last_in: dict[Hashable, int] = {}
+    for position, event in enumerate(events):
+        for lane in _lanes(event):
+            if lane in last_in:
+                followers[last_in[lane]].append(position)
+                waits_for[position] += 1
+            last_in[lane] = position
+    ready = [(_size(event), position) for position, event in enumerate(events) if not waits_for[position]]
+    heapify(ready)
+    ordered = []
+    while ready:
+        _, position = heappop(ready)
+        ordered.append(events[position])
+        for follower in followers[position]:
+            waits_for[follower] -= 1
+            if not waits_for[follower]:
+                heappush(ready, (_size(events[follower]), follower))
+    return ordered
+
+
+def _lanes(event: Event) -> list[Hashable]:
+    kind, pool = event["kind"], event.get("pool")
+    lanes: list[Hashable] = [("worker", pool, event.get("worker"))] if kind in _WORKER_KINDS else []
+    if "request" in event:
+        own = _LANES.get(kind, _WHOLE_REQUEST)
+        if pool == "prefill" and own is _DECODE_RUN:
+            # An SGLang source stores its last blocks on release, so its stores belong to the source's tail.
+            own = (_SOURCE,) if kind == "kv_stored" else _WHOLE_REQUEST
+        lanes += [(lane, event["request"]) for lane in own]
+    return lanes
+
+
+def _size(event: Event) -> tuple[int, int, str, int, str, int]:
+    """Independent of block names and of the order in which the target happened to write. `r9` comes before `r10`."""
+    kind, request = event["kind"], event.get("request", "")
+    return _SECTION.get(kind, 1), len(request), request, _RANK[kind], event.get("pool", ""), event.get("worker", 0)

@@ -1,0 +1,121 @@
+"""Shapes of JSON values. Each is stated once and gives both a JSON Schema and a reader that is cheap per value."""
+
+import json
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+
+class ShapeError(Exception):
+    """A value has the wrong shape. `path` leads to it from the outermost object."""
+
+    def __init__(self, message: str, *path: str) -> None:
+        super().__init__(message)
+        self.path = list(path)
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    schema: dict[str, Any]
+    read: Callable[[Any], Any]
+    """Returns the value in its canonical type (`4.0` as a count is `4`), or raises ShapeError."""
+
+
+def _expected(what: str, value: Any) -> ShapeError:
+    shown = json.dumps(value)
+    return ShapeError(f"expected {what}, got {shown if len(shown) <= 40 else shown[:37] + '...'}")
+
+
+def _guess(word: Any, known: Collection[str]) -> str:
+    matches = get_close_matches(word, known, n=1) if isinstance(word, str) else []
+    return "".join(f" (did you mean {match!r}?)" for match in matches)
+
+
+def integer(minimum: int | None = None) -> Shape:
+    def read(value: Any) -> int:
+        whole = int(value) if type(value) is float and value.is_integer() else value
+        if type(whole) is int and (minimum is None or whole >= minimum):
+            return whole
+        raise _expected("a whole number" if minimum is None else f"a whole number of at least {minimum}", value)
+
+    return Shape({"type": "integer"} | ({} if minimum is None else {"minimum": minimum}), read)
+
+
+def non_negative_number() -> Shape:
+    largest = sys.float_info.max
+
+    def read(value: Any) -> float:
+        if type(value) in (float, int) and 0 <= value <= largest:
+            return float(value)
+        raise _expected("a number of at least 0", value)
+
+    return Shape({"type": "number", "minimum": 0, "maximum": largest}, read)
+
+
+def _of_type(python_type: type, json_type: str, what: str) -> Shape:
+    def read(value: Any) -> Any:
+        if type(value) is python_type:
+            return value
+        raise _expected(what, value)
+
+    return Shape({"type": json_type}, read)
+
+
+TEXT = _of_type(str, "string", "a string")
+BOOLEAN = _of_type(bool, "boolean", "true or false")
+
+
+def one_of(*words: str) -> Shape:
+    # Handing out the one stored string keeps a million events from each holding a copy.
+    known = {word: word for word in words}
+
+    def read(value: Any) -> str:
+        if type(value) is str and value in known:
+            return known[value]
+        raise ShapeError(f"{_expected('one of ' + ', '.join(words), value)}{_guess(value, words)}")
+
+    return Shape({"enum": list(words)}, read)
+
+
+def nullable(shape: Shape) -> Shape:
+    return Shape({"anyOf": [shape.schema, {"type": "null"}]}, lambda v: None if v is None else shape.read(v))
+
+
+def list_of(shape: Shape) -> Shape:
+    def read(value: Any) -> list[Any]:
+        if type(value) is list:
+            return list(map(shape.read, value))
+        raise _expected("a list", value)
+
+    return Shape({"type": "array", "items": shape.schema}, read)
+
+
+def record(fields: Mapping[str, Shape], required: Collection[str] = (), *, closed: bool = True) -> Shape:
+    """An object, read in place. A closed one refuses other keys, since a misspelt field would go unchecked."""
+    readers = {name: shape.read for name, shape in fields.items()}
+
+    def read(value: Any) -> dict[str, Any]:
+        if type(value) is not dict:
+            raise _expected("an object", value)
+        for name, item in value.items():
+            if name in readers:
+                try:
+                    value[name] = readers[name](item)
+                except ShapeError as error:
+                    error.path.insert(0, name)
+                    raise
+            elif closed:
+                raise ShapeError(f"unknown field{_guess(name, fields)}", name)
+        for name in required:
+            if name not in value:
+                raise ShapeError("missing", name)
+        return value
+
+    schema: dict[str, Any] = {"type": "object", "properties": {name: shape.schema for name, shape in fields.items()}}
+    if required:
+        schema["required"] = list(required)
+    if closed:
+        schema["additionalProperties"] = False
+    return Shape(schema, read)
