@@ -1,1 +1,39 @@
-"""Conformance harness for LLM serving."""
+"""Conformance harness for LLM serving: replay a workload, judge event logs, and find where two systems part."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness.api import Replay, check, compare, diff, replay
+    from harness.checks.verdict import Finding, Verdict
+    from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
+    from harness.events.files import read_log, write_log
+    from harness.events.log import EventLog
+
+__all__ = [
+    "EventLog",
+    "Finding",
+    "HarnessError",
+    "InputError",
+    "Replay",
+    "TargetError",
+    "UnsupportedError",
+    "Verdict",
+    "check",
+    "compare",
+    "diff",
+    "read_log",
+    "replay",
+    "write_log",
+]
+
+_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api")
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use, lightest module first, so that `harness --help` does not wait for pydantic and numpy.
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"harness.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

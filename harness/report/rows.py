@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.report.result import HandoffRecord, Record, Result
+from harness.report.summary import REPORT_VERSION
 
 Row = dict[str, Any]
 
@@ -63,6 +64,7 @@ def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
         "transfer_started_ms": handoff.transfer_started_ms,
         "transfer_tokens": handoff.transfer_tokens,
         "transfer_duration_ms": handoff.transfer_duration_ms,
+        "report_version": REPORT_VERSION,
     }
     return row
 

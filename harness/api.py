@@ -1,0 +1,135 @@
+"""The Python API: what the commands do, as functions."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from harness.events.log import EventLog
+from harness.report.result import Result
+from harness.report.rows import Row, rows
+from harness.report.summary import Summary, summarize
+from harness.report.terminal import render
+from harness.targets.base import TargetOptions
+from harness.targets.offline import simulate
+from harness.targets.offline.loop import Progress
+from harness.targets.registry import find_target
+from harness.workload.request import Scenario
+from harness.workload.scenario import load_scenario
+
+if TYPE_CHECKING:
+    from harness.checks.verdict import Verdict
+
+Input = str | os.PathLike[str] | Mapping[str, Any]
+Log = EventLog | str | os.PathLike[str]
+Level = Literal["exact", "causal"]
+
+
+class Replay:
+    """A finished run. `str()` gives the summary as `harness replay` prints it."""
+
+    def __init__(self, result: Result, target: str) -> None:
+        self._result = result
+        self._target = target
+
+    @cached_property
+    def summary(self) -> Summary:
+        """What `--report-json` writes."""
+        return summarize(self._result)
+
+    def rows(self) -> Iterator[Row]:
+        """What `--report-jsonl` writes: one row for each request that ended."""
+        return rows(self._result)
+
+    @cached_property
+    def log(self) -> EventLog:
+        """The normalized event log. An offline run keeps none unless asked, and repeats itself to make it."""
+        from harness.events.normalize import normalize
+
+        return normalize(self._result.log or find_target("offline").run(self._result.scenario))
+
+    @property
+    def warnings(self) -> list[str]:
+        """About the input, and about deadlocks that the run had to break."""
+        return [*self._result.scenario.warnings, *self._result.warnings]
+
+    def __str__(self) -> str:
+        return render(self._result, self.summary, self._target)
+
+
+def run(
+    scenario: Scenario, target: str, options: TargetOptions, *, log: bool = False, progress: Progress | None = None
+) -> Replay:
+    """Run a loaded scenario. `log` says that the log will be wanted, which saves an offline run its repeat."""
+    if target == "offline":
+        return Replay(simulate(scenario, log=log, progress=progress), target)
+    from harness.report.from_log import result_from_log
+
+    # The inter-token figures of other targets can come only from their logs.
+    capture = scenario.spec.capture.model_copy(update={"tokens": True})
+    scenario = replace(scenario, spec=scenario.spec.model_copy(update={"capture": capture}))
+    started = time.perf_counter()
+    events = find_target(target, options).run(scenario)
+    return Replay(result_from_log(scenario, events, (time.perf_counter() - started) * 1000), target)
+
+
+def replay(
+    source: Input,
+    *,
+    target: str = "offline",
+    target_python: str | None = None,
+    target_timeout: float | None = None,
+    **flags: Any,
+) -> Replay:
+    """Run a spec (a file or a mapping) or a trace. `flags` are those of `harness replay`, with underscores."""
+    return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
+
+
+def compare(
+    source: Input,
+    *,
+    against: str,
+    target: str = "offline",
+    level: Level | None = None,
+    target_python: str | None = None,
+    target_timeout: float | None = None,
+    **flags: Any,
+) -> "Verdict":
+    """Run on two targets, hold both logs to the invariants, and compare them.
+
+    The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise.
+    """
+    return compare_on(
+        load_scenario(source, **flags), target, against, level, TargetOptions(target_python, target_timeout)
+    )
+
+
+def compare_on(scenario: Scenario, target: str, against: str, level: Level | None, options: TargetOptions) -> "Verdict":
+    from harness.checks import default_level, judge
+
+    both = [find_target(name, options) for name in (target, against)]
+    ours, theirs = (found.run(scenario) for found in both)
+    return judge(ours, theirs, level or default_level(ours, theirs), names=(target, against))
+
+
+def check(log: Log) -> "Verdict":
+    """Hold a log, or the file of one, to the invariants."""
+    from harness import checks
+
+    return checks.check(_read(log))
+
+
+def diff(expected: Log, actual: Log, *, level: Level | None = None) -> "Verdict":
+    """Compare two logs, or the files of them."""
+    from harness.checks import compare_logs, default_level
+
+    first, second = _read(expected), _read(actual)
+    return compare_logs(first, second, level or default_level(first, second), names=("expected", "actual"))
+
+
+def _read(log: Log) -> EventLog:
+    from harness.events.files import read_log
+
+    return log if isinstance(log, EventLog) else read_log(log)

@@ -1,0 +1,121 @@
+"""`harness replay`."""
+
+import gc
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.cli.options import scenario_from, scenario_options, target_options
+from harness.cli.progress import ProgressLine
+from harness.errors import InputError
+from harness.files import write_atomically
+
+if TYPE_CHECKING:
+    from harness.api import Replay
+
+_WARNINGS_SHOWN = 10
+
+
+@click.command("replay")
+@scenario_options
+@target_options
+@click.option("--report-json", metavar="FILE", help="Write the summary, with Dynamo's keys.")
+@click.option("--report-jsonl", metavar="FILE", help="Write one row for each request.")
+@click.option("--events", metavar="FILE", help="Write the event log.")
+@click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
+def command(
+    source: str,
+    target: str,
+    target_python: str | None,
+    target_timeout: float | None,
+    report_json: str | None,
+    report_jsonl: str | None,
+    events: str | None,
+    print_spec: bool,
+    **flags: Any,
+) -> None:
+    """Run INPUT, a spec or a trace, and print the summary.
+
+    A FILE or INPUT of - is standard output or input; the summary then goes to standard error.
+
+    \b
+    Example:
+      harness replay trace.jsonl --num-workers 8 --sla-ttft-ms 2000 --report-jsonl requests.jsonl
+    """
+    # The process ends with this run, and looking for cycles among its records would take a tenth of the time.
+    gc.disable()
+    try:
+        from harness.api import run
+        from harness.targets.base import TargetOptions
+        from harness.workload.scenario import self_contained
+
+        outputs = [path for path in (report_json, report_jsonl, events) if path is not None]
+        _refuse_clashes(source, outputs)
+        scenario = scenario_from(source, flags)
+        if print_spec:
+            if outputs:
+                raise InputError("--print-spec runs nothing, so there is no report or log to write")
+            click.echo(_spec_text(self_contained(scenario)))
+            return
+        with ProgressLine("requests") as progress:
+            options = TargetOptions(target_python, target_timeout)
+            replay = run(scenario, target, options, log=events is not None, progress=progress)
+        _write(replay, report_json, report_jsonl, events)
+        _warn(replay.warnings[len(scenario.warnings) :])
+        click.echo(str(replay), err="-" in outputs)
+    finally:
+        gc.enable()
+    if target != "offline":
+        _judge(replay)
+
+
+def _refuse_clashes(source: str, outputs: list[str]) -> None:
+    taken = set() if source == "-" else {os.path.realpath(source)}
+    for path in outputs:
+        place = path if path == "-" else os.path.realpath(path)
+        if place in taken and place != os.devnull:
+            raise InputError(f"{path} is named twice, so one use would overwrite the other")
+        taken.add(place)
+
+
+def _spec_text(spec: dict[str, Any]) -> str:
+    """Indented JSON, but with each request on one line."""
+    requests = ",\n".join(f"    {json.dumps(request)}" for request in spec["requests"])
+    rest = json.dumps({key: value for key, value in spec.items() if key != "requests"}, indent=2).removesuffix("\n}")
+    return f'{rest},\n  "requests": [\n{requests}\n  ]\n}}'
+
+
+def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, events: str | None) -> None:
+    if report_json is not None:
+        with write_atomically(report_json) as stream:
+            stream.write(json.dumps(replay.summary, indent=2) + "\n")
+    if report_jsonl is not None:
+        from msgspec.json import encode
+
+        with write_atomically(report_jsonl) as stream:
+            stream.writelines(encode(row).decode() + "\n" for row in replay.rows())
+    if events is not None:
+        from harness.events.files import write_log
+
+        write_log(replay.log, events)
+
+
+def _warn(warnings: list[str]) -> None:
+    from harness.report.terminal import printable
+
+    for warning in warnings[:_WARNINGS_SHOWN]:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    if len(warnings) > _WARNINGS_SHOWN:
+        click.echo(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more like these", err=True)
+
+
+def _judge(replay: "Replay") -> None:
+    """A summary of a target that stalled or lost requests must not pass for a result."""
+    from harness.api import check
+
+    verdict = check(replay.log)
+    if verdict.findings:
+        click.echo(f"\n{verdict.render()}", err=True)
+        raise SystemExit(1)

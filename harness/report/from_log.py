@@ -1,0 +1,66 @@
+"""Rebuilding records from an event log, so that every target gets the same report."""
+
+from array import array
+
+from harness.events.log import Event, EventLog
+from harness.report.result import HandoffRecord, Record, Result, deadlock_warning
+from harness.workload.request import Scenario
+
+_MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")
+
+
+def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> Result:
+    """Events about requests that the scenario lacks, or that never arrived, are left to the invariants."""
+    requests = {request.id: request for request in scenario.requests}
+    pools = scenario.spec.pools
+    records: dict[str, Record] = {}
+    tokens: dict[str, array[float]] = {}
+    warnings = []
+    for event in log.events:
+        kind, name = event["kind"], event.get("request", "")
+        if kind == "arrived" and name in requests:
+            records[name] = Record(requests[name], event["t_ms"])
+            records[name].handoff = HandoffRecord() if len(pools) > 1 else None
+        elif kind == "token":
+            tokens.setdefault(name, array("d")).append(event["t_ms"])
+        elif kind == "unblocked":
+            warnings.append(deadlock_warning(event["pool"], event["worker"], event["t_ms"], name, event.get("holder")))
+        elif name in records:
+            _apply(records[name], event, pools[0].name)
+    for name, record in records.items():
+        if name in tokens:
+            record.set_tokens(tokens[name], (0, len(tokens[name])))
+        elif record.first_token_ms is not None and record.status == "completed":
+            record.last_token_ms = record.terminal_ms
+    end = log.events[-1]["t_ms"] if log.events else 0.0
+    worker_seconds = {str(pool.name): pool.workers.initial_workers * end / 1000 for pool in pools}
+    return Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log, bool(tokens))
+
+
+def _apply(record: Record, event: Event, first_pool: str) -> None:
+    kind, now, pool = event["kind"], event["t_ms"], event.get("pool", first_pool)
+    if kind == "placed" and "worker" in event:
+        record.placements.append((pool, event["worker"]))
+    elif kind == "admitted":
+        record.admissions.append((pool, now, event.get("reused_input_tokens", 0)))
+    elif kind == "preempted":
+        record.preemptions += 1
+    elif kind == "first_token":
+        record.first_token_ms = now
+    elif kind == "terminal" and record.status is None:
+        record.status, record.reason, record.terminal_ms = event.get("status"), event.get("reason"), now
+        record.output_length = event.get("output_length", 0)
+    if record.handoff:
+        _apply_to_handoff(record.handoff, event)
+
+
+def _apply_to_handoff(handoff: HandoffRecord, event: Event) -> None:
+    kind = event["kind"]
+    if kind in _MILESTONES:
+        setattr(handoff, f"{kind}_ms", event["t_ms"])
+    if kind == "transfer_started":
+        handoff.transfer_tokens, handoff.transfer_duration_ms = event.get("tokens"), event.get("duration_ms")
+    elif kind == "placed" and event.get("pool") == "prefill":
+        handoff.prefill_worker = event.get("worker")
+    elif kind in ("destination_accepted", "destination_reserved"):
+        handoff.decode_worker = event.get("worker")

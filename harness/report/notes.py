@@ -1,0 +1,35 @@
+"""Saying when one of the quirks of Dynamo's model, which we reproduce, has shaped a result."""
+
+from collections.abc import Iterator
+
+from harness.report.result import Result
+from harness.report.summary import Summary
+
+
+def notes(result: Result, summary: Summary) -> Iterator[str]:
+    pools = result.scenario.spec.pools
+    most, first = summary["prefix_cache_reused_ratio"], summary["first_admission_prefix_cache_reused_ratio"]
+    if most != first:
+        yield (
+            f"Dynamo's prefix_cache_reused_ratio is {most:.1%}, because it also counts what a request reuses of its "
+            "own earlier work. The first-admission figure is the sharing between requests."
+        )
+    serving = pools[-1]
+    if summary["preemptions"] and (serving.name == "decode" or serving.rank.backend != "sglang"):
+        free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
+        yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
+    if summary["preemptions"] and serving.rank.backend == "vllm" and serving.rank.preemption_mode == "fifo":
+        yield "In fifo mode the model makes one more running request miss a pass for each preemption."
+    if summary["cut_short_requests"]:
+        limit = "the size of the KV cache" if serving.rank.backend == "trtllm" else "max_model_len"
+        yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
+    rounded_up = sum(
+        (record.handoff.transfer_tokens or 0) > record.request.input_length
+        for record in result.records
+        if record.handoff
+    )
+    if rounded_up:
+        yield (
+            f"destination_missing charges whole blocks, so {rounded_up:,} of the transfers took longer than under "
+            "full_prompt."
+        )

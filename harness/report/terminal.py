@@ -1,0 +1,94 @@
+"""The summary of a run, for a person at a terminal."""
+
+from collections.abc import Iterator
+from textwrap import fill
+
+from harness.report.notes import notes
+from harness.report.result import Result
+from harness.report.summary import Summary
+from harness.spec.replay import PoolSpec
+
+_LOSSES = {
+    "rejected_requests": "rejected",
+    "failed_requests": "failed",
+    "canceled_requests": "canceled",
+    "unfinished_requests": "unfinished",
+    "unreleased_requests": "never sent",
+}
+_LATENCIES = (
+    ("time to first token", "ttft_ms", "num_ttft_samples"),
+    ("time per output token", "tpot_ms", "num_tpot_samples"),
+    ("inter-token gap", "itl_ms", "num_tpot_samples"),
+    ("end to end", "e2e_latency_ms", "num_e2e_latency_samples"),
+)
+_COLUMNS = ("mean", "median", "p90", "p99", "max")
+_EXAMPLES = 5
+
+
+def render(result: Result, summary: Summary, target: str) -> str:
+    sections = [
+        [f"{label:<12}{text}" for label, text in _overview(result, summary, target)],
+        list(_latency_table(summary)),
+        list(_losses(result)),
+        [fill(f"Note: {note}", 110, subsequent_indent="  ") for note in notes(result, summary)],
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def printable(text: str) -> str:
+    """Text from an input, with nothing in it that a terminal would obey."""
+    return text if text.isprintable() else text.encode("unicode_escape").decode()
+
+
+def _pool(pool: PoolSpec) -> str:
+    count, rank = pool.workers.initial_workers, pool.rank
+    role = "" if pool.name == "agg" else f" {pool.name}"
+    ranks = f"{pool.role.dp_size} ranks of " if pool.role.dp_size > 1 else ""
+    memory = f"{ranks}{rank.num_gpu_blocks:,} blocks of {rank.block_tokens} tokens"
+    return f"{count} {rank.backend}{role} worker{'s' * (count > 1)} ({memory})"
+
+
+def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
+    yield "Target", printable(target)
+    yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
+    completed = f"{summary['completed_requests']:,} of {len(result.scenario.requests):,} completed"
+    completed += f" ({summary['cut_short_requests']:,} cut short)"
+    always = ("rejected", "failed")
+    losses = [f"{summary[key]:,} {word}" for key, word in _LOSSES.items() if summary[key] or word in always]
+    yield "Requests", ", ".join([completed, *losses])
+    if not summary["completed_requests"]:
+        return
+    yield "Tokens", f"{summary['total_input_tokens']:,} in, {summary['total_output_tokens']:,} out"
+    yield "Duration", f"{(summary['duration_ms'] or 0) / 1000:,.3f} s, {summary['gpu_hours']:,.4g} GPU hours"
+    yield "Throughput", _rates(summary, "")
+    if "goodput_completed_requests" in summary:
+        yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"
+    reuse = summary["first_admission_prefix_cache_reused_ratio"]
+    yield "Cache", f"{reuse:.1%} of prompt tokens reused at first admission; preemptions: {summary['preemptions']:,}"
+
+
+def _rates(summary: Summary, prefix: str) -> str:
+    requests, tokens = summary[f"{prefix}request_throughput_rps"], summary[f"{prefix}output_throughput_tok_s"]
+    return f"{requests:,.2f} requests/s, {tokens:,.1f} output tokens/s"
+
+
+def _latency_table(summary: Summary) -> Iterator[str]:
+    if not summary["completed_requests"]:
+        yield "Nothing completed, so there are no latencies."
+        return
+    lines = [
+        f"{label:<22}" + "".join(f" {summary[f'{column}_{name}']:>12,.2f}" for column in _COLUMNS)
+        for label, name, samples in _LATENCIES
+        if summary[samples] and summary[f"mean_{name}"] is not None
+    ]
+    if lines:
+        yield f"{'Latency, ms':<22}" + "".join(f" {column:>12}" for column in _COLUMNS)
+        yield from lines
+
+
+def _losses(result: Result) -> Iterator[str]:
+    lost = [record for record in result.records if record.status not in (None, "completed")]
+    for record in lost[:_EXAMPLES]:
+        yield printable(f"{record.request.id} {record.status}" + (f": {record.reason}" if record.reason else ""))
+    if len(lost) > _EXAMPLES:
+        yield f"... and {len(lost) - _EXAMPLES:,} more; --report-jsonl lists them all"
