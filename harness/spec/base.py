@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from harness.spec.limits import MAX_TOKENS
+from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS, UNLIMITED
 
 
 def _whole(value: object) -> object:
@@ -14,12 +14,13 @@ def _whole(value: object) -> object:
 
 Whole = BeforeValidator(_whole)
 
-Count = Annotated[int, Field(ge=0), Whole]
-Positive = Annotated[int, Field(ge=1), Whole]
+Count = Annotated[int, Field(ge=0, le=UNLIMITED), Whole]
+Positive = Annotated[int, Field(ge=1, le=UNLIMITED), Whole]
 Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS), Whole]
 UInt32 = Annotated[int, Field(ge=0, lt=2**32), Whole]
 UInt64 = Annotated[int, Field(ge=0, lt=2**64), Whole]
 NonNegative = Annotated[float, Field(ge=0)]
+Duration = Annotated[float, Field(ge=0, le=MAX_TIME_MS)]
 AboveZero = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 Version1 = Annotated[int, Field(ge=1, le=1), Whole]

@@ -1,5 +1,6 @@
 """YAML and JSON documents that know the line of each field, and their validation against a model."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from harness.text import STDIN, StrPath, display_name, read_text
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_PROBLEMS = 20
-_LONGEST_FLOW_YAML = 100_000
+_QUOTED_FIRST_KEY = re.compile(r'\s*\{\s*"')
 
 
 @dataclass(eq=False)
@@ -52,13 +53,13 @@ def read_document(path: StrPath) -> Document:
 
 
 def parse_document(text: str, file: str) -> Document:
-    if text.lstrip().startswith(("{", "[")):
+    if file.endswith(".json") or text.lstrip().startswith(("{", "[")):
         try:
             return Document(parse_json(text, file), file, lambda: json_lines(text))
         except InputError as error:
             # YAML's flow style starts with a bracket too.
-            might_be_yaml = file.endswith((".yaml", ".yml")) or len(text) < _LONGEST_FLOW_YAML
-            if error.problems[0].field or file.endswith(".json") or not might_be_yaml:
+            is_json = file.endswith(".json") or _QUOTED_FIRST_KEY.match(text)
+            if error.problems[0].field or (is_json and not file.endswith((".yaml", ".yml"))):
                 raise
     from harness.spec.yaml_text import parse_yaml
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.errors import InputError, UnsupportedError
-from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, Whole
+from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
 from harness.spec.documents import Document, locate, validate
 from harness.spec.engine import EngineType, SglangOptions, TimingMode, TrtllmOptions
 from harness.spec.limits import UNLIMITED
@@ -46,7 +46,7 @@ class _RankArgs(Model):
     decode_speedup_ratio: NonNegative = 1.0
     aic_nextn: Any = None
     aic_nextn_accept_rates: Any = None
-    aic_mtp_seed: Count = 42
+    aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
+from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
 
 EngineType = Literal["vllm", "sglang", "trtllm"]
@@ -24,8 +24,8 @@ class FixedTiming(OpenModel):
     """A pass costs `prefill_ms` if it computes prompt tokens, plus `decode_ms` if it emits."""
 
     type: Literal["fixed"]
-    prefill_ms: NonNegative
-    decode_ms: NonNegative
+    prefill_ms: Duration
+    decode_ms: Duration
 
 
 Axis = Annotated[list[float], Field(min_length=2)]

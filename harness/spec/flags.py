@@ -110,8 +110,8 @@ class Overlay(Document):
             if flag in self._flags:
                 self._set(path, self._flags[flag], _FlagValue(flag))
         if (seconds := self._flags.get("max_sim_time_seconds")) is not None:
-            if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds < 0:
-                raise _refusal("max_sim_time_seconds", f"must be a number, at least 0, not {shown(seconds)}")
+            if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e300:
+                raise _refusal("max_sim_time_seconds", f"must be a finite number, at least 0, not {shown(seconds)}")
             self._set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
         if "router_config" in self._flags:
             config = self._json_flag("router_config")

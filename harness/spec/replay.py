@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from harness.spec.base import AboveZero, Model, NonNegative, OpenModel, Positive, Version1, Whole
+from harness.spec.base import AboveZero, Duration, Model, NonNegative, OpenModel, Positive, Version1, Whole
 from harness.spec.engine import Engine, Rank, Role
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.workload import RequestSpec, Trace
@@ -33,7 +33,7 @@ class Disaggregated(OpenModel):
     kind: Literal["disaggregated"]
     prefill: Workers
     decode: Workers
-    handoff_latency_ms: NonNegative = Field(0.0, description="Transfer time when no byte size or bandwidth is set.")
+    handoff_latency_ms: Duration = Field(0.0, description="Transfer time when no byte size or bandwidth is set.")
     handoff_session_timeout_ms: AboveZero = Field(
         300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
     )

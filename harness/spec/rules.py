@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
+from harness.spec.limits import MAX_POOL_RANKS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.spec.wording import FieldPath, did_you_mean, shown
 from harness.spec.workload import RequestSpec
@@ -11,7 +12,7 @@ from harness.spec.workload import RequestSpec
 Faults = Iterator[tuple[FieldPath, str]]
 
 _KV_ROUTERS = ("kv_router", "dynamo_kv_router")
-_METADATA_RANGES = {"priority": range(-(2**31), 2**31), "strict_priority": range(2**32)}
+_METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
 
 
 def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
@@ -50,6 +51,11 @@ def broken_rules(spec: ReplaySpec) -> Faults:
         at = (*role_path(spec, pool), "rank")
         for path, message in (*_engine_type(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):
             yield (*at, *path), message
+        if (ranks := pool.workers.initial_workers * pool.role.dp_size) > MAX_POOL_RANKS:
+            yield (
+                (*role_path(spec, pool), "dp_size"),
+                f"gives the pool {ranks:,} ranks; the limit is {MAX_POOL_RANKS:,}",
+            )
     if len(spec.pools) > 1:
         yield from _disaggregation(spec)
 
@@ -84,6 +90,9 @@ def _speculation(rank: Rank) -> Faults:
 def _other_settings(rank: Rank) -> Faults:
     if rank.kv_bytes_per_token and rank.kv_transfer_bytes_per_token:
         yield ("kv_bytes_per_token",), "is another name of `kv_transfer_bytes_per_token`; give only one"
+    for name in ("speedup_ratio", "decode_speedup_ratio", "kv_transfer_bandwidth"):
+        if 0 < (getattr(rank, name) or 0) < MIN_DIVISOR:
+            yield (name,), f"must be 0 or at least {MIN_DIVISOR}"
     if rank.emit_kv_token_ids:
         yield ("emit_kv_token_ids",), "must be false; for KV events set `capture.blocks`"
     if isinstance(rank.timing_model, ProfileTiming):
@@ -135,8 +144,9 @@ def _request(request: RequestSpec, ranks: int) -> Faults:
     if request.dp_rank is not None and request.dp_rank >= ranks:
         yield ("dp_rank",), f"must be below `dp_size`, which is {ranks}"
     for key, value in (request.metadata or {}).items():
-        allowed = _METADATA_RANGES.get(key)
-        if allowed and value is not None and not (type(value) is int and value in allowed):
-            yield ("metadata", key), f"must be a whole number from {allowed[0]} to {allowed[-1]}, not {shown(value)}"
+        if key in _METADATA_RANGES and value is not None:
+            low, high = _METADATA_RANGES[key]
+            if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or not low <= value <= high:
+                yield ("metadata", key), f"must be a whole number from {low} to {high}, not {shown(value)}"
         if key == "policy_class" and not isinstance(value, str | None):
             yield ("metadata", key), f"must be text, not {shown(value)}"

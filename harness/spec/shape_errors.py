@@ -39,7 +39,8 @@ def _field_path(details: ErrorDetails, data: Any) -> FieldPath:
     """pydantic's location, less the labels that it adds for the branches of a union."""
     path: list[str | int] = []
     for depth, part in enumerate(details["loc"], 1):
-        if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
+        is_step = part in data if isinstance(data, dict) else isinstance(data, list) and isinstance(part, int)
+        if is_step:
             path.append(part)
             data = data[part]
         elif details["type"] == "missing" and depth == len(details["loc"]):
@@ -65,7 +66,7 @@ def _reword(details: ErrorDetails, path: FieldPath, model: type[BaseModel]) -> t
     if kind == "literal_error":
         return path, _one_of(context["expected"], value)
     if kind in _EXPECTED:
-        return path, f"must be {_EXPECTED[kind].format(**context)}, not {shown(value)}"
+        return path, f"must be {_EXPECTED[kind].format(**context).removesuffix('.0')}, not {shown(value)}"
     message = details["msg"].removeprefix("Value error, ")
     return path, message[:1].lower() + message[1:]
 

@@ -32,6 +32,8 @@ def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
         message = ", ".join(part for part in (error.context, error.problem) if part)
         if error.context_mark and error.context_mark.line != mark.line:
             message += f" (it starts on line {error.context_mark.line + 1})"
+        if "cannot start any token" in message or "mapping values are not allowed" in message:
+            message += "; indent with spaces, and quote text that has `: ` in it or starts with a symbol"
         raise InputError(Problem(f"not valid YAML: {message}", file, mark.line + 1)) from None
     except (YAMLError, ValueError, AssertionError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1

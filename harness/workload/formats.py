@@ -15,11 +15,16 @@ _FORMAT_OF_KEY = {
     "wait_for": "agentic_mooncake",
     "tool_wait_ms": "agentic_mooncake",
     "dependencies": "agentic_mooncake",
+    "parent_chat_id": "Qwen-Bailian",
+    "not_before_ms": "agentic_mooncake",
+}
+_FORMAT_OF_KEY_WITHOUT_HASH_IDS = {
     "num_turns": "applied_compute_agentic",
     "event_type": "dynamo",
     "event": "dynamo",
-    "schema": "dynamo or agentic_mooncake",
-    "parent_chat_id": "Qwen-Bailian",
+    "hash_id_scope": "agentic_mooncake",
+    "metrics": "AIPerf export",
+    "input_lens": "vllm bench",
 }
 
 
@@ -49,7 +54,8 @@ def refuse_named_format(name: object, where: str | None) -> None:
 
 def refuse_foreign_keys(keys: Collection[str], file: str, line: int) -> None:
     """Some formats are Mooncake rows with more keys; to ignore those keys would be to misread the file."""
-    for key, name in _FORMAT_OF_KEY.items():
+    signs = _FORMAT_OF_KEY if "hash_ids" in keys else _FORMAT_OF_KEY | _FORMAT_OF_KEY_WITHOUT_HASH_IDS
+    for key, name in signs.items():
         if key in keys:
             raise _unsupported(name, file, line, key)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Annotated, Any, NoReturn
 
@@ -19,7 +20,7 @@ _Output = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _Delay = Annotated[float, Meta(ge=0)]
 _UInt32 = Annotated[int, Meta(ge=0, lt=2**32)]
 # Whole timestamps stay integers, since a float cannot hold the nanoseconds since 1970.
-_Time = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | float
+_Time = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -62,6 +63,22 @@ EXPECTED = {
 _MOST_UNKNOWN_KEYS = 10
 
 
+def _without_point(value: Any) -> Any:
+    """Data frames write 8 as 8.0. Past 2^53 a float may have lost digits, so it is not taken for a whole number."""
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else _without_point(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _columns(rows: Sequence[_Row], keys: Sequence[str]) -> dict[str, list[Any]]:
+    columns = {key: list(map(attrgetter(key), rows)) for key in keys}
+    return {key: column for key, column in columns.items() if any(value is not None for value in column)}
+
+
+def _values_in(columns: dict[str, list[Any]]) -> int:
+    return sum(len(column) - column.count(None) for column in columns.values())
+
+
 class Rows:
     """The first `limit` rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
 
@@ -74,11 +91,12 @@ class Rows:
         if not self._lines:
             raise InputError(Problem("the trace has no rows", file))
         rows = self._decode()
-        used = [key for key in _KEYS if f'"{key}"' in text] if "\\" not in text else _KEYS
-        self._columns = {key: list(map(attrgetter(key), rows)) for key in used}
-        # Each value that was read accounts for one colon. Any other colon may be an unknown or a repeated key.
-        values = sum(len(rows) - column.count(None) for column in self._columns.values())
-        if "".join(self._lines).count(":") != values:
+        # Each value that is read accounts for one colon, so a count shows whether any key was passed over.
+        colons = sum(map(str.count, self._lines, repeat(":")))
+        self._columns = _columns(rows, [key for key in _KEYS if getattr(rows[0], key) is not None])
+        if _values_in(self._columns) != colons:
+            self._columns = _columns(rows, _KEYS)
+        if _values_in(self._columns) != colons:
             self._inspect_keys()
         self._join_spellings()
 
@@ -111,11 +129,20 @@ class Rows:
 
     def _decode(self) -> list[_Row]:
         rows: list[_Row] = []
-        try:
-            rows.extend(map(msgspec.json.Decoder(_Row).decode, self._lines))
-        except (msgspec.MsgspecError, RecursionError) as error:
-            self._diagnose(len(rows), str(error))
+        decoded = map(msgspec.json.Decoder(_Row).decode, self._lines)
+        while len(rows) < len(self._lines):
+            try:
+                rows.extend(decoded)
+            except (msgspec.MsgspecError, RecursionError):
+                rows.append(self._decode_with_care(len(rows)))
         return rows
+
+    def _decode_with_care(self, index: int) -> _Row:
+        row = self._parse(index)
+        try:
+            return msgspec.convert({key: _without_point(row[key]) for key in _KEYS if key in row}, _Row)
+        except msgspec.ValidationError as error:
+            self._diagnose(index, row, str(error))
 
     def _parse(self, index: int) -> dict[str, Any]:
         row = parse_json(self._lines[index], self.file, self.line_numbers[index])
@@ -123,8 +150,7 @@ class Rows:
             self.fail(index, None, f"a row must be a JSON object, not {shown(row)}")
         return row
 
-    def _diagnose(self, index: int, complaint: str) -> NoReturn:
-        row = self._parse(index)
+    def _diagnose(self, index: int, row: dict[str, Any], complaint: str) -> NoReturn:
         refuse_foreign_keys(row, self.file, self.line_numbers[index])
         place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", complaint)
         if place is None:

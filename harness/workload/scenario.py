@@ -143,7 +143,8 @@ def _check_times(spec: ReplaySpec, requests: Sequence[Request], overlay: Overlay
 
 def _settled(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
     """The spec with its profiles read, and without the fields that the requests now embody."""
-    data = spec.model_dump(exclude_unset=True, exclude={"trace", "arrival_speedup_ratio"}) | {"requests": []}
+    data = spec.model_dump(exclude_unset=True, exclude={"trace", "arrival_speedup_ratio"})
+    data["requests"] = []
     for pool in spec.pools:
         if isinstance(timing := pool.rank.timing_model, ProfileFileTiming):
             role = rules.role_path(spec, pool)
