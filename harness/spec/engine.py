@@ -92,26 +92,34 @@ class Rank(Model):
     backend: EngineType = "vllm"
     num_gpu_blocks: Annotated[int, Field(ge=1, le=MAX_BLOCKS), Whole] = 16384
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE), Whole] | None = Field(
-        None, description="Tokens in a KV block. Default: 64 for vLLM, 1 for SGLang, 32 for TensorRT-LLM."
+        default=None, description="Tokens in a KV block. Default: 64 for vLLM, 1 for SGLang, 32 for TensorRT-LLM."
     )
-    max_model_len: Positive | None = Field(None, description="Longest prompt plus output. vLLM only.")
+    max_model_len: Positive | None = Field(default=None, description="Longest prompt plus output. vLLM only.")
     max_num_seqs: Positive = 256
     max_num_batched_tokens: Positive = 8192
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
-    speedup_ratio: NonNegative = Field(1.0, description="Divides pass times. 0 means unscaled.")
-    decode_speedup_ratio: NonNegative = Field(1.0, description="Divides decode times further.")
-    aic_nextn: Annotated[int, Field(ge=1, le=5), Whole] | None = Field(None, description="Speculative draft tokens.")
-    aic_nextn_accept_rates: str | None = Field(None, description="Comma-separated chances, one for each draft token.")
+    speedup_ratio: NonNegative = Field(default=1.0, description="Divides pass times. 0 means unscaled.")
+    decode_speedup_ratio: NonNegative = Field(default=1.0, description="Divides decode times further.")
+    aic_nextn: Annotated[int, Field(ge=1, le=5), Whole] | None = Field(
+        default=None, description="Speculative draft tokens."
+    )
+    aic_nextn_accept_rates: str | None = Field(
+        default=None, description="Comma-separated chances, one for each draft token."
+    )
     aic_mtp_seed: UInt64 = 42
-    worker_type: Literal["aggregated", "prefill", "decode"] = Field("aggregated", description="The pool overrides it.")
+    worker_type: Literal["aggregated", "prefill", "decode"] = Field(
+        default="aggregated", description="The pool overrides it."
+    )
     preemption_mode: Literal["lifo", "fifo"] = "lifo"
     emit_kv_events: bool = False
     emit_kv_token_ids: bool = False
     kv_transfer_bytes_per_token: Positive | None = None
-    kv_bytes_per_token: Positive | None = Field(None, description="Other name of `kv_transfer_bytes_per_token`.")
+    kv_bytes_per_token: Positive | None = Field(
+        default=None, description="Other name of `kv_transfer_bytes_per_token`."
+    )
     kv_cache_bytes_per_token: Positive | None = None
-    kv_transfer_bandwidth: NonNegative | None = Field(None, description="GB/s.")
+    kv_transfer_bandwidth: NonNegative | None = Field(default=None, description="GB/s.")
     kv_transfer_timing_mode: TimingMode = "full_prompt"
     native_host_offload: HostOffload | None = None
     timing_model: TimingModel = Field(default_factory=lambda: PolynomialTiming(type="polynomial"))
@@ -137,8 +145,8 @@ class Rank(Model):
 class Role(Model):
     """The engine of one pool."""
 
-    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(1, description="Ranks in a worker.")
-    tensor_parallel_size: Positive = Field(1, description="GPUs in a rank. It changes only the cost.")
+    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(default=1, description="Ranks in a worker.")
+    tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank. It changes only the cost.")
     num_gpu_blocks_is_explicit: bool | None = None
     rank: Rank = Field(default_factory=Rank)
 

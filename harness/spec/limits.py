@@ -13,7 +13,7 @@ MIN_DIVISOR = 1e-9
 """The least speed-up ratio or bandwidth, other than 0, that times are divided by."""
 
 MAX_TIME_MS = 1e15
-"""The latest arrival, and the longest duration. Much later, a float could no longer tell the start of a pass from its end."""
+"""The latest arrival, and the longest duration. Far beyond it, a float cannot tell a pass's start from its end."""
 
 UNLIMITED = 2**63 - 1
 """Stands for Dynamo's `null` in `max_num_seqs` and `max_num_batched_tokens`, which a spec cannot hold."""

@@ -17,7 +17,7 @@ class Workers(OpenModel):
     """The size of one pool."""
 
     initial_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), Whole]
-    startup_delay_ms: NonNegative = Field(0.0, description="Applies only to workers that scaling adds.")
+    startup_delay_ms: NonNegative = Field(default=0.0, description="Applies only to workers that scaling adds.")
 
 
 class Aggregated(OpenModel):
@@ -33,9 +33,11 @@ class Disaggregated(OpenModel):
     kind: Literal["disaggregated"]
     prefill: Workers
     decode: Workers
-    handoff_latency_ms: Duration = Field(0.0, description="Transfer time when no byte size or bandwidth is set.")
+    handoff_latency_ms: Duration = Field(
+        default=0.0, description="Transfer time when no byte size or bandwidth is set."
+    )
     handoff_session_timeout_ms: AboveZero = Field(
-        300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
+        default=300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
     )
 
 
@@ -64,8 +66,10 @@ class Sla(OpenModel):
 class Capture(Model):
     """Detail in the event log. It never changes a result, but it slows the replay."""
 
-    tokens: bool = Field(False, description="A `token` event for every output token.")
-    blocks: bool = Field(False, description="`kv_stored` and `kv_removed` events, and the blocks of each prompt.")
+    tokens: bool = Field(default=False, description="A `token` event for every output token.")
+    blocks: bool = Field(
+        default=False, description="`kv_stored` and `kv_removed` events, and the blocks of each prompt."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,14 +96,16 @@ class ReplaySpec(OpenModel):
     topology: Annotated[Aggregated | Disaggregated, Field(discriminator="kind")]
     engine: Engine | None = None
     adapters: Adapters = Field(default_factory=Adapters)
-    max_sim_time_ms: NonNegative | None = Field(None, description="Nothing later than this happens.")
-    max_in_flight: Positive | None = Field(None, description="Closed loop: arrival times then give only the order.")
+    max_sim_time_ms: NonNegative | None = Field(default=None, description="Nothing later than this happens.")
+    max_in_flight: Positive | None = Field(
+        default=None, description="Closed loop: arrival times then give only the order."
+    )
     record_per_request: bool = True
     sla: Sla = Field(default_factory=Sla)
     capture: Capture = Field(default_factory=Capture)
-    arrival_speedup_ratio: AboveZero = Field(1.0, description="Divides arrival times.")
-    trace_block_size: Positive = Field(512, description="Tokens that one hash id stands for.")
-    requests: list[RequestSpec] | None = Field(None, description="The workload. Give this or `trace`.")
+    arrival_speedup_ratio: AboveZero = Field(default=1.0, description="Divides arrival times.")
+    trace_block_size: Positive = Field(default=512, description="Tokens that one hash id stands for.")
+    requests: list[RequestSpec] | None = Field(default=None, description="The workload. Give this or `trace`.")
     trace: Trace | None = None
 
     @property

@@ -14,9 +14,11 @@ class RequestSpec(OpenModel):
     arrival_time_ms: NonNegative
     input_tokens: Tokens
     output_tokens: Tokens
-    hash_ids: list[UInt64] | None = Field(None, description="One id for each `trace_block_size` tokens of the prompt.")
+    hash_ids: list[UInt64] | None = Field(
+        default=None, description="One id for each `trace_block_size` tokens of the prompt."
+    )
     input_token_ids: list[UInt32] | None = None
-    output_token_ids: list[UInt32] | None = Field(None, description="Its length replaces `output_tokens`.")
+    output_token_ids: list[UInt32] | None = Field(default=None, description="Its length replaces `output_tokens`.")
     dp_rank: Count | None = None
     session_id: str | None = None
     turn_index: Count | None = None
@@ -28,5 +30,5 @@ class Trace(Model):
 
     path: Name
     format: Literal["mooncake"] = "mooncake"
-    time_unit: Literal["s", "ms", "us", "ns"] = Field("ms", description="Unit of the timestamps.")
-    max_requests: Positive | None = Field(None, description="Read only this many rows.")
+    time_unit: Literal["s", "ms", "us", "ns"] = Field(default="ms", description="Unit of the timestamps.")
+    max_requests: Positive | None = Field(default=None, description="Read only this many rows.")
