@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,13 @@ _LONGEST_LEAP = 4096
 """Bounds the work that an interruption throws away."""
 
 _CLOCK_RESOLUTION = 2.0**-50
+_NO_LEAP = memoryview(b"").cast("d")
 
 
 class Worker:
     """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
 
-    __slots__ = ("_leap_tick", "id", "leaping", "order", "ranks", "results", "times")
+    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "ranks", "results", "times")
 
     def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
         self.id = worker_id
@@ -25,18 +27,21 @@ class Worker:
         """Within one instant, workers start their passes in this order."""
         self.ranks = ranks
         self.times = array("d")
-        """The end of every pass, those under way included. Sequences refer to their tokens by position in it."""
+        """The end of every finished pass. Sequences refer to their tokens by position in it."""
         self.results: list[tuple[Scheduler, Pass]] = []
         """What the single pass under way did."""
         self.leaping: list[Scheduler] = []
-        self._leap_tick = 0
+        """The ranks in the leap under way."""
+        self.leap_ends: memoryview[Any] = _NO_LEAP
+        self.end = 0.0
+        """When the pass or leap under way ends."""
 
     @property
     def in_pass(self) -> bool:
         return bool(self.results or self.leaping)
 
     def start(self, now: float) -> bool:
-        """Start a pass or a leap, which ends at `times[-1]`. False if no rank could do anything."""
+        """Start a pass or a leap. False if no rank could do anything."""
         ranks = self.ranks
         if len(ranks) > 1:
             ranks = [rank for rank in ranks if rank.has_work]
@@ -57,9 +62,8 @@ class Worker:
             rank_end = (now + result.prefill_ms) + result.decode_ms
             if rank_end > end:
                 end = rank_end
-        if worked:
-            self.times.append(end)
-        else:
+        self.end = end
+        if not worked:
             self.results.clear()
         return worked
 
@@ -71,31 +75,32 @@ class Worker:
         ends[0] += now
         np.add.accumulate(ends, out=ends)
         self.leaping = ranks
-        self._leap_tick = len(self.times)
-        self.times.frombytes(ends.tobytes())
+        self.leap_ends = ends.data
+        self.end = self.leap_ends[-1]
 
-    @property
-    def leap_passes(self) -> int:
-        return len(self.times) - self._leap_tick
-
-    def last_pass_end(self, limit: float) -> float:
-        """The latest end of a pass that is not after `limit`."""
-        count = bisect_right(self.times, limit)
-        return self.times[count - 1] if count else 0.0
+    def last_leapt_end(self, limit: float) -> float:
+        """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""
+        count = bisect_right(self.leap_ends, limit)
+        return self.leap_ends[count - 1] if count else 0.0
 
     def cut(self, now: float, *, strictly_after: bool) -> bool:
         """End the leap with its first pass that ends at or after now. False if that is its last pass anyway."""
-        times = self.times
-        last = (bisect_right if strictly_after else bisect_left)(times, now, self._leap_tick)
-        if last >= len(times) - 1:
+        ends = self.leap_ends
+        last = (bisect_right if strictly_after else bisect_left)(ends, now)
+        if last >= len(ends) - 1:
             return False
-        del times[last + 1 :]
+        self.leap_ends, self.end = ends[: last + 1], ends[last]
         return True
 
     def finish(self) -> list[tuple[Scheduler, Pass]]:
         """End the pass or leap under way, and hand over what it did."""
-        if self.leaping:
-            passes, ranks, self.leaping = self.leap_passes, self.leaping, []
-            return [(rank, rank.leap(passes)) for rank in ranks]
-        results, self.results = self.results, []
+        results = self.results
+        self.results = []
+        if not self.leaping:
+            self.times.append(self.end)
+            return results
+        self.times.frombytes(self.leap_ends.cast("B"))
+        for rank in self.leaping:
+            results.append((rank, rank.leap(len(self.leap_ends))))
+        self.leaping, self.leap_ends = [], _NO_LEAP
         return results

@@ -86,6 +86,12 @@ class PromptTree:
                 return
             chain, (their_values, their_ends), their_length, j = branch
             stop = min(length, their_length)
+            if isinstance(ends, range) and isinstance(their_ends, range) and ends.step == their_ends.step:
+                # Runs of one length line up, so only their values need comparing.
+                common = -(-stop // ends.step)
+                while i < common and values[i] == their_values[i]:
+                    i += 1
+                position, j = i * ends.step, i
             while position < stop and values[i] == their_values[j]:
                 ours, theirs = ends[i], their_ends[j]
                 if ours <= theirs:

@@ -81,7 +81,7 @@ class DisaggregatedLoop(Loop):
     def _expose_pass_ends(self) -> None:
         """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
         for worker in self._decode_pool.workers:
-            if worker.leaping and worker.last_pass_end(self.now) == self.now:
+            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
                 self._cut_leap(worker)
 
     def _arrive(self, request: Request) -> None:

@@ -101,7 +101,7 @@ class Loop(ABC):
                 self._finish()
                 return
             elif upcoming > self._limit:
-                self.now = max(self.now, *(worker.last_pass_end(self._limit) for worker in self._workers.values()))
+                self.now = max(self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values()))
                 return
             else:
                 self.now, self._round = upcoming, 0
@@ -166,17 +166,16 @@ class Loop(ABC):
                 return
             for rank, result in worker.results:
                 self._pass_started(rank, result)
-            if worker.times[-1] > now:
+            if worker.end > now:
                 self._schedule_pass_end(worker, now, self._round)
                 return
             self._deliver(worker)
 
     def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
-        times = worker.times
-        if worker.leaping and worker.leap_passes > 1:
+        if len(worker.leap_ends) > 1:
             self._leap_starts[worker] = (start, round_)
-            start, round_ = times[-2], 0
-        self._schedule(worker, times[-1], start, round_, worker.order)
+            start, round_ = worker.leap_ends[-2], 0
+        self._schedule(worker, worker.end, start, round_, worker.order)
 
     def _cut_leap(self, worker: Worker) -> bool:
         """Shorten a leap so that the worker notices what happens now. False if it was about to end anyway."""
@@ -188,7 +187,7 @@ class Loop(ABC):
 
     def _interrupt(self, worker: Worker) -> None:
         """Cut a leap; if one of its passes ends just now, the worker is free."""
-        if self._cut_leap(worker) and worker.times[-1] == self.now:
+        if self._cut_leap(worker) and worker.end == self.now:
             del self._scheduled[worker]
             self._deliver(worker)
 
