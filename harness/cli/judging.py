@@ -23,7 +23,7 @@ def level_option(command: F) -> F:
 
 
 def pause_collector() -> None:
-    """Logs are millions of objects with no cycles. Searching them for cycles, again and again, would double the time."""
+    """Logs are millions of objects with no cycles, which the collector would search again and again."""
     if gc.isenabled():
         gc.disable()
         click.get_current_context().call_on_close(gc.enable)

@@ -34,7 +34,7 @@ def common(a: Observation, b: Observation) -> Observation:
 
 
 def restrict(log: EventLog, observation: Observation) -> EventLog:
-    """The log that a target with only this observation would have written. It shares the events that it leaves whole."""
+    """The log that a target with only this observation would have written. Unchanged events are shared."""
     hidden = {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
     events = []
     for event in log.events:

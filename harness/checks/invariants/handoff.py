@@ -23,7 +23,7 @@ def handoff_step_once(history: History) -> Breaches:
 
 @handoff_invariant("source_held destination_reserved pools.engine_type")
 def handoff_order(history: History) -> Breaches:
-    """vLLM finishes the prefill before it asks the destination; SGLang has the destination's memory before it starts."""
+    """vLLM finishes the prefill before it asks the destination; SGLang reserves the destination before it starts."""
     if history.setting("prefill", "engine_type") == "sglang":
         return in_order(history, *_DESTINATION_STEPS, *_SOURCE_STEPS)
     return in_order(history, *_SOURCE_STEPS, *_DESTINATION_STEPS)

@@ -102,9 +102,9 @@ def reuse_needs_caching(history: History) -> Breaches:
     if all(pool["prefix_caching"] for pool in history.pools.values()):
         return
     for _, _, event, later_chunk in _admissions(history):
-        if event["reused_input_tokens"] and history.setting(event["pool"], "prefix_caching") is False:
-            if not later_chunk:
-                yield event, f"{event['reused_input_tokens']} tokens are reused although prefix caching is off"
+        reused = event["reused_input_tokens"]
+        if reused and not later_chunk and history.setting(event["pool"], "prefix_caching") is False:
+            yield event, f"{reused} tokens are reused although prefix caching is off"
 
 
 @invariant(f"{_REUSE} admitted.worker arrived.blocks pools.block_size pools.engine_type {KV_EVENTS}")
@@ -148,9 +148,9 @@ def prompt_gets_stored(history: History) -> Breaches:
         for event in (event for event in story.events if event["kind"] == "placed"):
             # An SGLang source stores only on its release.
             pending = event["pool"] == "prefill" and "source_released" not in story.positions
-            if history.setting(event["pool"], "prefix_caching") and not pending:
-                if not any(stays.between(worker_of(event), _prompt(story)[-1], event["t_ms"], inf)):
-                    yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
+            due = history.setting(event["pool"], "prefix_caching") and not pending
+            if due and not any(stays.between(worker_of(event), _prompt(story)[-1], event["t_ms"], inf)):
+                yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
 
 
 def _reservations(history: History) -> Iterator[tuple[Event, Story, int, int]]:

@@ -64,7 +64,8 @@ def work_needs_admission(history: History) -> Breaches:
             elif kind == "preempted" and "pool" in event:
                 running.discard("source" if event["pool"] == "prefill" else "client")
             elif kind in ("token", "first_token", "source_held") or event.get("status") == "completed":
-                if ("source" if kind == "source_held" else "client") not in running:
+                side = "source" if kind == "source_held" else "client"
+                if side not in running:
                     yield event, f"{kind} while the request is not admitted"
 
 

@@ -32,7 +32,7 @@ def _too_short(history: History, now_ms: float, due_ms: float) -> bool:
     "transfer_started.tokens arrived.input_length destination_reserved.missing_tokens transfer.timing_mode"
 )
 def transfer_size(history: History) -> Breaches:
-    """A transfer is charged the whole prompt under `full_prompt`, and the missing tokens under `destination_missing`."""
+    """A transfer is charged the prompt under `full_prompt`, and the missing tokens under `destination_missing`."""
     mode = history.header["transfer"]["timing_mode"]
     for event in history.of("transfer_started"):
         due = _charged(history, event["request"])
