@@ -113,7 +113,7 @@ class History:
 
     @property
     def may_hand_off(self) -> bool:
-        return "agg" not in self.pools or any(kind.startswith(_HANDOFF_KINDS) for kind in self.carried)
+        return "prefill" in self.pools or any(kind.startswith(_HANDOFF_KINDS) for kind in self.carried)
 
     @property
     def cut(self) -> bool:
