@@ -1,6 +1,6 @@
 """The conformance case document. The models check shape; `harness.testing.cells` checks a case against its spec."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -12,7 +12,11 @@ from harness.spec.replay import PoolName, ReplaySpec
 SUFFIX = ".case.yaml"
 
 Status = Literal["completed", "rejected", "failed", "canceled"]
-Kind = Literal[tuple(FIELDS)]  # type: ignore[valid-type]
+
+if TYPE_CHECKING:
+    Kind = str
+else:
+    Kind = Literal[tuple(FIELDS)]
 
 
 class Axes(Model):

@@ -79,7 +79,7 @@ def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMo
     data: Any = deepcopy(document.data)
     spec, axes = data["spec"], data.get("axes", {})
     spec["capture"] = {"tokens": True, "blocks": True}
-    settings = {"backend": engine_type} if axes.get("engine_type") else {}
+    settings: dict[str, str] = {"backend": engine_type} if axes.get("engine_type") else {}
     if timing_mode and axes.get("timing_mode"):
         settings["kv_transfer_timing_mode"] = timing_mode
     engine = spec["engine"] = spec.get("engine") or {}

@@ -99,7 +99,7 @@ class _Reader:
 
     def _order(self, claim: OrderExpectation) -> str | None:
         """The steps that can be seen must be in order, even if others cannot be seen."""
-        previous: tuple[int, str] | None = None
+        previous: int | None = None
         unseen = []
         for wanted in map(wanted_values, claim.sequence):
             try:
@@ -109,13 +109,18 @@ class _Reader:
                 continue
             if not found:
                 return f"expected {_describe(wanted)}, found none{self._nearby(wanted)}"
-            step = f"{_describe(wanted)} at {self._events[found[0]]['t_ms']} ms"
-            if previous and found[0] <= previous[0]:
-                return f"expected {previous[1]} to come before {step}"
-            previous = found[0], step
+            if previous is not None and not self._in_order(previous, found[0]):
+                first, second = (_describe(self._events[position]) for position in (previous, found[0]))
+                return f"expected these in this order:\n    {first}\n    {second}"
+            previous = found[0]
         if unseen:
             raise _NotObservable(", ".join(unseen))
         return None
+
+    def _in_order(self, first: int, second: int) -> bool:
+        a, b = self._events[first], self._events[second]
+        # Within one instant, a log may list different requests in any order.
+        return first < second or (a["t_ms"] == b["t_ms"] and a.get("request") != b.get("request"))
 
     def _require(self, kind: str, keys: Iterable[str]) -> None:
         if kind not in self._observes:

@@ -1,0 +1,96 @@
+"""Goldens: the normalized offline log of each cell, kept as a syrupy snapshot."""
+
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from syrupy.data import SnapshotCollection, SnapshotCollections
+from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
+
+from harness.checks import compare_logs
+from harness.errors import InputError
+from harness.events.files import log_lines, parse_log
+from harness.events.log import EventLog
+from harness.events.normalize import normalize
+from harness.files import write_atomically
+from harness.testing import layout
+from harness.testing.cells import load_cells
+from harness.text import read_text
+
+
+def golden_text(log: EventLog) -> str:
+    """The log without what may change while behaviour stays the same: the version, and the wording of reasons."""
+    log = normalize(log)
+    header = _without(log.header, "target_version")
+    header["observes"] = {kind: [f for f in fields if f != "reason"] for kind, fields in header["observes"].items()}
+    events = [_without(event, "reason") for event in log.events]
+    return "".join(log_lines(EventLog(header, events)))
+
+
+def _without(entries: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in entries.items() if name != key}
+
+
+def explain_mismatch(golden: str, text: str) -> str | None:
+    """Where `text` first departs from the file `golden`, or None if it does not."""
+    try:
+        stored, fresh = read_text(golden).splitlines(), text.splitlines()
+        if stored == fresh:
+            return None
+        logs = parse_log(stored, golden), parse_log(fresh, "offline")
+    except InputError as error:
+        return str(error)
+    verdict = compare_logs(*logs, "exact", names=("golden", "offline"))
+    if not verdict.ok:
+        return f"{golden} differs.\n{verdict.render()}"
+    # A comparison passes over the header, and over whatever one log does not observe.
+    number, old, new = next((n, a, b) for n, (a, b) in enumerate(zip_longest(stored, fresh), start=1) if a != b)
+    return f"{golden}:{number} differs.\n  golden:  {old}\n  offline: {new}"
+
+
+def orphans(golden_folder: Path) -> list[Path]:
+    """The goldens that no case on disk implies, whichever cases this run selected."""
+    return [
+        path for path, name in layout.goldens_in(golden_folder).items() if not _is_wanted(path, golden_folder, name)
+    ]
+
+
+def _is_wanted(golden: Path, golden_folder: Path, name: str) -> bool:
+    try:
+        return any(
+            cell.golden == golden for case in layout.cases_named(golden_folder, name) for cell in load_cells(case)
+        )
+    except InputError:
+        # A malformed case fails by itself, and will want its goldens once it is mended.
+        return True
+
+
+class GoldenExtension(SingleFileSnapshotExtension):
+    """Stores an item's snapshot at `item.cell.golden`."""
+
+    file_extension = "jsonl"
+    _write_mode = WriteMode.TEXT
+
+    @classmethod
+    def get_location(cls, *, test_location: Any, index: Any) -> str:
+        return str(test_location.item.cell.golden)
+
+    @classmethod
+    def matches_test_location(cls, *, test_location: Any, snapshot_location: str) -> bool:
+        return True
+
+    def discover_snapshots(self, **_: Any) -> SnapshotCollections:
+        # syrupy deletes what it discovers and the run does not use, such as the goldens of an ignored case.
+        return SnapshotCollections()
+
+    def read_snapshot_data_from_location(self, *, snapshot_location: str, **_: Any) -> str | None:
+        # A golden that is not even text must still be one that `--snapshot-update` can replace.
+        path = Path(snapshot_location)
+        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+
+    @classmethod
+    def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:
+        # syrupy's own writer leaves a file that only its owner can read.
+        (snapshot,) = snapshot_collection
+        with write_atomically(snapshot_collection.location) as stream:
+            stream.write(str(snapshot.data))

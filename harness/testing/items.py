@@ -1,0 +1,156 @@
+"""The nodes that `--conformance` adds to pytest's tree."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import indent
+from typing import Any, NoReturn
+
+import pytest
+from syrupy.assertion import SnapshotAssertion
+
+from harness.errors import HarnessError, InputError, UnsupportedError
+from harness.events.files import write_log
+from harness.targets.base import Target
+from harness.testing.cells import Cell, common_warnings, load_cells
+from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans
+from harness.testing.matrix import PROPERTY, Row
+from harness.testing.trial import REFERENCE, Trial
+
+TARGETS = pytest.StashKey[dict[str, Target]]()
+
+
+class CaseFile(pytest.File):
+    """One item for each cell and target."""
+
+    def collect(self) -> Iterator[pytest.Item]:
+        try:
+            cells = load_cells(_shown(self.path))
+        except InputError as error:
+            # An error raised here would stop every other case from running.
+            yield MalformedCase.from_parent(self, name="malformed", error=error)
+            return
+        for warning in common_warnings(cells):
+            self.warn(pytest.PytestWarning(warning))
+        labels = _labels(list(self.config.stash[TARGETS]))
+        for cell in cells:
+            for target, label in labels.items():
+                name = "-".join([*cell.axis_values, label])
+                yield CellItem.from_parent(self, name=name, callobj=_run_cell, cell=cell, target=target)
+
+
+def _labels(targets: list[str]) -> dict[str, str]:
+    """A distinct word for each target that `-k` and node ids can hold, even if it is a URL or a command."""
+    words = [re.sub(r"[^\w.-]+", "_", target)[:40] for target in targets]
+    return {
+        target: word if words.count(word) == 1 else f"{word}_{number}"
+        for number, (target, word) in enumerate(zip(targets, words, strict=True), start=1)
+    }
+
+
+# syrupy's fixture works only in a pytest.Function.
+def _run_cell(
+    request: pytest.FixtureRequest, snapshot: SnapshotAssertion, tmp_path_factory: pytest.TempPathFactory
+) -> None:
+    request.node.run(snapshot.use_extension(GoldenExtension), tmp_path_factory)
+
+
+class CellItem(pytest.Function):
+    """One cell on one target."""
+
+    def __init__(self, *, cell: Cell, target: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.cell = cell
+        self.target = target
+        self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
+        self.user_properties += self.row.properties()
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.cell.id} on {self.target}"
+
+    def run(self, snapshot: SnapshotAssertion, folders: pytest.TempPathFactory) -> None:
+        trial = self._trial()
+        if self.target == REFERENCE:
+            self._hold_to_golden(trial, snapshot)
+        self.add_report_section("call", "verdicts", "\n".join(trial.notes))
+        if trial.failures:
+            # A race may never come back, so keep the evidence.
+            saved = folders.mktemp("conformance") / "events.jsonl"
+            write_log(trial.log, saved)
+            self._fail(*trial.failures, f"Log: {saved}")
+        if trial.not_observable:
+            self._not_observable("; ".join(trial.not_observable))
+
+    def _trial(self) -> Trial:
+        try:
+            trial = Trial(self.cell, self.target, self.config.stash[TARGETS][self.target].run(self.cell.scenario))
+            trial.judge()
+        except UnsupportedError as error:
+            self._not_observable(f"{self.target} refuses it: {error}")
+        except HarnessError as error:
+            self._fail(f"{self.target} could not run: {error}")
+        return trial
+
+    def _hold_to_golden(self, trial: Trial, snapshot: SnapshotAssertion) -> None:
+        golden, text = _shown(self.cell.golden), golden_text(trial.log)
+        existed = self.cell.golden.exists()
+        mismatch = explain_mismatch(golden, text) if existed else f"{golden} does not exist."
+        if trial.failures:
+            # syrupy would write whatever it is shown, so it never sees a wrong log.
+            if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
+                trial.failures.append(f"{golden} was not written, because the log is wrong.")
+            elif mismatch:
+                trial.failures.append(mismatch)
+        elif snapshot != text:
+            accept = f"To accept this log: {self._command('--snapshot-update')}"
+            trial.failures.append(str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
+        elif mismatch:
+            change = f"updated {golden}\n{indent(mismatch, '  ')}" if existed else f"wrote {golden}"
+            self.user_properties.append((PROPERTY + "golden", change))
+
+    def _command(self, *flags: str) -> str:
+        words = ["pytest", "--conformance", f"--conformance-target={self.target}", *flags]
+        if python := self.config.option.conformance_target_python:
+            words.append(f"--conformance-target-python={python}")
+        name = "-".join([*self.cell.axis_values, *_labels([self.target]).values()])
+        return shlex.join([*words, f"{_shown(self.path)}::{name}"])
+
+    def _fail(self, *paragraphs: str) -> NoReturn:
+        raise _failure(*paragraphs, f"Reproduce: {self._command()}") from None
+
+    def _not_observable(self, reason: str) -> NoReturn:
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+class _Check(pytest.Item):
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.nodeid
+
+
+class MalformedCase(_Check):
+    def __init__(self, *, error: InputError, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._error = error
+
+    def runtest(self) -> None:
+        raise _failure(str(self._error))
+
+
+class NoOrphans(_Check):
+    """Stands in a golden folder."""
+
+    def runtest(self) -> None:
+        if unwanted := [_shown(path) for path in orphans(self.path)]:
+            heading = "No case has these goldens. Bring the case back, or delete them:"
+            raise _failure("\n".join([heading, f"rm -- {shlex.join(unwanted)}"]))
+
+
+def _failure(*paragraphs: str) -> BaseException:
+    return pytest.fail.Exception("\n\n".join(paragraphs), pytrace=False)
+
+
+def _shown(path: Path) -> str:
+    """As the user would type it."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

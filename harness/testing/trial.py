@@ -1,0 +1,46 @@
+"""Running one cell on one target, and judging the log."""
+
+from dataclasses import dataclass, field
+
+from harness.checks import Verdict, check, compare_logs, default_level
+from harness.events.log import EventLog
+from harness.targets.registry import find_target
+from harness.testing.cells import Cell
+from harness.testing.expectations import hold_to
+
+REFERENCE = "offline"
+"""The target that writes the goldens, and with which every other is compared."""
+
+
+@dataclass(slots=True)
+class Trial:
+    """The judgements of one log."""
+
+    cell: Cell
+    target: str
+    log: EventLog
+    failures: list[str] = field(default_factory=list)
+    not_observable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """The verdicts that passed. They list what was not checked."""
+
+    def judge(self) -> None:
+        """Everything but the golden, which must not be written unless this finds nothing."""
+        self._record(check(self.log))
+        if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
+            self.not_observable.append(needs_virtual_clock(self.cell))
+            return
+        outcome = hold_to(self.log, self.cell.expectations)
+        self.failures += outcome.broken
+        self.not_observable += outcome.not_observable
+        if self.target != REFERENCE:
+            reference = find_target(REFERENCE).run(self.cell.scenario)
+            level = default_level(reference, self.log)
+            self._record(compare_logs(reference, self.log, level, names=(REFERENCE, self.target)))
+
+    def _record(self, verdict: Verdict) -> None:
+        (self.notes if verdict.ok else self.failures).append(verdict.render())
+
+
+def needs_virtual_clock(cell: Cell) -> str:
+    return f"needs a virtual clock: {cell.needs_virtual_clock}"
