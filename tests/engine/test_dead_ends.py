@@ -1,0 +1,56 @@
+"""Where Dynamo aborts or spins, we end the request that cannot be served, or let the holder of the memory go first."""
+
+import pytest
+
+import harness
+from tests.builders import aggregated, column, disaggregated
+
+NEVER_FITS = {
+    "prompt": (aggregated([(0, 100, 2), (1, 8, 2)], num_gpu_blocks=10), "rejected", "25 blocks, and the worker has 10"),
+    "output": (aggregated([(0, 32, 20), (1, 8, 2)], num_gpu_blocks=10), "failed", "11 blocks, and the worker has 10"),
+    "budget": (
+        aggregated(
+            [(0, 100, 2), (1, 8, 2)], num_gpu_blocks=99, enable_chunked_prefill=False, max_num_batched_tokens=64
+        ),
+        "rejected",
+        "max_num_batched_tokens 64",
+    ),
+    "burst": (
+        aggregated([(0, 4, 5), (1, 3, 1)], num_gpu_blocks=2, aic_nextn=1, aic_nextn_accept_rates="0"),
+        "failed",
+        "3 blocks, and the worker has 2",
+    ),
+    "output on the decode worker": (
+        disaggregated([(0, 32, 20), (1, 8, 2)], decode={"num_gpu_blocks": 10}),
+        "failed",
+        "11 blocks, and the worker has 10",
+    ),
+}
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_sim_time_ms": 1000}], ids=["no limit", "time limit"])
+@pytest.mark.parametrize(("spec", "status", "reason"), NEVER_FITS.values(), ids=NEVER_FITS)
+def test_a_request_that_cannot_be_served_alone_ends_and_the_rest_go_on(spec, status, reason, limit):
+    assert column(spec | limit, "terminal_status") == [status, "completed"]
+    assert reason in column(spec | limit, "terminal_reason")[0]
+    assert harness.check(harness.replay(spec | limit).log).ok
+
+
+def test_the_last_token_needs_no_block():
+    assert column(aggregated([(0, 4, 5)], num_gpu_blocks=2), "terminal_status") == ["completed"]
+
+
+def test_a_decode_deadlock_is_broken_and_named():
+    spec = disaggregated([(0, 4, 2), (0, 8, 2)], decode={"num_gpu_blocks": 3})
+    replay = harness.replay(spec)
+    assert column(spec, "terminal_status") == ["completed", "completed"]
+    (warning,) = replay.warnings
+    assert "decode worker 0 deadlocked on r0" in warning
+    assert "r1 held the memory and went first" in warning
+    assert harness.check(replay.log).ok
+
+
+def test_a_deadlock_that_a_later_arrival_resolves_is_left_to_it_as_in_dynamo():
+    spec = disaggregated([(0, 4, 2), (0, 12, 1), (500, 5, 1)], decode={"num_gpu_blocks": 4})
+    assert column(spec, "first_token_ms")[1] == 512
+    assert harness.replay(spec).warnings == []
