@@ -26,6 +26,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.option.help:
+        return
     if config.option.conformance:
         _require_our_package()
         config.pluginmanager.register(import_module(_PLUGIN))

@@ -21,14 +21,16 @@ REQUEST_CLAIMS = {
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """The expectations that did not hold, and those that the log cannot settle. Each line starts with its place."""
+    """What a log made of the expectations."""
 
     broken: list[str] = field(default_factory=list)
-    not_observable: list[str] = field(default_factory=list)
+    """One complaint for each that did not hold, starting with its place."""
+    not_observable: set[str] = field(default_factory=set)
+    """The kinds and fields that some needed, and the target does not report."""
 
 
 class _NotObservable(Exception):
-    """The log's target cannot see this kind or field."""
+    """The log's target cannot see these kinds or fields."""
 
 
 def hold_to(log: EventLog, expectations: Mapping[str, Expectation]) -> Outcome:
@@ -39,7 +41,7 @@ def hold_to(log: EventLog, expectations: Mapping[str, Expectation]) -> Outcome:
             try:
                 complaint = reader.complaint(claim)
             except _NotObservable as unseen:
-                outcome.not_observable.append(f"{place}: the target does not report {unseen}")
+                outcome.not_observable.update(unseen.args)
             else:
                 if complaint:
                     outcome.broken.append(f"{place}: {complaint}")
@@ -100,12 +102,12 @@ class _Reader:
     def _order(self, claim: OrderExpectation) -> str | None:
         """The steps that can be seen must be in order, even if others cannot be seen."""
         previous: int | None = None
-        unseen = []
+        unseen: list[str] = []
         for wanted in map(wanted_values, claim.sequence):
             try:
                 found = self._find(wanted)
             except _NotObservable as error:
-                unseen.append(str(error))
+                unseen += error.args
                 continue
             if not found:
                 return f"expected {_describe(wanted)}, found none{self._nearby(wanted)}"
@@ -114,7 +116,7 @@ class _Reader:
                 return f"expected these in this order:\n    {first}\n    {second}"
             previous = found[0]
         if unseen:
-            raise _NotObservable(", ".join(unseen))
+            raise _NotObservable(*unseen)
         return None
 
     def _in_order(self, first: int, second: int) -> bool:

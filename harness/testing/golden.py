@@ -32,7 +32,7 @@ def _without(entries: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def explain_mismatch(golden: str, text: str) -> str | None:
-    """Where `text` first departs from the file `golden`, or None if it does not."""
+    """Where `text` first departs from the file `golden`, or None if it does not. The first line sums it up."""
     try:
         stored, fresh = read_text(golden).splitlines(), text.splitlines()
         if stored == fresh:
@@ -41,11 +41,11 @@ def explain_mismatch(golden: str, text: str) -> str | None:
     except InputError as error:
         return str(error)
     verdict = compare_logs(*logs, "exact", names=("golden", "offline"))
-    if not verdict.ok:
-        return f"{golden} differs.\n{verdict.render()}"
+    if verdict.findings:
+        return f"{golden}: {verdict.findings[0].message}\n{verdict.render()}"
     # A comparison passes over the header, and over whatever one log does not observe.
     number, old, new = next((n, a, b) for n, (a, b) in enumerate(zip_longest(stored, fresh), start=1) if a != b)
-    return f"{golden}:{number} differs.\n  golden:  {old}\n  offline: {new}"
+    return f"{golden}:{number}: the line differs\n  golden:  {old}\n  offline: {new}"
 
 
 def orphans(golden_folder: Path) -> list[Path]:

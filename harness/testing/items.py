@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from textwrap import indent
 from typing import Any, NoReturn
 
 import pytest
@@ -81,7 +80,7 @@ class CellItem(pytest.Function):
             write_log(trial.log, saved)
             self._fail(*trial.failures, f"Log: {saved}")
         if trial.not_observable:
-            self._not_observable("; ".join(trial.not_observable))
+            self._not_observable(trial.not_observable)
 
     def _trial(self) -> Trial:
         try:
@@ -107,7 +106,7 @@ class CellItem(pytest.Function):
             accept = f"To accept this log: {self._command('--snapshot-update')}"
             trial.failures.append(str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
         elif mismatch:
-            change = f"updated {golden}\n{indent(mismatch, '  ')}" if existed else f"wrote {golden}"
+            change = f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}"
             self.user_properties.append((PROPERTY + "golden", change))
 
     def _command(self, *flags: str) -> str:

@@ -20,7 +20,8 @@ class Trial:
     target: str
     log: EventLog
     failures: list[str] = field(default_factory=list)
-    not_observable: list[str] = field(default_factory=list)
+    not_observable: str | None = None
+    """Why the log cannot pass, even if nothing in it is wrong."""
     notes: list[str] = field(default_factory=list)
     """The verdicts that passed. They list what was not checked."""
 
@@ -28,11 +29,12 @@ class Trial:
         """Everything but the golden, which must not be written unless this finds nothing."""
         self._record(check(self.log))
         if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
-            self.not_observable.append(needs_virtual_clock(self.cell))
+            self.not_observable = needs_virtual_clock(self.cell)
             return
         outcome = hold_to(self.log, self.cell.expectations)
         self.failures += outcome.broken
-        self.not_observable += outcome.not_observable
+        if outcome.not_observable:
+            self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
         if self.target != REFERENCE:
             reference = find_target(REFERENCE).run(self.cell.scenario)
             level = default_level(reference, self.log)

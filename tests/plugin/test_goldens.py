@@ -39,7 +39,7 @@ def test_a_mismatch_names_the_first_divergence_and_an_update_reports_it(project)
     result.stdout.fnmatch_lines(["*cold*", "*24*", "Reproduce: pytest --conformance *a.case.yaml::vllm-offline"])
     assert project.goldens() == before
 
-    project.update().stdout.fnmatch_lines(["*= conformance =*", "updated golden/a.vllm.jsonl", "*cold*"])
+    project.update().stdout.fnmatch_lines(["*= conformance =*", "updated golden/a.vllm.jsonl: *12.0*24.0*"])
     assert project.goldens() != before
 
 

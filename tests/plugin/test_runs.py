@@ -16,6 +16,13 @@ from tests.plugin.support import (
     unchanged,
 )
 
+OFFLINE_STANDS_IN = """
+from harness.targets.registry import find_target
+from harness.testing import plugin
+
+plugin.find_target = lambda name, options: find_target("offline", options)
+"""
+
 
 def matrix(result):
     """Passed, failed and not observable, by row."""
@@ -91,7 +98,7 @@ def test_a_malformed_case_is_one_failure_with_its_line(project):
         (finishes_twice, (0, 1, 0), "*terminal*"),
         (raises(TargetError("not installed")), (0, 1, 0), "other could not run: not installed"),
         (raises(UnsupportedError("no such engine")), (0, 0, 1), "*other refuses it: no such engine"),
-        (hides("admitted"), (0, 0, 1), f"*a.case.yaml:{EXPECT_LINE}*does not report admitted"),
+        (hides("admitted"), (0, 0, 1), "*a.case.yaml::vllm-other: other does not report admitted"),
     ],
     ids=["same", "real clock", "sees less", "slower", "invariant", "missing", "refuses", "blind"],
 )
@@ -144,6 +151,8 @@ def test_the_target_gets_the_interpreter(project):
 def test_xdist_and_junit(project):
     project.case("racy", extra=RACY)
     project.write("golden/gone.vllm.jsonl", "")
+    # The workers are processes of their own, which `project.target` does not reach.
+    project.write("conftest.py", OFFLINE_STANDS_IN)
     result = project.run("-n2", "--snapshot-update", "--junitxml=out.xml", targets=())
     result.assert_outcomes(passed=1, failed=1)
     assert matrix(result) == {"live vllm -": (0, 0, 1), "offline vllm -": (1, 0, 0)}
@@ -170,6 +179,13 @@ def test_misuse_is_explained(project, arguments, message):
     result = project.pytest(*arguments.split())
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([message])
+
+
+@pytest.mark.parametrize("flags", [(), ("--conformance",)])
+def test_help_lists_the_options(project, flags):
+    result = project.pytest(*flags, "--help")
+    assert result.ret == pytest.ExitCode.OK
+    result.stdout.fnmatch_lines(["*--conformance-target=TARGET*"])
 
 
 def test_the_plugin_can_give_way_to_a_users_own_option(project):
