@@ -36,6 +36,8 @@ class CausalTracks:
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
         yield from self._workers(*rest)
+        for placements in _by_pool("placed", expected, actual).values():
+            yield _rotation(*placements)
 
     def not_compared(self) -> list[str]:
         return ["times"] + [
@@ -135,7 +137,23 @@ def _cut_short(history: History, request: str) -> bool:
     return "terminal" not in steps or bool(handing_off)
 
 
-def _by_pool(kind: str, ours: list[Event], theirs: list[Event]) -> dict[str | None, tuple[list[Event], list[Event]]]:
+def _rotation(ours: list[Event], theirs: list[Event]) -> Track:
+    """The workers in the order in which a pool chose them. A race changes who gets a turn, but not whose turn it is."""
+    sides: tuple[list[Event], list[Event]] = [], []
+    start = 0
+    for end in range(1, min(len(ours), len(theirs)) + 1):
+        # Placements of one instant are unordered, so a batch runs on until both sides have moved to a later instant.
+        if all(end == len(side) or side[end]["t_ms"] != side[end - 1]["t_ms"] for side in (ours, theirs)):
+            for kept, side in zip(sides, (ours, theirs), strict=True):
+                batch = sorted(side[start:end], key=lambda event: event.get("worker", 0))
+                kept += ({name: value for name, value in event.items() if name != "request"} for event in batch)
+            start = end
+    return Track(None, *sides)
+
+
+def _by_pool(
+    kind: str, ours: Sequence[Event], theirs: Sequence[Event]
+) -> dict[str | None, tuple[list[Event], list[Event]]]:
     a, b = ([event for event in side if event["kind"] == kind] for side in (ours, theirs))
     return paired(a, b, lambda event: event.get("pool"))
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 from harness.checks.causal import CausalTracks
-from harness.checks.history import History, worker_of
+from harness.checks.history import HANDOFF_KINDS, History, worker_of
 from harness.checks.invariants import check_history
 from harness.checks.tracks import Track, comparable, explain, first_divergence, paired
 from harness.checks.verdict import Finding, Verdict, counted
 from harness.errors import InputError
 from harness.events.kinds import FIELDS
 from harness.events.log import Event, EventLog
-from harness.events.observation import Observation, common
+from harness.events.observation import common
 
 Level = Literal["exact", "causal"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -63,7 +63,7 @@ def _compare(expected: History, actual: History, level: Level, names: Names) -> 
     shared = common(expected.declared, actual.declared)
     request_order = list(expected.stories | actual.stories)
     events = comparable(expected, shared, request_order), comparable(actual, shared, request_order)
-    not_compared = _unshared(expected.declared, actual.declared, names)
+    not_compared = _unshared(expected, actual, names)
     if level == "exact":
         tracks = list(_exact_tracks(*events))
     else:
@@ -95,10 +95,13 @@ def _exact_tracks(expected: Sequence[Event], actual: Sequence[Event]) -> Iterato
         yield Track(None, *sides)
 
 
-def _unshared(a: Observation, b: Observation, names: Names) -> list[str]:
+def _unshared(expected: History, actual: History, names: Names) -> list[str]:
     """The kinds and fields that are not compared, by who fails to observe them."""
     unseen: dict[tuple[bool, bool], list[str]] = {}
+    a, b = expected.declared, actual.declared
     for kind, fields in FIELDS.items():
+        if kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off):
+            continue
         if kind not in a or kind not in b:
             unseen.setdefault((kind in a, kind in b), []).append(kind)
             continue

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from harness.events.kinds import FIELDS
 from harness.events.log import Event, EventLog
 from harness.events.observation import carried, observed
 
@@ -13,7 +14,7 @@ TOLERANCE_MS = 1e-6
 Worker = tuple[str | None, int | None]
 """A pool, and a scheduler's number in it. Either is None if the target does not observe it."""
 
-_HANDOFF_KINDS = ("source_", "destination_", "transfer_", "handoff_")
+HANDOFF_KINDS = frozenset(k for k in FIELDS if k.startswith(("source_", "destination_", "transfer_", "handoff_")))
 
 
 def worker_of(event: Event) -> Worker:
@@ -113,7 +114,7 @@ class History:
 
     @property
     def may_hand_off(self) -> bool:
-        return "prefill" in self.pools or any(kind.startswith(_HANDOFF_KINDS) for kind in self.carried)
+        return "prefill" in self.pools or not HANDOFF_KINDS.isdisjoint(self.carried)
 
     @property
     def cut(self) -> bool:

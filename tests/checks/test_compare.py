@@ -184,10 +184,17 @@ def test_overlap_on_one_side_or_a_swap_of_arrivals_is_a_race():
 def test_the_worker_is_compared_unless_the_placements_raced():
     expected = served(("a", 0, [1], 0), ("b", 1, [2], 0), workers=2)
     assert divergence(expected, changed(expected, "placed", "b", worker=1), "causal").request == "b"
-    swapped = changed(served(("b", 0, [2], 0), ("a", 1, [1], 0), workers=2), "placed", "b", worker=1)
-    verdict = compare_logs(expected, swapped, "causal")
+    swapped = changed(served(("b", 0, [2], 0), ("a", 1, [1], 0), workers=2), "placed", "a", worker=1)
+    verdict = compare_logs(changed(expected, "placed", "b", worker=1), swapped, "causal")
     assert verdict.ok
     assert "worker choice of 2 requests: the order of placement could have raced" in verdict.not_compared
+
+
+def test_a_burst_may_go_to_the_workers_in_any_order_but_not_all_to_one():
+    burst = changed(served(("a", 0, [1], 0), ("b", 0, [2], 0), workers=2), "placed", "b", worker=1)
+    all_on_one = served(("a", 0, [1], 0), ("b", 1, [2], 0), workers=2)
+    assert compare_logs(burst, changed(all_on_one, "placed", "a", worker=1), "causal").ok
+    assert divergence(burst, all_on_one, "causal").message == "placed differs: worker is 1 in a and 0 in b"
 
 
 def test_the_size_of_a_transfer_is_open_only_if_it_depends_on_an_open_cache():
