@@ -221,8 +221,9 @@ class VllmScheduler(Scheduler):
         self._preempted = True
         first, end = self._turns.pop(victim, (0, 0))
         self._budget += end - first
-        needed = -(-self._tokens_to_go_on(victim) // self.block_size)
-        if needed > self.num_blocks:
+        if self._tokens_to_go_on(victim) > self.num_blocks * self.block_size:
+            # The last token gets a block only as part of a burst.
+            needed = -(-(victim.limit - (self.speculator is None)) // self.block_size)
             reason = f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
             self._refuse(victim, reason, admitted=True)
             self._refused.append(victim)
@@ -380,6 +381,11 @@ class VllmScheduler(Scheduler):
         return result
 
     # The handoff
+
+    def request_memory(self, sequence: Sequence) -> bool:
+        # While a handoff is pending, loaded requests may pass a blocked head.
+        self._head_blocked = False
+        return super().request_memory(sequence)
 
     def attempt(self) -> Sequence | None:
         if not self.pending:

@@ -7,7 +7,7 @@ from tests.builders import aggregated, column, disaggregated
 
 NEVER_FITS = {
     "prompt": (aggregated([(0, 100, 2), (1, 8, 2)], num_gpu_blocks=10), "rejected", "25 blocks, and the worker has 10"),
-    "output": (aggregated([(0, 32, 20), (1, 8, 2)], num_gpu_blocks=10), "failed", "11 blocks, and the worker has 10"),
+    "output": (aggregated([(0, 32, 20), (1, 8, 2)], num_gpu_blocks=10), "failed", "13 blocks, and the worker has 10"),
     "budget": (
         aggregated(
             [(0, 100, 2), (1, 8, 2)], num_gpu_blocks=99, enable_chunked_prefill=False, max_num_batched_tokens=64
@@ -23,7 +23,7 @@ NEVER_FITS = {
     "output on the decode worker": (
         disaggregated([(0, 32, 20), (1, 8, 2)], decode={"num_gpu_blocks": 10}),
         "failed",
-        "11 blocks, and the worker has 10",
+        "13 blocks, and the worker has 10",
     ),
 }
 

@@ -25,6 +25,10 @@ RUNS = {
         disaggregated([(0, 4, 6), (5, 4, 2)], decode={"max_num_seqs": 1}),
         {"destination_reserved_ms": [10, 26]},
     ),
+    "a pending handoff lets a loaded request pass a preempted one, in mid-leap too": (
+        disaggregated([(2, 13, 11), (3, 9, 3), (21, 2, 6), (26, 9, 4)], decode={"num_gpu_blocks": 7}),
+        {"first_token_ms": [27, 33, 45, 59]},
+    ),
     "decode workers rotate in order of prefill completion": (
         disaggregated([(0, 12, 1), (1, 4, 1)], workers=(2, 2), prefill={"max_num_batched_tokens": 8}),
         {"prefill_worker_idx": [0, 1], "decode_worker_idx": [1, 0]},
