@@ -2,6 +2,9 @@
 
 Each spec has a leaning of its own (tight memory, few prompts, times on a grid), since a feature that is always mixed
 with all others rarely gets far enough to matter. All shrink towards one short request on one worker.
+
+A spec is built from one string of bytes. Given many small draws instead, Hypothesis favours tiny examples and spends
+most of a run on near copies of them.
 """
 
 from dataclasses import dataclass
@@ -16,6 +19,9 @@ __all__ = ["specs"]
 Json = dict[str, Any]
 Topology = Literal["aggregated", "disaggregated"]
 T = TypeVar("T")
+
+_SPEC_THROWS = 112
+_REQUEST_THROWS = 20
 
 
 def specs(
@@ -33,42 +39,50 @@ def specs(
     """
     if topology not in ("aggregated", "disaggregated") or (topology, engine_type) == ("disaggregated", "trtllm"):
         raise ValueError(f"there is no {topology!r} topology for the engine type {engine_type!r}")
-    return _specs(engine_type, topology, timing_mode, fits_alone, max_requests)
+    size = _SPEC_THROWS + _REQUEST_THROWS * max_requests
+    return st.binary(min_size=size, max_size=size).map(
+        lambda throws: _spec(throws, engine_type, topology, timing_mode, fits_alone)
+    )
 
 
-@st.composite
-def _specs(
-    draw: st.DrawFn,
-    engine_type: EngineType,
-    topology: Topology,
-    timing_mode: TimingMode | None,
-    fits_alone: bool,
-    max_requests: int,
+class _Dice:
+    """Even choices, each made by one byte. A zero makes the first and simplest."""
+
+    def __init__(self, throws: bytes) -> None:
+        self._throws = iter(throws)
+
+    def between(self, low: int, high: int) -> int:
+        return low + next(self._throws) * (max(high - low, 0) + 1) // 256
+
+    def pick(self, *choices: T) -> T:
+        return choices[self.between(0, len(choices) - 1)]
+
+    def chance(self, percent: int) -> bool:
+        return self.between(1, 100) > 100 - percent
+
+
+def _spec(
+    throws: bytes, engine_type: EngineType, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool
 ) -> Json:
-    dice = _Dice(draw)
+    dice = _Dice(throws[:_SPEC_THROWS])
+    # Each request has dice of its own, so that shrinking one leaves the others as they are.
+    cups = [_Dice(throws[at : at + _REQUEST_THROWS]) for at in range(_SPEC_THROWS, len(throws), _REQUEST_THROWS)]
+    share = dice.pick(15, 40, 70, 90, 90)
+    cups = [cup for cup in cups if cup.chance(share)] or cups[:1]
     block_size = dice.pick(4, 2, 3, 5, 8, 16, *([1] if engine_type == "sglang" else []))
     trace_block_size = dice.pick(block_size, 1, 3, 4, 7, 16, 32)
     on_grid = dice.chance(40)
-    requests = _requests(dice, max_requests, block_size, trace_block_size, on_grid)
-    shape = _Shape(engine_type, block_size, on_grid, requests, roomy=fits_alone or not dice.chance(20))
+    # Dynamo cannot start this one kind of cluster late, and these specs are meant to run there too.
+    late = dice.chance(10) and (engine_type, topology) != ("sglang", "aggregated")
+    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, start_ms=37.0 * late)
+    if dice.chance(15):
+        requests = _with_token_ids(cups, requests)
+    if dice.chance(15):
+        places = {request["id"]: cup.between(0, 255) for request, cup in zip(requests, cups, strict=True)}
+        requests.sort(key=lambda request: places[request["id"]])
+    shape = _Shape(engine_type, block_size, on_grid, requests, roomy=not dice.chance(20) or fits_alone)
     cluster = _aggregated(dice, shape) if topology == "aggregated" else _disaggregated(dice, shape, timing_mode)
     return {"version": 1, **cluster, **_options(dice), "trace_block_size": trace_block_size, "requests": requests}
-
-
-@dataclass(frozen=True)
-class _Dice:
-    """Even draws, which shrink towards the first choice. `st.integers` and `st.lists` favour small values."""
-
-    draw: st.DrawFn
-
-    def pick(self, *choices: T) -> T:
-        return self.draw(st.sampled_from(choices))
-
-    def between(self, low: int, high: int) -> int:
-        return self.draw(st.sampled_from(range(low, max(low, high) + 1)))
-
-    def chance(self, percent: int) -> bool:
-        return self.between(1, 20) > 20 - percent // 5
 
 
 @dataclass(frozen=True)
@@ -84,27 +98,26 @@ class _Shape:
     """Each request fits alone."""
 
 
-def _requests(dice: _Dice, most: int, block_size: int, trace_block_size: int, on_grid: bool) -> list[Json]:
-    longest_prompt, longest_output = dice.pick(12, 24, 48, 100), dice.pick(24, 6, 12, 40)
-    distinct_prompts = dice.pick(most, most, most, 1, 2, 3)
-    longest_gap = dice.pick(4, 0, 2, 16, 60)
-    shuffled = dice.chance(15)
+def _requests(
+    dice: _Dice, cups: list[_Dice], block_size: int, trace_block_size: int, on_grid: bool, start_ms: float
+) -> list[Json]:
+    longest_prompt, longest_output = dice.pick(12, 24, 48, 100), dice.pick(6, 12, 24, 24, 40)
+    distinct_prompts = dice.pick(*[len(cups)] * 4, 1, 2, 3)
+    longest_gap = dice.pick(0, 2, 4, 16, 60)
     requests: list[Json] = []
-    clock = 0.0
-    for number in range(max(dice.between(1, most), dice.between(1, most))):
+    clock = start_ms
+    for number, cup in enumerate(cups):
+        output = cup.between(1, longest_output) * (not cup.chance(5))
+        request = {"id": f"r{number}", "arrival_time_ms": clock, "output_tokens": output}
+        clock += 2 * cup.between(0, longest_gap // 2) if on_grid else cup.between(0, 7 * longest_gap) / 7
         if number < distinct_prompts:
-            length = dice.between(1, longest_prompt)
-            if dice.chance(35):
+            length = cup.between(1, longest_prompt)
+            if cup.chance(35):
                 length = max(length - length % block_size, block_size)
-            prompt = _prompt(dice, requests, length, trace_block_size)
+            requests.append(request | _prompt(cup, requests, length, trace_block_size))
         else:
-            earlier = dice.pick(*requests)
-            prompt = {key: earlier[key] for key in ("input_tokens", "hash_ids") if key in earlier}
-        if number:
-            clock += 2 * dice.between(0, longest_gap // 2) if on_grid else dice.between(0, 7 * longest_gap) / 7
-        output = 0 if dice.chance(5) else dice.between(1, longest_output)
-        requests.append({"id": f"r{number}", "arrival_time_ms": clock, "output_tokens": output, **prompt})
-    return list(dice.draw(st.permutations(requests))) if shuffled else requests
+            requests.append(cup.pick(*requests) | request)
+    return requests
 
 
 def _prompt(dice: _Dice, earlier: list[Json], length: int, trace_block_size: int) -> Json:
@@ -117,6 +130,24 @@ def _prompt(dice: _Dice, earlier: list[Json], length: int, trace_block_size: int
         shared = parent[: count if dice.chance(40) else dice.between(1, count)]
     first_new = 1000 * (len(earlier) + 1)
     return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
+
+
+def _with_token_ids(cups: list[_Dice], requests: list[Json]) -> list[Json]:
+    """Most prompts and outputs written out. A prompt may go on from an earlier one and from its output."""
+    texts: list[list[int]] = [[]]
+    written = []
+    for request, dice in zip(requests, cups, strict=True):
+        if dice.chance(20):
+            written.append(request)
+            continue
+        length, total = request["input_tokens"], request["input_tokens"] + request["output_tokens"]
+        text = dice.pick(*texts)[: total if dice.chance(60) else dice.between(0, total)]
+        first, step = dice.between(0, 3), dice.between(0, 1)
+        text += [first + step * n for n in range(total - len(text))]
+        texts.append(text)
+        tokens = {"input_token_ids": text[:length]} | ({"output_token_ids": text[length:]} if dice.chance(70) else {})
+        written.append({key: value for key, value in request.items() if key != "hash_ids"} | tokens)
+    return written
 
 
 def _options(dice: _Dice) -> Json:

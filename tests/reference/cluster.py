@@ -20,12 +20,15 @@ def replay(document):
 
 
 def read_requests(spec):
+    hash_ids = list(dict.fromkeys(hash_id for row in spec.requests for hash_id in row.hash_ids or ()))
     requests = []
-    for row in spec.requests:
+    for index, row in enumerate(spec.requests):
         if row.input_token_ids is not None:
             prompt = row.input_token_ids
         elif row.hash_ids is not None:
-            prompt = [f"hash {row.hash_ids[p // spec.trace_block_size]}" for p in range(row.input_tokens)]
+            prompt = [hash_ids.index(row.hash_ids[p // spec.trace_block_size]) for p in range(row.input_tokens)]
+        elif any(other.input_token_ids is not None for other in spec.requests):
+            prompt = [(1_000_003 * index + p) % 2**32 for p in range(row.input_tokens)]
         else:
             prompt = [f"prompt of {row.id}"] * row.input_tokens
         output = [f"output of {row.id}"] * row.output_tokens if row.output_token_ids is None else row.output_token_ids

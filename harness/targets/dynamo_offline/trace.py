@@ -4,7 +4,7 @@ Dynamo's trace replay lacks two things, and extra rows supply them without touch
 
 - It shifts the first arrival to 0. *Anchor* rows at 0, too large to be taken and one for each turn of the round robin,
   keep a later start where it is.
-- Its rows name no request unless some session has two turns. So one session gets a second turn that is never due.
+- In an open loop its rows name no request unless some session has two turns. So such a session is added, never due.
 """
 
 import json
@@ -14,14 +14,15 @@ from typing import Any
 
 from harness.spec.replay import ReplaySpec
 from harness.targets.dynamo_offline.arguments import cluster_arguments, unsupported
-from harness.targets.dynamo_offline.child import Job, Outcome, Row
+from harness.targets.dynamo_offline.child import Job, Outcome
 from harness.targets.dynamo_offline.timestamps import encode_times
 from harness.workload.request import Request, Scenario
 
 _TRACE = "trace.jsonl"
 _END_OF_TIME_MS = 1e200
-_NEVER_MS = 1e300
+_NEVER_DUE = '{"timestamp":1e300,"session_id":"never","input_length":1,"output_length":0,"hash_ids":[0]}\n'
 _MAX_ANCHOR_TOKENS = 2**26
+_LENGTH_ONLY_STRIDE = 1_000_003
 
 
 class Translation:
@@ -54,27 +55,27 @@ class Translation:
         return self._job(self._lines, self._spec.max_sim_time_ms)
 
     def named_job(self, first: int | None = None) -> Job:
-        """The same replay with rows that can be told apart. A dead end leaves it unfinished instead of aborting it.
+        """The same replay with rows that can be told apart. In an open loop, it also survives a dead end.
 
         With `first`, only that many requests run, and the spec's time limit is lifted.
         """
         limit = self._spec.max_sim_time_ms if first is None else None
-        requests = self.requests[:first]
-        # A session keeps its place under `max_in_flight`, so it must be the last one that never ends.
-        turn = {"session_id": _session(requests[-1]), "delay": _NEVER_MS, "input_length": 1, "output_length": 0}
-        lines = [*self._lines[: len(self._anchors) + len(requests)], json.dumps(turn | {"hash_ids": [0]}) + "\n"]
-        return self._job(lines, _END_OF_TIME_MS if limit is None else min(limit, _END_OF_TIME_MS))
+        lines = self._lines if first is None else self._lines[: len(self._anchors) + first]
+        if self._closed_loop:
+            return self._job(lines, limit)
+        return self._job(
+            [*lines, _NEVER_DUE, _NEVER_DUE], _END_OF_TIME_MS if limit is None else min(limit, _END_OF_TIME_MS)
+        )
 
     def restore(self, outcome: Outcome) -> Outcome:
-        """The outcome of a named job, with our request ids and without any sign of the extra rows."""
+        """The outcome of a named job, with the requests' own ids and labels, and no sign of the extra rows."""
         if outcome.failure:
             return outcome
         by_session = {row["session_id"]: row for row in outcome.rows}
-        blank: Row = {} if self._closed_loop else {"session_id": None, "turn_index": None}
         rows = [
-            {"request_id": request.id} | by_session[_session(request)] | blank
+            {"request_id": request.id} | row | {"session_id": request.session_id, "turn_index": request.turn_index}
             for request in self.requests
-            if _session(request) in by_session
+            if (row := by_session.get(_session(request)))
         ]
         summary = outcome.summary | {"num_requests": outcome.summary["num_requests"] - len(self._anchors)}
         return replace(outcome, summary=summary, rows=rows)
@@ -103,12 +104,11 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     if (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
         raise unsupported("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * -(-length // spec.trace_block_size)
-    return [Request(-2 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
+    return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
 
 
 def _session(request: Request) -> str:
-    """The name that Dynamo itself gives to the row on that line of a trace."""
-    return f"request_{request.index + 1}"
+    return str(request.index)
 
 
 def _line(request: Request, timestamp: str, tokens: dict[str, Any]) -> str:
@@ -128,6 +128,9 @@ def _prompts(requests: Sequence[Request], trace_block_size: int) -> tuple[list[d
         if request.input_token_ids is not None:
             return request.input_token_ids
         length = request.input_length if by_token else -(-request.input_length // trace_block_size)
+        if request.hash_ids is None and by_token:
+            # The tokens that a spec gives to a prompt of which it knows only the length.
+            return [(_LENGTH_ONLY_STRIDE * request.index + p) % 2**32 for p in range(length)]
         if request.hash_ids is None:
             return [("own", request.index)] * length
         numbers = hashes.of(request.hash_ids)

@@ -1,0 +1,105 @@
+"""Our replay against its two oracles, on small random workloads with tight memory.
+
+Capture stays off wherever results are compared with an oracle, because it turns the engine's leaps off.
+"""
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from harness.checks.compare import compare_logs
+from harness.errors import TargetError
+from harness.report.rows import rows
+from harness.report.summary import summarize
+from harness.targets.offline import simulate
+from harness.targets.registry import find_target
+from harness.testing.strategies import specs
+from harness.workload.scenario import load_scenario
+from tests import reference
+from tests.parity.support import (
+    assert_matches_reference,
+    assert_same_rows,
+    assert_same_summary,
+    by_id,
+    every_cell,
+    needs_dynamo,
+    seeded,
+)
+
+
+def without_time_limit(spec):
+    return {key: value for key, value in spec.items() if key != "max_sim_time_ms"}
+
+
+def dead_ends(spec):
+    """Whether Dynamo's rules get stuck, be it behind the time limit. There we differ on purpose."""
+    try:
+        reference.replay(without_time_limit(spec))
+    except reference.DeadEnd:
+        return True
+    return False
+
+
+@every_cell
+@seeded(60)
+@given(data=st.data())
+def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
+    spec = data.draw(specs(*cell))
+    if dead_ends(spec):
+        ended = by_id(rows(simulate(load_scenario(without_time_limit(spec)))))
+        assert ended.keys() == {request["id"] for request in spec["requests"]}
+    else:
+        assert_matches_reference(rows(simulate(load_scenario(spec))), reference.replay(spec))
+
+
+@needs_dynamo
+@every_cell
+@seeded(30)
+@given(data=st.data())
+def test_ours_equals_dynamo(dynamo, cell, data):
+    spec = data.draw(specs(*cell))
+    assume(not dead_ends(spec))
+    scenario = load_scenario(spec)
+    summary, expected = dynamo.report(scenario)
+    result = simulate(scenario)
+    assert_same_rows(by_id(rows(result)), by_id(expected))
+    assert_same_summary(summarize(result), summary)
+    verdict = compare_logs(find_target("offline").run(scenario), dynamo.run(scenario), "exact")
+    assert verdict.ok, verdict
+
+
+@needs_dynamo
+@every_cell
+@seeded(20)
+@given(data=st.data())
+def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
+    spec = data.draw(specs(*cell))
+    try:
+        expected = reference.replay(spec)
+    except reference.Endless:
+        assume(False)  # Dynamo would spin until its time limit.
+    except reference.DeadEnd:
+        with pytest.raises(TargetError, match="effect-free zero-duration pass"):
+            dynamo.report(load_scenario(spec))
+    else:
+        assert_matches_reference(dynamo.report(load_scenario(spec))[1], expected)
+
+
+@every_cell
+@seeded(20)
+@given(data=st.data())
+def test_capture_changes_no_result(cell, data):
+    spec = data.draw(specs(*cell))
+    plain = simulate(load_scenario(spec))
+    captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}))
+    assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
+    assert_same_summary(summarize(captured), summarize(plain))
+
+
+@every_cell
+@seeded(20)
+@given(data=st.data())
+def test_all_complete_where_each_fits_alone(cell, data):
+    spec = without_time_limit(data.draw(specs(*cell, fits_alone=True)))
+    statuses = [row["terminal_status"] for row in rows(simulate(load_scenario(spec)))]
+    assert statuses == ["completed"] * len(spec["requests"])
