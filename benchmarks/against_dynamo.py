@@ -47,7 +47,6 @@ with open(summary, "w") as file:
     json.dump(run_mocker_trace_replay([trace], report_jsonl_path=rows, **arguments).summary, file)
 """
 
-NAMES = ("uuid", "request_id")
 WALL_CLOCK = ("wall_time_ms", "processed_tokens_per_s", "processed_output_tokens_per_s")
 
 
@@ -78,12 +77,11 @@ def dynamo_command(python: str, trace: Path, arguments: dict[str, Any], output: 
     return [python, "-c", DYNAMO, str(trace), json.dumps(arguments), f"{output}.json", f"{output}.jsonl"]
 
 
-def unnamed_rows(output: Path) -> Counter[int]:
+def unnamed_rows(output: Path, keys: list[str]) -> Counter[int]:
     """Dynamo's rows name no request, so they are compared as a multiset."""
     with open(f"{output}.jsonl", encoding="utf-8") as file:
-        rows = ({key: value for key, value in json.loads(line).items() if key not in NAMES} for line in file)
         # Only hashes are kept: a child's peak memory starts from this process's.
-        return Counter(hash(json.dumps(row, sort_keys=True)) for row in rows)
+        return Counter(hash(json.dumps([row[key] for key in keys], sort_keys=True)) for row in map(json.loads, file))
 
 
 def differences(ours: Path, theirs: Path) -> list[str]:
@@ -91,9 +89,11 @@ def differences(ours: Path, theirs: Path) -> list[str]:
     found = [
         key
         for key, value in expected.items()
-        if key not in WALL_CLOCK and not math.isclose(actual.get(key, math.nan), value, rel_tol=1e-9, abs_tol=1e-9)
+        if key not in WALL_CLOCK and not math.isclose(actual[key] or 0, value, rel_tol=1e-9, abs_tol=1e-9)
     ]
-    our_rows, their_rows = unnamed_rows(ours), unnamed_rows(theirs)
+    with open(f"{theirs}.jsonl", encoding="utf-8") as file:
+        keys = [key for key in json.loads(next(file, "{}")) if key != "uuid"]
+    our_rows, their_rows = unnamed_rows(ours, keys), unnamed_rows(theirs, keys)
     if unmatched := max((our_rows - their_rows).total(), (their_rows - our_rows).total()):
         found.insert(0, f"{unmatched} rows")
     return found

@@ -74,7 +74,7 @@ def _spec(
     on_grid = dice.chance(40)
     # Dynamo cannot start this one kind of cluster late, and these specs are meant to run there too.
     late = dice.chance(10) and (engine_type, topology) != ("sglang", "aggregated")
-    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, start_ms=37.0 * late)
+    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, start_ms=37.0 if late else 0.0)
     if dice.chance(15):
         requests = _with_token_ids(cups, requests)
     if dice.chance(15):
@@ -82,7 +82,8 @@ def _spec(
         requests.sort(key=lambda request: places[request["id"]])
     shape = _Shape(engine_type, block_size, on_grid, requests, roomy=not dice.chance(20) or fits_alone)
     cluster = _aggregated(dice, shape) if topology == "aggregated" else _disaggregated(dice, shape, timing_mode)
-    return {"version": 1, **cluster, **_options(dice), "trace_block_size": trace_block_size, "requests": requests}
+    options = _options(dice, first_arrival_ms=min(request["arrival_time_ms"] for request in requests))
+    return {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
 
 
 @dataclass(frozen=True)
@@ -150,14 +151,16 @@ def _with_token_ids(cups: list[_Dice], requests: list[Json]) -> list[Json]:
     return written
 
 
-def _options(dice: _Dice) -> Json:
+def _options(dice: _Dice, first_arrival_ms: float) -> Json:
     options: Json = {}
     if dice.chance(20):
         options["max_in_flight"] = dice.between(1, 12)
     if dice.chance(15):
         options["arrival_speedup_ratio"] = dice.pick(2.0, 0.5, 3.0, 0.7)
     if dice.chance(10):
-        options["max_sim_time_ms"] = 2.0 * dice.between(0, 200)
+        options["max_sim_time_ms"] = first_arrival_ms / options.get("arrival_speedup_ratio", 1) + 2.0 * dice.between(
+            0, 200
+        )
     if dice.chance(20):
         options["sla"] = dict(dice.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
     return options

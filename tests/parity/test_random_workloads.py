@@ -103,3 +103,18 @@ def test_all_complete_where_each_fits_alone(cell, data):
     spec = without_time_limit(data.draw(specs(*cell, fits_alone=True)))
     statuses = [row["terminal_status"] for row in rows(simulate(load_scenario(spec)))]
     assert statuses == ["completed"] * len(spec["requests"])
+
+
+@needs_dynamo
+def test_a_prompt_too_large_for_the_destination_equals_dynamo(dynamo):
+    """Random workloads reach this in only one run of some hundreds."""
+    scenario = load_scenario(
+        {
+            "topology": {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}},
+            "engine": {"decode": {"rank": {"num_gpu_blocks": 1}}},
+            "requests": [{"id": "large", "arrival_time_ms": 0, "input_tokens": 65, "output_tokens": 1}],
+        }
+    )
+    expected = by_id(dynamo.report(scenario)[1])
+    assert expected["large"]["terminal_status"] == "failed"
+    assert_same_rows(by_id(rows(simulate(scenario))), expected)
