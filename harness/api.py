@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from harness.collector import collector_paused
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.report.rows import Row, rows
@@ -68,8 +69,7 @@ def run(
     from harness.report.from_log import result_from_log
 
     # The inter-token figures of other targets can come only from their logs.
-    capture = scenario.spec.capture.model_copy(update={"tokens": True})
-    scenario = replace(scenario, spec=scenario.spec.model_copy(update={"capture": capture}))
+    scenario = _capturing(scenario, tokens=True)
     started = time.perf_counter()
     events = find_target(target, options).run(scenario)
     return Replay(result_from_log(scenario, events, (time.perf_counter() - started) * 1000), target)
@@ -109,9 +109,25 @@ def compare(
 def compare_on(scenario: Scenario, target: str, against: str, level: Level | None, options: TargetOptions) -> "Verdict":
     from harness.checks import default_level, judge
 
-    both = [find_target(name, options) for name in (target, against)]
-    ours, theirs = (found.run(scenario) for found in both)
-    return judge(ours, theirs, level or default_level(ours, theirs), names=(target, against))
+    names = (against, target)
+    # Both are found first, so that a misspelt name does not cost a whole run.
+    found = [find_target(name, options) for name in names]
+    logs: dict[int, EventLog] = {}
+    if names != ("offline", "offline"):
+        scenario = _capturing(scenario, tokens=True, blocks=True)
+    # The replayer goes last, and spares itself the detail that the other side turned out not to show.
+    for side in sorted((0, 1), key=lambda side: names[side] == "offline"):
+        log = logs[side] = found[side].run(scenario)
+        if names[1 - side] == "offline" and (seen := log.header.get("observes")):
+            scenario = _capturing(scenario, tokens="token" in seen, blocks="kv_stored" in seen)
+    labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
+    with collector_paused():
+        return judge(logs[0], logs[1], level or default_level(logs[0], logs[1]), labels)
+
+
+def _capturing(scenario: Scenario, **detail: bool) -> Scenario:
+    capture = scenario.spec.capture.model_copy(update=detail)
+    return replace(scenario, spec=scenario.spec.model_copy(update={"capture": capture}))
 
 
 def check(log: Log) -> "Verdict":
@@ -122,11 +138,11 @@ def check(log: Log) -> "Verdict":
 
 
 def diff(expected: Log, actual: Log, *, level: Level | None = None) -> "Verdict":
-    """Compare two logs, or the files of them."""
-    from harness.checks import compare_logs, default_level
+    """Compare two logs, or the files of them, and hold each to the invariants."""
+    from harness.checks import default_level, judge
 
     first, second = _read(expected), _read(actual)
-    return compare_logs(first, second, level or default_level(first, second), names=("expected", "actual"))
+    return judge(first, second, level or default_level(first, second), names=("expected", "actual"))
 
 
 def _read(log: Log) -> EventLog:

@@ -3,12 +3,14 @@
 import click
 
 from harness.checks.invariants import check
-from harness.cli.judging import conclude, pause_collector
+from harness.cli.judging import conclude
+from harness.collector import collector_paused
 from harness.events.files import read_log
 
 
 @click.command("check")
 @click.argument("log")
+@collector_paused()
 def command(log: str) -> None:
     """Hold a stored event log to the invariants. LOG may be - for standard input.
 
@@ -21,5 +23,4 @@ def command(log: str) -> None:
       harness replay trace.jsonl --events run.jsonl
       harness check run.jsonl
     """
-    pause_collector()
     conclude(check(read_log(log)))

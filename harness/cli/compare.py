@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from harness.checks.compare import Level, default_level, judge
-from harness.cli.judging import conclude, level_option, pause_collector
+from harness.api import compare_on
+from harness.checks.compare import Level
+from harness.cli.judging import conclude, level_option
 from harness.cli.options import scenario_from, scenario_options, target_options
 from harness.targets.base import TargetOptions
-from harness.targets.registry import find_target
 
 
 @click.command("compare")
@@ -35,11 +35,4 @@ def command(
       harness compare trace.jsonl --against dynamo-offline --num-workers 8
     """
     options = TargetOptions(python=target_python, timeout_s=target_timeout)
-    # Both are found first, so that a misspelt name does not cost a whole run.
-    reference, subject = find_target(against, options), find_target(target, options)
-    scenario = scenario_from(source, flags)
-    logs = reference.run(scenario), subject.run(scenario)
-    pause_collector()
-    level = level or default_level(*logs)
-    names = (against, target) if against != target else (f"{against} (first run)", f"{target} (second run)")
-    conclude(judge(*logs, level, names), level=level)
+    conclude(compare_on(scenario_from(source, flags), target, against, level, options))

@@ -3,7 +3,8 @@
 import click
 
 from harness.checks.compare import Level, default_level, judge
-from harness.cli.judging import conclude, level_option, pause_collector
+from harness.cli.judging import conclude, level_option
+from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.events.files import read_log
 from harness.text import display_name
@@ -13,6 +14,7 @@ from harness.text import display_name
 @click.argument("expected")
 @click.argument("actual")
 @level_option
+@collector_paused()
 def command(expected: str, actual: str, level: Level | None) -> None:
     """Compare two stored event logs on what both observe, and hold each to the invariants.
 
@@ -24,7 +26,6 @@ def command(expected: str, actual: str, level: Level | None) -> None:
     """
     if expected == actual == "-":
         raise InputError("only one of the two logs can come from standard input")
-    pause_collector()
     logs = read_log(expected), read_log(actual)
     level = level or default_level(*logs)
     conclude(judge(*logs, level, names=(display_name(expected), display_name(actual))), level=level)

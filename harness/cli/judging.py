@@ -1,6 +1,5 @@
 """What the commands that judge logs have in common."""
 
-import gc
 import shlex
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,13 +19,6 @@ def level_option(command: F) -> F:
         help="exact: every event, worker and time. causal: each request's order of events, counts and status. "
         "Default: exact if both clocks are virtual, otherwise causal.",
     )(command)
-
-
-def pause_collector() -> None:
-    """Logs are millions of objects with no cycles, which the collector would search again and again."""
-    if gc.isenabled():
-        gc.disable()
-        click.get_current_context().call_on_close(gc.enable)
 
 
 def conclude(verdict: Verdict, **settled: object) -> None:

@@ -1,6 +1,5 @@
 """`harness replay`."""
 
-import gc
 import json
 import os
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ import click
 
 from harness.cli.options import scenario_from, scenario_options, target_options
 from harness.cli.progress import ProgressLine
+from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.files import write_atomically
 
@@ -25,6 +25,7 @@ _WARNINGS_SHOWN = 10
 @click.option("--report-jsonl", metavar="FILE", help="Write one row for each request.")
 @click.option("--events", metavar="FILE", help="Write the event log.")
 @click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
+@collector_paused()
 def command(
     source: str,
     target: str,
@@ -44,29 +45,24 @@ def command(
     Example:
       harness replay trace.jsonl --num-workers 8 --sla-ttft-ms 2000 --report-jsonl requests.jsonl
     """
-    # The process ends with this run, and looking for cycles among its records would take a tenth of the time.
-    gc.disable()
-    try:
-        from harness.api import run
-        from harness.targets.base import TargetOptions
-        from harness.workload.scenario import self_contained
+    from harness.api import run
+    from harness.targets.base import TargetOptions
+    from harness.workload.scenario import self_contained
 
-        outputs = [path for path in (report_json, report_jsonl, events) if path is not None]
-        _refuse_clashes(source, outputs)
-        scenario = scenario_from(source, flags)
-        if print_spec:
-            if outputs:
-                raise InputError("--print-spec runs nothing, so there is no report or log to write")
-            click.echo(_spec_text(self_contained(scenario)))
-            return
-        with ProgressLine("requests") as progress:
-            options = TargetOptions(target_python, target_timeout)
-            replay = run(scenario, target, options, log=events is not None, progress=progress)
-        _write(replay, report_json, report_jsonl, events)
-        _warn(replay.warnings[len(scenario.warnings) :])
-        click.echo(str(replay), err="-" in outputs)
-    finally:
-        gc.enable()
+    outputs = [path for path in (report_json, report_jsonl, events) if path is not None]
+    _refuse_clashes(source, outputs)
+    scenario = scenario_from(source, flags)
+    if print_spec:
+        if outputs:
+            raise InputError("--print-spec runs nothing, so there is no report or log to write")
+        click.echo(_spec_text(self_contained(scenario)))
+        return
+    with ProgressLine("requests") as progress:
+        options = TargetOptions(target_python, target_timeout)
+        replay = run(scenario, target, options, log=events is not None, progress=progress)
+    _write(replay, report_json, report_jsonl, events)
+    _warn(replay.warnings[len(scenario.warnings) :])
+    click.echo(str(replay), err="-" in outputs)
     if target != "offline":
         _judge(replay)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from harness.checks.verdict import counted
 from harness.cli.options import scenario_flags
 from harness.errors import InputError
 from harness.spec.case import SUFFIX
@@ -20,6 +21,10 @@ def command(files: Sequence[str], **flags: Any) -> None:
 
     Every file is reported, and the exit status is 2 if any is bad. The flags are those of `harness replay`; they apply
     to specs and traces.
+
+    \b
+    Example:
+      harness validate spec.yaml trace.jsonl fixtures/*.case.yaml
     """
     status = 0
     for file in files:
@@ -39,17 +44,11 @@ def command(files: Sequence[str], **flags: Any) -> None:
 
 def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     scenario = load_scenario(file, **flags)
-    return _count(len(scenario.requests), "request"), scenario.warnings
+    return counted(len(scenario.requests), "request"), scenario.warnings
 
 
 def _check_case(file: str) -> tuple[str, Sequence[str]]:
-    from harness.testing.cells import load_cells
+    from harness.testing.cells import common_warnings, load_cells
 
     cells = load_cells(file)
-    # A setting that is idle in one cell may be there for another.
-    common = [w for w in cells[0].scenario.warnings if all(w in cell.scenario.warnings for cell in cells)]
-    return _count(len(cells), "cell"), common
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return counted(len(cells), "cell"), common_warnings(cells)

@@ -1,11 +1,10 @@
 """From what a user gives (a spec or a trace, and flags) to a checked `Scenario`, and back to one document."""
 
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from harness.collector import collector_paused
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec import rules
 from harness.spec.cautions import cautions
@@ -35,7 +34,7 @@ def load_scenario(source: Source, *, at: Sequence[str | int] = (), **flags: Any)
     nested in a document. The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
     refuse_named_format(flags.get("trace_format"), "--trace-format")
-    with _collector_paused():
+    with collector_paused():
         document, trace_text = _open(source)
         written = validate(ReplaySpec, document, at)
         overlay = Overlay(written, document, tuple(at), flags)
@@ -62,18 +61,6 @@ def _written_out(request: Request) -> dict[str, Any]:
         "output_tokens": request.output_length,
     }
     return row | {key: value for key in _OPTIONAL_KEYS if (value := getattr(request, key)) is not None}
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes many objects and no cycles, and looking for cycles would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _open(source: Source) -> tuple[Document, str | None]:

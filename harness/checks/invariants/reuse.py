@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache
 from math import inf
 from operator import attrgetter
 
@@ -85,11 +85,16 @@ def reuse_whole_blocks(history: History) -> Breaches:
 def reuse_bounded(history: History) -> Breaches:
     """An admission reuses no more than the prompt and the tokens made so far."""
     counts_tokens = history.sees("token")
+
+    @lru_cache(maxsize=1)
+    def token_positions(request: str) -> list[int]:
+        return [at for at, event in enumerate(history.stories[request].events) if event["kind"] == "token"]
+
     for story, position, event, _ in _admissions(history):
         if arrival := story.first("arrived"):
             known = arrival["input_length"]
             if counts_tokens:
-                known += sum(earlier["kind"] == "token" for earlier in story.events[:position])
+                known += bisect_right(token_positions(event["request"]), position)
             elif not _is_first(story, event):
                 known += arrival["requested_output_length"]
             if event["reused_input_tokens"] > known:
@@ -119,7 +124,7 @@ def reuse_was_stored(history: History) -> Breaches:
     for story, position, event, blocks in claims:
         start_ms = event["t_ms"]
         # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
-        later = (other["t_ms"] for other in islice(story.events, position, None) if other["t_ms"] > start_ms)
+        later = (ms for at in range(position, len(story.events)) if (ms := story.events[at]["t_ms"]) > start_ms)
         end_ms = next(later, None)
         if end_ms is None and not story.completed:
             continue  # The pass was never delivered.

@@ -1,10 +1,8 @@
 """The offline replayer: our engines and coordinator on a virtual clock."""
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+from harness.collector import collector_paused
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.spec.replay import Aggregated
@@ -16,24 +14,12 @@ from harness.targets.recorder import Recorder
 from harness.workload.request import Scenario
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    # A run allocates millions of objects and drops hardly a cycle.
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def simulate(scenario: Scenario, *, log: bool = False, progress: Progress | None = None) -> Result:
     """Replay a scenario. Events are recorded only if `log` asks for them."""
     spec, started = scenario.spec, time.perf_counter()
     recorder = Recorder(spec.capture) if log else None
     topology = AggregatedLoop if isinstance(spec.topology, Aggregated) else DisaggregatedLoop
-    with _collector_paused():
+    with collector_paused():
         loop = topology(scenario, recorder, progress)
         loop.run()
     worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
