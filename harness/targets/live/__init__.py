@@ -1,0 +1,12 @@
+"""The embedded live target: a process for each worker, a real clock, and handoffs over loopback TCP.
+
+frontend ── journal, watchdog         in the calling process
+   │  control (a socket pair)         processes asks forkserver for each worker
+worker ── wire (TCP) ── worker        sockets and timers come from loop
+   ├ rendezvous, source, destination  the sessions of a handoff: no socket
+   └ passes                           the schedulers on a clock: no socket
+"""
+
+from harness.targets.live.target import LiveTarget
+
+__all__ = ["LiveTarget"]

@@ -1,0 +1,118 @@
+"""What the frontend and a worker say to each other.
+
+Both ends are our own processes, joined by a socket pair that has no address, so messages are simply pickled.
+"""
+
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final
+
+from harness.engine.sequence import Path
+from harness.events.log import Event
+from harness.handoff.frames import Identity
+from harness.handoff.transfer import TransferCost
+from harness.spec.replay import Capture, PoolSpec
+from harness.targets.live.loop import Loop, Stream
+
+HALF_CLOSED: Final = "half_closed"
+"""An event that only the frontend sees: one side of a handoff is over. It has `pool` and `outcome`."""
+
+_LENGTH: Final = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffTerms:
+    """What all sessions of a run share."""
+
+    cost: TransferCost
+    session_timeout_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The first message to a worker, which answers `Ready`."""
+
+    pool: PoolSpec
+    worker_id: int
+    capture: Capture
+    terms: HandoffTerms | None
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    port: int | None
+    """Where a prefill worker listens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    origin_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request, for an aggregated worker."""
+
+    request: str
+    rank: int
+    """Within the worker."""
+    prompt_length: int
+    output_length: int
+    path: Path
+    output_is_shared: bool
+
+
+@dataclass(frozen=True, slots=True)
+class HalfJob:
+    """One side of a handoff, for a prefill or a decode worker."""
+
+    job: Job
+    identity: Identity
+    port: int
+    """Where the decode worker finds the prefill worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A worker's new events. Its `terminal` events are proposals, as both sides of a handoff may see it fail."""
+
+    events: list[Event]
+    busy_until_ms: float | None
+    """If the worker has made progress: when the passes and transfers that it has begun will be over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """The last message to a worker, which answers `Stopped`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    finals: list[Event]
+
+
+class Channel:
+    def __init__(
+        self, loop: Loop, sock: socket.socket, on_message: Callable[[Any], None], on_lost: Callable[[str], None]
+    ) -> None:
+        self._stream = Stream(loop, sock, self._on_data, on_lost)
+        self._on_message = on_message
+        self._buffer = bytearray()
+
+    def send(self, message: object) -> None:
+        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._stream.write(_LENGTH.pack(len(payload)) + payload)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def _on_data(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            message = pickle.loads(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)

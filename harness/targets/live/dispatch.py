@@ -1,0 +1,62 @@
+"""Choosing workers for a request, and sending it to them."""
+
+from collections import deque
+from uuid import uuid4
+
+from harness.cluster.placement import RoundRobin
+from harness.engine.sequence import Path
+from harness.handoff.frames import Identity
+from harness.spec.replay import PoolName, ReplaySpec
+from harness.targets.live.control import HalfJob, Job
+from harness.targets.live.fleet import Fleet, Member
+from harness.targets.live.forkserver import open_file_limit
+from harness.targets.live.journal import Flight
+from harness.targets.live.wire import MAX_CONNECTIONS
+
+_OTHER_OPEN_FILES = 32
+
+
+class Dispatcher:
+    def __init__(self, spec: ReplaySpec, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._dp_size = {pool.name: pool.role.dp_size for pool in spec.pools}
+        self._policy = {pool.name: RoundRobin(pool.workers.initial_workers, pool.role.dp_size) for pool in spec.pools}
+        self._unused_turns = {pool.name: deque[int]() for pool in spec.pools}
+        # Each handoff is a socket in two workers, and one that is over may close a moment after the next has opened.
+        self._free_connections = max(min((open_file_limit() - _OTHER_OPEN_FILES) // 2, MAX_CONNECTIONS), 1)
+        self._queue: deque[tuple[Flight, Path]] = deque()
+
+    def send(self, flight: Flight, path: Path) -> None:
+        if not flight.open_halves:
+            worker, job = self._choose("agg", flight, path)
+            worker.channel.send(job)
+        elif self._free_connections:
+            self._free_connections -= 1
+            self._send_halves(flight, path)
+        else:
+            self._queue.append((flight, path))
+
+    def cleaned_up(self, flight: Flight) -> None:
+        """A handoff is over on both sides."""
+        # Offline, a pool that the handoff never reached does not lose its turn.
+        for pool, scheduler in flight.chosen.items():
+            self._unused_turns[pool].append(scheduler)
+        self._free_connections += 1
+        if self._queue:
+            self.send(*self._queue.popleft())
+
+    def _send_halves(self, flight: Flight, path: Path) -> None:
+        identity = Identity(uuid4(), flight.request.index, uuid4())
+        source, source_job = self._choose("prefill", flight, path)
+        destination, destination_job = self._choose("decode", flight, path)
+        port = source.ready.port if source.ready else None
+        assert port is not None, "a prefill worker listens before the run starts"
+        source.channel.send(HalfJob(source_job, identity, port))
+        destination.channel.send(HalfJob(destination_job, identity, port))
+
+    def _choose(self, pool: PoolName, flight: Flight, path: Path) -> tuple[Member, Job]:
+        request, unused = flight.request, self._unused_turns[pool]
+        scheduler = flight.chosen[pool] = unused.popleft() if unused else self._policy[pool].place(request)
+        worker, rank = divmod(scheduler, self._dp_size[pool])
+        job = Job(request.id, rank, request.input_length, request.output_length, path, bool(request.output_token_ids))
+        return self._fleet.pools[pool][worker], job

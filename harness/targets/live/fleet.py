@@ -1,0 +1,89 @@
+"""The worker processes of one run, as the frontend sees them."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from harness.errors import TargetError
+from harness.events.log import Event
+from harness.handoff.transfer import TransferCost
+from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.targets.live.control import Channel, HandoffTerms, Ready, Report, Setup, Start, Stop, Stopped
+from harness.targets.live.loop import Loop
+from harness.targets.live.processes import WorkerProcess
+from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
+
+
+class Member:
+    """One worker."""
+
+    def __init__(self, loop: Loop, process: WorkerProcess, setup: Setup, on_report: Callable[[Report], None]) -> None:
+        self.name = f"{setup.pool.name} worker {setup.worker_id}"
+        self.process = process
+        self.ready: Ready | None = None
+        self.stopped: Stopped | None = None
+        self._on_report = on_report
+        self.channel = Channel(loop, process.control, self._hear, self._mourn)
+        self.channel.send(setup)
+
+    def _hear(self, message: Ready | Report | Stopped) -> None:
+        match message:
+            case Ready():
+                self.ready = message
+            case Report():
+                self._on_report(message)
+            case Stopped():
+                self.stopped = message
+
+    def _mourn(self, reason: str) -> None:
+        raise TargetError(self.process.post_mortem(self.name))
+
+
+class Fleet:
+    def __init__(self, loop: Loop, cleanup: ExitStack) -> None:
+        """`cleanup` ends the processes."""
+        self._loop, self._cleanup = loop, cleanup
+        self.pools: dict[str, list[Member]] = {}
+
+    @property
+    def _members(self) -> list[Member]:
+        return [member for members in self.pools.values() for member in members]
+
+    def start(self, spec: ReplaySpec, on_report: Callable[[Report], None]) -> None:
+        """Start every worker, and when all are ready, the clock."""
+        terms = None
+        if isinstance(spec.topology, Disaggregated):
+            terms = HandoffTerms(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms)
+        for pool in spec.pools:
+            setup = partial(Setup, pool, capture=spec.capture, terms=terms)
+            self.pools[pool.name] = [
+                Member(self._loop, self._spawn(), setup(number), on_report)
+                for number in range(pool.workers.initial_workers)
+            ]
+        if silent := self._wait_for(lambda member: member.ready, None):
+            raise TargetError(f"the live {silent[0].name} did not start")
+        self._loop.origin_ns = time.monotonic_ns()
+        for member in self._members:
+            member.channel.send(Start(self._loop.origin_ns))
+
+    def stop(self, timeout_s: float | None) -> list[str]:
+        """Collect what the workers have not reported yet. Gives the names of those that do not answer."""
+        for member in self._members:
+            member.channel.send(Stop())
+        return [member.name for member in self._wait_for(lambda member: member.stopped, timeout_s)]
+
+    @property
+    def finals(self) -> list[Event]:
+        return [event for member in self._members if member.stopped for event in member.stopped.finals]
+
+    def _spawn(self) -> WorkerProcess:
+        process = WorkerProcess()
+        self._cleanup.callback(process.close)
+        return process
+
+    def _wait_for(self, answer: Callable[[Member], object], timeout_s: float | None) -> list[Member]:
+        watchdog = Watchdog(self._loop, timeout_s)
+        while (silent := [member for member in self._members if not answer(member)]) and not watchdog.expired():
+            self._loop.turn(LOOK_EVERY_MS)
+        return silent

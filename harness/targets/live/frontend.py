@@ -1,0 +1,89 @@
+"""One live run, seen from the calling process: requests go out on the real clock, and events come back."""
+
+from math import inf
+
+from harness.events.log import Event
+from harness.spec.replay import Disaggregated
+from harness.targets.live.control import Report
+from harness.targets.live.dispatch import Dispatcher
+from harness.targets.live.fleet import Fleet
+from harness.targets.live.journal import Flight, Journal
+from harness.targets.live.loop import Loop
+from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
+from harness.targets.recorder import Recorder
+from harness.workload.prompts import PromptTree, to_path
+from harness.workload.release import Releaser
+from harness.workload.request import Request, Scenario
+
+_LONGEST_BURST = 256
+"""Arrivals in one turn of the loop. Beyond that the workers get their jobs, and are heard, before we go on."""
+
+
+class Frontend:
+    def __init__(self, scenario: Scenario, loop: Loop, fleet: Fleet, timeout_s: float | None) -> None:
+        spec = self._spec = scenario.spec
+        self._loop, self._fleet, self._timeout_s = loop, fleet, timeout_s
+        self._limit_ms = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
+        self._block_size = spec.pools[0].rank.block_tokens
+        self._releaser = Releaser(scenario)
+        self._prompts = PromptTree(scenario)
+        self._recorder = Recorder(spec.capture)
+        self._dispatcher = Dispatcher(spec, fleet)
+        self._journal = Journal(self._recorder.events, self._ended, self._dispatcher.cleaned_up)
+        self._watchdog = Watchdog(loop, timeout_s)
+
+    def run(self) -> list[Event]:
+        self._fleet.start(self._spec, self._take_report)
+        self._watchdog.progress()
+        if not self._serve():
+            return self._stalled(f"no worker made progress for {self._watchdog.limit_s:g} s")
+        if silent := self._fleet.stop(self._timeout_s):
+            return self._stalled(f"at the end of the run there was no answer from {', '.join(silent)}")
+        events = self._journal.merged()
+        last_ms = events[-1]["t_ms"] if events else 0.0
+        if self._journal.flights or not self._releaser.exhausted or last_ms > self._limit_ms:
+            return self._within_limit(events)
+        return events + [{**final, "t_ms": last_ms} for final in self._fleet.finals]
+
+    def _serve(self) -> bool:
+        """Until everything is done or the time limit has come. False if the run stalls before that."""
+        loop, releaser, flights = self._loop, self._releaser, self._journal.flights
+        while True:
+            if not flights:
+                self._watchdog.progress()
+            self._release_due()
+            more_to_come = not releaser.exhausted and releaser.next_ms <= self._limit_ms
+            if not (flights or more_to_come) or loop.now() > self._limit_ms:
+                return True
+            if self._watchdog.expired():
+                return False
+            loop.turn(min(min(releaser.next_ms, self._limit_ms) - loop.now(), LOOK_EVERY_MS))
+
+    def _release_due(self) -> None:
+        halves = 2 if isinstance(self._spec.topology, Disaggregated) else 0
+        for _ in range(_LONGEST_BURST):
+            now = self._loop.now()
+            if not self._releaser.next_ms <= now <= self._limit_ms:
+                return
+            request = self._releaser.pop()
+            path = to_path(self._prompts.add(request), self._block_size)
+            self._recorder.arrived(now, request, path, self._block_size)
+            flight = self._journal.flights[request.id] = Flight(request, halves)
+            self._dispatcher.send(flight, path)
+
+    def _take_report(self, report: Report) -> None:
+        if report.busy_until_ms is not None:
+            self._watchdog.progress(report.busy_until_ms)
+        self._journal.take(report.events)
+
+    def _ended(self, request: Request, terminal: Event) -> None:
+        self._watchdog.progress()
+        self._releaser.ended(request, terminal["t_ms"], terminal["status"], terminal["output_length"])
+
+    def _stalled(self, reason: str) -> list[Event]:
+        now = min(self._loop.now(), self._limit_ms)
+        stalled = {"t_ms": now, "kind": "stalled", "requests": list(self._journal.flights), "reason": reason}
+        return [*self._within_limit(self._journal.merged()), stalled]
+
+    def _within_limit(self, events: list[Event]) -> list[Event]:
+        return [event for event in events if event["t_ms"] <= self._limit_ms]

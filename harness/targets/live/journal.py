@@ -1,0 +1,93 @@
+"""One log from the events of many processes.
+
+Every process reads the same monotonic clock, and stamps an event after receiving its cause and before sending its
+effect. So sorting by time never puts a cause behind its effect.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from harness.events.log import Event
+from harness.spec.replay import PoolName
+from harness.targets.live.control import HALF_CLOSED
+from harness.workload.request import Request
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """A request, from its arrival until it has ended and its handoff is cleaned up."""
+
+    request: Request
+    open_halves: int
+    chosen: dict[PoolName, int] = field(default_factory=dict)
+    """By pool, the scheduler that was chosen for it, until that one takes it."""
+    terminal: Event | None = None
+    settled: bool = False
+    """Its terminal event can no longer change."""
+    canceled: bool = False
+    closed_ms: float = 0.0
+
+
+class Journal:
+    def __init__(
+        self, events: list[Event], on_end: Callable[[Request, Event], None], on_cleaned_up: Callable[[Flight], None]
+    ) -> None:
+        self.flights: dict[str, Flight] = {}
+        self._events = events
+        self._on_end, self._on_cleaned_up = on_end, on_cleaned_up
+
+    def take(self, events: Iterable[Event]) -> None:
+        for event in events:
+            kind = event["kind"]
+            if kind == "terminal":
+                self._propose_end(event)
+            elif kind == HALF_CLOSED:
+                self._close_half(self.flights[event["request"]], event)
+            else:
+                self._events.append(event)
+                if kind == "placed":
+                    del self.flights[event["request"]].chosen[event["pool"]]
+
+    def merged(self) -> list[Event]:
+        """All events so far, in order of time."""
+        return sorted(filter(None, self._events), key=itemgetter("t_ms"))
+
+    def _propose_end(self, event: Event) -> None:
+        """The first end stands, and that need not be the first to be heard of."""
+        flight = self.flights[event["request"]]
+        if flight.terminal is not None:
+            if flight.settled or flight.terminal["t_ms"] <= event["t_ms"]:
+                return
+            flight.terminal.clear()
+        flight.terminal = event
+        self._events.append(event)
+        self._review(flight)
+
+    def _close_half(self, flight: Flight, event: Event) -> None:
+        flight.open_halves -= 1
+        flight.closed_ms = max(flight.closed_ms, event["t_ms"])
+        if event["pool"] == "prefill":
+            flight.canceled = event["outcome"] == "canceled"
+            if not flight.canceled:
+                self._complete_handoff(flight, event["t_ms"], "success")
+        if not flight.open_halves:
+            if flight.canceled:
+                # After an abort each side cleans up alone, and only we can tell when both have.
+                self._complete_handoff(flight, flight.closed_ms, "canceled")
+            self._on_cleaned_up(flight)
+        self._review(flight)
+
+    def _complete_handoff(self, flight: Flight, time_ms: float, outcome: str) -> None:
+        request = flight.request.id
+        self._events.append({"t_ms": time_ms, "kind": "handoff_completed", "request": request, "outcome": outcome})
+
+    def _review(self, flight: Flight) -> None:
+        if flight.terminal is None:
+            return
+        # A failure may be only the echo of an earlier end on the other side, which is still on its way here.
+        if not flight.settled and (flight.terminal["status"] != "failed" or not flight.open_halves):
+            flight.settled = True
+            self._on_end(flight.request, flight.terminal)
+        if not flight.open_halves:
+            del self.flights[flight.request.id]

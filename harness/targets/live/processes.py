@@ -1,0 +1,141 @@
+"""Starting and ending worker processes, from the calling process."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import harness
+from harness.errors import TargetError
+from harness.targets.live.forkserver import NUMBER, SPAWN
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from harness.targets.live.forkserver import serve; serve()"
+_ANSWER_WITHIN_S = 120.0
+_EXIT_WITHIN_S = 0.5
+_TAIL_BYTES = 2000
+
+
+def _with_tail(message: str, errors: IO[bytes]) -> str:
+    size = os.fstat(errors.fileno()).st_size
+    tail = os.pread(errors.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0)).decode(errors="replace").strip()
+    return f"{message}. Its error output ends:\n{tail}" if tail else message
+
+
+class ForkServer:
+    """The caller's end of `forkserver`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._has_answered = False
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_ANSWER_WITHIN_S)
+        path = [*filter(os.path.isabs, sys.path), str(Path(harness.__file__).resolve().parents[1])]
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches only the caller, which then ends the workers in order.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *path],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                cwd="/",
+                start_new_session=True,
+            )
+
+    @property
+    def usable(self) -> bool:
+        return self._socket.fileno() >= 0 and self.process.poll() is None
+
+    def ask(self, request: int, descriptors: Sequence[int] = ()) -> int:
+        with self._lock:
+            if self._socket.fileno() < 0:
+                raise TargetError("the process that starts live workers has ended")
+            answer = b""
+            try:
+                with suppress(OSError):
+                    socket.send_fds(self._socket, [NUMBER.pack(request)], descriptors)
+                    answer = self._socket.recv(NUMBER.size)
+                if not answer:
+                    raise TargetError(_with_tail("the process that starts live workers failed", self._errors))
+            except BaseException:
+                self.close()  # A late answer would be taken for that of the next request.
+                raise
+            self._has_answered = True
+            return int(NUMBER.unpack(answer)[0])
+
+    def close(self) -> None:
+        self.abandon()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_WITHIN_S if self._has_answered else 0)
+        self.process.kill()
+        self.process.wait()
+
+    def abandon(self) -> None:
+        self._socket.close()
+        self._errors.close()
+
+
+class _Shared:
+    """The one fork server of this process, started on first use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._server: ForkServer | None = None
+
+    def get(self) -> ForkServer:
+        with self._lock:
+            if self._server is None or not self._server.usable:
+                self.close()
+                self._server = ForkServer()
+            return self._server
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+
+    def after_fork(self) -> None:
+        """A forked copy of the caller must neither talk to its parent's server nor keep it alive."""
+        if self._server is not None:
+            self._server.abandon()
+            self._server.process.poll()  # Finds that it is no child of ours, and so does not warn that it still runs.
+        self._lock, self._server = threading.Lock(), None
+
+
+fork_server = _Shared()
+atexit.register(fork_server.close)
+os.register_at_fork(after_in_child=fork_server.after_fork)
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self._server = fork_server.get()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ended = False
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            self.pid = self._server.ask(SPAWN, [theirs.fileno(), self._errors.fileno()])
+
+    def end(self) -> int | None:
+        """Kill it if it still runs, and wait until it is gone. The first call gives its exit code, if that is known."""
+        if not self._ended:
+            self._ended = True
+            with suppress(TargetError):  # With no server, the worker leaves when its control socket closes.
+                return self._server.ask(self.pid)
+        return None
+
+    def post_mortem(self, name: str) -> str:
+        code = self.end()
+        how = "ended" if code is None else f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return _with_tail(f"the live {name} {how}", self._errors)
+
+    def close(self) -> None:
+        self.control.close()
+        self._errors.close()
+        self.end()

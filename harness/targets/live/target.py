@@ -1,0 +1,65 @@
+"""The `live` target."""
+
+import logging
+import os
+from contextlib import ExitStack, closing
+
+from harness.engine.factory import make_ranks
+from harness.engine.scheduler import Detail
+from harness.engine.timing import make_timing
+from harness.errors import TargetError, UnsupportedError
+from harness.events.log import EventLog
+from harness.spec.replay import ReplaySpec
+from harness.targets.base import TargetOptions, full_observation, make_header
+from harness.workload.request import Scenario
+
+MAX_PROCESSES = 256
+_LONG_RUN_MS = 120_000
+
+_log = logging.getLogger("harness")
+
+
+class LiveTarget:
+    def __init__(self, options: TargetOptions | None = None) -> None:
+        self._options = options or TargetOptions()
+
+    def run(self, scenario: Scenario) -> EventLog:
+        _refuse_unsupported(scenario.spec)
+        _warn_if_long(scenario)
+        # Only now, as these modules need a POSIX system.
+        from harness.targets.live.fleet import Fleet
+        from harness.targets.live.frontend import Frontend
+        from harness.targets.live.loop import Loop
+
+        try:
+            with closing(Loop()) as loop, ExitStack() as cleanup:
+                events = Frontend(scenario, loop, Fleet(loop, cleanup), self._options.timeout_s).run()
+        except OSError as error:
+            raise TargetError(f"the live target could not run on this host: {error}") from error
+        return EventLog(make_header(scenario, "live", "real", full_observation(scenario.spec.capture)), events)
+
+
+def _refuse_unsupported(spec: ReplaySpec) -> None:
+    if not hasattr(os, "fork"):
+        raise TargetError("the live target needs Linux or macOS")
+    workers = sum(pool.workers.initial_workers for pool in spec.pools)
+    if workers > MAX_PROCESSES:
+        raise UnsupportedError(
+            f"the live target starts a process for each worker, at most {MAX_PROCESSES}, and this spec has {workers}"
+        )
+    for pool in spec.pools:
+        # What the engine refuses is bad input here, but would be a crash inside a worker.
+        make_ranks(pool, 0, make_timing(pool.rank), Detail())
+
+
+def _warn_if_long(scenario: Scenario) -> None:
+    spec = scenario.spec
+    span_ms = max((request.arrival_ms for request in scenario.requests), default=0.0)
+    if spec.max_sim_time_ms is not None:
+        span_ms = min(span_ms, spec.max_sim_time_ms)
+    if spec.max_in_flight is None and span_ms >= _LONG_RUN_MS:
+        _log.warning(
+            "The live target runs in real time, and these arrivals span %.0f minutes. "
+            "--arrival-speedup-ratio shortens that.",
+            span_ms / 60_000,
+        )

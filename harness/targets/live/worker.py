@@ -1,0 +1,99 @@
+"""The main loop of a worker process."""
+
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from harness.engine.factory import make_ranks
+from harness.engine.scheduler import Detail
+from harness.engine.sequence import Sequence
+from harness.engine.timing import make_timing
+from harness.handoff.frames import Register
+from harness.handoff.protocol import Order
+from harness.targets.live import wire
+from harness.targets.live.control import Channel, HalfJob, HandoffTerms, Job, Ready, Report, Setup, Start, Stop, Stopped
+from harness.targets.live.destination import Destination
+from harness.targets.live.loop import Loop
+from harness.targets.live.passes import PassRunner
+from harness.targets.live.rendezvous import Caller, Rendezvous
+from harness.targets.recorder import Recorder
+
+_PROGRESS_EVERY_MS = 10.0
+
+
+class Worker:
+    _setup: Setup
+    _runner: PassRunner
+    _take_half: Callable[[HalfJob], object]
+
+    def __init__(self, control: socket.socket) -> None:
+        self._loop = Loop()
+        self._channel = Channel(self._loop, control, self._obey, self._quit)
+        self._alive, self._serving = True, False
+        self._reported_ms = 0.0
+
+    def run(self) -> None:
+        """Serve until the frontend hangs up."""
+        while self._alive:
+            self._loop.turn()
+            if self._serving:
+                self._report()
+
+    def _quit(self, reason: str) -> None:
+        self._alive = False
+
+    def _obey(self, message: Setup | Start | Job | HalfJob | Stop) -> None:
+        match message:
+            case Setup():
+                self._channel.send(Ready(self._set_up(message)))
+            case Start(origin_ns):
+                self._loop.origin_ns = origin_ns
+                self._serving = True
+            case Job():
+                self._runner.submit(self._runner.ranks[message.rank], self._runner.sequence_for(message, self))
+            case HalfJob():
+                self._take_half(message)
+            case Stop():
+                self._stop()
+
+    def _set_up(self, setup: Setup) -> int | None:
+        pool = setup.pool
+        detail = Detail(stepwise=True, kv_events=setup.capture.blocks)
+        ranks = make_ranks(pool, setup.worker_id, make_timing(pool.rank), detail)
+        self._setup, self._runner = setup, PassRunner(ranks, self._loop, Recorder(setup.capture))
+        if setup.terms is None:
+            return None
+        if pool.name == "decode":
+            self._take_half = partial(self._call_source, setup.terms)
+            return None
+        rendezvous = Rendezvous(pool.rank.backend, setup.terms, self._runner)
+        self._take_half = rendezvous.add_source
+        port: int = wire.listen(self._loop, partial(Caller, rendezvous)).getsockname()[1]
+        return port
+
+    def _call_source(self, terms: HandoffTerms, work: HalfJob) -> Destination:
+        engine_type = self._setup.pool.rank.backend
+        registration = Register("Destination", work.job.rank, Order.of(engine_type), engine_type)
+        connect = partial(wire.connect, self._loop, work.port, work.identity)
+        return Destination(work, terms, self._runner, registration, connect)
+
+    def finished(self, sequence: Sequence) -> None:
+        """A request ended on this aggregated worker."""
+        status = sequence.status or "failed"
+        self._runner.recorder.terminal(self._loop.now(), sequence.id, status, sequence.generated, sequence.reason)
+
+    def _report(self) -> None:
+        runner, recorder = self._runner, self._runner.recorder
+        if recorder.events or (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS:
+            self._channel.send(Report(recorder.events, runner.busy_until_ms))
+            # Ahead of this turn's frames: if the process dies, no effect is known without its cause.
+            self._channel.flush()
+            recorder.events, runner.busy_until_ms, self._reported_ms = [], None, self._loop.now()
+
+    def _stop(self) -> None:
+        self._report()
+        self._serving = False
+        finals = Recorder(self._setup.capture)
+        for rank in self._runner.ranks:
+            finals.worker_final(self._loop.now(), rank)
+        self._channel.send(Stopped(finals.events))
