@@ -7,6 +7,7 @@ the host's load meets both. The exit status is 1 if their results differ.
 """
 
 import argparse
+import compileall
 import json
 import math
 import os
@@ -19,6 +20,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import harness
 
 ENGINE = {"block_size": 64, "num_gpu_blocks": 16384}
 TRANSFER = {"kv_bytes_per_token": 131072, "kv_transfer_bandwidth": 64.0}
@@ -135,6 +138,8 @@ def main() -> int:
         parser.error(f"no such trace: {options.trace}")
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
+    # An installed package has its bytecode; a fresh checkout may not.
+    compileall.compile_dir(Path(harness.__file__).parent, quiet=1)
     print("| row | our time | Dynamo's | speed-up | our memory | Dynamo's | share | results |")
     print("|---" * 8 + "|", flush=True)
     agreed = [run_row(name, options.trace, options.target_python, options.repeats) for name in options.row or ROWS]

@@ -1,5 +1,6 @@
 """The `harness` command. Each subcommand is a thin module over the Python API, imported only when it runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -71,4 +72,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    cli(prog_name="harness")
+    try:
+        cli(prog_name="harness")
+    finally:
+        # Otherwise the interpreter searches a whole run's objects for cycles, only to exit.
+        gc.freeze()

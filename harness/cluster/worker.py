@@ -72,11 +72,11 @@ class Worker:
         for rank in ranks[1:]:
             np.maximum(ends, rank.leap_durations(passes), out=ends)
         # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
-        ends[0] += now
-        np.add.accumulate(ends, out=ends)
+        view = self.leap_ends = ends.data
+        view[0] += now
+        np.add.accumulate(ends, 0, None, ends)
         self.leaping = ranks
-        self.leap_ends = ends.data
-        self.end = self.leap_ends[-1]
+        self.end = view[-1]
 
     def last_leapt_end(self, limit: float) -> float:
         """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""

@@ -157,7 +157,7 @@ class BlockPool:
         while blocks:
             extent = queue.newer
             chain, end = extent.chain, extent.end
-            first = extent.end = max(end - blocks, extent.first)
+            first = extent.end = end - blocks if end - blocks > extent.first else extent.first
             blocks -= end - first
             if first == extent.first:
                 queue.newer = extent.newer

@@ -86,9 +86,9 @@ class Scheduler(ABC):
 
     # Leaps: many passes at once, in which the same batch decodes and nothing else happens.
 
-    @abstractmethod
-    def only_decodes(self) -> bool:
-        """Whether the coming pass would leave the queues alone."""
+    def leap_survives_submit(self) -> bool:
+        """Whether the sequence just submitted has no chance of admission during the leap under way."""
+        return len(self.waiting) > 1 or len(self.batch.members) >= self.max_num_seqs
 
     @abstractmethod
     def leap_length(self) -> int:
@@ -132,7 +132,7 @@ class Scheduler(ABC):
 
     def activate(self, sequence: Sequence) -> bool:
         """The KV has arrived: publish it, and let the sequence decode. False if it has no reservation."""
-        if sequence.state is not State.RESERVED:
+        if sequence.state != State.RESERVED:
             return False
         sequence.state = State.LOADED
         sequence.computed = sequence.prompt_length
@@ -141,7 +141,7 @@ class Scheduler(ABC):
 
     def release(self, sequence: Sequence) -> bool:
         """Let go of a held source; its blocks stay cached. False if it is not held."""
-        if sequence.state is not State.HELD:
+        if sequence.state != State.HELD:
             return False
         self._retire(sequence)
         self._disown(sequence)
@@ -150,14 +150,14 @@ class Scheduler(ABC):
     def cancel(self, sequence: Sequence) -> bool:
         """Take a sequence off this rank, wherever it is. False if it is not here."""
         state = sequence.state
-        if state is State.ABSENT or state is State.HELD:
+        if state == State.ABSENT or state == State.HELD:
             return self.release(sequence)
-        if state is State.PENDING:
+        if state == State.PENDING:
             self.pending.remove(sequence)
-        elif state is State.RUNNING:
+        elif state == State.RUNNING:
             self._dissolve()
             self.running.remove(sequence)
-        elif state is not State.RESERVED:
+        elif state != State.RESERVED:
             self._queue_of(sequence).remove(sequence)
         sequence.status = "canceled"
         self._drop(sequence)

@@ -1,7 +1,6 @@
 """A request as one scheduler sees it, and what a pass did."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, Final, Literal, NamedTuple
 
 Status = Literal["completed", "rejected", "failed", "canceled"]
@@ -32,18 +31,18 @@ def stretches(path: Path, first: int, end: int) -> list[tuple[int, int, int]]:
     return found
 
 
-class State(IntEnum):
-    """Where a sequence is on its worker."""
+class State:
+    """Where a sequence is on its worker. Not an enum, whose members take four times as long to look up."""
 
-    ABSENT = 0
-    WAITING = 1
-    RUNNING = 2
-    HELD = 3
+    ABSENT: Final = 0
+    WAITING: Final = 1
+    RUNNING: Final = 2
+    HELD: Final = 3
     """Prefilled, and keeping its KV for a decode worker."""
-    PENDING = 4
+    PENDING: Final = 4
     """Queued for memory on a decode worker."""
-    RESERVED = 5
-    LOADED = 6
+    RESERVED: Final = 5
+    LOADED: Final = 6
     """Its KV has arrived, and it has not been admitted yet."""
 
 
@@ -75,7 +74,7 @@ class Sequence:
         """Others can hit its generated blocks while it runs, so they must be published as they fill."""
         self.owner = owner
         """The driver's own record of the request."""
-        self.state = State.ABSENT
+        self.state: int = State.ABSENT
         self.status: Status | None = None
         self.reason: str | None = None
         self.computed = 0

@@ -33,11 +33,8 @@ class TrtllmScheduler(VllmScheduler):
     def _preempt(self) -> Sequence | None:
         return None
 
-    def _blocks_for_leap(self) -> int:
+    def _blocks_behind_blocked_head(self) -> int:
         # Evicting an idle copy can uncover an active one, and that could open the gate in mid-leap.
-        pool = self.pool
-        if self.waiting:
-            hits = pool.lookup(self.waiting[0], self.waiting[0].length // self.block_size)
-            if any(not extent.holders and pool.has_copies(extent) for extent, _, _ in hits):
-                return pool.free
-        return pool.available
+        pool, head = self.pool, self.waiting[0]
+        hits = pool.lookup(head, head.length // self.block_size)
+        return pool.free if any(not e.holders and pool.has_copies(e) for e, _, _ in hits) else pool.available

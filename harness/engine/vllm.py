@@ -106,7 +106,7 @@ class VllmScheduler(Scheduler):
             sequence = running[self._cursor]
             if self._turn(sequence, []):
                 self._cursor += 1
-            elif sequence.state is State.RUNNING:
+            elif sequence.state == State.RUNNING:
                 break
 
     def _schedule_waiting(self) -> None:
@@ -118,7 +118,7 @@ class VllmScheduler(Scheduler):
                 return
             reason = self._rejection(sequence)
             hits: list[Hit] | None = []
-            if reason is None and sequence.state is not State.LOADED:
+            if reason is None and sequence.state != State.LOADED:
                 hits = self._gate(sequence)
             if hits is None:
                 return
@@ -143,7 +143,7 @@ class VllmScheduler(Scheduler):
                 return
 
     def _first_loaded(self) -> Sequence | None:
-        return next((sequence for sequence in self.waiting if sequence.state is State.LOADED), None)
+        return next((sequence for sequence in self.waiting if sequence.state == State.LOADED), None)
 
     def _rejection(self, sequence: Sequence) -> str | None:
         if self.max_model_len is not None and sequence.prompt_length >= self.max_model_len:
@@ -184,7 +184,9 @@ class VllmScheduler(Scheduler):
             self._too_long_unchunked = sequence if too_long else None
             if too_long:
                 return False
-        end = min(sequence.length, first + self._budget)
+        end = first + self._budget
+        if end > sequence.length:
+            end = sequence.length
         if end == first < sequence.length:
             return False
         needed = -(-end // size) - cached - sequence.blocks
@@ -258,7 +260,7 @@ class VllmScheduler(Scheduler):
             if first < sequence.prompt_length:
                 prefills += 1
                 before += first
-                after += min(end, sequence.prompt_length)
+                after += end if end < sequence.prompt_length else sequence.prompt_length
         if prefills and self.role != "decode":
             # Dynamo rounds both means down, so this is not quite the number of new tokens.
             self._pass.prefill_ms = self.timing.prefill(prefills * (after // prefills - before // prefills))
@@ -295,7 +297,7 @@ class VllmScheduler(Scheduler):
             self._emit_each(ready, tick, spare)
 
     def _emit_each(self, ready: list[Sequence], tick: int, spare: int) -> None:
-        result = self._pass
+        result, completed = self._pass, False
         for sequence in ready:
             generated = sequence.length - sequence.prompt_length
             if self.speculator:
@@ -307,11 +309,13 @@ class VllmScheduler(Scheduler):
             if sequence.length == sequence.limit:
                 self._complete(sequence)
                 result.outputs.append(sequence)
+                completed = True
             elif not generated:
                 result.outputs.append(sequence)
         if spare:
             self.pool.give_back(spare)
-        self._sweep()
+        if completed:
+            self._sweep()
         self._batch_up(tick)
 
     def _sweep(self) -> None:
@@ -330,14 +334,14 @@ class VllmScheduler(Scheduler):
                 return needed
             blocked = ready[0]
             self._preempt()
-            ready[:] = [sequence for sequence in ready if sequence.state is State.RUNNING]
+            ready[:] = [sequence for sequence in ready if sequence.state == State.RUNNING]
         self._watch_for_livelock(blocked)
         return 0
 
     def _watch_for_livelock(self, blocked: Sequence) -> None:
         """The gate ignores the burst, so Dynamo can admit and preempt the same requests for ever."""
         holders = [sequence for sequence in self.owned if sequence.blocks]
-        if self._pass.prefill_ms and any(sequence.state is State.HELD for sequence in holders):
+        if self._pass.prefill_ms and any(sequence.state == State.HELD for sequence in holders):
             return  # Time passes, so the release will come.
         self._fruitless += 1
         if self._fruitless > _FRUITLESS_PASSES + 2 * len(self.waiting) and not self._one_at_a_time:
@@ -356,18 +360,16 @@ class VllmScheduler(Scheduler):
 
     # Leaps
 
-    def only_decodes(self) -> bool:
-        members = len(self.batch.members)
-        if not members or self.running or (self.pending and not self._head_tried):
-            return False
-        return not self.waiting or self._head_blocked or members >= self.max_num_seqs
-
     def leap_length(self) -> int:
-        if not self.only_decodes() or len(self.batch.members) > self.max_num_batched_tokens:
+        members = len(self.batch.members)
+        if not 0 < members <= self.max_num_batched_tokens or self.running or (self.pending and not self._head_tried):
             return 0
-        return self.batch.passes_within(self._blocks_for_leap())
+        if not self.waiting or members >= self.max_num_seqs:
+            return self.batch.passes_within(self.pool.available)
+        return self.batch.passes_within(self._blocks_behind_blocked_head()) if self._head_blocked else 0
 
-    def _blocks_for_leap(self) -> int:
+    def _blocks_behind_blocked_head(self) -> int:
+        """How many blocks a leap can take with the waiting head sure to stay blocked."""
         return self.pool.available
 
     def leap(self, passes: int) -> Pass:

@@ -53,7 +53,7 @@ def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
         "source_released_ms": handoff.source_released_ms,
         "decode_reused_input_tokens": most_reuse.get("decode"),
         "prefill_route_overlap_tokens": None if handoff.prefill_worker is None else 0,
-        "decode_route_overlap_tokens": None if handoff.decode_worker is None else 0,
+        "decode_route_overlap_tokens": 0 if any(pool == "decode" for pool, _ in record.placements) else None,
         "routing_history": [_routing(pool, scheduler, dp_sizes[pool]) for pool, scheduler in record.placements],
         "admission_history": history,
         "admission_count": len(history),

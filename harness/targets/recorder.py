@@ -50,7 +50,7 @@ class Recorder:
         self.kv(now, rank, result.kv)
         if rank.role == "prefill":
             for sequence in result.outputs:
-                if sequence.state is State.HELD:
+                if sequence.state == State.HELD:
                     self.at(now, "source_held", sequence.id, rank, output_length=sequence.generated)
             return
         for sequence in result.outputs:

@@ -91,7 +91,7 @@ def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
 def test_capture_changes_no_result(cell, data):
     spec = data.draw(specs(*cell))
     plain = simulate(load_scenario(spec))
-    captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}))
+    captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}), log=True)
     assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
     assert_same_summary(summarize(captured), summarize(plain))
 

@@ -27,7 +27,7 @@ class AggregatedLoop(Loop):
         rank.submit(Sequence(request.id, request.input_length, request.output_length, path, shared, record))
         if not worker.leaping:
             self._wake(worker)
-        elif not rank.only_decodes():
+        elif not rank.leap_survives_submit():
             self._interrupt(worker)
 
     def _deliver(self, worker: Worker) -> None:

@@ -103,7 +103,7 @@ class DisaggregatedLoop(Loop):
         if self._recorder:
             self._recorder.pass_ended(self.now, rank, result, len(worker.times) - 1)
         for sequence in result.outputs:
-            if sequence.status is None or sequence.state is State.HELD:
+            if sequence.status is None or sequence.state == State.HELD:
                 continue
             handoff = sequence.owner
             if sequence is handoff.destination:
@@ -112,7 +112,7 @@ class DisaggregatedLoop(Loop):
                 self._end(handoff.record, sequence.status, sequence.reason)
                 self._fact(handoff, Fact.FAILED)
         for sequence in result.outputs:
-            if sequence.state is State.HELD:
+            if sequence.state == State.HELD:
                 sequence.owner.milestones.source_held_ms = self.now
                 self._fact(sequence.owner, Fact.SOURCE_HELD)
         self._attempt(rank)

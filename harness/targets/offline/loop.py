@@ -138,10 +138,17 @@ class Loop(ABC):
         return None
 
     def _deliver_due_passes(self) -> None:
-        while (front := self._front()) and front[0] == self.now and type(worker := front[5]) is Worker:
-            heappop(self._queue)
-            del self._scheduled[worker]
-            self._deliver(worker)
+        queue, scheduled = self._queue, self._scheduled
+        while queue and queue[0][0] == self.now:
+            subject = queue[0][5]
+            if scheduled.get(subject) is not queue[0]:
+                heappop(queue)
+            elif type(subject) is Worker:
+                heappop(queue)
+                del scheduled[subject]
+                self._deliver(subject)
+            else:
+                return
 
     # Passes
 
@@ -152,7 +159,7 @@ class Loop(ABC):
     def _start_passes(self) -> None:
         woken = self._woken
         while woken:
-            for order in sorted(woken):
+            for order in sorted(woken) if len(woken) > 1 else (*woken,):
                 self._turn = order
                 self._run_worker(self._workers[order])
                 woken.discard(order)
