@@ -4,7 +4,6 @@ from collections import deque
 from uuid import uuid4
 
 from harness.cluster.placement import RoundRobin
-from harness.engine.sequence import Path
 from harness.handoff.frames import Identity
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.targets.live.control import HalfJob, Job
@@ -12,6 +11,7 @@ from harness.targets.live.fleet import Fleet, Member
 from harness.targets.live.forkserver import open_file_limit
 from harness.targets.live.journal import Flight
 from harness.targets.live.wire import MAX_CONNECTIONS
+from harness.workload.prompts import Route, to_path
 
 _OTHER_OPEN_FILES = 32
 
@@ -19,22 +19,22 @@ _OTHER_OPEN_FILES = 32
 class Dispatcher:
     def __init__(self, spec: ReplaySpec, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._dp_size = {pool.name: pool.role.dp_size for pool in spec.pools}
+        self._pools = {pool.name: pool for pool in spec.pools}
         self._policy = {pool.name: RoundRobin(pool.workers.initial_workers, pool.role.dp_size) for pool in spec.pools}
         self._unused_turns = {pool.name: deque[int]() for pool in spec.pools}
         # Each handoff is a socket in two workers, and one that is over may close a moment after the next has opened.
         self._free_connections = max(min((open_file_limit() - _OTHER_OPEN_FILES) // 2, MAX_CONNECTIONS), 1)
-        self._queue: deque[tuple[Flight, Path]] = deque()
+        self._queue: deque[tuple[Flight, Route]] = deque()
 
-    def send(self, flight: Flight, path: Path) -> None:
+    def send(self, flight: Flight, route: Route) -> None:
         if not flight.open_halves:
-            worker, job = self._choose("agg", flight, path)
+            worker, job = self._choose("agg", flight, route)
             worker.channel.send(job)
         elif self._free_connections:
             self._free_connections -= 1
-            self._send_halves(flight, path)
+            self._send_halves(flight, route)
         else:
-            self._queue.append((flight, path))
+            self._queue.append((flight, route))
 
     def cleaned_up(self, flight: Flight) -> None:
         """A handoff is over on both sides."""
@@ -45,18 +45,19 @@ class Dispatcher:
         if self._queue:
             self.send(*self._queue.popleft())
 
-    def _send_halves(self, flight: Flight, path: Path) -> None:
+    def _send_halves(self, flight: Flight, route: Route) -> None:
         identity = Identity(uuid4(), flight.request.index, uuid4())
-        source, source_job = self._choose("prefill", flight, path)
-        destination, destination_job = self._choose("decode", flight, path)
+        source, source_job = self._choose("prefill", flight, route)
+        destination, destination_job = self._choose("decode", flight, route)
         port = source.ready.port if source.ready else None
         assert port is not None, "a prefill worker listens before the run starts"
         source.channel.send(HalfJob(source_job, identity, port))
         destination.channel.send(HalfJob(destination_job, identity, port))
 
-    def _choose(self, pool: PoolName, flight: Flight, path: Path) -> tuple[Member, Job]:
+    def _choose(self, pool: PoolName, flight: Flight, route: Route) -> tuple[Member, Job]:
         request, unused = flight.request, self._unused_turns[pool]
         scheduler = flight.chosen[pool] = unused.popleft() if unused else self._policy[pool].place(request)
-        worker, rank = divmod(scheduler, self._dp_size[pool])
+        worker, rank = divmod(scheduler, self._pools[pool].role.dp_size)
+        path = to_path(route, self._pools[pool].rank.block_tokens)
         job = Job(request.id, rank, request.input_length, request.output_length, path, bool(request.output_token_ids))
         return self._fleet.pools[pool][worker], job

@@ -42,7 +42,7 @@ class Frontend:
         events = self._journal.merged()
         last_ms = events[-1]["t_ms"] if events else 0.0
         if self._journal.flights or not self._releaser.exhausted or last_ms > self._limit_ms:
-            return self._within_limit(events)
+            return self._cut(events)
         return events + [{**final, "t_ms": last_ms} for final in self._fleet.finals]
 
     def _serve(self) -> bool:
@@ -66,10 +66,10 @@ class Frontend:
             if not self._releaser.next_ms <= now <= self._limit_ms:
                 return
             request = self._releaser.pop()
-            path = to_path(self._prompts.add(request), self._block_size)
-            self._recorder.arrived(now, request, path, self._block_size)
+            route = self._prompts.add(request)
+            self._recorder.arrived(now, request, to_path(route, self._block_size), self._block_size)
             flight = self._journal.flights[request.id] = Flight(request, halves)
-            self._dispatcher.send(flight, path)
+            self._dispatcher.send(flight, route)
 
     def _take_report(self, report: Report) -> None:
         if report.busy_until_ms is not None:
@@ -79,6 +79,11 @@ class Frontend:
     def _ended(self, request: Request, terminal: Event) -> None:
         self._watchdog.progress()
         self._releaser.ended(request, terminal["t_ms"], terminal["status"], terminal["output_length"])
+
+    def _cut(self, events: list[Event]) -> list[Event]:
+        kept = self._within_limit(events)
+        last_active_ms = kept[-1]["t_ms"] if kept else 0.0
+        return [*kept, {"t_ms": self._limit_ms, "kind": "time_limit", "last_active_ms": last_active_ms}]
 
     def _stalled(self, reason: str) -> list[Event]:
         now = min(self._loop.now(), self._limit_ms)

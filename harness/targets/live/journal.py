@@ -85,8 +85,8 @@ class Journal:
     def _review(self, flight: Flight) -> None:
         if flight.terminal is None:
             return
-        # A failure may be only the echo of an earlier end on the other side, which is still on its way here.
-        if not flight.settled and (flight.terminal["status"] != "failed" or not flight.open_halves):
+        # Any other end waits for the cleanup: an earlier one may be on its way, and a worker may get its turn back.
+        if not flight.settled and (flight.terminal["status"] == "completed" or not flight.open_halves):
             flight.settled = True
             self._on_end(flight.request, flight.terminal)
         if not flight.open_halves:

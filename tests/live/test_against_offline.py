@@ -1,0 +1,109 @@
+import json
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from harness.checks import check, judge
+from harness.targets.base import TargetOptions
+from harness.targets.live import LiveTarget
+from harness.targets.offline import OfflineTarget
+from harness.testing.strategies import specs
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated, disaggregated
+
+CONVERSATION = Path(__file__).parents[3] / "shared" / "traces" / "mooncake-conversation.jsonl"
+CAPTURE = {"capture": {"tokens": True, "blocks": True}}
+QUICK = {"speedup_ratio": 100, "kv_transfer_bandwidth": 100}
+
+
+def logs(spec):
+    scenario = load_scenario(spec | CAPTURE)
+    return OfflineTarget(TargetOptions()).run(scenario), LiveTarget().run(scenario)
+
+
+def conforming(spec):
+    offline, live = logs(spec)
+    verdict = judge(offline, live, "causal", ("offline", "live"))
+    assert verdict.ok, verdict.render()
+    return live
+
+
+def of(log, kind):
+    return [event for event in log.events if event["kind"] == kind]
+
+
+def sped_up(spec):
+    """The same work in little time, and without a time limit, which a real clock would race with."""
+    spec = json.loads(json.dumps(spec)) | {"arrival_speedup_ratio": 50.0, "max_sim_time_ms": None}
+    engine = spec["engine"]
+    for role in (engine["prefill"], engine["decode"]) if "prefill" in engine else (engine,):
+        role["rank"] |= QUICK
+    return spec
+
+
+@pytest.mark.skipif(not CONVERSATION.exists(), reason="needs ../shared/traces/mooncake-conversation.jsonl")
+def test_the_conversation_trace_conforms():
+    link = {"kv_transfer_bandwidth": 6400, "kv_bytes_per_token": 131_072}
+    command = [sys.executable, "-m", "harness", "compare", CONVERSATION, "--max-requests", "200"]
+    command += ["--against", "live", "--level", "causal", "--arrival-speedup-ratio", "100"]
+    for pool in ("prefill", "decode"):
+        command += [f"--{pool}-engine-args", json.dumps({"worker_type": pool, "speedup_ratio": 200, **link})]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "on 200 requests" in result.stdout
+
+
+@pytest.mark.parametrize("topology", ["aggregated", "disaggregated"])
+@settings(
+    max_examples=25, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
+@given(data=st.data())
+def test_random_scenarios_conform(topology, data):
+    offline, live = logs(sped_up(data.draw(specs("vllm", topology, max_requests=8))))
+    # Workers log `placed` themselves, so only a pool of one has an order of placement that cannot race.
+    several = any(pool["workers"] > 1 for pool in live.header["pools"].values())
+    verdict = check(live) if several else judge(offline, live, "causal", ("offline", "live"))
+    assert verdict.ok, verdict.render()
+    ends = [{e["request"]: (e["status"], e["output_length"]) for e in of(log, "terminal")} for log in (offline, live)]
+    assert ends[0] == ends[1]
+
+
+def test_a_worker_that_a_handoff_never_reached_keeps_its_turn():
+    rows = [(0, 100, 2), (1, 8, 2, [1, 2]), (2, 8, 2, [3, 4]), (3, 8, 2, [1, 2])]
+    live = conforming(disaggregated(rows, workers=(1, 2), **QUICK) | {"max_in_flight": 1})
+    reserved = of(live, "destination_reserved")
+    assert [(event["worker"], event["missing_tokens"]) for event in reserved] == [(0, 8), (1, 8), (0, 0)]
+
+
+def test_a_transfer_of_no_length_has_both_events():
+    live = conforming(disaggregated([(0, 8, 0)], prefill={"kv_transfer_bandwidth": None}))
+    assert [event["duration_ms"] for event in of(live, "transfer_started")] == [0]
+    assert len(of(live, "transfer_completed")) == 1
+
+
+def test_no_pass_is_shorter_than_modelled_and_ranks_end_theirs_together():
+    live = conforming(aggregated([(0, 4, 5), (0, 8, 5)], dp_size=2))
+    first, second = ([e["t_ms"] for e in of(live, "token") if e["worker"] == rank] for rank in (0, 1))
+    assert first[0] - of(live, "admitted")[0]["t_ms"] >= 12 - 1e-6
+    assert all(later - earlier >= 2 - 1e-6 for earlier, later in pairwise(first))
+    assert set(first) & set(second)
+
+
+def test_the_time_limit_cuts_the_run():
+    spec = aggregated([(0, 4, 2), (9e9, 4, 2)], timing_model={"type": "fixed", "prefill_ms": 9e9, "decode_ms": 1})
+    _, live = logs(spec | {"max_sim_time_ms": 300})
+    assert not check(live).findings
+    *before, last = live.events
+    assert (last["kind"], last["t_ms"]) == ("time_limit", 300)
+    assert all(event["t_ms"] <= 300 and event["request"] == "r0" for event in before)
+
+
+def test_each_pool_has_its_own_block_size():
+    rows = [(0, 16, 2, [1, 2, 3, 4]), (0, 16, 2, [1, 2, 5, 6])]
+    live = conforming(disaggregated(rows, decode={"block_size": 8}, **QUICK) | {"max_in_flight": 1})
+    assert [event["missing_tokens"] for event in of(live, "destination_reserved")] == [16, 8]
