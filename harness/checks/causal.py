@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
+from operator import itemgetter
 
 from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
+from harness.checks.turns import batches
 from harness.checks.verdict import counted
 from harness.events.log import Event
 
@@ -36,8 +38,8 @@ class CausalTracks:
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
         yield from self._workers(*rest)
-        for placements in _by_pool("placed", expected, actual).values():
-            yield _rotation(*placements)
+        if all(side.sees("placed.pool", "placed.worker") for side in self._sides):
+            yield from (Track(None, *map(_workers_chosen, batch)) for batch in batches(*self._sides))
 
     def not_compared(self) -> list[str]:
         return ["times"] + [
@@ -137,18 +139,9 @@ def _cut_short(history: History, request: str) -> bool:
     return "terminal" not in steps or bool(handing_off)
 
 
-def _rotation(ours: list[Event], theirs: list[Event]) -> Track:
-    """The workers in the order in which a pool chose them. A race changes who gets a turn, but not whose turn it is."""
-    sides: tuple[list[Event], list[Event]] = [], []
-    start = 0
-    for end in range(1, min(len(ours), len(theirs)) + 1):
-        # Placements of one instant are unordered, so a batch runs on until both sides have moved to a later instant.
-        if all(end == len(side) or side[end]["t_ms"] != side[end - 1]["t_ms"] for side in (ours, theirs)):
-            for kept, side in zip(sides, (ours, theirs), strict=True):
-                batch = sorted(side[start:end], key=lambda event: event.get("worker", 0))
-                kept += ({name: value for name, value in event.items() if name != "request"} for event in batch)
-            start = end
-    return Track(None, *sides)
+def _workers_chosen(placements: list[Event]) -> list[Event]:
+    ordered = sorted(placements, key=itemgetter("worker"))
+    return [{name: value for name, value in event.items() if name != "request"} for event in ordered]
 
 
 def _by_pool(

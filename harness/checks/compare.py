@@ -8,10 +8,10 @@ from harness.checks.causal import CausalTracks
 from harness.checks.history import HANDOFF_KINDS, History, worker_of
 from harness.checks.invariants import check_history
 from harness.checks.tracks import Track, comparable, explain, first_divergence, paired
-from harness.checks.verdict import Finding, Verdict, counted
+from harness.checks.verdict import Finding, Verdict, counted, shown
 from harness.errors import InputError
 from harness.events.kinds import FIELDS
-from harness.events.log import Event, EventLog
+from harness.events.log import Event, EventLog, Header
 from harness.events.observation import common
 
 Level = Literal["exact", "causal"]
@@ -61,9 +61,10 @@ def _compare(expected: History, actual: History, level: Level, names: Names) -> 
     if level not in LEVELS:
         raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
     shared = common(expected.declared, actual.declared)
+    shared.pop("time_limit", None)
     request_order = list(expected.stories | actual.stories)
     events = comparable(expected, shared, request_order), comparable(actual, shared, request_order)
-    not_compared = _unshared(expected, actual, names)
+    not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
     if level == "exact":
         tracks = list(_exact_tracks(*events))
     else:
@@ -95,12 +96,28 @@ def _exact_tracks(expected: Sequence[Event], actual: Sequence[Event]) -> Iterato
         yield Track(None, *sides)
 
 
+def _other_set_up(expected: History, actual: History, names: Names) -> list[str]:
+    """Each log is held to its own header, so a reader must know if the two describe different runs."""
+    a, b = _set_up(expected.header), _set_up(actual.header)
+    return [
+        f"the set-up: {key} is {shown(a[key])} in {names[0]} and {shown(b[key])} in {names[1]}"
+        for key in a
+        if key in b and a[key] != b[key]
+    ]
+
+
+def _set_up(header: Header) -> dict[str, object]:
+    sections = {"transfer": header.get("transfer", {}), **header.get("pools", {})}
+    settings = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    return settings | {key: header.get(key) for key in ("max_sim_time_ms", "max_in_flight")}
+
+
 def _unshared(expected: History, actual: History, names: Names) -> list[str]:
     """The kinds and fields that are not compared, by who fails to observe them."""
     unseen: dict[tuple[bool, bool], list[str]] = {}
     a, b = expected.declared, actual.declared
     for kind, fields in FIELDS.items():
-        if kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off):
+        if kind == "time_limit" or (kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)):
             continue
         if kind not in a or kind not in b:
             unseen.setdefault((kind in a, kind in b), []).append(kind)

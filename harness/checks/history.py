@@ -61,11 +61,14 @@ class History:
             self._index(position, event)
 
         self.carried = carried(log.events)
-        self.declared = observed(log) if "observes" in log.header else self.carried
+        self.declared = observed(log)
         # Rules may index any field that they asked for, so a field that some event lacks does not count as observed.
         self.observes = {kind: fields & self.carried.get(kind, fields) for kind, fields in self.declared.items()}
         if "stalled" in self.carried:
             self.observes.setdefault("stalled", frozenset())
+        if "arrived" in self.observes and len({pool.get("block_size") for pool in self.pools.values()}) > 1:
+            # An arrival names the first pool's blocks, which say nothing about blocks of another size.
+            self.observes["arrived"] -= {"blocks"}
 
     def _index(self, position: int, event: Event) -> None:
         kind, request = event["kind"], event.get("request")
@@ -118,8 +121,8 @@ class History:
 
     @property
     def cut(self) -> bool:
-        """Whether the time limit may have ended the run. Workers give a final report only if it did not."""
-        return "max_sim_time_ms" in self.header and "worker_final" not in self.carried
+        """Whether the time limit ended the run. The log must say so; one that merely stops has lost its requests."""
+        return "time_limit" in self.carried
 
     @property
     def whole(self) -> bool:

@@ -4,12 +4,13 @@ Requests influence each other only through a worker that they share: by being on
 leave in its cache. So each request's *visit* to a worker is judged on both sides, by its neighbours there.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from operator import attrgetter
 
 from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.turns import batches
 
 Place = tuple[str, str | None]
 """A request and a pool."""
@@ -84,26 +85,12 @@ class Settled:
 
 def _same_turn(a: History, b: History) -> set[Place]:
     """Placements that had the same turn in their pool on both sides, or only one worker to choose from."""
-    turns_a, turns_b = _turns(a), _turns(b)
     only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
-    return {
-        place
-        for place, turn in turns_a.items()
-        if place[1] in only_one or (turn is not None and turn == turns_b.get(place))
-    }
-
-
-def _turns(history: History) -> dict[Place, int | None]:
-    """How many placements came before each in its pool. Those of one instant are unordered, and have no turn."""
-    placements = history.of("placed")
-    at_once = Counter((event.get("pool"), event["t_ms"]) for event in placements)
-    made: Counter[str | None] = Counter()
-    turns = {}
-    for event in placements:
-        pool = event.get("pool")
-        turns[event["request"], pool] = made[pool] if at_once[pool, event["t_ms"]] == 1 else None
-        made[pool] += 1
-    return turns
+    settled = [event for event in a.of("placed") if event.get("pool") in only_one]
+    settled += [
+        ours[0] for ours, theirs in batches(a, b) if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]
+    ]
+    return {(event["request"], event.get("pool")) for event in settled}
 
 
 def _visits(history: History) -> dict[Worker, list[_Visit]]:

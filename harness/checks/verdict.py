@@ -45,6 +45,12 @@ class Verdict:
     def ok(self) -> bool:
         return bool(self.passed) and not self.findings
 
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.render()
+
     def render(self, reproduce: str | None = None) -> str:
         """The verdict for people. `reproduce` is a shell command, shown if the verdict is a failure."""
         lines = [f"{'PASS' if self.ok else 'FAIL'}: {self.scope}".removesuffix(": ")]

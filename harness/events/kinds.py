@@ -29,6 +29,7 @@ FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "kv_removed": (*_AT, "blocks"),
     "unblocked": (*_AT, "holder"),
     "worker_final": (*_AT, "used_blocks", "requests"),
+    "time_limit": ("last_active_ms",),
     "stalled": ("requests", "reason"),
 }
 """Each kind's fields beyond `t_ms`, `kind` and `request`, in the order in which they are written."""

@@ -26,14 +26,16 @@ _LANES: dict[str, tuple[str, ...]] = {
 }
 _WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_final"})
 _IN_CLIENT_LANE_ONLY = frozenset(
-    kind for kind in FIELDS if _CLIENT in _LANES.get(kind, _WHOLE_REQUEST) and kind not in {*_WORKER_KINDS, "stalled"}
+    kind
+    for kind in FIELDS
+    if _CLIENT in _LANES.get(kind, _WHOLE_REQUEST) and kind not in {*_WORKER_KINDS, "time_limit", "stalled"}
 )
 
 # Among unordered events any fixed order would do. This one reads as the story usually goes.
 _EARLY = ("kv_stored", "source_released", "handoff_completed")
 _LATE = ("terminal", "source_canceled", "destination_canceled")
 _RANK = {kind: rank for rank, kind in enumerate((*_EARLY, *(k for k in FIELDS if k not in _EARLY + _LATE), *_LATE))}
-_SECTION = {"kv_removed": 0, "worker_final": 2, "stalled": 3}
+_SECTION = {"kv_removed": 0, "worker_final": 2, "time_limit": 3, "stalled": 4}
 
 
 def normalize(log: EventLog) -> EventLog:

@@ -23,9 +23,9 @@ def carried(events: Iterable[Event]) -> Observation:
 
 
 def observed(log: EventLog) -> Observation:
-    """What the header declares or, if it is silent, what occurs."""
+    """What the header declares or, if it is silent, what occurs, and the ends of requests even if none does."""
     if "observes" not in log.header:
-        return carried(log.events)
+        return {"terminal": frozenset()} | carried(log.events)
     return {kind: _judged(kind, fields) for kind, fields in log.header["observes"].items()}
 
 

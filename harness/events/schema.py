@@ -19,7 +19,7 @@ from harness.events.shapes import (
 )
 
 POOLS = ("agg", "prefill", "decode")
-WITHOUT_REQUEST = frozenset({"kv_removed", "worker_final", "stalled"})
+WITHOUT_REQUEST = frozenset({"kv_removed", "worker_final", "time_limit", "stalled"})
 
 _COUNT, _POSITIVE, _AMOUNT = integer(0), integer(1), non_negative_number()
 
@@ -40,6 +40,7 @@ _FIELD_SHAPES = {
     "outcome": one_of("success", "canceled"),
     "first_block": _COUNT,
     "holder": nullable(TEXT),
+    "last_active_ms": _AMOUNT,
     "used_blocks": _COUNT,
     "requests": list_of(TEXT),
 }

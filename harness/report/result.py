@@ -77,6 +77,7 @@ class Result:
     log: EventLog | None = None
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
+    has_preemptions: bool = True
 
 
 def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:

@@ -28,8 +28,8 @@ def _object(description: str, required: Schema, optional: Schema | None = None) 
 def _summary() -> Schema:
     counts = """num_requests completed_requests total_input_tokens total_output_tokens prefill_gpus_per_worker
         decode_gpus_per_worker processed_tokens num_ttft_samples num_tpot_samples num_e2e_latency_samples
-        rejected_requests failed_requests canceled_requests cut_short_requests unfinished_requests unreleased_requests
-        preemptions"""
+        rejected_requests failed_requests canceled_requests cut_short_requests unfinished_requests
+        unreleased_requests"""
     measures = """duration_ms wall_time_ms request_throughput_rps input_throughput_tok_s output_throughput_tok_s
         total_throughput_tok_s prefill_worker_seconds decode_worker_seconds gpu_hours processed_tokens_per_s
         processed_output_tokens_per_s prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio"""
@@ -37,6 +37,7 @@ def _summary() -> Schema:
     return _object(
         "The file of --report-json.",
         _typed("integer", counts)
+        | _typed("integer null", "preemptions")
         | _typed("number", measures)
         | _typed("number null", statistics)
         | {"report_version": {"const": REPORT_VERSION}},

@@ -119,5 +119,5 @@ def _losses(result: Result, completed: list[Record]) -> Summary:
         "cut_short_requests": sum(record.output_length < record.request.output_length for record in completed),
         "unfinished_requests": statuses[None],
         "unreleased_requests": len(result.scenario.requests) - len(result.records),
-        "preemptions": sum(record.preemptions for record in result.records),
+        "preemptions": sum(record.preemptions for record in result.records) if result.has_preemptions else None,
     }

@@ -64,7 +64,8 @@ def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[s
     if "goodput_completed_requests" in summary:
         yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"
     reuse = summary["first_admission_prefix_cache_reused_ratio"]
-    yield "Cache", f"{reuse:.1%} of prompt tokens reused at first admission; preemptions: {summary['preemptions']:,}"
+    preemptions = "not shown by this target" if summary["preemptions"] is None else f"{summary['preemptions']:,}"
+    yield "Cache", f"{reuse:.1%} of prompt tokens reused at first admission; preemptions: {preemptions}"
 
 
 def _rates(summary: Summary, prefix: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from harness.events.kinds import FIELDS, FORMAT, VERSION
-from harness.events.log import EventLog, Header
+from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Capture, Disaggregated
 from harness.workload.request import Scenario
 
@@ -17,7 +17,7 @@ class TargetOptions:
     python: str | None = None
     """The interpreter that has the outside system; ours if None."""
     timeout_s: float | None = None
-    """How long a run may take before it counts as stalled; the target's own estimate if None."""
+    """How long to wait for a sign of life before the run counts as stalled; the target's own estimate if None."""
 
 
 class Target(Protocol):
@@ -29,13 +29,18 @@ class Target(Protocol):
 
 def full_observation(capture: Capture) -> dict[str, list[str]]:
     """The `observes` entry of a target that sees everything which `capture` asks for."""
-    observes = {kind: list(fields) for kind, fields in FIELDS.items()}
+    observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind != "time_limit"}
     if not capture.tokens:
         del observes["token"]
     if not capture.blocks:
         del observes["kv_stored"], observes["kv_removed"]
         observes["arrived"].remove("blocks")
     return observes
+
+
+def time_limit(limit_ms: float, last_active_ms: float) -> Event:
+    """The last event of a run that `max_sim_time_ms` cut."""
+    return {"t_ms": limit_ms, "kind": "time_limit", "last_active_ms": last_active_ms}
 
 
 def make_header(

@@ -259,6 +259,7 @@ CUT = log_of(
     0 placed b agg/0
     0 admitted a agg/0 0
     0 admitted b agg/0 4
+    5 time_limit - 0
     """,
     max_sim_time_ms=5,
     request_count=3,

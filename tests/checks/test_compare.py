@@ -206,7 +206,9 @@ def test_the_size_of_a_transfer_is_open_only_if_it_depends_on_an_open_cache():
 
 
 def test_causal_leaves_out_requests_that_the_time_limit_cut():
-    early = EventLog(CUT.header, [event for event in AGG.events if event["t_ms"] <= 14])
+    early = EventLog(
+        CUT.header, [*(event for event in AGG.events if event["t_ms"] <= 14), CUT.events[-1] | {"t_ms": 14}]
+    )
     verdict = compare_logs(AGG, early, "causal")
     assert verdict.ok
     assert "all events of 3 requests: the time limit cut them" in verdict.not_compared
@@ -227,3 +229,21 @@ def test_judge_fails_two_equal_logs_that_break_a_rule():
 def test_the_default_level_follows_the_clocks():
     assert default_level(AGG, AGG) == "exact"
     assert default_level(AGG, SOUND["real clock"]) == default_level(EventLog({}, []), AGG) == "causal"
+
+
+def test_a_failing_verdict_is_false_and_prints_as_its_report():
+    verdict = compare_logs(AGG, dropped(AGG, "terminal"), "exact")
+    assert not verdict
+    assert str(verdict).startswith("FAIL")
+    assert compare_logs(AGG, AGG, "exact")
+
+
+def test_a_different_set_up_is_named():
+    other = with_header(AGG, pools={"agg": AGG.header["pools"]["agg"] | {"num_blocks": 999}})
+    assert "the set-up: agg.num_blocks is 4 in a and 999 in b" in compare_logs(AGG, other, "exact").not_compared
+
+
+@pytest.mark.parametrize("header", [{"format": "harness.events", "version": 1}, AGG.header | {"max_sim_time_ms": 1e6}])
+def test_a_log_that_just_stops_does_not_pass(header):
+    verdict = judge(AGG, EventLog(header, AGG.events[:1]), "causal")
+    assert {"all-end", "causal"} <= {finding.rule for finding in verdict.findings}

@@ -39,10 +39,14 @@ BROKEN = {
     ],
     "as-declared": [EventLog(AGG.header, NO_INDEX), with_header(AGG, observes={"arrived": []})],
     "time-order": [EventLog(AGG.header, [AGG.events[-1], *AGG.events[:-1]])],
-    "time-limit": [with_header(AGG, max_sim_time_ms=41.0)],
+    "time-limit": [with_header(AGG, max_sim_time_ms=41.0), with_header(CUT, max_sim_time_ms=6.0)],
     "arrives-first": [doubled(AGG, "arrived"), dropped(AGG, "arrived"), moved(AGG, "placed", "a", before="arrived")],
     "all-arrive": [with_header(AGG, request_count=5), with_header(AGG, request_count=3)],
-    "all-end": [dropped(AGG, "terminal"), with_header(dropped(AGG, "terminal"), max_sim_time_ms=99.0)],
+    "all-end": [
+        dropped(CUT, "time_limit"),
+        dropped(AGG, "terminal"),
+        with_header(dropped(AGG, "terminal"), max_sim_time_ms=99.0),
+    ],
     "ends-once": [doubled(AGG, "terminal")],
     "nothing-after-end": [
         moved(AGG, "terminal", "d", before="token"),
@@ -139,7 +143,11 @@ BROKEN = {
     "removed-was-stored": [doubled(AGG, "kv_removed"), changed(AGG, "kv_removed", blocks=[2, 2])],
     "cache-capacity": [dropped(AGG, "kv_removed")],
     "prompt-blocks": [changed(AGG, "arrived", blocks=[1]), changed(AGG, "arrived", blocks=[1, 1])],
-    "stores-own-blocks": [changed(AGG, "kv_stored", "b", first_block=0), changed(AGG, "kv_stored", blocks=[1, 2, 9])],
+    "stores-own-blocks": [
+        changed(AGG, "kv_stored", "b", first_block=0),
+        changed(AGG, "kv_stored", blocks=[1, 2, 9]),
+        changed(AGG, "kv_stored", first_block=2, blocks=[1]),
+    ],
     "store-needs-admission": [moved(AGG, "kv_stored", "a", before="admitted")],
     "store-needs-caching": [with_pools(SGLANG_WITHOUT_CACHE, engine_type="vllm")],
     "reuse-whole-blocks": [changed(AGG, "admitted", "b", reused_input_tokens=3)],
@@ -191,7 +199,7 @@ def test_a_broken_log_fails_by_the_right_rule_also_when_normalized(rule, log):
 @pytest.mark.parametrize("name", SOUND)
 def test_seeing_less_raises_no_alarm(name):
     log, everything = SOUND[name], observed(SOUND[name])
-    for kind in {event["kind"] for event in log.events}:
+    for kind in {event["kind"] for event in log.events} - {"time_limit"}:
         views = [{other: fields for other, fields in everything.items() if other != kind}]
         views += [everything | {kind: everything[kind] - {field}} for field in everything[kind]]
         for view in views:

@@ -47,11 +47,13 @@ def sped_up(spec):
 
 
 @pytest.mark.skipif(not CONVERSATION.exists(), reason="needs ../shared/traces/mooncake-conversation.jsonl")
-def test_the_conversation_trace_conforms():
+@pytest.mark.parametrize("workers", ["1", "4"])
+def test_the_conversation_trace_conforms(workers):
     link = {"kv_transfer_bandwidth": 6400, "kv_bytes_per_token": 131_072}
     command = [sys.executable, "-m", "harness", "compare", CONVERSATION, "--max-requests", "200"]
     command += ["--against", "live", "--level", "causal", "--arrival-speedup-ratio", "100"]
     for pool in ("prefill", "decode"):
+        command += [f"--num-{pool}-workers", workers]
         command += [f"--{pool}-engine-args", json.dumps({"worker_type": pool, "speedup_ratio": 200, **link})]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -65,12 +67,8 @@ def test_the_conversation_trace_conforms():
 @given(data=st.data())
 def test_random_scenarios_conform(topology, data):
     offline, live = logs(sped_up(data.draw(specs("vllm", topology, max_requests=8))))
-    # Workers log `placed` themselves, so only a pool of one has an order of placement that cannot race.
-    several = any(pool["workers"] > 1 for pool in live.header["pools"].values())
-    verdict = check(live) if several else judge(offline, live, "causal", ("offline", "live"))
+    verdict = judge(offline, live, "causal", ("offline", "live"))
     assert verdict.ok, verdict.render()
-    ends = [{e["request"]: (e["status"], e["output_length"]) for e in of(log, "terminal")} for log in (offline, live)]
-    assert ends[0] == ends[1]
 
 
 def test_a_worker_that_a_handoff_never_reached_keeps_its_turn():

@@ -58,7 +58,7 @@ def assert_same_summary(actual, expected):
     """Every key of Dynamo's summary; equal, unless Dynamo itself varies between runs or maths libraries."""
     for key in expected.keys() - WALL_CLOCK_KEYS:
         wanted = expected[key]
-        if not expected["completed_requests"] and key.startswith(STATISTICS):
+        if expected.get("completed_requests") == 0 and key.startswith(STATISTICS):
             # On purpose: Dynamo's zeros for a run that completed nothing would look like a perfect run.
             wanted = None
         elif key.startswith("std_"):

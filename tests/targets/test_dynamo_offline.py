@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import harness
 from harness.errors import TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo_offline import DynamoOfflineTarget
@@ -18,6 +19,7 @@ from harness.targets.dynamo_offline.child import Child, Limits
 from harness.targets.dynamo_offline.trace import Translation
 from harness.targets.registry import find_target
 from harness.workload.scenario import load_scenario
+from tests import builders
 from tests.parity.support import assert_same_summary, needs_dynamo
 
 FLAT = {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}
@@ -277,3 +279,11 @@ def running(pid):
 
 def children(pid):
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and (status(name) or (0, 0))[1] == pid]
+
+
+@needs_dynamo
+def test_its_report_has_dynamos_cost_under_a_time_limit_and_claims_no_preemption_count():
+    spec = builders.aggregated([(0, 4, 2), (1, 4, 9), (99, 4, 1)]) | {"max_sim_time_ms": 31}
+    summary = harness.replay(spec, target="dynamo-offline").summary
+    assert summary["decode_worker_seconds"] == pytest.approx(0.030)
+    assert summary["preemptions"] is None

@@ -44,7 +44,7 @@ def _lack(rule: Invariant, history: History) -> str | None:
             kind = need.partition(".")[0]
             return f"no {need if history.sees(kind) or kind in ('header', 'pools', 'transfer') else kind}"
     if rule.whole_run and not history.whole:
-        return "the run stalled" if "stalled" in history.carried else "the time limit may have cut the run"
+        return "the run stalled" if "stalled" in history.carried else "the time limit cut the run"
     return None
 
 

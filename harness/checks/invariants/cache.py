@@ -97,6 +97,8 @@ def stores_own_blocks(history: History) -> Breaches:
         full = (arrival["input_length"] + (min(wanted, 1) if event["pool"] == "prefill" else wanted)) // size
         if event["blocks"][: len(prompt)] != prompt:
             yield event, f"from block {start} it stores {shown(event['blocks'])}, but the prompt has {shown(prompt)}"
+        elif not set(arrival["blocks"]).isdisjoint(event["blocks"][len(prompt) :]):
+            yield event, "it stores a block of the prompt at a position beyond the prompt"
         elif end > full:
             yield event, f"it stores block {end - 1}, but the request fills only {counted(full, 'block')} here"
 

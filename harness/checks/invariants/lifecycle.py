@@ -1,6 +1,7 @@
 """The log as a whole, and the beginning and end of each request."""
 
 from itertools import pairwise
+from math import inf
 
 from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, invariant, repeats
@@ -22,7 +23,7 @@ def no_stall(history: History) -> Breaches:
 def as_declared(history: History) -> Breaches:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
     for kind, fields in history.carried.items():
-        if kind == "stalled":
+        if kind in ("stalled", "time_limit"):
             continue
         if kind not in history.declared:
             yield history.of(kind)[0], f"the header does not declare {kind}"
@@ -38,11 +39,14 @@ def time_order(history: History) -> Breaches:
             yield event, f"{event['kind']} at {event['t_ms']} ms follows an event at {before['t_ms']} ms"
 
 
-@invariant(applies=lambda history: history.virtual and "max_sim_time_ms" in history.header)
+@invariant(applies=lambda history: history.cut or "max_sim_time_ms" in history.header)
 def time_limit(history: History) -> Breaches:
-    """On a virtual clock nothing happens after `max_sim_time_ms`."""
-    limit = history.header["max_sim_time_ms"]
-    for event in history.events:
+    """A run is cut only at `max_sim_time_ms`, and on a virtual clock nothing happens after it."""
+    limit = history.header.get("max_sim_time_ms", inf)
+    for event in history.of("time_limit"):
+        if event["t_ms"] < limit:
+            yield event, f"the run is cut, but {'it has no limit' if limit == inf else f'its limit is {limit} ms'}"
+    for event in history.events if history.virtual else ():
         if event["t_ms"] > limit:
             yield event, f"{event['kind']} after the limit of {limit} ms"
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from harness.errors import TargetError
 from harness.events.log import Event, EventLog
 from harness.spec.replay import ReplaySpec
-from harness.targets.base import TargetOptions, make_header
+from harness.targets.base import TargetOptions, make_header, time_limit
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.events import events_of, observation
 from harness.targets.dynamo_offline.trace import Translation
@@ -44,6 +44,9 @@ class DynamoOfflineTarget:
         events = events_of(rows, spec)
         if spec.max_sim_time_ms is not None:
             events = [event for event in events if event["t_ms"] <= spec.max_sim_time_ms]
+            if not outcome.failure and _was_cut(outcome, len(scenario.requests)):
+                seconds = outcome.summary["decode_worker_seconds"] / spec.pools[-1].workers.initial_workers
+                events.append(time_limit(spec.max_sim_time_ms, seconds * 1000))
         if outcome.failure:
             events.append(_stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0))
         return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
@@ -107,6 +110,13 @@ class _Replays:
 
     def _named(self, job: Job) -> Outcome:
         return self._translation.restore(self._child.replay(job, self._limits))
+
+
+def _was_cut(outcome: Outcome, requests: int) -> bool:
+    unreleased = (
+        row["destination_activated_ms"] is not None and row["source_released_ms"] is None for row in outcome.rows
+    )
+    return len(outcome.rows) < requests or any(unreleased)
 
 
 def _stalled(translation: Translation, outcome: Outcome, t_ms: float) -> Event:

@@ -4,6 +4,7 @@ from math import inf
 
 from harness.events.log import Event
 from harness.spec.replay import Disaggregated
+from harness.targets.base import time_limit
 from harness.targets.live.control import Report
 from harness.targets.live.dispatch import Dispatcher
 from harness.targets.live.fleet import Fleet
@@ -82,8 +83,7 @@ class Frontend:
 
     def _cut(self, events: list[Event]) -> list[Event]:
         kept = self._within_limit(events)
-        last_active_ms = kept[-1]["t_ms"] if kept else 0.0
-        return [*kept, {"t_ms": self._limit_ms, "kind": "time_limit", "last_active_ms": last_active_ms}]
+        return [*kept, time_limit(self._limit_ms, kept[-1]["t_ms"] if kept else 0.0)]
 
     def _stalled(self, reason: str) -> list[Event]:
         now = min(self._loop.now(), self._limit_ms)

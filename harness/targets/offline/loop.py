@@ -19,6 +19,7 @@ from harness.engine.sequence import Pass, Sequence, Status, Unblocked
 from harness.engine.timing import make_timing
 from harness.report.result import Record, deadlock_warning
 from harness.spec.replay import PoolSpec
+from harness.targets.base import time_limit
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
 from harness.workload.release import Releaser
@@ -102,6 +103,8 @@ class Loop(ABC):
                 return
             elif upcoming > self._limit:
                 self.now = max(self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values()))
+                if self._recorder:
+                    self._recorder.events.append(time_limit(self._limit, self.now))
                 return
             else:
                 self.now, self._round = upcoming, 0
