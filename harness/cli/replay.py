@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from harness.api import Replay
 
 _WARNINGS_SHOWN = 10
+_ROWS_A_WRITE = 64
 
 
 @click.command("replay")
@@ -88,10 +90,12 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         with write_atomically(report_json) as stream:
             stream.write(json.dumps(replay.summary, indent=2) + "\n")
     if report_jsonl is not None:
-        from msgspec.json import encode
+        from msgspec.json import Encoder
 
+        rows, encode = replay.rows(), Encoder().encode_lines
         with write_atomically(report_jsonl) as stream:
-            stream.writelines(encode(row).decode() + "\n" for row in replay.rows())
+            while lines := encode(islice(rows, _ROWS_A_WRITE)):
+                stream.write(lines.decode())
     if events is not None:
         from harness.events.files import write_log
 

@@ -19,7 +19,7 @@ _NO_LEAP = memoryview(b"").cast("d")
 class Worker:
     """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
 
-    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "ranks", "results", "times")
+    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "passes", "ranks", "results", "times")
 
     def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
         self.id = worker_id
@@ -28,6 +28,8 @@ class Worker:
         self.ranks = ranks
         self.times = array("d")
         """The end of every finished pass. Sequences refer to their tokens by position in it."""
+        self.passes = 0
+        """How much of `times` is in use. It grows in large steps, since each one copies it."""
         self.results: list[tuple[Scheduler, Pass]] = []
         """What the single pass under way did."""
         self.leaping: list[Scheduler] = []
@@ -54,7 +56,7 @@ class Worker:
         if passes > 1 and ranks and ranks[0].timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION:
             self._plan_leap(now, ranks, passes)
             return True
-        tick, end, worked = len(self.times), now, False
+        tick, end, worked = self.passes, now, False
         for rank in ranks:
             result = rank.step(tick)
             self.results.append((rank, result))
@@ -72,11 +74,11 @@ class Worker:
         for rank in ranks[1:]:
             np.maximum(ends, rank.leap_durations(passes), out=ends)
         # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
-        view = self.leap_ends = ends.data
-        view[0] += now
+        ends[0] += now
         np.add.accumulate(ends, 0, None, ends)
         self.leaping = ranks
-        self.end = view[-1]
+        self.leap_ends = ends.data
+        self.end = self.leap_ends[-1]
 
     def last_leapt_end(self, limit: float) -> float:
         """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""
@@ -96,10 +98,14 @@ class Worker:
         """End the pass or leap under way, and hand over what it did."""
         results = self.results
         self.results = []
+        times, first = self.times, self.passes
+        self.passes += len(self.leap_ends) or 1
+        if self.passes > len(times):
+            times.frombytes(bytes(times.itemsize * (self.passes - len(times) + first // 2)))
         if not self.leaping:
-            self.times.append(self.end)
+            times[first] = self.end
             return results
-        self.times.frombytes(self.leap_ends.cast("B"))
+        memoryview(times)[first : self.passes] = self.leap_ends
         for rank in self.leaping:
             results.append((rank, rank.leap(len(self.leap_ends))))
         self.leaping, self.leap_ends = [], _NO_LEAP

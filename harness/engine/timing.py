@@ -34,8 +34,8 @@ def _nanoseconds(seconds: float) -> int:
 
 def _snap(seconds: float) -> float:
     """To whole nanoseconds and back, as through Rust's `Duration`."""
-    whole, nanos = divmod(_nanoseconds(seconds), 10**9)
-    return whole + nanos / 1e9
+    nanos = _nanoseconds(seconds)
+    return nanos // 10**9 + nanos % 10**9 / 1e9
 
 
 def _snap_all(seconds: Floats) -> Floats:

@@ -58,9 +58,12 @@ class Sketch:
         mean = float(np.einsum("i,i", values, weights)) / count
         spread = values - mean
         squares = float(np.einsum("i,i,i", spread, spread, weights))
-        self._merge(round(count), mean, squares, float(values.min()), float(values.max()))
-        buckets = np.ceil(np.log(values) * _BUCKETS_PER_E).astype(np.intp)
-        self._widen(int(buckets.min()), int(buckets.max()))
+        low, high = float(values.min()), float(values.max())
+        self._merge(round(count), mean, squares, low, high)
+        scaled = np.log(values, out=spread)
+        scaled *= _BUCKETS_PER_E
+        buckets = np.ceil(scaled, out=scaled).astype(np.intp)
+        self._widen(math.floor(math.log(low) * _BUCKETS_PER_E) - 1, math.ceil(math.log(high) * _BUCKETS_PER_E) + 1)
         buckets -= self._lowest
         counts = np.bincount(buckets, weights)
         self._counts[: len(counts)] += counts
@@ -105,22 +108,29 @@ def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]
                 between_spans.append(timeline[spans[at]] - timeline[spans[at - 1] - 1])
     yield np.array(between_spans), np.ones(len(between_spans))
     for timeline, edges in by_timeline.values():
-        times, size = np.asarray(timeline), len(timeline)
-        change = np.bincount(edges[::2], minlength=size) - np.bincount(np.array(edges[1::2]) - 1, minlength=size)
-        weights = change.cumsum(out=change)
-        for first in range(0, size - 1, _SLICE):
-            gaps = np.diff(times[first : first + _SLICE + 1])
-            yield gaps, weights[first : first + len(gaps)].astype(np.float64)
+        # The number of requests that span a gap changes only at a first or a last token.
+        changes = np.array(edges) - np.tile((0, 1), len(edges) // 2)
+        order = changes.argsort()
+        changes, spanning = changes[order], np.tile((1.0, -1.0), len(edges) // 2)[order].cumsum()
+        times = np.asarray(timeline)
+        for first in range(changes[0], changes[-1], _SLICE):
+            end = min(first + _SLICE, changes[-1])
+            low, high = changes.searchsorted(first, "right") - 1, changes.searchsorted(end)
+            yield (
+                np.diff(times[first : end + 1]),
+                spanning[low:high].repeat(np.diff(changes[low : high + 1].clip(first, end))),
+            )
 
 
 def token_gaps(records: Iterable[Record]) -> tuple[list[float], list[float]]:
     """The statistics of all inter-token gaps, and of the tokens a second that those above zero stand for."""
     latency, throughput = Sketch(), Sketch()
     for gaps, weights in _weighted_gaps(records):
-        latency.add_zeros(round(weights[gaps == 0].sum()))
         counted = (gaps > 0) & (weights > 0)
-        if counted.any():
+        if not counted.all():
+            latency.add_zeros(round(weights[gaps == 0].sum()))
             gaps, weights = gaps[counted], weights[counted]
+        if len(gaps):
             latency.add(gaps, weights)
             throughput.add(1000 / gaps, weights)
     return latency.statistics(), throughput.statistics()

@@ -1,6 +1,7 @@
 """Rebuilding records from an event log, so that every target gets the same report."""
 
 from array import array
+from typing import Any
 
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
@@ -33,7 +34,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             record.set_tokens(tokens[name], (0, len(tokens[name])))
         elif record.first_token_ms is not None and record.status == "completed":
             record.last_token_ms = record.terminal_ms
-    end = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
+    end: Any = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
     worker_seconds = {str(pool.name): pool.workers.initial_workers * end / 1000 for pool in pools}
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
     result.has_token_times, result.has_preemptions = bool(tokens), "preempted" in observed(log)

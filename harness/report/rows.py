@@ -1,6 +1,7 @@
 """Per-request rows, with Dynamo's keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from harness.report.result import HandoffRecord, Record, Result
@@ -14,19 +15,21 @@ _NO_HANDOFF = HandoffRecord()
 def rows(result: Result) -> Iterator[Row]:
     """One row for each request that ended, in order of arrival."""
     dp_sizes = {str(pool.name): pool.role.dp_size for pool in result.scenario.spec.pools}
-    return (_row(record, dp_sizes) for record in result.records if record.status is not None)
+    routing = cache(lambda pool, scheduler_id: _routing(pool, scheduler_id, dp_sizes[pool]))
+    return (_row(record, routing) for record in result.records if record.status is not None)
 
 
-def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
+def _row(record: Record, routing: Callable[[str, int], Row]) -> Row:
     request, arrival, tokens = record.request, record.arrival_ms, record.output_length
     first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
     handoff = record.handoff or _NO_HANDOFF
     history, first_admit, most_reuse = _admissions(record)
     decode_worker = handoff.decode_worker if record.handoff or not record.placements else record.placements[0][1]
-    row: Row = {"request_id": request.id, "session_id": request.session_id, "turn_index": request.turn_index}
-    if request.metadata is not None:
-        row["metadata"] = request.metadata
-    row |= {
+    routes = [routing(*placement).copy() for placement in record.placements]
+    row: Row = {
+        "request_id": request.id,
+        "session_id": request.session_id,
+        "turn_index": request.turn_index,
         # Dynamo's is random. Counting keeps the report the same from run to run.
         "uuid": f"00000000-0000-0000-0000-{request.index + 1:012x}",
         "arrival_time_ms": arrival,
@@ -53,8 +56,10 @@ def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
         "source_released_ms": handoff.source_released_ms,
         "decode_reused_input_tokens": most_reuse.get("decode"),
         "prefill_route_overlap_tokens": None if handoff.prefill_worker is None else 0,
-        "decode_route_overlap_tokens": 0 if any(pool == "decode" for pool, _ in record.placements) else None,
-        "routing_history": [_routing(pool, scheduler, dp_sizes[pool]) for pool, scheduler in record.placements],
+        "decode_route_overlap_tokens": 0
+        if record.handoff and any(route["pool"] == "decode" for route in routes)
+        else None,
+        "routing_history": routes,
         "admission_history": history,
         "admission_count": len(history),
         "readmission_count": len(history) - len(first_admit),
@@ -66,6 +71,8 @@ def _row(record: Record, dp_sizes: dict[str, int]) -> Row:
         "transfer_duration_ms": handoff.transfer_duration_ms,
         "report_version": REPORT_VERSION,
     }
+    if request.metadata is not None:
+        row["metadata"] = request.metadata
     return row
 
 

@@ -10,7 +10,8 @@ from harness.workload.request import Request
 
 class AggregatedLoop(Loop):
     def _before_passes(self) -> None:
-        self._deliver_due_passes()
+        while worker := self._take_due(Worker):
+            self._deliver(worker)
         while self._releaser.next_ms <= self.now:
             self._arrive(self._releaser.pop())
 
@@ -33,7 +34,7 @@ class AggregatedLoop(Loop):
     def _deliver(self, worker: Worker) -> None:
         for rank, result in worker.finish():
             if self._recorder:
-                self._recorder.pass_ended(self.now, rank, result, len(worker.times) - 1)
+                self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
             for sequence in result.outputs:
                 if sequence.status is not None:
                     self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)

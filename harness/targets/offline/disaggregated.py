@@ -1,6 +1,6 @@
 """Offline replay with a handoff: it carries out the coordinators' actions, and reports back outcomes and facts."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 
 from harness.cluster.worker import Worker
@@ -44,7 +44,6 @@ class DisaggregatedLoop(Loop):
         self._prefill_pool, self._decode_pool = self.pools
         self._order = Order.of(scenario.spec.pools[0].rank.backend)
         self._cost = TransferCost.of(scenario.spec)
-        self._tasks: deque[Task] = deque()
         self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
         """Actions that cannot reach their worker until its pass ends."""
         self._transfer_ends: set[float] = set()
@@ -66,17 +65,14 @@ class DisaggregatedLoop(Loop):
             self._transfer_ends.remove(self.now)
             self._expose_pass_ends()
         # Each kind of event is taken only while it is in front; the rest waits for the next round.
-        self._deliver_due_passes()
-        while (front := self._front()) and front[0] == self.now and type(handoff := front[5]) is Handoff:
-            del self._scheduled[handoff]
+        while worker := self._take_due(Worker):
+            self._deliver(worker)
+        while handoff := self._take_due(Handoff):
             self._transfer_completed(handoff)
         while self._releaser.next_ms <= self.now:
             self._arrive(self._releaser.pop())
         while self._tasks:
             self._carry_out(self._tasks.popleft())
-
-    def _has_more_now(self) -> bool:
-        return bool(self._tasks)
 
     def _expose_pass_ends(self) -> None:
         """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
@@ -101,7 +97,7 @@ class DisaggregatedLoop(Loop):
         ((rank, result),) = worker.finish()
         self._tasks += self._set_aside.pop(worker, ())
         if self._recorder:
-            self._recorder.pass_ended(self.now, rank, result, len(worker.times) - 1)
+            self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
         for sequence in result.outputs:
             if sequence.status is None or sequence.state == State.HELD:
                 continue

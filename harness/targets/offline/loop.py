@@ -6,10 +6,11 @@ in a way that such a pass can claim afterwards: its start time, the round, and i
 """
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.cluster.placement import RoundRobin
 from harness.cluster.worker import Worker
@@ -30,6 +31,8 @@ Progress = Callable[[int, int], None]
 
 Entry = tuple[float, float, int, int, int, Any]
 """End, start, round, turn, serial number, and the subject: a worker, or something that a topology schedules."""
+
+Subject = TypeVar("Subject")
 
 BEFORE_PASSES = -1
 """The turn of whatever happens in a round before any pass starts."""
@@ -84,19 +87,22 @@ class Loop(ABC):
         self._leap_starts: dict[Worker, tuple[float, int]] = {}
         self._woken: set[int] = set()
         """Idle workers that may be able to start a pass."""
+        self._tasks: deque[Any] = deque()
+        """What a topology must still do in this instant."""
         self._round = 0
         self._turn = BEFORE_PASSES
 
     def run(self) -> None:
-        releaser = self._releaser
+        releaser, queue, scheduled = self._releaser, self._queue, self._scheduled
         while True:
             self._turn = BEFORE_PASSES
             self._before_passes()
             if self._woken:
                 self._start_passes()
-            front = self._front()
-            upcoming = front[0] if front and front[0] < releaser.next_ms else releaser.next_ms
-            if upcoming <= self.now or self._has_more_now() or (upcoming == inf and self._break_deadlocks()):
+            while queue and scheduled.get(queue[0][5]) is not queue[0]:
+                heappop(queue)
+            upcoming = queue[0][0] if queue and queue[0][0] < releaser.next_ms else releaser.next_ms
+            if upcoming <= self.now or self._tasks or (upcoming == inf and self._break_deadlocks()):
                 self._round += 1
             elif upcoming == inf:
                 self._finish()
@@ -121,9 +127,6 @@ class Loop(ABC):
     def _on_empty_pass(self, worker: Worker) -> bool:
         """The worker has work but could do nothing. True if it should try again at once."""
 
-    def _has_more_now(self) -> bool:
-        return False
-
     # The event queue
 
     def _schedule(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
@@ -131,27 +134,20 @@ class Loop(ABC):
         entry = self._scheduled[subject] = (end, start, round_, turn, self._serial, subject)
         heappush(self._queue, entry)
 
-    def _front(self) -> Entry | None:
-        queue = self._queue
-        while queue:
-            entry = queue[0]
-            if self._scheduled.get(entry[5]) is entry:
-                return entry
-            heappop(queue)
-        return None
-
-    def _deliver_due_passes(self) -> None:
+    def _take_due(self, kind: type[Subject]) -> Subject | None:
+        """The subject of the front event, if it is due and of this kind."""
         queue, scheduled = self._queue, self._scheduled
         while queue and queue[0][0] == self.now:
             subject = queue[0][5]
             if scheduled.get(subject) is not queue[0]:
                 heappop(queue)
-            elif type(subject) is Worker:
+            elif isinstance(subject, kind):
                 heappop(queue)
                 del scheduled[subject]
-                self._deliver(subject)
+                return subject
             else:
-                return
+                break
+        return None
 
     # Passes
 
