@@ -70,6 +70,7 @@ class Pattern(Model):
     blocks: Count | None = Field(None, description="How many blocks the event lists.")
     holder: Name | None = None
     used_blocks: Count | None = None
+    last_active_ms: NonNegative | None = None
 
 
 class EventExpectation(Expectation, Pattern):

@@ -159,7 +159,7 @@ def _matches(event: Event, wanted: Mapping[str, Any]) -> bool:
 def _equal(key: str, actual: Any, wanted: Any) -> bool:
     if key == "blocks":
         return bool(len(actual) == wanted)
-    return _close(actual, wanted) if key == "duration_ms" else bool(actual == wanted)
+    return _close(actual, wanted) if key.endswith("_ms") else bool(actual == wanted)
 
 
 def _close(a: float, b: float) -> bool:

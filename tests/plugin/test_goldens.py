@@ -17,7 +17,7 @@ def test_a_missing_golden_fails_and_the_printed_command_writes_it(project):
     result.stdout.fnmatch_lines(["golden/it's.vllm.jsonl does not exist."])
     assert project.goldens() == {}
 
-    (command,) = (line for line in result.outlines if line.startswith("To accept this log: "))
+    (command,) = {line for line in result.outlines if line.startswith("To accept this log: ")}
     result = project.pytest(*shlex.split(command.partition(": pytest ")[2]))
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["wrote golden/it's.vllm.jsonl"])

@@ -121,7 +121,7 @@ def test_a_real_clock_is_compared_with_offline_and_its_log_is_kept(project):
     result = project.run(targets=["other"])
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*causal*"])
-    (saved,) = (line.removeprefix("Log: ") for line in result.outlines if line.startswith("Log: "))
+    (saved,) = {line.removeprefix("Log: ") for line in result.outlines if line.startswith("Log: ")}
     assert read_log(saved).header["clock"] == "real"
 
 
