@@ -171,7 +171,7 @@ class BlockPool:
             if events is not None:
                 removed += reversed(self._absent(chain, first, end))
         if events is not None and removed:
-            events.append(KvEvent(None, removed))
+            events.append(KvEvent(None, removed, tail_first=True))
 
     def _announce(self, sequence: Sequence, runs: list[tuple[int, int, int]], events: list[KvEvent]) -> None:
         unbroken: list[tuple[int, int, int]] = []

@@ -55,6 +55,8 @@ class Scheduler(ABC):
         """Handoffs that wait for memory. Nothing overtakes the head."""
         self.owned: dict[Sequence, None] = {}
         """Every sequence that this rank has taken on and not let go, in any state."""
+        self.denied: set[Sequence] = set()
+        """An injected fault: these never find memory."""
         self._head_tried = False
         """The pending head did not fit, and no memory has come back since."""
         self._kv_events: list[KvEvent] | None = [] if detail.kv_events else None
@@ -79,6 +81,9 @@ class Scheduler(ABC):
     @abstractmethod
     def step(self, tick: int) -> Pass:
         """Run the worker's pass number `tick`."""
+
+    def rest(self) -> None:  # noqa: B027
+        """The worker has work that it cannot start, and waits for a handoff to change that."""
 
     @abstractmethod
     def unblock(self) -> Unblocked | None:
@@ -122,7 +127,7 @@ class Scheduler(ABC):
         if not self.pending or self._head_tried:
             return None
         sequence = self.pending[0]
-        self._head_tried = not self._reserve(sequence)
+        self._head_tried = sequence in self.denied or not self._reserve(sequence)
         if self._head_tried:
             return None
         self.pending.popleft()
@@ -214,14 +219,27 @@ class Scheduler(ABC):
         del self.owned[sequence]
         self._head_tried = False
 
-    def _batch_up(self, tick: int) -> None:
+    def _tokens_to_go_on(self, sequence: Sequence) -> int:
+        """The tokens that need memory for the sequence to emit once more."""
+        more = self.speculator.longest_burst if self.speculator else 1 - self.token_lag
+        return min(sequence.length + more, sequence.limit)
+
+    def _outgrown(self, sequence: Sequence) -> str | None:
+        """Why the sequence could not go on even alone, if that is so."""
+        if self._tokens_to_go_on(sequence) <= self.num_blocks * self.block_size:
+            return None
+        needed = -(-(sequence.limit - (0 if self.speculator else self.token_lag)) // self.block_size)
+        return f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
+
+    def _batch_up(self, tick: int) -> list[Sequence]:
         """Move to the batch the front of the running list, as far as it emitted in pass `tick`."""
         if self.stepwise or self.speculator:
-            return
-        joined = 0
+            return []
+        joined = []
         for sequence in self.running:
             if sequence.output_is_shared or not sequence.spans or sequence.spans[-1] <= tick:
                 break
             self.batch.join(sequence)
-            joined += 1
-        del self.running[:joined]
+            joined.append(sequence)
+        del self.running[: len(joined)]
+        return joined

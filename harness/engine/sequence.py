@@ -50,8 +50,9 @@ class Sequence:
     """One request on one scheduler. A handoff has two: the source's and the destination's."""
 
     __slots__ = (
-        "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset", "output_is_shared", "owner",
-        "path", "pins", "prompt_length", "published", "reason", "spans", "state", "status",
+        "anchor", "announced", "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset",
+        "output_is_shared", "owner", "path", "pins", "prompt_length", "published", "reason", "serial", "spans", "state",
+        "status",
     )  # fmt: skip
 
     def __init__(
@@ -83,7 +84,13 @@ class Sequence:
         """Blocks that it holds, of which the first `published` are findable and the rest private."""
         self.published = 0
         self.pins: list[Any] = []
-        """The cache's handles on the published blocks."""
+        """vLLM: the pool's handles on the published blocks."""
+        self.anchor: Any = None
+        """SGLang: the locked node that ends the published blocks."""
+        self.announced = 0
+        """SGLang: the blocks that KV events know of, which can be more than are published."""
+        self.serial = 0
+        """SGLang: rises in the order of joining the running list."""
         self.missing_tokens = 0
         """What a reservation found missing, in whole blocks."""
         self.offset = 0
@@ -111,7 +118,9 @@ class KvEvent(NamedTuple):
     stored_by: Sequence | None
     """None for a removal."""
     runs: list[tuple[int, int, int]]
-    """(chain, first block, end block). Stored runs are consecutive; a removed run goes from its end backwards."""
+    """(chain, first block, end block). Stored runs are consecutive."""
+    tail_first: bool = False
+    """Each run was evicted from its end backwards."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,10 +168,10 @@ class VllmScheduler(Scheduler):
                 hits = [(extent, first, min(end, keep)) for extent, first, end in hits if first < keep]
                 active = min(active, keep)
         tokens = sequence.length
-        if self._one_at_a_time and self.speculator:
+        if self._one_at_a_time:
             if self.running:
                 return None
-            tokens = min(tokens + self.speculator.longest_burst, sequence.limit)
+            tokens = self._tokens_to_go_on(sequence)
         return hits if -(-tokens // size) - active <= self.pool.available else None
 
     def _turn(self, sequence: Sequence, hits: list[Hit]) -> bool:
@@ -223,10 +223,7 @@ class VllmScheduler(Scheduler):
         self._preempted = True
         first, end = self._turns.pop(victim, (0, 0))
         self._budget += end - first
-        if self._tokens_to_go_on(victim) > self.num_blocks * self.block_size:
-            # The last token gets a block only as part of a burst.
-            needed = -(-(victim.limit - (self.speculator is None)) // self.block_size)
-            reason = f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
+        if reason := self._outgrown(victim):
             self._refuse(victim, reason, admitted=True)
             self._refused.append(victim)
             return victim
@@ -237,12 +234,6 @@ class VllmScheduler(Scheduler):
         self.waiting.appendleft(victim)
         self._pass.preempted.append(victim)
         return victim
-
-    def _tokens_to_go_on(self, sequence: Sequence) -> int:
-        """The tokens that need memory before the sequence can emit again."""
-        if self.speculator is None:
-            return sequence.length
-        return min(sequence.length + self.speculator.longest_burst, sequence.limit)
 
     def _dissolve_scheduled(self) -> None:
         """Dissolve the batch in mid-pass, when its members have had their turns."""

@@ -28,6 +28,8 @@ FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "kv_stored": (*_AT, "first_block", "blocks"),
     "kv_removed": (*_AT, "blocks"),
     "unblocked": (*_AT, "holder"),
+    "fault": ("fault",),
+    "worker_lost": _AT,
     "worker_final": (*_AT, "used_blocks", "requests"),
     "time_limit": ("last_active_ms",),
     "stalled": ("requests", "reason"),

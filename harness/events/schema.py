@@ -19,7 +19,7 @@ from harness.events.shapes import (
 )
 
 POOLS = ("agg", "prefill", "decode")
-WITHOUT_REQUEST = frozenset({"kv_removed", "worker_final", "time_limit", "stalled"})
+WITHOUT_REQUEST = frozenset({"kv_removed", "worker_lost", "worker_final", "time_limit", "stalled"})
 
 _COUNT, _POSITIVE, _AMOUNT = integer(0), integer(1), non_negative_number()
 
@@ -41,6 +41,9 @@ _FIELD_SHAPES = {
     "first_block": _COUNT,
     "holder": nullable(TEXT),
     "last_active_ms": _AMOUNT,
+    "fault": one_of(
+        "cancel", "timeout", "fail", "disconnect", "kill", "duplicate", "drop", "delay", "full_destination"
+    ),
     "used_blocks": _COUNT,
     "requests": list_of(TEXT),
 }

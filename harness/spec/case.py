@@ -69,6 +69,7 @@ class Pattern(Model):
     first_block: Count | None = None
     blocks: Count | None = Field(None, description="How many blocks the event lists.")
     holder: Name | None = None
+    fault: Name | None = None
     used_blocks: Count | None = None
     last_active_ms: NonNegative | None = None
 

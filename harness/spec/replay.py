@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue
 
 from harness.spec.base import AboveZero, Duration, Model, NonNegative, OpenModel, Positive, Version1, Whole
 from harness.spec.engine import Engine, Rank, Role
+from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.workload import RequestSpec, Trace
 
@@ -38,6 +39,9 @@ class Disaggregated(OpenModel):
     )
     handoff_session_timeout_ms: AboveZero = Field(
         default=300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
+    )
+    rendezvous_first: Literal["source", "destination"] | None = Field(
+        default=None, description="On a live target, the half that reaches the rendezvous first. Default: a race."
     )
 
 
@@ -102,6 +106,7 @@ class ReplaySpec(OpenModel):
     )
     record_per_request: bool = True
     sla: Sla = Field(default_factory=Sla)
+    faults: list[Fault] = Field(default_factory=list)
     capture: Capture = Field(default_factory=Capture)
     arrival_speedup_ratio: AboveZero = Field(default=1.0, description="Divides arrival times.")
     trace_block_size: Positive = Field(default=512, description="Tokens that one hash id stands for.")

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from harness.events.kinds import FIELDS, FORMAT, VERSION
 from harness.events.log import Event, EventLog, Header
-from harness.spec.replay import Capture, Disaggregated
+from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.workload.request import Scenario
 
 
@@ -27,9 +27,12 @@ class Target(Protocol):
         """Raises UnsupportedError or TargetError. A hang or an abort of the system is a `stalled` event instead."""
 
 
-def full_observation(capture: Capture) -> dict[str, list[str]]:
-    """The `observes` entry of a target that sees everything which `capture` asks for."""
+def full_observation(spec: ReplaySpec) -> dict[str, list[str]]:
+    """The `observes` entry of a target that sees everything which the spec can bring about and asks to capture."""
+    capture = spec.capture
     observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind != "time_limit"}
+    if not spec.faults:
+        del observes["fault"], observes["worker_lost"]
     if not capture.tokens:
         del observes["token"]
     if not capture.blocks:

@@ -66,12 +66,11 @@ class Recorder:
     def kv(self, now: float, rank: Scheduler, events: Iterable[KvEvent]) -> None:
         if not self._capture.blocks:
             return
-        for sequence, runs in events:
+        for sequence, runs, tail_first in events:
+            names = [name for run in runs for name in block_names(*run)[:: -1 if tail_first else 1]]
             if sequence is None:
-                names = [name for run in runs for name in reversed(block_names(*run))]
                 self._on_worker(now, "kv_removed", rank, blocks=names)
             else:
-                names = [name for run in runs for name in block_names(*run)]
                 self.at(now, "kv_stored", sequence.id, rank, first_block=runs[0][1], blocks=names)
 
     def unblocked(self, now: float, rank: Scheduler, unblocked: Unblocked) -> None:

@@ -36,7 +36,7 @@ class LiveTarget:
                 events = Frontend(scenario, loop, Fleet(loop, cleanup), self._options.timeout_s).run()
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
-        return EventLog(make_header(scenario, "live", "real", full_observation(scenario.spec.capture)), events)
+        return EventLog(make_header(scenario, "live", "real", full_observation(scenario.spec)), events)
 
 
 def _refuse_unsupported(spec: ReplaySpec) -> None:

@@ -25,7 +25,7 @@ def simulate(scenario: Scenario, *, log: bool = False, progress: Progress | None
     worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
     if recorder:
-        header = make_header(scenario, "offline", "virtual", full_observation(spec.capture))
+        header = make_header(scenario, "offline", "virtual", full_observation(spec))
         result.log = EventLog(header, recorder.events)
     return result
 

@@ -115,7 +115,10 @@ class DisaggregatedLoop(Loop):
         self._woken.add(worker.order)
 
     def _on_empty_pass(self, worker: Worker) -> bool:
-        return self._attempt(worker.ranks[0])
+        reserved = self._attempt(worker.ranks[0])
+        if not reserved:
+            worker.ranks[0].rest()
+        return reserved
 
     def _attempt(self, rank: Scheduler) -> bool:
         sequence = rank.attempt()
