@@ -12,6 +12,7 @@ from harness.checks.turns import batches
 from harness.checks.verdict import counted
 from harness.events.log import Event
 
+_WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _OVERLAP = "overlap could have changed it"
 _REASONS = {"worker choice": "the order of placement could have raced", "all events": "the time limit cut them"}
 
@@ -35,6 +36,7 @@ class CausalTracks:
                 self._left_out["all events"].add(request)
                 continue
             yield Track(request, self._protocol(ours), self._protocol(theirs))
+            yield Track(request, *(_faults(side) for side in (ours, theirs)))
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
         yield from self._workers(*rest)
@@ -49,12 +51,12 @@ class CausalTracks:
         ]
 
     def _protocol(self, events: list[Event]) -> list[Event]:
-        """One side's story, without what is open. Placements and stores have tracks of their own."""
+        """One side's story, without what is open. Placements, stores and faults have tracks of their own."""
         kept, admitted = [], set()
         for event in events:
             kind = event["kind"]
             place = event["request"], event.get("pool")
-            if kind in ("placed", "kv_stored"):
+            if kind in ("placed", "kv_stored", "fault"):
                 continue
             again = kind == "admitted" and place in admitted
             if kind == "admitted":
@@ -65,6 +67,9 @@ class CausalTracks:
                 self._left_out["preemptions and readmissions"].add(place[0])
             else:
                 kept.append(self._without_open_fields(event, place, again))
+        if any(event["kind"] == "fault" or event.get("outcome") == "canceled" for event in events):
+            # A stop reaches the client and each of the two workers in no fixed order. The invariants limit it.
+            kept.sort(key=lambda event: _WINDING_UP.get(event["kind"], 0))
         return kept
 
     def _without_open_fields(self, event: Event, place: Place, again: bool) -> Event:
@@ -112,7 +117,7 @@ class CausalTracks:
     def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         cut = any(side.cut for side in self._sides)
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
-            if kind == "stalled" or (kind == "worker_final" and not cut):
+            if kind in ("stalled", "worker_lost") or (kind == "worker_final" and not cut):
                 yield Track(None, *sides)
             elif kind == "kv_removed":
                 limits = self._settled.workers.get(worker, (0.0, 0.0))
@@ -137,6 +142,10 @@ def _cut_short(history: History, request: str) -> bool:
     last_steps = [kind for kind in ("source_released", "handoff_completed") if history.sees(kind)]
     handing_off = history.may_hand_off and last_steps and last_steps[-1] not in steps
     return "terminal" not in steps or bool(handing_off)
+
+
+def _faults(events: list[Event]) -> list[Event]:
+    return sorted((event for event in events if event["kind"] == "fault"), key=lambda event: event.get("fault", ""))
 
 
 def _workers_chosen(placements: list[Event]) -> list[Event]:

@@ -117,6 +117,8 @@ def _unshared(expected: History, actual: History, names: Names) -> list[str]:
     unseen: dict[tuple[bool, bool], list[str]] = {}
     a, b = expected.declared, actual.declared
     for kind, fields in FIELDS.items():
+        if kind in ("fault", "worker_lost") and kind not in a and kind not in b:
+            continue
         if kind == "time_limit" or (kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)):
             continue
         if kind not in a or kind not in b:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
+from math import inf
 from typing import Any
 
 from harness.events.kinds import FIELDS
@@ -104,6 +105,13 @@ class History:
     def setting(self, pool: str | None, name: str) -> Any:
         """A pool's entry in the header, or None."""
         return self.pools.get(pool or "", {}).get(name)
+
+    def lost(self, event: Event | None, until_ms: float = inf) -> bool:
+        """Whether the event's worker died at its time or later, and so took whatever it had of the request along."""
+        return event is not None and any(
+            worker_of(loss) == worker_of(event) and event["t_ms"] <= loss["t_ms"] <= until_ms
+            for loss in map(self.events.__getitem__, self._by_kind.get("worker_lost", ()))
+        )
 
     @property
     def first_pool(self) -> str:

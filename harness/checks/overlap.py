@@ -105,7 +105,7 @@ def _visits(history: History) -> dict[Worker, list[_Visit]]:
     for worker, visits in by_worker.items():
         visits.sort(key=attrgetter("from_ms"))
         _mark_overlaps(visits)
-        if history.sees("arrived.blocks"):
+        if history.sees("arrived.blocks") and worker not in map(worker_of, history.of("worker_lost")):
             _count_hits(visits, evictions[worker] if history.sees("kv_removed.blocks", "kv_removed.worker") else None)
     return by_worker
 

@@ -14,6 +14,10 @@ class RoundRobin:
         self._cursor = 0
         self._rank_turns: Counter[int] = Counter()
 
+    @property
+    def next_worker(self) -> int:
+        return self._cursor % self._workers
+
     def place(self, request: Request) -> int:
         """The scheduler id: `worker * dp_size + rank`."""
         worker = self._cursor % self._workers

@@ -24,7 +24,7 @@ _LANES: dict[str, tuple[str, ...]] = {
     "destination_canceled": (_DESTINATION, _CLEANUP),
     "handoff_completed": (_SOURCE, _CLEANUP),
 }
-_WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_final"})
+_WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_lost", "worker_final"})
 _IN_CLIENT_LANE_ONLY = frozenset(
     kind
     for kind in FIELDS
@@ -35,7 +35,7 @@ _IN_CLIENT_LANE_ONLY = frozenset(
 _EARLY = ("kv_stored", "source_released", "handoff_completed")
 _LATE = ("terminal", "source_canceled", "destination_canceled")
 _RANK = {kind: rank for rank, kind in enumerate((*_EARLY, *(k for k in FIELDS if k not in _EARLY + _LATE), *_LATE))}
-_SECTION = {"kv_removed": 0, "worker_final": 2, "time_limit": 3, "stalled": 4}
+_SECTION = {"kv_removed": 0, "worker_lost": 0, "worker_final": 2, "time_limit": 3, "stalled": 4}
 
 
 def normalize(log: EventLog) -> EventLog:

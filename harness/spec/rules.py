@@ -1,6 +1,6 @@
 """The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
@@ -11,6 +11,7 @@ from harness.spec.workload import RequestSpec
 
 Faults = Iterator[tuple[FieldPath, str]]
 
+_MOST_GUESSES = 1000
 _KV_ROUTERS = ("kv_router", "dynamo_kv_router")
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
 
@@ -58,6 +59,8 @@ def broken_rules(spec: ReplaySpec) -> Faults:
             )
     if len(spec.pools) > 1:
         yield from _disaggregation(spec)
+    elif spec.faults:
+        yield ("faults",), "strike handoffs, so they need a disaggregated topology"
 
 
 def _engine_type(rank: Rank) -> Faults:
@@ -132,6 +135,17 @@ def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> F
             yield ("requests", index, "id"), f"{shown(request.id)} is the id of requests[{first_use[request.id]}] too"
         for path, message in _request(request, ranks):
             yield ("requests", index, *path), message
+
+
+def broken_fault_rules(spec: ReplaySpec, request_ids: Collection[str]) -> Faults:
+    first_use: dict[object, int] = {}
+    for index, fault in enumerate(spec.faults):
+        if fault.request not in request_ids:
+            hint = did_you_mean(fault.request, list(request_ids)[:_MOST_GUESSES])
+            yield ("faults", index, "request"), f"no request has the id {shown(fault.request)}{hint}"
+        place = fault.request, getattr(fault, "state", None), getattr(fault, "message", None)
+        if first_use.setdefault(place, index) != index:
+            yield ("faults", index), f"strikes the same request at the same point as faults[{first_use[place]}]"
 
 
 def _request(request: RequestSpec, ranks: int) -> Faults:

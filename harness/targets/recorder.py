@@ -16,6 +16,8 @@ class Recorder:
     def __init__(self, capture: Capture) -> None:
         self.events: list[Event] = []
         self._capture = capture
+        self._stopped: set[str] = set()
+        """Requests whose clients have gone, so that tokens which were under way reach nobody."""
 
     def add(self, now: float, kind: str, request: str, **fields: Any) -> None:
         self.events.append({"t_ms": now, "kind": kind, "request": request, **fields})
@@ -34,6 +36,8 @@ class Recorder:
 
     def terminal(self, now: float, request: str, status: Status, output_length: int, reason: str | None) -> None:
         self.add(now, "terminal", request, status=status, output_length=output_length)
+        if status != "completed":
+            self._stopped.add(request)
         if reason is not None:
             self.events[-1]["reason"] = reason
 
@@ -54,11 +58,12 @@ class Recorder:
                     self.at(now, "source_held", sequence.id, rank, output_length=sequence.generated)
             return
         for sequence in result.outputs:
-            if sequence.spans and sequence.spans[0] == tick:
+            if sequence.spans and sequence.spans[0] == tick and sequence.id not in self._stopped:
                 self.at(now, "first_token", sequence.id, rank)
         if self._capture.tokens:
             for sequence, index in result.tokens:
-                self.at(now, "token", sequence.id, rank, index=index)
+                if sequence.id not in self._stopped:
+                    self.at(now, "token", sequence.id, rank, index=index)
 
     def reserved(self, now: float, rank: Scheduler, sequence: Sequence) -> None:
         self.at(now, "destination_reserved", sequence.id, rank, missing_tokens=sequence.missing_tokens)
@@ -76,6 +81,9 @@ class Recorder:
     def unblocked(self, now: float, rank: Scheduler, unblocked: Unblocked) -> None:
         holder = unblocked.holder
         self.at(now, "unblocked", unblocked.blocked.id, rank, holder=holder.id if holder else None)
+
+    def worker_lost(self, now: float, rank: Scheduler) -> None:
+        self._on_worker(now, "worker_lost", rank)
 
     def worker_final(self, now: float, rank: Scheduler) -> None:
         requests = [sequence.id for sequence in rank.owned]

@@ -44,6 +44,8 @@ def load_scenario(source: Source, *, at: Sequence[str | int] = (), **flags: Any)
         warnings = overlay.warnings + locate(list(dict.fromkeys(cautions(spec, listed))), overlay)
         requests, doubts = _read_trace(spec, overlay, trace_text) if spec.trace else _read_listed(spec, overlay, listed)
         _check_times(spec, requests, overlay)
+        if spec.faults and (broken := list(rules.broken_fault_rules(spec, {r.id: None for r in requests}))):
+            raise InputError(*locate(broken, overlay))
         return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + doubts)))
 
 

@@ -16,6 +16,8 @@ KV_EVENTS = "kv_stored.pool kv_stored.worker kv_stored.blocks kv_removed.pool kv
 def _apply(event: Event, cache: set[int]) -> None:
     if event["kind"] == "kv_stored":
         cache.update(event["blocks"])
+    elif event["kind"] == "worker_lost":
+        cache.clear()
     else:
         cache.difference_update(event["blocks"])
 
@@ -23,7 +25,7 @@ def _apply(event: Event, cache: set[int]) -> None:
 def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
     """Each KV event, with the blocks that its worker had just before it."""
     caches: dict[Worker, set[int]] = defaultdict(set)
-    for event in history.of("kv_stored", "kv_removed"):
+    for event in history.of("kv_stored", "kv_removed", "worker_lost"):
         cache = caches[worker_of(event)]
         yield event, cache
         _apply(event, cache)
@@ -33,7 +35,7 @@ def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
 def stored_once(history: History) -> Breaches:
     """A worker does not store a block that it already has."""
     for event, cache in _replay(history):
-        blocks = event["blocks"]
+        blocks = event.get("blocks", [])
         if event["kind"] == "kv_stored":
             if not cache.isdisjoint(blocks):
                 yield event, f"the worker already has the blocks {shown([b for b in blocks if b in cache])}"
@@ -45,7 +47,7 @@ def stored_once(history: History) -> Breaches:
 def removed_was_stored(history: History) -> Breaches:
     """A worker removes only blocks that it has."""
     for event, cache in _replay(history):
-        blocks = event["blocks"]
+        blocks = event.get("blocks", [])
         if event["kind"] == "kv_removed":
             if not cache.issuperset(blocks):
                 yield event, f"the worker does not have the blocks {shown([b for b in blocks if b not in cache])}"
@@ -57,7 +59,7 @@ def removed_was_stored(history: History) -> Breaches:
 def cache_capacity(history: History) -> Breaches:
     """After each instant, a worker has no more blocks than its memory holds."""
     caches: dict[Worker, set[int]] = defaultdict(set)
-    for _, instant in groupby(history.of("kv_stored", "kv_removed"), itemgetter("t_ms")):
+    for _, instant in groupby(history.of("kv_stored", "kv_removed", "worker_lost"), itemgetter("t_ms")):
         last_store = {}
         for event in instant:
             _apply(event, caches[worker_of(event)])

@@ -83,8 +83,9 @@ def source_let_go(history: History) -> Breaches:
         ways = sorted(story.positions[k] for k in ("source_released", "source_canceled") if k in story.positions)
         if len(ways) == 2:
             yield story.events[ways[1]], "the source is both released and canceled"
-        elif not ways and "source_held" in story.positions and history.whole and (visible or story.completed):
-            yield story.first("source_held"), "the source never lets go of this hold"
+        hold = story.first("source_held")
+        if hold and not ways and history.whole and (visible or story.completed) and not history.lost(hold):
+            yield hold, "the source never lets go of this hold"
 
 
 @handoff_invariant("destination_reserved destination_activated destination_canceled")
@@ -94,7 +95,8 @@ def destination_let_go(history: History) -> Breaches:
     yield from in_order(history, "destination_accepted", "destination_canceled")
     for story in history.stories.values() if history.whole else ():
         taken = story.first("destination_reserved") or story.first("destination_accepted")
-        if taken and story.positions.keys().isdisjoint(("destination_activated", "destination_canceled")):
+        kept = story.positions.keys().isdisjoint(("destination_activated", "destination_canceled"))
+        if taken and kept and not history.lost(taken):
             yield taken, "the destination neither activates nor cancels this request"
 
 

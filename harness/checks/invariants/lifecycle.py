@@ -94,7 +94,7 @@ def nothing_after_end(history: History) -> Breaches:
 
 def _may_follow(end: Event, event: Event) -> bool:
     kind, pool = event["kind"], event.get("pool")
-    if kind in _CLEANUP or kind == "terminal" or (kind == "kv_stored" and pool in ("prefill", None)):
+    if kind in _CLEANUP or kind in ("terminal", "fault") or (kind == "kv_stored" and pool in ("prefill", None)):
         return True
     if end["status"] in ("completed", "rejected") or kind in ("first_token", "token"):
         return False

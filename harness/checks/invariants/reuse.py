@@ -34,13 +34,13 @@ class _Stays:
     def __init__(self, history: History, wanted: Iterable[int]) -> None:
         blocks = set(wanted)
         self._stays: dict[tuple[Worker, int], list[_Stay]] = defaultdict(list)
-        for event in history.of("kv_stored", "kv_removed"):
-            for block in blocks.intersection(event["blocks"]):
+        for event in history.of("kv_stored", "kv_removed", "worker_lost"):
+            for block in blocks.intersection(event.get("blocks", blocks)):
                 stays = self._stays[worker_of(event), block]
                 if event["kind"] == "kv_stored":
                     stays.append(_Stay(event["request"], event["t_ms"]))
                 elif stays:
-                    stays[-1].until_ms = event["t_ms"]
+                    stays[-1].until_ms = min(stays[-1].until_ms, event["t_ms"])
 
     def between(self, worker: Worker, block: int, from_ms: float, until_ms: float) -> Iterator[_Stay]:
         """The stays that reach into this time, ends included."""
@@ -93,7 +93,8 @@ def reuse_bounded(history: History) -> Breaches:
     for story, position, event, _ in _admissions(history):
         if arrival := story.first("arrived"):
             known = arrival["input_length"]
-            if counts_tokens:
+            # Tokens made after a stop reach no client, and so are not in the log.
+            if counts_tokens and position < story.positions.get("terminal", inf):
                 known += bisect_right(token_positions(event["request"]), position)
             elif not _is_first(story, event):
                 known += arrival["requested_output_length"]
@@ -124,9 +125,9 @@ def reuse_was_stored(history: History) -> Breaches:
     for story, position, event, blocks in claims:
         start_ms = event["t_ms"]
         # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
-        later = (ms for at in range(position, len(story.events)) if (ms := story.events[at]["t_ms"]) > start_ms)
-        end_ms = next(later, None)
-        if end_ms is None and not story.completed:
+        later = map(story.events.__getitem__, range(position, len(story.events)))
+        end_ms = next((e["t_ms"] for e in later if e["t_ms"] > start_ms and _follows_pass(e, event["pool"])), None)
+        if (end_ms is None and not story.completed) or history.lost(event, end_ms or start_ms):
             continue  # The pass was never delivered.
         for index, block in enumerate(blocks):
             candidates = stays.between(worker_of(event), block, start_ms, end_ms or start_ms)
@@ -134,6 +135,11 @@ def reuse_was_stored(history: History) -> Breaches:
                 reused = event["reused_input_tokens"]
                 yield event, f"{reused} tokens are reused, but the worker has only {counted(index, 'block')} of them"
                 break
+
+
+def _follows_pass(event: Event, pool: str) -> bool:
+    """A fault, and the cleanup on the other side, can come in the middle of the request's pass."""
+    return event.get("pool") == pool or event.get("status") == "completed"
 
 
 def _could_hit(history: History, admission: Event, stay: _Stay) -> bool:

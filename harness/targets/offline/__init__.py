@@ -5,22 +5,28 @@ import time
 from harness.collector import collector_paused
 from harness.events.log import EventLog
 from harness.report.result import Result
-from harness.spec.replay import Aggregated
+from harness.spec.replay import Aggregated, ReplaySpec
 from harness.targets.base import TargetOptions, full_observation, make_header
 from harness.targets.offline.aggregated import AggregatedLoop
 from harness.targets.offline.disaggregated import DisaggregatedLoop
-from harness.targets.offline.loop import Progress
+from harness.targets.offline.faults import FaultyLoop
+from harness.targets.offline.loop import Loop, Progress
 from harness.targets.recorder import Recorder
 from harness.workload.request import Scenario
+
+
+def _loop_for(spec: ReplaySpec) -> type[Loop]:
+    if isinstance(spec.topology, Aggregated):
+        return AggregatedLoop
+    return FaultyLoop if spec.faults else DisaggregatedLoop
 
 
 def simulate(scenario: Scenario, *, log: bool = False, progress: Progress | None = None) -> Result:
     """Replay a scenario. Events are recorded only if `log` asks for them."""
     spec, started = scenario.spec, time.perf_counter()
     recorder = Recorder(spec.capture) if log else None
-    topology = AggregatedLoop if isinstance(spec.topology, Aggregated) else DisaggregatedLoop
     with collector_paused():
-        loop = topology(scenario, recorder, progress)
+        loop = _loop_for(spec)(scenario, recorder, progress)
         loop.run()
     worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)

@@ -20,7 +20,7 @@ class AggregatedLoop(Loop):
         record = Record(request, self.now)
         self.records.append(record)
         path = to_path(self._prompts.add(request), pool.block_size)
-        worker, rank = pool.place(record)
+        worker, rank = self._place(pool, record)
         if self._recorder:
             self._recorder.arrived(self.now, request, path, pool.block_size)
             self._recorder.at(self.now, "placed", request.id, rank)

@@ -91,6 +91,9 @@ class DisaggregatedLoop(Loop):
         handoff.destination = Sequence(request.id, prompt, output, destination_path, shared, handoff)
         if self._recorder:
             self._recorder.arrived(self.now, request, source_path, self._prefill_pool.block_size)
+        self._begin(handoff)
+
+    def _begin(self, handoff: Handoff) -> None:
         self._enqueue(handoff, handoff.coordinator.start())
 
     def _deliver(self, worker: Worker) -> None:
@@ -167,14 +170,14 @@ class DisaggregatedLoop(Loop):
     # Actions
 
     def _submit_prefill(self, handoff: Handoff, number: int) -> None:
-        worker, rank = self._prefill_pool.place(handoff.record)
+        worker, rank = self._place(self._prefill_pool, handoff.record)
         handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
         rank.submit(handoff.source)
         self._changed("placed", handoff, worker)
         self._outcome(handoff, number, Outcome.SUBMITTED)
 
     def _reserve_destination(self, handoff: Handoff, number: int) -> None:
-        worker, rank = self._decode_pool.place(handoff.record)
+        worker, rank = self._place(self._decode_pool, handoff.record)
         if self._recorder:
             self._recorder.at(self.now, "placed", handoff.source.id, rank)
         if worker.leaping:
@@ -183,11 +186,14 @@ class DisaggregatedLoop(Loop):
             self._end(handoff.record, "failed", handoff.destination.reason)
             self._outcome(handoff, number, Outcome.FAILED)
             return
-        handoff.decode, handoff.milestones.decode_worker = worker, rank.id
-        self._changed("destination_accepted", handoff, worker)
+        self._accepted(handoff, worker)
         self._outcome(handoff, number, Outcome.ACCEPTED)
         if not worker.in_pass:
             self._attempt(rank)
+
+    def _accepted(self, handoff: Handoff, worker: Worker) -> None:
+        handoff.decode, handoff.milestones.decode_worker = worker, worker.id
+        self._changed("destination_accepted", handoff, worker)
 
     def _start_transfer(self, handoff: Handoff, number: int) -> None:
         milestones = handoff.milestones
@@ -197,11 +203,11 @@ class DisaggregatedLoop(Loop):
         milestones.transfer_tokens, milestones.transfer_duration_ms = tokens, duration
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
-        self._outcome(handoff, number, Outcome.SCHEDULED)
         if duration:
             self._schedule(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
             self._transfer_ends.add(self.now + duration)
-        else:
+        self._outcome(handoff, number, Outcome.SCHEDULED)
+        if not duration:
             self._transfer_completed(handoff)
 
     def _transfer_completed(self, handoff: Handoff) -> None:

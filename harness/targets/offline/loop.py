@@ -12,14 +12,11 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any, TypeVar
 
-from harness.cluster.placement import RoundRobin
+from harness.cluster.pool import Pool
 from harness.cluster.worker import Worker
-from harness.engine.factory import make_ranks
 from harness.engine.scheduler import Detail, Scheduler
 from harness.engine.sequence import Pass, Sequence, Status, Unblocked
-from harness.engine.timing import make_timing
 from harness.report.result import Record, deadlock_warning
-from harness.spec.replay import PoolSpec
 from harness.targets.base import time_limit
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
@@ -37,36 +34,14 @@ Subject = TypeVar("Subject")
 BEFORE_PASSES = -1
 """The turn of whatever happens in a round before any pass starts."""
 
-_POOL_STRIDE = 1 << 32
 _PROGRESS_EVERY = 256
-
-
-class Pool:
-    """The workers of one pool, and the choice among them."""
-
-    def __init__(self, spec: PoolSpec, position: int, detail: Detail) -> None:
-        self.name = spec.name
-        self.block_size = spec.rank.block_tokens
-        self._dp_size = spec.role.dp_size
-        timing = make_timing(spec.rank)
-        self.workers = [
-            Worker(number, position * _POOL_STRIDE + number, make_ranks(spec, number, timing, detail))
-            for number in range(spec.workers.initial_workers)
-        ]
-        self._placement = RoundRobin(len(self.workers), self._dp_size)
-
-    def place(self, record: Record) -> tuple[Worker, Scheduler]:
-        scheduler_id = self._placement.place(record.request)
-        record.placements.append((self.name, scheduler_id))
-        worker = self.workers[scheduler_id // self._dp_size]
-        return worker, worker.ranks[scheduler_id % self._dp_size]
 
 
 class Loop(ABC):
     def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
         spec = scenario.spec
         detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
-        detail = Detail(stepwise=detailed, kv_events=detailed and spec.capture.blocks)
+        detail = Detail(stepwise=detailed or bool(spec.faults), kv_events=detailed and spec.capture.blocks)
         self.pools = [Pool(pool, position, detail) for position, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
         self.warnings: list[str] = []
@@ -89,6 +64,8 @@ class Loop(ABC):
         """Idle workers that may be able to start a pass."""
         self._tasks: deque[Any] = deque()
         """What a topology must still do in this instant."""
+        self._alarm_ms = inf
+        """When a topology wants to be woken. Unlike an event, this does not put off the breaking of deadlocks."""
         self._round = 0
         self._turn = BEFORE_PASSES
 
@@ -103,6 +80,11 @@ class Loop(ABC):
                 heappop(queue)
             upcoming = queue[0][0] if queue and queue[0][0] < releaser.next_ms else releaser.next_ms
             if upcoming <= self.now or self._tasks or (upcoming == inf and self._break_deadlocks()):
+                self._round += 1
+                continue
+            if self._alarm_ms < upcoming:
+                upcoming = self._alarm_ms
+            if upcoming <= self.now:
                 self._round += 1
             elif upcoming == inf:
                 self._finish()
@@ -150,6 +132,11 @@ class Loop(ABC):
         return None
 
     # Passes
+
+    def _place(self, pool: Pool, record: Record) -> tuple[Worker, Scheduler]:
+        worker, rank = pool.place(record.request)
+        record.placements.append((pool.name, rank.id))
+        return worker, rank
 
     def _wake(self, worker: Worker) -> None:
         if not worker.results and not worker.leaping:
