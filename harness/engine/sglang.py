@@ -96,7 +96,7 @@ class SglangScheduler(Scheduler):
         reserve: float | None = None
         while waiting and len(admitted) < slots and prefilled < self.chunked_prefill_size:
             sequence = waiting[0]
-            if not sequence.serial and not sequence.computed and (reason := self._rejection(sequence)):
+            if reason := self._rejection(sequence):
                 self._refuse(waiting.popleft(), reason, admitted=False)
                 refused.append(sequence)
                 continue
@@ -125,6 +125,9 @@ class SglangScheduler(Scheduler):
         return (take, charge, extra) if charge <= chunk and charge <= self.max_prefill_tokens - prefilled else None
 
     def _rejection(self, sequence: Sequence) -> str | None:
+        """Why a new request could not be admitted even alone, if that is so."""
+        if sequence.serial or sequence.computed:
+            return None
         size, length = self.block_size, sequence.prompt_length
         needed = -(-length // size) + min(sequence.limit - length, self.clip_max_new_tokens) // size + 1
         if needed > self.num_blocks:
@@ -272,7 +275,7 @@ class SglangScheduler(Scheduler):
     def _passes_head_waits(self, passes: int) -> int:
         """Room cannot rise in a leap, and the reserve is least in its last pass."""
         cost = self._cost(self.waiting[0], 0)
-        if cost is None:
+        if cost is None or self._rejection(self.waiting[0]):
             return 0
         spare = self.cache.room * self.block_size - cost[1] - cost[2]
         while passes > 1 and spare > self._reserve_for_running(passes - 1) - 1:

@@ -8,6 +8,7 @@ most of a run on near copies of them.
 """
 
 from dataclasses import dataclass
+from random import Random
 from typing import Any, Literal, TypeVar
 
 from hypothesis import strategies as st
@@ -45,6 +46,12 @@ def specs(
     )
 
 
+def seeded_spec(seed: int, engine_type: EngineType, topology: Topology, max_requests: int = 24) -> Json:
+    """One of `specs`, drawn without Hypothesis: much faster, but it does not shrink."""
+    throws = Random(seed).randbytes(_SPEC_THROWS + _REQUEST_THROWS * max_requests)
+    return _spec(throws, engine_type, topology, None, fits_alone=False)
+
+
 class _Dice:
     """Even choices, each made by one byte. A zero makes the first and simplest."""
 
@@ -74,7 +81,9 @@ def _spec(
     on_grid = dice.chance(40)
     # Dynamo cannot start this one kind of cluster late, and these specs are meant to run there too.
     late = dice.chance(10) and (engine_type, topology) != ("sglang", "aggregated")
-    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, start_ms=37.0 if late else 0.0)
+    # An SGLang decode worker retracts, and does not hang, where outputs fill it and reserved prompts do not.
+    talkative = (engine_type, topology) == ("sglang", "disaggregated") and dice.chance(60)
+    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, 37.0 if late else 0.0, talkative)
     if dice.chance(15):
         requests = _with_token_ids(cups, requests)
     if dice.chance(15):
@@ -98,11 +107,28 @@ class _Shape:
     roomy: bool
     """Each request fits alone."""
 
+    @property
+    def longest_prompt(self) -> int:
+        return int(max(request["input_tokens"] for request in self.requests))
+
+    def enough_blocks(self, generates: bool) -> int:
+        """For any one request. A pool that does not generate needs room for a prompt and one token."""
+        longest: int = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in self.requests)
+        return longest // self.block_size + (2 if self.engine_type == "sglang" else 1)
+
 
 def _requests(
-    dice: _Dice, cups: list[_Dice], block_size: int, trace_block_size: int, on_grid: bool, start_ms: float
+    dice: _Dice,
+    cups: list[_Dice],
+    block_size: int,
+    trace_block_size: int,
+    on_grid: bool,
+    start_ms: float,
+    talkative: bool,
 ) -> list[Json]:
     longest_prompt, longest_output = dice.pick(12, 24, 48, 100), dice.pick(6, 12, 24, 24, 40)
+    if talkative:
+        longest_prompt, longest_output = longest_prompt // 3, longest_output + 24
     distinct_prompts = dice.pick(*[len(cups)] * 4, 1, 2, 3)
     longest_gap = dice.pick(0, 2, 4, 16, 60)
     requests: list[Json] = []
@@ -180,16 +206,24 @@ def _disaggregated(dice: _Dice, shape: _Shape, timing_mode: TimingMode | None) -
         source["kv_transfer_bytes_per_token"] = dice.pick(1_000_000, 2_000_000, 250_000 if shape.on_grid else 131_072)
         source["kv_transfer_bandwidth"] = dice.pick(1.0, 2.0) if shape.on_grid else dice.pick(1.0, 0.7, 64.0)
     pools = {name: {"initial_workers": dice.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
+    destination = _rank(dice, shape, generates=True)
+    if shape.engine_type == "sglang" and shape.roomy and dice.chance(90):
+        destination["num_gpu_blocks"] = _blocks_beside_reservations(dice, shape, pools["decode"]["initial_workers"])
     return {
         "topology": {"kind": "disaggregated", **pools},
-        "engine": {"prefill": {"rank": source}, "decode": {"rank": _rank(dice, shape, generates=True)}},
+        "engine": {"prefill": {"rank": source}, "decode": {"rank": destination}},
     }
 
 
+def _blocks_beside_reservations(dice: _Dice, shape: _Shape, workers: int) -> int:
+    """Room for one request to finish while most of a worker's prompts are reserved."""
+    prompts = sum(-(-request["input_tokens"] // shape.block_size) for request in shape.requests) // workers
+    return shape.enough_blocks(generates=True) + dice.between(2 * prompts // 3, prompts)
+
+
 def _rank(dice: _Dice, shape: _Shape, generates: bool) -> Json:
-    """One pool's engine. A pool that does not generate needs room for a prompt and one token."""
-    longest = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in shape.requests)
-    enough = longest // shape.block_size + (2 if shape.engine_type == "sglang" else 1)
+    """One pool's engine."""
+    enough = shape.enough_blocks(generates)
     if shape.roomy:
         blocks = dice.between(enough, enough * dice.pick(2, 1, 3, 6))
     else:
@@ -209,7 +243,7 @@ def _rank(dice: _Dice, shape: _Shape, generates: bool) -> Json:
 
 
 def _vllm_scheduling(dice: _Dice, shape: _Shape) -> Json:
-    longest_prompt = max(request["input_tokens"] for request in shape.requests)
+    longest_prompt = shape.longest_prompt
     budget = dice.pick(8192, 64, 32, 17, 8, 5, 3)
     chunked = not dice.chance(20)
     if shape.roomy and not chunked:
@@ -226,11 +260,15 @@ def _vllm_scheduling(dice: _Dice, shape: _Shape) -> Json:
 
 
 def _sglang_scheduling(dice: _Dice, shape: _Shape) -> Json:
+    chunk, budget = shape.block_size * dice.pick(512, 8, 3, 1), dice.pick(16384, 64, 16)
+    if shape.roomy:
+        # The budget never shortens a chunk, and after a retraction a chunk includes output.
+        budget = max(budget, min(chunk, shape.block_size * shape.enough_blocks(generates=True)))
     options = {
         "schedule_policy": dice.pick("fifo", "lpm"),
-        "chunked_prefill_size": shape.block_size * dice.pick(512, 8, 3, 1),
-        "max_prefill_tokens": dice.pick(16384, 64, 16),
-        "clip_max_new_tokens": dice.pick(4096, 4, 0),
+        "chunked_prefill_size": chunk,
+        "max_prefill_tokens": budget,
+        "clip_max_new_tokens": dice.pick(4096, 4, 1, 0),
         "schedule_conservativeness": dice.pick(1.0, 0.3, 0.0),
     }
     return {"sglang": options}

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests import reference
+
 needs_dynamo = pytest.mark.skipif(find_spec("dynamo") is None, reason='needs Dynamo: pip install ".[dynamo]"')
 
 # Engine type, topology and transfer timing mode.
@@ -15,6 +17,9 @@ CELLS = [
     ("trtllm", "aggregated", None),
     ("vllm", "disaggregated", "full_prompt"),
     ("vllm", "disaggregated", "destination_missing"),
+    ("sglang", "aggregated", None),
+    ("sglang", "disaggregated", "full_prompt"),
+    ("sglang", "disaggregated", "destination_missing"),
 ]
 every_cell = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: "-".join(filter(None, cell)))
 
@@ -33,6 +38,19 @@ def seeded(examples):
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
+
+
+def without_time_limit(spec):
+    return {key: value for key, value in spec.items() if key != "max_sim_time_ms"}
+
+
+def dead_ends(spec):
+    """Whether Dynamo's rules get stuck, be it behind the time limit. There we differ on purpose."""
+    try:
+        reference.replay(without_time_limit(spec))
+    except reference.DeadEnd:
+        return True
+    return False
 
 
 def by_id(rows):

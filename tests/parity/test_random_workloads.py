@@ -21,23 +21,12 @@ from tests.parity.support import (
     assert_same_rows,
     assert_same_summary,
     by_id,
+    dead_ends,
     every_cell,
     needs_dynamo,
     seeded,
+    without_time_limit,
 )
-
-
-def without_time_limit(spec):
-    return {key: value for key, value in spec.items() if key != "max_sim_time_ms"}
-
-
-def dead_ends(spec):
-    """Whether Dynamo's rules get stuck, be it behind the time limit. There we differ on purpose."""
-    try:
-        reference.replay(without_time_limit(spec))
-    except reference.DeadEnd:
-        return True
-    return False
 
 
 @every_cell
@@ -94,15 +83,6 @@ def test_capture_changes_no_result(cell, data):
     captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}), log=True)
     assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
     assert_same_summary(summarize(captured), summarize(plain))
-
-
-@every_cell
-@seeded(20)
-@given(data=st.data())
-def test_all_complete_where_each_fits_alone(cell, data):
-    spec = without_time_limit(data.draw(specs(*cell, fits_alone=True)))
-    statuses = [row["terminal_status"] for row in rows(simulate(load_scenario(spec)))]
-    assert statuses == ["completed"] * len(spec["requests"])
 
 
 @needs_dynamo

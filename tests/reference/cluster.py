@@ -5,9 +5,10 @@ from itertools import count, cycle
 
 from harness.spec.replay import ReplaySpec
 from tests.reference.model import DeadEnd, Endless, Request
+from tests.reference.sglang import SglangScheduler
 from tests.reference.vllm import VllmScheduler
 
-SCHEDULERS = {"vllm": VllmScheduler, "trtllm": VllmScheduler}
+SCHEDULERS = {"vllm": VllmScheduler, "trtllm": VllmScheduler, "sglang": SglangScheduler}
 MAX_BARREN_PASSES = 2000
 
 
@@ -125,7 +126,7 @@ class Loop:
     def watch_progress(self, passes):
         if any(done.tokens or done.completed or done.rejected for done in passes):
             self.barren_passes = 0
-        self.barren_passes += any(done.preempted for done in passes)
+        self.barren_passes += any(done.preempted or done.starved for done in passes)
         if self.barren_passes > MAX_BARREN_PASSES:
             raise Endless([request.id for request in self.in_flight])
 
@@ -159,6 +160,8 @@ class Aggregated(Loop):
         for worker in self.workers:
             while self.start_pass(worker):
                 moved = True
+            if worker.passes is None and any(s.has_work and s.aborts_when_stuck for s in worker.schedulers.values()):
+                raise DeadEnd([request.id for request in self.in_flight])
         return moved
 
     def arrive(self, request):

@@ -58,7 +58,9 @@ class Pass:
     rejected: list = field(default_factory=list)
     computed: bool = False
     preempted: bool = False
+    starved: bool = False  # a lone running request could not get its memory
 
     @property
     def did_something(self):
-        return any((self.admitted, self.tokens, self.completed, self.rejected, self.computed, self.preempted))
+        ended = self.completed or self.rejected
+        return any((self.admitted, self.tokens, ended, self.computed, self.preempted, self.starved))

@@ -35,6 +35,7 @@ class Sequence:
 
 class VllmScheduler:
     destination_first = False
+    aborts_when_stuck = False
 
     def __init__(self, rank, pool_name, scheduler_id):
         self.rank, self.pool_name = rank, pool_name

@@ -50,6 +50,8 @@ def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
     placement, scaling = spec.adapters.placement.provider, spec.adapters.scaling.provider
     if (placement, scaling) != ("round_robin", "none"):
         raise unsupported(f"it takes round-robin placement without scaling, not {placement!r} with {scaling!r}")
+    if spec.faults:
+        raise unsupported("Dynamo's replay cannot inject `faults`")
     if any(pool.rank.native_host_offload for pool in spec.pools):
         raise unsupported("Dynamo's replay has no `native_host_offload`")
     if isinstance(spec.topology, Disaggregated):

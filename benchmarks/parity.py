@@ -1,0 +1,115 @@
+"""Seeded random workloads on our replay, the tests' literal reference and Dynamo's replay.
+
+    python benchmarks/parity.py [--workloads N] [--cell NAME]... [--first-seed N] [--target-python PATH]
+
+Each cell runs until N workloads have been compared request by request. Dead ends, where Dynamo aborts or hangs and we
+go on, come on top. The exit status is 1 if anything differs; the seeds are then on standard error.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness.errors import TargetError
+from harness.report.rows import rows
+from harness.report.summary import summarize
+from harness.spec.engine import EngineType
+from harness.targets.base import TargetOptions
+from harness.targets.dynamo_offline import DynamoOfflineTarget
+from harness.targets.offline import simulate
+from harness.testing.strategies import Topology, seeded_spec
+from harness.workload.scenario import load_scenario
+from tests import reference
+from tests.parity import support
+
+CELLS: dict[str, tuple[EngineType, Topology]] = {
+    "sglang-aggregated": ("sglang", "aggregated"),
+    "sglang-disaggregated": ("sglang", "disaggregated"),
+    "vllm-aggregated": ("vllm", "aggregated"),
+    "vllm-disaggregated": ("vllm", "disaggregated"),
+    "trtllm-aggregated": ("trtllm", "aggregated"),
+}
+CROWD, CROWD_EVERY = 180, 40  # Enough requests to pass the longest queue that `lpm` sorts.
+HANG_S = 0.15  # Only for a hang that the reference predicts. A run that ends takes a few milliseconds.
+
+
+def compare(spec: dict[str, Any], dynamo: DynamoOfflineTarget, impatient: DynamoOfflineTarget) -> str:
+    """The outcome. Raises AssertionError or TargetError on a difference."""
+    unlimited = support.without_time_limit(spec)
+    try:
+        literal = reference.replay(unlimited)
+    except reference.Endless:
+        return dead_end(unlimited, impatient, "gave no result")
+    except reference.DeadEnd:
+        return dead_end(unlimited, dynamo, "effect-free zero-duration pass")
+    scenario = load_scenario(spec)
+    result = simulate(scenario)
+    summary, expected = dynamo.report(scenario)
+    support.assert_same_rows(support.by_id(rows(result)), support.by_id(expected))
+    support.assert_same_summary(summarize(result), summary)
+    support.assert_matches_reference(expected, literal if spec == unlimited else reference.replay(spec))
+    assert not result.warnings, result.warnings
+    return "equal"
+
+
+def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, message: str) -> str:
+    scenario = load_scenario(spec)
+    result = simulate(scenario)
+    assert len(list(rows(result))) == len(scenario.requests), "we did not end every request"
+    try:
+        dynamo.report(scenario)
+    except TargetError as error:
+        if message not in str(error):
+            raise
+        return "dead end"
+    raise AssertionError("Dynamo finishes where the reference does not")
+
+
+def run_cell(name: str, options: argparse.Namespace, *targets: DynamoOfflineTarget) -> bool:
+    """Print one line of the table. True if nothing differs."""
+    seen: Counter[str] = Counter()
+    for seed in count(options.first_seed):
+        spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD)
+        try:
+            seen[compare(spec, *targets)] += 1
+        except (AssertionError, TargetError) as error:
+            seen["different"] += 1
+            print(f"{name}, seed {seed}: {error}", file=sys.stderr)
+        if seen["equal"] + seen["different"] == options.workloads:
+            break
+    print(f"| {name} | {seen['equal']:,} | {seen['dead end']:,} | {seen['different']:,} |", flush=True)
+    return not seen["different"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", type=int, default=2000, help="compared in each cell (default: 2000)")
+    parser.add_argument("--cell", action="append", choices=CELLS, help="run only this cell; may be repeated")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--target-python", help="an interpreter that has Dynamo")
+    options = parser.parse_args()
+    if options.workloads < 1:
+        parser.error("--workloads must be at least 1")
+    if not __debug__:
+        parser.error("the comparisons are assertions, which -O turns off")
+    python = options.target_python
+    with (
+        DynamoOfflineTarget(TargetOptions(python)) as dynamo,
+        DynamoOfflineTarget(TargetOptions(python, HANG_S)) as impatient,
+    ):
+        try:
+            dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1)))
+        except TargetError as error:
+            parser.exit(3, f"{error}\n")
+        print("| cell | equal | dead end in Dynamo | different |\n|---|---|---|---|", flush=True)
+        agreed = [run_cell(name, options, dynamo, impatient) for name in options.cell or CELLS]
+    return 0 if all(agreed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
