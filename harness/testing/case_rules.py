@@ -12,7 +12,7 @@ from harness.workload.request import Scenario
 Mistakes = Iterator[tuple[FieldPath, str]]
 Scenarios = Mapping[tuple[EngineType, TimingMode | None], Scenario]
 
-_WITHOUT_REQUEST = ("kv_removed", "worker_final", "stalled")
+_WITHOUT_REQUEST = ("kv_removed", "worker_lost", "worker_final", "time_limit", "stalled")
 
 
 def located_expectations(case: Case) -> Iterator[tuple[FieldPath, Expectation]]:
