@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from harness.api import Replay, check, compare, diff, replay
+    from harness.api import Replay, check, compare, diff, handoff_summary, replay
+    from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Finding, Verdict
     from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
     from harness.events.files import read_log, write_log
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "EventLog",
     "Finding",
+    "HandoffReport",
     "HarnessError",
     "InputError",
     "Replay",
@@ -22,12 +24,13 @@ __all__ = [
     "check",
     "compare",
     "diff",
+    "handoff_summary",
     "read_log",
     "replay",
     "write_log",
 ]
 
-_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api")
+_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api", "checks.handoff_summary")
 
 
 def __getattr__(name: str) -> object:

@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from harness.collector import collector_paused
+from harness.errors import UnsupportedError
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.report.rows import Row, rows
 from harness.report.summary import Summary, summarize
 from harness.report.terminal import render
+from harness.spec.engine import EngineType, TimingMode
 from harness.targets.base import TargetOptions
 from harness.targets.offline import simulate
 from harness.targets.offline.loop import Progress
@@ -21,6 +23,7 @@ from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
 if TYPE_CHECKING:
+    from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Verdict
 
 Input = str | os.PathLike[str] | Mapping[str, Any]
@@ -128,6 +131,34 @@ def compare_on(scenario: Scenario, target: str, against: str, level: Level | Non
 def _capturing(scenario: Scenario, **detail: bool) -> Scenario:
     capture = scenario.spec.capture.model_copy(update=detail)
     return replace(scenario, spec=scenario.spec.model_copy(update={"capture": capture}))
+
+
+def handoff_summary(
+    engine_type: EngineType,
+    timing_mode: TimingMode,
+    *,
+    target: str = "offline",
+    target_python: str | None = None,
+    target_timeout: float | None = None,
+) -> "HandoffReport":
+    """Run the handoff fixture, and judge its normalized summary and its log.
+
+    A target with a real clock runs it twice, with each side first at the rendezvous.
+    """
+    from harness.checks.handoff_summary import fixture, judge_handoff
+
+    if engine_type == "trtllm":
+        raise UnsupportedError("trtllm has no handoff: disaggregation does not support TRT-LLM; use vllm or sglang")
+    found = find_target(target, TargetOptions(target_python, target_timeout))
+
+    def scenario(first: str) -> Scenario:
+        return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first))
+
+    log = found.run(scenario("source"))
+    runs = {target: log}
+    if log.header.get("clock") == "real":
+        runs = {f"{target} (source early)": log, f"{target} (destination early)": found.run(scenario("destination"))}
+    return judge_handoff(runs, find_target("offline").run(scenario("source")), engine_type)
 
 
 def check(log: Log) -> "Verdict":

@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
+    "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
     "validate": "Check specs, cases and traces without running them.",

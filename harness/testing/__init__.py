@@ -1,1 +1,19 @@
-"""Conformance cases for pytest."""
+"""Conformance cases for pytest, and Hypothesis strategies for specs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness.testing.fault_strategies import specs_with_faults
+    from harness.testing.strategies import specs
+
+__all__ = ["specs", "specs_with_faults"]
+
+_HOMES = {"specs": "strategies", "specs_with_faults": "fault_strategies"}
+
+
+def __getattr__(name: str) -> object:
+    # Loaded on first use: the pytest plugin lives here too, and must not make every run wait for Hypothesis.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

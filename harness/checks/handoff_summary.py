@@ -1,0 +1,224 @@
+"""One handoff boiled down to a summary without times, which every target must give alike.
+
+The summary is read from the event log alone. A field whose evidence the target cannot show is None.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+from harness.checks.invariants import check
+from harness.checks.verdict import Finding, Verdict
+from harness.events.log import Event, EventLog
+from harness.events.observation import observed
+
+Summary = dict[str, Any]
+Fields = dict[str, Any]
+"""A summary laid flat, with dotted names."""
+
+_MILESTONES: Final = {
+    "source_held": "SourceHeld",
+    "destination_accepted": "DestinationAccepted",
+    "destination_reserved": "DestinationReserved",
+    "destination_activated": "DestinationActivated",
+    "source_released": "SourceReleased",
+    "handoff_completed": "Completed",
+}
+_ORDERS: Final = {"source_held": "SourceFirst", "destination_reserved": "DestinationFirst"}
+_ON_ACTIVATION: Final = "destination_stored.on_activation"
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffReport:
+    """What a target made of the fixture. It is true if the verdict is."""
+
+    summary: Summary
+    """What `harness handoff --json` prints. If runs differ, it is that of one which is not valid."""
+    verdict: Verdict
+
+    def __bool__(self) -> bool:
+        return self.verdict.ok
+
+
+def fixture(engine_type: str, timing_mode: str, rendezvous_first: str | None = None) -> dict[str, Any]:
+    """The spec: one request of two blocks, on one worker in each pool."""
+    rank = {
+        "backend": engine_type,
+        "block_size": 4,
+        "num_gpu_blocks": 64,
+        "max_num_batched_tokens": 64,
+        "max_num_seqs": 2,
+        "speedup_ratio": 1000,
+        "decode_speedup_ratio": 1000,
+        "kv_transfer_bandwidth": 1,
+        "kv_transfer_bytes_per_token": 1_000_000,
+        "kv_transfer_timing_mode": timing_mode,
+    }
+    one = {"initial_workers": 1}
+    tokens = {"input_token_ids": list(range(8)), "output_token_ids": [7, 8]}
+    return {
+        "topology": {"kind": "disaggregated", "prefill": one, "decode": one, "rendezvous_first": rendezvous_first},
+        "engine": {"rank": rank},
+        "capture": {"tokens": True, "blocks": True},
+        "requests": [{"id": "fixture", "arrival_time_ms": 0, "input_tokens": 8, "output_tokens": 2, **tokens}],
+    }
+
+
+def _of(log: EventLog, *kinds: str) -> list[Event]:
+    return [event for event in log.events if event["kind"] in kinds]
+
+
+def _sees(log: EventLog, need: str) -> bool:
+    kind, _, field = need.partition(".")
+    if kind == "header":
+        return field in log.header
+    seen = observed(log)
+    return kind in seen and (not field or field in seen[kind])
+
+
+def _order(log: EventLog) -> str | None:
+    return next((_ORDERS[event["kind"]] for event in _of(log, *_ORDERS)), None)
+
+
+def _destination_tokens(log: EventLog) -> int:
+    if _sees(log, "token.pool"):
+        return sum(event["pool"] == "decode" for event in _of(log, "token"))
+    return sum(event["output_length"] for event in _of(log, "terminal"))
+
+
+def _stored(log: EventLog) -> tuple[int, int, int]:
+    """The destination's blocks before its activation, by it, and again. The activation is over when a pass starts."""
+    before = repeated = 0
+    activated = decoding = False
+    by_activation: set[int] = set()
+    for event in _of(log, "destination_activated", "admitted", "kv_stored"):
+        if event["kind"] == "destination_activated":
+            activated = True
+        elif event["pool"] != "decode":
+            continue
+        elif event["kind"] == "admitted":
+            decoding = activated
+        elif not activated:
+            before += len(event["blocks"])
+        else:
+            for block in event["blocks"]:
+                repeated += block in by_activation
+                if not decoding:
+                    by_activation.add(block)
+    return before, len(by_activation), repeated
+
+
+def _drained(log: EventLog, pool: str) -> bool:
+    finals = [event for event in _of(log, "worker_final") if event["pool"] == pool]
+    return bool(finals) and not any(event["used_blocks"] or event["requests"] for event in finals)
+
+
+def _driver_drained(log: EventLog) -> bool:
+    def requests(kind: str) -> set[str]:
+        return {event["request"] for event in _of(log, kind)}
+
+    return requests("arrived") <= requests("terminal") & requests("handoff_completed") and not _of(log, "stalled")
+
+
+_KV: Final = ("kv_stored.pool", "kv_stored.blocks", "destination_activated", "admitted.pool")
+_FINAL: Final = ("worker_final.pool", "worker_final.used_blocks", "worker_final.requests")
+
+_READERS: Final[dict[str, tuple[tuple[str, ...], Callable[[EventLog], Any]]]] = {
+    "engine_type": (("header.pools",), lambda log: log.header["pools"].get("prefill", {}).get("engine_type")),
+    "order": (tuple(_ORDERS), _order),
+    "lifecycle": (tuple(_MILESTONES), lambda log: [_MILESTONES[event["kind"]] for event in _of(log, *_MILESTONES)]),
+    "source_output_tokens": (
+        ("source_held.output_length",),
+        lambda log: sum(event["output_length"] for event in _of(log, "source_held")),
+    ),
+    "destination_output_tokens": (("terminal.output_length",), _destination_tokens),
+    "completed_requests": (
+        ("terminal.status",),
+        lambda log: sum(event["status"] == "completed" for event in _of(log, "terminal")),
+    ),
+    "destination_stored.before_activation": (_KV, lambda log: _stored(log)[0]),
+    _ON_ACTIVATION: (_KV, lambda log: _stored(log)[1]),
+    "destination_stored.repeated_activation_hashes_after_activation": (_KV, lambda log: _stored(log)[2]),
+    "source_drained": (_FINAL, lambda log: _drained(log, "prefill")),
+    "destination_drained": (_FINAL, lambda log: _drained(log, "decode")),
+    "driver_drained": (("arrived", "handoff_completed"), _driver_drained),
+}
+"""Each field, with the evidence that it needs and how it is read."""
+
+
+def _read(log: EventLog) -> tuple[Fields, dict[str, str]]:
+    """The fields that the log shows, and for each of the others what it lacks."""
+    fields, lacks = {}, {}
+    for name, (needs, reader) in _READERS.items():
+        if lack := next((need for need in needs if not _sees(log, need)), None):
+            kind = lack.partition(".")[0]
+            lacks[name] = f"no {lack if kind == 'header' or _sees(log, kind) else kind}"
+        else:
+            fields[name] = reader(log)
+    return fields, lacks
+
+
+def _nested(fields: Fields) -> Summary:
+    summary: Summary = {}
+    for name in _READERS:
+        group, _, leaf = name.rpartition(".")
+        (summary.setdefault(group, {}) if group else summary)[leaf] = fields.get(name)
+    return summary
+
+
+def flat(summary: Summary) -> Iterator[tuple[str, Any]]:
+    """Each field under the dotted name by which a verdict knows it."""
+    for name in _READERS:
+        group, _, leaf = name.rpartition(".")
+        yield name, (summary[group] if group else summary)[leaf]
+
+
+def _valid_values(engine_type: str) -> Fields:
+    """Of every field but the blocks of the activation, for which any number above 0 is valid."""
+    held, accepted, reserved, *rest = _MILESTONES.values()
+    source_first = engine_type != "sglang"
+    return {
+        "engine_type": engine_type,
+        "order": "SourceFirst" if source_first else "DestinationFirst",
+        "lifecycle": [held, accepted, reserved, *rest] if source_first else [accepted, reserved, held, *rest],
+        "source_output_tokens": 1,
+        "destination_output_tokens": 2,
+        "completed_requests": 1,
+        "destination_stored.before_activation": 0,
+        "destination_stored.repeated_activation_hashes_after_activation": 0,
+        "source_drained": True,
+        "destination_drained": True,
+        "driver_drained": True,
+    }
+
+
+def _breaches(fields: Fields, engine_type: str, offline: Fields) -> Iterator[Finding]:
+    valid = _valid_values(engine_type)
+    for name, value in fields.items():
+        if name in valid and value != valid[name]:
+            yield Finding(name, None, f"is {json.dumps(value)}, and must be {json.dumps(valid[name])}")
+        elif name == _ON_ACTIVATION and not value:
+            yield Finding(name, None, "is 0, and must be above 0")
+        elif value != offline[name]:
+            yield Finding(name, None, f"is {json.dumps(value)}, and offline it is {json.dumps(offline[name])}")
+
+
+def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: str) -> HandoffReport:
+    """Each named run of the fixture must keep the invariants, and give a valid summary that equals offline's."""
+    reference, _ = _read(offline)
+    findings: list[Finding] = []
+    passed: list[str] = []
+    not_observable: dict[str, str] = {}
+    shown: list[Fields] = []
+    for name, log in runs.items():
+        (fields, lacks), invariants = _read(log), check(log)
+        breaches = list(_breaches(fields, engine_type, reference))
+        shown.insert(0 if breaches else len(shown), fields)
+        findings += (replace(finding, log=name) for finding in (*breaches, *invariants.findings))
+        passed += (*fields, *invariants.passed)
+        not_observable |= {**lacks, **invariants.not_observable}
+    unproven = not_observable.keys() | {finding.rule for finding in findings}
+    held = [rule for rule in dict.fromkeys(passed) if rule not in unproven]
+    scope = f"summary and invariants, on {' and '.join(runs)}"
+    return HandoffReport(_nested(shown[0]), Verdict(findings, held, not_observable, scope=scope))
