@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from harness.events.kinds import FIELDS
+from harness.events.schema import WITHOUT_REQUEST
 from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
 from harness.spec.engine import EngineType, TimingMode
 from harness.spec.wording import FieldPath, did_you_mean
@@ -11,8 +12,6 @@ from harness.workload.request import Scenario
 
 Mistakes = Iterator[tuple[FieldPath, str]]
 Scenarios = Mapping[tuple[EngineType, TimingMode | None], Scenario]
-
-_WITHOUT_REQUEST = ("kv_removed", "worker_lost", "worker_final", "time_limit", "stalled")
 
 
 def located_expectations(case: Case) -> Iterator[tuple[FieldPath, Expectation]]:
@@ -65,7 +64,7 @@ def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario)
 
 
 def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> Mistakes:
-    fields = ("kind", *(() if pattern.kind in _WITHOUT_REQUEST else ("request",)), *FIELDS[pattern.kind])
+    fields = ("kind", *(() if pattern.kind in WITHOUT_REQUEST else ("request",)), *FIELDS[pattern.kind])
     for key, value in wanted_values(pattern).items():
         if key not in fields:
             yield (*at, key), f"{pattern.kind} events have no such field; they have {', '.join(fields[1:])}"

@@ -65,7 +65,8 @@ class _Reader:
     def __init__(self, log: EventLog) -> None:
         self._events = log.events
         self._exact_times = log.header.get("clock") == "virtual"
-        self._observes: Mapping[str, Iterable[str]] = log.header.get("observes") or _occurring(log.events)
+        # A header need not declare every kind that occurs: `time_limit`, for one.
+        self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | log.header.get("observes", {})
 
     def complaint(self, claim: Expectation) -> str | None:
         if isinstance(claim, RequestExpectation):
