@@ -4,6 +4,7 @@ from itertools import pairwise
 from math import inf
 
 from harness.checks.history import History
+from harness.checks.holders import describe_holders
 from harness.checks.invariants.rule import Breaches, invariant, repeats
 from harness.checks.verdict import counted, shown
 from harness.events.log import Event
@@ -16,7 +17,8 @@ def no_stall(history: History) -> Breaches:
     """The target neither hangs nor aborts."""
     for event in history.of("stalled"):
         stuck = f" with {shown(event['requests'])} unfinished" if "requests" in event else ""
-        yield event, f"the target stalled{stuck}" + (f": {shown(event['reason'])}" if "reason" in event else "")
+        reason = f": {shown(event['reason'])}" if "reason" in event else ""
+        yield event, f"the target stalled{stuck}{reason}{describe_holders(history)}"
 
 
 @invariant("header.observes")

@@ -1,5 +1,6 @@
 """Running a scenario on Dynamo's offline replay."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,8 @@ from harness.targets.dynamo_offline.trace import Translation
 from harness.workload.request import Scenario
 
 _LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
+_PROBES, _PROBE_SHARE = 20, 1 / 8  # A search for a stall takes at most 2.5 times the limit of a run.
+_EARLIEST_STALL_MS, _LATEST_STALL_MS = 1e-3, 1e10
 
 
 class DynamoOfflineTarget:
@@ -38,6 +41,8 @@ class DynamoOfflineTarget:
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
             outcome = replays.whole()
+            if outcome.failure and not outcome.summary:
+                outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
                 rows = replays.beyond_time_limit(outcome)
@@ -107,6 +112,26 @@ class _Replays:
         longer = self._named(self._translation.named_job(first=outcome.summary["num_requests"]))
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
         return [rows[request.id] for request in self._translation.requests if request.id in rows]
+
+    def up_to_stall(self, lost: Outcome, spec: ReplaySpec) -> Outcome:
+        """What had ended before a run was lost with all its rows: the longest time limit that Dynamo survives."""
+        limits = replace(
+            self._limits, cpu_s=self._limits.cpu_s * _PROBE_SHARE, wall_s=self._limits.wall_s * _PROBE_SHARE
+        )
+        survived, stalled = _EARLIEST_STALL_MS, _LATEST_STALL_MS
+        if spec.max_sim_time_ms is not None:
+            stalled = min(stalled, spec.max_sim_time_ms)
+        rows: list[Row] = []
+        for _ in range(_PROBES):
+            limit_ms = min(math.sqrt(survived * stalled), stalled)
+            probe = self._translation.restore(self._child.replay(self._translation.job_until(limit_ms), limits))
+            if probe.failure:
+                stalled = limit_ms
+            else:
+                survived, rows = limit_ms, probe.rows
+        # In a closed loop any request may have been let in at the very instant of the stall.
+        arrived = sum(bool(spec.max_in_flight) or r.arrival_ms <= stalled for r in self._translation.requests)
+        return replace(lost, summary={"num_requests": arrived} if arrived else {}, rows=rows)
 
     def _named(self, job: Job) -> Outcome:
         return self._translation.restore(self._child.replay(job, self._limits))

@@ -59,8 +59,15 @@ class Translation:
 
         With `first`, only that many requests run, and the spec's time limit is lifted.
         """
-        limit = self._spec.max_sim_time_ms if first is None else None
-        lines = self._lines if first is None else self._lines[: len(self._anchors) + first]
+        if first is None:
+            return self.job_until(self._spec.max_sim_time_ms)
+        return self._named_job(self._lines[: len(self._anchors) + first], None)
+
+    def job_until(self, limit_ms: float | None) -> Job:
+        """A named job under another time limit."""
+        return self._named_job(self._lines, limit_ms)
+
+    def _named_job(self, lines: list[str], limit: float | None) -> Job:
         if self._closed_loop:
             return self._job(lines, limit)
         return self._job(
