@@ -35,8 +35,8 @@ def specs(
 ) -> st.SearchStrategy[Json]:
     """Spec documents with their requests written out.
 
-    `timing_mode` is drawn if None. With `fits_alone`, every request
-    could be served by an otherwise idle cluster; without it, some specs hold one that is too large.
+    `timing_mode` is drawn if None. With `fits_alone`, every request could be served by an otherwise idle cluster;
+    without it, some specs hold one that is too large.
     """
     if topology not in ("aggregated", "disaggregated") or (topology, engine_type) == ("disaggregated", "trtllm"):
         raise ValueError(f"there is no {topology!r} topology for the engine type {engine_type!r}")
@@ -46,10 +46,12 @@ def specs(
     )
 
 
-def seeded_spec(seed: int, engine_type: EngineType, topology: Topology, max_requests: int = 24) -> Json:
+def seeded_spec(
+    seed: int, engine_type: EngineType, topology: Topology, max_requests: int = 24, *, fits_alone: bool = False
+) -> Json:
     """One of `specs`, drawn without Hypothesis: much faster, but it does not shrink."""
     throws = Random(seed).randbytes(_SPEC_THROWS + _REQUEST_THROWS * max_requests)
-    return _spec(throws, engine_type, topology, None, fits_alone=False)
+    return _spec(throws, engine_type, topology, None, fits_alone)
 
 
 class _Dice:

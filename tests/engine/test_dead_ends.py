@@ -25,6 +25,57 @@ NEVER_FITS = {
         "failed",
         "13 blocks, and the worker has 10",
     ),
+    "trtllm prompt": (
+        aggregated([(0, 100, 2), (1, 8, 2)], backend="trtllm", num_gpu_blocks=10),
+        "rejected",
+        "26 blocks, and the worker has 10",
+    ),
+    "trtllm budget": (
+        aggregated(
+            [(0, 100, 2), (1, 8, 2)],
+            backend="trtllm",
+            num_gpu_blocks=99,
+            enable_chunked_prefill=False,
+            max_num_batched_tokens=64,
+        ),
+        "rejected",
+        "max_num_batched_tokens 64",
+    ),
+    "sglang prompt": (
+        aggregated([(0, 100, 2), (1, 8, 2)], backend="sglang", num_gpu_blocks=10),
+        "rejected",
+        "26 blocks, output included, and the worker has 10",
+    ),
+    "sglang output": (
+        aggregated([(0, 32, 20), (1, 8, 2)], backend="sglang", num_gpu_blocks=10),
+        "rejected",
+        "14 blocks, output included, and the worker has 10",
+    ),
+    "sglang needs a token to spare": (
+        aggregated([(0, 8, 4), (1, 8, 3)], backend="sglang", num_gpu_blocks=3),
+        "rejected",
+        "4 blocks, output included, and the worker has 3",
+    ),
+    "sglang output beyond the clip": (
+        aggregated([(0, 4, 20), (1, 4, 1)], backend="sglang", num_gpu_blocks=3, sglang={"clip_max_new_tokens": 2}),
+        "failed",
+        "6 blocks, and the worker has 3",
+    ),
+    "sglang budget": (
+        aggregated([(0, 100, 2), (1, 8, 2)], backend="sglang", num_gpu_blocks=99, sglang={"max_prefill_tokens": 64}),
+        "rejected",
+        "max_prefill_tokens 64",
+    ),
+    "sglang page that does not divide the chunk": (
+        aggregated([(0, 8170, 1), (1, 9000, 1)], backend="sglang", block_size=48, num_gpu_blocks=999),
+        "rejected",
+        "chunked_prefill_size 8192",
+    ),
+    "sglang prompt on the prefill worker": (
+        disaggregated([(0, 100, 2), (1, 8, 2)], backend="sglang", num_gpu_blocks=99, prefill={"num_gpu_blocks": 10}),
+        "rejected",
+        "the worker has 10",
+    ),
 }
 
 
@@ -40,8 +91,16 @@ def test_the_last_token_needs_no_block():
     assert column(aggregated([(0, 4, 5)], num_gpu_blocks=2), "terminal_status") == ["completed"]
 
 
-def test_a_decode_deadlock_is_broken_and_named():
-    spec = disaggregated([(0, 4, 2), (0, 8, 2)], decode={"num_gpu_blocks": 3})
+def test_trtllm_cuts_an_output_that_does_not_fit():
+    spec = aggregated([(0, 32, 20), (1, 8, 2)], backend="trtllm", num_gpu_blocks=10)
+    assert column(spec, "terminal_status") == ["completed", "completed"]
+    assert column(spec, "output_length") == [8, 2]
+    assert harness.replay(spec).summary["cut_short_requests"] == 1
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_a_decode_deadlock_is_broken_and_named(backend):
+    spec = disaggregated([(0, 4, 2), (0, 8, 2)], backend=backend, decode={"num_gpu_blocks": 3})
     replay = harness.replay(spec)
     assert column(spec, "terminal_status") == ["completed", "completed"]
     (warning,) = replay.warnings

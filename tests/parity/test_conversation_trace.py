@@ -1,6 +1,7 @@
 """An hour of production traffic: every request equals Dynamo's, to the last bit."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -22,13 +23,15 @@ TOPOLOGIES = {
         "decode": {"initial_workers": 4},
     },
 }
+RUNS = [*product(("vllm", "sglang"), TOPOLOGIES), ("trtllm", "8 workers")]
 
 
 @needs_dynamo
 @pytest.mark.skipif(not TRACE.exists(), reason=f"needs the Mooncake conversation trace at {TRACE}")
-@pytest.mark.parametrize("topology", TOPOLOGIES)
-def test_every_request_equals_dynamo(topology):
-    spec = {"topology": TOPOLOGIES[topology], "engine": {"rank": RANK}, "trace": {"path": str(TRACE)}}
+@pytest.mark.parametrize(("backend", "topology"), RUNS)
+def test_every_request_equals_dynamo(backend, topology):
+    engine = {"rank": RANK | {"backend": backend}}
+    spec = {"topology": TOPOLOGIES[topology], "engine": engine, "trace": {"path": str(TRACE)}}
     scenario = load_scenario(spec)
     with ThreadPoolExecutor(1) as other_core:
         theirs = other_core.submit(DynamoOfflineTarget().report, scenario)
