@@ -1,0 +1,120 @@
+"""Bugs in the KV caches, and in what they announce."""
+
+from harness.engine.block_pool import BlockPool
+from harness.engine.census import Census
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import KvEvent, stretches
+from harness.engine.sglang import SglangScheduler
+from harness.engine.sglang_memory import PagedMemory
+from harness.engine.trtllm import TrtllmScheduler
+from harness.engine.vllm import VllmScheduler
+from tests.faulty.planting import EXPECTATION, bug
+
+
+@bug(VllmScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.vllm.*")
+def vllm_store_before_activation(rank, original, sequence):
+    if reserved := original(rank, sequence):
+        sequence.computed = sequence.prompt_length
+        rank._publish(sequence)
+    return reserved
+
+
+@bug(SglangScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.sglang.*")
+def sglang_store_before_activation(rank, original, sequence):
+    if reserved := original(rank, sequence):
+        sequence.computed = sequence.prompt_length
+        rank.memory.announce(sequence)
+    return reserved
+
+
+@bug(Scheduler, "activate", "stored-once", "handoff/lifecycle.*")
+def store_twice(rank, original, sequence):
+    activated = original(rank, sequence)
+    if rank._kv_events:
+        rank._kv_events *= 2
+    return activated
+
+
+@bug(Census, "add", "stored-once", "sglang/radix-cache.*")
+def every_copy_announced(census, original, sequence, first, end):
+    announced = len(census._events)
+    original(census, sequence, first, end)
+    census._events[announced:] = [KvEvent(sequence, stretches(sequence.path, first, end))]
+
+
+@bug(VllmScheduler, "_load", "prompt-gets-stored", "handoff/lifecycle.vllm.*")
+def activation_announces_nothing(rank, original, sequence):
+    original(rank, sequence)
+    rank.take_kv_events()
+
+
+@bug(BlockPool, "_evict", "cache-capacity", "engine/eviction.*")
+def eviction_not_announced(pool, original, blocks):
+    events, pool.events = pool.events, None
+    original(pool, blocks)
+    pool.events = events
+
+
+@bug(Census, "remove", "removed-was-stored", "sglang/eviction.*")
+def eviction_announced_twice(census, original, *pieces):
+    announced = len(census._events)
+    original(census, *pieces)
+    census._events += census._events[announced:]
+
+
+@bug(BlockPool, "release", "workers-drained", "engine/prefix-reuse.[vt]*")
+def partial_block_leaks(pool, original, sequence):
+    sequence.blocks = sequence.published
+    original(pool, sequence)
+
+
+@bug(PagedMemory, "drop", "workers-drained", "engine/prefix-reuse.sglang")
+def prefix_stays_locked(memory, original, sequence):
+    if sequence.anchor is not None:
+        memory.cache.match(sequence.path, sequence.published, memory.now())
+    original(memory, sequence)
+
+
+@bug(VllmScheduler, "step", "reuse-whole-blocks", "engine/prefix-reuse.[vt]*")
+def reuse_off_by_one_token(rank, original, tick):
+    result = original(rank, tick)
+    result.admitted = [(sequence, max(reused - 1, 0)) for sequence, reused in result.admitted]
+    return result
+
+
+@bug(SglangScheduler, "_allocate", "reuse-was-stored", "engine/prefix-reuse.sglang")
+def reuse_off_by_one_block(rank, original, sequence, end):
+    reused = original(rank, sequence, end)
+    return reused + rank.block_size if 0 < reused <= end - rank.block_size else reused
+
+
+@bug(VllmScheduler, "_gate", EXPECTATION, "engine/fully-cached-prompt.vllm")
+def last_block_reused(rank, original, sequence):
+    if original(rank, sequence) is None:
+        return None
+    return rank.pool.lookup(sequence, sequence.length // rank.block_size)
+
+
+@bug(TrtllmScheduler, "_gate", EXPECTATION, "engine/prefix-reuse.trtllm")
+def hits_never_used(rank, original, sequence):
+    return None if original(rank, sequence) is None else []
+
+
+@bug(Scheduler, "__init__", "reuse-needs-caching", "engine/prefix-caching-off.*")
+def caching_cannot_be_turned_off(rank, original, *settings):
+    original(rank, *settings)
+    rank.prefix_caching = True
+
+
+@bug(BlockPool, "_evict", EXPECTATION, "engine/eviction-order.*")
+def newest_evicted_first(pool, original, blocks):
+    def reverse_queue():
+        extent = pool._queue
+        while True:
+            extent.newer, extent.older = extent.older, extent.newer
+            if (extent := extent.older) is pool._queue:
+                return
+
+    reverse_queue()
+    original(pool, blocks)
+    reverse_queue()

@@ -1,0 +1,64 @@
+"""Bugs in releasing requests, placing them and reporting their ends."""
+
+from math import inf
+
+from harness.cluster.placement import RoundRobin
+from harness.targets.offline.loop import Loop
+from harness.targets.recorder import Recorder
+from harness.workload.release import Releaser
+from tests.faulty.planting import EXPECTATION, bug
+
+
+@bug(Releaser, "pop", "all-arrive", "cluster/round-robin.*")
+def last_request_never_sent(releaser, original):
+    if len(releaser._unreleased) == 2:
+        del releaser._unreleased[0]
+    return original(releaser)
+
+
+@bug(Releaser, "__init__", "max-in-flight", "cluster/concurrency-limit.*")
+def one_too_many_in_flight(releaser, original, scenario):
+    original(releaser, scenario)
+    if releaser._places is not None:
+        releaser._places += 1
+
+
+@bug(Releaser, "ended", "all-arrive", "faults/cancel.*")
+def stopped_request_keeps_its_place(releaser, original, request, now, status, output_length):
+    if status == "completed":
+        original(releaser, request, now, status, output_length)
+
+
+@bug(Recorder, "terminal", "all-end", "limits/prompt-never-fits.*")
+def rejection_never_reported(recorder, original, now, request, status, *rest):
+    if status != "rejected":
+        original(recorder, now, request, status, *rest)
+
+
+@bug(Loop, "_end", "output-complete", "limits/output-never-fits.vllm")
+def failure_reported_as_completion(loop, original, record, status, reason):
+    original(loop, record, "completed" if status == "failed" else status, reason)
+
+
+@bug(Loop, "_end", "token-count", "handoff/lifecycle.*")
+def source_token_counted(loop, original, record, status, reason):
+    record.output_length += bool(record.handoff and record.output_length)
+    original(loop, record, status, reason)
+
+
+@bug(Loop, "run", "time-limit", "limits/time-limit.*")
+def time_limit_ignored(loop, original):
+    loop._limit = inf
+    original(loop)
+
+
+@bug(RoundRobin, "place", EXPECTATION, "cluster/round-robin.*")
+def always_the_first_worker(placement, original, request):
+    placement._cursor = 0
+    return original(placement, request)
+
+
+@bug(RoundRobin, "place", EXPECTATION, "cluster/ranks-take-turns.*")
+def always_the_first_rank(placement, original, request):
+    placement._rank_turns.clear()
+    return original(placement, request)
