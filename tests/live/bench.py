@@ -75,7 +75,7 @@ class Bench:
         scenario = load_scenario(disaggregated([(0, 8, 3, [1, 2])], **settings))
         [request], spec = scenario.requests, scenario.spec
         self.clock, self.relay, self.sent, self.engine_type = ManualClock(), relay, [], engine_type
-        self.request, self.recorder = request, Recorder(spec.capture)
+        self.spec, self.request, self.recorder = spec, request, Recorder(spec.capture)
         self.prefill, self.decode = (
             PassRunner(make_ranks(pool, 0, make_timing(pool.rank), Detail(stepwise=True)), self.clock, self.recorder)
             for pool in spec.pools
@@ -109,7 +109,7 @@ class Bench:
         """Run until nothing is left to happen. Gives the log, once everything has been checked to be cleaned up."""
         self.clock.run()
         ends, cleaned = [], []
-        journal = Journal([], lambda request, terminal: ends.append(terminal), cleaned.append)
+        journal = Journal(self.spec, [], lambda request, terminal: ends.append(terminal), cleaned.append)
         journal.flights["r0"] = Flight(self.request, 2, {"prefill": 0, "decode": 0})
         journal.take(self.recorder.events)
         assert (len(ends), len(cleaned), journal.flights) == (1, 1, {})

@@ -110,7 +110,7 @@ def test_whichever_frame_is_dropped_the_request_ends_once_and_nothing_leaks(engi
     log = bench.finish()
     assert bench.terminal["status"] == ("completed" if dropped in ("SourceHeld", "Applied") else "failed")
     [done] = (event for event in log if event["kind"] == "handoff_completed")
-    assert done["outcome"] == ("success" if dropped in ("SourceHeld", "Complete") else "canceled")
+    assert done["outcome"] == ("success" if dropped == "SourceHeld" else "canceled")
 
 
 def test_the_deadline_is_the_timeout_plus_the_transfer():
@@ -205,7 +205,7 @@ def test_a_deadlocked_worker_lets_the_holder_go_first_after_a_rest():
 
 def test_the_earliest_end_stands_even_if_it_is_heard_of_last():
     ends = []
-    journal = Journal([], lambda request, terminal: ends.append(terminal["status"]), lambda flight: None)
+    journal = Journal(Bench().spec, [], lambda request, terminal: ends.append(terminal["status"]), lambda flight: None)
     journal.flights["r0"] = Flight(Bench().request, 2)
     for at, pool, status in ((5.0, "decode", "failed"), (3.0, "prefill", "rejected")):
         event = {"t_ms": at, "request": "r0"}

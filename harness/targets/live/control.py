@@ -8,12 +8,14 @@ import socket
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Literal
+from uuid import UUID
 
 from harness.engine.sequence import Path
 from harness.events.log import Event
 from harness.handoff.frames import Identity
 from harness.handoff.transfer import TransferCost
+from harness.spec.faults import Fault
 from harness.spec.replay import Capture, PoolSpec
 from harness.targets.live.loop import Loop, Stream
 
@@ -29,6 +31,8 @@ class HandoffTerms:
 
     cost: TransferCost
     session_timeout_ms: float
+    in_turn: bool = False
+    """The second half of a handoff is sent only when the first is `Waiting`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +77,51 @@ class HalfJob:
     identity: Identity
     port: int
     """Where the decode worker finds the prefill worker."""
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    """To a prefill worker: this handoff's deadline is now."""
+
+    handoff_id: UUID
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """To a decode worker: start passes again, which it has put off for a fault of this request."""
+
+    request: str
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """One half has reached the rendezvous."""
+
+    handoff_id: UUID
+
+
+@dataclass(frozen=True, slots=True)
+class Resting:
+    """One half of a handoff with faults will do nothing more, unless it is sent something."""
+
+    request: str
+    side: Literal["prefill", "decode"]
+    heard: int
+    sent: int
+    """Frames, so far."""
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Struck:
+    """A handoff has reached the state of a `kill` or a `disconnect`, and stands still for it."""
+
+    fault: Fault
+
+
+Notice = Waiting | Resting | Struck
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +131,7 @@ class Report:
     events: list[Event]
     busy_until_ms: float | None
     """If the worker has made progress: when the passes and transfers that it has begun will be over."""
+    notices: list[Notice]
 
 
 @dataclass(frozen=True, slots=True)

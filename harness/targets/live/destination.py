@@ -28,7 +28,7 @@ class Destination(Half):
         self._answers: dict[int, tuple[frames.ActionRequest, frames.ActionAck]] = {}
         self._asked_for_memory = self._activated = self._ended = False
         self._link = connect(self)
-        self._link.send(registration)
+        self._send(registration)
 
     def receive(self, frame: frames.Frame) -> None:
         began = self._began_ms is not None
@@ -49,7 +49,7 @@ class Destination(Half):
                 if len(self._actions) == 1:
                     self._take_next()
             case frames.Complete() if self._activated:
-                self._hang_up()
+                self._leave()
                 self._report_closed(success=True)
             case message:
                 self.abort(f"the source may not send {message!r:.200} now")
@@ -74,13 +74,13 @@ class Destination(Half):
         request = self._actions.popleft()
         ack = frames.ActionAck(request.id, outcome, failure)
         self._answers[request.id] = (request, ack)
-        self._link.send(ack)
+        self._send(ack)
 
     def _repeat_answer(self, request: frames.ActionRequest) -> None:
         original, ack = self._answers[request.id]
         if request == original:
             self._actions.popleft()
-            self._link.send(ack)
+            self._send(ack)
         else:
             self.abort(f"action number {request.id} was {original.action}, and is now used for another")
 
@@ -97,7 +97,7 @@ class Destination(Half):
         if not self._over:
             self._missing_tokens = self._sequence.missing_tokens
             self._set_deadline()
-            self._link.send(frames.DestinationReserved(self.identity.handoff_id, self._missing_tokens))
+            self._send(frames.DestinationReserved(self.identity.handoff_id, self._missing_tokens))
 
     def _change_engine(self, action: Action) -> None:
         if self._over:
@@ -117,7 +117,7 @@ class Destination(Half):
 
     def abort(self, reason: str, status: Status = "failed") -> None:
         if not self._over:
-            self._hang_up()
+            self._leave()
             self._runner.between_passes(partial(self._cancel_alone, status, reason))
 
     def _cancel_alone(self, status: Status, reason: str) -> None:
@@ -132,7 +132,3 @@ class Destination(Half):
         if not self._ended:
             self._ended = True
             self._report_end(status, self._sequence.generated, reason)
-
-    def _hang_up(self) -> None:
-        self._leave()
-        self._link.close()

@@ -1,14 +1,15 @@
 """Choosing workers for a request, and sending it to them."""
 
 from collections import deque
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 from harness.cluster.placement import RoundRobin
 from harness.handoff.frames import Identity
-from harness.spec.replay import PoolName, ReplaySpec
+from harness.spec.replay import Disaggregated, PoolName, ReplaySpec
 from harness.targets.live.control import HalfJob, Job
 from harness.targets.live.fleet import Fleet, Member
 from harness.targets.live.forkserver import open_file_limit
+from harness.targets.live.injector import Injector
 from harness.targets.live.journal import Flight
 from harness.targets.live.wire import MAX_CONNECTIONS
 from harness.workload.prompts import Route, to_path
@@ -17,8 +18,10 @@ _OTHER_OPEN_FILES = 32
 
 
 class Dispatcher:
-    def __init__(self, spec: ReplaySpec, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, spec: ReplaySpec, fleet: Fleet, injector: Injector) -> None:
+        self._fleet, self._injector = fleet, injector
+        self._first = spec.topology.rendezvous_first if isinstance(spec.topology, Disaggregated) else None
+        self._second_halves: dict[UUID, tuple[Member, HalfJob]] = {}
         self._pools = {pool.name: pool for pool in spec.pools}
         self._policy = {pool.name: RoundRobin(pool.workers.initial_workers, pool.role.dp_size) for pool in spec.pools}
         self._unused_turns = {pool.name: deque[int]() for pool in spec.pools}
@@ -45,14 +48,28 @@ class Dispatcher:
         if self._queue:
             self.send(*self._queue.popleft())
 
+    def send_second_half(self, handoff_id: UUID) -> None:
+        """If it has been kept back."""
+        if handoff_id in self._second_halves:
+            worker, half = self._second_halves.pop(handoff_id)
+            worker.channel.send(half)
+
     def _send_halves(self, flight: Flight, route: Route) -> None:
-        identity = Identity(uuid4(), flight.request.index, uuid4())
+        identity = Identity(flight.handoff_id, flight.request.index, uuid4())
         source, source_job = self._choose("prefill", flight, route)
         destination, destination_job = self._choose("decode", flight, route)
         port = source.ready.port if source.ready else None
         assert port is not None, "a prefill worker listens before the run starts"
-        source.channel.send(HalfJob(source_job, identity, port))
-        destination.channel.send(HalfJob(destination_job, identity, port))
+        flight.workers = {"prefill": source, "decode": destination}
+        port, faults = self._injector.intercept(flight, port)
+        halves = [
+            (source, HalfJob(source_job, identity, port, faults)),
+            (destination, HalfJob(destination_job, identity, port, faults)),
+        ]
+        if self._first is not None:
+            self._second_halves[flight.handoff_id] = halves.pop(1 if self._first == "source" else 0)
+        for worker, half in halves:
+            worker.channel.send(half)
 
     def _choose(self, pool: PoolName, flight: Flight, route: Route) -> tuple[Member, Job]:
         request, unused = flight.request, self._unused_turns[pool]

@@ -5,9 +5,10 @@ from math import inf
 from harness.events.log import Event
 from harness.spec.replay import Disaggregated
 from harness.targets.base import time_limit
-from harness.targets.live.control import Report
+from harness.targets.live.control import GiveUp, Report, Waiting
 from harness.targets.live.dispatch import Dispatcher
-from harness.targets.live.fleet import Fleet
+from harness.targets.live.fleet import Fleet, Member
+from harness.targets.live.injector import Injector
 from harness.targets.live.journal import Flight, Journal
 from harness.targets.live.loop import Loop
 from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
@@ -29,9 +30,10 @@ class Frontend:
         self._releaser = Releaser(scenario)
         self._prompts = PromptTree(scenario)
         self._recorder = Recorder(spec.capture)
-        self._dispatcher = Dispatcher(spec, fleet)
-        self._journal = Journal(self._recorder.events, self._ended, self._dispatcher.cleaned_up)
         self._watchdog = Watchdog(loop, timeout_s)
+        self._injector = Injector(loop, spec.faults, self._recorder, self._watchdog.progress)
+        self._dispatcher = Dispatcher(spec, fleet, self._injector)
+        self._journal = Journal(spec, self._recorder.events, self._ended, self._dispatcher.cleaned_up)
 
     def run(self) -> list[Event]:
         self._fleet.start(self._spec, self._take_report)
@@ -59,6 +61,21 @@ class Frontend:
             if self._watchdog.expired():
                 return False
             loop.turn(min(min(releaser.next_ms, self._limit_ms) - loop.now(), LOOK_EVERY_MS))
+            while self._injector.kills:
+                flight, fault = self._injector.kills.popleft()
+                self._kill(flight.workers[fault.pool])
+            self._injector.tend()
+
+    def _kill(self, worker: Member) -> None:
+        if worker.gone:
+            return  # Two faults were after it at once.
+        died_ms, reason = self._fleet.replace(worker), f"{worker.name} died"
+        for flight in self._journal.flights_on(worker):
+            # A source that is still alone has no connection whose loss would tell it.
+            self._dispatcher.send_second_half(flight.handoff_id)
+            flight.workers["prefill"].channel.send(GiveUp(flight.handoff_id, reason))
+        self._journal.write_off(worker, died_ms, reason)
+        self._watchdog.progress()
 
     def _release_due(self) -> None:
         halves = 2 if isinstance(self._spec.topology, Disaggregated) else 0
@@ -76,6 +93,11 @@ class Frontend:
         if report.busy_until_ms is not None:
             self._watchdog.progress(report.busy_until_ms)
         self._journal.take(report.events)
+        for notice in report.notices:
+            if isinstance(notice, Waiting):
+                self._dispatcher.send_second_half(notice.handoff_id)
+            else:
+                self._injector.hear(notice)
 
     def _ended(self, request: Request, terminal: Event) -> None:
         self._watchdog.progress()

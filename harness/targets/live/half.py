@@ -36,6 +36,8 @@ class Half(ABC):
         self._terms, self._runner, self._clock = terms, runner, runner.clock
         self._rank = runner.ranks[work.job.rank]
         self._sequence = runner.sequence_for(work.job, self)
+        self._link: Link | None = None
+        self._sent = 0
         self._over = False
         """The session has ended, though its cancel may still be waiting for the end of a pass."""
         self._began_ms: float | None = None
@@ -55,6 +57,15 @@ class Half(ABC):
 
     def lost(self, reason: str) -> None:
         self.abort(reason)
+
+    @property
+    def over(self) -> bool:
+        return self._over
+
+    def _send(self, message: Message) -> None:
+        if self._link is not None:
+            self._sent += 1
+            self._link.send(message)
 
     def _transfer(self) -> tuple[int, float] | None:
         """The transfer's tokens and duration, as soon as they are known."""
@@ -82,9 +93,12 @@ class Half(ABC):
     def _leave(self) -> None:
         self._over = True
         self._deadline.cancel()
+        if self._link is not None:
+            self._link.close()
 
     def _report_end(self, status: Status, output_length: int, reason: str | None) -> None:
         self._runner.recorder.terminal(self._clock.now(), self._sequence.id, status, output_length, reason)
 
     def _report_closed(self, success: bool) -> None:
+        self._runner.resume(self._sequence)
         self._runner.record(HALF_CLOSED, self._rank, self._sequence, outcome="success" if success else "canceled")

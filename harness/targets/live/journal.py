@@ -7,10 +7,12 @@ effect. So sorting by time never puts a cause behind its effect.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import itemgetter
+from uuid import UUID, uuid4
 
 from harness.events.log import Event
-from harness.spec.replay import PoolName
+from harness.spec.replay import PoolName, ReplaySpec
 from harness.targets.live.control import HALF_CLOSED
+from harness.targets.live.fleet import Member
 from harness.workload.request import Request
 
 
@@ -22,19 +24,31 @@ class Flight:
     open_halves: int
     chosen: dict[PoolName, int] = field(default_factory=dict)
     """By pool, the scheduler that was chosen for it, until that one takes it."""
+    workers: dict[PoolName, Member] = field(default_factory=dict)
+    handoff_id: UUID = field(default_factory=uuid4)
+    closed: set[PoolName] = field(default_factory=set)
+    tokens: list[Event] = field(default_factory=list)
+    """Its `first_token` and `token` events, in a run with faults."""
     terminal: Event | None = None
     settled: bool = False
     """Its terminal event can no longer change."""
+    success: Event | None = None
+    """Its `handoff_completed`, once the source has reported one."""
     canceled: bool = False
     closed_ms: float = 0.0
 
 
 class Journal:
     def __init__(
-        self, events: list[Event], on_end: Callable[[Request, Event], None], on_cleaned_up: Callable[[Flight], None]
+        self,
+        spec: ReplaySpec,
+        events: list[Event],
+        on_end: Callable[[Request, Event], None],
+        on_cleaned_up: Callable[[Flight], None],
     ) -> None:
         self.flights: dict[str, Flight] = {}
         self._events = events
+        self._counts_tokens, self._keeps_tokens = bool(spec.faults), spec.capture.tokens
         self._on_end, self._on_cleaned_up = on_end, on_cleaned_up
 
     def take(self, events: Iterable[Event]) -> None:
@@ -44,10 +58,30 @@ class Journal:
                 self._propose_end(event)
             elif kind == HALF_CLOSED:
                 self._close_half(self.flights[event["request"]], event)
+            elif self._counts_tokens and kind in ("first_token", "token"):
+                self.flights[event["request"]].tokens.append(event)
+                if self._keeps_tokens or kind == "first_token":
+                    self._events.append(event)
             else:
                 self._events.append(event)
                 if kind == "placed":
                     del self.flights[event["request"]].chosen[event["pool"]]
+
+    def write_off(self, worker: Member, time_ms: float, reason: str) -> None:
+        """Report for a worker that has died what it no longer can."""
+        pool = worker.setup.pool.name
+        self._events.append({"t_ms": time_ms, "kind": "worker_lost", "pool": pool, "worker": worker.setup.worker_id})
+        for flight in self.flights_on(worker):
+            event = {"t_ms": time_ms, "request": flight.request.id}
+            if pool == "decode":
+                self._propose_end(
+                    event | {"kind": "terminal", "status": "failed", "output_length": 0, "reason": reason}
+                )
+            if pool not in flight.closed:
+                self._close_half(flight, event | {"pool": pool, "outcome": "lost"})
+
+    def flights_on(self, worker: Member) -> list[Flight]:
+        return [flight for flight in self.flights.values() if worker in flight.workers.values()]
 
     def merged(self) -> list[Event]:
         """All events so far, in order of time."""
@@ -67,20 +101,23 @@ class Journal:
     def _close_half(self, flight: Flight, event: Event) -> None:
         flight.open_halves -= 1
         flight.closed_ms = max(flight.closed_ms, event["t_ms"])
-        if event["pool"] == "prefill":
-            flight.canceled = event["outcome"] == "canceled"
-            if not flight.canceled:
-                self._complete_handoff(flight, event["t_ms"], "success")
+        flight.closed.add(event["pool"])
+        flight.canceled |= event["outcome"] == "canceled"
+        if (event["pool"], event["outcome"]) == ("prefill", "success"):
+            flight.success = self._complete_handoff(flight, event["t_ms"], "success")
         if not flight.open_halves:
-            if flight.canceled:
+            if flight.canceled and flight.success:
+                flight.success.clear()  # The destination never heard of it.
+            if not flight.success:
                 # After an abort each side cleans up alone, and only we can tell when both have.
                 self._complete_handoff(flight, flight.closed_ms, "canceled")
             self._on_cleaned_up(flight)
         self._review(flight)
 
-    def _complete_handoff(self, flight: Flight, time_ms: float, outcome: str) -> None:
-        request = flight.request.id
-        self._events.append({"t_ms": time_ms, "kind": "handoff_completed", "request": request, "outcome": outcome})
+    def _complete_handoff(self, flight: Flight, time_ms: float, outcome: str) -> Event:
+        event = {"t_ms": time_ms, "kind": "handoff_completed", "request": flight.request.id, "outcome": outcome}
+        self._events.append(event)
+        return event
 
     def _review(self, flight: Flight) -> None:
         if flight.terminal is None:
@@ -88,6 +125,17 @@ class Journal:
         # Any other end waits for the cleanup: an earlier one may be on its way, and a worker may get its turn back.
         if not flight.settled and (flight.terminal["status"] == "completed" or not flight.open_halves):
             flight.settled = True
+            if self._counts_tokens:
+                _cut_off(flight.tokens, flight.terminal)
             self._on_end(flight.request, flight.terminal)
         if not flight.open_halves:
             del self.flights[flight.request.id]
+
+
+def _cut_off(tokens: list[Event], terminal: Event) -> None:
+    """A client has the tokens that came before its request's end. Later ones reach nobody."""
+    for event in tokens:
+        if event["t_ms"] > terminal["t_ms"]:
+            event.clear()
+    if terminal["status"] != "completed":
+        terminal["output_length"] = sum(event.get("kind") == "token" for event in tokens)

@@ -50,6 +50,9 @@ class Loop(Clock):
         return self.selector.select(0)
 
     def close(self) -> None:
+        for key in self.selector.get_map().values():
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.close()
         self.selector.close()
 
 

@@ -7,7 +7,7 @@ from typing import Final, Protocol
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Pass, Sequence
 from harness.targets.live.clock import Clock, Timer
-from harness.targets.live.control import Job
+from harness.targets.live.control import Job, Notice
 from harness.targets.recorder import Recorder
 
 UNBLOCK_AFTER_MS: Final = 50.0
@@ -29,6 +29,9 @@ class PassRunner:
         self.ranks, self.clock, self.recorder = ranks, clock, recorder
         self.busy_until_ms: float | None = None
         """The end of the work begun since the worker last took this value; None if it made no progress."""
+        self.notices: list[Notice] = []
+        """For the frontend, until the worker takes them."""
+        self._paused_for: set[Sequence] = set()
         self._tick = 0
         self._under_way: list[tuple[Scheduler, Pass]] = []
         self._set_aside: deque[Callable[[], None]] = deque()
@@ -79,6 +82,15 @@ class PassRunner:
         else:
             action()
 
+    def pause(self, sequence: Sequence) -> None:
+        """Start no pass, while a fault is on its way to this sequence."""
+        self._paused_for.add(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence in self._paused_for:
+            self._paused_for.remove(sequence)
+            self._wake()
+
     # Only between passes
 
     def activate(self, rank: Scheduler, sequence: Sequence) -> bool:
@@ -108,6 +120,8 @@ class PassRunner:
             self._start = self.clock.call_later(0.0, self._begin_pass)
 
     def _begin_pass(self) -> None:
+        if self._paused_for:
+            return
         start = end = self.clock.now()
         self._under_way = [(rank, rank.step(self._tick)) for rank in self.ranks if rank.has_work]
         for rank, result in self._under_way:
@@ -121,6 +135,9 @@ class PassRunner:
             self.clock.call_at(end, self._end_pass_and_go_on)
         elif self._under_way:
             self._end_pass()
+            if not self._start.pending:  # Unless the pass's end has brought a reservation.
+                for rank in self.ranks:
+                    rank.rest()
             if not self._unblock.pending:
                 self._unblock = self.clock.call_later(UNBLOCK_AFTER_MS, self._break_deadlock)
 
@@ -144,6 +161,8 @@ class PassRunner:
             self._set_aside.popleft()()
 
     def _break_deadlock(self) -> None:
+        if self._paused_for or self._start.pending:
+            return  # The pass to come shows whether the worker is still blocked.
         for rank in self.ranks:
             if unblocked := rank.unblock():
                 self.recorder.unblocked(self.clock.now(), rank, unblocked)

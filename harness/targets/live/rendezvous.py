@@ -7,7 +7,8 @@ from uuid import UUID
 from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.spec.engine import EngineType
-from harness.targets.live.control import HalfJob, HandoffTerms
+from harness.targets.live.control import HalfJob, HandoffTerms, Waiting
+from harness.targets.live.faulty_halves import FaultySource
 from harness.targets.live.half import LONE_HALF_MS, Link
 from harness.targets.live.passes import PassRunner
 from harness.targets.live.source import Source
@@ -25,17 +26,25 @@ class Rendezvous:
         self._retired: OrderedDict[UUID, float] = OrderedDict()
         """Ids of past sessions, and when each may be used again."""
 
-    def add_source(self, work: HalfJob) -> None:
+    def add_source(self, work: HalfJob) -> Source:
         handoff_id = work.identity.handoff_id
         objection = "has a source already" if handoff_id in self._sources else self._objection_if_retired(handoff_id)
         if objection:
             refused = Source(work, self._terms, self._runner, self._order, lambda: None)
             refused.abort(f"handoff {handoff_id} {objection}")
-            return
+            return refused
         on_over = partial(self._retire, handoff_id)
-        source = self._sources[handoff_id] = Source(work, self._terms, self._runner, self._order, on_over)
+        kind = FaultySource if work.faults else Source
+        source = self._sources[handoff_id] = kind(work, self._terms, self._runner, self._order, on_over)
         if handoff_id in self._callers:
             self._callers[handoff_id].meet(source)
+        else:
+            self._announce(handoff_id)
+        return source
+
+    def give_up(self, handoff_id: UUID, reason: str) -> None:
+        if handoff_id in self._sources:
+            self._sources[handoff_id].abort(reason)
 
     def add_destination(self, caller: "Caller", handoff_id: UUID, registration: frames.Register) -> None:
         if objection := self._objection(handoff_id, registration):
@@ -44,6 +53,11 @@ class Rendezvous:
             caller.meet(self._sources[handoff_id])
         else:
             self._callers[handoff_id] = caller
+            self._announce(handoff_id)
+
+    def _announce(self, handoff_id: UUID) -> None:
+        if self._terms.in_turn:
+            self._runner.notices.append(Waiting(handoff_id))
 
     def forget(self, caller: "Caller", handoff_id: UUID) -> None:
         if self._callers.get(handoff_id) is caller:

@@ -25,7 +25,6 @@ class Source(Half):
         super().__init__(replace(work, job=prefill_only), terms, runner)
         self._coordinator = Coordinator(order)
         self._on_over = on_over
-        self._link: Link | None = None
         self._transfer_end = Timer()
         self._failure = "the handoff was canceled"
 
@@ -37,31 +36,35 @@ class Source(Half):
         """The destination is here too."""
         self._link = link
         link.listener = self
-        link.send(frames.Registered())
+        self._send(frames.Registered())
         self._set_deadline()
+        self._start()
+
+    def _start(self) -> None:
         self._carry_out(self._coordinator.start())
 
     def receive(self, frame: frames.Frame) -> None:
         try:
-            self._carry_out(self._take(frame.message))
+            self._take(frame.message)
         except ProtocolError as error:
             self.abort(str(error))
 
-    def _take(self, message: frames.Message) -> Issued:
+    def _take(self, message: frames.Message) -> None:
         coordinator = self._coordinator
         match message:
             case frames.ActionAck(number, outcome, failure):
                 if number < len(coordinator.actions) and coordinator.actions[number] not in REMOTE_ACTIONS:
                     raise ProtocolError(f"the destination answered {coordinator.actions[number]}, which is not its own")
                 self._failure = failure or self._failure
-                return coordinator.on_outcome(number, outcome, failure)
+                self._answer(number, outcome, failure)
             case frames.DestinationReserved(self.identity.handoff_id, tokens):
                 issued = coordinator.on_fact(Fact.DESTINATION_RESERVED)
                 if self._missing_tokens is None:
                     self._missing_tokens = tokens
                     self._set_deadline()
-                return issued
-        raise ProtocolError(f"the destination may not send {message!r:.200}")
+                self._carry_out(issued)
+            case _:
+                raise ProtocolError(f"the destination may not send {message!r:.200}")
 
     def finished(self, sequence: Sequence) -> None:
         if self._over or self._coordinator.phase is Phase.CLEANING_UP:
@@ -102,8 +105,8 @@ class Source(Half):
                 self._hang_up(frames.Complete() if success else frames.Abort(self._failure))
                 self._report_closed(success)
 
-    def _answer(self, number: int, outcome: Outcome) -> None:
-        self._carry_out(self._coordinator.on_outcome(number, outcome))
+    def _answer(self, number: int, outcome: Outcome, failure: str | None = None) -> None:
+        self._carry_out(self._coordinator.on_outcome(number, outcome, failure))
 
     def _let_go(self, number: int, how: Callable[[Scheduler, Sequence], bool]) -> None:
         if not self._over:
@@ -119,6 +122,9 @@ class Source(Half):
 
     def _end_transfer(self) -> None:
         self._runner.recorder.add(self._clock.now(), "transfer_completed", self._sequence.id)
+        self._hear_of_transfer()
+
+    def _hear_of_transfer(self) -> None:
         self._carry_out(self._coordinator.on_fact(Fact.TRANSFER_COMPLETED))
 
     def abort(self, reason: str, status: Status = "failed") -> None:
@@ -134,14 +140,8 @@ class Source(Half):
         self._runner.cancel(self._rank, self._sequence)
         self._report_closed(success=False)
 
-    def _send(self, message: frames.Message) -> None:
-        if self._link is not None:
-            self._link.send(message)
-
     def _hang_up(self, last_word: frames.Message) -> None:
+        self._send(last_word)
         self._leave()
         self._transfer_end.cancel()
-        if self._link is not None:
-            self._link.send(last_word)
-            self._link.close()
         self._on_over()

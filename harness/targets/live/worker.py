@@ -11,8 +11,24 @@ from harness.engine.timing import make_timing
 from harness.handoff.frames import Register
 from harness.handoff.protocol import Order
 from harness.targets.live import wire
-from harness.targets.live.control import Channel, HalfJob, HandoffTerms, Job, Ready, Report, Setup, Start, Stop, Stopped
+from harness.targets.live.control import (
+    Channel,
+    GiveUp,
+    HalfJob,
+    HandoffTerms,
+    Job,
+    Ready,
+    Report,
+    Resting,
+    Resume,
+    Setup,
+    Start,
+    Stop,
+    Stopped,
+)
 from harness.targets.live.destination import Destination
+from harness.targets.live.faulty_halves import FaultyDestination, FaultySource
+from harness.targets.live.half import Half
 from harness.targets.live.loop import Loop
 from harness.targets.live.passes import PassRunner
 from harness.targets.live.rendezvous import Caller, Rendezvous
@@ -24,13 +40,17 @@ _PROGRESS_EVERY_MS = 10.0
 class Worker:
     _setup: Setup
     _runner: PassRunner
-    _take_half: Callable[[HalfJob], object]
+    _take_half: Callable[[HalfJob], Half]
+    _rendezvous: Rendezvous
 
     def __init__(self, control: socket.socket) -> None:
         self._loop = Loop()
         self._channel = Channel(self._loop, control, self._obey, self._quit)
         self._alive, self._serving = True, False
         self._reported_ms = 0.0
+        self._faulty: dict[str, FaultySource | FaultyDestination] = {}
+        self._rests: dict[str, Resting] = {}
+        """What each of those has last reported."""
 
     def run(self) -> None:
         """Serve until the frontend hangs up."""
@@ -42,7 +62,7 @@ class Worker:
     def _quit(self, reason: str) -> None:
         self._alive = False
 
-    def _obey(self, message: Setup | Start | Job | HalfJob | Stop) -> None:
+    def _obey(self, message: Setup | Start | Job | HalfJob | GiveUp | Resume | Stop) -> None:
         match message:
             case Setup():
                 self._channel.send(Ready(self._set_up(message)))
@@ -52,7 +72,12 @@ class Worker:
             case Job():
                 self._runner.submit(self._runner.ranks[message.rank], self._runner.sequence_for(message, self))
             case HalfJob():
-                self._take_half(message)
+                if isinstance(half := self._take_half(message), FaultySource | FaultyDestination):
+                    self._faulty[message.job.request] = half
+            case GiveUp(handoff_id, reason):
+                self._rendezvous.give_up(handoff_id, reason)
+            case Resume(request) if isinstance(paused := self._faulty.get(request), FaultyDestination):
+                paused.resume()
             case Stop():
                 self._stop()
 
@@ -66,7 +91,7 @@ class Worker:
         if pool.name == "decode":
             self._take_half = partial(self._call_source, setup.terms)
             return None
-        rendezvous = Rendezvous(pool.rank.backend, setup.terms, self._runner)
+        rendezvous = self._rendezvous = Rendezvous(pool.rank.backend, setup.terms, self._runner)
         self._take_half = rendezvous.add_source
         port: int = wire.listen(self._loop, partial(Caller, rendezvous)).getsockname()[1]
         return port
@@ -75,7 +100,8 @@ class Worker:
         engine_type = self._setup.pool.rank.backend
         registration = Register("Destination", work.job.rank, Order.of(engine_type), engine_type)
         connect = partial(wire.connect, self._loop, work.port, work.identity)
-        return Destination(work, terms, self._runner, registration, connect)
+        kind = FaultyDestination if work.faults else Destination
+        return kind(work, terms, self._runner, registration, connect)
 
     def finished(self, sequence: Sequence) -> None:
         """A request ended on this aggregated worker."""
@@ -84,11 +110,23 @@ class Worker:
 
     def _report(self) -> None:
         runner, recorder = self._runner, self._runner.recorder
-        if recorder.events or (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS:
-            self._channel.send(Report(recorder.events, runner.busy_until_ms))
+        if self._faulty:
+            self._note_rests()
+        if recorder.events or runner.notices or (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS:
+            self._channel.send(Report(recorder.events, runner.busy_until_ms, runner.notices))
             # Ahead of this turn's frames: if the process dies, no effect is known without its cause.
             self._channel.flush()
             recorder.events, runner.busy_until_ms, self._reported_ms = [], None, self._loop.now()
+            runner.notices = []
+
+    def _note_rests(self) -> None:
+        for request, half in list(self._faulty.items()):
+            if half.over:
+                del self._faulty[request]
+                self._rests.pop(request, None)
+            elif (rest := half.resting()) and rest != self._rests.get(request):
+                self._rests[request] = rest
+                self._runner.notices.append(rest)
 
     def _stop(self) -> None:
         self._report()

@@ -14,8 +14,9 @@ from harness.cluster.worker import Worker
 from harness.engine.sequence import Status
 from harness.handoff.coordinator import Issued
 from harness.handoff.protocol import Action, Fact, Outcome, Phase, ProtocolError
+from harness.handoff.strikes import ACTION_AND_ANSWER, WAITS_FOR_A_FACT, is_awaited, take_at_message, take_at_state
 from harness.report.result import Record
-from harness.spec.faults import Delay, Fault, FullDestination, Kill, Mishap, Stop
+from harness.spec.faults import Delay, Fault, FullDestination, Kill, MessageName, Stop
 from harness.spec.replay import Disaggregated
 from harness.targets.offline.disaggregated import DisaggregatedLoop, Handoff, Task
 from harness.targets.offline.loop import Progress
@@ -24,13 +25,10 @@ from harness.workload.request import Scenario
 
 Step = Callable[[], None]
 
-_ACTION_AND_ANSWER = {
-    Action.RESERVE_DESTINATION: ("reserve", "accepted"),
-    Action.ACTIVATE_DESTINATION: ("activate", "activated"),
-    Action.CANCEL_DESTINATION: ("cancel", "canceled"),
+_FACT_NAMES: dict[Fact, MessageName] = {
+    Fact.DESTINATION_RESERVED: "reserved",
+    Fact.TRANSFER_COMPLETED: "transfer_completed",
 }
-_FACT_NAMES = {Fact.DESTINATION_RESERVED: "reserved", Fact.TRANSFER_COMPLETED: "transfer_completed"}
-_WAITS_FOR_A_FACT = (Phase.PREFILLING, Phase.AWAITING_MEMORY, Phase.TRANSFERRING)
 _ON_ITS_OWN = -1
 """In place of an action's number, for a cancel that a side makes without the coordinator."""
 
@@ -129,18 +127,16 @@ class FaultyLoop(DisaggregatedLoop):
 
     # Faults at a state
 
-    def _take(self, handoff: Handoff, wanted: Callable[[Fault], bool]) -> Fault | None:
-        faults = self._sessions[handoff].faults if self._in_session(handoff) else []
-        fault = next(filter(wanted, faults), None)
-        if fault is not None:
-            faults.remove(fault)
-            if self._recorder:
-                self._recorder.add(self.now, "fault", fault.request, fault=fault.kind)
-        return fault
+    def _pending(self, handoff: Handoff) -> list[Fault]:
+        return self._sessions[handoff].faults if self._in_session(handoff) else []
+
+    def _record(self, fault: Fault | None) -> None:
+        if fault and self._recorder:
+            self._recorder.add(self.now, "fault", fault.request, fault=fault.kind)
 
     def _strike(self, handoff: Handoff) -> None:
-        phase = handoff.coordinator.phase
-        fault = self._take(handoff, lambda fault: isinstance(fault, Stop | Kill) and fault.state == phase)
+        fault = take_at_state(self._pending(handoff), handoff.coordinator.phase)
+        self._record(fault)
         if isinstance(fault, Kill):
             self._kill(handoff, fault.pool)
         elif fault and fault.kind == "timeout":
@@ -172,8 +168,9 @@ class FaultyLoop(DisaggregatedLoop):
 
     # The wire
 
-    def _transmit(self, handoff: Handoff, message: str | None, arrive: Step) -> None:
-        fault = self._take(handoff, lambda fault: isinstance(fault, Mishap | Delay) and fault.message == message)
+    def _transmit(self, handoff: Handoff, message: MessageName | None, arrive: Step) -> None:
+        fault = take_at_message(self._pending(handoff), message)
+        self._record(fault)
         if fault is None:
             arrive()
         elif fault.kind == "duplicate":
@@ -188,7 +185,7 @@ class FaultyLoop(DisaggregatedLoop):
         if handoff.coordinator.phase is Phase.CLEANING_UP:
             self._scheduled.pop(handoff, None)
         for number, action in issued:
-            message = _ACTION_AND_ANSWER.get(action, (None, None))[0]
+            message = ACTION_AND_ANSWER.get(action, (None, None))[0]
             self._transmit(handoff, message, partial(self._tasks.append, (handoff, number, action)))
 
     def _carry_out(self, task: Task | Step) -> None:
@@ -212,7 +209,8 @@ class FaultyLoop(DisaggregatedLoop):
 
     def _accepted(self, handoff: Handoff, worker: Worker) -> None:
         super()._accepted(handoff, worker)
-        if self._take(handoff, lambda fault: isinstance(fault, FullDestination)):
+        if fault := next((fault for fault in self._pending(handoff) if isinstance(fault, FullDestination)), None):
+            self._record(fault)
             worker.ranks[0].denied.add(handoff.destination)
 
     def _start_transfer(self, handoff: Handoff, number: int) -> None:
@@ -238,7 +236,7 @@ class FaultyLoop(DisaggregatedLoop):
                 self._complete(handoff, number)
             return
         hear: Step = partial(self._hear_outcome, handoff, number, outcome)
-        if names := _ACTION_AND_ANSWER.get(handoff.coordinator.actions[number]):
+        if names := ACTION_AND_ANSWER.get(handoff.coordinator.actions[number]):
             session.answers[number] = outcome
             self._transmit(handoff, names[1], partial(self._from_destination, handoff, hear))
         else:
@@ -254,14 +252,10 @@ class FaultyLoop(DisaggregatedLoop):
     def _hear_outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
         coordinator = handoff.coordinator
         before = coordinator.phase
-        if before is Phase.CLEANING_UP:
-            awaited = coordinator.uncleared == (coordinator.actions[number],)
-        else:
-            awaited = number == len(coordinator.actions) - 1
-        if awaited and number not in coordinator.outcomes:
+        if is_awaited(coordinator, number):
             self._strike(handoff)
         self._hear(handoff, partial(super()._outcome, handoff, number, outcome))
-        if coordinator.phase is not before and coordinator.phase in _WAITS_FOR_A_FACT:
+        if coordinator.phase is not before and coordinator.phase in WAITS_FOR_A_FACT:
             self._strike(handoff)
 
     def _hear(self, handoff: Handoff, tell_coordinator: Step) -> None:
