@@ -326,12 +326,12 @@ class SglangScheduler(Scheduler):
     def unblock(self) -> Unblocked | None:
         if not self.waiting or self._favoured or any(s.state not in (State.WAITING, State.PENDING) for s in self.owned):
             return None
-        holder = next((sequence for sequence in self.waiting if sequence.blocks), None)
+        blocked = self.pending[0] if self.pending else self.waiting[0]
+        holder = next((sequence for sequence in self.waiting if sequence.blocks and sequence is not blocked), None)
         if self.pending and not holder:
             return None
-        blocked = self.pending[0] if self.pending else self.waiting[0]
         self._favoured = holder or blocked
-        return Unblocked(blocked, holder if holder is not blocked else None)
+        return Unblocked(blocked, holder)
 
     def _next_token_fits(self, sequence: Sequence) -> bool:
         return self._growth(sequence) <= self.cache.room

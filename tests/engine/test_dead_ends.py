@@ -109,6 +109,17 @@ def test_a_decode_deadlock_is_broken_and_named(backend):
     assert harness.check(replay.log).ok
 
 
+def test_a_part_prefilled_request_that_lpm_has_passed_over_goes_first():
+    rows = [(0, 12, 1, [1, 2, 3]), (100, 16, 1, [4, 5, 6, 7]), (101, 20, 1, [1, 2, 3, 8, 9])]
+    options = {"schedule_policy": "lpm", "chunked_prefill_size": 8}
+    spec = aggregated(rows, backend="sglang", num_gpu_blocks=6, sglang=options)
+    replay = harness.replay(spec)
+    assert column(spec, "terminal_status") == ["completed"] * 3
+    (warning,) = replay.warnings
+    assert "deadlocked on r2 at 110.000 ms; r1 held the memory and went first" in warning
+    assert harness.check(replay.log).ok
+
+
 def test_a_deadlock_that_a_later_arrival_resolves_is_left_to_it_as_in_dynamo():
     spec = disaggregated([(0, 4, 2), (0, 12, 1), (500, 5, 1)], decode={"num_gpu_blocks": 4})
     assert column(spec, "first_token_ms")[1] == 512
