@@ -37,7 +37,9 @@ def specs_with_faults(
 
 def _with_faults(spec: Json, throws: list[bytes]) -> Json:
     ids = [request["id"] for request in spec["requests"]]
-    faults = [fault for four in throws for fault in _faults(ids, *four)]
+    drawn = (fault for four in throws for fault in _faults(ids, *four))
+    # A spec allows one fault at each point of a request.
+    faults = list({(fault["request"], fault.get("state"), fault.get("message")): fault for fault in drawn}.values())
     return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
 
 

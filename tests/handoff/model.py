@@ -105,6 +105,8 @@ class Model:
             yield from _ways_to_end(rest, number, action, *_on_source(rest, action))
         if world.source == "queued":
             yield "prefill ends", True, world._replace(source="held").noting("held").telling(Fact.SOURCE_HELD)
+        if world.source == "held" and "transferred" in world.past:
+            yield "the source lets go by itself", False, world._replace(source="absent")
         if world.transferring:
             arrived = world._replace(transferring=False).noting("transferred")
             yield "the transfer ends", True, arrived.telling(Fact.TRANSFER_COMPLETED)
