@@ -1,5 +1,6 @@
 """Goldens: the normalized offline log of each cell, kept as a syrupy snapshot."""
 
+from collections import defaultdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -50,19 +51,19 @@ def explain_mismatch(golden: str, text: str) -> str | None:
 
 def orphans(golden_folder: Path) -> list[Path]:
     """The goldens that no case on disk implies, whichever cases this run selected."""
-    return [
-        path for path, name in layout.goldens_in(golden_folder).items() if not _is_wanted(path, golden_folder, name)
-    ]
+    goldens_of: defaultdict[str, list[Path]] = defaultdict(list)
+    for path, name in layout.goldens_in(golden_folder).items():
+        goldens_of[name].append(path)
+    return sorted(path for name, goldens in goldens_of.items() for path in _unwanted(goldens, golden_folder, name))
 
 
-def _is_wanted(golden: Path, golden_folder: Path, name: str) -> bool:
+def _unwanted(goldens: list[Path], golden_folder: Path, name: str) -> set[Path]:
     try:
-        return any(
-            cell.golden == golden for case in layout.cases_named(golden_folder, name) for cell in load_cells(case)
-        )
+        cases = layout.cases_named(golden_folder, name)
+        return set(goldens) - {cell.golden for case in cases for cell in load_cells(case)}
     except InputError:
         # A malformed case fails by itself, and will want its goldens once it is mended.
-        return True
+        return set()
 
 
 class GoldenExtension(SingleFileSnapshotExtension):

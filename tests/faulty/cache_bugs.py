@@ -118,3 +118,21 @@ def newest_evicted_first(pool, original, blocks):
     reverse_queue()
     original(pool, blocks)
     reverse_queue()
+
+
+@bug(Scheduler, "__init__", "store-needs-caching", "handoff/caching-off.vllm.*")
+def destination_caches_regardless(rank, original, *settings):
+    original(rank, *settings)
+    rank.prefix_caching |= rank.role == "decode"
+
+
+@bug(VllmScheduler, "_publish", "stores-own-blocks", "handoff/partial-block.vllm.*")
+def partial_block_stored(rank, original, sequence):
+    computed, sequence.computed = sequence.computed, sequence.blocks * rank.block_size
+    original(rank, sequence)
+    sequence.computed = computed
+
+
+@bug(SglangScheduler, "_allocate", "reuse-bounded", "engine/fully-cached-prompt.sglang")
+def hits_counted_twice(rank, original, sequence, end):
+    return 2 * original(rank, sequence, end)

@@ -1,5 +1,6 @@
 """Bugs in releasing requests, placing them and reporting their ends."""
 
+from copy import copy
 from math import inf
 
 from harness.cluster.placement import RoundRobin
@@ -62,3 +63,42 @@ def always_the_first_worker(placement, original, request):
 def always_the_first_rank(placement, original, request):
     placement._rank_turns.clear()
     return original(placement, request)
+
+
+@bug(Recorder, "at", "worker-exists", "cluster/round-robin.*")
+def workers_counted_from_one(recorder, original, *event, **fields):
+    original(recorder, *event, **fields)
+    recorder.events[-1]["worker"] += 1
+
+
+@bug(Loop, "_place", "stays-where-placed", "cluster/round-robin.*")
+def first_choice_reported_as_a_placement(loop, original, pool, record):
+    worker, rank = original(loop, pool, record)
+    loop._recorder.at(loop.now, "placed", record.request.id, pool.workers[0].ranks[0])
+    return worker, rank
+
+
+@bug(Recorder, "pass_ended", "first-token-once", "engine/preemption-*")
+def first_token_again_after_preemption(recorder, original, now, rank, result, tick):
+    for sequence, _ in result.admitted:
+        if sequence.spans and sequence.spans[0] < tick:
+            recorder.at(now, "first_token", sequence.id, rank)
+    original(recorder, now, rank, result, tick)
+
+
+@bug(Recorder, "terminal", "nothing-after-end", "faults/cancel-while-decoding.vllm.*")
+def token_reaches_a_client_that_has_gone(recorder, original, *end):
+    original(recorder, *end)
+    recorder._stopped.clear()
+
+
+@bug(Recorder, "pass_started", "work-needs-admission", "engine/preemption-*")
+def readmission_not_reported(recorder, original, now, rank, result):
+    result = copy(result)
+    result.admitted = [(sequence, reused) for sequence, reused in result.admitted if sequence.generated <= 1]
+    original(recorder, now, rank, result)
+
+
+@bug(Recorder, "arrived", "time-order", "cluster/concurrency-limit.*")
+def arrival_stamped_with_its_trace_time(recorder, original, now, request, *prompt):
+    original(recorder, request.arrival_ms, request, *prompt)
