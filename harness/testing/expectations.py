@@ -66,7 +66,7 @@ class _Reader:
         self._events = log.events
         self._exact_times = log.header.get("clock") == "virtual"
         # A header need not declare every kind that occurs: `time_limit`, for one.
-        self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | log.header.get("observes", {})
+        self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | (log.header.get("observes") or {})
 
     def complaint(self, claim: Expectation) -> str | None:
         if isinstance(claim, RequestExpectation):

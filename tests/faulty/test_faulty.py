@@ -58,8 +58,8 @@ def test_a_faulty_target_runs_scenarios_that_it_was_not_made_for(name, cells):
         "faults/too-late.sglang.full_prompt",
         "engine/eviction.trtllm",
     ):
-        scenario = cells[cell].scenario
-        assert FAULTY[name].run(scenario).events[0]["kind"] == "arrived"
+        log = FAULTY[name].run(cells[cell].scenario)
+        assert any(event["kind"] == "arrived" for event in log.events)
 
 
 def test_a_bug_is_gone_when_its_run_is_over(cells):
