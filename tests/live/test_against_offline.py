@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import harness
 from harness.checks import check, judge
 from harness.targets.base import TargetOptions
 from harness.targets.live import LiveTarget
@@ -19,6 +20,10 @@ from tests.builders import aggregated, disaggregated
 CONVERSATION = Path(__file__).parents[3] / "shared" / "traces" / "mooncake-conversation.jsonl"
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
 QUICK = {"speedup_ratio": 100, "kv_transfer_bandwidth": 100}
+
+a_few_examples = settings(
+    max_examples=12, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 
 
 def logs(spec):
@@ -60,15 +65,39 @@ def test_the_conversation_trace_conforms(workers):
     assert "on 200 requests" in result.stdout
 
 
-@pytest.mark.parametrize("topology", ["aggregated", "disaggregated"])
-@settings(
-    max_examples=25, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+@pytest.mark.parametrize(
+    ("engine_type", "topology"),
+    [*product(["vllm", "sglang"], ["aggregated", "disaggregated"]), ("trtllm", "aggregated")],
 )
+@a_few_examples
 @given(data=st.data())
-def test_random_scenarios_conform(topology, data):
-    offline, live = logs(sped_up(data.draw(specs("vllm", topology, max_requests=8))))
-    verdict = judge(offline, live, "causal", ("offline", "live"))
-    assert verdict.ok, verdict.render()
+def test_random_scenarios_conform_and_what_fits_alone_finishes(engine_type, topology, data):
+    live = conforming(sped_up(data.draw(specs(engine_type, topology, fits_alone=True, max_requests=8))))
+    assert {event["status"] for event in of(live, "terminal")} == {"completed"}
+
+
+@pytest.mark.parametrize("topology", ["aggregated", "disaggregated"])
+@a_few_examples
+@given(data=st.data())
+def test_random_scenarios_with_requests_that_are_too_large_conform(topology, data):
+    # With speculation, how far such a request gets depends on the draws that its neighbours took.
+    plain = specs("vllm", topology, max_requests=8).filter(lambda spec: "aic_nextn" not in json.dumps(spec))
+    conforming(sped_up(data.draw(plain)))
+
+
+@pytest.mark.parametrize("engine_type", ["vllm", "sglang"])
+def test_reservations_that_fill_the_pool_do_not_stop_the_run(engine_type):
+    # The first request needs a block while the second, still in transfer, has reserved the rest.
+    settings = {"prefill": {"kv_transfer_bandwidth": 0.04}, "decode": {"num_gpu_blocks": 3}}
+    result = harness.replay(disaggregated([(0, 4, 2), (0, 8, 2)], backend=engine_type, **settings), target="live")
+    assert check(result.log).ok
+    assert [event["status"] for event in of(result.log, "terminal")] == ["completed"] * 2
+    steps = [(event["kind"], event.get("request")) for event in result.log.events if event.get("pool") == "decode"]
+    steps = [step for step in steps if step[0] in ("destination_reserved", "destination_activated", "preempted")]
+    # A host that stands still for 100 ms can let the two miss each other.
+    if steps[2:4] == [("destination_activated", "r0"), ("preempted", "r0")]:
+        [warning] = result.warnings
+        assert all(word in warning for word in ("decode worker 0", "r0", "r1"))
 
 
 def test_a_worker_that_a_handoff_never_reached_keeps_its_turn():

@@ -186,6 +186,47 @@ def test_a_refusal_by_either_engine_goes_through_the_coordinators_cleanup(engine
     assert bench.sent[-1] == "Abort"
 
 
+def test_a_source_given_up_before_the_rendezvous_takes_nothing_and_turns_its_destination_away():
+    bench = Bench()
+    bench.source()
+    bench.rendezvous.give_up(ID, "the client left")
+    late = bench.destination()
+    assert [event["kind"] for event in bench.finish()] == ["terminal", "handoff_completed"]
+    assert bench.terminal["reason"] == "the client left"
+    assert "is retired" in late.heard[0].message
+
+
+def test_a_cancel_that_passes_its_reservation_leaves_the_destination_untouched():
+    cancel = frames.ActionRequest(7, Action.CANCEL_DESTINATION, ID)
+    bench = Bench("sglang", lambda message: [cancel, message] if name(message) == "ReserveDestination" else [message])
+    bench.both()
+    assert "placed" not in times(bench.finish())
+    assert bench.sent[3:5] == ["Noop", "Failed"]
+
+
+@both_orders
+def test_giving_up_while_both_sides_own_memory_drains_both(engine_type):
+    bench = Bench(engine_type)
+    bench.both()
+    bench.clock.run(14)
+    assert all(runner.ranks[0].used_blocks for runner in (bench.prefill, bench.decode))
+    bench.rendezvous.give_up(ID, "shutting down")
+    at = times(bench.finish())
+    assert (at["source_canceled"], at["destination_canceled"]) == (14, 14)
+
+
+def test_a_silent_connection_holds_up_nobody_and_is_closed_after_30_seconds():
+    bench = Bench(relay=swap("Register"))
+    silent = bench.destination()
+    bench.relay = lambda message: [message]
+    served = bench.both()
+    bench.clock.run(29_999)
+    assert served.heard[-1] == frames.Complete()
+    assert silent.peer.open
+    bench.clock.run(30_000)
+    assert not silent.peer.open
+
+
 def test_a_deadlocked_worker_lets_the_holder_go_first_after_a_rest():
     bench = Bench(decode={"num_gpu_blocks": 3})
     runner, [rank], ended = bench.decode, bench.decode.ranks, []

@@ -62,7 +62,7 @@ class Destination(Half):
                 self._repeat_answer(request)
             elif request.handoff_id != self.identity.handoff_id:
                 self._answer(Outcome.FAILED, f"{request.action} is meant for handoff {request.handoff_id}")
-            elif request.action is Action.RESERVE_DESTINATION and not self._asked_for_memory:
+            elif request.action is Action.RESERVE_DESTINATION and not (self._asked_for_memory or self._ended):
                 self._reserve()
             elif request.action in (Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION):
                 self._runner.between_passes(partial(self._change_engine, request.action))

@@ -135,8 +135,8 @@ class PassRunner:
             self.clock.call_at(end, self._end_pass_and_go_on)
         elif self._under_way:
             self._end_pass()
-            if not self._start.pending:  # Unless the pass's end has brought a reservation.
-                for rank in self.ranks:
+            for rank in self.ranks:
+                if rank.role != "agg" and not self._start.pending:  # A reservation has just woken it otherwise.
                     rank.rest()
             if not self._unblock.pending:
                 self._unblock = self.clock.call_later(UNBLOCK_AFTER_MS, self._break_deadlock)
