@@ -60,7 +60,7 @@ def test_random_faults_among_overlapping_requests_break_no_invariant(engine_type
 )
 def test_a_cancel_just_after_the_activation_meets_a_mishap(engine_type, mishap, end, decodes):
     spec = with_faults(disaggregated([(0, 8, 3)], backend=engine_type, **QUICK), CANCEL, mishap)
-    log = sound(spec) if mishap["kind"] == "delay" else conforming(spec)
+    log = conforming(spec)
     assert ends(log) == {"r0": end}
     assert any(event["pool"] == "decode" for event in of(log, "admitted")) == decodes
 

@@ -176,10 +176,12 @@ class FaultyLoop(DisaggregatedLoop):
         elif fault.kind == "duplicate":
             arrive()
             arrive()
-        elif isinstance(fault, Delay) and fault.delay_ms is None and handoff.record.status is None:
+        elif isinstance(fault, Delay) and fault.delay_ms is not None:
+            self._set_alarm(arrive, self.now + fault.delay_ms, arrive)
+        elif isinstance(fault, Delay) and handoff.record.status is None:
             self._sessions[handoff].held_back.append(arrive)
         elif isinstance(fault, Delay):
-            self._set_alarm(arrive, self.now + (fault.delay_ms or 0.0), arrive)
+            arrive()
 
     def _enqueue(self, handoff: Handoff, issued: Issued) -> None:
         if handoff.coordinator.phase is Phase.CLEANING_UP:
