@@ -184,7 +184,14 @@ class SglangScheduler(Scheduler):
         result.outputs += finished
         growth = batch.blocks_needed(1) + sum(map(self._growth, running))
         if growth > self.cache.room:
-            growth = self._retract(result, growth, retracted, refused)
+            relief = bool(finished or (self.ready and self.max_num_seqs > 1))
+            growth = self._retract(result, growth, retracted, refused, spare_last=relief)
+            if growth > (room := self.cache.room):
+                # Dynamo evicts all that it can, in vain, and tries again in the next pass.
+                self.cache.take(room)
+                self.cache.give_back(room)
+                self._close(finished)
+                return
         if emitting := len(batch.members) + len(running):
             result.decode_ms = self.timing.decode(batch.context + sum([s.length for s in running]), emitting)
         self.cache.take(growth)
@@ -203,10 +210,15 @@ class SglangScheduler(Scheduler):
     def _growth(self, sequence: Sequence) -> int:
         return -(-self._tokens_to_go_on(sequence) // self.block_size) - sequence.blocks
 
-    def _retract(self, result: Pass, growth: int, retracted: list[Sequence], refused: list[Sequence]) -> int:
-        """Send back those that have generated least, until the rest can grow. Returns the pages that they need."""
+    def _retract(
+        self, result: Pass, growth: int, retracted: list[Sequence], refused: list[Sequence], spare_last: bool
+    ) -> int:
+        """Send back those that have generated least, until the rest can grow. Returns the pages that they need.
+
+        `spare_last` is for when the next pass may find more memory: a request is finishing, or a new victim will join.
+        """
         self._dissolve()
-        while growth > self.cache.room:
+        while growth > self.cache.room and len(self.running) > spare_last:
             victim = min(self.running, key=lambda sequence: sequence.generated)
             self.running.remove(victim)
             growth -= self._growth(victim)

@@ -13,9 +13,10 @@ from harness.report.rows import rows
 from harness.report.summary import summarize
 from harness.targets.offline import simulate
 from harness.targets.registry import find_target
-from harness.testing.strategies import specs
+from harness.testing.strategies import seeded_spec, specs
 from harness.workload.scenario import load_scenario
 from tests import reference
+from tests.builders import disaggregated
 from tests.parity.support import (
     assert_matches_reference,
     assert_same_rows,
@@ -27,6 +28,16 @@ from tests.parity.support import (
     seeded,
     without_time_limit,
 )
+
+STARVED = {
+    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated"),
+    "a request without output finishes": disaggregated(
+        [(0, 4, 2), (0, 4, 0)],
+        backend="sglang",
+        prefill={"kv_transfer_bandwidth": None},
+        decode={"num_gpu_blocks": 2},
+    ),
+}
 
 
 @every_cell
@@ -83,6 +94,16 @@ def test_capture_changes_no_result(cell, data):
     captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}), log=True)
     assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
     assert_same_summary(summarize(captured), summarize(plain))
+
+
+@needs_dynamo
+@pytest.mark.parametrize("spec", STARVED.values(), ids=STARVED)
+def test_a_lone_sglang_request_without_a_page_waits_if_memory_is_about_to_come(dynamo, spec):
+    """Random workloads reach this in only one run of some thousands."""
+    scenario = load_scenario(spec)
+    result = simulate(scenario)
+    assert_same_rows(by_id(rows(result)), by_id(dynamo.report(scenario)[1]))
+    assert result.warnings == []
 
 
 @needs_dynamo
