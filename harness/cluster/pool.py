@@ -1,40 +1,61 @@
-"""The workers of one pool, and the choice among them."""
+"""The workers of one pool, and the policy that chooses among them."""
 
-from harness.cluster.placement import RoundRobin
+from collections.abc import Iterable
+from dataclasses import replace
+
+from harness.cluster.placement import KvChange, Placement, PlacementPolicy
+from harness.cluster.round_robin import RoundRobin
 from harness.cluster.worker import Worker
 from harness.engine.factory import make_ranks
 from harness.engine.scheduler import Detail, Scheduler
+from harness.engine.sequence import KvEvent, block_names
 from harness.engine.timing import make_timing
+from harness.errors import InputError
 from harness.spec.replay import PoolSpec
-from harness.workload.request import Request
 
 _POOL_STRIDE = 1 << 32
 
 
+def kv_changes(events: Iterable[KvEvent]) -> list[KvChange]:
+    return [KvChange(event.stored_by is not None, block_names(*run)) for event in events for run in event.runs]
+
+
 class Pool:
-    def __init__(self, spec: PoolSpec, position: int, detail: Detail) -> None:
+    def __init__(self, spec: PoolSpec, position: int, detail: Detail, policy: PlacementPolicy) -> None:
         """Within an instant, pools start their passes in order of `position`."""
         self.name = spec.name
         self.block_size = spec.rank.block_tokens
-        self._spec, self._position, self._detail = spec, position, detail
+        self.policy = policy
+        self.tracks_load = type(policy) is not RoundRobin
+        """If not, there is no need to tell the policy how requests fare."""
+        self._spec, self._position = spec, position
+        self._detail = replace(detail, kv_events=True) if policy.observes_kv else detail
         self._timing = make_timing(spec.rank)
         self._dp_size = spec.role.dp_size
-        self.workers = [self._new_worker(number) for number in range(spec.workers.initial_workers)]
-        self._placement = RoundRobin(len(self.workers), self._dp_size)
+        self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
+        self._usable = set(self.workers)
 
     def _new_worker(self, number: int) -> Worker:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
         return Worker(number, self._position * _POOL_STRIDE + number, ranks)
 
-    def place(self, request: Request) -> tuple[Worker, Scheduler]:
-        number, rank = divmod(self._placement.place(request), self._dp_size)
+    def target_of(self, placement: Placement) -> tuple[Worker, Scheduler]:
+        number, rank = divmod(placement.scheduler_id, self._dp_size)
+        if number not in self._usable:
+            raise InputError(
+                f"{type(self.policy).__name__} placed {placement.request_id} on scheduler {placement.scheduler_id}, "
+                f"but the usable {self.name} workers are {sorted(self._usable)}, each of {self._dp_size} rank(s)"
+            )
         worker = self.workers[number]
         return worker, worker.ranks[rank]
 
     def next_in_turn(self) -> Worker:
-        return self.workers[self._placement.next_worker]
+        """The lowest worker, under a policy that has no turns."""
+        return self.workers[self.policy.next_worker if isinstance(self.policy, RoundRobin) else min(self._usable)]
 
     def replace(self, worker: Worker) -> Worker:
         """Put an empty worker in the place of one that has died."""
         self.workers[worker.id] = self._new_worker(worker.id)
+        self.policy.worker_removed(worker.id)
+        self.policy.worker_ready(worker.id)
         return self.workers[worker.id]

@@ -94,19 +94,34 @@ class Worker:
         self.leap_ends, self.end = ends[: last + 1], ends[last]
         return True
 
+    def settle(self, now: float) -> list[tuple[Scheduler, Pass]]:
+        """Apply the passes of the leap that have ended by now, if any. The caller has seen that its last has not."""
+        count = bisect_right(self.leap_ends, now)
+        if not count:
+            return []
+        done, self.leap_ends = self.leap_ends[:count], self.leap_ends[count:]
+        return self._apply(done)
+
     def finish(self) -> list[tuple[Scheduler, Pass]]:
         """End the pass or leap under way, and hand over what it did."""
-        results = self.results
-        self.results = []
-        times, first = self.times, self.passes
-        self.passes += len(self.leap_ends) or 1
-        if self.passes > len(times):
-            times.frombytes(bytes(times.itemsize * (self.passes - len(times) + first // 2)))
-        if not self.leaping:
-            times[first] = self.end
+        if self.leaping:
+            results = self._apply(self.leap_ends)
+            self.leaping, self.leap_ends = [], _NO_LEAP
             return results
-        memoryview(times)[first : self.passes] = self.leap_ends
-        for rank in self.leaping:
-            results.append((rank, rank.leap(len(self.leap_ends))))
-        self.leaping, self.leap_ends = [], _NO_LEAP
+        results, self.results = self.results, []
+        if self.passes == len(self.times):
+            self._make_room(1)
+        self.times[self.passes] = self.end
+        self.passes += 1
         return results
+
+    def _apply(self, ends: "memoryview[Any]") -> list[tuple[Scheduler, Pass]]:
+        first, count = self.passes, len(ends)
+        if first + count > len(self.times):
+            self._make_room(count)
+        self.passes += count
+        memoryview(self.times)[first : first + count] = ends
+        return [(rank, rank.leap(count)) for rank in self.leaping]
+
+    def _make_room(self, passes: int) -> None:
+        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 2)))

@@ -9,7 +9,8 @@ _AT = ("pool", "worker")
 
 FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "arrived": ("input_length", "requested_output_length", "blocks"),
-    "placed": _AT,
+    "queued": ("pool",),
+    "placed": (*_AT, "overlap_blocks", "best_overlap_blocks"),
     "admitted": (*_AT, "reused_input_tokens"),
     "preempted": _AT,
     "first_token": _AT,

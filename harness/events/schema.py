@@ -34,6 +34,8 @@ _FIELD_SHAPES = {
     "status": one_of("completed", "rejected", "failed", "canceled"),
     "output_length": _COUNT,
     "reason": TEXT,
+    "overlap_blocks": _COUNT,
+    "best_overlap_blocks": _COUNT,
     "missing_tokens": _COUNT,
     "tokens": _COUNT,
     "duration_ms": _AMOUNT,

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
-from harness.report.result import HandoffRecord, Record, Result, deadlock_warning
+from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning
 from harness.workload.request import Scenario
 
 _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")
@@ -18,6 +18,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     records: dict[str, Record] = {}
     tokens: dict[str, array[float]] = {}
     warnings = []
+    queued: dict[tuple[str, str], float] = {}
     for event in log.events:
         kind, name = event["kind"], event.get("request", "")
         if kind == "arrived" and name in requests:
@@ -27,7 +28,12 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             tokens.setdefault(name, array("d")).append(event["t_ms"])
         elif kind == "unblocked":
             warnings.append(deadlock_warning(event["pool"], event["worker"], event["t_ms"], name, event.get("holder")))
+        elif kind == "queued":
+            queued[name, event.get("pool", pools[0].name)] = event["t_ms"]
         elif name in records:
+            if kind == "placed" and "worker" in event:
+                pool = event.get("pool", pools[0].name)
+                records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
             _apply(records[name], event, pools[0].name)
     for name, record in records.items():
         if name in tokens:
@@ -41,11 +47,14 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     return result
 
 
+def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:
+    overlaps = event.get("overlap_blocks"), event.get("best_overlap_blocks")
+    return Routing(pool, event["worker"], *overlaps, queued_ms, None if queued_ms is None else event["t_ms"])
+
+
 def _apply(record: Record, event: Event, first_pool: str) -> None:
     kind, now, pool = event["kind"], event["t_ms"], event.get("pool", first_pool)
-    if kind == "placed" and "worker" in event:
-        record.placements.append((pool, event["worker"]))
-    elif kind == "admitted":
+    if kind == "admitted":
         record.admissions.append((pool, now, event.get("reused_input_tokens", 0)))
     elif kind == "preempted":
         record.preemptions += 1

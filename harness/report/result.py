@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.engine.sequence import Status
 from harness.events.log import EventLog
@@ -23,6 +24,18 @@ class HandoffRecord:
     source_released_ms: float | None = None
 
 
+@dataclass(slots=True)
+class Routing:
+    """How a request came to its rank in one pool."""
+
+    pool: str
+    scheduler_id: int
+    overlap_blocks: int | None = None
+    best_overlap_blocks: int | None = None
+    queued_ms: float | None = None
+    released_ms: float | None = None
+
+
 class Record:
     """What happened to one request."""
 
@@ -34,8 +47,7 @@ class Record:
     def __init__(self, request: Request, arrival_ms: float) -> None:
         self.request = request
         self.arrival_ms = arrival_ms
-        self.placements: list[tuple[str, int]] = []
-        """Pool and scheduler id."""
+        self.placements: list[Routing] = []
         self.admissions: list[tuple[str, float, int]] = []
         """Pool, time and reused tokens."""
         self.preemptions = 0
@@ -78,6 +90,8 @@ class Result:
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
     has_preemptions: bool = True
+    placement_state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By pool: the snapshot of its policy when the run ended."""
 
 
 def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:

@@ -1,10 +1,9 @@
 """Per-request rows, with Dynamo's keys."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.report.result import HandoffRecord, Record, Result
+from harness.report.result import HandoffRecord, Record, Result, Routing
 from harness.report.summary import REPORT_VERSION
 
 Row = dict[str, Any]
@@ -14,18 +13,18 @@ _NO_HANDOFF = HandoffRecord()
 
 def rows(result: Result) -> Iterator[Row]:
     """One row for each request that ended, in order of arrival."""
-    dp_sizes = {str(pool.name): pool.role.dp_size for pool in result.scenario.spec.pools}
-    routing = cache(lambda pool, scheduler_id: _routing(pool, scheduler_id, dp_sizes[pool]))
-    return (_row(record, routing) for record in result.records if record.status is not None)
+    sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in result.scenario.spec.pools}
+    return (_row(record, sizes) for record in result.records if record.status is not None)
 
 
-def _row(record: Record, routing: Callable[[str, int], Row]) -> Row:
+def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:
     request, arrival, tokens = record.request, record.arrival_ms, record.output_length
     first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
     handoff = record.handoff or _NO_HANDOFF
     history, first_admit, most_reuse = _admissions(record)
-    decode_worker = handoff.decode_worker if record.handoff or not record.placements else record.placements[0][1]
-    routes = [routing(*placement).copy() for placement in record.placements]
+    routes = [_routing(placement, *sizes[placement.pool]) for placement in record.placements]
+    decode_worker = handoff.decode_worker if record.handoff or not routes else routes[0]["scheduler_id"]
+    overlaps = {route["pool"]: route["reported_overlap_tokens"] for route in routes} if record.handoff else {}
     row: Row = {
         "request_id": request.id,
         "session_id": request.session_id,
@@ -55,10 +54,8 @@ def _row(record: Record, routing: Callable[[str, int], Row]) -> Row:
         "decode_admit_ms": first_admit.get("decode"),
         "source_released_ms": handoff.source_released_ms,
         "decode_reused_input_tokens": most_reuse.get("decode"),
-        "prefill_route_overlap_tokens": None if handoff.prefill_worker is None else 0,
-        "decode_route_overlap_tokens": 0
-        if record.handoff and any(route["pool"] == "decode" for route in routes)
-        else None,
+        "prefill_route_overlap_tokens": overlaps.get("prefill"),
+        "decode_route_overlap_tokens": overlaps.get("decode"),
         "routing_history": routes,
         "admission_history": history,
         "admission_count": len(history),
@@ -102,19 +99,21 @@ def _admissions(record: Record) -> tuple[list[Row], dict[str, float], dict[str, 
     return history, first, most
 
 
-def _routing(pool: str, scheduler_id: int, dp_size: int) -> Row:
+def _routing(routing: Routing, dp_size: int, block_size: int) -> Row:
+    entered, released = routing.queued_ms, routing.released_ms
+    selected, best = routing.overlap_blocks, routing.best_overlap_blocks
     return {
-        "pool": pool,
-        "outcome": "immediate",
-        "queue_entered_at_ms": None,
-        "released_at_ms": None,
-        "queue_wait_ms": 0.0,
-        "logical_worker_id": scheduler_id // dp_size,
-        "scheduler_id": scheduler_id,
-        "dp_rank": scheduler_id % dp_size,
-        "reported_overlap_tokens": 0,
-        "selected_overlap_blocks": None,
-        "best_available_overlap_blocks": None,
-        "overlap_regret_blocks": None,
+        "pool": routing.pool,
+        "outcome": "immediate" if entered is None else "queued",
+        "queue_entered_at_ms": entered,
+        "released_at_ms": released,
+        "queue_wait_ms": 0.0 if entered is None or released is None else released - entered,
+        "logical_worker_id": routing.scheduler_id // dp_size,
+        "scheduler_id": routing.scheduler_id,
+        "dp_rank": routing.scheduler_id % dp_size,
+        "reported_overlap_tokens": (selected or 0) * block_size,
+        "selected_overlap_blocks": selected,
+        "best_available_overlap_blocks": best,
+        "overlap_regret_blocks": None if selected is None or best is None else best - selected,
         "placement_replica_id": None,
     }

@@ -46,7 +46,7 @@ def _idle_settings(spec: ReplaySpec) -> Faults:
             yield ("arrival_speedup_ratio",), reason
         if spec.trace and spec.trace.time_unit != "ms":
             yield ("trace", "time_unit"), reason
-    if spec.adapters.placement.config:
+    if spec.adapters.placement.provider == "round_robin" and spec.adapters.placement.config:
         yield ("adapters", "placement", "config"), "with round-robin placement"
     if spec.adapters.scaling.config:
         yield ("adapters", "scaling", "config"), "without scaling"

@@ -11,6 +11,7 @@ from harness.spec.documents import Document, locate, validate
 from harness.spec.engine import EngineType, SglangOptions, TimingMode, TrtllmOptions
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import PoolName
+from harness.spec.router import QueuePolicy
 from harness.spec.rules import Faults
 from harness.spec.wording import FieldPath, did_you_mean, shown
 
@@ -42,6 +43,7 @@ class _RankArgs(Model):
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     preemption_mode: Annotated[Literal["lifo", "fifo"], _AnyCase] = "lifo"
+    router_queue_policy: Annotated[QueuePolicy, _AnyCase] | None = None
     speedup_ratio: NonNegative = 1.0
     decode_speedup_ratio: NonNegative = 1.0
     aic_nextn: Any = None
@@ -57,7 +59,6 @@ class _IdleArgs(Model):
     gpu_memory_utilization: _Fraction | None = None
     mem_fraction_static: _Fraction | None = None
     free_gpu_memory_fraction: _Fraction | None = None
-    router_queue_policy: Annotated[Literal["fcfs", "lcfs", "wspt"], _AnyCase] | None = None
     reasoning: dict[str, JsonValue] | None = None
     enable_local_indexer: bool = False
     has_perf_model: JsonValue = None

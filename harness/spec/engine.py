@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
+from harness.spec.router import QueuePolicy
 
 EngineType = Literal["vllm", "sglang", "trtllm"]
 TimingMode = Literal["full_prompt", "destination_missing"]
@@ -112,6 +113,7 @@ class Rank(Model):
         default="aggregated", description="The pool overrides it."
     )
     preemption_mode: Literal["lifo", "fifo"] = "lifo"
+    router_queue_policy: QueuePolicy | None = Field(default=None, description="Overrides the KV router's, in this pool.")
     emit_kv_events: bool = False
     emit_kv_token_ids: bool = False
     kv_transfer_bytes_per_token: Positive | None = None

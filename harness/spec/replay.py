@@ -9,6 +9,7 @@ from harness.spec.base import AboveZero, Duration, Model, NonNegative, OpenModel
 from harness.spec.engine import Engine, Rank, Role
 from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
+from harness.spec.router import RouterConfig
 from harness.spec.workload import RequestSpec, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
@@ -52,10 +53,26 @@ class Provider(OpenModel):
     config: JsonValue = None
 
 
+class RoundRobinPlacement(OpenModel):
+    """Workers in turn."""
+
+    provider: Literal["round_robin"]
+    config: JsonValue = None
+
+
+class KvRouterPlacement(OpenModel):
+    """By cached prefix and load."""
+
+    provider: Literal["kv_router", "dynamo_kv_router"]
+    config: RouterConfig | None = None
+
+
 class Adapters(OpenModel):
     """How requests are placed and pools are scaled."""
 
-    placement: Provider = Field(default_factory=lambda: Provider(provider="round_robin"))
+    placement: RoundRobinPlacement | KvRouterPlacement = Field(
+        default_factory=lambda: RoundRobinPlacement(provider="round_robin"), discriminator="provider"
+    )
     scaling: Provider = Field(default_factory=lambda: Provider(provider="none"))
 
 

@@ -12,7 +12,6 @@ from harness.spec.workload import RequestSpec
 Faults = Iterator[tuple[FieldPath, str]]
 
 _MOST_GUESSES = 1000
-_KV_ROUTERS = ("kv_router", "dynamo_kv_router")
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
 
 
@@ -23,9 +22,7 @@ def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
 
 def unsupported(spec: ReplaySpec) -> Faults:
     """Settings that are valid for Dynamo, and that we do not model."""
-    placement, scaling = spec.adapters.placement.provider, spec.adapters.scaling.provider
-    if placement in _KV_ROUTERS:
-        yield ("adapters", "placement", "provider"), "the KV router is not supported; use round_robin"
+    scaling = spec.adapters.scaling.provider
     if scaling != "none":
         yield ("adapters", "scaling", "provider"), f"scaling is not supported; use none, not {shown(scaling)}"
     for pool in spec.pools:
@@ -44,10 +41,6 @@ def broken_rules(spec: ReplaySpec) -> Faults:
         yield ("trace",), "cannot be combined with `requests`"
     if spec.sla.e2e_ms and (spec.sla.ttft_ms or spec.sla.itl_ms):
         yield ("sla", "e2e_ms"), "an end-to-end bound cannot be combined with a TTFT or ITL bound"
-    placement = spec.adapters.placement.provider
-    if placement not in ("round_robin", *_KV_ROUTERS):
-        hint = did_you_mean(placement, ["round_robin"])
-        yield ("adapters", "placement", "provider"), f"unknown placement {shown(placement)}{hint}"
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
         for path, message in (*_engine_type(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):

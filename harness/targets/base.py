@@ -33,6 +33,9 @@ def full_observation(spec: ReplaySpec) -> dict[str, list[str]]:
     observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind != "time_limit"}
     if not spec.faults:
         del observes["fault"], observes["worker_lost"]
+    if spec.adapters.placement.provider == "round_robin":
+        del observes["queued"]
+        observes["placed"] = ["pool", "worker"]
     if not capture.tokens:
         del observes["token"]
     if not capture.blocks:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from harness.cluster.placement import Placement
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import KvEvent, Pass, Path, Sequence, State, Status, Unblocked, block_names, stretches
 from harness.events.log import Event
@@ -33,6 +34,13 @@ class Recorder:
         if self._capture.blocks:
             runs = stretches(path, 0, request.input_length // block_size)
             self.events[-1]["blocks"] = [name for run in runs for name in block_names(*run)]
+
+    def placed(self, now: float, pool: str, placement: Placement) -> None:
+        self.add(now, "placed", placement.request_id, pool=pool, worker=placement.scheduler_id)
+        if placement.overlap_blocks is not None:
+            self.events[-1]["overlap_blocks"] = placement.overlap_blocks
+        if placement.best_overlap_blocks is not None:
+            self.events[-1]["best_overlap_blocks"] = placement.best_overlap_blocks
 
     def terminal(self, now: float, request: str, status: Status, output_length: int, reason: str | None) -> None:
         self.add(now, "terminal", request, status=status, output_length=output_length)

@@ -1,12 +1,14 @@
 """A spec as the arguments of Dynamo's `run_mocker_trace_replay`."""
 
 import io
+import json
 from typing import Any
 
 from harness.errors import UnsupportedError
 from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, SglangOptions
 from harness.spec.limits import UNLIMITED
-from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
+from harness.spec.replay import Disaggregated, KvRouterPlacement, PoolSpec, ReplaySpec
+from harness.spec.router import RouterConfig
 
 _SAME_NAME = {
     "num_gpu_blocks",
@@ -19,6 +21,7 @@ _SAME_NAME = {
     "aic_nextn_accept_rates",
     "aic_mtp_seed",
     "preemption_mode",
+    "router_queue_policy",
     "kv_transfer_bandwidth",
     "kv_transfer_timing_mode",
 }
@@ -33,6 +36,12 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
     _refuse_what_dynamo_lacks(spec)
     arguments: dict[str, Any] = {f"sla_{name}": getattr(spec.sla, name) for name in ("ttft_ms", "itl_ms", "e2e_ms")}
     files = {}
+    if isinstance(placement := spec.adapters.placement, KvRouterPlacement):
+        config = (placement.config or RouterConfig()).model_dump(exclude_defaults=True, exclude={"seed", "tie_break"})
+        if classes := config.get("router_policy_config"):
+            config["router_policy_config"] = name = "classes.yaml"
+            files[name] = json.dumps(classes).encode()
+        arguments |= {"router_mode": "kv_router", "router_config": config}
     for pool in spec.pools:
         engine = _engine_arguments(pool)
         if profile := _profile(pool):
@@ -47,9 +56,6 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
 
 
 def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
-    placement, scaling = spec.adapters.placement.provider, spec.adapters.scaling.provider
-    if (placement, scaling) != ("round_robin", "none"):
-        raise unsupported(f"it takes round-robin placement without scaling, not {placement!r} with {scaling!r}")
     if spec.faults:
         raise unsupported("Dynamo's replay cannot inject `faults`")
     if any(pool.rank.native_host_offload for pool in spec.pools):

@@ -25,6 +25,8 @@ def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         for name in arguments:
             if name.endswith("_engine_args"):
                 arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
+        if "router_config" in arguments:
+            arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
         return {"summary": core.run_mocker_trace_replay(**arguments).summary}
     except BaseException as error:  # A Rust panic is not an Exception.
         return {"error": str(error) or type(error).__name__}

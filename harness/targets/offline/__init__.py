@@ -2,6 +2,7 @@
 
 import time
 
+from harness.cluster.policies import Policies
 from harness.collector import collector_paused
 from harness.events.log import EventLog
 from harness.report.result import Result
@@ -21,15 +22,18 @@ def _loop_for(spec: ReplaySpec) -> type[Loop]:
     return FaultyLoop if spec.faults else DisaggregatedLoop
 
 
-def simulate(scenario: Scenario, *, log: bool = False, progress: Progress | None = None) -> Result:
+def simulate(
+    scenario: Scenario, policies: Policies | None = None, *, log: bool = False, progress: Progress | None = None
+) -> Result:
     """Replay a scenario. Events are recorded only if `log` asks for them."""
     spec, started = scenario.spec, time.perf_counter()
     recorder = Recorder(spec.capture) if log else None
     with collector_paused():
-        loop = _loop_for(spec)(scenario, recorder, progress)
+        loop = _loop_for(spec)(scenario, policies or Policies(), recorder, progress)
         loop.run()
     worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
+    result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
     if recorder:
         header = make_header(scenario, "offline", "virtual", full_observation(spec))
         result.log = EventLog(header, recorder.events)

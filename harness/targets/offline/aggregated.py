@@ -1,14 +1,25 @@
 """Offline replay in which one worker serves a request from start to end."""
 
+from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
+from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Sequence
 from harness.report.result import Record
-from harness.targets.offline.loop import Loop
+from harness.targets.offline.loop import Loop, Progress
+from harness.targets.offline.placer import Placer
+from harness.targets.recorder import Recorder
 from harness.workload.prompts import to_path
-from harness.workload.request import Request
+from harness.workload.request import Request, Scenario
 
 
 class AggregatedLoop(Loop):
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
+        super().__init__(scenario, policies, recorder, progress)
+        self._placer = Placer(self.pools[0], recorder, self._submit, self._refuse)
+        self._placers.append(self._placer)
+
     def _before_passes(self) -> None:
         while worker := self._take_due(Worker):
             self._deliver(worker)
@@ -20,12 +31,21 @@ class AggregatedLoop(Loop):
         record = Record(request, self.now)
         self.records.append(record)
         path = to_path(self._prompts.add(request), pool.block_size)
-        worker, rank = self._place(pool, record)
         if self._recorder:
             self._recorder.arrived(self.now, request, path, pool.block_size)
-            self._recorder.at(self.now, "placed", request.id, rank)
+        if pool.policy.observes_kv:
+            for worker in pool.workers.values():
+                if worker.leaping:
+                    self._settle(worker)
         shared = bool(request.output_token_ids)
-        rank.submit(Sequence(request.id, request.input_length, request.output_length, path, shared, record))
+        sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
+        self._placer.place(record, path, sequence, self.now)
+
+    def _refuse(self, sequence: Sequence, reason: str) -> None:
+        self._end(sequence.owner, "rejected", reason)
+
+    def _submit(self, sequence: Sequence, worker: Worker, rank: Scheduler) -> None:
+        rank.submit(sequence)
         if not worker.leaping:
             self._wake(worker)
         elif not rank.leap_survives_submit():
@@ -35,9 +55,14 @@ class AggregatedLoop(Loop):
         for rank, result in worker.finish():
             if self._recorder:
                 self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
+            if result.kv:
+                self._show_kv(rank, result.kv)
             for sequence in result.outputs:
-                if sequence.status is not None:
+                if sequence.status is None:
+                    self._placer.prefill_completed(sequence.id, self.now)
+                else:
                     self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
+                    self._placer.left(sequence.id, self.now)
         self._woken.add(worker.order)
 
     def _on_empty_pass(self, worker: Worker) -> bool:

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Sequence, State
+from harness.engine.sequence import Sequence, State, Status
 from harness.handoff.coordinator import Coordinator, Issued
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
 from harness.handoff.transfer import TransferCost
 from harness.report.result import HandoffRecord, Record
 from harness.targets.offline.loop import BEFORE_PASSES, Loop, Progress
+from harness.targets.offline.placer import Placer
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import to_path
 from harness.workload.request import Request, Scenario
@@ -39,9 +41,14 @@ _ON_DESTINATION = (Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION)
 
 
 class DisaggregatedLoop(Loop):
-    def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
-        super().__init__(scenario, recorder, progress)
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
+        super().__init__(scenario, policies, recorder, progress)
         self._prefill_pool, self._decode_pool = self.pools
+        self._sources = Placer(self._prefill_pool, recorder, self._submit_to, self._refuse)
+        self._destinations = Placer(self._decode_pool, recorder, self._reserve_on, self._refuse)
+        self._placers += (self._sources, self._destinations)
         self._order = Order.of(scenario.spec.pools[0].rank.backend)
         self._cost = TransferCost.of(scenario.spec)
         self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
@@ -76,7 +83,7 @@ class DisaggregatedLoop(Loop):
 
     def _expose_pass_ends(self) -> None:
         """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
-        for worker in self._decode_pool.workers:
+        for worker in self._decode_pool.workers.values():
             if worker.leaping and worker.last_leapt_end(self.now) == self.now:
                 self._cut_leap(worker)
 
@@ -101,7 +108,11 @@ class DisaggregatedLoop(Loop):
         self._tasks += self._set_aside.pop(worker, ())
         if self._recorder:
             self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
+        if result.kv:
+            self._show_kv(rank, result.kv)
         for sequence in result.outputs:
+            if rank.role == "prefill":
+                self._sources.prefill_completed(sequence.id, self.now)
             if sequence.status is None or sequence.state == State.HELD:
                 continue
             handoff = sequence.owner
@@ -128,11 +139,22 @@ class DisaggregatedLoop(Loop):
         if sequence is None:
             return False
         sequence.owner.milestones.destination_reserved_ms = self.now
+        self._show_changes(rank)
         if self._recorder:
-            self._recorder.kv(self.now, rank, rank.take_kv_events())
             self._recorder.reserved(self.now, rank, sequence)
         self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
         return True
+
+    def _show_changes(self, rank: Scheduler) -> None:
+        """What an action does to a cache is visible at once."""
+        if events := rank.take_kv_events():
+            self._show_kv(rank, events)
+            if self._recorder:
+                self._recorder.kv(self.now, rank, events)
+
+    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+        super()._end(record, status, reason)
+        self._destinations.left(record.request.id, self.now)
 
     def _record_of(self, sequence: Sequence) -> Record:
         record: Record = sequence.owner.record
@@ -162,24 +184,31 @@ class DisaggregatedLoop(Loop):
 
     def _changed(self, kind: str, handoff: Handoff, worker: Worker) -> None:
         if self._recorder:
-            rank = worker.ranks[0]
-            self._recorder.at(self.now, kind, handoff.source.id, rank)
-            self._recorder.kv(self.now, rank, rank.take_kv_events())
+            self._recorder.at(self.now, kind, handoff.source.id, worker.ranks[0])
+        self._show_changes(worker.ranks[0])
         self._wake(worker)
 
     # Actions
 
     def _submit_prefill(self, handoff: Handoff, number: int) -> None:
-        worker, rank = self._place(self._prefill_pool, handoff.record)
+        self._sources.place(handoff.record, handoff.source.path, (handoff, number), self.now)
+
+    def _refuse(self, asked: tuple[Handoff, int], reason: str) -> None:
+        self._end(asked[0].record, "rejected", reason)
+        self._outcome(*asked, Outcome.FAILED)
+
+    def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+        handoff, number = asked
         handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
         rank.submit(handoff.source)
-        self._changed("placed", handoff, worker)
+        self._wake(worker)
         self._outcome(handoff, number, Outcome.SUBMITTED)
 
     def _reserve_destination(self, handoff: Handoff, number: int) -> None:
-        worker, rank = self._place(self._decode_pool, handoff.record)
-        if self._recorder:
-            self._recorder.at(self.now, "placed", handoff.source.id, rank)
+        self._destinations.place(handoff.record, handoff.destination.path, (handoff, number), self.now)
+
+    def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+        handoff, number = asked
         if worker.leaping:
             self._interrupt(worker)
         if not rank.request_memory(handoff.destination):
@@ -235,9 +264,11 @@ class DisaggregatedLoop(Loop):
         self._outcome(handoff, number, Outcome.APPLIED)
 
     def _cancel_source(self, handoff: Handoff, number: int) -> None:
+        self._sources.withdraw(handoff.source.id)
         self._cancel(handoff, number, handoff.prefill, handoff.source, "source_canceled")
 
     def _cancel_destination(self, handoff: Handoff, number: int) -> None:
+        self._destinations.withdraw(handoff.source.id)
         self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
 
     def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
@@ -252,3 +283,4 @@ class DisaggregatedLoop(Loop):
         if self._recorder:
             outcome = "success" if handoff.coordinator.phase is Phase.SUCCEEDED else "canceled"
             self._recorder.add(self.now, "handoff_completed", handoff.source.id, outcome=outcome)
+        self._sources.left(handoff.source.id, self.now)

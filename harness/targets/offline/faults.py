@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
+from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
 from harness.engine.sequence import Status
 from harness.handoff.coordinator import Issued
@@ -47,8 +48,10 @@ class _Session:
 
 
 class FaultyLoop(DisaggregatedLoop):
-    def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
-        super().__init__(scenario, recorder, progress)
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
+        super().__init__(scenario, policies, recorder, progress)
         assert isinstance(scenario.spec.topology, Disaggregated)
         self._timeout_ms = scenario.spec.topology.handoff_session_timeout_ms
         self._faults: defaultdict[str, list[Fault]] = defaultdict(list)

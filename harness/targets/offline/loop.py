@@ -12,12 +12,14 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any, TypeVar
 
-from harness.cluster.pool import Pool
+from harness.cluster.policies import Policies, placement_policy
+from harness.cluster.pool import Pool, kv_changes
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Detail, Scheduler
-from harness.engine.sequence import Pass, Sequence, Status, Unblocked
+from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
 from harness.report.result import Record, deadlock_warning
 from harness.targets.base import time_limit
+from harness.targets.offline.placer import Placer
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
 from harness.workload.release import Releaser
@@ -38,11 +40,16 @@ _PROGRESS_EVERY = 256
 
 
 class Loop(ABC):
-    def __init__(self, scenario: Scenario, recorder: Recorder | None, progress: Progress | None) -> None:
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
         spec = scenario.spec
         detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
         detail = Detail(stepwise=detailed or bool(spec.faults), kv_events=detailed and spec.capture.blocks)
-        self.pools = [Pool(pool, position, detail) for position, pool in enumerate(spec.pools)]
+        self.pools = [
+            Pool(pool, position, detail, placement_policy(spec, pool, policies))
+            for position, pool in enumerate(spec.pools)
+        ]
         self.records: list[Record] = []
         self.warnings: list[str] = []
         self.now = 0.0
@@ -54,7 +61,7 @@ class Loop(ABC):
         self._limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
         self._releaser = Releaser(scenario)
         self._prompts = PromptTree(scenario)
-        self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers}
+        self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
         self._queue: list[Entry] = []
         self._scheduled: dict[Any, Entry] = {}
         """Each subject's entry. Any other in the queue has been withdrawn."""
@@ -66,6 +73,7 @@ class Loop(ABC):
         """What a topology must still do in this instant."""
         self._alarm_ms = inf
         """When a topology wants to be woken. Unlike an event, this does not put off the breaking of deadlocks."""
+        self._placers: list[Placer[Any]] = []
         self._round = 0
         self._turn = BEFORE_PASSES
 
@@ -133,11 +141,6 @@ class Loop(ABC):
 
     # Passes
 
-    def _place(self, pool: Pool, record: Record) -> tuple[Worker, Scheduler]:
-        worker, rank = pool.place(record.request)
-        record.placements.append((pool.name, rank.id))
-        return worker, rank
-
     def _wake(self, worker: Worker) -> None:
         if not worker.results and not worker.leaping:
             self._woken.add(worker.order)
@@ -183,6 +186,22 @@ class Loop(ABC):
         if self._cut_leap(worker) and worker.end == self.now:
             del self._scheduled[worker]
             self._deliver(worker)
+
+    def _settle(self, worker: Worker) -> None:
+        """Bring a leaping worker's state up to its last finished pass, for someone who is about to look at it."""
+        if not self._round and worker.last_leapt_end(self.now) == self.now:
+            # The next pass has yet to start, and could take in what comes now.
+            self._interrupt(worker)
+        elif results := worker.settle(self.now):
+            self._leap_starts[worker] = (worker.times[worker.passes - 1], 0)
+            for rank, result in results:
+                self._show_kv(rank, result.kv)
+
+    def _show_kv(self, rank: Scheduler, events: list[KvEvent]) -> None:
+        """Let the placement policy see changes to a cache."""
+        policy = self.pools[rank.role == "decode"].policy
+        if events and policy.observes_kv:
+            policy.observe(rank.id, kv_changes(events), self.now)
 
     def _pass_started(self, rank: Scheduler, result: Pass) -> None:
         for sequence, reused in result.admitted:
@@ -230,7 +249,7 @@ class Loop(ABC):
     def _break_deadlocks(self) -> bool:
         """Only when nothing else can happen: until then an arrival might free the worker, as it would in Dynamo."""
         self._woken.update(order for order, worker in self._workers.items() if self._unblock(worker))
-        return bool(self._woken)
+        return bool(self._woken) or (self._alarm_ms == inf and any(p.refuse_the_rest() for p in self._placers))
 
     def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
         holder = unblocked.holder.id if unblocked.holder else None

@@ -1,0 +1,41 @@
+"""The policy objects of a run: those that its spec names, or those that a Python caller brings."""
+
+from dataclasses import dataclass
+
+from harness.cluster.placement import PlacementPolicy, PolicyFactory, PoolInfo
+from harness.cluster.round_robin import RoundRobin
+from harness.cluster.router.books import PrefillLoadEstimator
+from harness.cluster.router.choice import Pins
+from harness.cluster.router.policy import KvRouter
+from harness.spec.replay import KvRouterPlacement, PoolSpec, ReplaySpec
+
+
+@dataclass(frozen=True, slots=True)
+class Policies:
+    """What a run can be given beyond its spec. None of it is data, so only our own targets can use it."""
+
+    placement: PolicyFactory | None = None
+    prefill_load_estimator: PrefillLoadEstimator | None = None
+    pins: Pins | None = None
+
+
+def placement_policy(spec: ReplaySpec, pool: PoolSpec, policies: Policies) -> PlacementPolicy:
+    """The policy of one pool, already told of its first workers."""
+    info = PoolInfo(pool.name, pool.rank.block_tokens, pool.role.dp_size, pool.rank.max_num_batched_tokens)
+    named = spec.adapters.placement
+    policy: PlacementPolicy
+    if policies.placement:
+        policy = policies.placement(info)
+    elif isinstance(named, KvRouterPlacement):
+        policy = KvRouter(
+            info,
+            named.config,
+            queue_policy=pool.rank.router_queue_policy,
+            estimator=policies.prefill_load_estimator,
+            pins=policies.pins,
+        )
+    else:
+        policy = RoundRobin(info)
+    for worker in range(pool.workers.initial_workers):
+        policy.worker_ready(worker)
+    return policy

@@ -1,0 +1,190 @@
+"""The KV router as a placement policy."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from harness.cluster.placement import KvChange, Placement, PlacementPolicy, PlacementRequest, PoolInfo
+from harness.cluster.router.books import ActiveBlocks, PrefillLoad, PrefillLoadEstimator
+from harness.cluster.router.choice import Chooser, Pins
+from harness.cluster.router.index import BlockIndex
+from harness.cluster.router.queues import Queues, Ticket
+from harness.spec.router import QueuePolicy, RouterConfig
+
+_FORCED: dict[str, dict[str, Any]] = {
+    "agg": {},
+    "prefill": {"router_track_active_blocks": False},
+    "decode": {"overlap_score_credit": 0.0, "router_track_prefill_tokens": False, "router_assume_kv_reuse": False},
+}
+
+
+class _Rank:
+    """All that the router knows about one scheduler."""
+
+    __slots__ = ("index", "prefill", "private_blocks", "requests", "shared_blocks")
+
+    def __init__(self) -> None:
+        self.index = BlockIndex()
+        self.prefill = PrefillLoad()
+        self.shared_blocks = ActiveBlocks()
+        self.private_blocks = 0
+        """In place of `shared_blocks`, when no two requests are assumed to share any."""
+        self.requests = 0
+
+
+class KvRouter(PlacementPolicy):
+    def __init__(
+        self,
+        pool: PoolInfo,
+        config: RouterConfig | None = None,
+        *,
+        queue_policy: QueuePolicy | None = None,
+        estimator: PrefillLoadEstimator | None = None,
+        pins: Pins | None = None,
+    ) -> None:
+        super().__init__(pool)
+        config = self._config = (config or RouterConfig()).model_copy(update=_FORCED[pool.name])
+        weight = config.overlap_score_weight
+        self.observes_kv = pool.name != "decode"
+        self._scale = config.prefill_load_scale if weight is None else weight
+        self._credit = 0.0 if weight == 0 else config.overlap_score_credit
+        self._estimator = estimator
+        self._chooser = Chooser(pool.name, config, pins)
+        self._queues = Queues(config, queue_policy or config.router_queue_policy, pool.max_num_batched_tokens)
+        self._ranks: dict[int, _Rank] = {}
+        self._usable: dict[int, _Rank] = {}
+        self._booked: dict[str, tuple[_Rank, list[range]]] = {}
+        self._pending = 0
+
+    # Requests
+
+    def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
+        blocks = request.blocks
+        overlaps = {number: rank.index.overlap(blocks) for number, rank in self._usable.items()}
+        ticket = Ticket(request, blocks, overlaps, max(overlaps.values(), default=0) * self.pool.block_size)
+        queue = self._queues.of(ticket)
+        if not self._usable or (queue.busy_above < inf and (queue or self._least_load(now_ms) > queue.busy_above)):
+            queue.push(ticket, now_ms, len(self._usable))
+            self._pending += 1
+            return ()
+        return (self._decide(ticket, now_ms),)
+
+    def observe(self, scheduler_id: int, changes: Sequence[KvChange], now_ms: float) -> None:
+        if rank := self._ranks.get(scheduler_id):
+            rank.index.apply(changes)
+
+    def prefill_completed(self, request_id: str, now_ms: float) -> Sequence[Placement]:
+        if booking := self._booked.get(request_id):
+            booking[0].prefill.drop(request_id, now_ms)
+        return self._drain(now_ms)
+
+    def request_terminal(self, request_id: str, now_ms: float) -> Sequence[Placement]:
+        if booking := self._booked.pop(request_id, None):
+            rank, blocks = booking
+            rank.prefill.drop(request_id, now_ms)
+            rank.requests -= 1
+            if self._config.router_assume_kv_reuse:
+                rank.shared_blocks.remove(blocks)
+            else:
+                rank.private_blocks -= sum(map(len, blocks))
+        return self._drain(now_ms)
+
+    def cancel_pending(self, request_id: str) -> bool:
+        found = any(queue.cancel(request_id) for queue in self._queues.all)
+        self._pending -= found
+        return found
+
+    def pending_count(self) -> int:
+        return self._pending
+
+    # Workers
+
+    def worker_ready(self, worker: int) -> None:
+        super().worker_ready(worker)
+        self._ranks.update((number, _Rank()) for number in self._ranks_of(worker))
+        self._list_usable()
+
+    def worker_draining(self, worker: int) -> None:
+        super().worker_draining(worker)
+        self._list_usable()
+
+    def worker_removed(self, worker: int) -> None:
+        super().worker_removed(worker)
+        for number in self._ranks_of(worker):
+            self._ranks.pop(number, None)
+        self._list_usable()
+
+    def topology_settled(self, now_ms: float) -> Sequence[Placement]:
+        return self._drain(now_ms)
+
+    def _ranks_of(self, worker: int) -> range:
+        return range(worker * self.pool.dp_size, (worker + 1) * self.pool.dp_size)
+
+    def _list_usable(self) -> None:
+        self._usable = {number: self._ranks[number] for worker in self.workers for number in self._ranks_of(worker)}
+
+    # Deciding
+
+    def _least_load(self, now_ms: float) -> int:
+        return min(rank.prefill.at(now_ms) for rank in self._usable.values())
+
+    def _drain(self, now_ms: float) -> Sequence[Placement]:
+        released = []
+        while self._usable and (ticket := self._queues.pop(self._least_load(now_ms) if self._pending else inf)):
+            self._pending -= 1
+            released.append(self._decide(ticket, now_ms))
+        return released
+
+    def _decide(self, ticket: Ticket, now_ms: float) -> Placement:
+        request_id, overlaps = ticket.request.id, ticket.overlaps
+        number = self._chooser.choose(request_id, self._costs(ticket, now_ms), now_ms)
+        overlap = overlaps.get(number, 0)
+        self._book(ticket, self._ranks[number], overlap * self.pool.block_size, now_ms)
+        return Placement(request_id, number, overlap, max([overlaps.get(usable, 0) for usable in self._usable]))
+
+    def _costs(self, ticket: Ticket, now_ms: float) -> dict[int, float]:
+        """Ties are exact, so the order of the operations is Dynamo's."""
+        config, size, length = self._config, self.pool.block_size, ticket.request.input_length
+        tracks_prefill, request_weight = config.router_track_prefill_tokens, config.decode_active_request_weight
+        decay = config.overlap_score_credit_decay if tracks_prefill and length else 0.0
+        least = self._least_load(now_ms) if decay else 0
+        blocks = ticket.blocks if config.router_track_active_blocks else []
+        shares, own = config.router_assume_kv_reuse, sum(map(len, blocks))
+        costs = {}
+        for number, rank in self._usable.items():
+            prefill = 0.0
+            if tracks_prefill:
+                load, credit = rank.prefill.at(now_ms), self._credit
+                if decay:
+                    credit *= 1 / (1 + decay * (((load - least) / size) / -(-length // size)))
+                prefill = self._scale * max((load + length) / size - credit * ticket.overlaps.get(number, 0), 0.0)
+            active = rank.shared_blocks.count_with(blocks) if shares else rank.private_blocks + own
+            costs[number] = prefill + active + request_weight * rank.requests
+        return costs
+
+    def _book(self, ticket: Ticket, rank: _Rank, cached: int, now_ms: float) -> None:
+        config, request = self._config, ticket.request
+        if config.router_track_prefill_tokens and (tokens := request.input_length - cached):
+            rank.prefill.book(request.id, tokens, self._estimator(tokens, cached) if self._estimator else None, now_ms)
+        blocks = ticket.blocks if config.router_track_active_blocks else []
+        if config.router_assume_kv_reuse:
+            rank.shared_blocks.add(blocks)
+        else:
+            rank.private_blocks += sum(map(len, blocks))
+        rank.requests += 1
+        self._booked[request.id] = (rank, blocks)
+
+    def snapshot(self, now_ms: float) -> dict[str, Any]:
+        ranks = [
+            {
+                "scheduler_id": number,
+                "usable": number in self._usable,
+                "indexed_blocks": len(rank.index),
+                "prefill_tokens": rank.prefill.at(now_ms),
+                "active_blocks": rank.shared_blocks.count + rank.private_blocks,
+                "active_requests": rank.requests,
+            }
+            for number, rank in sorted(self._ranks.items())
+        ]
+        queues = {queue.settings.name: [ticket.request.id for ticket in queue.tickets()] for queue in self._queues.all}
+        return super().snapshot(now_ms) | {"ranks": ranks, "queues": queues}

@@ -1,0 +1,91 @@
+"""Carrying out the decisions of one pool's placement policy."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from harness.cluster.placement import Placement, PlacementRefusedError, PlacementRequest
+from harness.cluster.pool import Pool
+from harness.cluster.worker import Worker
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import Path
+from harness.errors import InputError
+from harness.report.result import Record, Routing
+from harness.targets.recorder import Recorder
+
+Subject = TypeVar("Subject")
+
+
+class Placer(Generic[Subject]):
+    """Keeps each request's subject until the policy has chosen a rank, then hands both to `dispatch`."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        recorder: Recorder | None,
+        dispatch: Callable[[Subject, Worker, Scheduler], None],
+        refuse: Callable[[Subject, str], None],
+    ) -> None:
+        self._pool, self._policy, self._recorder = pool, pool.policy, recorder
+        self._dispatch, self._refuse = dispatch, refuse
+        self._unplaced: dict[str, tuple[Record, Subject]] = {}
+        self._queued_ms: dict[str, float] = {}
+        self._placed: set[str] = set()
+        """Those whose end the policy has yet to hear of."""
+
+    def place(self, record: Record, path: Path, subject: Subject, now: float) -> None:
+        request = record.request
+        try:
+            placements = self._policy.place(PlacementRequest(request, path, self._pool.block_size), now)
+        except PlacementRefusedError as refusal:
+            self._refuse(subject, str(refusal))
+            return
+        self._unplaced[request.id] = (record, subject)
+        self.carry_out(placements, now)
+        if request.id in self._unplaced:
+            self._queued_ms[request.id] = now
+            if self._recorder:
+                self._recorder.add(now, "queued", request.id, pool=self._pool.name)
+
+    def prefill_completed(self, request_id: str, now: float) -> None:
+        if request_id in self._placed:
+            self.carry_out(self._policy.prefill_completed(request_id, now), now)
+
+    def left(self, request_id: str, now: float) -> None:
+        """The request has no more business with this pool, whether it was ever placed or not."""
+        if request_id in self._placed:
+            self._placed.remove(request_id)
+            self.carry_out(self._policy.request_terminal(request_id, now), now)
+
+    def withdraw(self, request_id: str) -> Subject | None:
+        """Take back a request that the policy is holding, if it is."""
+        if request_id not in self._unplaced:
+            return None
+        self._policy.cancel_pending(request_id)
+        del self._queued_ms[request_id]
+        return self._unplaced.pop(request_id)[1]
+
+    def refuse_the_rest(self) -> bool:
+        """Nothing more will happen, so whatever is still held would wait for ever. False if nothing is."""
+        held = list(self._unplaced)
+        for request_id in held:
+            if (subject := self.withdraw(request_id)) is not None:
+                self._refuse(subject, f"{type(self._policy).__name__} never found it a worker")
+        return bool(held)
+
+    def carry_out(self, placements: Sequence[Placement], now: float) -> None:
+        pool = self._pool
+        for placement in placements:
+            request_id, scheduler_id, overlap, best_overlap = placement
+            if request_id not in self._unplaced:
+                raise InputError(f"{type(self._policy).__name__} placed {request_id}, which is not waiting for it")
+            record, subject = self._unplaced.pop(request_id)
+            worker, rank = pool.target_of(placement)
+            routing = Routing(pool.name, scheduler_id, overlap, best_overlap)
+            if request_id in self._queued_ms:
+                routing.queued_ms, routing.released_ms = self._queued_ms.pop(request_id), now
+            record.placements.append(routing)
+            if pool.tracks_load:
+                self._placed.add(request_id)
+            if self._recorder:
+                self._recorder.placed(now, pool.name, placement)
+            self._dispatch(subject, worker, rank)
