@@ -84,6 +84,9 @@ class PlacementPolicy(ABC):
     observes_kv = False
     """Whether to call `observe`. KV events slow a replay, so a policy must ask for them."""
 
+    holds_without_workers = False
+    """Whether to call `place` even while no worker is usable. If not, requests wait outside the policy."""
+
     def __init__(self, pool: PoolInfo) -> None:
         self.pool = pool
         self.workers: list[int] = []

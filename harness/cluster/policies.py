@@ -7,7 +7,10 @@ from harness.cluster.round_robin import RoundRobin
 from harness.cluster.router.books import PrefillLoadEstimator
 from harness.cluster.router.choice import Pins
 from harness.cluster.router.policy import KvRouter
+from harness.cluster.scaling.policy import ScalingPolicy
+from harness.cluster.scaling.scripted import Scripted
 from harness.spec.replay import KvRouterPlacement, PoolSpec, ReplaySpec
+from harness.spec.scaling import ScriptedScaling
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,7 @@ class Policies:
     placement: PolicyFactory | None = None
     prefill_load_estimator: PrefillLoadEstimator | None = None
     pins: Pins | None = None
+    scaling: ScalingPolicy | None = None
 
 
 def placement_policy(spec: ReplaySpec, pool: PoolSpec, policies: Policies) -> PlacementPolicy:
@@ -39,3 +43,10 @@ def placement_policy(spec: ReplaySpec, pool: PoolSpec, policies: Policies) -> Pl
     for worker in range(pool.workers.initial_workers):
         policy.worker_ready(worker)
     return policy
+
+
+def scaling_policy(spec: ReplaySpec, policies: Policies) -> ScalingPolicy | None:
+    named = spec.adapters.scaling
+    if policies.scaling is not None:
+        return policies.scaling
+    return Scripted(named.config) if isinstance(named, ScriptedScaling) else None

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.cluster.placement import KvChange, Placement, PlacementPolicy
 from harness.cluster.round_robin import RoundRobin
+from harness.cluster.scaling.lifecycle import Lifecycle, Transition
 from harness.cluster.worker import Worker
 from harness.engine.factory import make_ranks
 from harness.engine.scheduler import Detail, Scheduler
@@ -31,8 +32,9 @@ class Pool:
         self._spec, self._position = spec, position
         self._detail = replace(detail, kv_events=True) if policy.observes_kv else detail
         self._timing = make_timing(spec.rank)
-        self._dp_size = spec.role.dp_size
+        self.dp_size = spec.role.dp_size
         self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
+        self.lifecycle = Lifecycle(len(self.workers), spec.workers.startup_delay_ms)
         self._usable = set(self.workers)
 
     def _new_worker(self, number: int) -> Worker:
@@ -40,14 +42,30 @@ class Pool:
         return Worker(number, self._position * _POOL_STRIDE + number, ranks)
 
     def target_of(self, placement: Placement) -> tuple[Worker, Scheduler]:
-        number, rank = divmod(placement.scheduler_id, self._dp_size)
+        number, rank = divmod(placement.scheduler_id, self.dp_size)
         if number not in self._usable:
             raise InputError(
                 f"{type(self.policy).__name__} placed {placement.request_id} on scheduler {placement.scheduler_id}, "
-                f"but the usable {self.name} workers are {sorted(self._usable)}, each of {self._dp_size} rank(s)"
+                f"but the usable {self.name} workers are {sorted(self._usable)}, each of {self.dp_size} rank(s)"
             )
         worker = self.workers[number]
         return worker, worker.ranks[rank]
+
+    def apply(self, transition: Transition) -> Worker:
+        """Make, retire or drop the worker, and tell the policy."""
+        number = transition.worker
+        worker = self.workers[number] = self.workers.get(number) or self._new_worker(number)
+        if transition.state == "active":
+            self._usable.add(number)
+            self.policy.worker_ready(number)
+        elif transition.state == "draining":
+            self._usable.remove(number)
+            self.policy.worker_draining(number)
+        elif transition.state == "removed":
+            del self.workers[number]
+            if transition.prior == "draining":
+                self.policy.worker_removed(number)
+        return worker
 
     def next_in_turn(self) -> Worker:
         """The lowest worker, under a policy that has no turns."""

@@ -19,7 +19,7 @@ _NO_LEAP = memoryview(b"").cast("d")
 class Worker:
     """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
 
-    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "passes", "ranks", "results", "times")
+    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "passes", "ranks", "results", "started", "times")
 
     def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
         self.id = worker_id
@@ -35,6 +35,8 @@ class Worker:
         self.leaping: list[Scheduler] = []
         """The ranks in the leap under way."""
         self.leap_ends: memoryview[Any] = _NO_LEAP
+        self.started = (0.0, 0)
+        """When the latest pass or leap started, and the number of its first pass."""
         self.end = 0.0
         """When the pass or leap under way ends."""
 
@@ -42,9 +44,20 @@ class Worker:
     def in_pass(self) -> bool:
         return bool(self.results or self.leaping)
 
+    @property
+    def is_drained(self) -> bool:
+        return not self.in_pass and not any(rank.owned for rank in self.ranks)
+
+    @property
+    def last_pass(self) -> tuple[float, float]:
+        """Start and end of the pass that has just been finished or settled."""
+        start, first = self.started
+        return self.times[self.passes - 2] if self.passes - 1 > first else start, self.times[self.passes - 1]
+
     def start(self, now: float) -> bool:
         """Start a pass or a leap. False if no rank could do anything."""
         ranks = self.ranks
+        self.started = (now, self.passes)
         if len(ranks) > 1:
             ranks = [rank for rank in ranks if rank.has_work]
         passes = _LONGEST_LEAP
@@ -70,9 +83,9 @@ class Worker:
         return worked
 
     def _plan_leap(self, now: float, ranks: list[Scheduler], passes: int) -> None:
-        ends = ranks[0].leap_durations(passes)
+        ends = ranks[0].begin_leap(passes)
         for rank in ranks[1:]:
-            np.maximum(ends, rank.leap_durations(passes), out=ends)
+            np.maximum(ends, rank.begin_leap(passes), out=ends)
         # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
         ends[0] += now
         np.add.accumulate(ends, 0, None, ends)

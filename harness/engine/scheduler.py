@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harness.engine.batch import DecodeBatch
-from harness.engine.sequence import KvEvent, Pass, Sequence, State, Status, Unblocked
+from harness.engine.sequence import KvEvent, Load, Pass, Sequence, State, Status, Unblocked
 from harness.engine.speculation import Speculator
 from harness.engine.timing import Timing
 from harness.spec.replay import PoolSpec
@@ -24,6 +25,8 @@ class Detail:
     stepwise: bool = False
     """Report every token, and publish every block as it fills. A stepwise scheduler never leaps."""
     kv_events: bool = False
+    load: bool = False
+    """Describe the work of every pass, for a scaling policy."""
 
 
 class Scheduler(ABC):
@@ -59,6 +62,8 @@ class Scheduler(ABC):
         """An injected fault: these never find memory."""
         self._head_tried = False
         """The pending head did not fit, and no memory has come back since."""
+        self._measures = detail.load
+        self._leap_load: Load | None = None
         self._kv_events: list[KvEvent] | None = [] if detail.kv_events else None
 
     # Passes
@@ -93,18 +98,62 @@ class Scheduler(ABC):
 
     def leap_survives_submit(self) -> bool:
         """Whether the sequence just submitted has no chance of admission during the leap under way."""
-        return len(self.waiting) > 1 or len(self.batch.members) >= self.max_num_seqs
+        # A measured leap needs the same queue in all its passes.
+        return not self._measures and (len(self.waiting) > 1 or len(self.batch.members) >= self.max_num_seqs)
 
     @abstractmethod
     def leap_length(self) -> int:
         """How many passes can be leapt from here; the last may complete sequences."""
 
-    def leap_durations(self, passes: int) -> Floats:
+    def begin_leap(self, passes: int) -> Floats:
+        """The durations of its passes."""
+        if self._measures:
+            self._leap_load = self._with_queues(self._measure((), ()))._replace(passes_since=-1)
         return self.timing.decodes(self.batch.context, len(self.batch.members), passes)
 
-    @abstractmethod
     def leap(self, passes: int) -> Pass:
         """Apply up to `leap_length` passes. A leap may be applied in parts."""
+        result = Pass()
+        if load := self._leap_load:
+            result.load = self._leap_load = load._replace(passes_since=load.passes_since + passes, passes=passes)
+            result.emitted = len(load.decoding) * passes
+        result.outputs = self._leap(passes)
+        if self._kv_events:
+            result.kv = self.take_kv_events()
+        return result
+
+    @abstractmethod
+    def _leap(self, passes: int) -> list[Sequence]:
+        """Returns those that completed."""
+
+    # Load
+
+    def _measure(self, prefills: Iterable[tuple[Sequence, int, int]], decoding: Iterable[Sequence]) -> Load:
+        """`prefills` has the prompt tokens computed, first and end. The batch's members count as decoding."""
+        prefills, tick = list(prefills), self.batch.tick
+        return Load(
+            tuple(sequence.prompt_length for sequence, _, _ in prefills),
+            sum(end - first for _, first, end in prefills),
+            sum(first for _, first, _ in prefills),
+            (*(s.offset + tick for s in self.batch.members), *(s.length for s in decoding if s.length < s.limit)),
+        )
+
+    def _with_queues(self, load: Load) -> Load:
+        """Add those that wait, once the pass has preempted whom it must."""
+        prefill, decode = [], []
+        for sequence in self.owned:
+            if sequence.state in (State.PENDING, State.RESERVED, State.LOADED):
+                decode.append(sequence.prompt_length)
+            elif sequence.state == State.WAITING:
+                if (length := self._length_waiting_to_decode(sequence)) is None:
+                    prefill.append(sequence.prompt_length)
+                else:
+                    decode.append(length)
+        return load._replace(queued_prefill=tuple(prefill), queued_decode=tuple(decode))
+
+    @abstractmethod
+    def _length_waiting_to_decode(self, sequence: Sequence) -> int | None:
+        """None if the waiting sequence counts as waiting for prefill."""
 
     # The handoff
 

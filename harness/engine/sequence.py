@@ -51,7 +51,7 @@ class Sequence:
 
     __slots__ = (
         "anchor", "announced", "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset",
-        "output_is_shared", "owner", "path", "pins", "prompt_length", "published", "reason", "serial", "spans", "state",
+        "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason", "serial", "spans", "state",
         "status",
     )  # fmt: skip
 
@@ -78,6 +78,7 @@ class Sequence:
         self.state: int = State.ABSENT
         self.status: Status | None = None
         self.reason: str | None = None
+        self.preempted = False
         self.computed = 0
         """Tokens that have KV."""
         self.blocks = 0
@@ -131,10 +132,28 @@ class Unblocked:
     holder: Sequence | None
 
 
+class Load(NamedTuple):
+    """A rank's work at the start of a pass, as lengths in tokens."""
+
+    prefilling: tuple[int, ...] = ()
+    prefill_tokens: int = 0
+    prefill_kv_tokens: int = 0
+    decoding: tuple[int, ...] = ()
+    queued_prefill: tuple[int, ...] = ()
+    queued_decode: tuple[int, ...] = ()
+    passes_since: int = 0
+    """In a leap: how much longer than `decoding` says each sequence has become."""
+    passes: int = 1
+    """How many passes it stands for, of which it describes the last."""
+
+
 class Pass:
     """What one forward pass did. Admissions and preemptions belong to its start, the rest to its end."""
 
-    __slots__ = ("admitted", "decode_ms", "kv", "outputs", "preempted", "prefill_ms", "tokens", "unblocked", "worked")
+    __slots__ = (
+        "admitted", "decode_ms", "emitted", "kv", "load", "outputs", "preempted", "prefill_ms", "tokens", "unblocked",
+        "worked",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.prefill_ms = 0.0
@@ -149,5 +168,7 @@ class Pass:
         """In order of delivery: those that ended, which have a `status`, and those that got their first token."""
         self.tokens: list[tuple[Sequence, int]] = []
         """Every sequence that emitted, with the token's index. Only a stepwise scheduler fills it."""
+        self.emitted = 0
+        self.load: Load | None = None
         self.kv: list[KvEvent] = []
         self.unblocked: Unblocked | None = None

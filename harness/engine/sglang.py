@@ -53,17 +53,25 @@ class SglangScheduler(Scheduler):
             result.admitted.append((self.ready[0], 0))
             self._run(self.ready.popleft())
         refused: list[Sequence] = []
+        admitted: list[tuple[Sequence, int]] = []
         if self._favoured:
-            self._prefill(result, self._admit_favoured(result, self._favoured))
+            admitted = self._admit_favoured(result, self._favoured)
         elif self.waiting:
             self._sort()
             if not self.pending:
-                self._prefill(result, self._admit(refused))
+                admitted = self._admit(refused)
+        if admitted:
+            self._prefill(result, admitted)
+        if self._measures:
+            computing = ((s, hit, s.computed) for s, hit in admitted if s.computed > hit)
+            result.load = self._measure(computing, self.running)
         retracted: list[Sequence] = []
         if self.running or self.batch.members:
             result.worked = True
             self._decode(result, tick, retracted, refused)
         self.waiting.extendleft(reversed(retracted))
+        if result.load:
+            result.load = self._with_queues(result.load)
         self.new_token_ratio.after_pass(retracted=bool(retracted))
         result.preempted += retracted
         result.outputs += refused
@@ -170,11 +178,10 @@ class SglangScheduler(Scheduler):
                 self.waiting.appendleft(sequence)
             else:
                 self._run(sequence)
-        if admitted:
-            result.admitted += admitted
-            tokens = len(admitted) * (ends // len(admitted) - reused // len(admitted))
-            if tokens and self.role != "decode":
-                result.prefill_ms = self.timing.prefill(tokens)
+        result.admitted += admitted
+        tokens = len(admitted) * (ends // len(admitted) - reused // len(admitted))
+        if tokens and self.role != "decode":
+            result.prefill_ms = self.timing.prefill(tokens)
 
     def _decode(self, result: Pass, tick: int, retracted: list[Sequence], refused: list[Sequence]) -> None:
         batch, running, memory = self.batch, self.running, self.memory
@@ -194,6 +201,7 @@ class SglangScheduler(Scheduler):
                 return
         if emitting := len(batch.members) + len(running):
             result.decode_ms = self.timing.decode(batch.context + sum([s.length for s in running]), emitting)
+        result.emitted = len(batch.members)
         self.cache.take(growth)
         left_batch = memory.emit(1)
         result.outputs += left_batch
@@ -248,6 +256,7 @@ class SglangScheduler(Scheduler):
                 if sequence.length < sequence.limit:
                     self.memory.publish_decoded(sequence, tick)
             self.cache.give_back(spare)
+            result.emitted += sequence.generated - generated
             if self.stepwise:
                 result.tokens += [(sequence, index) for index in range(generated, sequence.generated)]
             if sequence.length == sequence.limit:
@@ -294,16 +303,16 @@ class SglangScheduler(Scheduler):
             passes //= 2
         return passes
 
-    def leap(self, passes: int) -> Pass:
-        result = Pass()
-        result.outputs = self.memory.decode(passes)
-        for sequence in result.outputs:
+    def _leap(self, passes: int) -> list[Sequence]:
+        finished = self.memory.decode(passes)
+        for sequence in finished:
             self.memory.catch_up(sequence)
-        self._close(result.outputs)
+        self._close(finished)
         self.new_token_ratio.decay(passes)
-        if self._kv_events:
-            result.kv = self.take_kv_events()
-        return result
+        return finished
+
+    def _length_waiting_to_decode(self, sequence: Sequence) -> int | None:
+        return sequence.length if sequence.generated or self.role == "decode" else None
 
     # The handoff
 

@@ -75,9 +75,17 @@ class VllmScheduler(Scheduler):
         self._schedule_running()
         if self.waiting:
             self._schedule_waiting()
+        if self._measures:
+            turns = self._turns.items()
+            result.load = self._measure(
+                ((s, first, min(end, s.prompt_length)) for s, (first, end) in turns if first < s.prompt_length),
+                (s for s, (first, _) in turns if first >= s.prompt_length),
+            )
         if self._turns:
             self._time_prefill()
         self._emit(tick)
+        if result.load:
+            result.load = self._with_queues(result.load)
         if self._refused:
             result.outputs += self._refused
             self._refused.clear()
@@ -230,7 +238,7 @@ class VllmScheduler(Scheduler):
         self._drop(victim)
         self._head_tried = False
         victim.computed = 0
-        victim.state = State.WAITING
+        victim.state, victim.preempted = State.WAITING, True
         self.waiting.appendleft(victim)
         self._pass.preempted.append(victim)
         return victim
@@ -271,7 +279,7 @@ class VllmScheduler(Scheduler):
         if result.outputs:
             self._sweep()
         spare = self._reserve_bursts(ready) if self.speculator and ready else 0
-        emitting = len(batch.members) + len(ready)
+        emitting = result.emitted = len(batch.members) + len(ready)
         if not emitting:
             batch.tick = tick + 1
             return
@@ -293,6 +301,7 @@ class VllmScheduler(Scheduler):
             generated = sequence.length - sequence.prompt_length
             if self.speculator:
                 spare -= self._burst(sequence, self.speculator, tick)
+                result.emitted += sequence.generated - generated - 1
             else:
                 sequence.emit(tick)
             if self.stepwise:
@@ -363,15 +372,17 @@ class VllmScheduler(Scheduler):
         """How many blocks a leap can take with the waiting head sure to stay blocked."""
         return self.pool.available
 
-    def leap(self, passes: int) -> Pass:
-        result = Pass()
+    def _leap(self, passes: int) -> list[Sequence]:
         self.pool.take(self.batch.blocks_needed(passes))
-        result.outputs = self.batch.advance(passes)
-        for sequence in result.outputs:
+        finished = self.batch.advance(passes)
+        for sequence in finished:
             self._complete(sequence)
-        if self._kv_events:
-            result.kv = self.take_kv_events()
-        return result
+        return finished
+
+    def _length_waiting_to_decode(self, sequence: Sequence) -> int | None:
+        if self.role == "decode":
+            return sequence.prompt_length
+        return sequence.length if sequence.preempted else None
 
     # The handoff
 

@@ -31,8 +31,16 @@ FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "unblocked": (*_AT, "holder"),
     "fault": ("fault",),
     "worker_lost": _AT,
+    "worker_starting": _AT,
+    "startup_canceled": _AT,
+    "worker_ready": _AT,
+    "worker_draining": _AT,
+    "worker_removed": (*_AT, "used_blocks", "requests"),
     "worker_final": (*_AT, "used_blocks", "requests"),
     "time_limit": ("last_active_ms",),
     "stalled": ("requests", "reason"),
 }
 """Each kind's fields beyond `t_ms`, `kind` and `request`, in the order in which they are written."""
+
+LIFECYCLE: Final = ("worker_starting", "startup_canceled", "worker_ready", "worker_draining", "worker_removed")
+"""The kinds that scaling brings about."""

@@ -90,6 +90,7 @@ class Result:
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
     has_preemptions: bool = True
+    lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)
     placement_state: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By pool: the snapshot of its policy when the run ended."""
 

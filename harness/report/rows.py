@@ -29,8 +29,7 @@ def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:
         "request_id": request.id,
         "session_id": request.session_id,
         "turn_index": request.turn_index,
-        # Dynamo's is random. Counting keeps the report the same from run to run.
-        "uuid": f"00000000-0000-0000-0000-{request.index + 1:012x}",
+        "uuid": request.uuid,
         "arrival_time_ms": arrival,
         "dispatched_at_ms": None,
         "first_admit_ms": record.admissions[0][1] if record.admissions else None,

@@ -48,6 +48,8 @@ def _idle_settings(spec: ReplaySpec) -> Faults:
             yield ("trace", "time_unit"), reason
     if spec.adapters.placement.provider == "round_robin" and spec.adapters.placement.config:
         yield ("adapters", "placement", "config"), "with round-robin placement"
+    if spec.adapters.scaling.provider != "none":
+        return
     if spec.adapters.scaling.config:
         yield ("adapters", "scaling", "config"), "without scaling"
     for pool in spec.pools:

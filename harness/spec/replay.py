@@ -10,6 +10,7 @@ from harness.spec.engine import Engine, Rank, Role
 from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.router import RouterConfig
+from harness.spec.scaling import NoScaling, ScriptedScaling
 from harness.spec.workload import RequestSpec, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
@@ -46,13 +47,6 @@ class Disaggregated(OpenModel):
     )
 
 
-class Provider(OpenModel):
-    """A policy, by name, and its settings."""
-
-    provider: str
-    config: JsonValue = None
-
-
 class RoundRobinPlacement(OpenModel):
     """Workers in turn."""
 
@@ -73,7 +67,9 @@ class Adapters(OpenModel):
     placement: RoundRobinPlacement | KvRouterPlacement = Field(
         default_factory=lambda: RoundRobinPlacement(provider="round_robin"), discriminator="provider"
     )
-    scaling: Provider = Field(default_factory=lambda: Provider(provider="none"))
+    scaling: NoScaling | ScriptedScaling = Field(
+        default_factory=lambda: NoScaling(provider="none"), discriminator="provider"
+    )
 
 
 class Sla(OpenModel):

@@ -22,9 +22,8 @@ def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
 
 def unsupported(spec: ReplaySpec) -> Faults:
     """Settings that are valid for Dynamo, and that we do not model."""
-    scaling = spec.adapters.scaling.provider
-    if scaling != "none":
-        yield ("adapters", "scaling", "provider"), f"scaling is not supported; use none, not {shown(scaling)}"
+    if spec.faults and spec.adapters.scaling.provider != "none":
+        yield ("faults",), "cannot be combined with scaling"
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
         if isinstance(pool.rank.timing_model, ExternalTiming):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from harness.events.kinds import FIELDS, FORMAT, VERSION
+from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.workload.request import Scenario
@@ -36,6 +36,8 @@ def full_observation(spec: ReplaySpec) -> dict[str, list[str]]:
     if spec.adapters.placement.provider == "round_robin":
         del observes["queued"]
         observes["placed"] = ["pool", "worker"]
+    if spec.adapters.scaling.provider == "none":
+        observes = {kind: fields for kind, fields in observes.items() if kind not in LIFECYCLE}
     if not capture.tokens:
         del observes["token"]
     if not capture.blocks:

@@ -93,9 +93,15 @@ class Recorder:
     def worker_lost(self, now: float, rank: Scheduler) -> None:
         self._on_worker(now, "worker_lost", rank)
 
-    def worker_final(self, now: float, rank: Scheduler) -> None:
+    def transition(self, now: float, kind: str, rank: Scheduler) -> None:
+        if kind == "worker_removed":
+            self.worker_final(now, rank, kind)
+        else:
+            self._on_worker(now, kind, rank)
+
+    def worker_final(self, now: float, rank: Scheduler, kind: str = "worker_final") -> None:
         requests = [sequence.id for sequence in rank.owned]
-        self._on_worker(now, "worker_final", rank, used_blocks=rank.used_blocks, requests=requests)
+        self._on_worker(now, kind, rank, used_blocks=rank.used_blocks, requests=requests)
 
     def _on_worker(self, now: float, kind: str, rank: Scheduler, **fields: Any) -> None:
         self.events.append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})

@@ -26,6 +26,11 @@ class Request:
     turn_index: int | None = None
     metadata: Mapping[str, Any] | None = None
 
+    @property
+    def uuid(self) -> str:
+        """Dynamo's is random. Counting keeps reports the same from run to run."""
+        return f"00000000-0000-0000-0000-{self.index + 1:012x}"
+
 
 @dataclass(frozen=True, slots=True)
 class Scenario:

@@ -46,6 +46,7 @@ class KvRouter(PlacementPolicy):
         config = self._config = (config or RouterConfig()).model_copy(update=_FORCED[pool.name])
         weight = config.overlap_score_weight
         self.observes_kv = pool.name != "decode"
+        self.holds_without_workers = pool.name == "agg"
         self._scale = config.prefill_load_scale if weight is None else weight
         self._credit = 0.0 if weight == 0 else config.overlap_score_credit
         self._estimator = estimator

@@ -9,6 +9,7 @@ from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, Sg
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import Disaggregated, KvRouterPlacement, PoolSpec, ReplaySpec
 from harness.spec.router import RouterConfig
+from harness.spec.scaling import ScriptedScaling
 
 _SAME_NAME = {
     "num_gpu_blocks",
@@ -42,6 +43,8 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
             config["router_policy_config"] = name = "classes.yaml"
             files[name] = json.dumps(classes).encode()
         arguments |= {"router_mode": "kv_router", "router_config": config}
+    if isinstance(scaling := spec.adapters.scaling, ScriptedScaling):
+        arguments["scaling_policy"] = scaling.config.model_dump()["steps"]
     for pool in spec.pools:
         engine = _engine_arguments(pool)
         if profile := _profile(pool):
@@ -76,6 +79,7 @@ def _engine_arguments(pool: PoolSpec) -> dict[str, Any]:
         "engine_type": rank.backend,
         "worker_type": "aggregated" if pool.name == "agg" else pool.name,
         "block_size": rank.block_tokens,
+        "startup_time": pool.workers.startup_delay_ms / 1000 or None,
         "dp_size": pool.role.dp_size,
         "aic_tp_size": pool.role.tensor_parallel_size,
         "kv_bytes_per_token": rank.transfer_bytes_per_token,

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,6 +55,9 @@ class Outcome:
     summary: dict[str, Any]
     rows: list[Row]
     failure: str | None = None
+    operations: Sequence[Row] = ()
+    snapshots: Sequence[Row] = ()
+    """Both of a run with scaling: its lifecycle operations, and what the policy was shown."""
 
 
 class Child:
@@ -103,7 +106,8 @@ class Child:
             return Outcome({}, [], f"Dynamo gave no result within {limits.describe(answer['exceeded'])}")
         if "error" in answer:
             return Outcome({}, [], f"Dynamo aborted: {answer['error']}")
-        return Outcome(answer["summary"], msgspec.json.Decoder().decode_lines((self._folder / _ROWS).read_bytes()))
+        rows = msgspec.json.Decoder().decode_lines((self._folder / _ROWS).read_bytes())
+        return Outcome(answer["summary"], rows, None, answer.get("operations", ()), answer.get("snapshots", ()))
 
     def close(self) -> None:
         with suppress(BrokenPipeError):

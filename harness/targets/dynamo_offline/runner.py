@@ -20,6 +20,22 @@ from typing import Any, NoReturn
 _ANSWER = "answer.json"
 
 
+class Scripted:
+    """A scaling policy that follows steps, and keeps the snapshots that it is shown."""
+
+    def __init__(self, steps: list[dict[str, Any]]) -> None:
+        self.steps = steps
+        self.snapshots: list[dict[str, Any]] = []
+
+    def initial_tick_ms(self) -> Any:
+        return self.steps[0]["at_ms"]
+
+    def on_tick(self, snapshot: dict[str, Any]) -> dict[str, Any]:
+        self.snapshots.append(snapshot)
+        step, *later = self.steps[len(self.snapshots) - 1 :][:2]
+        return {**step, "next_tick_ms": later[0]["at_ms"] if later else None}
+
+
 def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
         for name in arguments:
@@ -27,7 +43,10 @@ def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
                 arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
         if "router_config" in arguments:
             arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
-        return {"summary": core.run_mocker_trace_replay(**arguments).summary}
+        policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
+        result = core.run_mocker_trace_replay(**arguments)
+        scaling = {"operations": result.lifecycle_operations, "snapshots": policy.snapshots} if policy else {}
+        return {"summary": result.summary, **scaling}
     except BaseException as error:  # A Rust panic is not an Exception.
         return {"error": str(error) or type(error).__name__}
 

@@ -31,9 +31,11 @@ def simulate(
     with collector_paused():
         loop = _loop_for(spec)(scenario, policies or Policies(), recorder, progress)
         loop.run()
-    worker_seconds = {str(pool.name): len(pool.workers) * loop.now / 1000 for pool in loop.pools}
+    worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
+    if loop.scaler:
+        result.lifecycle_operations = loop.scaler.evidence.operations
     if recorder:
         header = make_header(scenario, "offline", "virtual", full_observation(spec))
         result.log = EventLog(header, recorder.events)

@@ -17,19 +17,20 @@ class AggregatedLoop(Loop):
         self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
     ) -> None:
         super().__init__(scenario, policies, recorder, progress)
-        self._placer = Placer(self.pools[0], recorder, self._submit, self._refuse)
+        self._placer = Placer(self.pools[0], recorder, self._submit, self._refuse, self._place)
         self._placers.append(self._placer)
 
     def _before_passes(self) -> None:
         while worker := self._take_due(Worker):
             self._deliver(worker)
+        if self.scaler:
+            self.scaler.finish_starting(self.now)
         while self._releaser.next_ms <= self.now:
             self._arrive(self._releaser.pop())
 
     def _arrive(self, request: Request) -> None:
         pool = self.pools[0]
-        record = Record(request, self.now)
-        self.records.append(record)
+        record = self._open_record(request)
         path = to_path(self._prompts.add(request), pool.block_size)
         if self._recorder:
             self._recorder.arrived(self.now, request, path, pool.block_size)
@@ -39,7 +40,10 @@ class AggregatedLoop(Loop):
                     self._settle(worker)
         shared = bool(request.output_token_ids)
         sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
-        self._placer.place(record, path, sequence, self.now)
+        self._place(sequence)
+
+    def _place(self, sequence: Sequence) -> None:
+        self._placer.place(sequence.owner, sequence.path, sequence, self.now)
 
     def _refuse(self, sequence: Sequence, reason: str) -> None:
         self._end(sequence.owner, "rejected", reason)
@@ -52,7 +56,7 @@ class AggregatedLoop(Loop):
             self._interrupt(worker)
 
     def _deliver(self, worker: Worker) -> None:
-        for rank, result in worker.finish():
+        for rank, result in self._finish_pass(worker):
             if self._recorder:
                 self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
             if result.kv:

@@ -46,8 +46,8 @@ class DisaggregatedLoop(Loop):
     ) -> None:
         super().__init__(scenario, policies, recorder, progress)
         self._prefill_pool, self._decode_pool = self.pools
-        self._sources = Placer(self._prefill_pool, recorder, self._submit_to, self._refuse)
-        self._destinations = Placer(self._decode_pool, recorder, self._reserve_on, self._refuse)
+        self._sources = Placer(self._prefill_pool, recorder, self._submit_to, self._refuse, self._retry)
+        self._destinations = Placer(self._decode_pool, recorder, self._reserve_on, self._refuse, self._retry)
         self._placers += (self._sources, self._destinations)
         self._order = Order.of(scenario.spec.pools[0].rank.backend)
         self._cost = TransferCost.of(scenario.spec)
@@ -74,6 +74,8 @@ class DisaggregatedLoop(Loop):
         # Each kind of event is taken only while it is in front; the rest waits for the next round.
         while worker := self._take_due(Worker):
             self._deliver(worker)
+        if self.scaler:
+            self.scaler.finish_starting(self.now)
         while handoff := self._take_due(Handoff):
             self._transfer_completed(handoff)
         while self._releaser.next_ms <= self.now:
@@ -88,8 +90,7 @@ class DisaggregatedLoop(Loop):
                 self._cut_leap(worker)
 
     def _arrive(self, request: Request) -> None:
-        record = Record(request, self.now)
-        self.records.append(record)
+        record = self._open_record(request)
         handoff = Handoff(record, self._order)
         route, shared = self._prompts.add(request), bool(request.output_token_ids)
         source_path, destination_path = (to_path(route, pool.block_size) for pool in self.pools)
@@ -104,7 +105,7 @@ class DisaggregatedLoop(Loop):
         self._enqueue(handoff, handoff.coordinator.start())
 
     def _deliver(self, worker: Worker) -> None:
-        ((rank, result),) = worker.finish()
+        ((rank, result),) = self._finish_pass(worker)
         self._tasks += self._set_aside.pop(worker, ())
         if self._recorder:
             self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
@@ -192,6 +193,10 @@ class DisaggregatedLoop(Loop):
 
     def _submit_prefill(self, handoff: Handoff, number: int) -> None:
         self._sources.place(handoff.record, handoff.source.path, (handoff, number), self.now)
+
+    def _retry(self, asked: tuple[Handoff, int]) -> None:
+        handoff, number = asked
+        self._tasks.append((handoff, number, handoff.coordinator.actions[number]))
 
     def _refuse(self, asked: tuple[Handoff, int], reason: str) -> None:
         self._end(asked[0].record, "rejected", reason)

@@ -12,7 +12,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any, TypeVar
 
-from harness.cluster.policies import Policies, placement_policy
+from harness.cluster.policies import Policies, placement_policy, scaling_policy
 from harness.cluster.pool import Pool, kv_changes
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Detail, Scheduler
@@ -20,10 +20,11 @@ from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
 from harness.report.result import Record, deadlock_warning
 from harness.targets.base import time_limit
 from harness.targets.offline.placer import Placer
+from harness.targets.offline.scaler import Scaler
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
 from harness.workload.release import Releaser
-from harness.workload.request import Scenario
+from harness.workload.request import Request, Scenario
 
 Progress = Callable[[int, int], None]
 """Told now and then how many requests have ended, and of how many."""
@@ -36,7 +37,10 @@ Subject = TypeVar("Subject")
 BEFORE_PASSES = -1
 """The turn of whatever happens in a round before any pass starts."""
 
+_AFTER_PASSES = 1 << 62
 _PROGRESS_EVERY = 256
+_MOST_IDLE_TICKS = 10_000
+"""Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
 
 
 class Loop(ABC):
@@ -45,7 +49,8 @@ class Loop(ABC):
     ) -> None:
         spec = scenario.spec
         detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
-        detail = Detail(stepwise=detailed or bool(spec.faults), kv_events=detailed and spec.capture.blocks)
+        self._scaling = scaling_policy(spec, policies)
+        detail = Detail(detailed or bool(spec.faults), detailed and spec.capture.blocks, self._scaling is not None)
         self.pools = [
             Pool(pool, position, detail, placement_policy(spec, pool, policies))
             for position, pool in enumerate(spec.pools)
@@ -53,6 +58,7 @@ class Loop(ABC):
         self.records: list[Record] = []
         self.warnings: list[str] = []
         self.now = 0.0
+        self.scaler: Scaler | None = None
 
         self._recorder = recorder
         self._progress = progress
@@ -74,11 +80,14 @@ class Loop(ABC):
         self._alarm_ms = inf
         """When a topology wants to be woken. Unlike an event, this does not put off the breaking of deadlocks."""
         self._placers: list[Placer[Any]] = []
+        self._idle_ticks = 0
         self._round = 0
         self._turn = BEFORE_PASSES
 
     def run(self) -> None:
         releaser, queue, scheduled = self._releaser, self._queue, self._scheduled
+        if self._scaling is not None:
+            self.scaler = Scaler(self._scaling, self._placers, self._workers, self._recorder)
         while True:
             self._turn = BEFORE_PASSES
             self._before_passes()
@@ -87,7 +96,12 @@ class Loop(ABC):
             while queue and scheduled.get(queue[0][5]) is not queue[0]:
                 heappop(queue)
             upcoming = queue[0][0] if queue and queue[0][0] < releaser.next_ms else releaser.next_ms
-            if upcoming <= self.now or self._tasks or (upcoming == inf and self._break_deadlocks()):
+            if (
+                (self.scaler and self._scale(self.scaler, upcoming))
+                or upcoming <= self.now
+                or self._tasks
+                or (upcoming == inf and self._break_deadlocks())
+            ):
                 self._round += 1
                 continue
             if self._alarm_ms < upcoming:
@@ -98,7 +112,7 @@ class Loop(ABC):
                 self._finish()
                 return
             elif upcoming > self._limit:
-                self.now = max(self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values()))
+                self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
                 if self._recorder:
                     self._recorder.events.append(time_limit(self._limit, self.now))
                 return
@@ -116,6 +130,27 @@ class Loop(ABC):
     @abstractmethod
     def _on_empty_pass(self, worker: Worker) -> bool:
         """The worker has work but could do nothing. True if it should try again at once."""
+
+    # Scaling
+
+    def _scale(self, scaler: Scaler, upcoming: float) -> bool:
+        """The last part of a round. True if a tick took place, whose decision may have made more possible."""
+        scaler.remove_drained(self.now)
+        if upcoming == inf and self._ended == len(self.records) and not self._tasks:
+            self._alarm_ms = inf
+            return False
+        self._alarm_ms = min(scaler.tick_ms, scaler.ready_ms)
+        if scaler.tick_ms > self.now or (self._queue and self._queue[0][0] <= self.now):
+            return False
+        self._turn = _AFTER_PASSES
+        for worker in self._workers.values():
+            if worker.leaping:
+                self._settle(worker)
+        scaler.tick(self.now)
+        self._idle_ticks = self._idle_ticks + 1 if upcoming == inf else 0
+        if self._idle_ticks >= _MOST_IDLE_TICKS:
+            scaler.stop_ticking()
+        return True
 
     # The event queue
 
@@ -189,13 +224,28 @@ class Loop(ABC):
 
     def _settle(self, worker: Worker) -> None:
         """Bring a leaping worker's state up to its last finished pass, for someone who is about to look at it."""
-        if not self._round and worker.last_leapt_end(self.now) == self.now:
+        if not self._round and self._turn < worker.order and worker.last_leapt_end(self.now) == self.now:
             # The next pass has yet to start, and could take in what comes now.
             self._interrupt(worker)
         elif results := worker.settle(self.now):
             self._leap_starts[worker] = (worker.times[worker.passes - 1], 0)
+            if self.scaler:
+                self.scaler.pass_ended(worker, results)
             for rank, result in results:
                 self._show_kv(rank, result.kv)
+
+    def _finish_pass(self, worker: Worker) -> list[tuple[Scheduler, Pass]]:
+        results = worker.finish()
+        if self.scaler:
+            self.scaler.pass_ended(worker, results)
+        return results
+
+    def _open_record(self, request: Request) -> Record:
+        record = Record(request, self.now)
+        self.records.append(record)
+        if self.scaler:
+            self.scaler.traffic.arrivals += 1
+        return record
 
     def _show_kv(self, rank: Scheduler, events: list[KvEvent]) -> None:
         """Let the placement policy see changes to a cache."""
@@ -227,6 +277,8 @@ class Loop(ABC):
             self._recorder.terminal(self.now, record.request.id, status, record.output_length, reason)
         self._releaser.ended(record.request, self.now, status, record.output_length)
         self._ended += 1
+        if self.scaler:
+            self.scaler.ended(record)
         if self._progress and not self._ended % _PROGRESS_EVERY:
             self._progress(self._ended, self._request_count)
 

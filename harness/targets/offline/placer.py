@@ -24,18 +24,26 @@ class Placer(Generic[Subject]):
         recorder: Recorder | None,
         dispatch: Callable[[Subject, Worker, Scheduler], None],
         refuse: Callable[[Subject, str], None],
+        retry: Callable[[Subject], None],
     ) -> None:
-        self._pool, self._policy, self._recorder = pool, pool.policy, recorder
-        self._dispatch, self._refuse = dispatch, refuse
+        """`retry` must lead to another `place`. It is for requests that came while the pool had no usable worker."""
+        self.pool = pool
+        self.on_placed: Callable[[Pool, Record, Routing], None] | None = None
+        self._policy, self._recorder = pool.policy, recorder
+        self._dispatch, self._refuse, self._retry = dispatch, refuse, retry
         self._unplaced: dict[str, tuple[Record, Subject]] = {}
+        self._outside: dict[str, Subject] = {}
         self._queued_ms: dict[str, float] = {}
         self._placed: set[str] = set()
         """Those whose end the policy has yet to hear of."""
 
     def place(self, record: Record, path: Path, subject: Subject, now: float) -> None:
         request = record.request
+        if not self.pool.lifecycle.active and not self._policy.holds_without_workers:
+            self._outside[request.id] = subject
+            return
         try:
-            placements = self._policy.place(PlacementRequest(request, path, self._pool.block_size), now)
+            placements = self._policy.place(PlacementRequest(request, path, self.pool.block_size), now)
         except PlacementRefusedError as refusal:
             self._refuse(subject, str(refusal))
             return
@@ -44,7 +52,7 @@ class Placer(Generic[Subject]):
         if request.id in self._unplaced:
             self._queued_ms[request.id] = now
             if self._recorder:
-                self._recorder.add(now, "queued", request.id, pool=self._pool.name)
+                self._recorder.add(now, "queued", request.id, pool=self.pool.name)
 
     def prefill_completed(self, request_id: str, now: float) -> None:
         if request_id in self._placed:
@@ -56,8 +64,17 @@ class Placer(Generic[Subject]):
             self._placed.remove(request_id)
             self.carry_out(self._policy.request_terminal(request_id, now), now)
 
+    def topology_settled(self, now: float) -> None:
+        self.carry_out(self._policy.topology_settled(now), now)
+        if self.pool.lifecycle.active:
+            outside, self._outside = self._outside, {}
+            for subject in outside.values():
+                self._retry(subject)
+
     def withdraw(self, request_id: str) -> Subject | None:
         """Take back a request that the policy is holding, if it is."""
+        if request_id in self._outside:
+            return self._outside.pop(request_id)
         if request_id not in self._unplaced:
             return None
         self._policy.cancel_pending(request_id)
@@ -66,14 +83,16 @@ class Placer(Generic[Subject]):
 
     def refuse_the_rest(self) -> bool:
         """Nothing more will happen, so whatever is still held would wait for ever. False if nothing is."""
-        held = list(self._unplaced)
+        held = [*self._unplaced, *self._outside]
+        cause = f"{type(self._policy).__name__} never released it"
+        reason = cause if self.pool.lifecycle.active else f"scaling left the {self.pool.name} pool without a worker"
         for request_id in held:
             if (subject := self.withdraw(request_id)) is not None:
-                self._refuse(subject, f"{type(self._policy).__name__} never found it a worker")
+                self._refuse(subject, reason)
         return bool(held)
 
     def carry_out(self, placements: Sequence[Placement], now: float) -> None:
-        pool = self._pool
+        pool = self.pool
         for placement in placements:
             request_id, scheduler_id, overlap, best_overlap = placement
             if request_id not in self._unplaced:
@@ -84,6 +103,8 @@ class Placer(Generic[Subject]):
             if request_id in self._queued_ms:
                 routing.queued_ms, routing.released_ms = self._queued_ms.pop(request_id), now
             record.placements.append(routing)
+            if self.on_placed:
+                self.on_placed(pool, record, routing)
             if pool.tracks_load:
                 self._placed.add(request_id)
             if self._recorder:
