@@ -51,8 +51,8 @@ class Sequence:
 
     __slots__ = (
         "anchor", "announced", "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset",
-        "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason", "serial", "spans", "state",
-        "status",
+        "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason", "serial",
+        "spans", "state", "status",
     )  # fmt: skip
 
     def __init__(

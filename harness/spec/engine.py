@@ -113,7 +113,9 @@ class Rank(Model):
         default="aggregated", description="The pool overrides it."
     )
     preemption_mode: Literal["lifo", "fifo"] = "lifo"
-    router_queue_policy: QueuePolicy | None = Field(default=None, description="Overrides the KV router's, in this pool.")
+    router_queue_policy: QueuePolicy | None = Field(
+        default=None, description="Overrides the KV router's, in this pool."
+    )
     emit_kv_events: bool = False
     emit_kv_token_ids: bool = False
     kv_transfer_bytes_per_token: Positive | None = None

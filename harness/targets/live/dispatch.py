@@ -3,7 +3,8 @@
 from collections import deque
 from uuid import UUID, uuid4
 
-from harness.cluster.placement import RoundRobin
+from harness.cluster.placement import PlacementRequest
+from harness.cluster.policies import Policies, placement_policy
 from harness.handoff.frames import Identity
 from harness.spec.replay import Disaggregated, PoolName, ReplaySpec
 from harness.targets.live.control import HalfJob, Job
@@ -23,7 +24,7 @@ class Dispatcher:
         self._first = spec.topology.rendezvous_first if isinstance(spec.topology, Disaggregated) else None
         self._second_halves: dict[UUID, tuple[Member, HalfJob]] = {}
         self._pools = {pool.name: pool for pool in spec.pools}
-        self._policy = {pool.name: RoundRobin(pool.workers.initial_workers, pool.role.dp_size) for pool in spec.pools}
+        self._policy = {pool.name: placement_policy(spec, pool, Policies()) for pool in spec.pools}
         self._unused_turns = {pool.name: deque[int]() for pool in spec.pools}
         # Each handoff is a socket in two workers, and one that is over may close a moment after the next has opened.
         self._free_connections = max(min((open_file_limit() - _OTHER_OPEN_FILES) // 2, MAX_CONNECTIONS), 1)
@@ -73,8 +74,13 @@ class Dispatcher:
 
     def _choose(self, pool: PoolName, flight: Flight, route: Route) -> tuple[Member, Job]:
         request, unused = flight.request, self._unused_turns[pool]
-        scheduler = flight.chosen[pool] = unused.popleft() if unused else self._policy[pool].place(request)
+        block_size = self._pools[pool].rank.block_tokens
+        path = to_path(route, block_size)
+        if unused:
+            scheduler = unused.popleft()
+        else:
+            scheduler = self._policy[pool].place(PlacementRequest(request, path, block_size), 0.0)[0].scheduler_id
+        flight.chosen[pool] = scheduler
         worker, rank = divmod(scheduler, self._pools[pool].role.dp_size)
-        path = to_path(route, self._pools[pool].rank.block_tokens)
         job = Job(request.id, rank, request.input_length, request.output_length, path, bool(request.output_token_ids))
         return self._fleet.pools[pool][worker], job

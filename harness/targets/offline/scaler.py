@@ -26,7 +26,11 @@ def _side(pool: Pool) -> str:
 
 class Scaler:
     def __init__(
-        self, policy: ScalingPolicy, placers: Sequence[Placer[Any]], workers: dict[int, Worker], recorder: Recorder | None
+        self,
+        policy: ScalingPolicy,
+        placers: Sequence[Placer[Any]],
+        workers: dict[int, Worker],
+        recorder: Recorder | None,
     ) -> None:
         """`workers` is the loop's table of all workers by their order, which this keeps up to date."""
         self.traffic = Traffic(0.0)
