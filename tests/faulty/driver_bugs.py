@@ -3,7 +3,7 @@
 from copy import copy
 from math import inf
 
-from harness.cluster.placement import RoundRobin
+from harness.cluster.round_robin import RoundRobin
 from harness.targets.offline.loop import Loop
 from harness.targets.recorder import Recorder
 from harness.workload.release import Releaser
@@ -54,15 +54,15 @@ def time_limit_ignored(loop, original):
 
 
 @bug(RoundRobin, "place", EXPECTATION, "cluster/round-robin.*")
-def always_the_first_worker(placement, original, request):
+def always_the_first_worker(placement, original, *request):
     placement._cursor = 0
-    return original(placement, request)
+    return original(placement, *request)
 
 
 @bug(RoundRobin, "place", EXPECTATION, "cluster/ranks-take-turns.*")
-def always_the_first_rank(placement, original, request):
+def always_the_first_rank(placement, original, *request):
     placement._rank_turns.clear()
-    return original(placement, request)
+    return original(placement, *request)
 
 
 @bug(Recorder, "at", "worker-exists", "cluster/round-robin.*")
@@ -71,11 +71,10 @@ def workers_counted_from_one(recorder, original, *event, **fields):
     recorder.events[-1]["worker"] += 1
 
 
-@bug(Loop, "_place", "stays-where-placed", "cluster/round-robin.*")
-def first_choice_reported_as_a_placement(loop, original, pool, record):
-    worker, rank = original(loop, pool, record)
-    loop._recorder.at(loop.now, "placed", record.request.id, pool.workers[0].ranks[0])
-    return worker, rank
+@bug(Recorder, "placed", "stays-where-placed", "cluster/round-robin.*")
+def first_choice_reported_as_a_placement(recorder, original, now, pool, placement):
+    original(recorder, now, pool, placement)
+    original(recorder, now, pool, placement._replace(scheduler_id=0))
 
 
 @bug(Recorder, "pass_ended", "first-token-once", "engine/preemption-*")

@@ -7,6 +7,7 @@ from functools import partialmethod
 from itertools import count
 from unittest.mock import patch
 
+from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
 from harness.events.log import EventLog
 from harness.targets.base import full_observation, make_header
@@ -32,7 +33,7 @@ class FaultyTarget:
         spec = scenario.spec
         recorder = Recorder(spec.capture)
         with self.plant(), _watchdog(scenario):
-            loop = _loop_for(spec)(scenario, recorder, None)
+            loop = _loop_for(spec)(scenario, Policies(), recorder, None)
             try:
                 loop.run()
             except Exception as error:  # A bug may end in any crash, which an adapter reports as a stall.

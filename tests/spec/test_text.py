@@ -32,7 +32,7 @@ def test_every_way_of_saving_reads_the_same(tmp_path, monkeypatch, form):
     ("content", "message"),
     [
         (b"ok\ncaf\xe9\n", "file:2: byte 0xe9 is not UTF-8"),
-        (gzip.compress(b"ok\n" * 99)[:-9], "file: cannot read: Compressed file ended"),
+        (gzip.compress(b"ok\n" * 99, mtime=0)[:-9], "file: cannot read: Compressed file ended"),
         (None, "file: cannot read: No such file"),
     ],
 )
