@@ -98,6 +98,7 @@ _HEADER = record(
         "request_count": _COUNT,
         "max_sim_time_ms": _AMOUNT,
         "max_in_flight": _POSITIVE,
+        "placement": one_of("round_robin", "kv_router", "custom"),
         "pools": record(dict.fromkeys(POOLS, _POOL)),
         "transfer": _TRANSFER,
         "observes": _OBSERVES,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from harness.cluster.policies import Policies
 from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Disaggregated, ReplaySpec
@@ -27,16 +28,22 @@ class Target(Protocol):
         """Raises UnsupportedError or TargetError. A hang or an abort of the system is a `stalled` event instead."""
 
 
-def full_observation(spec: ReplaySpec) -> dict[str, list[str]]:
+def placement_name(spec: ReplaySpec, policies: Policies | None = None) -> Literal["round_robin", "kv_router", "custom"]:
+    if policies and policies.placement is not None:
+        return "custom"
+    return "round_robin" if spec.adapters.placement.provider == "round_robin" else "kv_router"
+
+
+def full_observation(spec: ReplaySpec, policies: Policies | None = None) -> dict[str, list[str]]:
     """The `observes` entry of a target that sees everything which the spec can bring about and asks to capture."""
     capture = spec.capture
     observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind != "time_limit"}
     if not spec.faults:
         del observes["fault"], observes["worker_lost"]
-    if spec.adapters.placement.provider == "round_robin":
+    if placement_name(spec, policies) == "round_robin":
         del observes["queued"]
         observes["placed"] = ["pool", "worker"]
-    if spec.adapters.scaling.provider == "none":
+    if spec.adapters.scaling.provider == "none" and (policies is None or policies.scaling is None):
         observes = {kind: fields for kind, fields in observes.items() if kind not in LIFECYCLE}
     if not capture.tokens:
         del observes["token"]
@@ -57,6 +64,7 @@ def make_header(
     clock: Literal["virtual", "real"],
     observes: Mapping[str, Sequence[str]],
     target_version: str | None = None,
+    policies: Policies | None = None,
 ) -> Header:
     """The header of a log, with as much of the set-up as a checker needs to judge the log alone."""
     spec = scenario.spec
@@ -69,6 +77,8 @@ def make_header(
         header["max_sim_time_ms"] = spec.max_sim_time_ms
     if spec.max_in_flight is not None:
         header["max_in_flight"] = spec.max_in_flight
+    if (placement := placement_name(spec, policies)) != "round_robin":
+        header["placement"] = placement
     header["pools"] = {
         pool.name: {
             "engine_type": pool.rank.backend,

@@ -37,7 +37,7 @@ def simulate(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.evidence.operations
     if recorder:
-        header = make_header(scenario, "offline", "virtual", full_observation(spec))
+        header = make_header(scenario, "offline", "virtual", full_observation(spec, policies), policies=policies)
         result.log = EventLog(header, recorder.events)
     return result
 
