@@ -147,7 +147,7 @@ def cost_taken_from_the_decode_pool(loop, original, scenario, *rest):
 @bug(DisaggregatedLoop, "_reserve_destination", EXPECTATION, "handoff/placement.vllm.*")
 def decode_worker_follows_prefill_worker(loop, original, handoff, number):
     if handoff.prefill:
-        loop._decode_pool._placement._cursor = handoff.prefill.id
+        loop._destinations.pool.policy._cursor = handoff.prefill.id
     original(loop, handoff, number)
 
 

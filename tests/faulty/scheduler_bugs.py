@@ -92,10 +92,10 @@ def sglang_spins_for_a_page(rank, original, *outputs):
 
 
 @bug(SglangScheduler, "_retract", EXPECTATION, "sglang/retraction.*")
-def wrong_retraction_victim(rank, original, *arguments):
+def wrong_retraction_victim(rank, original, *arguments, **options):
     rank._dissolve()
     rank.running.reverse()
-    growth = original(rank, *arguments)
+    growth = original(rank, *arguments, **options)
     rank.running.reverse()
     return growth
 

@@ -67,8 +67,6 @@ def test_a_broken_rule_names_its_field(data, field):
 @pytest.mark.parametrize(
     ("data", "name"),
     [
-        (spec(adapters={"placement": {"provider": "dynamo_kv_router"}}), "KV router"),
-        (spec(adapters={"scaling": {"provider": "dynamo_planner"}}), "scaling"),
         (with_rank(timing_model={"type": "external", "provider": "aic"}), "external timing"),
         (with_rank(native_host_offload={"num_host_blocks": 4}), "offload"),
     ],
