@@ -10,6 +10,8 @@ from harness.spec.rules import Faults, role_path
 from harness.spec.wording import FieldPath, did_you_mean
 from harness.spec.workload import RequestSpec
 
+ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `harness artifacts`"
+
 _TRANSFER = ("kv_transfer_bytes_per_token", "kv_bytes_per_token", "kv_transfer_bandwidth", "kv_transfer_timing_mode")
 
 
@@ -71,8 +73,7 @@ def _idle_engine_settings(spec: ReplaySpec) -> Faults:
         yield from (((*at, name), f"on {rank.backend}") for name in _changed(rank, *others))
         if not rank.aic_nextn and _changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
-        if rank.emit_kv_events:
-            yield (*at, "emit_kv_events"), "here; for KV events set `capture.blocks`"
+        yield from (((*at, name), ONLY_IN_ARTIFACTS) for name in _changed(rank, "emit_kv_events", "emit_kv_token_ids"))
 
 
 def _idle_transfer_settings(spec: ReplaySpec) -> Faults:

@@ -88,8 +88,8 @@ def _other_settings(rank: Rank) -> Faults:
     for name in ("speedup_ratio", "decode_speedup_ratio", "kv_transfer_bandwidth"):
         if 0 < (getattr(rank, name) or 0) < MIN_DIVISOR:
             yield (name,), f"must be 0 or at least {MIN_DIVISOR}"
-    if rank.emit_kv_token_ids:
-        yield ("emit_kv_token_ids",), "must be false; for KV events set `capture.blocks`"
+    if rank.emit_kv_token_ids and rank.backend == "sglang":
+        yield ("emit_kv_token_ids",), "must be false for sglang, whose KV events carry no tokens"
     if isinstance(rank.timing_model, ProfileTiming):
         for path, message in broken_profile_rules(rank.timing_model):
             yield ("timing_model", *path), message

@@ -39,7 +39,7 @@ def disaggregated(**engine):
         (with_rank(aic_nextn=2, aic_nextn_accept_rates="0.5,nan"), "engine.rank.aic_nextn_accept_rates"),
         (with_rank(aic_nextn=2, aic_nextn_accept_rates="half"), "engine.rank.aic_nextn_accept_rates"),
         (with_rank(kv_bytes_per_token=1, kv_transfer_bytes_per_token=1), "engine.rank.kv_bytes_per_token"),
-        (with_rank(emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids"),
+        (with_rank(backend="sglang", emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids"),
         (with_rank(speedup_ratio=1e-320), "engine.rank.speedup_ratio"),
         (with_profile(prefill_isl=[1, 1]), "engine.rank.timing_model.prefill_isl"),
         (with_profile(prefill_ttft_ms=[1, 2, 3]), "engine.rank.timing_model.prefill_ttft_ms"),
