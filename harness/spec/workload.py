@@ -1,10 +1,55 @@
-"""The workload sections of a spec: requests written out, or a trace to read them from."""
+"""The workload sections of a spec: requests written out, a trace to read them from, or a generator."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, Tokens, UInt32, UInt64
+from harness.spec.base import (
+    AboveZero,
+    Count,
+    Duration,
+    Model,
+    Name,
+    NonNegative,
+    OpenModel,
+    Positive,
+    Tokens,
+    UInt32,
+    UInt64,
+    Whole,
+)
+from harness.spec.limits import MAX_TOKENS
+
+SomeTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), Whole]
+Share = Annotated[float, Field(ge=0, le=1)]
+Trigger = Literal["completion", "dispatch"]
+TraceFormat = Literal[
+    "mooncake",
+    "mooncake-delta",
+    "mooncake_delta",
+    "agentic_mooncake",
+    "agentic-mooncake",
+    "applied_compute_agentic",
+    "dynamo",
+]
+
+
+class FollowsSpec(Model):
+    """Makes a request the next turn of a session."""
+
+    request_id: Name = Field(description="The turn before, which must stand earlier in the list.")
+    delay_ms: Duration = Field(default=0.0, description="The wait after that turn ends.")
+    extends_prompt: bool = Field(
+        default=False, description="The prompt is that turn's prompt, then its output, then this request's tokens."
+    )
+
+
+class DependencySpec(Model):
+    """Something that a request of a graph waits for."""
+
+    request_id: Name
+    trigger: Trigger = Field(default="completion", description="That request's end, or its arrival.")
+    delay_ms: Duration = 0.0
 
 
 class RequestSpec(OpenModel):
@@ -23,12 +68,35 @@ class RequestSpec(OpenModel):
     session_id: str | None = None
     turn_index: Count | None = None
     metadata: dict[str, JsonValue] | None = None
+    follows: FollowsSpec | None = None
+    play_id: Name | None = Field(default=None, description="The task of a graph that the request belongs to.")
+    dependencies: list[DependencySpec] | None = None
 
 
 class Trace(Model):
     """A trace file, relative to the spec."""
 
     path: Name
-    format: Literal["mooncake"] = "mooncake"
+    more_paths: list[Name] = Field(default_factory=list, description="Further files of a `dynamo` trace.")
+    format: TraceFormat | None = Field(default=None, description="Default: recognised by the content.")
     time_unit: Literal["s", "ms", "us", "ns"] = Field(default="ms", description="Unit of the timestamps.")
-    max_requests: Positive | None = Field(default=None, description="Read only this many rows.")
+    max_requests: Positive | None = Field(default=None, description="Use only this many requests.")
+    shared_prefix_ratio: Share = Field(
+        default=0.0, description="`applied_compute_agentic`: the share of a first prompt that its group has in common."
+    )
+    num_prefix_groups: UInt32 = 0
+
+
+class Synthetic(Model):
+    """Sessions of constant lengths. Give one of `arrival_interval_ms`, `request_rate` and `max_in_flight`."""
+
+    input_tokens: SomeTokens
+    output_tokens: SomeTokens
+    request_count: Positive = Field(description="The number of sessions.")
+    arrival_interval_ms: Duration | None = None
+    request_rate: AboveZero | None = Field(default=None, description="Poisson arrivals, in sessions a second.")
+    arrival_seed: UInt64 = 42
+    turns_per_session: Positive = 1
+    inter_turn_delay_ms: Duration = 0.0
+    shared_prefix_ratio: Share = Field(default=0.0, description="The share of a prompt that its group has in common.")
+    num_prefix_groups: UInt32 = 0

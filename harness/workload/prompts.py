@@ -5,7 +5,7 @@ index, and a prompt is the list of chains that it runs along. The tree compares 
 stands for 512 tokens costs one step.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from harness.engine.sequence import ENDLESS, Path
@@ -32,6 +32,14 @@ def to_path(route: Route, block_size: int) -> Path:
     return path
 
 
+def _head(runs: Runs, length: int) -> tuple[list[int], list[int]]:
+    """The first `length` tokens."""
+    if not length:
+        return [], []
+    last = bisect_left(runs[1], length)
+    return [*runs[0][: last + 1]], [*runs[1][:last], length]
+
+
 class PromptTree:
     """The prompts of one run, entered one by one as they arrive."""
 
@@ -45,9 +53,17 @@ class PromptTree:
             # Hash ids meet real token ids here, so they need the values that Dynamo gives them.
             ids = dict.fromkeys(hash_id for request in scenario.requests for hash_id in request.hash_ids or ())
             self._token_of = {hash_id: token for token, hash_id in enumerate(ids)}
+        self._requests = scenario.requests
+        extending = [(r.follows.turn, r.index) for r in scenario.requests if r.follows and r.follows.extends_prompt]
+        self._extended = {turn for turn, _ in extending}
+        self._in_conversation = self._extended | {turn for _, turn in extending}
+        self._histories: dict[int, Runs] = {}
+        """The prompt and output of each turn whose successor is still to come."""
 
     def add(self, request: Request) -> Route:
         """Enter a request's prompt, with its output if that is given. The route ends in its own, endless chain."""
+        if request.index in self._in_conversation:
+            return self._add_turn(request)
         length = request.input_length
         runs = self._prompt_runs(request)
         route: Route = []
@@ -60,6 +76,29 @@ class PromptTree:
             self._walk(request.index, runs, length, route)
         route.append((request.index, ENDLESS))
         return route
+
+    def _add_turn(self, request: Request) -> Route:
+        """Text that is not given is one run, of a negative value that nothing else has."""
+        index, length = request.index, request.input_length
+        added = self._requests[index]
+        start = length - added.input_length
+        follows = request.follows
+        values, ends = _head(self._histories.pop(follows.turn), start) if follows and start else ([], [])
+        own_values, own_ends = _head(self._prompt_runs(added) or ([-2 * index - 1], [length]), added.input_length)
+        values += own_values
+        ends += [start + end for end in own_ends]
+        total = length + request.output_length
+        if request.output_token_ids:
+            values += request.output_token_ids
+            ends += range(length + 1, total + 1)
+        elif request.output_length:
+            values.append(-2 * index - 2)
+            ends.append(total)
+        if index in self._extended:
+            self._histories[index] = values, ends
+        route: Route = []
+        self._walk(index, (values, ends), total, route)
+        return [*route, (index, ENDLESS)]
 
     def _prompt_runs(self, request: Request) -> Runs | None:
         length = request.input_length

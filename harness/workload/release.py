@@ -1,10 +1,35 @@
-"""When requests enter the system. A state machine without a clock, for offline and live drivers alike."""
+"""When requests enter the system. State machines without a clock, for offline and live drivers alike."""
 
+from collections import Counter, defaultdict
+from dataclasses import replace
+from heapq import heapify, heappop, heappush
 from math import inf
 from operator import attrgetter
+from typing import Protocol
 
 from harness.engine.sequence import Status
 from harness.workload.request import Request, Scenario
+
+
+class Release(Protocol):
+    next_ms: float
+    """When the next request is due: maybe in the past, and infinity if that depends on an end or none is left."""
+
+    @property
+    def exhausted(self) -> bool:
+        """Nothing more will be released, whatever ends."""
+
+    def pop(self, now: float = 0.0) -> Request:
+        """Release the request that is due."""
+
+    def ended(self, request: Request, now: float, status: Status, output_length: int) -> None:
+        """Told once for each request that `pop` gave."""
+
+
+def release_of(scenario: Scenario) -> Release:
+    if scenario.is_graph:
+        return GraphReleaser(scenario)
+    return SessionReleaser(scenario) if scenario.has_turns else Releaser(scenario)
 
 
 class Releaser:
@@ -14,15 +39,13 @@ class Releaser:
         self._unreleased = sorted(scenario.requests, key=attrgetter("arrival_ms"))[::-1]
         self._places = scenario.spec.max_in_flight
         self.next_ms = inf
-        """When the next request is due: maybe in the past, and infinity if that depends on an end or none is left."""
         self._look_ahead()
 
     @property
     def exhausted(self) -> bool:
         return not self._unreleased
 
-    def pop(self) -> Request:
-        """Release the request that is due."""
+    def pop(self, now: float = 0.0) -> Request:
         request = self._unreleased.pop()
         if self._places is not None:
             self._places -= 1
@@ -39,3 +62,101 @@ class Releaser:
             self.next_ms = inf
         else:
             self.next_ms = self._unreleased[-1].arrival_ms if self._places is None else 0.0
+
+
+class SessionReleaser:
+    """A turn waits for the one before it. Under `max_in_flight` a session keeps its place through all its waits."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._next_turn = {request.follows.turn: request for request in scenario.requests if request.follows}
+        firsts = [request for request in scenario.requests if not request.follows]
+        places = scenario.spec.max_in_flight
+        self._closed_loop = places is not None
+        if self._closed_loop:
+            firsts.sort(key=attrgetter("arrival_ms"))
+        sessions = list(enumerate(firsts))
+        self._due = [(0.0 if places else first.arrival_ms, number, first) for number, first in sessions[:places]]
+        """A heap. The session's number breaks ties."""
+        heapify(self._due)
+        self._unstarted = sessions[len(self._due) :][::-1]
+        self._session_of: dict[int, int] = {}
+        """For each turn in flight."""
+        self._look_ahead()
+
+    @property
+    def exhausted(self) -> bool:
+        return not (self._due or self._unstarted or any(turn in self._next_turn for turn in self._session_of))
+
+    def pop(self, now: float = 0.0) -> Request:
+        _, session, request = heappop(self._due)
+        self._session_of[request.index] = session
+        self._look_ahead()
+        return request
+
+    def ended(self, request: Request, now: float, status: Status, output_length: int) -> None:
+        session, turn = self._session_of.pop(request.index), self._next_turn.get(request.index)
+        if turn and turn.follows and status in ("completed", "rejected"):
+            due = now + turn.follows.delay_ms
+            if turn.follows.extends_prompt:
+                turn = replace(turn, input_length=request.input_length + output_length + turn.input_length)
+            heappush(self._due, (due if self._closed_loop else max(due, turn.arrival_ms), session, turn))
+        elif self._unstarted:
+            heappush(self._due, (now, *self._unstarted.pop()))
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        self.next_ms = self._due[0][0] if self._due else inf
+
+
+class GraphReleaser:
+    """A request waits for all its dependencies. One that does not complete ends its play."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        requests = scenario.requests
+        self._waiters: defaultdict[tuple[int, str], list[tuple[Request, float]]] = defaultdict(list)
+        for request in requests:
+            for other, delay_ms, trigger in request.dependencies:
+                self._waiters[other, trigger].append((request, delay_ms))
+        self._unmet = [len(request.dependencies) for request in requests]
+        self._earliest = [request.arrival_ms for request in requests]
+        self._due = sorted(
+            (request.arrival_ms, request.id, request) for request in requests if not request.dependencies
+        )
+        """A heap. The id breaks ties."""
+        self._unreleased = Counter(request.play_id for request in requests)
+        """By play, for those that have more to release."""
+        self._look_ahead()
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._unreleased
+
+    def pop(self, now: float = 0.0) -> Request:
+        due, _, request = heappop(self._due)
+        self._unreleased[request.play_id] -= 1
+        if not self._unreleased[request.play_id]:
+            del self._unreleased[request.play_id]
+        self._fire(request, "dispatch", max(now, due))
+        self._look_ahead()
+        return request
+
+    def ended(self, request: Request, now: float, status: Status, output_length: int) -> None:
+        if status == "completed":
+            self._fire(request, "completion", now)
+        else:
+            self._unreleased.pop(request.play_id, None)
+        self._look_ahead()
+
+    def _fire(self, request: Request, trigger: str, now: float) -> None:
+        for waiter, delay_ms in self._waiters.pop((request.index, trigger), ()):
+            index = waiter.index
+            self._earliest[index] = max(self._earliest[index], now + delay_ms)
+            self._unmet[index] -= 1
+            if not self._unmet[index]:
+                heappush(self._due, (self._earliest[index], waiter.id, waiter))
+
+    def _look_ahead(self) -> None:
+        due = self._due
+        while due and due[0][2].play_id not in self._unreleased:
+            heappop(due)
+        self.next_ms = due[0][0] if due else inf

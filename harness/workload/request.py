@@ -2,9 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trigger
+
+
+class Follows(NamedTuple):
+    """The turn before, by its index, and the wait after its end."""
+
+    turn: int
+    delay_ms: float
+    extends_prompt: bool = False
+
+
+class Dependency(NamedTuple):
+    """Another request of the same play, by its index."""
+
+    request: int
+    delay_ms: float
+    trigger: Trigger = "completion"
 
 
 @dataclass(slots=True, eq=False)
@@ -15,8 +32,10 @@ class Request:
     """Position in the workload. It breaks ties between equal arrival times."""
     id: str
     arrival_ms: float
-    """Shifted and sped up already. Under `max_in_flight` it gives only the order."""
+    """Shifted and sped up already. Under `max_in_flight` it gives only the order. One that waits for others
+    arrives no earlier."""
     input_length: int
+    """If it extends a prompt: only what it adds, until it is released as a copy with the whole length."""
     output_length: int
     hash_ids: Sequence[int] | None = None
     input_token_ids: Sequence[int] | None = None
@@ -25,6 +44,10 @@ class Request:
     session_id: str | None = None
     turn_index: int | None = None
     metadata: Mapping[str, Any] | None = None
+    follows: Follows | None = None
+    play_id: str | None = None
+    """Set on every request of a graph, and on no other."""
+    dependencies: Sequence[Dependency] = ()
 
     @property
     def uuid(self) -> str:
@@ -39,3 +62,13 @@ class Scenario:
     spec: ReplaySpec
     requests: Sequence[Request]
     warnings: Sequence[str] = field(default=())
+    origin: str | None = field(default=None, compare=False)
+    """The format or generator that the requests came from, in words."""
+
+    @property
+    def is_graph(self) -> bool:
+        return bool(self.requests) and self.requests[0].play_id is not None
+
+    @property
+    def has_turns(self) -> bool:
+        return any(request.follows for request in self.requests)
