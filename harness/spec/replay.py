@@ -11,7 +11,7 @@ from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import NoScaling, ScriptedScaling
-from harness.spec.workload import RequestSpec, Trace
+from harness.spec.workload import RequestSpec, Synthetic, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
 
@@ -123,8 +123,12 @@ class ReplaySpec(OpenModel):
     capture: Capture = Field(default_factory=Capture)
     arrival_speedup_ratio: AboveZero = Field(default=1.0, description="Divides arrival times.")
     trace_block_size: Positive = Field(default=512, description="Tokens that one hash id stands for.")
-    requests: list[RequestSpec] | None = Field(default=None, description="The workload. Give this or `trace`.")
+    requests: list[RequestSpec] | None = Field(default=None, description="The workload. Or `trace`, or `synthetic`.")
     trace: Trace | None = None
+    synthetic: Synthetic | None = None
+    session_metadata: bool | None = Field(
+        default=None, description="Whether requests carry `session_id` and `turn_index`. Default: where Dynamo's do."
+    )
 
     @property
     def pools(self) -> tuple[PoolSpec, ...]:
