@@ -34,8 +34,10 @@ def unsupported(spec: ReplaySpec) -> Faults:
 
 def broken_rules(spec: ReplaySpec) -> Faults:
     """Everything but the requests, which `broken_request_rules` checks."""
-    if spec.requests is None and spec.trace is None:
-        yield ("requests",), "required, but missing; give `requests` or `trace`"
+    if spec.requests is None and spec.trace is None and spec.synthetic is None:
+        yield ("requests",), "required, but missing; give `requests`, `trace` or `synthetic`"
+    if spec.synthetic and (spec.requests is not None or spec.trace):
+        yield ("synthetic",), "cannot be combined with `requests` or a trace"
     if spec.requests is not None and spec.trace is not None:
         yield ("trace",), "cannot be combined with `requests`"
     if spec.sla.e2e_ms and (spec.sla.ttft_ms or spec.sla.itl_ms):
