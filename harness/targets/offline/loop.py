@@ -23,7 +23,7 @@ from harness.targets.offline.placer import Placer
 from harness.targets.offline.scaler import Scaler
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
-from harness.workload.release import Releaser
+from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
 Progress = Callable[[int, int], None]
@@ -65,7 +65,7 @@ class Loop(ABC):
         self._request_count = len(scenario.requests)
         self._ended = 0
         self._limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
-        self._releaser = Releaser(scenario)
+        self._releaser = release_of(scenario)
         self._prompts = PromptTree(scenario)
         self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
         self._queue: list[Entry] = []
