@@ -14,7 +14,7 @@ from harness.targets.live.loop import Loop
 from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree, to_path
-from harness.workload.release import Releaser
+from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
 _LONGEST_BURST = 256
@@ -27,7 +27,7 @@ class Frontend:
         self._loop, self._fleet, self._timeout_s = loop, fleet, timeout_s
         self._limit_ms = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
         self._block_size = spec.pools[0].rank.block_tokens
-        self._releaser = Releaser(scenario)
+        self._releaser = release_of(scenario)
         self._prompts = PromptTree(scenario)
         self._recorder = Recorder(spec.capture)
         self._watchdog = Watchdog(loop, timeout_s)
@@ -83,7 +83,7 @@ class Frontend:
             now = self._loop.now()
             if not self._releaser.next_ms <= now <= self._limit_ms:
                 return
-            request = self._releaser.pop()
+            request = self._releaser.pop(now)
             route = self._prompts.add(request)
             self._recorder.arrived(now, request, to_path(route, self._block_size), self._block_size)
             flight = self._journal.flights[request.id] = Flight(request, halves)
