@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from harness.api import Replay, check, compare, diff, handoff_summary, replay
+    from harness.api import Replay, check, compare, diff, handoff_summary, replay, worker_artifacts
+    from harness.artifacts.run import WorkerArtifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Finding, Verdict
     from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
@@ -21,16 +22,18 @@ __all__ = [
     "TargetError",
     "UnsupportedError",
     "Verdict",
+    "WorkerArtifacts",
     "check",
     "compare",
     "diff",
     "handoff_summary",
     "read_log",
     "replay",
+    "worker_artifacts",
     "write_log",
 ]
 
-_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api", "checks.handoff_summary")
+_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api", "checks.handoff_summary", "artifacts.run")
 
 
 def __getattr__(name: str) -> object:

@@ -23,6 +23,8 @@ from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
 if TYPE_CHECKING:
+    from harness.artifacts.format import Visibility
+    from harness.artifacts.run import WorkerArtifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Verdict
 
@@ -88,6 +90,13 @@ def replay(
 ) -> Replay:
     """Run a spec (a file or a mapping) or a trace. `flags` are those of `harness replay`, with underscores."""
     return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
+
+
+def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":
+    """Run on one worker, and record its requests, output signals and KV events, with Dynamo's block hashes."""
+    from harness.artifacts.run import record
+
+    return record(load_scenario(source, **flags), visibility)
 
 
 def compare(

@@ -31,11 +31,18 @@ def _report() -> dict[str, Any]:
     return report_schema()
 
 
+def _artifacts() -> dict[str, Any]:
+    from harness.artifacts.format import artifacts_schema
+
+    return artifacts_schema()
+
+
 _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "spec": _spec,
     "case": _case,
     "event-log": _event_log,
     "report": _report,
+    "artifacts": _artifacts,
 }
 
 NAMES = tuple(_SOURCES)

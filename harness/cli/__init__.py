@@ -15,6 +15,7 @@ _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
     "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
+    "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
     "validate": "Check specs, cases and traces without running them.",

@@ -52,7 +52,7 @@ def command(
     from harness.workload.scenario import self_contained
 
     outputs = [path for path in (report_json, report_jsonl, events) if path is not None]
-    _refuse_clashes(source, outputs)
+    refuse_clashes(source, outputs)
     scenario = scenario_from(source, flags)
     if print_spec:
         if outputs:
@@ -63,13 +63,13 @@ def command(
         options = TargetOptions(target_python, target_timeout)
         replay = run(scenario, target, options, log=events is not None, progress=progress)
     _write(replay, report_json, report_jsonl, events)
-    _warn(replay.warnings[len(scenario.warnings) :])
+    warn(replay.warnings[len(scenario.warnings) :])
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
         _judge(replay)
 
 
-def _refuse_clashes(source: str, outputs: list[str]) -> None:
+def refuse_clashes(source: str, outputs: list[str]) -> None:
     taken = set() if source == "-" else {os.path.realpath(source)}
     for path in outputs:
         place = path if path == "-" else os.path.realpath(path)
@@ -102,7 +102,7 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         write_log(replay.log, events)
 
 
-def _warn(warnings: list[str]) -> None:
+def warn(warnings: list[str]) -> None:
     from harness.report.terminal import printable
 
     for warning in warnings[:_WARNINGS_SHOWN]:

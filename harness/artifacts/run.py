@@ -1,0 +1,167 @@
+"""An artifact run, and its result."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, get_args
+
+from msgspec.json import encode
+
+from harness.artifacts.format import (
+    FORMAT,
+    VERSION,
+    Block,
+    Header,
+    KvData,
+    KvEntry,
+    OutputEntry,
+    ReplayHashes,
+    RequestEntry,
+    Stored,
+    Visibility,
+)
+from harness.artifacts.hashes import BlockHashes, hash_blocks
+from harness.artifacts.recording import GOES_ON, NO_TOKEN, REFUSED, Change, Recording
+from harness.artifacts.tokens import Tokens
+from harness.cluster.policies import Policies
+from harness.collector import collector_paused
+from harness.errors import InputError, UnsupportedError
+from harness.files import write_atomically
+from harness.spec.cautions import ONLY_IN_ARTIFACTS
+from harness.spec.replay import ReplaySpec
+from harness.spec.wording import shown
+from harness.targets.offline.aggregated import AggregatedLoop
+from harness.targets.offline.loop import Progress
+from harness.workload.request import Request, Scenario
+
+
+class WorkerArtifacts:
+    """What one worker saw and emitted. Each list is in order of occurrence, and is made as it is read."""
+
+    def __init__(self, scenario: Scenario, recording: Recording, visibility: Visibility, warnings: list[str]) -> None:
+        self.warnings = warnings
+        """About the input, and about deadlocks that the run had to break."""
+        self._recording = recording
+        self._visibility = visibility
+        self._rank = scenario.spec.pools[0].rank
+        self._requests = {request.index: request for _, request in recording.released}
+        self._tokens = Tokens(scenario)
+        self._hashes: dict[int, BlockHashes] = {}
+
+    def requests(self) -> Iterator[RequestEntry]:
+        """Each request that was released."""
+        for now, request in self._recording.released:
+            yield {
+                "request_id": request.id,
+                "observed_at_ms": now,
+                "scheduled_ready_at_ms": now,
+                "input_length": request.input_length,
+                "output_length": request.output_length,
+                "replay_hashes": self._replay_hashes(request),
+            }
+
+    def outputs(self) -> Iterator[OutputEntry]:
+        """Each token, and each end that came without one."""
+        signals = self._recording.signals
+        unreported = {} if self._rank.backend == "sglang" else dict(self._recording.reused)
+        columns = zip(signals.times, signals.requests, signals.positions, signals.ends, strict=True)
+        for now, index, position, end in columns:
+            request = self._requests[index]
+            yield {
+                "request_id": request.id,
+                "observed_at_ms": now,
+                "token_id": None if position == NO_TOKEN else self._tokens.output(request)[position],
+                "completed": end != GOES_ON,
+                "rejected": end == REFUSED,
+                "cached_tokens": unreported.pop(index, None),
+            }
+
+    def kv_events(self) -> Iterator[KvEntry]:
+        """Each run of blocks that was stored, and each eviction."""
+        for number, change in enumerate(self._recording.changes):
+            event_data = self._kv_data(change)
+            yield {"observed_at_ms": change.at_ms, "event": {"event_id": number, "dp_rank": 0, "data": event_data}}
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write one JSON document atomically, with an entry on each line. `-` is standard output."""
+        header: Header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "engine_type": self._rank.backend,
+            "block_size": self._rank.block_tokens,
+            "kv_event_visibility": self._visibility,
+        }
+        lists: dict[str, Iterable[Any]] = {
+            "requests": self.requests(),
+            "outputs": self.outputs(),
+            "kv_events": self.kv_events(),
+            "host_offload_events": (),
+        }
+        with write_atomically(path) as stream:
+            stream.write(encode(header).decode().removesuffix("}"))
+            for name, entries in lists.items():
+                stream.write(f',\n"{name}":[')
+                stream.writelines(f"{',' * bool(n)}\n{encode(entry).decode()}" for n, entry in enumerate(entries))
+                stream.write("]")
+            stream.write("}\n")
+
+    def _hashes_of(self, index: int) -> BlockHashes:
+        if index not in self._hashes:
+            self._hashes[index] = hash_blocks(self._tokens.sequence(self._requests[index]), self._rank.block_tokens)
+        return self._hashes[index]
+
+    def _replay_hashes(self, request: Request) -> ReplayHashes | None:
+        if request.hash_ids is None:
+            return None
+        hashes, blocks = self._hashes_of(request.index), request.input_length // self._rank.block_tokens
+        return {
+            "local_block_hashes": hashes.local[:blocks].tolist(),
+            "sequence_hashes": hashes.chained[:blocks].tolist(),
+        }
+
+    def _kv_data(self, change: Change) -> KvData:
+        if change.stored_by is not None:
+            return {"stored": self._stored(change.stored_by, change.runs)}
+        gone: list[int] = []
+        for chain, first, end in change.runs:
+            gone += self._hashes_of(chain).chained[first:end][:: -1 if change.tail_first else 1]
+        return {"removed": {"block_hashes": gone}}
+
+    def _stored(self, index: int, runs: list[tuple[int, int, int]]) -> Stored:
+        local, chained = self._hashes_of(index)
+        positions = [position for _, first, end in runs for position in range(first, end)]
+        blocks: list[Block] = [{"block_hash": chained[p], "tokens_hash": local[p]} for p in positions]
+        if self._rank.emit_kv_token_ids:
+            tokens, size = self._tokens.sequence(self._requests[index]), self._rank.block_tokens
+            for block, position in zip(blocks, positions, strict=True):
+                block["token_ids"] = tokens[position * size : (position + 1) * size].tolist()
+        return {"parent_hash": chained[positions[0] - 1] if positions[0] else None, "blocks": blocks}
+
+
+def record(scenario: Scenario, visibility: Visibility, progress: Progress | None = None) -> WorkerArtifacts:
+    if visibility not in get_args(Visibility):
+        raise InputError(f"visibility must be native, pass-start or pass-end, not {shown(visibility)}")
+    spec = scenario.spec
+    if obstacles := list(_obstacles(spec)):
+        raise UnsupportedError(*(f"artifacts describe one engine, so they need {what}" for what in obstacles))
+    capture = spec.capture.model_copy(update={"tokens": True, "blocks": True})
+    scenario = replace(scenario, spec=spec.model_copy(update={"capture": capture}))
+    # Every engine type publishes at the end of a pass, so that is what `native` means too.
+    recording = Recording(kv_at_pass_start=visibility == "pass-start")
+    with collector_paused():
+        loop = AggregatedLoop(scenario, Policies(), recording, progress)
+        loop.run()
+    warnings = [warning for warning in scenario.warnings if not warning.endswith(ONLY_IN_ARTIFACTS)]
+    return WorkerArtifacts(scenario, recording, visibility, warnings + loop.warnings)
+
+
+def _obstacles(spec: ReplaySpec) -> Iterator[str]:
+    pool, *others = spec.pools
+    if others:
+        yield "an aggregated topology, not a disaggregated one"
+    elif pool.workers.initial_workers > 1:
+        yield f"one worker, not {pool.workers.initial_workers}; pass --num-workers 1"
+    if pool.role.dp_size > 1:
+        yield f"a `dp_size` of 1, not {pool.role.dp_size}"
+    if spec.adapters.scaling.provider != "none":
+        yield "a run without scaling"

@@ -1,0 +1,36 @@
+"""`harness artifacts`."""
+
+from typing import Any
+
+import click
+
+from harness.cli.options import scenario_options
+from harness.cli.progress import ProgressLine
+from harness.cli.replay import refuse_clashes, warn
+
+
+@click.command("artifacts")
+@scenario_options
+@click.option("-o", "--output", default="-", metavar="FILE", help="Where to write. Default: standard output.")
+@click.option(
+    "--visibility",
+    type=click.Choice(["native", "pass-start", "pass-end"]),
+    default="native",
+    show_default=True,
+    help="The time that a KV event carries.",
+)
+def command(source: str, output: str, visibility: Any, **flags: Any) -> None:
+    """Run INPUT on one worker, and write its requests, output signals and KV events as JSON.
+
+    \b
+    Example:
+      harness artifacts trace.jsonl --max-requests 100 --visibility pass-start -o artifacts.json
+    """
+    from harness.artifacts.run import record
+    from harness.workload.scenario import load_scenario
+
+    refuse_clashes(source, [output])
+    with ProgressLine("requests") as progress:
+        artifacts = record(load_scenario(source, **flags), visibility, progress)
+    warn(artifacts.warnings)
+    artifacts.write(output)
