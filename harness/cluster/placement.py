@@ -92,6 +92,15 @@ class PlacementPolicy(ABC):
         self.workers: list[int] = []
         """The usable workers, ascending."""
 
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    @property
+    def scheduler_ids(self) -> list[int]:
+        """Every rank of the usable workers, ascending."""
+        ranks = self.pool.dp_size
+        return [worker * ranks + rank for worker in self.workers for rank in range(ranks)]
+
     @abstractmethod
     def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
         """Place the request, or hold it back by leaving it out."""

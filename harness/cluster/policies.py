@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from harness.cluster.guard import Guard
 from harness.cluster.placement import PlacementPolicy, PolicyFactory, PoolInfo
 from harness.cluster.round_robin import RoundRobin
 from harness.cluster.router.books import PrefillLoadEstimator
@@ -28,8 +29,8 @@ def placement_policy(spec: ReplaySpec, pool: PoolSpec, policies: Policies) -> Pl
     info = PoolInfo(pool.name, pool.rank.block_tokens, pool.role.dp_size, pool.rank.max_num_batched_tokens)
     named = spec.adapters.placement
     policy: PlacementPolicy
-    if policies.placement:
-        policy = policies.placement(info)
+    if policies.placement is not None:
+        policy = Guard(info, policies.placement)
     elif isinstance(named, KvRouterPlacement):
         policy = KvRouter(
             info,

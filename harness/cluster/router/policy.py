@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
+from numbers import Real
 from typing import Any
 
 from harness.cluster.placement import KvChange, Placement, PlacementPolicy, PlacementRequest, PoolInfo
@@ -9,6 +10,8 @@ from harness.cluster.router.books import ActiveBlocks, PrefillLoad, PrefillLoadE
 from harness.cluster.router.choice import Chooser, Pins
 from harness.cluster.router.index import BlockIndex
 from harness.cluster.router.queues import Queues, Ticket
+from harness.errors import InputError
+from harness.spec.limits import MAX_TIME_MS
 from harness.spec.router import QueuePolicy, RouterConfig
 
 _FORCED: dict[str, dict[str, Any]] = {
@@ -113,6 +116,10 @@ class KvRouter(PlacementPolicy):
         super().worker_removed(worker)
         for number in self._ranks_of(worker):
             self._ranks.pop(number, None)
+            # A worker that died is followed by an empty one with the same id.
+            for queue in self._queues.all:
+                for ticket in queue.tickets():
+                    ticket.overlaps.pop(number, None)
         self._list_usable()
 
     def topology_settled(self, now_ms: float) -> Sequence[Placement]:
@@ -122,7 +129,7 @@ class KvRouter(PlacementPolicy):
         return range(worker * self.pool.dp_size, (worker + 1) * self.pool.dp_size)
 
     def _list_usable(self) -> None:
-        self._usable = {number: self._ranks[number] for worker in self.workers for number in self._ranks_of(worker)}
+        self._usable = {number: self._ranks[number] for number in self.scheduler_ids}
 
     # Deciding
 
@@ -166,7 +173,7 @@ class KvRouter(PlacementPolicy):
     def _book(self, ticket: Ticket, rank: _Rank, cached: int, now_ms: float) -> None:
         config, request = self._config, ticket.request
         if config.router_track_prefill_tokens and (tokens := request.input_length - cached):
-            rank.prefill.book(request.id, tokens, self._estimator(tokens, cached) if self._estimator else None, now_ms)
+            rank.prefill.book(request.id, tokens, self._estimate(tokens, cached), now_ms)
         blocks = ticket.blocks if config.router_track_active_blocks else []
         if config.router_assume_kv_reuse:
             rank.shared_blocks.add(blocks)
@@ -174,6 +181,15 @@ class KvRouter(PlacementPolicy):
             rank.private_blocks += sum(map(len, blocks))
         rank.requests += 1
         self._booked[request.id] = (rank, blocks)
+
+    def _estimate(self, tokens: int, cached: int) -> float | None:
+        if self._estimator is None:
+            return None
+        duration: object = self._estimator(tokens, cached)
+        if not isinstance(duration, Real) or not 0 <= float(duration) <= MAX_TIME_MS:
+            wanted = f"milliseconds from 0 to {MAX_TIME_MS:g}"
+            raise InputError(f"prefill_load_estimator({tokens}, {cached}) must give {wanted}, not {duration!r:.80}")
+        return float(duration)
 
     def snapshot(self, now_ms: float) -> dict[str, Any]:
         ranks = [

@@ -1,6 +1,5 @@
 """Requests that wait in the router while every rank is busy with prefill."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from math import inf
@@ -18,7 +17,7 @@ class Ticket:
 
     request: PlacementRequest
     blocks: list[range]
-    overlaps: Mapping[int, int]
+    overlaps: dict[int, int]
     """In blocks, by scheduler id."""
     cached_tokens: int
     """On the best rank."""
@@ -95,9 +94,6 @@ class Queues:
         self._last = -1
         self._privileged = False
         """The queue served last may spend the rest of its balance first."""
-
-    def __len__(self) -> int:
-        return sum(map(len, self.all))
 
     def of(self, ticket: Ticket) -> Queue:
         if self._classes is None:

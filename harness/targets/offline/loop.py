@@ -50,11 +50,12 @@ class Loop(ABC):
         spec = scenario.spec
         detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
         self._scaling = scaling_policy(spec, policies)
-        detail = Detail(detailed or bool(spec.faults), detailed and spec.capture.blocks, self._scaling is not None)
-        self.pools = [
-            Pool(pool, position, detail, placement_policy(spec, pool, policies))
-            for position, pool in enumerate(spec.pools)
-        ]
+        placements = [placement_policy(spec, pool, policies) for pool in spec.pools]
+        # Our router reads its index only on arrivals, for which leaps are settled. Another may read it at any time.
+        watched = policies.placement is not None and any(policy.observes_kv for policy in placements)
+        stepwise = detailed or watched or bool(spec.faults)
+        detail = Detail(stepwise, detailed and spec.capture.blocks, self._scaling is not None)
+        self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
         self.warnings: list[str] = []
         self.now = 0.0
@@ -112,9 +113,7 @@ class Loop(ABC):
                 self._finish()
                 return
             elif upcoming > self._limit:
-                self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
-                if self._recorder:
-                    self._recorder.events.append(time_limit(self._limit, self.now))
+                self._stop_at_limit()
                 return
             else:
                 self.now, self._round = upcoming, 0
@@ -306,6 +305,16 @@ class Loop(ABC):
     def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
         holder = unblocked.holder.id if unblocked.holder else None
         self.warnings.append(deadlock_warning(rank.role, rank.id, self.now, unblocked.blocked.id, holder))
+
+    def _stop_at_limit(self) -> None:
+        self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
+        # The router's snapshot must not depend on how far a worker was leaping.
+        for worker in self.pools[0].workers.values():
+            if worker.leaping and self.pools[0].policy.observes_kv:
+                for rank, result in worker.settle(self.now):
+                    self._show_kv(rank, result.kv)
+        if self._recorder:
+            self._recorder.events.append(time_limit(self._limit, self.now))
 
     def _finish(self) -> None:
         stuck = [record.request.id for record in self.records if record.status is None]

@@ -8,7 +8,6 @@ from harness.cluster.pool import Pool
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Path
-from harness.errors import InputError
 from harness.report.result import Record, Routing
 from harness.targets.recorder import Recorder
 
@@ -84,7 +83,7 @@ class Placer(Generic[Subject]):
     def refuse_the_rest(self) -> bool:
         """Nothing more will happen, so whatever is still held would wait for ever. False if nothing is."""
         held = [*self._unplaced, *self._outside]
-        cause = f"{type(self._policy).__name__} never released it"
+        cause = f"placement policy {self._policy} never released it"
         reason = cause if self.pool.lifecycle.active else f"scaling left the {self.pool.name} pool without a worker"
         for request_id in held:
             if (subject := self.withdraw(request_id)) is not None:
@@ -95,8 +94,6 @@ class Placer(Generic[Subject]):
         pool = self.pool
         for placement in placements:
             request_id, scheduler_id, overlap, best_overlap = placement
-            if request_id not in self._unplaced:
-                raise InputError(f"{type(self._policy).__name__} placed {request_id}, which is not waiting for it")
             record, subject = self._unplaced.pop(request_id)
             worker, rank = pool.target_of(placement)
             routing = Routing(pool.name, scheduler_id, overlap, best_overlap)
