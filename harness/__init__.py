@@ -8,6 +8,14 @@ if TYPE_CHECKING:
     from harness.artifacts.run import WorkerArtifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Finding, Verdict
+    from harness.cluster.placement import (
+        KvChange,
+        Placement,
+        PlacementPolicy,
+        PlacementRefusedError,
+        PlacementRequest,
+        PoolInfo,
+    )
     from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
     from harness.events.files import read_log, write_log
     from harness.events.log import EventLog
@@ -18,6 +26,12 @@ __all__ = [
     "HandoffReport",
     "HarnessError",
     "InputError",
+    "KvChange",
+    "Placement",
+    "PlacementPolicy",
+    "PlacementRefusedError",
+    "PlacementRequest",
+    "PoolInfo",
     "Replay",
     "TargetError",
     "UnsupportedError",
@@ -33,7 +47,16 @@ __all__ = [
     "write_log",
 ]
 
-_HOMES = ("errors", "events.log", "events.files", "checks.verdict", "api", "checks.handoff_summary", "artifacts.run")
+_HOMES = (
+    "errors",
+    "events.log",
+    "events.files",
+    "checks.verdict",
+    "cluster.placement",
+    "api",
+    "checks.handoff_summary",
+    "artifacts.run",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -7,8 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from harness.cluster.placement import PolicyFactory
+from harness.cluster.policies import Policies
+from harness.cluster.router.books import PrefillLoadEstimator
+from harness.cluster.scaling.policy import ScalingPolicy
 from harness.collector import collector_paused
-from harness.errors import UnsupportedError
+from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.report.rows import Row, rows
@@ -57,6 +61,11 @@ class Replay:
         return normalize(self._result.log or find_target("offline").run(self._result.scenario))
 
     @property
+    def placement_state(self) -> dict[str, dict[str, Any]]:
+        """By pool, its policy's snapshot when an offline run ended. Set a time limit to see an earlier moment."""
+        return self._result.placement_state
+
+    @property
     def warnings(self) -> list[str]:
         """About the input, and about deadlocks that the run had to break."""
         return [*self._result.scenario.warnings, *self._result.warnings]
@@ -86,10 +95,26 @@ def replay(
     target: str = "offline",
     target_python: str | None = None,
     target_timeout: float | None = None,
+    placement: PolicyFactory | None = None,
+    prefill_load_estimator: PrefillLoadEstimator | None = None,
+    scaling_policy: ScalingPolicy | None = None,
     **flags: Any,
 ) -> Replay:
-    """Run a spec (a file or a mapping) or a trace. `flags` are those of `harness replay`, with underscores."""
-    return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
+    """Run a spec (a file or a mapping) or a trace. `flags` are those of `harness replay`, with underscores.
+
+    `placement` and `scaling_policy` replace the policies that the spec names. They and the estimator need `offline`.
+    """
+    given = {"placement": placement, "prefill_load_estimator": prefill_load_estimator, "scaling_policy": scaling_policy}
+    objects = [name for name, value in given.items() if value is not None]
+    if not objects:
+        return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
+    if target != "offline":
+        raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
+    if prefill_load_estimator is not None and not callable(prefill_load_estimator):
+        raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
+    policies = Policies(placement, prefill_load_estimator, scaling=scaling_policy)
+    # These objects may keep state, so the run cannot be repeated to make its log.
+    return Replay(simulate(load_scenario(source, **flags), policies, log=True), target)
 
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":

@@ -26,6 +26,7 @@ _ROWS_A_WRITE = 64
 @click.option("--report-json", metavar="FILE", help="Write the summary, with Dynamo's keys.")
 @click.option("--report-jsonl", metavar="FILE", help="Write one row for each request.")
 @click.option("--events", metavar="FILE", help="Write the event log.")
+@click.option("--placement-state", metavar="FILE", help="Write the router's state at the end or the time limit.")
 @click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
 @collector_paused()
 def command(
@@ -36,6 +37,7 @@ def command(
     report_json: str | None,
     report_jsonl: str | None,
     events: str | None,
+    placement_state: str | None,
     print_spec: bool,
     **flags: Any,
 ) -> None:
@@ -51,8 +53,10 @@ def command(
     from harness.targets.base import TargetOptions
     from harness.workload.scenario import self_contained
 
-    outputs = [path for path in (report_json, report_jsonl, events) if path is not None]
+    outputs = [path for path in (report_json, report_jsonl, events, placement_state) if path is not None]
     refuse_clashes(source, outputs)
+    if placement_state is not None and target != "offline":
+        raise InputError(f"--placement-state needs the offline target; {target} does not show its router")
     scenario = scenario_from(source, flags)
     if print_spec:
         if outputs:
@@ -63,6 +67,9 @@ def command(
         options = TargetOptions(target_python, target_timeout)
         replay = run(scenario, target, options, log=events is not None, progress=progress)
     _write(replay, report_json, report_jsonl, events)
+    if placement_state is not None:
+        with write_atomically(placement_state) as stream:
+            stream.write(json.dumps({"version": 1, "pools": replay.placement_state}, indent=2) + "\n")
     warn(replay.warnings[len(scenario.warnings) :])
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
