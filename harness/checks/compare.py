@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from harness.checks.causal import CausalTracks
 from harness.checks.history import HANDOFF_KINDS, History, worker_of
 from harness.checks.invariants import check_history
-from harness.checks.tracks import Track, comparable, explain, first_divergence, paired
+from harness.checks.tracks import Divergence, Track, comparable, explain, first_divergence, paired
 from harness.checks.verdict import Finding, Verdict, counted, shown
 from harness.errors import InputError
 from harness.events.kinds import FIELDS
@@ -25,15 +25,20 @@ def default_level(a: EventLog, b: EventLog) -> Level:
     return "exact" if a.header.get("clock") == b.header.get("clock") == "virtual" else "causal"
 
 
-def compare_logs(expected: EventLog, actual: EventLog, level: Level, *, names: Names = ("a", "b")) -> Verdict:
-    """Find the first divergence. Neither log needs to be normalized, and neither is held to the invariants."""
-    return _compare(History(expected), History(actual), level, names)
+def compare_logs(
+    expected: EventLog, actual: EventLog, level: Level, *, names: Names = ("a", "b"), stall_known: bool = False
+) -> Verdict:
+    """Find the first divergence. Neither log needs to be normalized, and neither is held to the invariants.
+
+    With `stall_known`, what only follows from a stall is no finding. The level does not pass either.
+    """
+    return _compare(History(expected), History(actual), level, names, stall_known=stall_known)
 
 
 def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a", "b")) -> Verdict:
     """Hold both logs to the invariants, and compare them."""
     histories = History(expected), History(actual)
-    comparison = _compare(*histories, level, names)
+    comparison = _compare(*histories, level, names, stall_known=True)
     findings: list[Finding] = []
     passed: list[str] = []
     lacks: dict[str, dict[str, list[str]]] = {}
@@ -57,7 +62,7 @@ def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a
     )
 
 
-def _compare(expected: History, actual: History, level: Level, names: Names) -> Verdict:
+def _compare(expected: History, actual: History, level: Level, names: Names, *, stall_known: bool) -> Verdict:
     if level not in LEVELS:
         raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
     shared = common(expected.declared, actual.declared)
@@ -76,6 +81,11 @@ def _compare(expected: History, actual: History, level: Level, names: Names) -> 
     compared = {track.request for track in tracks if track.expected or track.actual} - {None}
     scope = f"{names[1]} against {names[0]} at the {level} level, on {counted(len(compared), 'request')}"
     divergences = [divergence for track in tracks if (divergence := first_divergence(track, timed=timed))]
+    if stall_known and divergences:
+        stalls = expected.of("stalled"), actual.of("stalled")
+        divergences = [d for d in divergences if not _follows_from_stall(d, stalls, timed=timed)]
+        if not divergences:
+            return Verdict(not_compared=[*not_compared, "what would have followed the stall"], scope=scope)
     if divergences:
         first = min(divergences, key=lambda divergence: divergence.time_ms(shared_clock=timed))
         findings = [explain(first, level, names, others=len(divergences) - 1)]
@@ -84,6 +94,14 @@ def _compare(expected: History, actual: History, level: Level, names: Names) -> 
     else:
         findings = []
     return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope)
+
+
+def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:
+    """Whether a side that stalled merely has nothing more, where the other goes on."""
+    for event, stall in zip(divergence.events, stalls, strict=True):
+        if stall and (event is None or event["kind"] == "stalled"):
+            return not timed or divergence.time_ms(shared_clock=True) >= stall[0]["t_ms"]
+    return False
 
 
 def _exact_tracks(expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:

@@ -38,7 +38,9 @@ class Trial:
         if self.target != REFERENCE:
             reference = find_target(REFERENCE).run(self.cell.scenario)
             level = default_level(reference, self.log)
-            self._record(compare_logs(reference, self.log, level, names=(REFERENCE, self.target)))
+            comparison = compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
+            if comparison.ok or comparison.findings or not self.failures:
+                self._record(comparison)
 
     def _record(self, verdict: Verdict) -> None:
         (self.notes if verdict.ok else self.failures).append(verdict.render())

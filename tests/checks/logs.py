@@ -34,7 +34,7 @@ def log_of(text, pools=("agg",), pool=None, **header):
         "clock": "virtual",
         "request_count": sum(event["kind"] == "arrived" for event in events),
         "pools": {name: POOL | (pool or {}) for name in pools},
-        "observes": {kind: list(fields) for kind, fields in FIELDS.items()},
+        "observes": {kind: list(fields) for kind, fields in FIELDS.items()} | {"placed": ["pool", "worker"]},
     } | header
     return parse_log(map(json.dumps, [header, *events]), "test")
 

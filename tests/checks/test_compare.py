@@ -247,3 +247,24 @@ def test_a_different_set_up_is_named():
 def test_a_log_that_just_stops_does_not_pass(header):
     verdict = judge(AGG, EventLog(header, AGG.events[:1]), "causal")
     assert {"all-end", "causal"} <= {finding.rule for finding in verdict.findings}
+
+
+def stalled_at(log, time_ms):
+    stall = {"t_ms": time_ms, "kind": "stalled", "requests": ["a"]}
+    return EventLog(log.header, [*(event for event in log.events if event["t_ms"] <= time_ms), stall])
+
+
+@both_levels
+def test_a_stall_is_one_finding(level):
+    stalled = stalled_at(AGG, 0.0)
+    for sides in ((AGG, stalled), (stalled, AGG)):
+        verdict = judge(*sides, level)
+        assert [finding.rule for finding in verdict.findings] == ["no-stall"]
+        assert level not in verdict.passed
+        assert compare_logs(*sides, level).findings
+
+
+@both_levels
+def test_a_divergence_before_a_stall_is_still_found(level):
+    stalled = stalled_at(changed(AGG, "arrived", "a", requested_output_length=3), 0.0)
+    assert [finding.rule for finding in judge(AGG, stalled, level).findings] == ["no-stall", level]

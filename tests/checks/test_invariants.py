@@ -122,6 +122,7 @@ BROKEN = {
         changed(DESTINATION_FIRST, "admitted", "a", 1, t_ms=23.0),
     ],
     "handoff-ends": [
+        changed(SOURCE_FIRST, "handoff_completed", "a", outcome="canceled"),
         dropped(SOURCE_FIRST, "handoff_completed"),
         moved(SOURCE_FIRST, "handoff_completed", "a", before="source_released"),
         changed(SOURCE_FIRST, "destination_canceled", request="a"),

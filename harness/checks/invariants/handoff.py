@@ -3,7 +3,7 @@
 from functools import partial
 from operator import attrgetter
 
-from harness.checks.history import History
+from harness.checks.history import History, Story
 from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
 
 handoff_invariant = partial(invariant, applies=attrgetter("may_hand_off"))
@@ -131,3 +131,11 @@ def handoff_ends(history: History) -> Breaches:
                 yield end, "success with no source_released before it"
             elif "source_canceled" in steps or "destination_canceled" in steps:
                 yield end, "success, although a side was canceled"
+        elif story.completed and "source_released" in steps and _undisturbed(history, story):
+            yield end, "canceled, although every step succeeded and nothing stopped it"
+
+
+def _undisturbed(history: History, story: Story) -> bool:
+    """On a real clock a deadline may pass between the release and its answer, and leave no trace."""
+    stopped = story.positions.keys() & {"fault", "source_canceled", "destination_canceled"}
+    return history.virtual and not stopped and "worker_lost" not in history.carried
