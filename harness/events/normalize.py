@@ -28,7 +28,8 @@ _WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_lost", "worker_fin
 _IN_CLIENT_LANE_ONLY = frozenset(
     kind
     for kind in FIELDS
-    if _CLIENT in _LANES.get(kind, _WHOLE_REQUEST) and kind not in {*_WORKER_KINDS, "time_limit", "stalled"}
+    if _CLIENT in _LANES.get(kind, _WHOLE_REQUEST)
+    and kind not in {*_WORKER_KINDS, "unblocked", "time_limit", "stalled"}
 )
 
 # Among unordered events any fixed order would do. This one reads as the story usually goes.
@@ -88,6 +89,9 @@ def _lanes(event: Event) -> list[Hashable]:
             # An SGLang source stores its last blocks on release, so its stores belong to the source's tail.
             own = (_SOURCE,) if kind == "kv_stored" else _WHOLE_REQUEST
         lanes += [(lane, event["request"]) for lane in own]
+    if event.get("holder") is not None:
+        # A worker lets the holder go first only once it can run there.
+        lanes.append((_DESTINATION, event["holder"]))
     return lanes
 
 

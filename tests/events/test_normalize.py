@@ -57,3 +57,8 @@ def test_the_kv_events_of_one_worker_keep_their_order():
 def test_nothing_moves_across_instants():
     log = log_of("0 placed b agg/0\n0.000000001 placed a agg/0")
     assert normalize(log) == log
+
+
+def test_a_worker_is_unblocked_after_the_activation_of_the_holder():
+    log = log_of("0 destination_activated b decode/0\n0 unblocked a decode/0 b")
+    assert normalize(log) == log
