@@ -27,6 +27,8 @@ _MILESTONES: Final = {
 }
 _ORDERS: Final = {"source_held": "SourceFirst", "destination_reserved": "DestinationFirst"}
 _ON_ACTIVATION: Final = "destination_stored.on_activation"
+_SHOW_A_HANDOFF: Final = frozenset({"order", "lifecycle", "source_output_tokens", _ON_ACTIVATION, "driver_drained"})
+"""An aggregated server could give any other field its valid value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,13 @@ def _order(log: EventLog) -> str | None:
     return next((_ORDERS[event["kind"]] for event in _of(log, *_ORDERS)), None)
 
 
+def _lifecycle(log: EventLog) -> list[str]:
+    return [
+        "Canceled" if event.get("outcome") == "canceled" else _MILESTONES[event["kind"]]
+        for event in _of(log, *_MILESTONES)
+    ]
+
+
 def _destination_tokens(log: EventLog) -> int:
     if _sees(log, "token.pool"):
         return sum(event["pool"] == "decode" for event in _of(log, "token"))
@@ -127,7 +136,7 @@ _FINAL: Final = ("worker_final.pool", "worker_final.used_blocks", "worker_final.
 _READERS: Final[dict[str, tuple[tuple[str, ...], Callable[[EventLog], Any]]]] = {
     "engine_type": (("header.pools",), lambda log: log.header["pools"].get("prefill", {}).get("engine_type")),
     "order": (tuple(_ORDERS), _order),
-    "lifecycle": (tuple(_MILESTONES), lambda log: [_MILESTONES[event["kind"]] for event in _of(log, *_MILESTONES)]),
+    "lifecycle": (tuple(_MILESTONES), _lifecycle),
     "source_output_tokens": (
         ("source_held.output_length",),
         lambda log: sum(event["output_length"] for event in _of(log, "source_held")),
@@ -194,6 +203,8 @@ def _valid_values(engine_type: str) -> Fields:
 
 
 def _breaches(fields: Fields, engine_type: str, offline: Fields) -> Iterator[Finding]:
+    if _SHOW_A_HANDOFF.isdisjoint(fields):
+        yield Finding("nothing-checked", None, "no field of the summary that shows a handoff is observable")
     valid = _valid_values(engine_type)
     for name, value in fields.items():
         if name in valid and value != valid[name]:
@@ -221,4 +232,6 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: 
     unproven = not_observable.keys() | {finding.rule for finding in findings}
     held = [rule for rule in dict.fromkeys(passed) if rule not in unproven]
     scope = f"summary and invariants, on {' and '.join(runs)}"
+    if unseen := len(not_observable.keys() & _READERS.keys()):
+        scope += f"; {unseen} of the summary's {len(_READERS)} fields are not observable, and so unproven"
     return HandoffReport(_nested(shown[0]), Verdict(findings, held, not_observable, scope=scope))

@@ -7,7 +7,9 @@ from click.testing import CliRunner
 
 import harness
 from harness.checks.handoff_summary import fixture, flat, judge_handoff
+from harness.checks.history import HANDOFF_KINDS
 from harness.cli import cli
+from harness.events.observation import observed, restrict
 from harness.targets.live import LiveTarget
 from harness.targets.offline import OfflineTarget
 from tests.parity.support import needs_dynamo
@@ -86,6 +88,7 @@ def test_what_a_target_cannot_show_is_null_and_not_passed(engine):
     unseen = {name for name, value in flat(report.summary) if value is None}
     assert {"lifecycle", "source_drained", "destination_stored.on_activation"} <= unseen
     assert unseen <= report.verdict.not_observable.keys() - set(report.verdict.passed)
+    assert f"{len(unseen)} of the summary's 12 fields are not observable" in str(report.verdict).splitlines()[0]
     assert report.summary["order"] == OPENINGS[engine][0]
 
 
@@ -155,6 +158,7 @@ def spoiled(spoil):
         ("order", put_before("source_held", "destination_reserved")),
         ("lifecycle", put_before("destination_activated", "source_released")),
         ("lifecycle", put_before("terminal", "handoff_completed", keep=True)),
+        ("lifecycle", changed("handoff_completed", outcome="canceled")),
         ("source_output_tokens", changed("source_held", output_length=2)),
         ("destination_output_tokens", dropped("token", index=1)),
         ("completed_requests", changed("terminal", status="failed")),
@@ -174,6 +178,13 @@ def test_each_field_can_fail_even_in_the_second_run_alone(field, spoil):
     assert (field, "second") in {(finding.rule, finding.log) for finding in report.verdict.findings}
     assert field not in report.verdict.passed
     assert dict(flat(report.summary))[field] != dict(flat(valid_summary("vllm")))[field]
+
+
+def test_a_target_that_shows_no_handoff_does_not_pass():
+    seen = {kind: fields for kind, fields in observed(GOOD).items() if kind not in HANDOFF_KINDS}
+    report = judge_handoff({"target": restrict(GOOD, seen)}, GOOD, "vllm")
+    assert [finding.rule for finding in report.verdict.findings] == ["nothing-checked"]
+    assert report.summary["completed_requests"] == 1
 
 
 def test_a_target_that_runs_the_wrong_engine_fails():
