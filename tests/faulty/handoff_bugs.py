@@ -157,3 +157,15 @@ def many_reservations_in_one_attempt(loop, original, rank):
     while original(loop, rank):
         reserved = True
     return reserved
+
+
+@bug(DisaggregatedLoop, "_start_transfer", "activation-waits", "handoff/lifecycle.*")
+def transfer_takes_no_time(loop, original, handoff, number):
+    cost, loop._cost = loop._cost, replace(loop._cost, bandwidth_gb_s=None, fallback_ms=0.0)
+    original(loop, handoff, number)
+    loop._cost = cost
+
+
+@bug(Coordinator, "_issue", "handoff-ends", "handoff/lifecycle.*")
+def success_reported_as_canceled(coordinator, original, phase, action):
+    return original(coordinator, Phase.CANCELED if phase is Phase.SUCCEEDED else phase, action)

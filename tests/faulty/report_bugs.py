@@ -1,0 +1,34 @@
+"""Bugs in what a target writes down about a run that is itself sound."""
+
+from harness.engine.sequence import KvEvent, stretches
+from harness.targets.recorder import Recorder
+from tests.faulty.planting import bug
+
+
+@bug(Recorder, "placed", "arrives-first", "handoff/lifecycle.*")
+def arrives_again_at_each_pool(recorder, original, now, pool, placement):
+    story = [event for event in recorder.events if event.get("request") == placement.request_id]
+    if len(story) > 1:
+        recorder.events.append(story[0] | {"t_ms": now})
+    original(recorder, now, pool, placement)
+
+
+@bug(Recorder, "at", "as-declared", "engine/prefix-reuse.*")
+def zero_reuse_left_out(recorder, original, *event, **fields):
+    if fields.get("reused_input_tokens") == 0:
+        del fields["reused_input_tokens"]
+    original(recorder, *event, **fields)
+
+
+@bug(Recorder, "arrived", "prompt-blocks", "handoff/partial-block.*")
+def partial_block_named(recorder, original, *arrival):
+    original(recorder, *arrival)
+    recorder.events[-1]["blocks"].append(len(recorder.events))
+
+
+@bug(Recorder, "pass_started", "store-needs-admission", "engine/prefix-reuse.*")
+def blocks_announced_while_queued(recorder, original, now, rank, result):
+    for sequence, _ in result.admitted:
+        if blocks := sequence.prompt_length // rank.block_size:
+            recorder.kv(now, rank, [KvEvent(sequence, stretches(sequence.path, 0, blocks))])
+    original(recorder, now, rank, result)
