@@ -79,6 +79,8 @@ def _one_of(expected: str, value: object) -> str:
 def _suggestion(model: type[BaseModel], path: FieldPath) -> str:
     parent, key = path[:-1], path[-1]
     keys = sorted(_keys_at(model, parent))
+    if key in keys:  # Another branch of a union has it.
+        return " for this `kind`" if "kind" in keys else " here"
     home = next((name for name in keys if key in _keys_at(model, (*parent, name))), None)
     return f"; it belongs under `{home}`" if home else did_you_mean(key, keys)
 

@@ -60,6 +60,10 @@ def test_a_bad_field_has_its_line(file):
     [
         (with_rank(blok_size=4), "engine.rank.blok_size: unknown key; did you mean `block_size`?"),
         (spec(engine={"block_size": 4}), "engine.block_size: unknown key; it belongs under `rank`"),
+        (
+            spec(faults=[{"kind": "drop", "request": "a", "message": "cancel", "state": "new"}]),
+            "faults[0].state: unknown key for this `kind`",
+        ),
         (with_rank(block_size="4"), 'engine.rank.block_size: must be a whole number, not "4"'),
         (with_rank(backend="vLLM"), 'backend: must be vllm or sglang or trtllm, not "vLLM"; did you mean `vllm`?'),
         (spec(topology={"kind": "agregated"}), "did you mean `aggregated`?"),
