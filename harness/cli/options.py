@@ -20,6 +20,7 @@ _SCENARIO_FLAGS: tuple[tuple[str, type, str, str], ...] = (
     ("--num-decode-workers", int, "N", "Decode workers. Default: 1."),
     ("--router-mode", str, "MODE", "How requests are placed. Only round_robin, the default, is supported."),
     ("--router-config", str, "JSON", "Router settings. Round robin has none."),
+    ("--planner-config", str, "JSON", "Scale the pools with Dynamo's planner rules; '{}' for its defaults."),
     ("--replay-concurrency", int, "N", "Keep N requests in flight, and ignore arrival times."),
     ("--arrival-speedup-ratio", float, "RATIO", "Divide arrival times by this. Default: 1."),
     ("--trace-format", str, "FORMAT", "Only mooncake, the default, is supported."),

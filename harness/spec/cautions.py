@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from harness.spec.engine import Rank, Role
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.spec.rules import Faults, role_path
+from harness.spec.scaling_rules import scaling_cautions
 from harness.spec.wording import FieldPath, did_you_mean
 from harness.spec.workload import RequestSpec
 
@@ -24,6 +25,7 @@ def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> Faults:
             reported.update(request.model_extra or ())
     for path, reason in (*_idle_settings(spec), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
         yield path, f"has no effect {reason}"
+    yield from scaling_cautions(spec)
 
 
 def _unknown_keys(model: BaseModel, at: FieldPath) -> Faults:

@@ -21,6 +21,8 @@ _FIELD_OF: dict[str, FieldPath] = {
     "sla_ttft_ms": ("sla", "ttft_ms"),
     "sla_itl_ms": ("sla", "itl_ms"),
     "sla_e2e_ms": ("sla", "e2e_ms"),
+    "capture_per_request": ("capture", "per_request"),
+    "capture_planner_details": ("capture", "lifecycle"),
 }
 _TRACE_FIELD_OF = {"trace_format": "format", "trace_time_unit": "time_unit", "max_requests": "max_requests"}
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
@@ -35,6 +37,7 @@ FLAGS = (
     *(name for names in _POOL_FLAGS.values() for name in names),
     "max_sim_time_seconds",
     "router_config",
+    "planner_config",
 )
 
 
@@ -113,6 +116,10 @@ class Overlay(Document):
             if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e300:
                 raise _refusal("max_sim_time_seconds", f"must be a finite number, at least 0, not {shown(seconds)}")
             self._set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
+        if "planner_config" in self._flags:
+            config = self._json_flag("planner_config")
+            self._set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
+            self._set(("adapters", "scaling", "config"), config.data, config)
         if "router_config" in self._flags:
             config = self._json_flag("router_config")
             self._set(("adapters", "placement", "config"), config.data, config)

@@ -10,7 +10,7 @@ from harness.spec.engine import Engine, Rank, Role
 from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.router import RouterConfig
-from harness.spec.scaling import NoScaling, ScriptedScaling
+from harness.spec.scaling import NoScaling, PlannerScaling, ScriptedScaling
 from harness.spec.workload import RequestSpec, Synthetic, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
@@ -67,7 +67,7 @@ class Adapters(OpenModel):
     placement: RoundRobinPlacement | KvRouterPlacement = Field(
         default_factory=lambda: RoundRobinPlacement(provider="round_robin"), discriminator="provider"
     )
-    scaling: NoScaling | ScriptedScaling = Field(
+    scaling: NoScaling | ScriptedScaling | PlannerScaling = Field(
         default_factory=lambda: NoScaling(provider="none"), discriminator="provider"
     )
 
@@ -81,12 +81,14 @@ class Sla(OpenModel):
 
 
 class Capture(Model):
-    """Detail in the event log. It never changes a result, but it slows the replay."""
+    """What a run keeps. It never changes a result, but tokens and blocks slow the replay."""
 
     tokens: bool = Field(default=False, description="A `token` event for every output token.")
     blocks: bool = Field(
         default=False, description="`kv_stored` and `kv_removed` events, and the blocks of each prompt."
     )
+    per_request: bool = Field(default=False, description="Rows, even if `record_per_request` is false.")
+    lifecycle: bool = Field(default=True, description="The lifecycle operations of a run with scaling.")
 
 
 @dataclass(frozen=True, slots=True)

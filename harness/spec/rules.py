@@ -6,6 +6,7 @@ from itertools import pairwise
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
 from harness.spec.limits import MAX_POOL_RANKS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
+from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
 from harness.spec.wording import FieldPath, did_you_mean, shown
 from harness.spec.workload import RequestSpec
 
@@ -24,6 +25,7 @@ def unsupported(spec: ReplaySpec) -> Faults:
     """Settings that are valid for Dynamo, and that we do not model."""
     if spec.faults and spec.adapters.scaling.provider != "none":
         yield ("faults",), "cannot be combined with scaling"
+    yield from unsupported_scaling(spec)
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
         if isinstance(pool.rank.timing_model, ExternalTiming):
@@ -51,6 +53,7 @@ def broken_rules(spec: ReplaySpec) -> Faults:
                 (*role_path(spec, pool), "dp_size"),
                 f"gives the pool {ranks:,} ranks; the limit is {MAX_POOL_RANKS:,}",
             )
+    yield from broken_scaling_rules(spec)
     if len(spec.pools) > 1:
         yield from _disaggregation(spec)
     elif spec.faults:

@@ -14,14 +14,11 @@ from harness.cluster.worker import Worker
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Pass
 from harness.report.result import Record, Routing
+from harness.spec.scaling import side_of
 from harness.targets.offline.placer import Placer
 from harness.targets.recorder import Recorder
 
 _SIDES = ("prefill", "decode")
-
-
-def _side(pool: Pool) -> str:
-    return "prefill" if pool.name == "prefill" else "decode"
 
 
 class Scaler:
@@ -85,7 +82,7 @@ class Scaler:
 
     def _snapshot(self, now: float) -> dict[str, Any]:
         snapshot: dict[str, Any] = {"tick_ordinal": self._ticks, "now_ms": now}
-        pools = {_side(placer.pool): placer.pool for placer in self._placers}
+        pools = {side_of(placer.pool.name): placer.pool for placer in self._placers}
         for side in _SIDES:
             pool = pools.get(side)
             ids = {s: list(getattr(pool.lifecycle, s)) if pool else [] for s in ("active", "starting", "draining")}
@@ -103,7 +100,7 @@ class Scaler:
         decision = decide(self._policy, self._snapshot(now))
         for placer in self._placers:
             pool = placer.pool
-            if (target := decision.targets[_side(pool)]) is not None:
+            if (target := decision.targets[side_of(pool.name)]) is not None:
                 transitions = pool.lifecycle.scale_to(target, now) + self._drained(pool, now)
                 self._apply(placer, transitions, "planner_scale", now)
         self._ticks += 1
