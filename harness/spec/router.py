@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, JsonValue, Tag
 
-from harness.spec.base import Count, Model, Name, NonNegative, Positive, UInt64
+from harness.spec.base import Count, Model, Name, NonNegative, Positive, UInt32, UInt64
 
 QueuePolicy = Literal["fcfs", "lcfs", "wspt"]
 
@@ -41,6 +41,33 @@ class PolicyConfig(Model):
     policy_classes: list[PolicyClass] = Field(min_length=1)
 
 
+class WorkerSelection(Model):
+    """Dynamo's plug-ins for choosing a worker. A replay runs only `default`."""
+
+    aggregated: Name | None = None
+    prefill: Name | None = None
+    decode: Name | None = None
+    encode: Name | None = None
+    instances: list[JsonValue] = Field(default_factory=list)
+
+
+class PolicyFile(Model):
+    """The file that `router_policy_config` names: a `PolicyConfig`, others by model name, or both."""
+
+    default_policy_family: Name | None = None
+    uncached_isl_buckets: list[Bucket] | None = None
+    policy_classes: list[PolicyClass] | None = None
+    models: dict[Name, PolicyConfig] = Field(default_factory=dict)
+    worker_selection: WorkerSelection | None = None
+
+
+# With a discriminator, a mistake in the queues is not also reported as a bad path.
+_PathOrQueues = Annotated[
+    Annotated[Name, Tag("<path>")] | Annotated[PolicyConfig, Tag("<queues>")],
+    Discriminator(lambda value: "<path>" if isinstance(value, str) else "<queues>"),
+]
+
+
 class IdleRouterSettings(Model):
     """Settings that Dynamo accepts, and that change nothing in a replay."""
 
@@ -49,7 +76,7 @@ class IdleRouterSettings(Model):
     host_cache_hit_weight: _Fraction = 0.75
     disk_cache_hit_weight: _Fraction = 0.25
     shared_cache_multiplier: _Fraction = 0.0
-    shared_cache_type: str = "none"
+    shared_cache_type: Literal["none", "hicache"] = "none"
     router_ttl_secs: NonNegative = 120.0
     router_predicted_ttl_secs: NonNegative | None = None
     router_approximate_cache_policy: Literal["ttl", "lru"] = "ttl"
@@ -58,14 +85,18 @@ class IdleRouterSettings(Model):
     use_remote_indexer: bool = False
     serve_indexer: bool = False
     conditional_disagg_enabled: bool = False
-    conditional_disagg_policy: str = "isl_bounding"
+    conditional_disagg_policy: Literal["isl_bounding", "prefill_load", "isl_or_load"] = "isl_bounding"
     conditional_disagg_eff_isl_threshold: Count = 2048
-    conditional_disagg_eff_isl_ratio_threshold: NonNegative = 0.7
+    conditional_disagg_eff_isl_ratio_threshold: _Fraction = 0.7
     conditional_disagg_prefill_busy_threshold: NonNegative | None = None
     conditional_disagg_decode_busy_threshold: NonNegative | None = None
-    router_tracking_hash: str = "public-xxh3-v1"
+    router_tracking_hash: Literal["public-xxh3-v1", "keyed-xxh3-v1"] = "public-xxh3-v1"
     router_tracking_key_file: str | None = None
     router_tracking_key_id: str | None = None
+    router_snapshot_threshold: UInt32 | None = 1_000_000
+    router_reset_states: bool = False
+    skip_initial_worker_wait: bool = False
+    durable_kv_events: bool = False
 
 
 class RouterConfig(IdleRouterSettings):
@@ -86,9 +117,10 @@ class RouterConfig(IdleRouterSettings):
         default=None, description="Queue while every rank has more than this times `max_num_batched_tokens` to prefill."
     )
     router_queue_policy: QueuePolicy = "fcfs"
-    router_policy_config: Name | PolicyConfig | None = Field(
+    router_policy_config: _PathOrQueues | None = Field(
         default=None, description="Several queues, or the path of a YAML file with them. It replaces the single queue."
     )
+    model_name: Name | None = Field(default=None, description="Chooses among the `models` of that file.")
     router_prefill_load_model: Literal["none", "aic"] = "none"
     router_prefill_policy: str | None = None
     router_decode_policy: str | None = None
