@@ -75,6 +75,12 @@ def _idle_engine_settings(spec: ReplaySpec) -> Faults:
         yield from (((*at, name), f"on {rank.backend}") for name in _changed(rank, *others))
         if not rank.aic_nextn and _changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
+        if rank.kv_cache_bytes_per_token:
+            yield (*at, "kv_cache_bytes_per_token"), "without offload; a handoff reads `kv_transfer_bytes_per_token`"
+        if rank.worker_type not in ("aggregated", pool.name):
+            yield (*at, "worker_type"), "on a worker's role, which `topology` decides"
+        if pool.role.num_gpu_blocks_is_explicit is False:
+            yield (*at[:-1], "num_gpu_blocks_is_explicit"), "without external timing: `num_gpu_blocks` sizes the cache"
         yield from (((*at, name), ONLY_IN_ARTIFACTS) for name in _changed(rank, "emit_kv_events", "emit_kv_token_ids"))
 
 
