@@ -351,6 +351,10 @@ class VllmScheduler(Scheduler):
     def _burst(self, sequence: Sequence, speculator: Speculator, tick: int) -> int:
         """Emit a burst, and return how many of the reserved blocks it used."""
         for _ in range(speculator.burst(sequence.limit - sequence.length)):
+            if self.stepwise:
+                # Each block that a burst fills is a KV event of its own.
+                sequence.computed = sequence.length
+                self._publish(sequence)
             sequence.emit(tick)
         used = -(-sequence.length // self.block_size) - sequence.blocks
         sequence.blocks += used
