@@ -14,7 +14,11 @@ from harness.events.log import Event
 
 _WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _OVERLAP = "overlap could have changed it"
-_REASONS = {"worker choice": "the order of placement could have raced", "all events": "the time limit cut them"}
+_REASONS = {
+    "worker choice": "the order of placement could have raced",
+    "all events": "the time limit cut them",
+    "progress": "a worker's death may meet them at any step",
+}
 
 
 class CausalTracks:
@@ -34,6 +38,10 @@ class CausalTracks:
             assert request is not None
             if any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
+                continue
+            if all(_died_with_worker(side, request) for side in self._sides):
+                self._left_out["progress"].add(request)
+                yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
             yield Track(request, self._protocol(ours), self._protocol(theirs))
             yield Track(request, *(_faults(side) for side in (ours, theirs)))
@@ -142,6 +150,16 @@ def _cut_short(history: History, request: str) -> bool:
     last_steps = [kind for kind in ("source_released", "handoff_completed") if history.sees(kind)]
     handing_off = history.may_hand_off and last_steps and last_steps[-1] not in steps
     return "terminal" not in steps or bool(handing_off)
+
+
+def _died_with_worker(history: History, request: str) -> bool:
+    """Whether it failed with a worker that was killed at an event of some other request."""
+    story = history.stories.get(request)
+    if story is None or story.value("terminal", "status") != "failed" or "fault" in story.positions:
+        return False
+    return any(
+        history.lost(event, story.value("terminal", "t_ms")) for event in story.events if event["kind"] == "placed"
+    )
 
 
 def _faults(events: list[Event]) -> list[Event]:

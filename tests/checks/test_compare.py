@@ -268,3 +268,16 @@ def test_a_stall_is_one_finding(level):
 def test_a_divergence_before_a_stall_is_still_found(level):
     stalled = stalled_at(changed(AGG, "arrived", "a", requested_output_length=3), 0.0)
     assert [finding.rule for finding in judge(AGG, stalled, level).findings] == ["no-stall", level]
+
+
+def test_how_far_a_request_got_when_its_worker_died_is_a_race_but_its_status_is_not():
+    def death(*steps, status="failed", lost="prefill/0"):
+        lines = ["0 arrived a 8 2 [1,2]", "0 placed a prefill/0", *steps, f"2 worker_lost - {lost}"]
+        return log_of("\n".join([*lines, f"2 terminal a {status} 0"]), ("prefill", "decode"))
+
+    admitted = "1 admitted a prefill/0 0"
+    verdict = compare_logs(death(), death(admitted), "causal")
+    assert verdict.ok
+    assert any(entry.startswith("progress of 1 request") for entry in verdict.not_compared)
+    assert divergence(death(), death(status="canceled"), "causal").request == "a"
+    assert divergence(death(lost="decode/0"), death(admitted, lost="decode/0"), "causal").request == "a"
