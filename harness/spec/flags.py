@@ -1,7 +1,7 @@
 """Dynamo's replay flags, laid over a spec. A message about a field that a flag set names the flag."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _FIELD_OF: dict[str, FieldPath] = {
     "capture_planner_details": ("capture", "lifecycle"),
 }
 _TRACE_FIELD_OF = {"trace_format": "format", "trace_time_unit": "time_unit", "max_requests": "max_requests"}
+_ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
     "prefill": ("num_prefill_workers", "prefill_engine_args"),
@@ -36,7 +37,7 @@ FLAGS = (
     *_TRACE_FIELD_OF,
     *(name for names in _POOL_FLAGS.values() for name in names),
     "max_sim_time_seconds",
-    "router_config",
+    *_ROUTER_FLAGS,
     "planner_config",
 )
 
@@ -47,6 +48,14 @@ def _spelt(flag: str) -> str:
 
 def _refusal(flag: str, message: str) -> InputError:
     return InputError(Problem(message, _spelt(flag)))
+
+
+def _paths(value: Any, at: FieldPath) -> Iterator[FieldPath]:
+    """Of a value and of everything in it."""
+    yield at
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _paths(inner, (*at, key))
 
 
 class _FlagValue(Document):
@@ -120,10 +129,26 @@ class Overlay(Document):
             config = self._json_flag("planner_config")
             self._set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
             self._set(("adapters", "scaling", "config"), config.data, config)
-        if "router_config" in self._flags:
-            config = self._json_flag("router_config")
-            self._set(("adapters", "placement", "config"), config.data, config)
-            self.data["adapters"]["placement"].setdefault("provider", "round_robin")
+        for flag in _ROUTER_FLAGS:
+            if flag in self._flags:
+                self._apply_router_flag(flag)
+
+    def _apply_router_flag(self, flag: str) -> None:
+        """Each sets keys of the placement's `config`, and leaves the spec's other keys alone."""
+        at, value = ("adapters", "placement", "config"), self._flags[flag]
+        placement = self.data.setdefault("adapters", {}).setdefault("placement", {"provider": "round_robin"})
+        if flag == "router_config":
+            origin = self._json_flag(flag)
+            if not isinstance(settings := origin.data, dict):
+                raise InputError(origin.problem((), f"must be an object, not {shown(settings)}"))
+        else:
+            origin, settings = _FlagValue(flag), {flag: os.fspath(value) if isinstance(value, os.PathLike) else value}
+        if not isinstance(placement.get("config"), dict):
+            self._set(at, {}, origin)
+        for key, setting in settings.items():
+            self._set((*at, key), setting, origin)
+            if flag == "router_config":
+                self._origins.update(((*at, *path), (origin, path)) for path in _paths(setting, (key,)))
 
     def _apply_workload_flags(self, spec: ReplaySpec) -> None:
         for flag, field in _TRACE_FIELD_OF.items():
