@@ -1,15 +1,20 @@
-"""Conformance cases for pytest, and Hypothesis strategies for specs."""
+"""Conformance cases for pytest, Hypothesis strategies for specs, and the contract test for placement policies."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness.testing.fault_strategies import specs_with_faults
+    from harness.testing.placement_contract import check_placement_policy
     from harness.testing.strategies import specs
 
-__all__ = ["specs", "specs_with_faults"]
+__all__ = ["check_placement_policy", "specs", "specs_with_faults"]
 
-_HOMES = {"specs": "strategies", "specs_with_faults": "fault_strategies"}
+_HOMES = {
+    "check_placement_policy": "placement_contract",
+    "specs": "strategies",
+    "specs_with_faults": "fault_strategies",
+}
 
 
 def __getattr__(name: str) -> object:
