@@ -42,7 +42,10 @@ def stays_where_placed(history: History) -> Breaches:
             kind, pool = event["kind"], event.get("pool")
             if pool is None:
                 continue
-            if kind == "placed" and pool not in placed:
+            if kind == "queued":
+                if pool in placed:
+                    yield event, f"queued for the {pool} pool after it was placed there"
+            elif kind == "placed" and pool not in placed:
                 placed[pool] = event["worker"]
             elif kind == "placed":
                 yield event, f"placed in the {pool} pool again"
