@@ -37,7 +37,12 @@ def simulate(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.evidence.operations
     if recorder:
-        header = make_header(scenario, "offline", "virtual", full_observation(spec, policies), policies=policies)
+        observes = full_observation(spec, policies)
+        if policies and policies.placement is not None:
+            # A user's policy need not report overlaps.
+            placed = [event for event in recorder.events if event["kind"] == "placed"]
+            observes["placed"] = [field for field in observes["placed"] if all(field in event for event in placed)]
+        header = make_header(scenario, "offline", "virtual", observes, policies=policies)
         result.log = EventLog(header, recorder.events)
     return result
 
