@@ -3,6 +3,7 @@
 MAX_TOKENS = 10_000_000
 """Tokens in one prompt, or in one output."""
 
+MAX_GENERATED_REQUESTS = 10_000_000
 MAX_BLOCK_SIZE = 65_536
 MAX_BLOCKS = 2**40
 MAX_WORKERS = 10_000
