@@ -12,11 +12,13 @@ from harness.spec.engine import Role
 from harness.spec.json_text import parse_json
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.spec.workload import Synthetic
 
 _FIELD_OF: dict[str, FieldPath] = {
     "replay_concurrency": ("max_in_flight",),
     "arrival_speedup_ratio": ("arrival_speedup_ratio",),
     "trace_block_size": ("trace_block_size",),
+    "session_metadata": ("session_metadata",),
     "router_mode": ("adapters", "placement", "provider"),
     "sla_ttft_ms": ("sla", "ttft_ms"),
     "sla_itl_ms": ("sla", "itl_ms"),
@@ -24,7 +26,15 @@ _FIELD_OF: dict[str, FieldPath] = {
     "capture_per_request": ("capture", "per_request"),
     "capture_planner_details": ("capture", "lifecycle"),
 }
-_TRACE_FIELD_OF = {"trace_format": "format", "trace_time_unit": "time_unit", "max_requests": "max_requests"}
+_TRACE_FIELD_OF = {
+    "trace_format": "format",
+    "trace_time_unit": "time_unit",
+    "max_requests": "max_requests",
+    "trace_shared_prefix_ratio": "shared_prefix_ratio",
+    "trace_num_prefix_groups": "num_prefix_groups",
+}
+GENERATOR_FLAGS = tuple(Synthetic.model_fields)
+_GENERATOR_SIZES = ("input_tokens", "output_tokens", "request_count")
 _ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
@@ -35,6 +45,7 @@ _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
 FLAGS = (
     *_FIELD_OF,
     *_TRACE_FIELD_OF,
+    *GENERATOR_FLAGS,
     *(name for names in _POOL_FLAGS.values() for name in names),
     "max_sim_time_seconds",
     *_ROUTER_FLAGS,
@@ -72,7 +83,7 @@ class Overlay(Document):
         super().__init__(spec.model_dump(exclude_unset=True, exclude={"requests"}), source.file)
         self.warnings: list[Problem] = []
         self.request_limit: int | None = None
-        """`--max-requests`, for a spec whose requests are written out."""
+        """`--max-requests`, for a workload that is not a trace."""
         self._source, self._at = source, at
         self._origins: dict[FieldPath, tuple[Document, FieldPath]] = {}
         if unknown := next((flag for flag in flags if flag not in FLAGS), None):
@@ -82,6 +93,7 @@ class Overlay(Document):
             self.data["requests"] = []
         self._apply_plain_flags()
         self._apply_workload_flags(spec)
+        self._apply_generator_flags(spec)
         for pool in self._choose_pools(spec):
             self._apply_pool_flags(pool)
 
@@ -164,6 +176,22 @@ class Overlay(Document):
                 raise _refusal(flag, f"must be a whole number, at least 1, not {shown(value)}")
         if "trace_block_size" in self._flags and spec.requests and not any(r.hash_ids for r in spec.requests):
             self.warnings.append(Problem("has no effect: no request has `hash_ids`", "--trace-block-size"))
+
+    def _apply_generator_flags(self, spec: ReplaySpec) -> None:
+        given = [flag for flag in GENERATOR_FLAGS if flag in self._flags]
+        has_other_workload = spec.trace or spec.requests is not None
+        for flag in given:
+            if not has_other_workload:
+                self._set(("synthetic", flag), self._flags[flag], _FlagValue(flag))
+            elif flag in _GENERATOR_SIZES:
+                raise _refusal(flag, "makes a synthetic workload, which cannot be combined with a trace or `requests`")
+            else:
+                other = f"; for a trace there is {_spelt('trace_' + flag)}" if "trace_" + flag in FLAGS else ""
+                self.warnings.append(Problem(f"has no effect: the workload is not synthetic{other}", _spelt(flag)))
+        if given and not has_other_workload:
+            for flag in _GENERATOR_SIZES:
+                if flag not in self.data["synthetic"]:
+                    raise _refusal(flag, "required for a synthetic workload, but missing")
 
     def _choose_pools(self, spec: ReplaySpec) -> list[PoolName]:
         """Arguments for both prefill and decode make a run disaggregated. Refuse the other topology's flags."""

@@ -1,31 +1,22 @@
 """Telling a spec from a trace, and one trace format from another."""
 
+import json
 import re
-from collections.abc import Collection
 
 from harness.errors import InputError, Problem, UnsupportedError
+from harness.workload.agentic import AGENTIC_MOONCAKE
+from harness.workload.applied_compute import APPLIED_COMPUTE
+from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
+from harness.workload.reading import Format, TraceFile
+from harness.workload.request_trace import REQUEST_TRACE
+
+FORMATS = (AGENTIC_MOONCAKE, APPLIED_COMPUTE, REQUEST_TRACE, MOONCAKE_DELTA, MOONCAKE)
+"""The first that recognises a file reads it. Mooncake takes whatever is left."""
 
 _FIRST_LINE = re.compile(r"^[ \t]*([^\s#].*)", re.MULTILINE)
-_SPEC_KEY = re.compile(r'"(topology|engine|requests|trace|spec)"\s*:')
+_SPEC_KEY = re.compile(r'"(topology|engine|requests|trace|synthetic|spec)"\s*:')
 _ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_(length|tokens)|hash_ids)"\s*:')
 _TABLE_HEADER = re.compile(r"[^:{\[]+([,;\t][^:]+){2,}")
-
-_OTHER_FORMATS = ("mooncake_delta", "agentic_mooncake", "applied_compute_agentic", "dynamo")
-_FORMAT_OF_KEY = {
-    "wait_for": "agentic_mooncake",
-    "tool_wait_ms": "agentic_mooncake",
-    "dependencies": "agentic_mooncake",
-    "parent_chat_id": "Qwen-Bailian",
-    "not_before_ms": "agentic_mooncake",
-}
-_FORMAT_OF_KEY_WITHOUT_HASH_IDS = {
-    "num_turns": "applied_compute_agentic",
-    "event_type": "dynamo",
-    "event": "dynamo",
-    "hash_id_scope": "agentic_mooncake",
-    "metrics": "AIPerf export",
-    "input_lens": "vllm bench",
-}
 
 
 def is_trace(text: str, file: str) -> bool:
@@ -41,24 +32,23 @@ def is_trace(text: str, file: str) -> bool:
             return False
         return bool(_ROW_KEY.search(line)) or (line.startswith('{"') and line.endswith("}"))
     if _TABLE_HEADER.fullmatch(line) and not file.endswith((".yaml", ".yml")):
-        raise _unsupported("CSV", file)
+        return True
     if line.startswith("[") and _ROW_KEY.search(text):
         raise InputError(Problem("a trace has one JSON object to a line, not a list; `jq -c '.[]'` converts it", file))
     return file.removesuffix(".gz").endswith((".jsonl", ".ndjson"))
 
 
-def refuse_named_format(name: object, where: str | None) -> None:
-    if isinstance(name, str) and name.replace("-", "_") in _OTHER_FORMATS:
-        raise _unsupported(name, where)
-
-
-def refuse_foreign_keys(keys: Collection[str], file: str, line: int) -> None:
-    """Some formats are Mooncake rows with more keys; to ignore those keys would be to misread the file."""
-    signs = _FORMAT_OF_KEY if "hash_ids" in keys else _FORMAT_OF_KEY | _FORMAT_OF_KEY_WITHOUT_HASH_IDS
-    for key, name in signs.items():
-        if key in keys:
-            raise _unsupported(name, file, line, key)
-
-
-def _unsupported(name: str, file: str | None, line: int | None = None, field: str | None = None) -> UnsupportedError:
-    return UnsupportedError(Problem(f"the {name} trace format is not supported; only mooncake is", file, line, field))
+def format_of(name: str | None, file: TraceFile) -> Format:
+    """The format of that name or, without one, the one that the file looks like."""
+    if name:
+        return next(known for known in FORMATS if known.name.replace("-", "_") == name.replace("-", "_"))
+    first = _FIRST_LINE.search(file.text)
+    line = first[1].rstrip() if first else ""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        row = None
+    found = next(known for known in FORMATS if known.recognises(row if isinstance(row, dict) else {}, file.text))
+    if found is MOONCAKE and _TABLE_HEADER.fullmatch(line):
+        raise UnsupportedError(Problem("the CSV trace format is not supported", file.name))
+    return found

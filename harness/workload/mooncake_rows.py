@@ -1,7 +1,7 @@
 """Mooncake rows as columns. Decoding is done in bulk; a row is looked at closely only when something is amiss."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Annotated, Any, NoReturn
@@ -13,17 +13,18 @@ from harness.errors import InputError, Problem
 from harness.spec.json_text import parse_json
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.wording import closest, did_you_mean, shown
-from harness.workload.formats import refuse_foreign_keys
+from harness.workload.foreign_keys import refuse_foreign_keys
+from harness.workload.reading import TraceFile
 
 _Input = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 _Output = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
-_Delay = Annotated[float, Meta(ge=0)]
+Delay = Annotated[float, Meta(ge=0)]
 _UInt32 = Annotated[int, Meta(ge=0, lt=2**32)]
 # Whole timestamps stay integers, since a float cannot hold the nanoseconds since 1970.
 _Time = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
-class _Row(msgspec.Struct, gc=False):
+class Row(msgspec.Struct, gc=False):
     timestamp: _Time | None = None
     created_time: _Time | None = None
     input_length: _Input | None = None
@@ -32,8 +33,8 @@ class _Row(msgspec.Struct, gc=False):
     output_tokens: _Output | None = None
     hash_ids: list[Annotated[int, Meta(ge=0)]] | None = None
     session_id: str | None = None
-    delay: _Delay | None = None
-    delay_ms: _Delay | None = None
+    delay: Delay | None = None
+    delay_ms: Delay | None = None
     output_token_ids: list[_UInt32] | None = None
     request_id: str | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
@@ -41,7 +42,6 @@ class _Row(msgspec.Struct, gc=False):
     policy_class: str | None = None
 
 
-_KEYS = _Row.__struct_fields__
 _OTHER_NAME = {
     "timestamp": "created_time",
     "input_length": "input_tokens",
@@ -55,7 +55,10 @@ EXPECTED = {
     "input_length": f"a whole number from 1 to {MAX_TOKENS:,}",
     "output_length": f"a whole number from 0 to {MAX_TOKENS:,}",
     "hash_ids": "a list of whole numbers from 0 to 2^64 - 1",
-    "delay": "a number, at least 0",
+    **dict.fromkeys(("delay", "not_before_ms", "tool_wait_ms", "recorded_api_time_ms"), "a number, at least 0"),
+    "wait_for": "a list of request ids in quotes",
+    "dependencies": "a list",
+    "source_play_ordinal": "a whole number, at least 0",
     "output_token_ids": "a list of whole numbers from 0 to 2^32 - 1",
     "priority": "a whole number that fits 32 bits",
     "strict_priority": "a whole number from 0 to 2^32 - 1",
@@ -70,7 +73,7 @@ def _without_point(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _columns(rows: Sequence[_Row], keys: Sequence[str]) -> dict[str, list[Any]]:
+def _columns(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Any]]:
     columns = {key: list(map(attrgetter(key), rows)) for key in keys}
     return {key: column for key, column in columns.items() if any(value is not None for value in column)}
 
@@ -82,20 +85,22 @@ def _values_in(columns: dict[str, list[Any]]) -> int:
 class Rows:
     """The first `limit` rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
 
-    def __init__(self, text: str, file: str, limit: int | None) -> None:
-        self.file = file
+    def __init__(self, file: TraceFile, limit: int | None = None, shape: type[Row] = Row, after_line: int = 0) -> None:
+        self.file = file.name
+        self._shape, self._keys = shape, shape.__struct_fields__
         self.warnings: list[Problem] = []
-        lines = text.split("\n")
+        lines = file.text.split("\n")
+        lines[:after_line] = [""] * after_line
         self.line_numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()][:limit]
         self._lines = [lines[number - 1] for number in self.line_numbers]
         if not self._lines:
-            raise InputError(Problem("the trace has no rows", file))
+            raise file.empty()
         rows = self._decode()
         # Each value that is read accounts for one colon, so a count shows whether any key was passed over.
         colons = sum(map(str.count, self._lines, repeat(":")))
-        self._columns = _columns(rows, [key for key in _KEYS if getattr(rows[0], key) is not None])
+        self._columns = _columns(rows, [key for key in self._keys if getattr(rows[0], key) is not None])
         if _values_in(self._columns) != colons:
-            self._columns = _columns(rows, _KEYS)
+            self._columns = _columns(rows, self._keys)
         if _values_in(self._columns) != colons:
             self._inspect_keys()
         self._join_spellings()
@@ -120,16 +125,17 @@ class Rows:
     def fail(self, index: int, key: str | None, message: str) -> NoReturn:
         raise InputError(self.problem(index, key, message)) from None
 
-    def required(self, key: str) -> Sequence[Any]:
+    def required(self, key: str, unless: Container[int] = ()) -> Sequence[Any]:
         column = self[key]
-        if None in column:
+        missing = (index for index, value in enumerate(column) if value is None and index not in unless)
+        if None in column and (first := next(missing, None)) is not None:
             other = f" (or `{_OTHER_NAME[key]}`)" if key in _OTHER_NAME else ""
-            self.fail(column.index(None), key, f"required{other}, but missing")
+            self.fail(first, key, f"required{other}, but missing")
         return column
 
-    def _decode(self) -> list[_Row]:
-        rows: list[_Row] = []
-        decoded = map(msgspec.json.Decoder(_Row).decode, self._lines)
+    def _decode(self) -> list[Row]:
+        rows: list[Row] = []
+        decoded = map(msgspec.json.Decoder(self._shape).decode, self._lines)
         while len(rows) < len(self._lines):
             try:
                 rows.extend(decoded)
@@ -137,10 +143,10 @@ class Rows:
                 rows.append(self._decode_with_care(len(rows)))
         return rows
 
-    def _decode_with_care(self, index: int) -> _Row:
+    def _decode_with_care(self, index: int) -> Row:
         row = self._parse(index)
         try:
-            return msgspec.convert({key: _without_point(row[key]) for key in _KEYS if key in row}, _Row)
+            return msgspec.convert({key: _without_point(row[key]) for key in self._keys if key in row}, self._shape)
         except msgspec.ValidationError as error:
             self._diagnose(index, row, str(error))
 
@@ -151,7 +157,7 @@ class Rows:
         return row
 
     def _diagnose(self, index: int, row: dict[str, Any], complaint: str) -> NoReturn:
-        refuse_foreign_keys(row, self.file, self.line_numbers[index])
+        refuse_foreign_keys(row, self._keys, self.file, self.line_numbers[index])
         place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", complaint)
         if place is None:
             self.fail(index, None, f"not valid JSON: {complaint}")
@@ -160,22 +166,22 @@ class Rows:
         self.fail(index, key, f"must be {EXPECTED.get(_FIRST_NAME.get(key, key), 'text in quotes')}, {found}")
 
     def _inspect_keys(self) -> None:
-        seen = set(_KEYS)
+        seen = set(self._keys)
         for index in range(len(self)):
             row = self._parse(index)
             if not seen.issuperset(row):
-                refuse_foreign_keys(row, self.file, self.line_numbers[index])
+                refuse_foreign_keys(row, self._keys, self.file, self.line_numbers[index])
                 for key in row:
                     if key not in seen and len(self.warnings) < _MOST_UNKNOWN_KEYS:
                         self._unknown_key(index, key, row)
                 seen.update(row)
 
     def _unknown_key(self, index: int, key: str, row: dict[str, Any]) -> None:
-        near = closest(key, _KEYS, cutoff=0.8) or ""
+        near = closest(key, self._keys, cutoff=0.8) or ""
         meant = _FIRST_NAME.get(near, near)
         if meant in _ESSENTIAL and row.get(meant) is None and row.get(_OTHER_NAME.get(meant, meant)) is None:
             self.fail(index, key, f"unknown key; did you mean `{near}`?")
-        absent = [name for name in _KEYS if name not in row]
+        absent = [name for name in self._keys if name not in row]
         self.warnings.append(self.problem(index, key, "unknown key, ignored" + did_you_mean(key, absent)))
 
     def _join_spellings(self) -> None:

@@ -10,73 +10,80 @@ from harness.spec import rules
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
 from harness.spec.engine import ProfileFileTiming
-from harness.spec.flags import Overlay
-from harness.spec.limits import MAX_TIME_MS
+from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.profiles import read_profile
 from harness.spec.replay import ReplaySpec
+from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec
+from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
 from harness.text import StrPath, display_name, read_text
-from harness.workload.formats import is_trace, refuse_named_format
-from harness.workload.mooncake import read_mooncake
-from harness.workload.plausibility import block_size_doubt, first_short_of_ids
+from harness.workload.combinations import first_beyond_limits, unsupported_combinations
+from harness.workload.formats import format_of, is_trace
+from harness.workload.graph import first_requests
+from harness.workload.listed import read_listed, written_out
+from harness.workload.reading import Reading, TraceFile
 from harness.workload.request import Request, Scenario
+from harness.workload.synthetic import generate
 
-Source = StrPath | Mapping[str, Any] | ReplaySpec | Document
+Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
 _ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
-_OPTIONAL_KEYS = ("hash_ids", "input_token_ids", "output_token_ids", "dp_rank", "session_id", "turn_index", "metadata")
+_FORMAT_OPTIONS = ("more_paths", "time_unit", "shared_prefix_ratio", "num_prefix_groups")
 
 
 def load_scenario(source: Source, *, at: Sequence[str | int] = (), **flags: Any) -> Scenario:
-    """Read and check a spec or a trace.
+    """Read and check a spec, a trace in one file or several, or with None a synthetic workload that flags describe.
 
     `flags` are those of `harness replay`, with underscores; None means not given. `at` is the path of a spec that is
     nested in a document. The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
-    refuse_named_format(flags.get("trace_format"), "--trace-format")
     with collector_paused():
-        document, trace_text = _open(source)
+        document, opened = _open(source, flags)
         written = validate(ReplaySpec, document, at)
         overlay = Overlay(written, document, tuple(at), flags)
         spec = overlay.spec()
-        listed = (written.requests or [])[: overlay.request_limit]
+        listed = written.requests or []
         _check(spec, listed, overlay)
-        warnings = overlay.warnings + locate(list(dict.fromkeys(cautions(spec, listed))), overlay)
-        requests, doubts = _read_trace(spec, overlay, trace_text) if spec.trace else _read_listed(spec, overlay, listed)
-        _check_times(spec, requests, overlay)
-        if spec.faults and (broken := list(rules.broken_fault_rules(spec, {r.id: None for r in requests}))):
-            raise InputError(*locate(broken, overlay))
-        return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + doubts)))
+        idle = [*cautions(spec, listed), *idle_workload_options(spec)]
+        warnings = overlay.warnings + locate(list(dict.fromkeys(idle)), overlay)
+        if spec.trace:
+            reading, origin = _read_trace(spec, overlay, opened)
+        elif spec.synthetic:
+            reading, origin = generate(spec.synthetic, spec), "synthetic"
+        else:
+            reading, origin = read_listed(listed, spec, overlay), None
+        requests = first_requests(reading.requests, spec.trace.max_requests if spec.trace else overlay.request_limit)
+        _check_workload(spec, requests, overlay)
+        spec = _fitted(spec, reading, overlay)
+        return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + reading.warnings)), origin)
 
 
 def self_contained(scenario: Scenario) -> dict[str, Any]:
     """A JSON-ready spec that needs no other file, and loads back to the same scenario."""
     spec = scenario.spec.model_dump(mode="json", exclude_none=True, exclude={"requests", "trace"})
-    return spec | {"arrival_speedup_ratio": 1.0, "requests": [_written_out(request) for request in scenario.requests]}
+    requests = [written_out(request, scenario.requests) for request in scenario.requests]
+    return spec | {"arrival_speedup_ratio": 1.0, "requests": requests}
 
 
-def _written_out(request: Request) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "id": request.id,
-        "arrival_time_ms": request.arrival_ms,
-        "input_tokens": request.input_length,
-        "output_tokens": request.output_length,
-    }
-    return row | {key: value for key in _OPTIONAL_KEYS if (value := getattr(request, key)) is not None}
-
-
-def _open(source: Source) -> tuple[Document, str | None]:
-    """The spec and, if the source is a bare trace, its text."""
+def _open(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[TraceFile] | None]:
+    """The spec and, if the source is a bare trace, its files."""
     if isinstance(source, Document):
         return source, None
     if isinstance(source, ReplaySpec):
         return Document(source.model_dump(exclude_unset=True)), None
     if isinstance(source, Mapping):
         return Document(dict(source)), None
-    text, file = read_text(source), display_name(source)
-    if is_trace(text, file):
-        return Document({"topology": _ONE_WORKER, "trace": {"path": file}}), text
-    if os.fspath(source).endswith(".case.yaml"):
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not paths:
+        if all(flags.get(flag) is None for flag in GENERATOR_FLAGS):
+            raise InputError("give a spec or a trace, or --input-tokens, --output-tokens and --request-count")
+        return Document({"topology": _ONE_WORKER}), None
+    files = [TraceFile(display_name(path), read_text(path)) for path in paths]
+    file, text = files[0]
+    if len(files) > 1 or is_trace(text, file):
+        trace = {"path": file, "more_paths": [other.name for other in files[1:]]}
+        return Document({"topology": _ONE_WORKER, "trace": trace}), files
+    if file.endswith(".case.yaml"):
         raise InputError(Problem("this is a case, not a spec; `pytest --conformance` runs it", file))
     return parse_document(text, file), None
 
@@ -85,54 +92,78 @@ def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay) ->
     # Two pools that share one engine would each report its faults.
     if faults := list(dict.fromkeys((*rules.broken_rules(spec), *rules.broken_request_rules(spec, listed)))):
         raise InputError(*locate(faults, overlay))
+    if faults := list(broken_generator_rules(spec)):
+        raise InputError(*locate(faults, overlay))
     if faults := list(dict.fromkeys(rules.unsupported(spec))):
         raise UnsupportedError(*locate(faults, overlay))
 
 
-def _read_trace(spec: ReplaySpec, overlay: Overlay, text: str | None) -> tuple[list[Request], list[Problem]]:
-    assert spec.trace is not None
-    if text is not None:
-        return read_mooncake(text, spec.trace.path, spec.trace, spec)
-    path = overlay.resolve_field(("trace", "path"), spec.trace.path)
-    if not os.path.exists(path):
-        raise InputError(overlay.problem(("trace", "path"), f"there is no file {path}"))
-    return read_mooncake(read_text(path), str(path), spec.trace, spec)
-
-
-def _read_listed(
-    spec: ReplaySpec, overlay: Overlay, listed: Sequence[RequestSpec]
-) -> tuple[list[Request], list[Problem]]:
-    speedup = 1.0 if spec.max_in_flight else spec.arrival_speedup_ratio
-    requests = [
-        Request(
-            index,
-            row.id,
-            row.arrival_time_ms / speedup + 0.0,  # adding zero turns -0.0 into 0.0
-            row.input_tokens,
-            row.output_tokens if row.output_token_ids is None else len(row.output_token_ids),
-            **{key: getattr(row, key) for key in _OPTIONAL_KEYS},
+def _read_trace(spec: ReplaySpec, overlay: Overlay, files: list[TraceFile] | None) -> tuple[Reading, str]:
+    trace = spec.trace
+    assert trace is not None
+    if files is None:
+        files = [_trace_file(overlay, ("trace", "path"), trace.path)]
+        files += [_trace_file(overlay, ("trace", "more_paths", n), path) for n, path in enumerate(trace.more_paths)]
+    # Of the files of a rotated trace, the first may be empty.
+    form = format_of(trace.format, next((file for file in files if file.text.strip()), files[0]))
+    idle = [key for key in _FORMAT_OPTIONS if key not in form.options and getattr(trace, key) not in ([], "ms", 0)]
+    if "more_paths" in idle:
+        raise InputError(
+            Problem(f"only a dynamo request trace may be in several files, not {form.name}", files[1].name)
         )
-        for index, row in enumerate(listed)
-    ]
-    if short := first_short_of_ids(requests, spec.trace_block_size):
-        raise InputError(overlay.problem(("requests", short[0], "hash_ids"), short[1]))
-    doubt = block_size_doubt(requests, spec.trace_block_size)
-    return requests, [overlay.problem(("requests",), doubt)] if doubt else []
+    reading = form.read(files, trace, spec)
+    reading.warnings += [overlay.problem(("trace", key), f"has no effect on a {form.name} trace") for key in idle]
+    if (
+        reading.block_size
+        and "trace_block_size" in spec.model_fields_set
+        and reading.block_size != spec.trace_block_size
+    ):
+        message = f"has no effect: the trace gives its own, {reading.block_size}"
+        reading.warnings.append(overlay.problem(("trace_block_size",), message))
+    return reading, f"{form.name} trace"
 
 
-def _check_times(spec: ReplaySpec, requests: Sequence[Request], overlay: Overlay) -> None:
-    late = None if spec.max_in_flight else next((r for r in requests if r.arrival_ms > MAX_TIME_MS), None)
-    if late is None:
-        return
-    message = f"request {late.id} would arrive at {late.arrival_ms:.3g} ms, past the limit of {MAX_TIME_MS:.3g} ms"
-    if spec.trace:
-        raise InputError(Problem(f"{message}; check --trace-time-unit and the speed-up", spec.trace.path))
-    raise InputError(overlay.problem(("requests", late.index, "arrival_time_ms"), message))
+def _trace_file(overlay: Overlay, field: FieldPath, written: str) -> TraceFile:
+    path = overlay.resolve_field(field, written)
+    if not os.path.exists(path):
+        raise InputError(overlay.problem(field, f"there is no file {path}"))
+    return TraceFile(str(path), read_text(path))
+
+
+def _check_workload(spec: ReplaySpec, requests: Sequence[Request], overlay: Overlay) -> None:
+    if faults := list(unsupported_combinations(spec, requests)):
+        raise UnsupportedError(*locate(faults, overlay))
+    if beyond := first_beyond_limits(spec, requests):
+        index, key, message = beyond
+        if spec.trace:
+            advice = "" if key == "input_tokens" else "; check --trace-time-unit and the speed-up"
+            raise InputError(Problem(message + advice, spec.trace.path))
+        raise InputError(overlay.problem(("synthetic",) if spec.synthetic else ("requests", index, key), message))
+    if spec.faults and (broken := list(rules.broken_fault_rules(spec, {r.id: None for r in requests}))):
+        raise InputError(*locate(broken, overlay))
+
+
+def _fitted(spec: ReplaySpec, reading: Reading, overlay: Overlay) -> ReplaySpec:
+    """Let the workload and the settings that concern it agree."""
+    requests = reading.requests
+    if spec.session_metadata is False:
+        for request in requests:
+            request.session_id = request.turn_index = None
+    elif spec.session_metadata and spec.requests is not None:
+        reading.warnings.append(overlay.problem(("session_metadata",), "has no effect: requests keep their own labels"))
+    if reading.block_size:
+        spec = spec.model_copy(update={"trace_block_size": reading.block_size})
+    if spec.max_sim_time_ms is not None and requests and requests[0].play_id:
+        reading.warnings.append(overlay.problem(("max_sim_time_ms",), "has no effect on a graph of requests"))
+        spec = spec.model_copy(update={"max_sim_time_ms": None})
+    return spec
 
 
 def _settled(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
     """The spec with its profiles read, and without the fields that the requests now embody."""
-    data = spec.model_dump(exclude_unset=True, exclude={"trace", "arrival_speedup_ratio"})
+    data = spec.model_dump(
+        exclude_unset=True, exclude={"trace", "synthetic", "session_metadata", "arrival_speedup_ratio"}
+    )
     data["requests"] = []
     for pool in spec.pools:
         if isinstance(timing := pool.rank.timing_model, ProfileFileTiming):

@@ -1,0 +1,34 @@
+"""Rules and cautions for the options of a synthetic workload, and for shared prefixes."""
+
+from harness.spec.limits import MAX_GENERATED_REQUESTS
+from harness.spec.replay import ReplaySpec
+from harness.spec.rules import Faults
+
+
+def broken_generator_rules(spec: ReplaySpec) -> Faults:
+    if not (options := spec.synthetic):
+        return
+    given = [name for name in ("arrival_interval_ms", "request_rate") if getattr(options, name) is not None]
+    if len(given) + bool(spec.max_in_flight) != 1:
+        message = (
+            "a synthetic workload needs exactly one of --arrival-interval-ms, --request-rate and --replay-concurrency"
+        )
+        yield ("synthetic", *given[-1:]), message
+    if (count := options.request_count * options.turns_per_session) > MAX_GENERATED_REQUESTS:
+        yield ("synthetic", "request_count"), f"gives {count:,} requests; the limit is {MAX_GENERATED_REQUESTS:,}"
+
+
+def idle_workload_options(spec: ReplaySpec) -> Faults:
+    if options := spec.synthetic:
+        if options.request_rate is None and options.arrival_seed != 42:
+            yield ("synthetic", "arrival_seed"), "has no effect without a request rate"
+        if options.turns_per_session == 1 and options.inter_turn_delay_ms:
+            yield ("synthetic", "inter_turn_delay_ms"), "has no effect with one turn to a session"
+        if "trace_block_size" in spec.model_fields_set:
+            yield ("trace_block_size",), "has no effect: a synthetic workload shares the engine's blocks"
+    if section := spec.synthetic or spec.trace:
+        at = "synthetic" if spec.synthetic else "trace"
+        if section.shared_prefix_ratio and not section.num_prefix_groups:
+            yield (at, "shared_prefix_ratio"), "has no effect without a number of prefix groups"
+        if section.num_prefix_groups and not section.shared_prefix_ratio:
+            yield (at, "num_prefix_groups"), "has no effect without a shared prefix ratio"

@@ -1,0 +1,149 @@
+"""`agentic_mooncake`: Mooncake rows that form a graph. Version 2 has a header; the older form has none."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from pydantic import Field
+
+from harness.errors import Problem
+from harness.spec.base import Duration, Name, OpenModel, Positive
+from harness.spec.documents import Document, validate
+from harness.spec.replay import ReplaySpec
+from harness.spec.wording import shown
+from harness.spec.workload import Trace, Trigger
+from harness.workload.graph import Edge, link, name_plays
+from harness.workload.mooncake import TO_MS, requests_of
+from harness.workload.mooncake_rows import Delay, Row, Rows
+from harness.workload.plausibility import block_size_doubt
+from harness.workload.reading import Format, Reading, TraceFile
+from harness.workload.request import Request
+
+_OLDER_KEY = re.compile(r'"(wait_for|tool_wait_ms)"\s*:')
+
+
+class _Source(OpenModel):
+    format: Name
+    digest: Name
+
+
+class _Header(OpenModel):
+    schema_name: Literal["dynamo.agentic_mooncake"] = Field(alias="schema")
+    version: Literal[2]
+    block_size: Positive
+    hash_id_scope: Literal["local"]
+    source: _Source
+
+
+class _Dependency(OpenModel):
+    request_id: Name
+    trigger: Trigger
+    delay_ms: Duration
+    relation: Literal["sequence", "spawn", "join", "replay_barrier"]
+
+
+class _Dependencies(OpenModel):
+    dependencies: list[_Dependency]
+
+
+class _NewerRow(Row):
+    play_id: str | None = None
+    model: str | None = None
+    not_before_ms: Delay | None = None
+    dependencies: list[Any] | None = None
+    source_play_ordinal: Annotated[int, Meta(ge=0)] | None = None
+    recorded_api_time_ms: Delay | None = None
+
+
+class _OlderRow(Row):
+    wait_for: list[str] | None = None
+    tool_wait_ms: Delay | None = None
+
+
+def _is_header(row: Any) -> bool:
+    return isinstance(row, dict) and "hash_ids" not in row and ("schema" in row or "hash_id_scope" in row)
+
+
+def _recognises(row: Mapping[str, Any], text: str) -> bool:
+    if row.get("schema") == "dynamo.agentic_mooncake" or "hash_id_scope" in row:
+        return True
+    # Scanning a large plain trace is slow, and every row of the older form has an id.
+    return "request_id" in row and bool(_OLDER_KEY.search(text))
+
+
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    first = next(files[0].documents(), None)
+    if first and _is_header(first[1].data):
+        return _read_newer(
+            Rows(files[0], shape=_NewerRow, after_line=first[0]), validate(_Header, first[1]), trace, spec
+        )
+    return _read_older(Rows(files[0], shape=_OlderRow), trace, spec)
+
+
+AGENTIC_MOONCAKE = Format("agentic_mooncake", _recognises, _read, ("time_unit",))
+
+
+def _read_newer(rows: Rows, header: _Header, trace: Trace, spec: ReplaySpec) -> Reading:
+    speedup, times = spec.arrival_speedup_ratio, rows.required("not_before_ms")
+    start = min(times)
+    requests = _requests(rows, [(time - start) / speedup for time in times], header.block_size)
+    for request, play in zip(requests, _names(rows, "play_id"), strict=True):
+        request.play_id = play
+    edges = [_edges(rows, index, written) if written else [] for index, written in enumerate(rows["dependencies"])]
+    link(requests, edges, speedup, lambda index, message: rows.fail(index, "dependencies", message))
+    for key in ("timestamp", "delay"):
+        for index, _ in [*rows.given(key)][:1]:
+            rows.warnings.append(rows.problem(index, key, "has no effect in version 2, which has `not_before_ms`"))
+    if trace.time_unit != "ms":
+        rows.warnings.append(Problem("the time unit has no effect: `not_before_ms` is in ms", rows.file))
+    return Reading(requests, rows.warnings, header.block_size)
+
+
+def _edges(rows: Rows, index: int, written: list[Any]) -> list[Edge]:
+    document = Document({"dependencies": written}, rows.file, lambda: {(): rows.line_numbers[index]})
+    dependencies = validate(_Dependencies, document).dependencies
+    for position, dependency in enumerate(dependencies):
+        if dependency.trigger == "dispatch" and dependency.relation != "spawn":
+            rows.fail(index, f"dependencies[{position}].trigger", "only the relation `spawn` may use `dispatch`")
+    return [(dependency.request_id, dependency.delay_ms, dependency.trigger) for dependency in dependencies]
+
+
+def _read_older(rows: Rows, trace: Trace, spec: ReplaySpec) -> Reading:
+    speedup, (multiplier, divisor) = spec.arrival_speedup_ratio, TO_MS[trace.time_unit]
+    waits = rows["wait_for"]
+    # A row that waits counts as stamped 0, so a file with any such row is not shifted.
+    times = [0 if names else time or 0 for names, time in zip(waits, rows["timestamp"], strict=True)]
+    start = min(times)
+    if start < 0:
+        rows.fail(times.index(start), "timestamp", f"must be at least 0 in a graph, not {shown(start)}")
+    arrivals = [(time - start) * multiplier / divisor / speedup for time in times]
+    requests = _requests(rows, arrivals, spec.trace_block_size)
+    edges: list[list[Edge]] = [
+        [(name, (delay or 0.0) + (tool_wait or 0.0), "completion") for name in names or ()]
+        for names, delay, tool_wait in zip(waits, rows["delay"], rows["tool_wait_ms"], strict=True)
+    ]
+    link(requests, edges, speedup, lambda index, message: rows.fail(index, "wait_for", message))
+    name_plays(requests, "legacy-play:")
+    doubt = block_size_doubt(requests, spec.trace_block_size)
+    return Reading(requests, rows.warnings + ([Problem(doubt, rows.file)] if doubt else []))
+
+
+def _requests(rows: Rows, arrivals: Sequence[float], block_size: int) -> list[Request]:
+    ids = _names(rows, "request_id")
+    first_use: dict[str, int] = {}
+    for index, name in enumerate(ids):
+        if first_use.setdefault(name, index) != index:
+            rows.fail(index, "request_id", f"{shown(name)} is the id on line {rows.line_numbers[first_use[name]]} too")
+    rows.required("input_length")
+    requests = requests_of(rows, ids, arrivals, block_size)
+    for request, session in zip(requests, rows["session_id"], strict=True):
+        request.session_id, request.turn_index = session or "agentic-session", 0
+    return requests
+
+
+def _names(rows: Rows, key: str) -> Sequence[str]:
+    names = rows.required(key)
+    if "" in names:
+        rows.fail(names.index(""), key, "must not be empty")
+    return names

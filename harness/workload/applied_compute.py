@@ -1,0 +1,80 @@
+"""`applied_compute_agentic`: one session to a line, given by the lengths of its replies and tool outputs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, islice
+
+from harness.errors import InputError, Problem, UnsupportedError
+from harness.spec.base import Count, Duration, OpenModel, Tokens
+from harness.spec.documents import Document, validate
+from harness.spec.limits import MAX_TOKENS
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import SomeTokens, Trace
+from harness.workload.reading import Format, Reading, TraceFile, shared_blocks
+from harness.workload.request import Follows, Request
+
+_NAME = "applied_compute_agentic"
+
+
+class _Session(OpenModel):
+    num_turns: Count
+    input_prompt_length: SomeTokens
+    assistant_response_length: list[Tokens]
+    tool_call_output_length: list[Tokens]
+    tool_call_latency: list[Duration]
+    final_assistant_response_length: Tokens
+
+
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    if not spec.max_in_flight:
+        message = f"{_NAME} has no start times, so it needs --replay-concurrency (`max_in_flight` in a spec)"
+        raise UnsupportedError(Problem(message, files[0].name))
+    size, groups = spec.trace_block_size, trace.num_prefix_groups
+    fresh = count()
+    prefixes: dict[int, list[int]] = {}
+    requests: list[Request] = []
+    for line, document in islice(files[0].documents(), trace.max_requests):
+        session = validate(_Session, document)
+        ids = []
+        if groups:
+            shared = shared_blocks(session.input_prompt_length, size, trace.shared_prefix_ratio)
+            ids = _grown(prefixes.setdefault((line - 1) % groups, []), shared, fresh)
+        outputs = [*session.assistant_response_length, session.final_assistant_response_length]
+        for turn, (length, output) in enumerate(zip(_prompt_lengths(session, document), outputs, strict=True)):
+            request = Request(len(requests), f"request_{line}_{turn}", 0.0, length, output)
+            request.hash_ids = _grown(ids, -(-length // size), fresh)
+            request.session_id, request.turn_index = f"{_NAME}_session_{line}", turn
+            if turn:
+                request.follows = Follows(request.index - 1, session.tool_call_latency[turn - 1] * 1000)
+            requests.append(request)
+    if not requests:
+        raise files[0].empty()
+    return Reading(requests)
+
+
+APPLIED_COMPUTE = Format(
+    _NAME,
+    lambda row, _text: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
+    _read,
+    ("shared_prefix_ratio", "num_prefix_groups"),
+)
+
+
+def _grown(ids: list[int], length: int, fresh: Iterator[int]) -> list[int]:
+    """The first `length` of `ids`, which is extended as far as that needs."""
+    ids += islice(fresh, max(length - len(ids), 0))
+    return ids[:length]
+
+
+def _prompt_lengths(session: _Session, document: Document) -> list[int]:
+    for key in ("assistant_response_length", "tool_call_output_length", "tool_call_latency"):
+        if (entries := len(getattr(session, key))) != session.num_turns:
+            raise InputError(
+                document.problem((key,), f"has {entries:,} entries, but `num_turns` is {session.num_turns}")
+            )
+    growth = map(sum, zip(session.assistant_response_length, session.tool_call_output_length, strict=True))
+    lengths = list(accumulate(growth, initial=session.input_prompt_length))
+    if lengths[-1] > MAX_TOKENS:
+        raise InputError(
+            document.problem((), f"the last prompt has {lengths[-1]:,} tokens; the limit is {MAX_TOKENS:,}")
+        )
+    return lengths
