@@ -45,7 +45,7 @@ class WorkerArtifacts:
         self._visibility = visibility
         self._rank = scenario.spec.pools[0].rank
         self._requests = {request.index: request for _, request in recording.released}
-        self._tokens = Tokens(scenario)
+        self._tokens = Tokens(scenario, self._requests)
         self._hashes: dict[int, BlockHashes] = {}
 
     def requests(self) -> Iterator[RequestEntry]:
@@ -66,11 +66,10 @@ class WorkerArtifacts:
         unreported = {} if self._rank.backend == "sglang" else dict(self._recording.reused)
         columns = zip(signals.times, signals.requests, signals.positions, signals.ends, strict=True)
         for now, index, position, end in columns:
-            request = self._requests[index]
             yield {
-                "request_id": request.id,
+                "request_id": self._requests[index].id,
                 "observed_at_ms": now,
-                "token_id": None if position == NO_TOKEN else self._tokens.output(request)[position],
+                "token_id": None if position == NO_TOKEN else self._tokens.output(index)[position],
                 "completed": end != GOES_ON,
                 "rejected": end == REFUSED,
                 "cached_tokens": unreported.pop(index, None),
@@ -79,8 +78,8 @@ class WorkerArtifacts:
     def kv_events(self) -> Iterator[KvEntry]:
         """Each run of blocks that was stored, and each eviction."""
         for number, change in enumerate(self._recording.changes):
-            event_data = self._kv_data(change)
-            yield {"observed_at_ms": change.at_ms, "event": {"event_id": number, "dp_rank": 0, "data": event_data}}
+            data = self._kv_data(change)
+            yield {"observed_at_ms": change.at_ms, "event": {"event_id": number, "dp_rank": 0, "data": data}}
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON document atomically, with an entry on each line. `-` is standard output."""
@@ -107,7 +106,7 @@ class WorkerArtifacts:
 
     def _hashes_of(self, index: int) -> BlockHashes:
         if index not in self._hashes:
-            self._hashes[index] = hash_blocks(self._tokens.sequence(self._requests[index]), self._rank.block_tokens)
+            self._hashes[index] = hash_blocks(self._tokens.sequence(index), self._rank.block_tokens)
         return self._hashes[index]
 
     def _replay_hashes(self, request: Request) -> ReplayHashes | None:
@@ -132,7 +131,7 @@ class WorkerArtifacts:
         positions = [position for _, first, end in runs for position in range(first, end)]
         blocks: list[Block] = [{"block_hash": chained[p], "tokens_hash": local[p]} for p in positions]
         if self._rank.emit_kv_token_ids:
-            tokens, size = self._tokens.sequence(self._requests[index]), self._rank.block_tokens
+            tokens, size = self._tokens.sequence(index), self._rank.block_tokens
             for block, position in zip(blocks, positions, strict=True):
                 block["token_ids"] = tokens[position * size : (position + 1) * size].tolist()
         return {"parent_hash": chained[positions[0] - 1] if positions[0] else None, "blocks": blocks}

@@ -1,7 +1,7 @@
 """The token values that Dynamo would give a workload. The replayer itself never needs them."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,10 @@ _LENGTH_ONLY_STRIDE = 1_000_003
 
 
 class Tokens:
-    def __init__(self, scenario: Scenario) -> None:
-        requests = scenario.requests
+    def __init__(self, scenario: Scenario, released: Mapping[int, Request]) -> None:
+        """A turn that extends a prompt has its whole length only in `released`."""
+        requests = self._written = scenario.requests
+        self._released = released
         self._run_length = scenario.spec.trace_block_size
         ids = dict.fromkeys(hash_id for request in requests for hash_id in request.hash_ids or ())
         self._token_of = {hash_id: token for token, hash_id in enumerate(ids)}
@@ -29,14 +31,22 @@ class Tokens:
             for request in requests
         }
 
-    def output(self, request: Request) -> Sequence[int]:
-        return self._outputs[request.index]
+    def output(self, index: int) -> Sequence[int]:
+        return self._outputs[index]
 
-    def sequence(self, request: Request) -> Words:
+    def sequence(self, index: int) -> Words:
         """The prompt and the whole output."""
-        return np.concatenate((self._prompt(request), np.array(self.output(request), np.uint32)))
+        request = self._released[index]
+        backwards, produced = [], request.output_length
+        while True:
+            added = self._written[request.index]
+            backwards += [np.array(self.output(request.index)[:produced], np.uint32), self._own_prompt(added)]
+            if not (request.follows and request.follows.extends_prompt):
+                return np.concatenate(backwards[::-1])
+            earlier = self._released[request.follows.turn]
+            produced, request = request.input_length - added.input_length - earlier.input_length, earlier
 
-    def _prompt(self, request: Request) -> Words:
+    def _own_prompt(self, request: Request) -> Words:
         positions = np.arange(request.input_length)
         if request.hash_ids is not None:
             values = np.array([self._token_of[hash_id] for hash_id in request.hash_ids], np.uint32)
