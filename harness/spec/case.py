@@ -58,6 +58,8 @@ class Pattern(Model):
     worker: Count | None = None
     input_length: Count | None = None
     requested_output_length: Count | None = None
+    overlap_blocks: Count | None = None
+    best_overlap_blocks: Count | None = None
     reused_input_tokens: Count | None = None
     index: Count | None = None
     status: Status | None = None
