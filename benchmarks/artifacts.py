@@ -9,6 +9,7 @@ which it would abort or hang are left out. The exit status is 1 if anything diff
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -22,11 +23,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import harness
 from harness.spec.engine import EngineType
+from harness.targets.offline import simulate
 from harness.testing.strategies import seeded_spec
-from tests import reference
+from harness.workload.scenario import load_scenario
 from tests.parity.support import without_time_limit
 
 Json = dict[str, Any]
+Inputs = tuple[Json, Json]
+"""Ours, and the peer's."""
+
+REJECTED_BY_DYNAMO = re.compile("the prompt needs|prompt and output need|leave no room")
 ENGINES: tuple[EngineType, ...] = ("vllm", "sglang", "trtllm")
 
 
@@ -47,38 +53,66 @@ def one_worker(seed: int, engine: EngineType) -> Json:
     return spec
 
 
-def as_document(spec: Json, seed: int, _folder: Path) -> tuple[Json, Json, Json]:
-    """The spec as the reference sees it, our input, and theirs. Outputs are written out, or theirs would be random."""
-    size, random = spec.pop("trace_block_size"), Random(seed)
+def as_document(spec: Json, random: Random, _folder: Path) -> Inputs:
+    """Outputs are written out, or the peer's would be random."""
+    size = spec.pop("trace_block_size")
     for request in spec["requests"]:
         if ids := request.pop("hash_ids", None):
             request["input_token_ids"] = [ids[position // size] for position in range(request["input_tokens"])]
         request.setdefault("output_token_ids", [random.getrandbits(32) for _ in range(request["output_tokens"])])
-    return spec, spec, spec
+    return spec, spec
 
 
-def as_trace(spec: Json, _seed: int, folder: Path) -> tuple[Json, Json, Json]:
-    """The same for a Mooncake trace, whose tokens both sides must make up alike."""
-    size, path = spec["trace_block_size"], folder / "trace.jsonl"
-    start = min(request["arrival_time_ms"] for request in spec["requests"])
-    rows = []
-    for number, request in enumerate(spec["requests"]):
-        request.pop("input_token_ids", None)
-        request.pop("output_token_ids", None)
-        request.setdefault("hash_ids", [10**6 + number] * -(-request["input_tokens"] // size))
-        request["arrival_time_ms"] = round(request["arrival_time_ms"] - start)
-        keys = {"timestamp": "arrival_time_ms", "input_length": "input_tokens", "output_length": "output_tokens"}
-        rows.append({name: request[key] for name, key in keys.items()} | {"hash_ids": request["hash_ids"]})
-    if "max_in_flight" in spec:
-        for number, (request, row) in enumerate(zip(spec["requests"], rows, strict=True)):
-            request["arrival_time_ms"] = row["timestamp"] = number
+def as_trace(spec: Json, _random: Random, folder: Path) -> Inputs:
+    """Both sides must make up the same tokens."""
+    return with_trace(spec, trace_rows(spec), "mooncake", folder)
+
+
+def as_sessions(spec: Json, random: Random, folder: Path) -> Inputs:
+    """Interleaved sessions, whose turns stand alone or add to the prompt."""
+    rows, trace_format = trace_rows(spec), random.choice(["mooncake", "mooncake-delta"])
+    for row in rows:
+        row["session_id"] = f"s{random.randrange(len(rows) // 2 + 1)}"
+    if trace_format == "mooncake-delta":
+        spec["engine"]["rank"]["num_gpu_blocks"] *= 3
+    return with_trace(spec, rows, trace_format, folder)
+
+
+def trace_rows(spec: Json) -> list[Json]:
+    requests = sorted(spec["requests"], key=lambda request: request["arrival_time_ms"])
+    return [
+        {
+            "timestamp": round(request["arrival_time_ms"]),
+            "input_length": request["input_tokens"],
+            "output_length": request["output_tokens"],
+            "hash_ids": request.get("hash_ids")
+            or [10**6 + n] * -(-request["input_tokens"] // spec["trace_block_size"]),
+        }
+        for n, request in enumerate(requests)
+    ]
+
+
+def with_trace(spec: Json, rows: list[Json], trace_format: str, folder: Path) -> Inputs:
+    path = folder / "trace.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    traffic = {"source_type": "trace", "trace_path": str(path), "trace_paths": [str(path)], "trace_block_size": size}
-    traffic |= {"trace_format": "mooncake", "load_type": "trace_timestamps"}
+    traffic = {
+        "source_type": "trace",
+        "trace_path": str(path),
+        "trace_paths": [str(path)],
+        "trace_format": trace_format,
+    }
+    traffic |= {"trace_block_size": spec["trace_block_size"], "load_type": "trace_timestamps"}
     if "max_in_flight" in spec:
         traffic |= {"load_type": "concurrency", "replay_concurrency": spec["max_in_flight"]}
-    ours = spec | {"requests": None, "trace": {"path": str(path)}}
-    return spec, ours, {"spec": spec | {"requests": []}, "traffic": traffic}
+    ours = spec | {"requests": None, "trace": {"path": str(path), "format": trace_format}}
+    return ours, {"spec": spec | {"requests": []}, "traffic": traffic}
+
+
+def is_dead_end(spec: Json) -> bool:
+    """Whether we had to leave Dynamo's rules, at a point where the peer would abort or hang."""
+    result = simulate(load_scenario(without_time_limit(spec)))
+    reasons = (record.reason or "" for record in result.records if record.status != "completed")
+    return bool(result.warnings) or not all(map(REJECTED_BY_DYNAMO.search, reasons))
 
 
 def numbered(lists: Json) -> Json:
@@ -102,10 +136,8 @@ def run_cell(engine: EngineType, form: Any, options: argparse.Namespace, peer: C
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for seed in count(options.first_seed):
-            spec, ours, theirs = form(one_worker(seed, engine), seed, folder)
-            try:
-                reference.replay(without_time_limit(spec))
-            except (reference.Endless, reference.DeadEnd):
+            ours, theirs = form(one_worker(seed, engine), Random(seed), folder)
+            if is_dead_end(ours):
                 continue
             harness.worker_artifacts(ours).write(folder / "ours.json")
             lists = numbered(json.loads((folder / "ours.json").read_text()))
@@ -131,7 +163,8 @@ def main() -> int:
     except ImportError:
         parser.exit(3, "this needs `pip install --no-deps aisimulate==0.12.0.dev2`\n")
     print("| engine | input | runs | outputs | KV events | runs that differ |\n|---|---|---|---|---|---|", flush=True)
-    agreed = [run_cell(engine, form, options, peer) for engine, form in product(ENGINES, (as_document, as_trace))]
+    cells = product(ENGINES, (as_document, as_trace, as_sessions))
+    agreed = [run_cell(engine, form, options, peer) for engine, form in cells]
     return 0 if all(agreed) else 1
 
 

@@ -15,6 +15,13 @@ _OUTPUT_SEED = 0xD37A0A7E5EED
 _LENGTH_ONLY_STRIDE = 1_000_003
 
 
+def _session_by_session(requests: Sequence[Request]) -> list[Request]:
+    first_turn: list[int] = []
+    for request in requests:
+        first_turn.append(first_turn[request.follows.turn] if request.follows else request.index)
+    return sorted(requests, key=lambda request: first_turn[request.index])
+
+
 class Tokens:
     def __init__(self, scenario: Scenario, released: Mapping[int, Request]) -> None:
         """A turn that extends a prompt has its whole length only in `released`."""
@@ -28,7 +35,7 @@ class Tokens:
         word = StdRng(_OUTPUT_SEED).word
         self._outputs = {
             request.index: array("I", request.output_token_ids or (word() for _ in range(request.output_length)))
-            for request in requests
+            for request in _session_by_session(requests)
         }
 
     def output(self, index: int) -> Sequence[int]:
