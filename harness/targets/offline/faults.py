@@ -101,6 +101,9 @@ class FaultyLoop(DisaggregatedLoop):
         super()._complete(handoff, number)
 
     def _end(self, record: Record, status: Status, reason: str | None) -> None:
+        # At once: the end of another victim could release it before its own cancels are carried out.
+        for placer in self._placers:
+            placer.withdraw(record.request.id)
         super()._end(record, status, reason)
         if session := self._sessions.get(self._handoffs[record]):
             for step in session.held_back:
@@ -160,6 +163,8 @@ class FaultyLoop(DisaggregatedLoop):
             self._recorder.worker_lost(self.now, worker.ranks[0])
         reason = f"{side} worker {worker.id} died"
         victims = [handoff for handoff in self._handoffs.values() if getattr(handoff, side) is worker]
+        # First, since a victim's end may make the policy release another request to this place.
+        self._workers[worker.order] = pool.replace(worker)
         for handoff in dict.fromkeys([struck, *victims]):
             if side == "decode":
                 self._stop_request(handoff, "failed", reason)
@@ -167,7 +172,7 @@ class FaultyLoop(DisaggregatedLoop):
             setattr(handoff, side, None)
         self._scheduled.pop(worker, None)
         self._tasks += self._set_aside.pop(worker, ())
-        self._workers[worker.order] = pool.replace(worker)
+        self._tasks.append(partial(self._placers[side == "decode"].topology_settled, self.now))
 
     # The wire
 

@@ -38,6 +38,8 @@ class Placer(Generic[Subject]):
 
     def place(self, record: Record, path: Path, subject: Subject, now: float) -> None:
         request = record.request
+        if request.id in self._unplaced:
+            return  # A duplicated message asks again.
         if not self.pool.lifecycle.active and not self._policy.holds_without_workers:
             self._outside[request.id] = subject
             return
