@@ -8,10 +8,12 @@ from harness.cluster.round_robin import RoundRobin
 from harness.cluster.router.books import PrefillLoadEstimator
 from harness.cluster.router.choice import Pins
 from harness.cluster.router.policy import KvRouter
+from harness.cluster.scaling.planner import ThresholdPlanner
 from harness.cluster.scaling.policy import ScalingPolicy
 from harness.cluster.scaling.scripted import Scripted
+from harness.errors import UnsupportedError
 from harness.spec.replay import KvRouterPlacement, PoolSpec, ReplaySpec
-from harness.spec.scaling import ScriptedScaling
+from harness.spec.scaling import PlannerConfig, PlannerScaling, ScriptedScaling
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,5 +51,9 @@ def placement_policy(spec: ReplaySpec, pool: PoolSpec, policies: Policies) -> Pl
 def scaling_policy(spec: ReplaySpec, policies: Policies) -> ScalingPolicy | None:
     named = spec.adapters.scaling
     if policies.scaling is not None:
+        if spec.faults:
+            raise UnsupportedError("`faults` cannot be combined with scaling")
         return policies.scaling
+    if isinstance(named, PlannerScaling):
+        return ThresholdPlanner(named.config or PlannerConfig(), spec.pools)
     return Scripted(named.config) if isinstance(named, ScriptedScaling) else None

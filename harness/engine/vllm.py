@@ -78,7 +78,7 @@ class VllmScheduler(Scheduler):
         if self._measures:
             turns = self._turns.items()
             result.load = self._measure(
-                ((s, first, min(end, s.prompt_length)) for s, (first, end) in turns if first < s.prompt_length),
+                ((s, first, end) for s, (first, end) in turns if first < s.prompt_length),
                 (s for s, (first, _) in turns if first >= s.prompt_length),
             )
         if self._turns:

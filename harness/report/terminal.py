@@ -51,6 +51,10 @@ def _pool(pool: PoolSpec) -> str:
 def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
     yield "Target", printable(target)
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
+    for name, (most, last) in result.fleet.items():
+        workers = f"{'' if name == 'agg' else name + ' '}worker{'s' * (most > 1)}"
+        paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"
+        yield "Scaling", f"up to {most:,} {workers}, {last:,} at the end; {paid}"
     completed = f"{summary['completed_requests']:,} of {len(result.scenario.requests):,} completed"
     completed += f" ({summary['cut_short_requests']:,} cut short)"
     always = ("rejected", "failed")

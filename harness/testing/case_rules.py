@@ -73,7 +73,9 @@ def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> Mistakes
     pools = [pool for pool in scenario.spec.pools if pattern.pool in (None, pool.name)]
     if not pools:
         yield (*at, "pool"), f"the spec has no {pattern.pool} pool"
-    elif (pattern.worker or 0) >= max(pool.workers.initial_workers * pool.role.dp_size for pool in pools):
+    elif scenario.spec.adapters.scaling.provider == "none" and (pattern.worker or 0) >= max(
+        pool.workers.initial_workers * pool.role.dp_size for pool in pools
+    ):
         yield (*at, "worker"), f"the spec has no worker {pattern.worker}"
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from harness.checks.history import History, Story, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, invariant
@@ -23,12 +24,14 @@ def _schedulers(history: History) -> dict[str, int]:
 def worker_exists(history: History) -> Breaches:
     """Every event names a worker that exists, in a pool where that kind of event can happen."""
     schedulers = _schedulers(history)
+    added = set(map(worker_of, history.of("worker_starting", "worker_ready")))
     for event in history.events:
         pool = event.get("pool")
         if pool is None:
             continue
-        if event.get("worker", 0) >= schedulers.get(pool, 0):
-            yield event, f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}"
+        if event.get("worker", 0) >= schedulers.get(pool, 0) and not (pool in schedulers and worker_of(event) in added):
+            scaled = ", and scaling never adds this one" if added else ""
+            yield event, f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}{scaled}"
         elif pool not in _POOLS_OF_KIND.get(event["kind"], (pool,)):
             yield event, f"{event['kind']} in the {pool} pool"
 
@@ -149,7 +152,8 @@ def workers_drained(history: History) -> Breaches:
         if event["used_blocks"] or event["requests"]:
             held = f"{counted(event['used_blocks'], 'block')} and the requests {shown(event['requests'])}"
             yield event, f"{event['pool']} worker {event['worker']} still holds {held}"
+    excused = set(map(worker_of, history.of("worker_final", "worker_removed")))
     for pool, count in _schedulers(history).items():
-        reported = {event["worker"] for event in reports if event["pool"] == pool and event["worker"] < count}
-        if len(reported) < count:
-            yield None, f"{pool} worker {min(set(range(len(reported) + 1)) - reported)} gave no final report"
+        added = (event.get("worker") for event in history.of("worker_ready") if event.get("pool") == pool)
+        for worker in islice((w for w in chain(range(count), added) if (pool, w) not in excused), 1):
+            yield None, f"{pool} worker {worker} gave no final report"

@@ -24,6 +24,7 @@ class Lifecycle:
         self.draining: list[int] = []
         self.starting: dict[int, float] = {}
         """When each will be ready. All three are in ascending order."""
+        self.most_paid = workers
         self._delay_ms = startup_delay_ms
         self._next_id = workers
         self._paid_seconds = self._paid_until_ms = 0.0
@@ -32,9 +33,12 @@ class Lifecycle:
     def next_ready_ms(self) -> float:
         return next(iter(self.starting.values()), inf)
 
+    @property
+    def paid(self) -> int:
+        return len(self.active) + len(self.starting) + len(self.draining)
+
     def worker_seconds(self, now: float) -> float:
-        workers = len(self.active) + len(self.starting) + len(self.draining)
-        return self._paid_seconds + workers * (now - self._paid_until_ms) / 1000
+        return self._paid_seconds + self.paid * (now - self._paid_until_ms) / 1000
 
     def _pay(self, now: float) -> None:
         self._paid_seconds, self._paid_until_ms = self.worker_seconds(now), now
@@ -57,6 +61,7 @@ class Lifecycle:
                 self.draining.append(self.active.pop())
                 transitions.append(Transition(self.draining[-1], "active", "draining"))
         self.draining.sort()
+        self.most_paid = max(self.most_paid, self.paid)
         return transitions
 
     def finish_starting(self) -> Transition:

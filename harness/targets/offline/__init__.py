@@ -35,7 +35,8 @@ def simulate(
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
     if loop.scaler:
-        result.lifecycle_operations = loop.scaler.evidence.operations
+        result.lifecycle_operations = loop.scaler.evidence.operations if spec.capture.lifecycle else []
+        result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
     if recorder:
         observes = full_observation(spec, policies)
         if policies and policies.placement is not None:
