@@ -61,6 +61,8 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
 def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
     if spec.faults:
         raise unsupported("Dynamo's replay cannot inject `faults`")
+    if spec.adapters.scaling.provider == "dynamo_planner":
+        raise unsupported("Dynamo's planner is not part of its runtime; docs/scaling.md shows how to run it")
     if any(pool.rank.native_host_offload for pool in spec.pools):
         raise unsupported("Dynamo's replay has no `native_host_offload`")
     if isinstance(spec.topology, Disaggregated):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
+from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.targets.dynamo_offline.child import Row
@@ -22,7 +23,8 @@ _OF_A_HANDOFF = dict.fromkeys(("source_held", "destination_reserved", "destinati
 
 def observation(spec: ReplaySpec) -> dict[str, tuple[str, ...]]:
     """What the rows show. They say nothing of preemptions, transfers, later tokens or blocks."""
-    return _OF_EVERY_RUN | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {})
+    scaling = {} if spec.adapters.scaling.provider == "none" else dict.fromkeys(LIFECYCLE, _AT)
+    return _OF_EVERY_RUN | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {}) | scaling
 
 
 def events_of(rows: Iterable[Row], spec: ReplaySpec) -> list[Event]:

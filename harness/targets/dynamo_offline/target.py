@@ -12,6 +12,7 @@ from harness.spec.replay import ReplaySpec
 from harness.targets.base import TargetOptions, make_header, time_limit
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.events import events_of, observation
+from harness.targets.dynamo_offline.lifecycle import last_active_ms, with_lifecycle
 from harness.targets.dynamo_offline.trace import Translation
 from harness.workload.request import Scenario
 
@@ -49,15 +50,20 @@ class DynamoOfflineTarget:
         events = events_of(rows, spec)
         if spec.max_sim_time_ms is not None:
             events = [event for event in events if event["t_ms"] <= spec.max_sim_time_ms]
-            if not outcome.failure and _was_cut(outcome, len(scenario.requests)):
-                seconds = outcome.summary["decode_worker_seconds"] / spec.pools[-1].workers.initial_workers
-                events.append(time_limit(spec.max_sim_time_ms, seconds * 1000))
+        limit = spec.max_sim_time_ms
+        cut = limit is not None and not outcome.failure and _was_cut(outcome, len(scenario.requests))
+        events = with_lifecycle(events, outcome, spec, cut=cut)
+        if cut and limit is not None:
+            events.append(time_limit(limit, last_active_ms(events, outcome, spec)))
         if outcome.failure:
             events.append(_stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0))
         return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
 
     def report(self, scenario: Scenario) -> tuple[dict[str, Any], list[Row]]:
-        """Dynamo's own summary, and its rows with `request_id` added. Raises TargetError if it aborts or hangs."""
+        """Dynamo's own summary, and its rows with `request_id` added. Raises TargetError if it aborts or hangs.
+
+        Under a script that outlasts the requests, its worker-seconds run on to the last step. The log's do not.
+        """
         translation = Translation(scenario)
         with self._running() as child:
             outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole()

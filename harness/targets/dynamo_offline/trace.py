@@ -108,7 +108,9 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     rank, count = pool.rank, pool.workers.initial_workers * pool.role.dp_size
     length = rank.num_gpu_blocks * rank.block_tokens + 1
     length = min(length, rank.max_model_len or length)
-    if (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
+    # Anchors leave the round robin where it began only while the number of workers stays the same.
+    scales = spec.adapters.scaling.provider != "none"
+    if scales or (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
         raise unsupported("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * -(-length // spec.trace_block_size)
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
