@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
-from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning
+from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
 from harness.workload.request import Scenario
 
 _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")
@@ -40,6 +40,9 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             record.set_tokens(tokens[name], (0, len(tokens[name])))
         elif record.first_token_ms is not None and record.status == "completed":
             record.last_token_ms = record.terminal_ms
+    if scenario.spec.faults and "fault" in observed(log).get("fault", ()):
+        struck = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
+        warnings += missed_fault_warnings(scenario.spec.faults, struck)
     end: Any = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
     worker_seconds = {str(pool.name): pool.workers.initial_workers * end / 1000 for pool in pools}
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)

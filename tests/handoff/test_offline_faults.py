@@ -65,3 +65,11 @@ CANCEL = {"kind": "cancel", "request": "r0", "state": "new"}
 def test_a_fault_that_could_not_strike_as_written_is_refused(spec, faults, words):
     with pytest.raises(harness.InputError, match=words):
         harness.replay(spec | {"faults": faults})
+
+
+@pytest.mark.parametrize("target", ["offline", "live"])
+def test_a_fault_that_never_strikes_is_warned_of(target):
+    faults = {"kind": "duplicate", "message": "activate"}, {"kind": "drop", "message": "cancel"}
+    spec = with_faults(disaggregated([(0, 8, 1)]), *faults, timeout_ms=60_000)
+    [warning] = harness.replay(spec, target=target).warnings
+    assert warning.startswith("a `drop` fault of r0 never struck")

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import inf
 
 from harness.cluster.policies import Policies
@@ -16,7 +17,7 @@ from harness.engine.sequence import Status
 from harness.handoff.coordinator import Issued
 from harness.handoff.protocol import Action, Fact, Outcome, Phase, ProtocolError
 from harness.handoff.strikes import ACTION_AND_ANSWER, WAITS_FOR_A_FACT, is_awaited, take_at_message, take_at_state
-from harness.report.result import Record
+from harness.report.result import Record, missed_fault_warnings
 from harness.spec.faults import Delay, Fault, FullDestination, Kill, MessageName, Stop
 from harness.spec.replay import Disaggregated
 from harness.targets.offline.disaggregated import DisaggregatedLoop, Handoff, Task
@@ -60,6 +61,11 @@ class FaultyLoop(DisaggregatedLoop):
         self._sessions: dict[Handoff, _Session] = {}
         self._handoffs: dict[Record, Handoff] = {}
         self._alarms: dict[object, tuple[float, Step]] = {}
+        self._struck: list[tuple[str, str]] = []
+
+    def run(self) -> None:
+        super().run()
+        self.warnings += missed_fault_warnings(chain(*self._faults.values()), self._struck)
 
     # Time
 
@@ -137,6 +143,8 @@ class FaultyLoop(DisaggregatedLoop):
         return self._sessions[handoff].faults if self._in_session(handoff) else []
 
     def _record(self, fault: Fault | None) -> None:
+        if fault:
+            self._struck.append((fault.request, fault.kind))
         if fault and self._recorder:
             self._recorder.add(self.now, "fault", fault.request, fault=fault.kind)
 
