@@ -3,6 +3,7 @@
 from array import array
 from typing import Any
 
+from harness.events.fleet import fleet_changes
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
 from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
@@ -45,8 +46,16 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         warnings += missed_fault_warnings(scenario.spec.faults, struck)
     end: Any = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
     worker_seconds = {str(pool.name): pool.workers.initial_workers * end / 1000 for pool in pools}
+    count = {str(pool.name): pool.workers.initial_workers for pool in pools}
+    most = count.copy()
+    for t_ms, name, change in fleet_changes(log.events, {pool.name: pool.role.dp_size for pool in pools}):
+        worker_seconds[name] += change * (end - t_ms) / 1000
+        count[name] += change
+        most[name] = max(most[name], count[name])
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
     result.has_token_times, result.has_preemptions = bool(tokens), "preempted" in observed(log)
+    if "worker_ready" in observed(log):
+        result.fleet = {name: (most[name], count[name]) for name in count}
     return result
 
 

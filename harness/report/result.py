@@ -93,6 +93,8 @@ class Result:
     """False if the target shows only the first and the last token."""
     has_preemptions: bool = True
     lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)
+    fleet: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Of a run with scaling, by pool: the most workers that it paid for at once, and those at its end."""
     placement_state: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By pool: the snapshot of its policy when the run ended."""
 
