@@ -23,6 +23,12 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
     if summary["cut_short_requests"]:
         limit = "the size of the KV cache" if serving.rank.backend == "trtllm" else "max_model_len"
         yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
+    if summary["unreleased_requests"] and (lost := _losses_that_stop_others(result)):
+        yield (
+            f"{lost}, so {summary['unreleased_requests']:,} never ran"
+            f"{' (or lay beyond the time limit)' * (result.scenario.spec.max_sim_time_ms is not None)}. "
+            "As in Dynamo, num_requests leaves them out; unreleased_requests counts them."
+        )
     rounded_up = sum(
         (record.handoff.transfer_tokens or 0) > record.request.input_length
         for record in result.records
@@ -33,3 +39,12 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
             f"destination_missing charges whole blocks, so {rounded_up:,} of the transfers took longer than under "
             "full_prompt."
         )
+
+
+def _losses_that_stop_others(result: Result) -> str | None:
+    if result.scenario.is_graph:
+        return "A request that does not complete ends its play"
+    followed = {request.follows.turn for request in result.scenario.requests if request.follows}
+    if any(record.status in ("failed", "canceled") and record.request.index in followed for record in result.records):
+        return "A turn that fails ends its session"
+    return None

@@ -1,6 +1,6 @@
 """The summary of a run: Dynamo's keys with Dynamo's meaning, then the counts of what Dynamo leaves out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from harness.report.distributions import STATISTICS, exact, token_gaps
 from harness.report.result import Record, Result
@@ -41,6 +41,7 @@ def summarize(result: Result) -> Summary:
         "prefix_cache_reused_ratio": most_reuse / input_tokens if input_tokens else 0.0,
         "first_admission_prefix_cache_reused_ratio": first_reuse / input_tokens if input_tokens else 0.0,
         **_latencies(completed, result.has_token_times),
+        **_trajectories(result, completed),
         **_losses(result, completed),
         "report_version": REPORT_VERSION,
     }
@@ -108,6 +109,29 @@ def _latencies(completed: list[Record], has_token_times: bool) -> Summary:
         for position, statistic in enumerate(STATISTICS):
             summary[f"{statistic}_{name}"] = known[name][position] if name in known else None
     return summary
+
+
+def _trajectories(result: Result, completed: list[Record]) -> Summary:
+    """The plays of a graph. One is complete if all its requests are."""
+    if not result.scenario.is_graph:
+        return {}
+    sizes = Counter(request.play_id for request in result.scenario.requests)
+    plays: defaultdict[str | None, list[Record]] = defaultdict(list)
+    for record in completed:
+        plays[record.request.play_id].append(record)
+    latencies = [
+        max(record.terminal_ms for record in records) - min(record.arrival_ms for record in records)
+        for play, records in plays.items()
+        if len(records) == sizes[play]
+    ]
+    values = dict(zip(STATISTICS, exact(latencies), strict=True)) if latencies else {}
+    return {
+        "total_trajectories": len(sizes),
+        "completed_trajectories": len(latencies),
+        "incomplete_trajectories": len(sizes) - len(latencies),
+        **{f"{name}_trajectory_e2e_latency_ms": values.get(name) for name in STATISTICS},
+        "p50_trajectory_e2e_latency_ms": values.get("median"),
+    }
 
 
 def _losses(result: Result, completed: list[Record]) -> Summary:

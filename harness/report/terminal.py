@@ -7,6 +7,7 @@ from harness.report.notes import notes
 from harness.report.result import Result
 from harness.report.summary import Summary
 from harness.spec.replay import PoolSpec
+from harness.workload.request import Scenario
 
 _LOSSES = {
     "rejected_requests": "rejected",
@@ -20,6 +21,7 @@ _LATENCIES = (
     ("time per output token", "tpot_ms", "num_tpot_samples"),
     ("inter-token gap", "itl_ms", "num_tpot_samples"),
     ("end to end", "e2e_latency_ms", "num_e2e_latency_samples"),
+    ("whole play", "trajectory_e2e_latency_ms", "completed_trajectories"),
 )
 _COLUMNS = ("mean", "median", "p90", "p99", "max")
 _EXAMPLES = 5
@@ -48,6 +50,23 @@ def _pool(pool: PoolSpec) -> str:
     return f"{count} {rank.backend}{role} worker{'s' * (count > 1)} ({memory})"
 
 
+def _workload(scenario: Scenario) -> str:
+    """How the input was read, as the same rows can mean different prompts."""
+    parts = [scenario.origin] if scenario.origin else []
+    turns = [request.follows for request in scenario.requests if request.follows]
+    if scenario.is_graph:
+        parts.append("a graph of dependent requests")
+    elif turns:
+        sessions, extending = len(scenario.requests) - len(turns), sum(turn.extends_prompt for turn in turns)
+        parts.append(f"{len(scenario.requests):,} turns in {sessions:,} session{'s' * (sessions > 1)}")
+        if not extending:
+            parts.append("each turn gives its whole prompt")
+        else:
+            which = "each later turn adds" if extending == len(turns) else f"{extending:,} of them add"
+            parts.append(f"{which} to the prompt and output before")
+    return "; ".join(parts)
+
+
 def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
     yield "Target", printable(target)
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
@@ -55,11 +74,15 @@ def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[s
         workers = f"{'' if name == 'agg' else name + ' '}worker{'s' * (most > 1)}"
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"
         yield "Scaling", f"up to {most:,} {workers}, {last:,} at the end; {paid}"
+    if workload := _workload(result.scenario):
+        yield "Workload", workload
     completed = f"{summary['completed_requests']:,} of {len(result.scenario.requests):,} completed"
     completed += f" ({summary['cut_short_requests']:,} cut short)"
     always = ("rejected", "failed")
     losses = [f"{summary[key]:,} {word}" for key, word in _LOSSES.items() if summary[key] or word in always]
     yield "Requests", ", ".join([completed, *losses])
+    if "total_trajectories" in summary:
+        yield "Plays", f"{summary['completed_trajectories']:,} of {summary['total_trajectories']:,} completed"
     if not summary["completed_requests"]:
         return
     yield "Tokens", f"{summary['total_input_tokens']:,} in, {summary['total_output_tokens']:,} out"
@@ -84,7 +107,7 @@ def _latency_table(summary: Summary) -> Iterator[str]:
     lines = [
         f"{label:<22}" + "".join(f" {summary[f'{column}_{name}']:>12,.2f}" for column in _COLUMNS)
         for label, name, samples in _LATENCIES
-        if summary[samples] and summary[f"mean_{name}"] is not None
+        if summary.get(samples) and summary[f"mean_{name}"] is not None
     ]
     if lines:
         yield f"{'Latency, ms':<22}" + "".join(f" {column:>12}" for column in _COLUMNS)

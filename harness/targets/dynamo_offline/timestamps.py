@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 
-def encode_times(times: Sequence[float]) -> tuple[list[str], float]:
+def encode_times(times: Sequence[float], *, may_scale: bool = True) -> tuple[list[str], float]:
     """Timestamps, and the speed-up ratio by which Dynamo turns them into `times`.
 
     Should no ratio suit them all, the few that are left over come out one step off.
     """
     best: tuple[int, dict[float, str | None], float] | None = None
-    for ratio in _ratios(max(times, default=0.0)):
+    for ratio in _ratios(max(times, default=0.0)) if may_scale else [1.0]:
         stamps = {time: _exact_stamp(time, ratio) for time in set(times)}
         misses = sum(stamp is None for stamp in stamps.values())
         if best is None or misses < best[0]:

@@ -1,4 +1,4 @@
-"""A scenario as a job for Dynamo: a Mooncake trace, and the way back from Dynamo's rows to our requests.
+"""A scenario as a job for Dynamo: a trace, and the way back from Dynamo's rows to our requests.
 
 Dynamo's trace replay lacks two things, and extra rows supply them without touching the result:
 
@@ -7,15 +7,15 @@ Dynamo's trace replay lacks two things, and extra rows supply them without touch
 - In an open loop its rows name no request unless some session has two turns. So such a session is added, never due.
 """
 
-import json
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from harness.spec.replay import ReplaySpec
 from harness.targets.dynamo_offline.arguments import cluster_arguments, unsupported
-from harness.targets.dynamo_offline.child import Job, Outcome
+from harness.targets.dynamo_offline.child import Job, Outcome, Row
 from harness.targets.dynamo_offline.timestamps import encode_times
+from harness.targets.dynamo_offline.waits import graph_header, graph_keys, members, places_in_sessions, trace_format
 from harness.workload.request import Request, Scenario
 
 _TRACE = "trace.jsonl"
@@ -23,6 +23,7 @@ _END_OF_TIME_MS = 1e200
 _NEVER_DUE = '{"timestamp":1e300,"session_id":"never","input_length":1,"output_length":0,"hash_ids":[0]}\n'
 _MAX_ANCHOR_TOKENS = 2**26
 _LENGTH_ONLY_STRIDE = 1_000_003
+_ROUTER_KEYS = ("priority", "strict_priority", "policy_class")
 
 
 class Translation:
@@ -30,24 +31,35 @@ class Translation:
 
     def __init__(self, scenario: Scenario) -> None:
         spec = self._spec = scenario.spec
-        self.requests = sorted(scenario.requests, key=lambda request: (request.arrival_ms, request.index))
-        """In order of release."""
+        self._scenario, self._places = scenario, places_in_sessions(scenario)
+        self._closed_loop, self._has_waits = spec.max_in_flight is not None, scenario.is_graph or scenario.has_turns
+        self.requests = sorted(scenario.requests, key=self._file_order)
+        """In order of release, unless some wait for others."""
         _refuse_what_a_trace_lacks(spec, self.requests)
-        self._closed_loop = spec.max_in_flight is not None
-        self._anchors = [] if self._closed_loop or self.requests[0].arrival_ms == 0 else _anchors(spec)
+        format_name = trace_format(scenario)
+        starts_late = not self._closed_loop and all(first.arrival_ms for first, _ in self._places)
+        self._anchors = _anchors(spec) if starts_late else []
         rows = self._anchors + self.requests
         prompts, block_size = _prompts(rows, spec.trace_block_size)
-        times = [0.0 if self._closed_loop else row.arrival_ms for row in rows]
-        stamps, speedup = encode_times(times)
-        self._lines = [_line(*parts) for parts in zip(rows, stamps, prompts, strict=True)]
+        times = [0.0] if self._closed_loop else [row.arrival_ms for row in rows]
+        times += [row.follows.delay_ms for row in rows if row.follows]
+        times += [dependency.delay_ms for row in rows for dependency in row.dependencies]
+        encoded, speedup = encode_times(times, may_scale=not self._closed_loop)
+        stamps = dict(zip(times, encoded, strict=True))
+        self._lines = [graph_header(block_size)] if scenario.is_graph else []
+        self._lines += [self._line(row, stamps, prompt) for row, prompt in zip(rows, prompts, strict=True)]
         self._arguments, self._files = cluster_arguments(spec)
         self._arguments |= {
             "trace_files": [_TRACE],
+            "trace_format": format_name,
             "trace_block_size": block_size,
             "arrival_speedup_ratio": speedup,
             "replay_concurrency": spec.max_in_flight,
         }
-        self.tokens = sum(row.input_length for row in rows), sum(row.output_length for row in rows)
+        self.tokens = (
+            sum(row.input_length for row in rows) + _history_tokens(scenario.requests),
+            sum(row.output_length for row in rows),
+        )
         """What Dynamo has to work through: prompt tokens and output tokens."""
 
     def plain_job(self) -> Job:
@@ -57,18 +69,18 @@ class Translation:
     def named_job(self, first: int | None = None) -> Job:
         """The same replay with rows that can be told apart. In an open loop, it also survives a dead end.
 
-        With `first`, only that many requests run, and the spec's time limit is lifted.
+        With `first`, the spec's time limit is lifted, and only that many requests run if none waits for another.
         """
         if first is None:
             return self.job_until(self._spec.max_sim_time_ms)
-        return self._named_job(self._lines[: len(self._anchors) + first], None)
+        return self._named_job(self._lines[: None if self._has_waits else len(self._anchors) + first], None)
 
     def job_until(self, limit_ms: float | None) -> Job:
         """A named job under another time limit."""
         return self._named_job(self._lines, limit_ms)
 
     def _named_job(self, lines: list[str], limit: float | None) -> Job:
-        if self._closed_loop:
+        if self._closed_loop or self._scenario.is_graph:
             return self._job(lines, limit)
         return self._job(
             [*lines, _NEVER_DUE, _NEVER_DUE], _END_OF_TIME_MS if limit is None else min(limit, _END_OF_TIME_MS)
@@ -78,14 +90,51 @@ class Translation:
         """The outcome of a named job, with the requests' own ids and labels, and no sign of the extra rows."""
         if outcome.failure:
             return outcome
-        by_session = {row["session_id"]: row for row in outcome.rows}
+        by_session = {(row["session_id"], row["turn_index"]): row for row in outcome.rows}
         rows = [
             {"request_id": request.id} | row | {"session_id": request.session_id, "turn_index": request.turn_index}
             for request in self.requests
-            if (row := by_session.get(_session(request)))
+            if (row := by_session.get(self._session(request)))
         ]
         summary = outcome.summary | {"num_requests": outcome.summary["num_requests"] - len(self._anchors)}
         return replace(outcome, summary=summary, rows=rows)
+
+    def rows_due(self, rows: Sequence[Row]) -> int:
+        """How many rows a run that is not cut short has, given that a failed turn ends its session."""
+        failed = {row["request_id"] for row in rows if row["terminal_status"] == "failed"}
+        requests, dropped = self._scenario.requests, set()
+        for request in requests:
+            if request.follows and (request.follows.turn in dropped or requests[request.follows.turn].id in failed):
+                dropped.add(request.index)
+        return len(requests) - len(dropped)
+
+    def arrived(self, outcome: Outcome) -> list[Request]:
+        """The requests that may have arrived before a stall."""
+        if not self._has_waits:
+            return self.requests[: outcome.summary.get("num_requests")]
+        requests, ended = self._scenario.requests, {row["request_id"] for row in outcome.rows}
+        return [r for r in self.requests if not r.follows or requests[r.follows.turn].id in ended]
+
+    def _file_order(self, request: Request) -> tuple[float, int, int]:
+        """Where turns can tie with starts, the order of sessions in the file breaks the tie, so it must be ours."""
+        first, number = self._places[request.index]
+        return first.arrival_ms if self._closed_loop or not self._has_waits else 0.0, first.index, number
+
+    def _session(self, request: Request) -> tuple[str, int]:
+        first, number = self._places[request.index] if request.index >= 0 else (request, 0)
+        return str(first.index), number
+
+    def _line(self, request: Request, stamps: dict[float, str], tokens: dict[str, Any]) -> str:
+        if request.play_id:
+            when = graph_keys(request, self._scenario.requests, stamps)
+        elif request.follows:
+            when = f'"delay":{stamps[request.follows.delay_ms]}'
+        else:
+            when = f'"timestamp":{stamps[0.0 if self._closed_loop else request.arrival_ms]}'
+        row = {"session_id": self._session(request)[0], "input_length": request.input_length}
+        given = {key: value for key in _ROUTER_KEYS if (value := (request.metadata or {}).get(key)) is not None}
+        given = {key: int(value) if isinstance(value, float) else value for key, value in given.items()}
+        return f"{{{when},{members(row | {'output_length': request.output_length} | tokens | given)}}}\n"
 
     def _job(self, lines: Iterable[str], limit_ms: float | None) -> Job:
         return Job(self._arguments | {"max_sim_time_ms": limit_ms}, self._files | {_TRACE: "".join(lines).encode()})
@@ -116,14 +165,14 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
 
 
-def _session(request: Request) -> str:
-    return str(request.index)
-
-
-def _line(request: Request, timestamp: str, tokens: dict[str, Any]) -> str:
-    row = {"session_id": _session(request), "input_length": request.input_length}
-    rest = json.dumps(row | {"output_length": request.output_length} | tokens, separators=(",", ":"))
-    return f'{{"timestamp":{timestamp},{rest[1:]}\n'
+def _history_tokens(requests: Sequence[Request]) -> int:
+    """What the prompts of extending turns repeat."""
+    history: dict[int, int] = {}
+    for request in requests:
+        if request.follows and request.follows.extends_prompt:
+            before = requests[request.follows.turn]
+            history[request.index] = history.get(before.index, 0) + before.input_length + before.output_length
+    return sum(history.values())
 
 
 def _prompts(requests: Sequence[Request], trace_block_size: int) -> tuple[list[dict[str, Any]], int]:
