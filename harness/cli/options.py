@@ -23,11 +23,29 @@ _SCENARIO_FLAGS: tuple[tuple[str, type, str, str], ...] = (
     ("--router-policy-config", str, "FILE", "Several queues for the KV router, in YAML."),
     ("--model-name", str, "NAME", "Which of that file's `models` applies."),
     ("--planner-config", str, "JSON", "Scale the pools with Dynamo's planner rules; '{}' for its defaults."),
-    ("--replay-concurrency", int, "N", "Keep N requests in flight, and ignore arrival times."),
-    ("--arrival-speedup-ratio", float, "RATIO", "Divide arrival times by this. Default: 1."),
-    ("--trace-format", str, "FORMAT", "Only mooncake, the default, is supported."),
+    ("--replay-concurrency", int, "N", "Keep N sessions in flight, and ignore their start times."),
+    ("--arrival-speedup-ratio", float, "RATIO", "Divide arrival times and waits by this. Default: 1."),
+    (
+        "--trace-format",
+        str,
+        "FORMAT",
+        "mooncake, mooncake-delta, agentic_mooncake, applied_compute_agentic or dynamo. Default: by content.",
+    ),
     ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: 512."),
     ("--trace-time-unit", str, "s|ms|us|ns", "Unit of the trace's timestamps. Default: ms."),
+    ("--trace-shared-prefix-ratio", float, "SHARE", "applied_compute_agentic: what a group's first prompts share."),
+    ("--trace-num-prefix-groups", int, "N", "applied_compute_agentic: how many such groups."),
+    ("--session-metadata", bool, "on|off", "Label requests with session and turn. Default: where Dynamo does."),
+    ("--input-tokens", int, "TOKENS", "Synthetic workload, in place of INPUT: the length of each prompt."),
+    ("--output-tokens", int, "TOKENS", "Synthetic: the length of each output."),
+    ("--request-count", int, "N", "Synthetic: the number of sessions."),
+    ("--arrival-interval-ms", float, "MS", "Synthetic: start sessions this far apart."),
+    ("--request-rate", float, "RATE", "Synthetic: start this many sessions a second, at random (Poisson)."),
+    ("--arrival-seed", int, "N", "Synthetic: the seed of those starts. Default: 42."),
+    ("--turns-per-session", int, "N", "Synthetic: turns in each session. Default: 1."),
+    ("--inter-turn-delay-ms", float, "MS", "Synthetic: the wait after a turn. Default: 0."),
+    ("--shared-prefix-ratio", float, "SHARE", "Synthetic: the share of a prompt that its group has in common."),
+    ("--num-prefix-groups", int, "N", "Synthetic: how many such groups."),
     ("--max-requests", int, "N", "Use only the first N requests."),
     ("--max-sim-time-seconds", float, "SECONDS", "Stop at this simulated time."),
     ("--sla-ttft-ms", float, "MS", "Goodput bound on the time to first token."),
@@ -38,7 +56,7 @@ _SCENARIO_FLAGS: tuple[tuple[str, type, str, str], ...] = (
 
 def scenario_options(command: F) -> F:
     """Add INPUT, passed as `source`, and the flags of `load_scenario`."""
-    return click.argument("source", metavar="INPUT")(scenario_flags(command))
+    return click.argument("source", metavar="INPUT", nargs=-1)(scenario_flags(command))
 
 
 def scenario_flags(command: F) -> F:
@@ -73,7 +91,7 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, value: float 
     return value
 
 
-def scenario_from(source: str, flags: Mapping[str, Any]) -> "Scenario":
+def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any]) -> "Scenario":
     """Load the scenario, and print its warnings to standard error."""
     from harness.workload.scenario import load_scenario
 
