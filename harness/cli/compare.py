@@ -17,7 +17,7 @@ from harness.targets.base import TargetOptions
 @level_option
 @scenario_options
 def command(
-    source: str,
+    source: tuple[str, ...],
     against: str,
     target: str,
     target_python: str | None,
