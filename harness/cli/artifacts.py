@@ -19,7 +19,7 @@ from harness.cli.replay import refuse_clashes, warn
     show_default=True,
     help="The time that a KV event carries.",
 )
-def command(source: str, output: str, visibility: Any, **flags: Any) -> None:
+def command(source: tuple[str, ...], output: str, visibility: Any, **flags: Any) -> None:
     """Run INPUT on one worker, and write its requests, output signals and KV events as JSON.
 
     \b
