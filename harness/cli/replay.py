@@ -25,6 +25,7 @@ _ROWS_A_WRITE = 64
 @target_options
 @click.option("--report-json", metavar="FILE", help="Write the summary, with Dynamo's keys.")
 @click.option("--report-jsonl", metavar="FILE", help="Write one row for each request.")
+@click.option("--report-lifecycle", metavar="FILE", help="Write what scaling did to the workers. Offline only.")
 @click.option("--events", metavar="FILE", help="Write the event log.")
 @click.option("--placement-state", metavar="FILE", help="Write the router's state at the end or the time limit.")
 @click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
@@ -36,6 +37,7 @@ def command(
     target_timeout: float | None,
     report_json: str | None,
     report_jsonl: str | None,
+    report_lifecycle: str | None,
     events: str | None,
     placement_state: str | None,
     print_spec: bool,
@@ -53,11 +55,15 @@ def command(
     from harness.targets.base import TargetOptions
     from harness.workload.scenario import self_contained
 
-    outputs = [path for path in (report_json, report_jsonl, events, placement_state) if path is not None]
+    paths = report_json, report_jsonl, report_lifecycle, events, placement_state
+    outputs = [path for path in paths if path is not None]
     refuse_clashes(source, outputs)
     if placement_state is not None and target != "offline":
         raise InputError(f"--placement-state needs the offline target; {target} does not show its router")
-    scenario = scenario_from(source, flags)
+    if report_lifecycle is not None and target != "offline":
+        raise InputError("--report-lifecycle needs the offline target; --events has the transitions of any target")
+    wanted = {"capture_per_request": report_jsonl, "capture_planner_details": report_lifecycle}
+    scenario = scenario_from(source, flags | {flag: True for flag, path in wanted.items() if path is not None})
     if print_spec:
         if outputs:
             raise InputError("--print-spec runs nothing, so there is no report or log to write")
@@ -67,6 +73,10 @@ def command(
         options = TargetOptions(target_python, target_timeout)
         replay = run(scenario, target, options, log=events is not None, progress=progress)
     _write(replay, report_json, report_jsonl, events)
+    if report_lifecycle is not None:
+        with write_atomically(report_lifecycle) as stream:
+            report = {"version": 1, "lifecycle_operations": replay.lifecycle_operations}
+            stream.write(json.dumps(report, indent=2) + "\n")
     if placement_state is not None:
         with write_atomically(placement_state) as stream:
             stream.write(json.dumps({"version": 1, "pools": replay.placement_state}, indent=2) + "\n")
