@@ -4,7 +4,7 @@ from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, json
 
-FORMAT: Final = "replay-harness-artifacts"
+FORMAT: Final = "harness.artifacts"
 VERSION: Final = 1
 
 Visibility = Literal["native", "pass-start", "pass-end"]
@@ -78,7 +78,7 @@ class KvEntry(TypedDict):
 
 
 class Header(TypedDict):
-    format: Literal["replay-harness-artifacts"]
+    format: Literal["harness.artifacts"]
     version: Literal[1]
     engine_type: Literal["vllm", "sglang", "trtllm"]
     block_size: Annotated[int, Meta(ge=1)]

@@ -110,7 +110,7 @@ class WorkerArtifacts:
         return self._hashes[index]
 
     def _replay_hashes(self, request: Request) -> ReplayHashes | None:
-        if request.hash_ids is None:
+        if not self._tokens.from_hash_ids(request.index):
             return None
         hashes, blocks = self._hashes_of(request.index), request.input_length // self._rank.block_tokens
         return {

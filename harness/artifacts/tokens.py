@@ -1,7 +1,7 @@
 """The token values that Dynamo would give a workload. The replayer itself never needs them."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,10 @@ _OUTPUT_SEED = 0xD37A0A7E5EED
 _LENGTH_ONLY_STRIDE = 1_000_003
 
 
+def _by_id(requests: Sequence[Request]) -> list[Request]:
+    return sorted(requests, key=lambda request: request.id)
+
+
 def _session_by_session(requests: Sequence[Request]) -> list[Request]:
     first_turn: list[int] = []
     for request in requests:
@@ -22,21 +26,37 @@ def _session_by_session(requests: Sequence[Request]) -> list[Request]:
     return sorted(requests, key=lambda request: first_turn[request.index])
 
 
+def _synthetic_ids(request: Request, hash_tokens: int, block_size: int) -> Iterable[Hashable]:
+    """Dynamo's generator has an id for each engine block, where ours has fewer or none."""
+    ids = request.hash_ids
+    starts = range(0, request.input_length, block_size)
+    return ((ids[start // hash_tokens] if ids else request.index, start) for start in starts)
+
+
 class Tokens:
     def __init__(self, scenario: Scenario, released: Mapping[int, Request]) -> None:
         """A turn that extends a prompt has its whole length only in `released`."""
-        requests = self._written = scenario.requests
-        self._released = released
-        self._run_length = scenario.spec.trace_block_size
-        ids = dict.fromkeys(hash_id for request in requests for hash_id in request.hash_ids or ())
-        self._token_of = {hash_id: token for token, hash_id in enumerate(ids)}
+        spec, synthetic = scenario.spec, scenario.origin == "synthetic"
+        self._written, self._released = scenario.requests, released
+        requests = _by_id(scenario.requests) if scenario.is_graph else scenario.requests
+        self._run_length = spec.pools[0].rank.block_tokens if synthetic else spec.trace_block_size
+        self._runs: dict[int, Words] = {}
+        """For each prompt that is made of hash ids: the token that each of them repeats."""
+        token_of: dict[Hashable, int] = {}
+        for request in requests:
+            ids = _synthetic_ids(request, spec.trace_block_size, self._run_length) if synthetic else request.hash_ids
+            if ids is not None:
+                self._runs[request.index] = np.array([token_of.setdefault(i, len(token_of)) for i in ids], np.uint32)
         # The replayer lets a prompt that is only a length share nothing, unless some prompt is written out.
-        self._first_unused = 0 if any(request.input_token_ids is not None for request in requests) else len(ids)
+        self._first_unused = 0 if any(request.input_token_ids is not None for request in requests) else len(token_of)
         word = StdRng(_OUTPUT_SEED).word
         self._outputs = {
             request.index: array("I", request.output_token_ids or (word() for _ in range(request.output_length)))
-            for request in _session_by_session(requests)
+            for request in (requests if scenario.is_graph else _session_by_session(requests))
         }
+
+    def from_hash_ids(self, index: int) -> bool:
+        return index in self._runs
 
     def output(self, index: int) -> Sequence[int]:
         return self._outputs[index]
@@ -55,9 +75,8 @@ class Tokens:
 
     def _own_prompt(self, request: Request) -> Words:
         positions = np.arange(request.input_length)
-        if request.hash_ids is not None:
-            values = np.array([self._token_of[hash_id] for hash_id in request.hash_ids], np.uint32)
-            return values[positions // self._run_length]
+        if request.index in self._runs:
+            return self._runs[request.index][positions // self._run_length]
         if request.input_token_ids is not None:
             return np.array(request.input_token_ids, np.uint32)
         return (positions + (self._first_unused + _LENGTH_ONLY_STRIDE * request.index)).astype(np.uint32)

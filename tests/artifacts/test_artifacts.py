@@ -142,6 +142,24 @@ def test_output_tokens_are_drawn_session_by_session():
     assert tokens(joined) == {"r0": 952584220, "r2": 694593853, "r1": 2967053780}
 
 
+def test_a_graph_is_numbered_in_the_order_of_its_ids():
+    spec = aggregated([(0, 4, 1, [7]), (20, 4, 1, [8])], emit_kv_token_ids=True)
+    for request, name in zip(spec["requests"], "ba", strict=True):
+        request |= {"id": name, "play_id": name}
+    artifacts = harness.worker_artifacts(spec)
+    assert [block["token_ids"][0] for block in stored_blocks(artifacts)] == [1, 0]
+    assert [entry["token_id"] for entry in artifacts.outputs()] == [694593853, 952584220]
+
+
+@pytest.mark.parametrize(("groups", "tokens"), [(0, [0, 1, 2, 4, 5, 6]), (1, [0, 1, 2, 4])])
+def test_a_synthetic_prompt_has_a_token_for_each_block(groups, tokens):
+    options = {"input_tokens": 13, "output_tokens": 1, "request_count": 2, "arrival_interval_ms": 50}
+    options |= {"shared_prefix_ratio": groups / 2, "num_prefix_groups": groups}
+    spec = {key: aggregated([], emit_kv_token_ids=True)[key] for key in ("topology", "engine")}
+    blocks = stored_blocks(harness.worker_artifacts(spec | {"synthetic": options}))
+    assert [block["token_ids"] for block in blocks] == [[token] * 4 for token in tokens]
+
+
 SCALED = {"adapters": {"scaling": {"provider": "dynamo_planner"}}}
 
 
