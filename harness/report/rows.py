@@ -31,7 +31,7 @@ def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:
         "turn_index": request.turn_index,
         "uuid": request.uuid,
         "arrival_time_ms": arrival,
-        "dispatched_at_ms": None,
+        "dispatched_at_ms": arrival if request.play_id else None,
         "first_admit_ms": record.admissions[0][1] if record.admissions else None,
         "terminal_time_ms": record.terminal_ms,
         "first_token_ms": first,
@@ -67,6 +67,8 @@ def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:
         "transfer_duration_ms": handoff.transfer_duration_ms,
         "report_version": REPORT_VERSION,
     }
+    if request.play_id:
+        row["play_id"] = request.play_id
     if request.metadata is not None:
         row["metadata"] = request.metadata
     return row
