@@ -41,7 +41,9 @@ def _summary() -> Schema:
         | _typed("number", measures)
         | _typed("number null", statistics)
         | {"report_version": {"const": REPORT_VERSION}},
-        _typed("integer", "goodput_completed_requests")
+        _typed("integer", "goodput_completed_requests total_trajectories completed_trajectories")
+        | _typed("integer", "incomplete_trajectories")
+        | _typed("number null", " ".join(f"{name}_trajectory_e2e_latency_ms" for name in (*STATISTICS, "p50")))
         | _typed("number", "goodput_request_throughput_rps goodput_output_throughput_tok_s"),
     )
 
@@ -86,7 +88,7 @@ def _row() -> Schema:
             "terminal_status": {"enum": list(get_args(Status))},
             "report_version": {"const": REPORT_VERSION},
         },
-        _typed("object", "metadata"),
+        _typed("object", "metadata") | _typed("string", "play_id"),
     )
 
 
