@@ -1,6 +1,7 @@
 """Rebuilding records from an event log, so that every target gets the same report."""
 
 from array import array
+from dataclasses import replace
 from typing import Any
 
 from harness.events.fleet import fleet_changes
@@ -23,7 +24,10 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     for event in log.events:
         kind, name = event["kind"], event.get("request", "")
         if kind == "arrived" and name in requests:
-            records[name] = Record(requests[name], event["t_ms"])
+            request = requests[name]
+            if request.follows and request.follows.extends_prompt:
+                request = replace(request, input_length=event.get("input_length", request.input_length))
+            records[name] = Record(request, event["t_ms"])
             records[name].handoff = HandoffRecord() if len(pools) > 1 else None
         elif kind == "token":
             tokens.setdefault(name, array("d")).append(event["t_ms"])
