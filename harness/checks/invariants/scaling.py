@@ -49,14 +49,11 @@ def placed_on_active(history: History) -> Breaches:
     ready = _times(history, "worker_ready") | dict.fromkeys(_first_workers(history), 0.0)
     retired = _times(history, "worker_draining")
     for event in history.of("placed"):
-        worker = worker_of(event)
+        worker, where = worker_of(event), f"{event['pool']} worker {event['worker']}"
         if event["t_ms"] < ready.get(worker, inf):
-            yield event, f"placed on {event['pool']} worker {event['worker']}, which is not ready"
+            yield event, f"placed on {where}, which is not ready"
         elif event["t_ms"] > retired.get(worker, inf):
-            yield (
-                event,
-                f"placed on {event['pool']} worker {event['worker']}, which began to drain at {retired[worker]} ms",
-            )
+            yield event, f"placed on {where}, which began to drain at {retired[worker]} ms"
 
 
 @invariant(f"{_EVIDENCE} placed.pool placed.worker terminal", applies=_scales)
@@ -64,10 +61,9 @@ def drain_loses_nothing(history: History) -> Breaches:
     """A worker is removed only when every request placed on it has left it, and nothing happens on it afterwards."""
     removed = _times(history, "worker_removed", "startup_canceled")
     for event in history.of("worker_removed"):
-        if event.get("used_blocks") or event.get("requests"):
-            held = (
-                f"{counted(event.get('used_blocks', 0), 'block')} and the requests {shown(event.get('requests', []))}"
-            )
+        blocks, requests = event.get("used_blocks", 0), event.get("requests", [])
+        if blocks or requests:
+            held = f"{counted(blocks, 'block')} and the requests {shown(requests)}"
             yield event, f"{event['pool']} worker {event['worker']} is removed with {held}"
     for event in history.events:
         gone_ms = removed.get(worker_of(event))

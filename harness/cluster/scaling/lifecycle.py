@@ -1,6 +1,5 @@
 """The states of one pool's workers, and the time that they are paid for. It has no clock of its own."""
 
-from math import inf
 from typing import Literal, NamedTuple
 
 WorkerState = Literal["starting", "active", "draining", "removed"]
@@ -22,16 +21,12 @@ class Lifecycle:
     def __init__(self, workers: int, startup_delay_ms: float) -> None:
         self.active = list(range(workers))
         self.draining: list[int] = []
-        self.starting: dict[int, float] = {}
-        """When each will be ready. All three are in ascending order."""
+        self.starting: list[int] = []
+        """All three are in ascending order."""
         self.most_paid = workers
-        self._delay_ms = startup_delay_ms
+        self.delay_ms = startup_delay_ms
         self._next_id = workers
         self._paid_seconds = self._paid_until_ms = 0.0
-
-    @property
-    def next_ready_ms(self) -> float:
-        return next(iter(self.starting.values()), inf)
 
     @property
     def paid(self) -> int:
@@ -49,14 +44,11 @@ class Lifecycle:
         transitions = []
         while len(self.active) + len(self.starting) < target:
             worker, self._next_id = self._next_id, self._next_id + 1
-            if self._delay_ms:
-                self.starting[worker] = now + self._delay_ms
-            else:
-                self.active.append(worker)
-            transitions.append(Transition(worker, None, "starting" if self._delay_ms else "active"))
+            (self.starting if self.delay_ms else self.active).append(worker)
+            transitions.append(Transition(worker, None, "starting" if self.delay_ms else "active"))
         while len(self.active) + len(self.starting) > target:
             if self.starting:
-                transitions.append(Transition(self.starting.popitem()[0], "starting", "removed"))
+                transitions.append(Transition(self.starting.pop(), "starting", "removed"))
             else:
                 self.draining.append(self.active.pop())
                 transitions.append(Transition(self.draining[-1], "active", "draining"))
@@ -64,10 +56,8 @@ class Lifecycle:
         self.most_paid = max(self.most_paid, self.paid)
         return transitions
 
-    def finish_starting(self) -> Transition:
-        """Of the worker whose time has come."""
-        worker = next(iter(self.starting))
-        del self.starting[worker]
+    def finish_starting(self, worker: int) -> Transition:
+        self.starting.remove(worker)
         self.active.append(worker)
         return Transition(worker, "starting", "active")
 

@@ -49,8 +49,8 @@ class PassMetrics:
         self._stamps.update(dict.fromkeys(self._ranks(worker), now))
 
     def pass_ended(self, worker: int, loads: dict[int, Load], start: float, end: float) -> None:
-        """`loads` is by scheduler id. Ranks without work sat through the pass, unless it took no time."""
-        for number in self._ranks(worker) if end > start else loads:
+        """`loads` is by scheduler id. Ranks without work sat through the pass."""
+        for number in self._ranks(worker):
             self._unread[number] = (loads.get(number, _NO_LOAD), (end - start) / 1000)
             self._stamps[number] = end
 

@@ -24,7 +24,7 @@ class AggregatedLoop(Loop):
         while worker := self._take_due(Worker):
             self._deliver(worker)
         if self.scaler:
-            self.scaler.finish_starting(self.now)
+            self._finish_starting(self.scaler)
         while self._releaser.next_ms <= self.now:
             self._arrive(self._releaser.pop())
 

@@ -75,7 +75,7 @@ class DisaggregatedLoop(Loop):
         while worker := self._take_due(Worker):
             self._deliver(worker)
         if self.scaler:
-            self.scaler.finish_starting(self.now)
+            self._finish_starting(self.scaler)
         while handoff := self._take_due(Handoff):
             self._transfer_completed(handoff)
         while self._releaser.next_ms <= self.now:

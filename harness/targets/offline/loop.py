@@ -20,7 +20,7 @@ from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
 from harness.report.result import Record, deadlock_warning
 from harness.targets.base import time_limit
 from harness.targets.offline.placer import Placer
-from harness.targets.offline.scaler import Scaler
+from harness.targets.offline.scaler import Scaler, Startup
 from harness.targets.recorder import Recorder
 from harness.workload.prompts import PromptTree
 from harness.workload.release import release_of
@@ -91,6 +91,8 @@ class Loop(ABC):
             self.scaler = Scaler(self._scaling, self._placers, self._workers, self._recorder)
         while True:
             self._turn = BEFORE_PASSES
+            if self.scaler:
+                self._queue_startups(self.scaler)
             self._before_passes()
             if self._woken:
                 self._start_passes()
@@ -132,23 +134,42 @@ class Loop(ABC):
 
     # Scaling
 
+    def _queue_startups(self, scaler: Scaler) -> None:
+        """They enter the queue only when they are due, so as not to prolong a run or a deadlock."""
+        startups = scaler.take_startups(self.now)
+        for startup in startups:
+            self._schedule(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
+        # A pass that ends behind one of them waits for the next round, so it must stand in the queue too.
+        for worker in self._workers.values() if startups else ():
+            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
+                self._cut_leap(worker)
+
+    def _finish_starting(self, scaler: Scaler) -> None:
+        while startup := self._take_due(Startup):
+            scaler.finish_starting(startup, self.now)
+
     def _scale(self, scaler: Scaler, upcoming: float) -> bool:
         """The last part of a round. True if a tick took place, whose decision may have made more possible."""
         scaler.remove_drained(self.now)
         if upcoming == inf and self._ended == len(self.records) and not self._tasks:
             self._alarm_ms = inf
             return False
-        self._alarm_ms = min(scaler.tick_ms, scaler.ready_ms)
-        if scaler.tick_ms > self.now or (self._queue and self._queue[0][0] <= self.now):
+        if (tick_ms := scaler.tick_ms) is None:
+            # The policy is first asked when time 0 has run all its rounds. Later ticks take the end of any round.
+            if upcoming <= self.now or self._tasks:
+                return False
+            tick_ms = scaler.begin()
+        self._alarm_ms = min(tick_ms, scaler.ready_ms)
+        if tick_ms > self.now or (self._queue and self._queue[0][0] <= self.now):
             return False
         self._turn = _AFTER_PASSES
         for worker in self._workers.values():
             if worker.leaping:
                 self._settle(worker)
-        scaler.tick(self.now)
+        scaler.tick(self.now, self._round)
         self._idle_ticks = self._idle_ticks + 1 if upcoming == inf else 0
         if self._idle_ticks >= _MOST_IDLE_TICKS:
-            scaler.stop_ticking()
+            scaler.tick_ms = inf
         return True
 
     # The event queue

@@ -1,6 +1,7 @@
 """Ticking a scaling policy during an offline run, and carrying out what it decides."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -21,6 +22,16 @@ from harness.targets.recorder import Recorder
 _SIDES = ("prefill", "decode")
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Startup:
+    """The end of a start-up. As in Dynamo, it is an event even if the start-up has been canceled."""
+
+    placer: Placer[Any]
+    worker: int
+    decided_ms: float
+    decided_round: int
+
+
 class Scaler:
     def __init__(
         self,
@@ -34,7 +45,9 @@ class Scaler:
         self.evidence = Evidence()
         self._policy, self._placers, self._workers, self._recorder = policy, placers, workers, recorder
         self._metrics = {placer.pool.name: PassMetrics(placer.pool.dp_size) for placer in placers}
-        self._tick_ms: float | None = None
+        self.tick_ms: float | None = None
+        """When the next tick is due; None until the policy has been asked."""
+        self._startups: dict[float, list[Startup]] = {}
         self._ticks = 0
         self._released: list[str] = []
         for placer in placers:
@@ -43,19 +56,17 @@ class Scaler:
                 self._metrics[placer.pool.name].activated(worker, 0.0)
 
     @property
-    def tick_ms(self) -> float:
-        """When the next tick is due. The policy is first asked when everything at time 0 has happened."""
-        if self._tick_ms is None:
-            self._tick_ms = first_tick_ms(self._policy)
-        return self._tick_ms
-
-    @property
     def ready_ms(self) -> float:
         """When the next worker finishes starting."""
-        return min(placer.pool.lifecycle.next_ready_ms for placer in self._placers)
+        return min(self._startups, default=inf)
 
-    def stop_ticking(self) -> None:
-        self._tick_ms = inf
+    def take_startups(self, now: float) -> Sequence[Startup]:
+        """Those that end now, in the order in which they were decided."""
+        return self._startups.pop(now, ())
+
+    def begin(self) -> float:
+        self.tick_ms = first_tick_ms(self._policy)
+        return self.tick_ms
 
     # Watching
 
@@ -96,20 +107,23 @@ class Scaler:
 
     # Acting
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, round_: int) -> None:
         decision = decide(self._policy, self._snapshot(now))
-        for placer in self._placers:
-            pool = placer.pool
-            if (target := decision.targets[side_of(pool.name)]) is not None:
-                transitions = pool.lifecycle.scale_to(target, now) + self._drained(pool, now)
-                self._apply(placer, transitions, "planner_scale", now)
+        targets = [decision.targets[side_of(placer.pool.name)] for placer in self._placers]
+        # A target for one pool lets the queues of both drain.
+        for placer, target in zip(self._placers, targets, strict=True) if set(targets) != {None} else ():
+            lifecycle = placer.pool.lifecycle
+            transitions = [] if target is None else lifecycle.scale_to(target, now)
+            for worker in (transition.worker for transition in transitions if transition.state == "starting"):
+                self._startups.setdefault(now + lifecycle.delay_ms, []).append(Startup(placer, worker, now, round_))
+            self._apply(placer, transitions + self._drained(placer.pool, now), "planner_scale", now)
         self._ticks += 1
-        self._tick_ms = decision.next_tick_ms
+        self.tick_ms = decision.next_tick_ms
 
-    def finish_starting(self, now: float) -> None:
-        for placer in self._placers:
-            while placer.pool.lifecycle.next_ready_ms <= now:
-                self._apply(placer, [placer.pool.lifecycle.finish_starting()], "worker_ready_event", now)
+    def finish_starting(self, startup: Startup, now: float) -> None:
+        lifecycle = startup.placer.pool.lifecycle
+        if startup.worker in lifecycle.starting:
+            self._apply(startup.placer, [lifecycle.finish_starting(startup.worker)], "worker_ready_event", now)
 
     def remove_drained(self, now: float) -> None:
         for placer in self._placers:
