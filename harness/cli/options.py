@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from harness.spec.foreign import FOREIGN_FLAGS
+
 if TYPE_CHECKING:
     from harness.workload.request import Scenario
 
@@ -62,6 +64,8 @@ def scenario_options(command: F) -> F:
 def scenario_flags(command: F) -> F:
     for flag, kind, metavar, text in reversed(_SCENARIO_FLAGS):
         command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
+    for name in FOREIGN_FLAGS:
+        command = click.option("--" + name.replace("_", "-"), hidden=True)(command)
     return command
 
 

@@ -9,6 +9,7 @@ from harness.errors import InputError, Problem
 from harness.spec.documents import Document, locate, read_document, validate
 from harness.spec.dynamo_args import idle_arguments, read_engine_args, role_settings
 from harness.spec.engine import Role
+from harness.spec.foreign import FOREIGN_OPTIONS, screen_foreign
 from harness.spec.json_text import parse_json
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.spec.wording import FieldPath, did_you_mean, shown
@@ -86,8 +87,9 @@ class Overlay(Document):
         """`--max-requests`, for a workload that is not a trace."""
         self._source, self._at = source, at
         self._origins: dict[FieldPath, tuple[Document, FieldPath]] = {}
-        if unknown := next((flag for flag in flags if flag not in FLAGS), None):
+        if unknown := next((flag for flag in flags if flag not in (*FLAGS, *FOREIGN_OPTIONS)), None):
             raise InputError(f"unknown option `{unknown}`{did_you_mean(unknown, FLAGS)}")
+        self.warnings += screen_foreign(flags)
         self._flags = {flag: value for flag, value in flags.items() if value is not None}
         if spec.requests is not None:
             self.data["requests"] = []

@@ -3,6 +3,7 @@ import pytest
 
 from harness.cli.options import scenario_flags
 from harness.spec.flags import FLAGS
+from harness.spec.foreign import FOREIGN_FLAGS
 from harness.spec.limits import UNLIMITED
 from harness.workload.scenario import load_scenario
 from tests.spec.support import DISAGGREGATED, refusal, spec, with_rank
@@ -15,7 +16,7 @@ def pool(**args):
 
 
 def test_the_command_line_has_every_flag():
-    assert {option.name for option in click.command()(scenario_flags(lambda: None)).params} == set(FLAGS)
+    assert {option.name for option in click.command()(scenario_flags(lambda: None)).params} == {*FLAGS, *FOREIGN_FLAGS}
 
 
 def test_flags_override_only_what_they_name():
