@@ -114,7 +114,7 @@ def replay(
         raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
     policies = Policies(placement, prefill_load_estimator, scaling=scaling_policy)
     # These objects may keep state, so the run cannot be repeated to make its log.
-    return Replay(simulate(load_scenario(source, **flags), policies, log=True), target)
+    return Replay(simulate(load_scenario(source, objects=objects, **flags), policies, log=True), target)
 
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":

@@ -1,6 +1,6 @@
 """Settings that are valid, but do not do what their author must have meant."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pydantic import BaseModel
 
@@ -16,14 +16,14 @@ ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `ha
 _TRANSFER = ("kv_transfer_bytes_per_token", "kv_bytes_per_token", "kv_transfer_bandwidth", "kv_transfer_timing_mode")
 
 
-def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> Faults:
+def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> Faults:
     yield from _unknown_keys(spec, ())
     reported: set[str] = set()
     for index, request in enumerate(requests):
         if not reported.issuperset(request.model_extra or ()):
             yield from (fault for fault in _unknown_keys(request, ("requests", index)) if fault[0][-1] not in reported)
             reported.update(request.model_extra or ())
-    for path, reason in (*_idle_settings(spec), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
+    for path, reason in (*_idle_settings(spec, objects), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
         yield path, f"has no effect {reason}"
     yield from scaling_cautions(spec)
 
@@ -43,7 +43,7 @@ def _changed(model: BaseModel, *names: str) -> list[str]:
     return [name for name in given if getattr(model, name) != fields[name].get_default(call_default_factory=True)]
 
 
-def _idle_settings(spec: ReplaySpec) -> Faults:
+def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> Faults:
     if spec.max_in_flight:
         reason = "with a concurrency limit, where each request starts as soon as a place is free"
         if spec.arrival_speedup_ratio != 1:
@@ -51,8 +51,8 @@ def _idle_settings(spec: ReplaySpec) -> Faults:
         if spec.trace and spec.trace.time_unit != "ms":
             yield ("trace", "time_unit"), reason
     if spec.adapters.placement.provider == "round_robin" and spec.adapters.placement.config:
-        yield ("adapters", "placement", "config"), "with round-robin placement"
-    if spec.adapters.scaling.provider != "none":
+        yield ("adapters", "placement", "config"), "without the KV router (--router-mode kv_router)"
+    if spec.adapters.scaling.provider != "none" or "scaling_policy" in objects:
         return
     if spec.adapters.scaling.config:
         yield ("adapters", "scaling", "config"), "without scaling"

@@ -109,6 +109,14 @@ class Overlay(Document):
             raise _refusal("decode_engine_args", message)
         return spec
 
+    def drop_scaling(self) -> None:
+        """A policy object takes the place of the one that is named."""
+        named = self.data.get("adapters", {}).pop("scaling", None)
+        # Without a config it is only a label, which Dynamo writes for any policy object.
+        if named and named.get("config"):
+            message = "has no effect: `scaling_policy` replaces it"
+            self.warnings.append(self.problem(("adapters", "scaling", "config"), message))
+
     def origin(self, path: Sequence[str | int]) -> tuple[Document, FieldPath]:
         """The document in which a field was written, and its path there."""
         for length in range(len(path), 0, -1):

@@ -21,9 +21,9 @@ def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
     return ("engine", pool.name) if getattr(spec.engine, pool.name, None) else ("engine",)
 
 
-def unsupported(spec: ReplaySpec) -> Faults:
+def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> Faults:
     """Settings that are valid for Dynamo, and that we do not model."""
-    if spec.faults and spec.adapters.scaling.provider != "none":
+    if spec.faults and (spec.adapters.scaling.provider != "none" or "scaling_policy" in objects):
         yield ("faults",), "cannot be combined with scaling"
     yield from unsupported_scaling(spec)
     for pool in spec.pools:

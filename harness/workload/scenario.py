@@ -1,7 +1,7 @@
 """From what a user gives (a spec or a trace, and flags) to a checked `Scenario`, and back to one document."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from harness.collector import collector_paused
@@ -11,8 +11,10 @@ from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
 from harness.spec.engine import ProfileFileTiming
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
+from harness.spec.policy_classes import with_policy_classes
 from harness.spec.profiles import read_profile
 from harness.spec.replay import ReplaySpec
+from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
 from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec
 from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
@@ -31,21 +33,27 @@ _ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
 _FORMAT_OPTIONS = ("more_paths", "time_unit", "shared_prefix_ratio", "num_prefix_groups")
 
 
-def load_scenario(source: Source, *, at: Sequence[str | int] = (), **flags: Any) -> Scenario:
+def load_scenario(
+    source: Source, *, at: Sequence[str | int] = (), objects: Collection[str] = (), **flags: Any
+) -> Scenario:
     """Read and check a spec, a trace in one file or several, or with None a synthetic workload that flags describe.
 
     `flags` are those of `harness replay`, with underscores; None means not given. `at` is the path of a spec that is
-    nested in a document. The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
+    nested in a document. `objects` names the policy objects that the run will be given, as `harness.replay` does.
+    The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
     with collector_paused():
         document, opened = _open(source, flags)
         written = validate(ReplaySpec, document, at)
         overlay = Overlay(written, document, tuple(at), flags)
+        if "scaling_policy" in objects:
+            overlay.drop_scaling()
         spec = overlay.spec()
         listed = written.requests or []
-        _check(spec, listed, overlay)
-        idle = [*cautions(spec, listed), *idle_workload_options(spec)]
-        warnings = overlay.warnings + locate(list(dict.fromkeys(idle)), overlay)
+        _check(spec, listed, overlay, objects)
+        spec, about_classes = with_policy_classes(spec, overlay)
+        idle = [*cautions(spec, listed, objects), *router_cautions(spec, listed, objects), *idle_workload_options(spec)]
+        warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(idle)), overlay)
         if spec.trace:
             reading, origin = _read_trace(spec, overlay, opened)
         elif spec.synthetic:
@@ -88,13 +96,13 @@ def _open(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[Trac
     return parse_document(text, file), None
 
 
-def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay) -> None:
+def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay, objects: Collection[str]) -> None:
     # Two pools that share one engine would each report its faults.
     if faults := list(dict.fromkeys((*rules.broken_rules(spec), *rules.broken_request_rules(spec, listed)))):
         raise InputError(*locate(faults, overlay))
-    if faults := list(broken_generator_rules(spec)):
+    if faults := [*broken_generator_rules(spec), *broken_router_rules(spec, objects)]:
         raise InputError(*locate(faults, overlay))
-    if faults := list(dict.fromkeys(rules.unsupported(spec))):
+    if faults := list(dict.fromkeys((*rules.unsupported(spec, objects), *unsupported_router_settings(spec, objects)))):
         raise UnsupportedError(*locate(faults, overlay))
 
 
