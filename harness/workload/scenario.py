@@ -44,6 +44,7 @@ def load_scenario(
     """
     with collector_paused():
         document, opened = _open(source, flags)
+        _refuse_wrapper(document)
         written = validate(ReplaySpec, document, at)
         overlay = Overlay(written, document, tuple(at), flags)
         if "scaling_policy" in objects:
@@ -94,6 +95,12 @@ def _open(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[Trac
     if file.endswith(".case.yaml"):
         raise InputError(Problem("this is a case, not a spec; `pytest --conformance` runs it", file))
     return parse_document(text, file), None
+
+
+def _refuse_wrapper(document: Document) -> None:
+    if isinstance(document.data, dict) and document.data.keys() == {"spec", "traffic"}:
+        advice = "this wrapper is not supported; give the spec alone, and its workload as `trace` or `synthetic`"
+        raise UnsupportedError(document.problem(("traffic",), advice))
 
 
 def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay, objects: Collection[str]) -> None:
