@@ -8,7 +8,7 @@ from operator import itemgetter
 from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
-from harness.checks.turns import batches
+from harness.checks.turns import batches, in_turn
 from harness.checks.verdict import counted
 from harness.events.log import Event
 
@@ -17,6 +17,9 @@ _OVERLAP = "overlap could have changed it"
 _REASONS = {
     "worker choice": "the order of placement could have raced",
     "all events": "the time limit cut them",
+    "token count": "speculation's draws, which depend on batching, decide how far they got",
+    "router overlaps": "a router may hear of a cache late",
+    "outcome": "a race decides who meets a full router queue",
     "progress": "a worker's death may meet them at any step",
 }
 
@@ -43,6 +46,12 @@ class CausalTracks:
                 self._left_out["progress"].add(request)
                 yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
+            if any(_turned_away(side, request) for side in self._sides):
+                self._left_out["outcome"].add(request)
+                continue
+            if self._stopped_by_chance(request):
+                self._left_out["token count"].add(request)
+                ours, theirs = _without_token_count(ours), _without_token_count(theirs)
             yield Track(request, self._protocol(ours), self._protocol(theirs))
             yield Track(request, *(_faults(side) for side in (ours, theirs)))
             yield from self._placements(request, ours, theirs)
@@ -58,13 +67,22 @@ class CausalTracks:
             for fact, who in sorted(self._left_out.items())
         ]
 
+    def _stopped_by_chance(self, request: str) -> bool:
+        """A worker's requests share one source of draws, so bursts are alike only while all else has been."""
+        pool = self._sides[0].last_pool
+        return (
+            any(side.setting(pool, "speculative") for side in self._sides)
+            and (request, pool) not in self._settled.everything
+            and all(_failed_while_decoding(side, request) for side in self._sides)
+        )
+
     def _protocol(self, events: list[Event]) -> list[Event]:
         """One side's story, without what is open. Placements, stores and faults have tracks of their own."""
         kept, admitted = [], set()
         for event in events:
             kind = event["kind"]
             place = event["request"], event.get("pool")
-            if kind in ("placed", "kv_stored", "fault"):
+            if kind in ("queued", "placed", "kv_stored", "fault"):
                 continue
             again = kind == "admitted" and place in admitted
             if kind == "admitted":
@@ -85,7 +103,9 @@ class CausalTracks:
         hidden: dict[str, str] = {}
         if "worker" in event and place not in settled.worker:
             hidden["worker"] = "worker choice"
-        if kind == "admitted":
+        if kind == "placed":
+            hidden |= dict.fromkeys(("overlap_blocks", "best_overlap_blocks"), "router overlaps")
+        elif kind == "admitted":
             if place not in settled.schedule:
                 self._left_out["preemptions and readmissions"].add(place[0])
             # A destination's first admission looks nothing up: it has the KV already.
@@ -160,6 +180,33 @@ def _died_with_worker(history: History, request: str) -> bool:
     return any(
         history.lost(event, story.value("terminal", "t_ms")) for event in story.events if event["kind"] == "placed"
     )
+
+
+def _turned_away(history: History, request: str) -> bool:
+    """Whether a router's queue refused it. That takes an earlier request, to make the workers busy."""
+    story = history.stories.get(request)
+    if in_turn(history) or story is None or story.value("terminal", "status") != "rejected":
+        return False
+    if any(event.get("pool") == history.first_pool for event in story.events):
+        return False
+    now = story.value("terminal", "t_ms")
+    others = (other for other in history.stories.values() if other is not story)
+    return any(other.events[0]["t_ms"] <= now for other in others)
+
+
+def _failed_while_decoding(history: History, request: str) -> bool:
+    story = history.stories.get(request)
+    return story is not None and story.value("terminal", "status") == "failed" and "first_token" in story.positions
+
+
+def _without_token_count(events: list[Event]) -> list[Event]:
+    return [
+        {name: value for name, value in event.items() if name != "output_length"}
+        if event["kind"] == "terminal"
+        else event
+        for event in events
+        if event["kind"] != "token"
+    ]
 
 
 def _faults(events: list[Event]) -> list[Event]:

@@ -8,9 +8,10 @@ from harness.checks.causal import CausalTracks
 from harness.checks.history import HANDOFF_KINDS, History, worker_of
 from harness.checks.invariants import check_history
 from harness.checks.tracks import Divergence, Track, comparable, explain, first_divergence, paired
+from harness.checks.turns import in_turn
 from harness.checks.verdict import Finding, Verdict, counted, shown
 from harness.errors import InputError
-from harness.events.kinds import FIELDS
+from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
 from harness.events.observation import common
 
@@ -67,6 +68,7 @@ def _compare(expected: History, actual: History, level: Level, names: Names, *, 
         raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
     shared = common(expected.declared, actual.declared)
     shared.pop("time_limit", None)
+    shared.pop("router_heard", None)
     request_order = list(expected.stories | actual.stories)
     events = comparable(expected, shared, request_order), comparable(actual, shared, request_order)
     not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
@@ -135,14 +137,18 @@ def _unshared(expected: History, actual: History, names: Names) -> list[str]:
     unseen: dict[tuple[bool, bool], list[str]] = {}
     a, b = expected.declared, actual.declared
     for kind, fields in FIELDS.items():
-        if kind in ("fault", "worker_lost") and kind not in a and kind not in b:
+        if kind in ("fault", "worker_lost", "queued", *LIFECYCLE) and kind not in a and kind not in b:
             continue
-        if kind == "time_limit" or (kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)):
+        if kind in ("time_limit", "router_heard") or (
+            kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)
+        ):
             continue
         if kind not in a or kind not in b:
             unseen.setdefault((kind in a, kind in b), []).append(kind)
             continue
         for name in fields:
+            if name.endswith("overlap_blocks") and in_turn(expected, actual):
+                continue
             if name != "reason" and not (name in a[kind] and name in b[kind]):
                 unseen.setdefault((name in a[kind], name in b[kind]), []).append(f"{kind}.{name}")
     return [

@@ -10,7 +10,7 @@ from math import inf
 from operator import attrgetter
 
 from harness.checks.history import History, Story, Worker, worker_of
-from harness.checks.turns import batches
+from harness.checks.turns import batches, in_turn
 
 Place = tuple[str, str | None]
 """A request and a pool."""
@@ -84,12 +84,18 @@ class Settled:
 
 
 def _same_turn(a: History, b: History) -> set[Place]:
-    """Placements that had the same turn in their pool on both sides, or only one worker to choose from."""
+    """Placements that had the same turn in their pool on both sides, or only one worker to choose from.
+
+    A router has no turns. Where it chose alike, as it does in a pinned run, all that follows must be on that worker.
+    """
     only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
     settled = [event for event in a.of("placed") if event.get("pool") in only_one]
     settled += [
         ours[0] for ours, theirs in batches(a, b) if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]
     ]
+    if not in_turn(a, b):
+        chosen = {(event["request"], worker_of(event)) for event in b.of("placed")}
+        settled += [event for event in a.of("placed") if (event["request"], worker_of(event)) in chosen]
     return {(event["request"], event.get("pool")) for event in settled}
 
 

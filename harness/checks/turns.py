@@ -15,8 +15,14 @@ from harness.events.log import Event
 Batch = tuple[list[Event], list[Event]]
 
 
+def in_turn(*sides: History) -> bool:
+    return all(side.header.get("placement", "round_robin") == "round_robin" for side in sides)
+
+
 def batches(a: History, b: History) -> Iterator[Batch]:
-    """Placements that must have gone to the same workers on both sides, in some order."""
+    """Placements that must have gone to the same workers on both sides, in some order. A router has no such."""
+    if not in_turn(a, b):
+        return
     for pool in dict.fromkeys(event.get("pool") for event in a.of("placed")):
         ours, theirs = ([event for event in side.of("placed") if event.get("pool") == pool] for side in (a, b))
         for start, end in pairwise([0, *sorted(_boundaries(a, ours) & _boundaries(b, theirs))]):

@@ -11,6 +11,7 @@ FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "arrived": ("input_length", "requested_output_length", "blocks"),
     "queued": ("pool",),
     "placed": (*_AT, "overlap_blocks", "best_overlap_blocks"),
+    "router_heard": (*_AT, "until_ms"),
     "admitted": (*_AT, "reused_input_tokens"),
     "preempted": _AT,
     "first_token": _AT,

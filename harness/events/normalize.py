@@ -24,7 +24,7 @@ _LANES: dict[str, tuple[str, ...]] = {
     "destination_canceled": (_DESTINATION, _CLEANUP),
     "handoff_completed": (_SOURCE, _CLEANUP),
 }
-_WORKER_KINDS = frozenset({"kv_stored", "kv_removed", "worker_lost", "worker_final"})
+_WORKER_KINDS = frozenset({"router_heard", "kv_stored", "kv_removed", "worker_lost", "worker_final"})
 _IN_CLIENT_LANE_ONLY = frozenset(
     kind
     for kind in FIELDS

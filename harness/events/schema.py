@@ -19,7 +19,7 @@ from harness.events.shapes import (
 )
 
 POOLS = ("agg", "prefill", "decode")
-WITHOUT_REQUEST = frozenset({"kv_removed", "worker_lost", "worker_final", "time_limit", "stalled"})
+WITHOUT_REQUEST = frozenset({"router_heard", "kv_removed", "worker_lost", "worker_final", "time_limit", "stalled"})
 
 _COUNT, _POSITIVE, _AMOUNT = integer(0), integer(1), non_negative_number()
 
@@ -43,6 +43,7 @@ _FIELD_SHAPES = {
     "first_block": _COUNT,
     "holder": nullable(TEXT),
     "last_active_ms": _AMOUNT,
+    "until_ms": _AMOUNT,
     "fault": one_of(
         "cancel", "timeout", "fail", "disconnect", "kill", "duplicate", "drop", "delay", "full_destination"
     ),
@@ -77,6 +78,7 @@ _POOL = record(
         "max_num_seqs": nullable(_POSITIVE),
         "max_model_len": nullable(_POSITIVE),
         "prefix_caching": BOOLEAN,
+        "speculative": BOOLEAN,
     }
 )
 _TRANSFER = record(

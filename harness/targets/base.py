@@ -37,7 +37,7 @@ def placement_name(spec: ReplaySpec, policies: Policies | None = None) -> Litera
 def full_observation(spec: ReplaySpec, policies: Policies | None = None) -> dict[str, list[str]]:
     """The `observes` entry of a target that sees everything which the spec can bring about and asks to capture."""
     capture = spec.capture
-    observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind != "time_limit"}
+    observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind not in ("time_limit", "router_heard")}
     if not spec.faults:
         del observes["fault"], observes["worker_lost"]
     if placement_name(spec, policies) == "round_robin":
@@ -90,6 +90,7 @@ def make_header(
             "max_num_seqs": pool.rank.max_num_seqs,
             "max_model_len": pool.rank.max_model_len,
             "prefix_caching": pool.rank.enable_prefix_caching,
+            **({"speculative": True} if pool.rank.aic_nextn else {}),
         }
         for pool in spec.pools
     }

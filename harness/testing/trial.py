@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from harness.checks import Verdict, check, compare_logs, default_level
 from harness.events.log import EventLog
-from harness.targets.registry import find_target
+from harness.pinning import against_replayer
 from harness.testing.cells import Cell
 from harness.testing.expectations import hold_to
 
@@ -36,11 +36,13 @@ class Trial:
         if outcome.not_observable:
             self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
         if self.target != REFERENCE:
-            reference = find_target(REFERENCE).run(self.cell.scenario)
-            level = default_level(reference, self.log)
-            comparison = compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
+            comparison = against_replayer(self.cell.scenario, self.log, self.target, self._compare_with)
             if comparison.ok or comparison.findings or not self.failures:
                 self._record(comparison)
+
+    def _compare_with(self, reference: EventLog) -> Verdict:
+        level = default_level(reference, self.log)
+        return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:
         (self.notes if verdict.ok else self.failures).append(verdict.render())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import exp
+from operator import countOf
 from random import Random
 
 from harness.spec.router import RouterConfig
@@ -27,6 +28,9 @@ class Pins:
     choices: Mapping[tuple[str, str], int]
     """The scheduler id, by pool and request id."""
     objections: list[Objection] = field(default_factory=list)
+    followed: int = 0
+    ties: int = 0
+    """Of those followed: how many were one of several cheapest."""
 
 
 class Chooser:
@@ -43,6 +47,8 @@ class Chooser:
             if recorded not in costs or (costs[recorded] > least and not self._temperature):
                 self._pins.objections.append(Objection(request_id, self._pool, now_ms, recorded, costs))
             if recorded in costs:
+                self._pins.followed += 1
+                self._pins.ties += costs[recorded] == least and countOf(costs.values(), least) > 1
                 return recorded
         if self._temperature and (spread := (max(costs.values()) - least) * self._temperature):
             return self._weighted({rank: exp((least - cost) / spread) for rank, cost in costs.items()})

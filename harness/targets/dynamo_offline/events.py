@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
-from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.spec.replay import Disaggregated, KvRouterPlacement, ReplaySpec
 from harness.targets.dynamo_offline.child import Row
 
 _AT = ("pool", "worker")
@@ -18,13 +18,15 @@ _OF_EVERY_RUN = {
     "terminal": ("status", "output_length"),
     "stalled": ("requests", "reason"),
 }
+_OF_A_ROUTER = {"queued": ("pool",), "placed": (*_AT, "overlap_blocks", "best_overlap_blocks")}
 _OF_A_HANDOFF = dict.fromkeys(("source_held", "destination_reserved", "destination_activated", "source_released"), _AT)
 
 
 def observation(spec: ReplaySpec) -> dict[str, tuple[str, ...]]:
     """What the rows show. They say nothing of preemptions, transfers, later tokens or blocks."""
     scaling = {} if spec.adapters.scaling.provider == "none" else dict.fromkeys(LIFECYCLE, _AT)
-    return _OF_EVERY_RUN | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {}) | scaling
+    routed = _OF_A_ROUTER if isinstance(spec.adapters.placement, KvRouterPlacement) else {}
+    return _OF_EVERY_RUN | routed | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {}) | scaling
 
 
 def events_of(rows: Iterable[Row], spec: ReplaySpec) -> list[Event]:
@@ -55,7 +57,6 @@ class _Story:
         )
 
     def _handoff(self, destination_first: bool) -> Iterator[Event]:
-        # Round robin never queues, so a placement has the time of the step that asks for it.
         if destination_first:
             yield from self._reservation("arrival_time_ms")
             yield from self._prefill("destination_reserved_ms")
@@ -82,8 +83,18 @@ class _Story:
         yield from admissions[1:]
 
     def _placed(self, pool: str, asked: str) -> Iterator[Event]:
-        if pool in self._workers:
-            yield self._at(pool, "placed", asked)
+        """Unless it is queued, a placement has the time of the step that asks for it."""
+        for route in self._row["routing_history"]:
+            if route["pool"] != pool:
+                continue
+            placed = self._at(pool, "placed", asked)
+            if route["outcome"] == "queued":
+                yield self._event("queued", asked, pool=pool) | {"t_ms": route["queue_entered_at_ms"]}
+                placed["t_ms"] = route["released_at_ms"]
+            if route["selected_overlap_blocks"] is not None:
+                placed["overlap_blocks"] = route["selected_overlap_blocks"]
+                placed["best_overlap_blocks"] = route["best_available_overlap_blocks"]
+            yield placed
 
     def _admissions(self, pool: str) -> list[Event]:
         return [

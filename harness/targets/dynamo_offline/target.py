@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from harness.errors import TargetError
 from harness.events.log import Event, EventLog
-from harness.spec.replay import ReplaySpec
+from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.base import TargetOptions, make_header, time_limit
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.events import events_of, observation
@@ -41,20 +41,23 @@ class DynamoOfflineTarget:
         spec, translation = scenario.spec, Translation(scenario)
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
-            outcome = replays.whole()
+            uncut = replays.in_one_draw(spec)
+            outcome = uncut or replays.whole(spec)
             if outcome.failure and not outcome.summary:
                 outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
                 rows = replays.beyond_time_limit(outcome)
         events = events_of(rows, spec)
-        if spec.max_sim_time_ms is not None:
-            events = [event for event in events if event["t_ms"] <= spec.max_sim_time_ms]
-        limit = spec.max_sim_time_ms
-        cut = limit is not None and not outcome.failure and _was_cut(outcome, len(scenario.requests))
+        limit, all_events = spec.max_sim_time_ms, len(events)
+        if limit is not None:
+            events = [event for event in events if event["t_ms"] <= limit]
+        overran = len(events) < all_events
+        cut = limit is not None and not outcome.failure and (overran or _was_cut(outcome, len(scenario.requests)))
         events = with_lifecycle(events, outcome, spec, cut=cut)
         if cut and limit is not None:
-            events.append(time_limit(limit, last_active_ms(events, outcome, spec)))
+            last_ms = last_active_ms(events, outcome, spec) if not uncut else events[-1]["t_ms"] if events else 0.0
+            events.append(time_limit(limit, last_ms))
         if outcome.failure:
             events.append(_stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0))
         return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
@@ -66,7 +69,7 @@ class DynamoOfflineTarget:
         """
         translation = Translation(scenario)
         with self._running() as child:
-            outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole()
+            outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole(scenario.spec)
         if outcome.failure:
             raise TargetError(outcome.failure)
         return outcome.summary, outcome.rows
@@ -106,12 +109,24 @@ class _Replays:
     def __init__(self, child: Child, translation: Translation, limits: Limits) -> None:
         self._child, self._translation, self._limits = child, translation, limits
 
-    def whole(self) -> Outcome:
+    def whole(self, spec: ReplaySpec) -> Outcome:
         outcome = self._named(self._translation.named_job())
         if outcome.failure or len(outcome.rows) == outcome.summary["num_requests"]:
             return outcome
         # Cut short by the time limit, or a dead end: only the plain replay tells which.
-        return replace(outcome, failure=self._child.replay(self._translation.plain_job(), self._limits).failure)
+        failure = self._child.replay(self._translation.plain_job(), self._limits).failure
+        if not failure and spec.max_sim_time_ms is None and isinstance(spec.adapters.placement, KvRouterPlacement):
+            failure = "Dynamo left requests unfinished, though it finished when its router drew other lots"
+        return replace(outcome, failure=failure)
+
+    def in_one_draw(self, spec: ReplaySpec) -> Outcome | None:
+        """A router's ties fall anew in each replay, so under a time limit all rows come from one that ignores it."""
+        limit = spec.max_sim_time_ms
+        if limit is None or not isinstance(spec.adapters.placement, KvRouterPlacement):
+            return None
+        due = sum(bool(spec.max_in_flight) or request.arrival_ms <= limit for request in self._translation.requests)
+        outcome = self._named(self._translation.named_job(first=max(due, 1)))
+        return outcome if not outcome.failure and len(outcome.rows) == outcome.summary["num_requests"] else None
 
     def beyond_time_limit(self, outcome: Outcome) -> list[Row]:
         """Rows for the requests that the limit cut short too. Dynamo gives those only if they run to their end."""

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.spec.replay import ReplaySpec
+from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.dynamo_offline.arguments import cluster_arguments, unsupported
 from harness.targets.dynamo_offline.child import Job, Outcome, Row
 from harness.targets.dynamo_offline.timestamps import encode_times
@@ -155,6 +155,8 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     # They go to the pool that a request meets first, which for SGLang is the last.
     pool = spec.pools[-1 if spec.pools[0].rank.backend == "sglang" else 0]
     rank, count = pool.rank, pool.workers.initial_workers * pool.role.dp_size
+    if isinstance(spec.adapters.placement, KvRouterPlacement):
+        count = 1  # A router has no turns, and a second anchor could enter its queue.
     length = rank.num_gpu_blocks * rank.block_tokens + 1
     length = min(length, rank.max_model_len or length)
     # Anchors leave the round robin where it began only while the number of workers stays the same.

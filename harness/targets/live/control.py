@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 from uuid import UUID
 
+from harness.cluster.placement import KvChange
 from harness.engine.sequence import Path
 from harness.events.log import Event
 from harness.handoff.frames import Identity
@@ -43,6 +44,8 @@ class Setup:
     worker_id: int
     capture: Capture
     terms: HandoffTerms | None
+    shows_cache: bool = False
+    """Whether to send `CacheChanged`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +124,15 @@ class Struck:
     fault: Fault
 
 
-Notice = Waiting | Resting | Struck
+@dataclass(frozen=True, slots=True)
+class CacheChanged:
+    """For the router's index."""
+
+    scheduler_id: int
+    changes: list[KvChange]
+
+
+Notice = Waiting | Resting | Struck | CacheChanged
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,53 +1,93 @@
 """Choosing workers for a request, and sending it to them."""
 
 from collections import deque
+from collections.abc import Callable
 from uuid import UUID, uuid4
 
 from harness.cluster.placement import PlacementRequest
 from harness.cluster.policies import Policies, placement_policy
 from harness.handoff.frames import Identity
 from harness.spec.replay import Disaggregated, PoolName, ReplaySpec
-from harness.targets.live.control import HalfJob, Job
+from harness.targets.base import placement_name
+from harness.targets.live.clock import Clock
+from harness.targets.live.control import HalfJob, Job, Report
 from harness.targets.live.fleet import Fleet, Member
 from harness.targets.live.forkserver import open_file_limit
 from harness.targets.live.injector import Injector
 from harness.targets.live.journal import Flight
+from harness.targets.live.routing import Router
 from harness.targets.live.wire import MAX_CONNECTIONS
-from harness.workload.prompts import Route, to_path
+from harness.targets.recorder import Recorder
+from harness.workload.prompts import to_path
 
 _OTHER_OPEN_FILES = 32
 
 
 class Dispatcher:
-    def __init__(self, spec: ReplaySpec, fleet: Fleet, injector: Injector) -> None:
+    def __init__(
+        self,
+        spec: ReplaySpec,
+        fleet: Fleet,
+        injector: Injector,
+        clock: Clock,
+        recorder: Recorder,
+        on_refused: Callable[[Flight, str], None],
+    ) -> None:
         self._fleet, self._injector = fleet, injector
         self._first = spec.topology.rendezvous_first if isinstance(spec.topology, Disaggregated) else None
         self._second_halves: dict[UUID, tuple[Member, HalfJob]] = {}
-        self._pools = {pool.name: pool for pool in spec.pools}
-        self._policy = {pool.name: placement_policy(spec, pool, Policies()) for pool in spec.pools}
-        self._unused_turns = {pool.name: deque[int]() for pool in spec.pools}
+        # In the order in which a request meets them.
+        pools = spec.pools[:: -1 if spec.pools[0].rank.backend == "sglang" else 1]
+        self._pools = {pool.name: pool for pool in pools}
+        in_turn = placement_name(spec) == "round_robin"
+        self._turns = {pool.name: placement_policy(spec, pool, Policies()) for pool in pools if in_turn}
+        self._routers = {
+            pool.name: Router(spec, pool, clock, recorder, self._advance, on_refused) for pool in pools if not in_turn
+        }
+        self._unused_turns = {pool.name: deque[int]() for pool in pools if in_turn}
         # Each handoff is a socket in two workers, and one that is over may close a moment after the next has opened.
         self._free_connections = max(min((open_file_limit() - _OTHER_OPEN_FILES) // 2, MAX_CONNECTIONS), 1)
-        self._queue: deque[tuple[Flight, Route]] = deque()
+        self._queue: deque[Flight] = deque()
 
-    def send(self, flight: Flight, route: Route) -> None:
-        if not flight.open_halves:
-            worker, job = self._choose("agg", flight, route)
-            worker.channel.send(job)
-        elif self._free_connections:
-            self._free_connections -= 1
-            self._send_halves(flight, route)
+    def send(self, flight: Flight) -> None:
+        if flight.open_halves:
+            self._queue.append(flight)
         else:
-            self._queue.append((flight, route))
+            self._advance(flight)
+        self.tend()
+
+    def tend(self) -> None:
+        """Give free connections to the handoffs that wait for one. Due after each turn of the loop."""
+        while self._queue and self._free_connections:
+            self._free_connections -= 1
+            self._advance(self._queue.popleft())
+
+    def hear(self, worker: Member, report: Report) -> None:
+        if router := self._routers.get(worker.setup.pool.name):
+            router.hear(worker.setup.worker_id, report)
 
     def cleaned_up(self, flight: Flight) -> None:
         """A handoff is over on both sides."""
+        self._free_connections += 1
+        if "prefill" in self._routers:
+            self._routers["prefill"].left(flight.request.id)
+            return
         # Offline, a pool that the handoff never reached does not lose its turn.
         for pool, scheduler in flight.chosen.items():
             self._unused_turns[pool].append(scheduler)
-        self._free_connections += 1
-        if self._queue:
-            self.send(*self._queue.popleft())
+
+    def ended(self, request_id: str) -> None:
+        """The decode worker may never have heard of it."""
+        if "decode" in self._routers:
+            self._routers["decode"].left(request_id)
+
+    def worker_dying(self, worker: Member) -> None:
+        if router := self._routers.get(worker.setup.pool.name):
+            router.policy.worker_removed(worker.setup.worker_id)
+
+    def worker_replaced(self, worker: Member) -> None:
+        if router := self._routers.get(worker.setup.pool.name):
+            router.worker_replaced(worker.setup.worker_id)
 
     def send_second_half(self, handoff_id: UUID) -> None:
         """If it has been kept back."""
@@ -55,10 +95,31 @@ class Dispatcher:
             worker, half = self._second_halves.pop(handoff_id)
             worker.channel.send(half)
 
-    def _send_halves(self, flight: Flight, route: Route) -> None:
+    def _advance(self, flight: Flight) -> None:
+        """Ask the next router, which calls back; or, when every pool has chosen, send the request."""
+        for pool in self._pools:
+            if pool in self._turns:
+                flight.chosen[pool] = self._next_turn(pool, flight)
+            elif pool not in flight.chosen:
+                self._routers[pool].place(flight)
+                return
+        if flight.open_halves:
+            self._send_halves(flight)
+        else:
+            worker, job = self._job("agg", flight)
+            worker.channel.send(job)
+
+    def _next_turn(self, pool: PoolName, flight: Flight) -> int:
+        if self._unused_turns[pool]:
+            return self._unused_turns[pool].popleft()
+        block_size = self._pools[pool].rank.block_tokens
+        request = PlacementRequest(flight.request, to_path(flight.route, block_size), block_size)
+        return self._turns[pool].place(request, 0.0)[0].scheduler_id
+
+    def _send_halves(self, flight: Flight) -> None:
         identity = Identity(flight.handoff_id, flight.request.index, uuid4())
-        source, source_job = self._choose("prefill", flight, route)
-        destination, destination_job = self._choose("decode", flight, route)
+        source, source_job = self._job("prefill", flight)
+        destination, destination_job = self._job("decode", flight)
         port = source.ready.port if source.ready else None
         assert port is not None, "a prefill worker listens before the run starts"
         flight.workers = {"prefill": source, "decode": destination}
@@ -72,15 +133,9 @@ class Dispatcher:
         for worker, half in halves:
             worker.channel.send(half)
 
-    def _choose(self, pool: PoolName, flight: Flight, route: Route) -> tuple[Member, Job]:
-        request, unused = flight.request, self._unused_turns[pool]
-        block_size = self._pools[pool].rank.block_tokens
-        path = to_path(route, block_size)
-        if unused:
-            scheduler = unused.popleft()
-        else:
-            scheduler = self._policy[pool].place(PlacementRequest(request, path, block_size), 0.0)[0].scheduler_id
-        flight.chosen[pool] = scheduler
-        worker, rank = divmod(scheduler, self._pools[pool].role.dp_size)
+    def _job(self, pool: PoolName, flight: Flight) -> tuple[Member, Job]:
+        request, settings = flight.request, self._pools[pool]
+        path = to_path(flight.route, settings.rank.block_tokens)
+        worker, rank = divmod(flight.chosen[pool], settings.role.dp_size)
         job = Job(request.id, rank, request.input_length, request.output_length, path, bool(request.output_token_ids))
         return self._fleet.pools[pool][worker], job

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from harness.cluster.policies import Policies, placement_policy
 from harness.errors import TargetError
 from harness.events.log import Event
 from harness.handoff.transfer import TransferCost
@@ -18,7 +19,9 @@ from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
 class Member:
     """One worker."""
 
-    def __init__(self, loop: Loop, process: WorkerProcess, setup: Setup, on_report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, loop: Loop, process: WorkerProcess, setup: Setup, on_report: Callable[["Member", Report], None]
+    ) -> None:
         self.name = f"{setup.pool.name} worker {setup.worker_id}"
         self.process, self.setup = process, setup
         self.doomed = self.gone = False
@@ -35,7 +38,7 @@ class Member:
                 self.ready = message
             case Report(events):
                 self.last_event_ms = events[-1]["t_ms"] if events else self.last_event_ms
-                self.on_report(message)
+                self.on_report(self, message)
             case Stopped():
                 self.stopped = message
 
@@ -55,7 +58,7 @@ class Fleet:
     def _members(self) -> list[Member]:
         return [member for members in self.pools.values() for member in members]
 
-    def start(self, spec: ReplaySpec, on_report: Callable[[Report], None]) -> None:
+    def start(self, spec: ReplaySpec, on_report: Callable[[Member, Report], None]) -> None:
         """Start every worker, and when all are ready, the clock."""
         terms = None
         if isinstance(spec.topology, Disaggregated):
@@ -64,7 +67,8 @@ class Fleet:
         # A fault can end a request behind its decode worker's back, so the journal must count the tokens.
         capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults else spec.capture
         for pool in spec.pools:
-            setup = partial(Setup, pool, capture=capture, terms=terms)
+            shows_cache = placement_policy(spec, pool, Policies()).observes_kv
+            setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache)
             self.pools[pool.name] = [
                 Member(self._loop, self._spawn(), setup(number), on_report)
                 for number in range(pool.workers.initial_workers)

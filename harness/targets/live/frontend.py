@@ -5,7 +5,7 @@ from math import inf
 from harness.events.log import Event
 from harness.spec.replay import Disaggregated
 from harness.targets.base import time_limit
-from harness.targets.live.control import GiveUp, Report, Waiting
+from harness.targets.live.control import CacheChanged, GiveUp, Report, Waiting
 from harness.targets.live.dispatch import Dispatcher
 from harness.targets.live.fleet import Fleet, Member
 from harness.targets.live.injector import Injector
@@ -32,7 +32,7 @@ class Frontend:
         self._recorder = Recorder(spec.capture)
         self._watchdog = Watchdog(loop, timeout_s)
         self._injector = Injector(loop, spec.faults, self._recorder, self._watchdog.progress)
-        self._dispatcher = Dispatcher(spec, fleet, self._injector)
+        self._dispatcher = Dispatcher(spec, fleet, self._injector, loop, self._recorder, self._refuse)
         self._journal = Journal(spec, self._recorder.events, self._ended, self._dispatcher.cleaned_up)
 
     def run(self) -> list[Event]:
@@ -65,16 +65,19 @@ class Frontend:
                 flight, fault = self._injector.kills.popleft()
                 self._kill(flight.workers[fault.pool])
             self._injector.tend()
+            self._dispatcher.tend()
 
     def _kill(self, worker: Member) -> None:
         if worker.gone:
             return  # Two faults were after it at once.
+        self._dispatcher.worker_dying(worker)
         died_ms, reason = self._fleet.replace(worker), f"{worker.name} died"
         for flight in self._journal.flights_on(worker):
             # A source that is still alone has no connection whose loss would tell it.
             self._dispatcher.send_second_half(flight.handoff_id)
             flight.workers["prefill"].channel.send(GiveUp(flight.handoff_id, reason))
         self._journal.write_off(worker, died_ms, reason)
+        self._dispatcher.worker_replaced(worker)
         self._watchdog.progress()
 
     def _release_due(self) -> None:
@@ -86,21 +89,26 @@ class Frontend:
             request = self._releaser.pop(now)
             route = self._prompts.add(request)
             self._recorder.arrived(now, request, to_path(route, self._block_size), self._block_size)
-            flight = self._journal.flights[request.id] = Flight(request, halves)
-            self._dispatcher.send(flight, route)
+            flight = self._journal.flights[request.id] = Flight(request, halves, route=route)
+            self._dispatcher.send(flight)
 
-    def _take_report(self, report: Report) -> None:
+    def _refuse(self, flight: Flight, reason: str) -> None:
+        self._journal.refuse(flight, self._loop.now(), reason)
+
+    def _take_report(self, worker: Member, report: Report) -> None:
         if report.busy_until_ms is not None:
             self._watchdog.progress(report.busy_until_ms)
+        self._dispatcher.hear(worker, report)
         self._journal.take(report.events)
         for notice in report.notices:
             if isinstance(notice, Waiting):
                 self._dispatcher.send_second_half(notice.handoff_id)
-            else:
+            elif not isinstance(notice, CacheChanged):
                 self._injector.hear(notice)
 
     def _ended(self, request: Request, terminal: Event) -> None:
         self._watchdog.progress()
+        self._dispatcher.ended(request.id)
         self._releaser.ended(request, terminal["t_ms"], terminal["status"], terminal["output_length"])
 
     def _cut(self, events: list[Event]) -> list[Event]:

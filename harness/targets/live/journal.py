@@ -11,8 +11,10 @@ from uuid import UUID, uuid4
 
 from harness.events.log import Event
 from harness.spec.replay import PoolName, ReplaySpec
+from harness.targets.base import placement_name
 from harness.targets.live.control import HALF_CLOSED
 from harness.targets.live.fleet import Member
+from harness.workload.prompts import Route
 from harness.workload.request import Request
 
 
@@ -23,7 +25,8 @@ class Flight:
     request: Request
     open_halves: int
     chosen: dict[PoolName, int] = field(default_factory=dict)
-    """By pool, the scheduler that was chosen for it, until that one takes it."""
+    """By pool, the scheduler that was chosen for it. Under round robin, only until that one takes it."""
+    route: Route = field(default_factory=list)
     workers: dict[PoolName, Member] = field(default_factory=dict)
     handoff_id: UUID = field(default_factory=uuid4)
     closed: set[PoolName] = field(default_factory=set)
@@ -49,6 +52,8 @@ class Journal:
         self.flights: dict[str, Flight] = {}
         self._events = events
         self._counts_tokens, self._keeps_tokens = bool(spec.faults), spec.capture.tokens
+        self._in_turn = placement_name(spec) == "round_robin"
+        """If not, the router has logged each placement as it made it."""
         self._on_end, self._on_cleaned_up = on_end, on_cleaned_up
 
     def take(self, events: Iterable[Event]) -> None:
@@ -62,10 +67,18 @@ class Journal:
                 self.flights[event["request"]].tokens.append(event)
                 if self._keeps_tokens or kind == "first_token":
                     self._events.append(event)
-            else:
+            elif kind != "placed":
                 self._events.append(event)
-                if kind == "placed":
-                    del self.flights[event["request"]].chosen[event["pool"]]
+            elif self._in_turn:
+                self._events.append(event)
+                del self.flights[event["request"]].chosen[event["pool"]]
+
+    def refuse(self, flight: Flight, time_ms: float, reason: str) -> None:
+        """End a request that no worker has been sent."""
+        event = {"t_ms": time_ms, "kind": "terminal", "request": flight.request.id}
+        self._propose_end(event | {"status": "rejected", "output_length": 0, "reason": reason})
+        for pool in ("prefill", "decode")[: flight.open_halves]:
+            self._close_half(flight, event | {"pool": pool, "outcome": "canceled"})
 
     def write_off(self, worker: Member, time_ms: float, reason: str) -> None:
         """Report for a worker that has died what it no longer can."""

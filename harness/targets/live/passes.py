@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, Protocol
 
+from harness.cluster.pool import kv_changes
 from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Pass, Sequence
+from harness.engine.sequence import KvEvent, Pass, Sequence
 from harness.targets.live.clock import Clock, Timer
-from harness.targets.live.control import Job, Notice
+from harness.targets.live.control import CacheChanged, Job, Notice
 from harness.targets.recorder import Recorder
 
 UNBLOCK_AFTER_MS: Final = 50.0
@@ -25,8 +26,9 @@ class Owner(Protocol):
 
 
 class PassRunner:
-    def __init__(self, ranks: list[Scheduler], clock: Clock, recorder: Recorder) -> None:
+    def __init__(self, ranks: list[Scheduler], clock: Clock, recorder: Recorder, shows_cache: bool = False) -> None:
         self.ranks, self.clock, self.recorder = ranks, clock, recorder
+        self._shows_cache = shows_cache
         self.busy_until_ms: float | None = None
         """The end of the work begun since the worker last took this value; None if it made no progress."""
         self.notices: list[Notice] = []
@@ -71,7 +73,7 @@ class PassRunner:
         sequence = None if self._under_way else rank.attempt()
         if sequence is not None:
             now = self.clock.now()
-            self.recorder.kv(now, rank, rank.take_kv_events())
+            self._take_kv_events(now, rank)
             self.recorder.reserved(now, rank, sequence)
             self._on_reserved.pop(sequence)()
             self._wake()
@@ -107,10 +109,19 @@ class PassRunner:
     def _changed(self, kind: str, rank: Scheduler, sequence: Sequence) -> bool:
         now = self.clock.now()
         self.recorder.at(now, kind, sequence.id, rank)
-        self.recorder.kv(now, rank, rank.take_kv_events())
+        self._take_kv_events(now, rank)
         self.attempt(rank)
         self._wake()
         return True
+
+    def _take_kv_events(self, now: float, rank: Scheduler) -> None:
+        events = rank.take_kv_events()
+        self.recorder.kv(now, rank, events)
+        self._show(rank, events)
+
+    def _show(self, rank: Scheduler, events: list[KvEvent]) -> None:
+        if events and self._shows_cache:
+            self.notices.append(CacheChanged(rank.id, kv_changes(events)))
 
     # Passes
 
@@ -149,6 +160,7 @@ class PassRunner:
         now = self.clock.now()
         for rank, result in self._under_way:
             self.recorder.pass_ended(now, rank, result, self._tick)
+            self._show(rank, result.kv)
         for _, result in self._under_way:
             for sequence in result.outputs:
                 if sequence.status is not None:

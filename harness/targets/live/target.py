@@ -8,6 +8,7 @@ from harness.engine.factory import make_ranks
 from harness.engine.scheduler import Detail
 from harness.engine.timing import make_timing
 from harness.errors import TargetError, UnsupportedError
+from harness.events.kinds import FIELDS
 from harness.events.log import EventLog
 from harness.spec.replay import ReplaySpec
 from harness.targets.base import TargetOptions, full_observation, make_header
@@ -36,7 +37,10 @@ class LiveTarget:
                 events = Frontend(scenario, loop, Fleet(loop, cleanup), self._options.timeout_s).run()
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
-        return EventLog(make_header(scenario, "live", "real", full_observation(scenario.spec)), events)
+        observes = full_observation(scenario.spec)
+        if "queued" in observes:
+            observes["router_heard"] = list(FIELDS["router_heard"])
+        return EventLog(make_header(scenario, "live", "real", observes), events)
 
 
 def _refuse_unsupported(spec: ReplaySpec) -> None:

@@ -83,9 +83,9 @@ class Worker:
 
     def _set_up(self, setup: Setup) -> int | None:
         pool = setup.pool
-        detail = Detail(stepwise=True, kv_events=setup.capture.blocks)
+        detail = Detail(stepwise=True, kv_events=setup.capture.blocks or setup.shows_cache)
         ranks = make_ranks(pool, setup.worker_id, make_timing(pool.rank), detail)
-        self._setup, self._runner = setup, PassRunner(ranks, self._loop, Recorder(setup.capture))
+        self._setup, self._runner = setup, PassRunner(ranks, self._loop, Recorder(setup.capture), setup.shows_cache)
         if setup.terms is None:
             return None
         if pool.name == "decode":
