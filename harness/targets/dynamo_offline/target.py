@@ -43,7 +43,7 @@ class DynamoOfflineTarget:
             replays = _Replays(child, translation, self._limits(spec, translation))
             uncut = replays.in_one_draw(spec)
             outcome = uncut or replays.whole(spec)
-            if outcome.failure and not outcome.summary:
+            if outcome.failure and not outcome.summary and not scenario.is_graph:
                 outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
@@ -53,7 +53,11 @@ class DynamoOfflineTarget:
         if limit is not None:
             events = [event for event in events if event["t_ms"] <= limit]
         overran = len(events) < all_events
-        cut = limit is not None and not outcome.failure and (overran or _was_cut(outcome, len(scenario.requests)))
+        cut = (
+            limit is not None
+            and not outcome.failure
+            and (overran or _was_cut(outcome, translation.rows_due(outcome.rows)))
+        )
         events = with_lifecycle(events, outcome, spec, cut=cut)
         if cut and limit is not None:
             last_ms = last_active_ms(events, outcome, spec) if not uncut else events[-1]["t_ms"] if events else 0.0
@@ -167,6 +171,6 @@ def _was_cut(outcome: Outcome, requests: int) -> bool:
 
 def _stalled(translation: Translation, outcome: Outcome, t_ms: float) -> Event:
     ended = {row["request_id"] for row in outcome.rows}
-    arrived = translation.requests[: outcome.summary.get("num_requests")]
+    arrived = translation.arrived(outcome)
     unfinished = [request.id for request in arrived if request.id not in ended]
     return {"t_ms": t_ms, "kind": "stalled", "requests": unfinished, "reason": outcome.failure}
