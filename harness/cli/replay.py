@@ -31,7 +31,7 @@ _ROWS_A_WRITE = 64
 @click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
 @collector_paused()
 def command(
-    source: str,
+    source: tuple[str, ...],
     target: str,
     target_python: str | None,
     target_timeout: float | None,
@@ -44,6 +44,8 @@ def command(
     **flags: Any,
 ) -> None:
     """Run INPUT, a spec or a trace, and print the summary.
+
+    A Dynamo request trace may be several files. A synthetic workload needs no INPUT.
 
     A FILE or INPUT of - is standard output or input; the summary then goes to standard error.
 
@@ -86,8 +88,8 @@ def command(
         _judge(replay)
 
 
-def refuse_clashes(source: str, outputs: list[str]) -> None:
-    taken = set() if source == "-" else {os.path.realpath(source)}
+def refuse_clashes(source: tuple[str, ...], outputs: list[str]) -> None:
+    taken = {os.path.realpath(path) for path in source if path != "-"}
     for path in outputs:
         place = path if path == "-" else os.path.realpath(path)
         if place in taken and place != os.devnull:
