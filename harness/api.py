@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Verdict
 
-Input = str | os.PathLike[str] | Mapping[str, Any]
+Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any] | None
 Log = EventLog | str | os.PathLike[str]
 Level = Literal["exact", "causal"]
 
@@ -90,7 +90,7 @@ def run(
 
 
 def replay(
-    source: Input,
+    source: Input = None,
     *,
     target: str = "offline",
     target_python: str | None = None,
@@ -125,7 +125,7 @@ def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **fl
 
 
 def compare(
-    source: Input,
+    source: Input = None,
     *,
     against: str,
     target: str = "offline",
