@@ -89,6 +89,14 @@ _TRANSFER = record(
         "fallback_ms": _AMOUNT,
     }
 )
+_AFTER = record(
+    {"request": TEXT, "trigger": one_of("completion", "dispatch"), "delay_ms": _AMOUNT},
+    required=("request", "trigger", "delay_ms"),
+)
+_WAIT = record(
+    {"request": TEXT, "play": TEXT, "not_before_ms": _AMOUNT, "after": list_of(_AFTER), "added_tokens": _COUNT},
+    required=("request", "not_before_ms", "after"),
+)
 _OBSERVES = record({kind: list_of(one_of(*fields)) for kind, fields in FIELDS.items()})
 _IDENTITY = {"format": one_of(FORMAT), "version": Shape({"const": VERSION}, _read_version)}
 _HEADER = record(
@@ -101,6 +109,7 @@ _HEADER = record(
         "max_sim_time_ms": _AMOUNT,
         "max_in_flight": _POSITIVE,
         "placement": one_of("round_robin", "kv_router", "custom"),
+        "waits": list_of(_WAIT),
         "pools": record(dict.fromkeys(POOLS, _POOL)),
         "transfer": _TRANSFER,
         "observes": _OBSERVES,
