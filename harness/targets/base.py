@@ -9,6 +9,7 @@ from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.workload.request import Scenario
+from harness.workload.waits import waits_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,8 @@ def make_header(
         header["max_in_flight"] = spec.max_in_flight
     if (placement := placement_name(spec, policies)) != "round_robin":
         header["placement"] = placement
+    if waits := waits_of(scenario):
+        header["waits"] = waits
     header["pools"] = {
         pool.name: {
             "engine_type": pool.rank.backend,
