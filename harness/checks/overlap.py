@@ -89,6 +89,7 @@ def _same_turn(a: History, b: History) -> set[Place]:
     A router has no turns. Where it chose alike, as it does in a pinned run, all that follows must be on that worker.
     """
     only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
+    only_one -= {event.get("pool") for side in (a, b) for event in side.of("worker_ready")}
     settled = [event for event in a.of("placed") if event.get("pool") in only_one]
     settled += [
         ours[0] for ours, theirs in batches(a, b) if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]

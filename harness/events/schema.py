@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from harness.events.kinds import FIELDS, FORMAT, VERSION
+from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, Header
 from harness.events.shapes import (
     BOOLEAN,
@@ -19,7 +19,9 @@ from harness.events.shapes import (
 )
 
 POOLS = ("agg", "prefill", "decode")
-WITHOUT_REQUEST = frozenset({"router_heard", "kv_removed", "worker_lost", "worker_final", "time_limit", "stalled"})
+WITHOUT_REQUEST = frozenset(
+    {"router_heard", "kv_removed", "worker_lost", "worker_final", "time_limit", "stalled", *LIFECYCLE}
+)
 
 _COUNT, _POSITIVE, _AMOUNT = integer(0), integer(1), non_negative_number()
 

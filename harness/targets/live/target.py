@@ -46,6 +46,8 @@ class LiveTarget:
 def _refuse_unsupported(spec: ReplaySpec) -> None:
     if not hasattr(os, "fork"):
         raise TargetError("the live target needs Linux or macOS")
+    if spec.adapters.scaling.provider != "none":
+        raise UnsupportedError("the live target cannot scale: it starts all its workers before the first request")
     workers = sum(pool.workers.initial_workers for pool in spec.pools)
     if workers > MAX_PROCESSES:
         raise UnsupportedError(
