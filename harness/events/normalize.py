@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heappush
 from itertools import groupby
 from operator import itemgetter
 
-from harness.events.kinds import FIELDS
+from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog
 
 _SOURCE, _DESTINATION, _CLIENT, _CLEANUP = "source", "destination", "client", "cleanup"
@@ -24,7 +24,7 @@ _LANES: dict[str, tuple[str, ...]] = {
     "destination_canceled": (_DESTINATION, _CLEANUP),
     "handoff_completed": (_SOURCE, _CLEANUP),
 }
-_WORKER_KINDS = frozenset({"router_heard", "kv_stored", "kv_removed", "worker_lost", "worker_final"})
+_WORKER_KINDS = frozenset({"router_heard", "kv_stored", "kv_removed", "worker_lost", "worker_final", *LIFECYCLE})
 _IN_CLIENT_LANE_ONLY = frozenset(
     kind
     for kind in FIELDS
@@ -37,6 +37,7 @@ _EARLY = ("kv_stored", "source_released", "handoff_completed")
 _LATE = ("terminal", "source_canceled", "destination_canceled")
 _RANK = {kind: rank for rank, kind in enumerate((*_EARLY, *(k for k in FIELDS if k not in _EARLY + _LATE), *_LATE))}
 _SECTION = {"kv_removed": 0, "worker_lost": 0, "worker_final": 2, "time_limit": 3, "stalled": 4}
+_SECTION |= {"worker_ready": 0, "worker_starting": 2, "startup_canceled": 2, "worker_draining": 2, "worker_removed": 2}
 
 
 def normalize(log: EventLog) -> EventLog:
