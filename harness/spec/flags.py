@@ -1,7 +1,7 @@
 """Dynamo's replay flags, laid over a spec. A message about a field that a flag set names the flag."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +62,6 @@ def _refusal(flag: str, message: str) -> InputError:
     return InputError(Problem(message, _spelt(flag)))
 
 
-def _paths(value: Any, at: FieldPath) -> Iterator[FieldPath]:
-    """Of a value and of everything in it."""
-    yield at
-    if isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _paths(inner, (*at, key))
-
-
 class _FlagValue(Document):
     """A value given on the command line: it has no lines, and its paths are relative to the working folder."""
 
@@ -87,6 +79,8 @@ class Overlay(Document):
         """`--max-requests`, for a workload that is not a trace."""
         self._source, self._at = source, at
         self._origins: dict[FieldPath, tuple[Document, FieldPath]] = {}
+        self._verbatim: set[FieldPath] = set()
+        """Fields whose inner paths are the same where they were written."""
         if unknown := next((flag for flag in flags if flag not in (*FLAGS, *FOREIGN_OPTIONS)), None):
             raise InputError(f"unknown option `{unknown}`{did_you_mean(unknown, FLAGS)}")
         self.warnings += screen_foreign(flags)
@@ -121,7 +115,7 @@ class Overlay(Document):
         """The document in which a field was written, and its path there."""
         for length in range(len(path), 0, -1):
             if found := self._origins.get(tuple(path[:length])):
-                return found
+                return (found[0], (*found[1], *path[length:])) if tuple(path[:length]) in self._verbatim else found
         return self._source, (*self._at, *path)
 
     def problem(self, path: Sequence[str | int], message: str) -> Problem:
@@ -168,9 +162,8 @@ class Overlay(Document):
         if not isinstance(placement.get("config"), dict):
             self._set(at, {}, origin)
         for key, setting in settings.items():
-            self._set((*at, key), setting, origin)
-            if flag == "router_config":
-                self._origins.update(((*at, *path), (origin, path)) for path in _paths(setting, (key,)))
+            self._set((*at, key), setting, origin, (key,) if flag == "router_config" else ())
+            self._verbatim.add((*at, key))
 
     def _apply_workload_flags(self, spec: ReplaySpec) -> None:
         for flag, field in _TRACE_FIELD_OF.items():
