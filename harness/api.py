@@ -145,21 +145,35 @@ def compare(
 
 def compare_on(scenario: Scenario, target: str, against: str, level: Level | None, options: TargetOptions) -> "Verdict":
     from harness.checks import default_level, judge
+    from harness.pinning import against_replayer, both, draws_lots
+
+    def judged(expected: EventLog, actual: EventLog, names: tuple[str, str]) -> "Verdict":
+        with collector_paused():
+            return judge(expected, actual, level or default_level(expected, actual), names)
+
+    def with_replayer(log: EventLog, name: str, expected: bool) -> "Verdict":
+        # The replayer spares itself the detail that the other side turned out not to show.
+        seen = log.header.get("observes") or ("token", "kv_stored")
+        alike = _capturing(scenario, tokens="token" in seen, blocks="kv_stored" in seen)
+        if expected:
+            return against_replayer(alike, log, name, lambda ours: judged(log, ours, (name, "offline")))
+        return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))
 
     names = (against, target)
-    # Both are found first, so that a misspelt name does not cost a whole run.
-    found = [find_target(name, options) for name in names]
-    logs: dict[int, EventLog] = {}
-    if names != ("offline", "offline"):
-        scenario = _capturing(scenario, tokens=True, blocks=True)
-    # The replayer goes last, and spares itself the detail that the other side turned out not to show.
-    for side in sorted((0, 1), key=lambda side: names[side] == "offline"):
-        log = logs[side] = found[side].run(scenario)
-        if names[1 - side] == "offline" and (seen := log.header.get("observes")):
-            scenario = _capturing(scenario, tokens="token" in seen, blocks="kv_stored" in seen)
     labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
-    with collector_paused():
-        return judge(logs[0], logs[1], level or default_level(logs[0], logs[1]), labels)
+    # Both are found first, so that a misspelt name does not cost a whole run.
+    first, second = (find_target(name, options) for name in names)
+    if names == ("offline", "offline"):
+        return judged(first.run(scenario), second.run(scenario), labels)
+    scenario = _capturing(scenario, tokens=True, blocks=True)
+    if target == "offline":
+        return with_replayer(first.run(scenario), against, expected=True)
+    if against == "offline":
+        return with_replayer(second.run(scenario), target, expected=False)
+    logs = first.run(scenario), second.run(scenario)
+    if draws_lots(scenario):
+        return both(*(with_replayer(log, label, expected=False) for log, label in zip(logs, labels, strict=True)))
+    return judged(*logs, labels)
 
 
 def _capturing(scenario: Scenario, **detail: bool) -> Scenario:

@@ -58,6 +58,7 @@ class FaultyLoop(DisaggregatedLoop):
         self._faults: defaultdict[str, list[Fault]] = defaultdict(list)
         for fault in scenario.spec.faults:
             self._faults[fault.request].append(fault)
+        self._pinned = policies.pins.choices if policies.pins else {}
         self._sessions: dict[Handoff, _Session] = {}
         self._handoffs: dict[Record, Handoff] = {}
         self._alarms: dict[object, tuple[float, Step]] = {}
@@ -166,7 +167,9 @@ class FaultyLoop(DisaggregatedLoop):
 
     def _kill(self, struck: Handoff, side: str) -> None:
         pool = self._prefill_pool if side == "prefill" else self._decode_pool
-        worker: Worker = getattr(struck, side) or pool.next_in_turn()
+        # A run that is followed may have chosen the worker before the handoff reached it.
+        pinned = pool.workers.get(self._pinned.get((side, struck.source.id), -1))
+        worker: Worker = getattr(struck, side) or pinned or pool.next_in_turn()
         if self._recorder:
             self._recorder.worker_lost(self.now, worker.ranks[0])
         reason = f"{side} worker {worker.id} died"
