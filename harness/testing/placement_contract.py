@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from functools import partial
-from random import Random
 from typing import Any
 
 from harness import checks
@@ -123,14 +122,13 @@ def _spec(pools: dict[str, int], backend: str = "vllm", dp_size: int = 1) -> Spe
 
 def _requests(dp_size: int) -> Iterator[Spec]:
     """Bursts with shared prefixes. Some prompts have no full block, some want no output, and one fits no cache."""
-    draw = Random(0).random
     for number in range(_REQUESTS):
-        length = 200 if number == 20 else (3, 8, 14, 24, 37)[int(draw() * 5)]
+        length = 200 if number == 20 else (3, 8, 14, 24, 37)[number * 2 % 5]
         request: Spec = {
             "id": f"r{number}",
             "arrival_time_ms": number // 9 * 60 + number % 9 // 3,
             "input_tokens": length,
-            "output_tokens": (0, 1, 4, 12)[int(draw() * 4)],
+            "output_tokens": (0, 1, 4, 12)[number % 4],
             "hash_ids": [number % 3 if block < 3 else number for block in range(-(-length // 4))],
         }
         if number % 2:
@@ -139,9 +137,9 @@ def _requests(dp_size: int) -> Iterator[Spec]:
 
 
 def _scaled(spec: Spec) -> Spec:
-    """Down while busy, then to nothing across a burst, and up again with ids that leave gaps."""
+    """Down while busy, to nothing across a burst, up with new ids, and to nothing after the last arrival."""
     sides = ["target_decode", *(["target_prefill"] if "prefill" in spec["topology"] else [])]
-    targets = {1.5: 1, 30: 4, 61.5: 2, 110: 0, 130: 2}
+    targets = {1.5: 1, 30: 4, 61.5: 2, 110: 0, 130: 2, 183: 0, 400: 1}
     steps = [{"at_ms": at_ms, **dict.fromkeys(sides, target)} for at_ms, target in targets.items()]
     return spec | {"adapters": {"scaling": {"provider": "scripted", "config": {"steps": steps}}}}
 
