@@ -80,9 +80,7 @@ def test_random_scenarios_conform_and_what_fits_alone_finishes(engine_type, topo
 @a_few_examples
 @given(data=st.data())
 def test_random_scenarios_with_requests_that_are_too_large_conform(topology, data):
-    # With speculation, how far such a request gets depends on the draws that its neighbours took.
-    plain = specs("vllm", topology, max_requests=8).filter(lambda spec: "aic_nextn" not in json.dumps(spec))
-    conforming(sped_up(data.draw(plain)))
+    conforming(sped_up(data.draw(specs("vllm", topology, max_requests=8))))
 
 
 @pytest.mark.parametrize("engine_type", ["vllm", "sglang"])

@@ -1,0 +1,86 @@
+"""Pinned comparison of logs on a virtual clock, and the facts that speculation leaves to chance."""
+
+import pytest
+
+import harness
+from harness.cluster.policies import Policies
+from harness.cluster.router.choice import Pins
+from harness.events.log import EventLog
+from harness.pinning import against_replayer
+from harness.targets.offline import simulate
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated
+
+# A tie, then a request that worker 0 would have to share its prefill with, then one that has its prefix on both.
+ROWS = [(0, 14, 30, [1, 2, 3, 4]), (5, 10, 30, [1, 2, 5]), (30, 18, 2, [1, 2, 3, 6, 7])]
+
+
+def judged(workers, edit=lambda event: event, **config):
+    placement = {"provider": "kv_router", "config": {"tie_break": "lowest", **config}}
+    scenario = load_scenario(aggregated(ROWS, workers=2) | {"adapters": {"placement": placement}})
+    pins = Pins({("agg", f"r{number}"): worker for number, worker in enumerate(workers)})
+    log = simulate(scenario, Policies(pins=pins), log=True).log
+    log = EventLog(log.header, [edit(event) for event in log.events])
+    return against_replayer(scenario, log, "other", lambda ours: harness.diff(ours, log))
+
+
+@pytest.mark.parametrize("workers", [(0, 1, 0), (1, 0, 1)])
+def test_either_side_of_a_tie_is_followed(workers):
+    verdict = judged(workers)
+    assert verdict.ok, verdict.render()
+    assert verdict.scope.endswith("pinned to other's 3 placements (1 tie followed)")
+    assert "router-choice" in verdict.passed
+
+
+def test_a_dearer_choice_is_a_finding_with_the_costs():
+    [finding] = judged((1, 0, 0)).findings
+    assert (finding.rule, finding.request) == ("router-choice", "r2")
+    assert finding.context == ["costs:", "> worker 0: 6.5", "  worker 1: 5.5"]
+
+
+def test_with_a_temperature_any_usable_worker_will_do():
+    verdict = judged((1, 0, 0), router_temperature=0.5)
+    assert verdict.ok
+    assert any("temperature" in entry for entry in verdict.not_compared)
+
+
+def test_a_worker_that_does_not_exist_is_never_followed():
+    verdict = judged((0, 1, 0), lambda e: e | {"worker": 2} if e.get("worker") == 1 else e, router_temperature=0.5)
+    assert verdict.findings[0].message.endswith("which was not usable")
+
+
+def test_everything_else_must_still_be_equal():
+    [finding] = judged((1, 0, 1), lambda e: e | {"overlap_blocks": 0} if e["kind"] == "placed" else e).findings
+    assert (finding.rule, finding.request) == ("exact", "r2")
+
+
+def outgrowing(second_arrives_ms, **settings):
+    spec = aggregated([(0, 4, 60), (second_arrives_ms, 4, 6)], num_gpu_blocks=8, **settings)
+    return harness.replay(spec | {"capture": {"tokens": True}}).log
+
+
+def tokens_of_first(log):
+    return next(e["output_length"] for e in log.events if e["kind"] == "terminal" and e["request"] == "r0")
+
+
+def one_token_short(log):
+    last = tokens_of_first(log) - 1
+    events = [e for e in log.events if (e.get("request"), e.get("index")) != ("r0", last)]
+    return EventLog(log.header, [e | {"output_length": last} if e.get("status") == "failed" else e for e in events])
+
+
+SPECULATION = {"aic_nextn": 3, "aic_nextn_accept_rates": "0.7,0.7,0.7"}
+
+
+def test_how_far_a_speculating_request_gets_among_others_is_not_compared():
+    logs = {tokens_of_first(log): log for log in (outgrowing(ms, **SPECULATION) for ms in (0, 11, 13, 15, 17, 500))}
+    one, other, *_ = logs.values()
+    verdict = harness.diff(one, other, level="causal")
+    assert verdict.ok, verdict.render()
+    assert any(entry.startswith("token count of 1 request") for entry in verdict.not_compared)
+
+
+@pytest.mark.parametrize(("second_arrives_ms", "settings"), [(0, {}), (500, SPECULATION)])
+def test_it_is_compared_without_speculation_or_without_others(second_arrives_ms, settings):
+    log = outgrowing(second_arrives_ms, **settings)
+    assert [f.rule for f in harness.diff(log, one_token_short(log), level="causal").findings] == ["causal"]

@@ -1,0 +1,74 @@
+"""The KV router against Dynamo's, pinned to its choices. `benchmarks/parity_router.py` runs many more seeds."""
+
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+
+import harness
+from harness.cli import main
+from harness.targets.dynamo_offline import trace
+from tests.builders import aggregated
+from tests.parity.routed import CELLS, compare_pinned, routed_spec
+from tests.parity.support import needs_dynamo
+from tests.parity.test_conversation_trace import TRACE
+
+pytestmark = needs_dynamo
+
+
+def routed(rows, config=None, **settings):
+    placement = {"provider": "kv_router", "config": config}
+    return aggregated(rows, workers=3, **settings) | {"adapters": {"placement": placement}}
+
+
+@pytest.mark.parametrize("cell", CELLS, ids="-".join)
+def test_random_runs_equal_dynamo(cell, dynamo):
+    seen = sum((compare_pinned(routed_spec(seed, *cell), dynamo) or Counter() for seed in range(20)), Counter())
+    assert seen["equal"] >= 10
+    assert seen["ties"] > 0
+    assert seen["queued"] > 0
+
+
+def test_a_queue_and_a_late_start_under_a_time_limit():
+    # Equal prompts that share nothing: most choices are ties, and the limit meets requests in the queue.
+    spec = routed([(5, 8, 3)] * 12, {"router_queue_threshold": 0}) | {"max_sim_time_ms": 30}
+    verdict = harness.compare(spec, against="dynamo-offline")
+    assert verdict.ok, verdict.render()
+    assert "pinned to dynamo-offline's 9 placements" in verdict.scope
+    assert not [entry for entry in verdict.not_compared if "queued" in entry or "overlap" in entry]
+
+
+def test_rows_that_tie_on_arrival_and_lengths_keep_their_own_choices():
+    warm = [(0, 8, 1, [n, n]) for n in range(3)]
+    verdict = harness.compare(routed(warm + [(50, 8, 1, [n, n]) for n in (2, 0, 1)]), against="dynamo-offline")
+    assert verdict.ok, verdict.render()
+    assert verdict.scope.endswith("6 placements (2 ties followed)")
+
+
+def test_two_runs_of_dynamo_agree_through_the_replayer():
+    verdict = harness.compare(routed([(0, 8, 2)] * 12), target="dynamo-offline", against="dynamo-offline")
+    assert verdict.ok, verdict.render()
+    assert verdict.scope.count("pinned") == 2
+
+
+def test_dynamo_with_another_cost_is_caught(monkeypatch):
+    honest = trace.cluster_arguments
+
+    def without_credit(spec):
+        arguments, files = honest(spec)
+        return arguments | {"router_config": {"overlap_score_credit": 0.0}}, files
+
+    monkeypatch.setattr(trace, "cluster_arguments", without_credit)
+    # Each prompt comes back to an idle cluster. Without the credit, all twenty find their worker once in 3**20 runs.
+    rows = [(20 * n, 4, 1, [n // 2]) for n in range(40)]
+    verdict = harness.compare(routed(rows), against="dynamo-offline")
+    assert verdict.findings[0].rule == "router-choice"
+
+
+@pytest.mark.skipif(not TRACE.exists(), reason=f"needs the Mooncake conversation trace at {TRACE}")
+def test_the_conversation_trace_conforms():
+    flags = ["--num-workers", "8", "--router-mode", "kv_router"]
+    flags += ["--extra-engine-args", '{"block_size": 64, "num_gpu_blocks": 16384}']
+    result = CliRunner().invoke(main, ["compare", str(TRACE), "--against", "dynamo-offline", *flags])
+    assert result.exit_code == 0, result.output
+    assert "exact level, on 12,031 requests, pinned to dynamo-offline's 12,031 placements" in result.output
