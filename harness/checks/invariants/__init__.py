@@ -3,14 +3,16 @@
 from math import inf
 
 from harness.checks.history import History, worker_of
-from harness.checks.invariants import cache, handoff, lifecycle, reuse, scaling, scheduling, tokens, transfer
+from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
 from harness.checks.invariants.rule import INVARIANTS, Invariant
 from harness.checks.verdict import Finding, Verdict, counted, excerpt
 from harness.events.log import Event, EventLog
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_history"]
 
-_CONCERNS = [module.__name__ for module in (lifecycle, tokens, scheduling, scaling, handoff, transfer, cache, reuse)]
+_CONCERNS = [
+    module.__name__ for module in (lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse)
+]
 
 
 def check(log: EventLog) -> Verdict:

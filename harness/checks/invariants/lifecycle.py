@@ -7,6 +7,7 @@ from harness.checks.history import History
 from harness.checks.holders import describe_holders
 from harness.checks.invariants.rule import Breaches, invariant, repeats
 from harness.checks.verdict import counted, shown
+from harness.checks.waits import Waits
 from harness.events.log import Event
 
 _CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
@@ -64,10 +65,12 @@ def arrives_first(history: History) -> Breaches:
 
 @invariant("arrived header.request_count", whole_run=True)
 def all_arrive(history: History) -> Breaches:
-    """Every request of the workload arrives, and no other."""
+    """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
     arrived = sum("arrived" in story.positions for story in history.stories.values())
-    if arrived != history.header["request_count"]:
-        yield None, f"{counted(arrived, 'request')} arrived, but the workload has {history.header['request_count']:,}"
+    stopped, count = len(Waits(history).excused()), history.header["request_count"]
+    if arrived + stopped != count:
+        others = f" and a failure stopped {stopped:,}" if stopped else ""
+        yield None, f"{counted(arrived, 'request')} arrived{others}, but the workload has {count:,}"
 
 
 @invariant("terminal", whole_run=True)
@@ -106,10 +109,12 @@ def _may_follow(end: Event, event: Event) -> bool:
 
 @invariant("arrived terminal", applies=lambda history: "max_in_flight" in history.header)
 def max_in_flight(history: History) -> Breaches:
-    """No more requests are in flight than `max_in_flight`."""
-    limit, in_flight = history.header["max_in_flight"], 0
+    """No more sessions are in flight than `max_in_flight`. A request without turns is a session."""
+    limit, in_flight, waits = history.header["max_in_flight"], 0, Waits(history)
+    starts = [event for event in history.of("arrived") if event["request"] not in waits.of]
+    ends = [event for event in history.of("terminal") if waits.ends_session(event["request"])]
     # Within an instant ends count first, since the order of different requests means nothing there.
-    for event in sorted(history.of("arrived", "terminal"), key=lambda e: (e["t_ms"], e["kind"] == "arrived")):
+    for event in sorted(starts + ends, key=lambda e: (e["t_ms"], e["kind"] == "arrived")):
         in_flight += 1 if event["kind"] == "arrived" else -1
         if event["kind"] == "arrived" and in_flight > limit:
-            yield event, f"{in_flight} requests are in flight, and the limit is {limit}"
+            yield event, f"{in_flight} sessions are in flight, and the limit is {limit}"
