@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import harness
 from harness.cli import main
 from harness.targets.dynamo_offline import trace
-from tests.builders import aggregated
+from tests.builders import aggregated, column
 from tests.parity.routed import CELLS, compare_pinned, routed_spec
 from tests.parity.support import needs_dynamo
 from tests.parity.test_conversation_trace import TRACE
@@ -27,6 +27,16 @@ def test_random_runs_equal_dynamo(cell, dynamo):
     assert seen["equal"] >= 10
     assert seen["ties"] > 0
     assert seen["queued"] > 0
+
+
+def test_a_queue_drains_within_a_burst_that_holds_a_first_token_and_a_last(dynamo):
+    # r2 leaves the queue when r0 has its first token and is still booked, so it goes to the other worker.
+    config = {"router_queue_threshold": 0, "prefill_load_scale": 0}
+    spec = aggregated([(0, 16, 2), (1, 4, 30), (2, 4, 1)], workers=2, aic_nextn=2, aic_nextn_accept_rates="1,1")
+    spec["adapters"] = {"placement": {"provider": "kv_router", "config": config}}
+    assert compare_pinned(spec, dynamo)["queued"] == 1
+    _, second, third = column(spec, "decode_worker_idx")
+    assert third == second
 
 
 def test_a_queue_and_a_late_start_under_a_time_limit():

@@ -65,7 +65,8 @@ class Router:
             if isinstance(notice, CacheChanged) and self.policy.observes_kv:
                 self.policy.observe(notice.scheduler_id, notice.changes, now)
         last_step = "source_released" if name == "prefill" else "terminal"
-        leaving = {event["request"] for event in report.events if event["kind"] == last_step}
+        # A first token that is also the last is only an end.
+        leaving = {e["request"] for e in report.events if e["kind"] == last_step and e.get("output_length") == 1}
         for event in report.events:
             kind, request = event["kind"], event.get("request", "")
             if kind == last_step:

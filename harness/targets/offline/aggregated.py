@@ -65,6 +65,9 @@ class AggregatedLoop(Loop):
                 if sequence.status is None:
                     self._placer.prefill_completed(sequence.id, self.now)
                 else:
+                    if rank.speculator and sequence.generated > 1 and sequence.spans[0] == worker.passes - 1:
+                        # One burst held its first token and its last, and a queue can drain between the two.
+                        self._placer.prefill_completed(sequence.id, self.now)
                     self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
                     self._placer.left(sequence.id, self.now)
         self._woken.add(worker.order)
