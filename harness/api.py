@@ -50,8 +50,14 @@ class Replay:
         return summarize(self._result)
 
     def rows(self) -> Iterator[Row]:
-        """What `--report-jsonl` writes: one row for each request that ended."""
-        return rows(self._result)
+        """What `--report-jsonl` writes: one row for each request that ended, unless the spec asks for no records."""
+        spec = self._result.scenario.spec
+        return rows(self._result) if spec.record_per_request or spec.capture.per_request else iter(())
+
+    @property
+    def lifecycle_operations(self) -> list[dict[str, Any]]:
+        """The batches of worker transitions of an offline run with scaling, in Dynamo's form."""
+        return self._result.lifecycle_operations
 
     @cached_property
     def log(self) -> EventLog:
