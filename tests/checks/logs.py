@@ -265,7 +265,32 @@ CUT = log_of(
     request_count=3,
 )
 
+SCALED = log_of(
+    """
+    0 arrived a 2 1 []
+    0 placed a agg/0 0 0
+    0 admitted a agg/0 0
+    1 worker_starting - agg/1
+    1 worker_starting - agg/2
+    2 startup_canceled - agg/2
+    3 first_token a agg/0
+    3 token a agg/0 0
+    3 terminal a completed 1
+    5 worker_ready - agg/1
+    5 arrived b 2 1 []
+    5 placed b agg/1 0 0
+    5 admitted b agg/1 0
+    5 worker_draining - agg/1
+    8 first_token b agg/1
+    8 token b agg/1 0
+    8 terminal b completed 1
+    8 worker_removed - agg/1 0 []
+    8 worker_final - agg/0 0 []
+    """
+)
+
 SOUND = {
+    "scaled": SCALED,
     "aggregated": AGG,
     "source first": SOURCE_FIRST,
     "destination first": DESTINATION_FIRST,

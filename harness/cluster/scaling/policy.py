@@ -29,6 +29,9 @@ class Decision:
 
 
 def first_tick_ms(policy: ScalingPolicy) -> float:
+    for method in ("initial_tick_ms", "on_tick"):
+        if not callable(getattr(policy, method, None)):
+            raise InputError(f"scaling policy {type(policy).__name__} has no method {method}()")
     time_ms = _time(policy, "initial_tick_ms()", policy.initial_tick_ms())
     return max(time_ms, 0.0)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import inf
 from operator import itemgetter
 
@@ -10,6 +11,15 @@ from harness.events.log import Event
 from harness.spec.replay import ReplaySpec
 from harness.spec.scaling import ScriptedScaling, side_of
 from harness.targets.dynamo_offline.child import Outcome
+
+
+@dataclass(slots=True)
+class _Outage:
+    """A time in which a pool has no active worker."""
+
+    start_ms: float
+    first_new_rank: int
+    end_ms: float = inf
 
 
 def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, cut: bool) -> list[Event]:
@@ -25,7 +35,7 @@ def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, c
         for t_ms, kind, pool, worker in changes
         for rank in range(ranks[pool])
     ]
-    return sorted([*lifecycle, *_after_outages(events, outcome)], key=itemgetter("t_ms"))
+    return sorted([*lifecycle, *_after_outages(events, outcome, spec)], key=itemgetter("t_ms"))
 
 
 def last_active_ms(events: Sequence[Event], outcome: Outcome, spec: ReplaySpec) -> float:
@@ -58,15 +68,23 @@ def _canceled(
                     yield snapshot["now_ms"], "startup_canceled", pool.name, worker
 
 
-def _after_outages(events: list[Event], outcome: Outcome) -> Iterator[Event]:
+def _after_outages(events: list[Event], outcome: Outcome, spec: ReplaySpec) -> Iterator[Event]:
     """A request that asks while its pool has no active worker is placed when the next one is ready."""
-    outages: dict[str, list[list[float]]] = defaultdict(list)
+    ranks = {pool.name: pool.role.dp_size for pool in spec.pools}
+    newest = {pool.name: pool.workers.initial_workers - 1 for pool in spec.pools}
+    outages: dict[str, list[_Outage]] = defaultdict(list)
     for operation in outcome.operations:
-        spans, served = outages[operation["pool"]], bool(operation["state_after_batch"]["active"])
-        if spans and spans[-1][1] == inf:
-            spans[-1][1] = operation["at_ms"] if served else inf
-        elif not served:
-            spans.append([operation["at_ms"], inf])
+        pool, active = operation["pool"], operation["state_after_batch"]["active"]
+        ongoing = bool(outages[pool]) and outages[pool][-1].end_ms == inf
+        if active and ongoing:
+            outages[pool][-1].end_ms = operation["at_ms"]
+        elif not active and not ongoing:
+            outages[pool].append(_Outage(operation["at_ms"], (newest[pool] + 1) * ranks[pool]))
+        newest[pool] = max([newest[pool], *active])
     for event in events:
-        spans = outages[event["pool"]] if event["kind"] == "placed" else []
-        yield next((event | {"t_ms": end} for start, end in spans if start < event["t_ms"] < end < inf), event)
+        t_ms = event["t_ms"]
+        for outage in outages[event["pool"]] if event["kind"] == "placed" else ():
+            if outage.start_ms <= event["t_ms"] < outage.end_ms and event["worker"] >= outage.first_new_rank:
+                t_ms = outage.end_ms
+        if t_ms < inf:
+            yield event | {"t_ms": t_ms}
