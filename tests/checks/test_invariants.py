@@ -17,7 +17,6 @@ from tests.checks.logs import (
     LINK,
     SGLANG_RETRACTION,
     SGLANG_WITHOUT_CACHE,
-    SOUND,
     SOURCE_FIRST,
     changed,
     doubled,
@@ -28,11 +27,16 @@ from tests.checks.logs import (
     with_header,
     with_pools,
 )
+from tests.checks.logs import SOUND as PLAIN_LOGS
+from tests.checks.waiting_logs import BROKEN_WAITS, SOUND_WAITS
+
+SOUND = PLAIN_LOGS | SOUND_WAITS
 
 STALL = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"], "reason": "no progress"}
 NO_INDEX = [{name: value for name, value in event.items() if name != "index"} for event in AGG.events]
 
 BROKEN = {
+    **BROKEN_WAITS,
     "no-stall": [
         EventLog(AGG.header, [*AGG.events, STALL]),
         EventLog(AGG.header | {"observes": {"arrived": []}}, [AGG.events[0], STALL]),

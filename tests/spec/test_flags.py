@@ -96,7 +96,7 @@ def test_bad_engine_arguments_are_named_as_written(args, message):
         ({"max_sim_time_seconds": -1}, "--max-sim-time-seconds: must be a finite number, at least 0"),
         ({"max_requests": 0}, "--max-requests: must be a whole number"),
         ({"sla_e2e_ms": 1, "sla_ttft_ms": 1}, "--sla-e2e-ms: an end-to-end bound cannot be combined"),
-        ({"trace_format": "mooncake-delta"}, "--trace-format: the mooncake-delta trace format is not supported"),
+        ({"input_tokens": 8}, "--input-tokens: makes a synthetic workload, which cannot be combined"),
         ({"prefill_engine_args": {}}, "must be provided together"),
         ({"num_decode_workers": 2}, "--num-decode-workers: is only used for a disaggregated run"),
         (SIDES | {"num_workers": 2}, "--num-workers: is only used for an aggregated run"),

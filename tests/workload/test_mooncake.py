@@ -115,10 +115,9 @@ def test_a_bad_row_has_its_line_and_field(trace, line, message):
 @pytest.mark.parametrize(
     ("lines", "name"),
     [
-        ([row(session_id="s"), row(session_id="s")], "multi-turn"),
         ([row(), row(wait_for=["a"])], "agentic_mooncake"),
         ([row(chat_id=1, parent_chat_id=-1)], "Qwen-Bailian"),
-        (['{"schema": "dynamo.request.trace.v1", "event_type": "request_end"}'], "dynamo"),
+        ([row(), '{"schema": "dynamo.request.trace.v1", "event_type": "request_end"}'], "--trace-format dynamo"),
         (["TIMESTAMP,ContextTokens,GeneratedTokens", "0,1,2"], "CSV"),
     ],
 )
