@@ -3,8 +3,8 @@
     python benchmarks/parity_router.py [--workloads N] [--first-seed N] [--target-python PATH]
 
 Each cell runs until N workloads have been compared: every row, the summary, and that each choice was a cheapest one.
-Dead ends, where Dynamo aborts or hangs, come on top. The exit status is 1 if anything differs; the seeds are then on
-standard error.
+Workloads in which some draws lead to a deadlock, where Dynamo aborts or hangs, come on top. The exit status is 1 if
+anything differs; the seeds are then on standard error.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from harness.targets.dynamo_offline import DynamoOfflineTarget
 from harness.workload.scenario import load_scenario
 from tests.parity.routed import CELLS, compare_pinned, routed_spec
 
-COLUMNS = ("equal", "placements", "ties", "queued", "dead end in Dynamo", "different")
+COLUMNS = ("equal", "placements", "ties", "queued", "dead end", "different")
 
 
 def run_cell(cell: tuple[str, str], options: argparse.Namespace, dynamo: DynamoOfflineTarget) -> bool:
@@ -29,7 +29,7 @@ def run_cell(cell: tuple[str, str], options: argparse.Namespace, dynamo: DynamoO
     name, seen = "-".join(cell), Counter[str]()
     for seed in count(options.first_seed):
         try:
-            seen += compare_pinned(routed_spec(seed, *cell), dynamo) or Counter(["dead end in Dynamo"])
+            seen += compare_pinned(routed_spec(seed, *cell), dynamo) or Counter(["dead end"])
         except (AssertionError, TargetError) as error:
             seen["different"] += 1
             print(f"{name}, seed {seed}: {error}", file=sys.stderr)
