@@ -145,6 +145,7 @@ class Overlay(Document):
             config = self._json_flag("planner_config")
             self._set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
             self._set(("adapters", "scaling", "config"), config.data, config)
+            self._verbatim.add(("adapters", "scaling", "config"))
         for flag in _ROUTER_FLAGS:
             if flag in self._flags:
                 self._apply_router_flag(flag)

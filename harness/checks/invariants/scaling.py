@@ -22,6 +22,11 @@ def _scales(history: History) -> bool:
     return any(kind in history.declared or kind in history.carried for kind in LIFECYCLE)
 
 
+def hides_workers(history: History) -> bool:
+    """Whether workers come and go, but the log cannot show which."""
+    return _scales(history) and not history.sees(*_EVIDENCE.split())
+
+
 def _first_workers(history: History) -> list[Worker]:
     return [(name, rank) for name, pool in history.pools.items() for rank in range(pool["workers"] * pool["dp_size"])]
 
@@ -85,7 +90,7 @@ def _left_ms(history: History, request: str, pool: str) -> float:
     return float(min((event["t_ms"] for step in steps if (event := story.first(step))), default=inf))
 
 
-@invariant(_EVIDENCE, applies=_scales, whole_run=True)
+@invariant(_EVIDENCE, applies=lambda history: "worker_draining" in history.carried, whole_run=True)
 def drain_ends(history: History) -> Breaches:
     """Every worker that begins to drain has been removed when the run is over."""
     removed = _times(history, "worker_removed")

@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from harness.checks.history import History, Story, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.scaling import hides_workers
 from harness.checks.verdict import counted, shown
 from harness.events.log import Event
 
@@ -25,11 +26,13 @@ def worker_exists(history: History) -> Breaches:
     """Every event names a worker that exists, in a pool where that kind of event can happen."""
     schedulers = _schedulers(history)
     added = set(map(worker_of, history.of("worker_starting", "worker_ready")))
+    hidden = hides_workers(history)
     for event in history.events:
         pool = event.get("pool")
         if pool is None:
             continue
-        if event.get("worker", 0) >= schedulers.get(pool, 0) and not (pool in schedulers and worker_of(event) in added):
+        exists = event.get("worker", 0) < schedulers.get(pool, 0) or hidden or worker_of(event) in added
+        if pool not in schedulers or not exists:
             scaled = ", and scaling never adds this one" if added else ""
             yield event, f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}{scaled}"
         elif pool not in _POOLS_OF_KIND.get(event["kind"], (pool,)):
@@ -152,6 +155,8 @@ def workers_drained(history: History) -> Breaches:
         if event["used_blocks"] or event["requests"]:
             held = f"{counted(event['used_blocks'], 'block')} and the requests {shown(event['requests'])}"
             yield event, f"{event['pool']} worker {event['worker']} still holds {held}"
+    if hides_workers(history):
+        return
     excused = set(map(worker_of, history.of("worker_final", "worker_removed")))
     for pool, count in _schedulers(history).items():
         added = (event.get("worker") for event in history.of("worker_ready") if event.get("pool") == pool)
