@@ -32,6 +32,14 @@ class Guard(PlacementPolicy):
     def __str__(self) -> str:
         return str(self.policy)
 
+    @property
+    def needs_every_pass(self) -> bool:
+        """Leaps are settled only for arrivals. That is too late if the policy reads the caches at other moments."""
+        if isinstance(self.policy, Guard):
+            return self.policy.needs_every_pass
+        may_hold = type(self.policy).pending_count is not PlacementPolicy.pending_count
+        return self.observes_kv and (may_hold or self.pool.name == "decode")
+
     def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
         self.waiting[request.id] = request.input_length // self.pool.block_size
         try:

@@ -56,11 +56,34 @@ def test_the_log_is_of_the_same_run_though_the_policy_keeps_state():
     assert json.dumps(logged) == json.dumps([row["decode_worker_idx"] for row in run.rows()]) == "[0, 1, 0]"
 
 
-def test_a_policy_sees_each_block_when_its_pass_ends():
+def test_a_policy_that_may_hold_requests_sees_each_block_when_its_pass_ends():
     seen = []
     watcher = changed(observes_kv=True, observe=lambda self, rank, changes, now_ms: seen.append(now_ms))
     harness.replay(aggregated([(0, 4, 12)]), placement=watcher)
     assert seen == [12, 20, 28]
+
+
+@pytest.mark.parametrize("build", [aggregated, disaggregated])
+def test_any_policy_has_heard_of_evictions_by_its_next_decision(build):
+    class Watcher(harness.PlacementPolicy):
+        def __init__(self, pool):
+            super().__init__(pool)
+            self.observes_kv, self.blocks = pool.name != "decode", set()
+
+        def observe(self, scheduler_id, changes, now_ms):
+            for stored, blocks in changes:
+                (self.blocks.update if stored else self.blocks.difference_update)(blocks)
+
+        def place(self, request, now_ms):
+            return [Placement(request.id, 0, sum(block in self.blocks for run in request.blocks for block in run))]
+
+    rows = [(0, 16, 1, [1, 2, 3, 4]), (20, 4, 27), (71, 16, 1, [1, 2, 3, 4])]
+    leaping, stepping = (
+        [event["overlap_blocks"] for event in events(build(rows, num_gpu_blocks=8) | more, "placed", placement=Watcher)]
+        for more in ({}, {"capture": {"blocks": True}})
+    )
+    assert leaping == stepping
+    assert max(leaping) == (2 if build is aggregated else 4)
 
 
 def test_a_duplicated_message_reaches_the_policy_once():

@@ -12,6 +12,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any, TypeVar
 
+from harness.cluster.guard import Guard
 from harness.cluster.policies import Policies, placement_policy, scaling_policy
 from harness.cluster.pool import Pool, kv_changes
 from harness.cluster.worker import Worker
@@ -51,8 +52,7 @@ class Loop(ABC):
         detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
         self._scaling = scaling_policy(spec, policies)
         placements = [placement_policy(spec, pool, policies) for pool in spec.pools]
-        # Our router reads its index only on arrivals, for which leaps are settled. Another may read it at any time.
-        watched = policies.placement is not None and any(policy.observes_kv for policy in placements)
+        watched = any(isinstance(policy, Guard) and policy.needs_every_pass for policy in placements)
         stepwise = detailed or watched or bool(spec.faults)
         detail = Detail(stepwise, detailed and spec.capture.blocks, self._scaling is not None)
         self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]
