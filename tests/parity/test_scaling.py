@@ -1,0 +1,64 @@
+"""Scaled runs against Dynamo. `benchmarks/parity_scaling.py` runs many more."""
+
+from contextlib import closing
+
+import pytest
+
+import harness
+from harness.targets.dynamo_offline.child import Child
+from tests.builders import aggregated
+from tests.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
+from tests.parity.support import needs_dynamo
+from tests.scaling.support import EXAMPLE, scripted
+
+pytestmark = needs_dynamo
+
+RARE = {
+    "a recomputation counts its output as prefill": (27, "vllm", "aggregated", "round_robin"),
+    "idle ranks report a pass of no length": (74, "trtllm", "aggregated", "kv_router"),
+    "the first tick waits for all of time 0": (150, "vllm", "disaggregated", "round_robin"),
+    "a start-up ends together with a pass": (119, "sglang", "disaggregated", "round_robin"),
+    "a handoff asks an empty pool": (45, "sglang", "disaggregated", "round_robin"),
+}
+
+
+@pytest.fixture(scope="module")
+def child():
+    with closing(Child(None)) as running:
+        yield running
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("cell", CELLS, ids="-".join)
+def test_random_scripts(child, dynamo, cell, router):
+    results = [compare(scaled_spec(seed, *cell, router), child, dynamo) for seed in (2, 3, 5)]
+    assert any(result and result.lifecycle_operations for result in results)
+
+
+@pytest.mark.parametrize("drawn", RARE.values(), ids=RARE)
+def test_what_few_scripts_reach(child, dynamo, drawn):
+    assert compare(scaled_spec(*drawn), child, dynamo)
+
+
+def test_a_limit_after_a_canceled_start_up(child, dynamo):
+    spec = scripted(aggregated([(0, 4, 1), (900, 5, 1)]), (1, 2), (2, 1), delay_ms=125) | {"max_sim_time_ms": 500}
+    spec["adapters"]["placement"] = {"provider": "round_robin"}
+    assert compare(spec, child, dynamo).worker_seconds == {"agg": pytest.approx(0.127)}
+
+
+def test_the_logs_are_compared_on_their_lifecycle():
+    verdict = harness.compare(EXAMPLE, against="dynamo-offline")
+    assert verdict.ok, verdict.render()
+    assert {"exact", "placed-on-active", "drain-loses-nothing"} <= set(verdict.passed)
+
+
+def test_an_arrival_at_an_empty_aggregated_pool_ends_dynamos_run():
+    verdict = harness.compare(scripted(aggregated([(0, 4, 1), (20, 4, 1)]), (1, 0), (30, 1)), against="dynamo-offline")
+    assert ("no-stall", "dynamo-offline") in [(finding.rule, finding.log) for finding in verdict.findings]
+
+
+def test_what_dynamo_offline_cannot_scale():
+    with pytest.raises(harness.UnsupportedError, match="first request arrive at 0"):
+        harness.replay(scripted(aggregated([(5, 4, 1)]), (1, 2)), target="dynamo-offline")
+    with pytest.raises(harness.UnsupportedError, match="planner is not part of its runtime"):
+        harness.replay(aggregated([(0, 4, 1)]), target="dynamo-offline", planner_config={})
