@@ -3,6 +3,7 @@
 from harness.spec.limits import MAX_GENERATED_REQUESTS
 from harness.spec.replay import ReplaySpec
 from harness.spec.rules import Faults
+from harness.spec.workload import Synthetic, Trace
 
 
 def broken_generator_rules(spec: ReplaySpec) -> Faults:
@@ -26,9 +27,11 @@ def idle_workload_options(spec: ReplaySpec) -> Faults:
             yield ("synthetic", "inter_turn_delay_ms"), "has no effect with one turn to a session"
         if "trace_block_size" in spec.model_fields_set:
             yield ("trace_block_size",), "has no effect: a synthetic workload shares the engine's blocks"
-    if section := spec.synthetic or spec.trace:
-        at = "synthetic" if spec.synthetic else "trace"
-        if section.shared_prefix_ratio and not section.num_prefix_groups:
-            yield (at, "shared_prefix_ratio"), "has no effect without a number of prefix groups"
-        if section.num_prefix_groups and not section.shared_prefix_ratio:
-            yield (at, "num_prefix_groups"), "has no effect without a shared prefix ratio"
+        yield from idle_sharing("synthetic", options)
+
+
+def idle_sharing(at: str, section: Synthetic | Trace) -> Faults:
+    if section.shared_prefix_ratio and not section.num_prefix_groups:
+        yield (at, "shared_prefix_ratio"), "has no effect without a number of prefix groups"
+    if section.num_prefix_groups and not section.shared_prefix_ratio:
+        yield (at, "num_prefix_groups"), "has no effect without a shared prefix ratio"

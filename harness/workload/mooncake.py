@@ -77,7 +77,8 @@ def _follow_turns(rows: Rows, trace: Trace, speedup: float, delta: bool) -> dict
             continue
         if wait is None and time is not None:
             if stamp is None:
-                rows.fail(index, "timestamp", "no earlier turn of this session has one to count from; give `delay`")
+                message = f"the turn on line {rows.line_numbers[before]} has none to count from; add that, or `delay`"
+                rows.fail(index, "timestamp", message)
             if time < stamp:
                 rows.fail(index, "timestamp", f"is before {shown(stamp)}, that of an earlier turn of this session")
             wait = (time - stamp) * multiplier / divisor

@@ -51,8 +51,7 @@ class PromptTree:
         self._token_of: dict[int, int] | None = None
         if self._has_token_prompts or any(request.output_token_ids for request in scenario.requests):
             # Hash ids meet real token ids here, so they need the values that Dynamo gives them.
-            ids = dict.fromkeys(hash_id for request in scenario.requests for hash_id in request.hash_ids or ())
-            self._token_of = {hash_id: token for token, hash_id in enumerate(ids)}
+            self._token_of = scenario.hash_id_tokens()
         self._requests = scenario.requests
         extending = [(r.follows.turn, r.index) for r in scenario.requests if r.follows and r.follows.extends_prompt]
         self._extended = {turn for turn, _ in extending}

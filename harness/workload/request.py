@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from harness.spec.replay import ReplaySpec
@@ -68,6 +69,12 @@ class Scenario:
     @property
     def is_graph(self) -> bool:
         return bool(self.requests) and self.requests[0].play_id is not None
+
+    def hash_id_tokens(self) -> dict[int, int]:
+        """The token that each hash id stands for. Dynamo counts them in file order, but in a graph by request id."""
+        requests = sorted(self.requests, key=attrgetter("id")) if self.is_graph else self.requests
+        ids = dict.fromkeys(hash_id for request in requests for hash_id in request.hash_ids or ())
+        return {hash_id: token for token, hash_id in enumerate(ids)}
 
     @property
     def has_turns(self) -> bool:

@@ -17,7 +17,7 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
 from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec
-from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
+from harness.spec.workload_rules import broken_generator_rules, idle_sharing, idle_workload_options
 from harness.text import StrPath, display_name, read_text
 from harness.workload.combinations import first_beyond_limits, unsupported_combinations
 from harness.workload.formats import format_of, is_trace
@@ -128,6 +128,8 @@ def _read_trace(spec: ReplaySpec, overlay: Overlay, files: list[TraceFile] | Non
         )
     reading = form.read(files, trace, spec)
     reading.warnings += [overlay.problem(("trace", key), f"has no effect on a {form.name} trace") for key in idle]
+    if "num_prefix_groups" in form.options:
+        reading.warnings += locate(list(idle_sharing("trace", trace)), overlay)
     if (
         reading.block_size
         and "trace_block_size" in spec.model_fields_set

@@ -52,7 +52,7 @@ def compare(kind, seed, folder, dynamo, replay_natively):
         arguments |= {"trace_files": paths, "max_sim_time_ms": spec.get("max_sim_time_ms")}
     summary, expected = replay_natively(folder, arguments | options)
     _assert_same_rows(list(rows(result)), expected)
-    support.assert_same_summary(summarize(result), _comparable(summary))
+    _assert_same_summary(summarize(result), summary)
     # Once more by way of a self-contained spec and our own translation for Dynamo, with the invariants.
     written = load_scenario(json.loads(json.dumps(self_contained(scenario))) | {"capture": {"blocks": True}})
     verdict = judge(dynamo.run(scenario), simulate(written, log=True).log, "exact")
@@ -106,9 +106,10 @@ def _assert_same_rows(ours, theirs):
     assert first == second, next((pair for pair in zip(first, second, strict=False) if pair[0] != pair[1]), "the count")
 
 
-def _comparable(summary):
-    """Without the digest of the graph, and with our null for the latency of no play."""
-    unknown = [
-        key for key in summary if key.endswith("trajectory_e2e_latency_ms") and not summary["completed_trajectories"]
-    ]
-    return {key: value for key, value in summary.items() if key != "agentic_graph"} | dict.fromkeys(unknown)
+def _assert_same_summary(ours, theirs):
+    """We have no digest of the graph, and null for the latency of no play."""
+    theirs.pop("agentic_graph", None)
+    if theirs.get("completed_trajectories") == 0:
+        for key in [key for key in theirs if key.endswith("_trajectory_e2e_latency_ms")]:
+            assert (ours[key], theirs.pop(key)) == (None, 0.0)
+    support.assert_same_summary(ours, theirs)

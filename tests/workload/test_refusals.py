@@ -16,7 +16,7 @@ SIZES = {"input_tokens": 8, "output_tokens": 2, "request_count": 3}
     ("name", "line", "path", "value", "message"),
     [
         (SESSIONS, 5, "timestamp", 1039, "timestamp: is before 1040"),
-        (SESSIONS, 2, "timestamp", ..., "timestamp: required"),
+        (SESSIONS, 1, "timestamp", ..., "timestamp: required"),
         (V2, 1, "version", 3, "version: must be"),
         (V2, 1, "block_size", ..., "block_size: required"),
         (V2, 3, "request_id", "plan", 'request_id: "plan" is the id on line 2 too'),

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import harness
-from harness.cli import main
+from harness.cli import cli
 from harness.workload.scenario import load_scenario, self_contained
 from tests.workload.support import FLAGS_OF, sample
 
@@ -45,9 +45,9 @@ def test_a_request_trace_may_be_several_files_and_gzipped(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b"".join(lines[3:]))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b"".join(lines[:3])))
     files = [str(tmp_path / name) for name in ("a.jsonl", "b.jsonl.gz")]
-    result = CliRunner().invoke(main, ["replay", *files, "--report-json", "-"])
+    result = CliRunner().invoke(cli, ["replay", *files, "--report-json", "-"])
     assert totals(json.loads(result.stdout)) == TOTALS["dynamo-request-trace-agentic"]
-    assert CliRunner().invoke(main, ["replay", *files, "--report-json", files[1]]).exit_code == 2
+    assert CliRunner().invoke(cli, ["replay", *files, "--report-json", files[1]]).exit_code == 2
 
 
 def test_the_summary_states_the_reading():

@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from harness.cli import main
+from harness.cli import cli
 from harness.workload.scenario import load_scenario
 
 
@@ -29,6 +29,6 @@ def test_groups_share_whole_engine_blocks():
 
 def test_the_command_needs_no_input_and_counts_sessions():
     flags = "--input-tokens 8 --output-tokens 2 --request-count 3 --turns-per-session 2 --request-rate 5"
-    result = CliRunner().invoke(main, ["replay", *flags.split(), "--report-json", "-"])
+    result = CliRunner().invoke(cli, ["replay", *flags.split(), "--report-json", "-"])
     assert json.loads(result.stdout)["completed_requests"] == 6
     assert "synthetic; 6 turns in 3 sessions" in result.stderr

@@ -40,7 +40,7 @@ class Translation:
         starts_late = not self._closed_loop and all(first.arrival_ms for first, _ in self._places)
         self._anchors = _anchors(spec) if starts_late else []
         rows = self._anchors + self.requests
-        prompts, block_size = _prompts(rows, spec.trace_block_size)
+        prompts, block_size = _prompts(rows, scenario)
         times = [0.0] if self._closed_loop else [row.arrival_ms for row in rows]
         times += [row.follows.delay_ms for row in rows if row.follows]
         times += [dependency.delay_ms for row in rows for dependency in row.dependencies]
@@ -115,8 +115,10 @@ class Translation:
         requests, ended = self._scenario.requests, {row["request_id"] for row in outcome.rows}
         return [r for r in self.requests if not r.follows or requests[r.follows.turn].id in ended]
 
-    def _file_order(self, request: Request) -> tuple[float, int, int]:
+    def _file_order(self, request: Request) -> tuple[float | str, int, int]:
         """Where turns can tie with starts, the order of sessions in the file breaks the tie, so it must be ours."""
+        if request.play_id:
+            return request.id, 0, 0
         first, number = self._places[request.index]
         return first.arrival_ms if self._closed_loop or not self._has_waits else 0.0, first.index, number
 
@@ -177,12 +179,11 @@ def _history_tokens(requests: Sequence[Request]) -> int:
     return sum(history.values())
 
 
-def _prompts(requests: Sequence[Request], trace_block_size: int) -> tuple[list[dict[str, Any]], int]:
+def _prompts(requests: Sequence[Request], scenario: Scenario) -> tuple[list[dict[str, Any]], int]:
     """Each request's `hash_ids` and `output_token_ids`, and the number of tokens that one id stands for."""
     by_token = any(request.input_token_ids is not None for request in requests)
-    hashes = _Numbering()
-    for request in sorted(requests, key=lambda request: (request.index < 0, request.index)):
-        hashes.of(request.hash_ids or ())
+    trace_block_size, hashes = scenario.spec.trace_block_size, _Numbering()
+    hashes.of(scenario.hash_id_tokens())
 
     def symbols(request: Request) -> Iterable[Hashable]:
         if request.input_token_ids is not None:
