@@ -133,9 +133,12 @@ class CausalTracks:
         """Which blocks were stored counts, but not how passes cut them into runs."""
         prompt = {block for event in ours if event["kind"] == "arrived" for block in event.get("blocks", ())}
         for pool, sides in _by_pool("kv_stored", ours, theirs).items():
+            # With caching off, SGLang announces a prompt only if it computes it, as it does after a retraction.
+            caches = all(side.setting(pool, "prefix_caching") is not False for side in self._sides)
+            stores_alike = caches or pool != "decode" or (request, pool) in self._settled.schedule
             if (request, pool) in self._settled.everything:
                 yield Track(request, _joined(sides[0]), _joined(sides[1]))
-            elif (request, pool) in self._settled.hits and self._completed(request):
+            elif (request, pool) in self._settled.hits and self._completed(request) and stores_alike:
                 yield Track(request, _joined(sides[0], only=prompt), _joined(sides[1], only=prompt))
                 if any(not prompt.issuperset(event.get("blocks", ())) for side in sides for event in side):
                     self._left_out["stored output blocks"].add(request)

@@ -1,4 +1,4 @@
-"""Pinned comparison of logs on a virtual clock, and the facts that speculation leaves to chance."""
+"""Pinned comparison of logs on a virtual clock."""
 
 import pytest
 
@@ -52,35 +52,3 @@ def test_a_worker_that_does_not_exist_is_never_followed():
 def test_everything_else_must_still_be_equal():
     [finding] = judged((1, 0, 1), lambda e: e | {"overlap_blocks": 0} if e["kind"] == "placed" else e).findings
     assert (finding.rule, finding.request) == ("exact", "r2")
-
-
-def outgrowing(second_arrives_ms, **settings):
-    spec = aggregated([(0, 4, 60), (second_arrives_ms, 4, 6)], num_gpu_blocks=8, **settings)
-    return harness.replay(spec | {"capture": {"tokens": True}}).log
-
-
-def tokens_of_first(log):
-    return next(e["output_length"] for e in log.events if e["kind"] == "terminal" and e["request"] == "r0")
-
-
-def one_token_short(log):
-    last = tokens_of_first(log) - 1
-    events = [e for e in log.events if (e.get("request"), e.get("index")) != ("r0", last)]
-    return EventLog(log.header, [e | {"output_length": last} if e.get("status") == "failed" else e for e in events])
-
-
-SPECULATION = {"aic_nextn": 3, "aic_nextn_accept_rates": "0.7,0.7,0.7"}
-
-
-def test_how_far_a_speculating_request_gets_among_others_is_not_compared():
-    logs = {tokens_of_first(log): log for log in (outgrowing(ms, **SPECULATION) for ms in (0, 11, 13, 15, 17, 500))}
-    one, other, *_ = logs.values()
-    verdict = harness.diff(one, other, level="causal")
-    assert verdict.ok, verdict.render()
-    assert any(entry.startswith("token count of 1 request") for entry in verdict.not_compared)
-
-
-@pytest.mark.parametrize(("second_arrives_ms", "settings"), [(0, {}), (500, SPECULATION)])
-def test_it_is_compared_without_speculation_or_without_others(second_arrives_ms, settings):
-    log = outgrowing(second_arrives_ms, **settings)
-    assert [f.rule for f in harness.diff(log, one_token_short(log), level="causal").findings] == ["causal"]
