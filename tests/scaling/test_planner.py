@@ -22,13 +22,10 @@ def targets(policy, decode, prefill=(), starting=0):
     """Each worker's tokens, or None if it does not report."""
     snapshot = {"now_ms": 5000.0}
     zeros = dict.fromkeys(("sum_queued_prefill_tokens", "sum_decode_kv_tokens", "sum_queued_decode_kv_tokens"), 0)
-    for side, key, loads in (
-        ("decode", "sum_decode_kv_tokens", decode),
-        ("prefill", "sum_queued_prefill_tokens", prefill),
-    ):
-        entries = [
-            zeros | {"worker_id": n, "dp_rank": 0, key: load} for n, load in enumerate(loads) if load is not None
-        ]
+    for side, loads in (("decode", decode), ("prefill", prefill)):
+        key = "sum_decode_kv_tokens" if side == "decode" else "sum_queued_prefill_tokens"
+        reports = [(worker, load) for worker, load in enumerate(loads) if load is not None]
+        entries = [zeros | {"worker_id": worker, "dp_rank": 0, key: load} for worker, load in reports]
         snapshot |= {f"active_{side}_ids": range(len(loads)), f"{side}_fpm_snapshots": entries}
         snapshot[f"starting_{side}_count"] = starting
     decision = policy.on_tick(snapshot)
@@ -55,6 +52,7 @@ def targets(policy, decode, prefill=(), starting=0):
         ({"max_gpu_budget": 2}, (1001, 0), 2),
         ({"max_gpu_budget": -1}, (1001,) * 8, 9),
         ({"min_endpoint": 2}, (0, 0), 2),
+        ({"min_endpoint": 3}, (None,), 3),
     ],
 )
 def test_an_aggregated_pool(config, loads, target):

@@ -22,14 +22,13 @@ class _Gauge:
         self._counted += ["sum_decode_kv_tokens", "sum_queued_decode_kv_tokens"] if pool.name != "prefill" else []
 
     def read(self, snapshot: Mapping[str, Any]) -> bool:
-        """False if the pool is in flux: a worker is starting, or only some ranks have reported."""
+        """False if only some of the ranks have reported."""
         active = set(snapshot[f"active_{self.side}_ids"])
         self.workers = len(active)
         self._tokens = {rank: tokens for rank, tokens in self._tokens.items() if rank[0] in active}
         for entry in snapshot[f"{self.side}_fpm_snapshots"]:
             self._tokens[entry["worker_id"], entry["dp_rank"]] = sum(entry[name] for name in self._counted)
-        everyone = self.workers * self._pool.role.dp_size
-        return not snapshot[f"starting_{self.side}_count"] and len(self._tokens) in (0, everyone)
+        return len(self._tokens) in (0, self.workers * self._pool.role.dp_size)
 
     @property
     def silent(self) -> bool:
@@ -72,12 +71,15 @@ class ThresholdPlanner:
 
     def on_tick(self, snapshot: dict[str, Any]) -> Mapping[str, Any]:
         gauges = self._gauges
-        steady = [gauge.read(snapshot) for gauge in gauges]
+        informed = False not in [gauge.read(snapshot) for gauge in gauges]
+        steps = [gauge.step if informed else 0 for gauge in gauges]
         answer = {"target_prefill": None, "target_decode": None, "next_tick_ms": snapshot["now_ms"] + self._interval_ms}
-        # A lone pool is brought within its bounds only when it moves; a pair, whenever either has reported.
-        acts = gauges[0].step if len(gauges) == 1 else not all(gauge.silent for gauge in gauges)
-        if all(steady) and acts:
-            targets = self._affordable([max(gauge.workers + gauge.step, gauge.fewest) for gauge in gauges])
+        # A lone pool is held to the budget only when it moves; a pair, whenever it has reported.
+        acts = any(steps) if len(gauges) == 1 else informed and not all(gauge.silent for gauge in gauges)
+        acts |= any(gauge.workers < gauge.fewest for gauge in gauges)
+        if acts and not any(snapshot[f"starting_{gauge.side}_count"] for gauge in gauges):
+            wishes = [max(gauge.workers + step, gauge.fewest) for gauge, step in zip(gauges, steps, strict=True)]
+            targets = self._affordable(wishes)
             answer |= {f"target_{gauge.side}": target for gauge, target in zip(gauges, targets, strict=True)}
         return answer
 

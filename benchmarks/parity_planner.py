@@ -1,0 +1,100 @@
+"""Dynamo's real planner, driving our replay, against the built-in `dynamo_planner`.
+
+    python benchmarks/parity_planner.py [--workloads N] [--first-seed N]
+
+Run it with an interpreter that has both the harness and the planner (docs/scaling.md). The lifecycle operations and
+every row must be equal. The exit status is 1 if anything differs; the seeds are then on standard error.
+"""
+
+import argparse
+import json
+import logging
+import sys
+from collections import Counter
+from random import Random
+from typing import Any
+
+from dynamo._core import MockEngineArgs
+from dynamo.replay.planner import planner_replay_adapter
+
+import harness
+
+Json = dict[str, Any]
+POOLS = {"agg": {"extra": "aggregated"}, "disagg": {"prefill": "prefill", "decode": "decode"}}
+
+
+def workload(dice: Random) -> Json:
+    """Bursts and lulls, over a few minutes."""
+    requests, now = [], 0.0
+    for _ in range(dice.randint(3, 6)):
+        rate = dice.choice((0.2, 2, 10, 40))
+        for _ in range(min(round(rate * 25), 300)):
+            lengths = {"input_tokens": dice.randint(50, 3000), "output_tokens": dice.randint(1, 400)}
+            requests.append({"id": f"r{len(requests)}", "arrival_time_ms": now, **lengths})
+            now += dice.expovariate(rate) * 1000
+    return {"topology": {"kind": "aggregated", "workers": {"initial_workers": 1}}, "requests": requests}
+
+
+def settings(dice: Random, mode: str, target: str) -> tuple[Json, Json]:
+    """The flags of the cluster, and the planner's configuration."""
+    flags: Json = {}
+    for pool, worker_type in POOLS[mode].items():
+        flags["num_workers" if mode == "agg" else f"num_{pool}_workers"] = dice.randint(1, 4)
+        flags[f"{pool}_engine_args"] = {
+            "worker_type": worker_type,
+            "num_gpu_blocks": dice.choice((128, 512, 2048)),
+            "max_model_len": dice.choice((4096, 4096, 32768, None)),
+            "max_num_batched_tokens": dice.choice((1024, 8192)),
+            "startup_time": dice.choice((None, 2.0, 12.0)),
+            "aic_tp_size": dice.choice((1, 1, 2)),
+            "dp_size": dice.choice((1, 1, 2)) if mode == "agg" else 1,
+        }
+    config: Json = {"mode": mode, "optimization_target": target, "min_endpoint": dice.choice((1, 1, 2))}
+    config |= {
+        "max_gpu_budget": dice.choice((8, 8, 9, 16, -1)),
+        "load_adjustment_interval_seconds": dice.choice((5, 2)),
+    }
+    if target == "load":
+        config |= {"decode_scale_up_kv_rate": dice.choice((30, 80)), "decode_scale_down_kv_rate": dice.choice((0, 20))}
+        config |= {"prefill_scale_up_queue_tokens": 2000, "prefill_scale_down_queue_tokens": dice.choice((0, 500))}
+    return flags, config
+
+
+def compare(seed: int, mode: str, target: str) -> Counter[str]:
+    dice = Random(f"{seed} {mode} {target}")
+    spec, (flags, config) = workload(dice), settings(dice, mode, target)
+    engines = [
+        MockEngineArgs.from_json(json.dumps(flags[name])) if name in flags else None
+        for name in ("extra_engine_args", "prefill_engine_args", "decode_engine_args")
+    ]
+    with planner_replay_adapter(*engines, json.dumps(config | {"report_interval_hours": None})) as planner:
+        real = harness.replay(spec, scaling_policy=planner, **flags)
+        ticks = planner.finalize(real.lifecycle_operations).total_ticks
+    built_in = harness.replay(spec, planner_config=config, **flags)
+    equal = real.lifecycle_operations == built_in.lifecycle_operations and list(real.rows()) == list(built_in.rows())
+    if not equal:
+        print(f"{mode} {target}, seed {seed}: different", file=sys.stderr)
+    return Counter({"equal" if equal else "different": 1, "ticks": ticks, "operations": len(real.lifecycle_operations)})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", type=int, default=10, help="in each of six cells (default: 10)")
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.workloads < 1:
+        parser.error("--workloads must be at least 1")
+    logging.disable(logging.WARNING)
+    columns, different = ("equal", "ticks", "operations", "different"), 0
+    print(f"| cell | {' | '.join(columns)} |\n|---|---|---|---|---|")
+    for mode in POOLS:
+        for target in ("throughput", "latency", "load"):
+            seeds = range(options.first_seed, options.first_seed + options.workloads)
+            seen = sum((compare(seed, mode, target) for seed in seeds), Counter())
+            print(f"| {mode} {target} | {' | '.join(f'{seen[column]:,}' for column in columns)} |", flush=True)
+            different += seen["different"]
+    return 1 if different else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
