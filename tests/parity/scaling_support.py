@@ -35,7 +35,7 @@ def scaled_spec(seed, engine, topology, router):
     start, stretch = min(request["arrival_time_ms"] for request in spec["requests"]), dice.choice((1, 1, 1, 4, 64))
     moved = [r | {"arrival_time_ms": (r["arrival_time_ms"] - start) * stretch} for r in spec["requests"]]
     spec["requests"] = list({(r["arrival_time_ms"], r["input_tokens"]): r for r in moved}.values())
-    for pool in spec["topology"].keys() - {"kind"}:
+    for pool in sorted(spec["topology"].keys() - {"kind"}):
         spec["topology"][pool]["startup_delay_ms"] = dice.choice((0.0, 0.0, 2.0, 8.0, 25.0, 125.0))
     spec["adapters"] = {"placement": {"provider": router}}
     queues = router == "kv_router" and dice.random() < 0.5

@@ -28,7 +28,7 @@ def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, c
         return events
     # The rows that never fall due keep Dynamo ticking when the last real request has gone.
     end = inf if cut or not events else events[-1]["t_ms"]
-    ranks = {pool.name: pool.role.dp_size for pool in spec.pools}
+    ranks = {str(pool.name): pool.role.dp_size for pool in spec.pools}
     changes = [*_canceled(outcome, spec, spec.adapters.scaling, end), *_recorded(outcome, end)]
     lifecycle = [
         {"t_ms": t_ms, "kind": kind, "pool": pool, "worker": worker * ranks[pool] + rank}
