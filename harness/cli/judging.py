@@ -34,8 +34,8 @@ def _this_command(settled: dict[str, object]) -> str:
     for parameter in context.command.params:
         value = values.get(parameter.name or "")
         if isinstance(parameter, click.Argument):
-            text = str(value)
-            arguments.append(f"./{text}" if text.startswith("-") and text != "-" else text)
+            texts = map(str, value if isinstance(value, tuple) else [value])
+            arguments += [f"./{text}" if text.startswith("-") and text != "-" else text for text in texts]
         elif value is True:
             options.append(parameter.opts[0])
         elif value is not None and value is not False:
