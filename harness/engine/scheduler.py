@@ -138,6 +138,10 @@ class Scheduler(ABC):
             (*(s.offset + tick for s in self.batch.members), *(s.length for s in decoding if s.length < s.limit)),
         )
 
+    def idle_load(self) -> Load:
+        """Of a pass that could schedule nothing."""
+        return self._with_queues(Load())
+
     def _with_queues(self, load: Load) -> Load:
         """Add those that wait, once the pass has preempted whom it must."""
         prefill, decode = [], []

@@ -18,6 +18,7 @@ RARE = {
     "idle ranks report a pass of no length": (74, "trtllm", "aggregated", "kv_router"),
     "the first tick waits for all of time 0": (150, "vllm", "disaggregated", "round_robin"),
     "a start-up ends together with a pass": (119, "sglang", "disaggregated", "round_robin"),
+    "a pass only reserves": (323, "vllm", "disaggregated", "kv_router"),
     "a handoff asks an empty pool": (45, "sglang", "disaggregated", "round_robin"),
 }
 

@@ -133,6 +133,8 @@ class DisaggregatedLoop(Loop):
         reserved = self._attempt(worker.ranks[0])
         if not reserved:
             worker.ranks[0].rest()
+        elif self.scaler:
+            self.scaler.only_reserved(worker.ranks[0], self.now)
         return reserved
 
     def _attempt(self, rank: Scheduler) -> bool:

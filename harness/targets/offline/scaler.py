@@ -79,6 +79,10 @@ class Scaler:
             if result.load and role != "prefill":
                 self.traffic.decoded(result.emitted, len(result.load.decoding) * result.load.passes)
 
+    def only_reserved(self, rank: Scheduler, now: float) -> None:
+        """A pass that did nothing but find memory for a handoff counts as one, of no length."""
+        self._metrics[rank.role].pass_ended(rank.id, {rank.id: rank.idle_load()}, now, now)
+
     def ended(self, record: Record) -> None:
         if record.status == "completed":
             times = record.arrival_ms, record.first_token_ms, record.last_token_ms
