@@ -28,7 +28,7 @@ def main() -> int:
     if options.runs < 1 or not __debug__:
         parser.error("--runs must be at least 1, and the comparisons are assertions, which -O turns off")
     different = 0
-    print("| kind | equal | dead end in Dynamo | different |\n|---|---|---|---|", flush=True)
+    print("| kind | equal | dead ends | different |\n|---|---|---|---|", flush=True)
     with DynamoOfflineTarget() as dynamo, native_replay() as replay, tempfile.TemporaryDirectory() as folder:
         for kind in options.kind or KINDS:
             seen: Counter[str] = Counter()
