@@ -45,6 +45,7 @@ SIZES = {"input_tokens": 8, "output_tokens": 2, "request_count": 3}
         (PLAIN, 4, "request.request_id", "req-2", 'request.request_id: "req-2" is the id at'),
         (PLAIN, 4, "request.replay.trace_block_size", 128, "request.replay.trace_block_size: is 128, but was 64"),
         (PLAIN, 4, "request.replay.input_length", 999, "request.replay.input_sequence_hashes: 999 tokens need 16"),
+        (PLAIN, 4, "request.replay.input_sequence_hashes.0", 2.0**60, "request.replay.input_sequence_hashes[0]: must"),
         (AGENT, 2, "agent_context", ..., "agent_context: every request must have one, or none"),
     ],
 )
