@@ -1,12 +1,12 @@
 """The KV router against Dynamo's, pinned to its choices. `benchmarks/parity_router.py` runs many more seeds."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
-from click.testing import CliRunner
 
 import harness
-from harness.cli import main
 from harness.targets.dynamo_offline import trace
 from tests.builders import aggregated, column
 from tests.parity.routed import CELLS, compare_pinned, routed_spec
@@ -79,6 +79,7 @@ def test_dynamo_with_another_cost_is_caught(monkeypatch):
 def test_the_conversation_trace_conforms():
     flags = ["--num-workers", "8", "--router-mode", "kv_router"]
     flags += ["--extra-engine-args", '{"block_size": 64, "num_gpu_blocks": 16384}']
-    result = CliRunner().invoke(main, ["compare", str(TRACE), "--against", "dynamo-offline", *flags])
-    assert result.exit_code == 0, result.output
-    assert "exact level, on 12,031 requests, pinned to dynamo-offline's 12,031 placements" in result.output
+    command = [sys.executable, "-m", "harness", "compare", TRACE, "--against", "dynamo-offline", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "exact level, on 12,031 requests, pinned to dynamo-offline's 12,031 placements" in result.stdout
