@@ -67,7 +67,8 @@ def compare(seed: int, mode: str, target: str) -> Counter[str]:
         MockEngineArgs.from_json(json.dumps(flags[name])) if name in flags else None
         for name in ("extra_engine_args", "prefill_engine_args", "decode_engine_args")
     ]
-    with planner_replay_adapter(*engines, json.dumps(config | {"report_interval_hours": None})) as planner:
+    text = json.dumps(config | {"report_interval_hours": None})
+    with planner_replay_adapter(*engines, text, capture_details=False) as planner:
         real = harness.replay(spec, scaling_policy=planner, **flags)
         ticks = planner.finalize(real.lifecycle_operations).total_ticks
     built_in = harness.replay(spec, planner_config=config, **flags)

@@ -24,7 +24,7 @@ CELLS += [(engine, "disaggregated") for engine in ("vllm", "sglang")]
 ROUTERS = ("round_robin", "kv_router")
 
 _LIMITS = Limits(cpu_s=0.25, wall_s=60, memory_bytes=2**32)
-_DEAD_ENDS = ("zero-duration pass", "gave no result")
+_DEAD_ENDS = ("zero-duration pass", "gave no result", "selected unknown rank")
 _ROUNDED = ("wall_time", "avg_itl_ms", "var_prefill_length", "var_decode_kv_tokens")
 _ROUNDED += ("var_queued_prefill_length", "var_queued_decode_kv_tokens")
 

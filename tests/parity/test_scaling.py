@@ -6,7 +6,7 @@ import pytest
 
 import harness
 from harness.targets.dynamo_offline.child import Child
-from tests.builders import aggregated
+from tests.builders import aggregated, disaggregated
 from tests.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
 from tests.parity.support import needs_dynamo
 from tests.scaling.support import EXAMPLE, scripted
@@ -62,6 +62,13 @@ def test_the_logs_are_compared_on_their_lifecycle():
 def test_an_arrival_at_an_empty_aggregated_pool_ends_dynamos_run():
     verdict = harness.compare(scripted(aggregated([(0, 4, 1), (20, 4, 1)]), (1, 0), (30, 1)), against="dynamo-offline")
     assert ("no-stall", "dynamo-offline") in [(finding.rule, finding.log) for finding in verdict.findings]
+
+
+def test_a_prefill_worker_removed_as_it_rejects_a_request_ends_dynamos_run():
+    spec = scripted(disaggregated([(0, 4, 9), (20, 99, 1)]), (20, None, 0))
+    (finding, *_) = harness.compare(spec, against="dynamo-offline").findings
+    assert "unknown rank" in finding.message
+    assert [row["terminal_status"] for row in harness.replay(spec).rows()] == ["completed", "rejected"]
 
 
 def test_what_dynamo_offline_cannot_scale():
