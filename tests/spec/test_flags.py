@@ -16,7 +16,9 @@ def pool(**args):
 
 
 def test_the_command_line_has_every_flag():
-    assert {option.name for option in click.command()(scenario_flags(lambda: None)).params} == {*FLAGS, *FOREIGN_FLAGS}
+    implied_by_reports = {"capture_per_request", "capture_planner_details"}
+    options = {option.name for option in click.command()(scenario_flags(lambda: None)).params}
+    assert options == {*FLAGS, *FOREIGN_FLAGS} - implied_by_reports
 
 
 def test_flags_override_only_what_they_name():
