@@ -6,14 +6,15 @@ Each cell runs until N workloads have been compared request by request. Dead end
 go on, come on top. The exit status is 1 if anything differs; the seeds are then on standard error.
 """
 
-import argparse
 import sys
 from collections import Counter
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from seeded import parser_for, tabulate
 
 from harness.errors import TargetError
 from harness.report.rows import rows
@@ -70,33 +71,15 @@ def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, message: str) ->
     raise AssertionError("Dynamo finishes where the reference does not")
 
 
-def run_cell(name: str, options: argparse.Namespace, *targets: DynamoOfflineTarget) -> bool:
-    """Print one line of the table. True if nothing differs."""
-    seen: Counter[str] = Counter()
-    for seed in count(options.first_seed):
-        spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD)
-        try:
-            seen[compare(spec, *targets)] += 1
-        except (AssertionError, TargetError) as error:
-            seen["different"] += 1
-            print(f"{name}, seed {seed}: {error}", file=sys.stderr)
-        if seen["equal"] + seen["different"] == options.workloads:
-            break
-    print(f"| {name} | {seen['equal']:,} | {seen['dead end']:,} | {seen['different']:,} |", flush=True)
-    return not seen["different"]
+def trial(name: str, dynamo: DynamoOfflineTarget, impatient: DynamoOfflineTarget, seed: int) -> Counter[str]:
+    spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD)
+    return Counter([compare(spec, dynamo, impatient)])
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", type=int, default=2000, help="compared in each cell (default: 2000)")
+    parser = parser_for(__doc__, 2000)
     parser.add_argument("--cell", action="append", choices=CELLS, help="run only this cell; may be repeated")
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--target-python", help="an interpreter that has Dynamo")
     options = parser.parse_args()
-    if options.workloads < 1:
-        parser.error("--workloads must be at least 1")
-    if not __debug__:
-        parser.error("the comparisons are assertions, which -O turns off")
     python = options.target_python
     with (
         DynamoOfflineTarget(TargetOptions(python)) as dynamo,
@@ -106,9 +89,8 @@ def main() -> int:
             dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1)))
         except TargetError as error:
             parser.exit(3, f"{error}\n")
-        print("| cell | equal | dead end in Dynamo | different |\n|---|---|---|---|", flush=True)
-        agreed = [run_cell(name, options, dynamo, impatient) for name in options.cell or CELLS]
-    return 0 if all(agreed) else 1
+        cells = {name: partial(trial, name, dynamo, impatient) for name in options.cell or CELLS}
+        return tabulate(cells, ("equal", "dead end"), options)
 
 
 if __name__ == "__main__":

@@ -6,16 +6,17 @@ Run it with an interpreter that has both the harness and the planner (docs/scali
 every row must be equal. The exit status is 1 if anything differs; the seeds are then on standard error.
 """
 
-import argparse
 import json
 import logging
 import sys
 from collections import Counter
+from functools import partial
 from random import Random
 from typing import Any
 
 from dynamo._core import MockEngineArgs
 from dynamo.replay.planner import planner_replay_adapter
+from seeded import parser_for, tabulate
 
 import harness
 
@@ -60,7 +61,7 @@ def settings(dice: Random, mode: str, target: str) -> tuple[Json, Json]:
     return flags, config
 
 
-def compare(seed: int, mode: str, target: str) -> Counter[str]:
+def compare(mode: str, target: str, seed: int) -> Counter[str]:
     dice = Random(f"{seed} {mode} {target}")
     spec, (flags, config) = workload(dice), settings(dice, mode, target)
     engines = [
@@ -72,29 +73,17 @@ def compare(seed: int, mode: str, target: str) -> Counter[str]:
         real = harness.replay(spec, scaling_policy=planner, **flags)
         ticks = planner.finalize(real.lifecycle_operations).total_ticks
     built_in = harness.replay(spec, planner_config=config, **flags)
-    equal = real.lifecycle_operations == built_in.lifecycle_operations and list(real.rows()) == list(built_in.rows())
-    if not equal:
-        print(f"{mode} {target}, seed {seed}: different", file=sys.stderr)
-    return Counter({"equal" if equal else "different": 1, "ticks": ticks, "operations": len(real.lifecycle_operations)})
+    assert real.lifecycle_operations == built_in.lifecycle_operations, "the operations differ"
+    assert list(real.rows()) == list(built_in.rows()), "the rows differ"
+    return Counter(equal=1, ticks=ticks, operations=len(real.lifecycle_operations))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", type=int, default=10, help="in each of six cells (default: 10)")
-    parser.add_argument("--first-seed", type=int, default=0)
-    options = parser.parse_args()
-    if options.workloads < 1:
-        parser.error("--workloads must be at least 1")
+    options = parser_for(__doc__, 10, target_python=False).parse_args()
     logging.disable(logging.WARNING)
-    columns, different = ("equal", "ticks", "operations", "different"), 0
-    print(f"| cell | {' | '.join(columns)} |\n|---|---|---|---|---|")
-    for mode in POOLS:
-        for target in ("throughput", "latency", "load"):
-            seeds = range(options.first_seed, options.first_seed + options.workloads)
-            seen = sum((compare(seed, mode, target) for seed in seeds), Counter())
-            print(f"| {mode} {target} | {' | '.join(f'{seen[column]:,}' for column in columns)} |", flush=True)
-            different += seen["different"]
-    return 1 if different else 0
+    targets = ("throughput", "latency", "load")
+    cells = {f"{mode} {target}": partial(compare, mode, target) for mode in POOLS for target in targets}
+    return tabulate(cells, ("equal", "ticks", "operations"), options)
 
 
 if __name__ == "__main__":
