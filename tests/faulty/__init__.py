@@ -3,7 +3,16 @@
 `FAULTY[name]` runs any scenario. Its `rule` is what must catch it, and its `cells` are where that must happen.
 """
 
-from tests.faulty import cache_bugs, cleanup_bugs, driver_bugs, handoff_bugs, report_bugs, scheduler_bugs  # noqa: F401
+from tests.faulty import (  # noqa: F401
+    cache_bugs,
+    cleanup_bugs,
+    driver_bugs,
+    handoff_bugs,
+    release_bugs,
+    report_bugs,
+    scaling_bugs,
+    scheduler_bugs,
+)
 from tests.faulty.planting import EXPECTATION, FAULTY, HONEST, FaultyTarget
 
 __all__ = ["EXPECTATION", "FAULTY", "HONEST", "FaultyTarget"]

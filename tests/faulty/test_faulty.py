@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from harness.checks import check
+from harness.checks.invariants import INVARIANTS
 from harness.data import built_in
 from harness.spec.case import SUFFIX
 from harness.targets import registry
@@ -30,6 +31,10 @@ def test_the_honest_target_passes_every_cell(cells):
     for cell in cells.values():
         trial = judged(HONEST, cell)
         assert (cell.id, trial.failures, trial.not_observable) == (cell.id, [], None)
+
+
+def test_every_invariant_has_a_faulty_target():
+    assert {target.rule for target in FAULTY.values()} == {*INVARIANTS, EXPECTATION}
 
 
 @pytest.mark.parametrize("name", FAULTY)
