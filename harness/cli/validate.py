@@ -10,6 +10,7 @@ from harness.cli.options import scenario_flags
 from harness.errors import InputError
 from harness.spec.case import SUFFIX
 from harness.text import display_name
+from harness.workload.applied_compute import NoStartTimesError
 from harness.workload.scenario import load_scenario
 
 
@@ -43,7 +44,14 @@ def command(files: Sequence[str], **flags: Any) -> None:
 
 
 def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
-    scenario = load_scenario(file, **flags)
+    try:
+        scenario = load_scenario(file, **flags)
+    except NoStartTimesError as error:
+        # A bare trace is sound without a flag that only its run needs. A spec that names it is not.
+        if file == "-" or error.problems[0].file != display_name(file):
+            raise
+        contents, warnings = _check_input(file, {**flags, "replay_concurrency": 1})
+        return contents, [str(error), *warnings]
     return counted(len(scenario.requests), "request"), scenario.warnings
 
 

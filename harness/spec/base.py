@@ -12,13 +12,19 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _unrounded(value: object) -> object:
+    if isinstance(value, float) and 2**53 <= value < 2**64:
+        raise ValueError(f"must be written without a point or an exponent: {value!r} may have lost digits")
+    return _whole(value)
+
+
 Whole = BeforeValidator(_whole)
 
 Count = Annotated[int, Field(ge=0, le=UNLIMITED), Whole]
 Positive = Annotated[int, Field(ge=1, le=UNLIMITED), Whole]
 Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS), Whole]
 UInt32 = Annotated[int, Field(ge=0, lt=2**32), Whole]
-UInt64 = Annotated[int, Field(ge=0, lt=2**64), Whole]
+UInt64 = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_unrounded)]
 NonNegative = Annotated[float, Field(ge=0)]
 Duration = Annotated[float, Field(ge=0, le=MAX_TIME_MS)]
 AboveZero = Annotated[float, Field(gt=0)]

@@ -24,10 +24,14 @@ class _Session(OpenModel):
     final_assistant_response_length: Tokens
 
 
+class NoStartTimesError(UnsupportedError):
+    """The fault is in the run's settings: the trace may be sound."""
+
+
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
     if not spec.max_in_flight:
         message = f"{_NAME} has no start times, so it needs --replay-concurrency (`max_in_flight` in a spec)"
-        raise UnsupportedError(Problem(message, files[0].name))
+        raise NoStartTimesError(Problem(message, files[0].name))
     size, groups = spec.trace_block_size, trace.num_prefix_groups
     fresh = count()
     prefixes: dict[int, list[int]] = {}

@@ -66,10 +66,10 @@ EXPECTED = {
 _MOST_UNKNOWN_KEYS = 10
 
 
-def without_point(value: Any) -> Any:
+def _without_point(value: Any) -> Any:
     """Data frames write 8 as 8.0. Past 2^53 a float may have lost digits, so it is not taken for a whole number."""
     if isinstance(value, list):
-        return [item if isinstance(item, list) else without_point(item) for item in value]
+        return [item if isinstance(item, list) else _without_point(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
@@ -146,7 +146,7 @@ class Rows:
     def _decode_with_care(self, index: int) -> Row:
         row = self._parse(index)
         try:
-            return msgspec.convert({key: without_point(row[key]) for key in self._keys if key in row}, self._shape)
+            return msgspec.convert({key: _without_point(row[key]) for key in self._keys if key in row}, self._shape)
         except msgspec.ValidationError as error:
             self._diagnose(index, row, str(error))
 

@@ -1,9 +1,9 @@
 """`dynamo`: the request traces that Dynamo's frontend writes, one event to a line, in one file or several."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from harness.errors import InputError, Problem
 from harness.spec.base import Duration, Name, OpenModel, Positive, Tokens, UInt64
@@ -13,7 +13,6 @@ from harness.spec.wording import FieldPath, shown
 from harness.spec.workload import SomeTokens, Trace
 from harness.workload.agent_edges import AgentContext, Call, ToolLink, agent_edges
 from harness.workload.graph import link, name_plays
-from harness.workload.mooncake_rows import without_point
 from harness.workload.reading import Format, Reading, TraceFile, speedup_of
 from harness.workload.request import Request
 
@@ -25,7 +24,7 @@ class _Kind(OpenModel):
 class _Replay(OpenModel):
     trace_block_size: Positive
     input_length: SomeTokens
-    input_sequence_hashes: Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], BeforeValidator(without_point)]
+    input_sequence_hashes: list[UInt64]
 
 
 class _Request(OpenModel):

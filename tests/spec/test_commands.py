@@ -46,3 +46,24 @@ def test_schema_prints_one_or_writes_all(tmp_path):
     assert run("schema", "case").stdout == schema_text("case")
     assert run("schema", "--output-dir", str(tmp_path)).exit_code == 0
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {file_name(n): schema_text(n) for n in NAMES}
+
+
+def test_a_trace_without_start_times_is_valid_but_a_spec_must_limit_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    row = {"num_turns": 0, "input_prompt_length": 4, "final_assistant_response_length": 1}
+    row |= {"assistant_response_length": [], "tool_call_output_length": [], "tool_call_latency": []}
+    (tmp_path / "agents.jsonl").write_text(json.dumps(row))
+    (tmp_path / "spec.json").write_text(json.dumps({"topology": spec()["topology"], "trace": {"path": "agents.jsonl"}}))
+    result = run("validate", "agents.jsonl")
+    assert (result.exit_code, result.stdout) == (0, "agents.jsonl: ok, 1 request\n")
+    assert "--replay-concurrency" in result.stderr
+    assert run("validate", "spec.json").exit_code == 2
+
+
+def test_a_hash_id_that_a_float_may_have_rounded_is_refused():
+    def validated(hash_id):
+        request = {"id": "a", "arrival_time_ms": 0, "input_tokens": 4, "output_tokens": 1, "hash_ids": [hash_id]}
+        return run("validate", "-", stdin=json.dumps(spec() | {"requests": [request]}))
+
+    assert [validated(hash_id).exit_code for hash_id in (8.0, 2**60 + 1, 2.0**60)] == [0, 0, 2]
+    assert "requests[0].hash_ids[0]: must be written without a point" in validated(2.0**60).stderr

@@ -93,7 +93,10 @@ def test_both_accept_the_valid_documents(name):
 @given(data=st.data())
 def test_jsonschema_and_pydantic_agree(name, data):
     document = data.draw(mutants(name))
-    assert validator(name).is_valid(document) == pydantic_accepts(name, document)
+    # JSON Schema cannot tell an integer from a float that may have lost digits. The loader can, and refuses the float.
+    rounded = any(isinstance(place[key], float) and 2**53 <= place[key] < 2**64 for place, key in slots(document))
+    allowed = validator(name).is_valid(document)
+    assert pydantic_accepts(name, document) in ({allowed, False} if rounded else {allowed})
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
