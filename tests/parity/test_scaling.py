@@ -76,3 +76,19 @@ def test_what_dynamo_offline_cannot_scale():
         harness.replay(scripted(aggregated([(5, 4, 1)]), (1, 2)), target="dynamo-offline")
     with pytest.raises(harness.UnsupportedError, match="planner is not part of its runtime"):
         harness.replay(aggregated([(0, 4, 1)]), target="dynamo-offline", planner_config={})
+
+
+@pytest.mark.parametrize("waits", [{"follows": {"request_id": "a", "extends_prompt": True}}, {"play_id": "p"}])
+def test_we_scale_workloads_that_dynamo_does_not(waits):
+    first = {"id": "a", "arrival_time_ms": 0, "input_tokens": 4, "output_tokens": 1}
+    first |= {key: waits[key] for key in waits.keys() & {"play_id"}}
+    spec = scripted(aggregated([]), (1, 2)) | {"requests": [first, first | {"id": "b"} | waits]}
+    assert harness.replay(spec).summary["completed_requests"] == 2
+    with pytest.raises(harness.UnsupportedError, match="cannot scale a workload"):
+        harness.compare(spec, against="dynamo-offline")
+
+
+def test_a_time_limit_cuts_the_script_of_a_routed_run():
+    spec = scripted(aggregated([(0, 4, 30), (1, 5, 30)], workers=2), (5, 3), (20, 4), (21, 1)) | {"max_sim_time_ms": 20}
+    verdict = harness.compare(spec, against="dynamo-offline", router_mode="kv_router")
+    assert verdict.ok, verdict.render()

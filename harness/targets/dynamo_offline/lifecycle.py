@@ -35,7 +35,10 @@ def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, c
         for t_ms, kind, pool, worker in changes
         for rank in range(ranks[pool])
     ]
-    return sorted([*lifecycle, *_after_outages(events, outcome, spec)], key=itemgetter("t_ms"))
+    # A routed outcome is of a replay that ignored the time limit.
+    limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
+    merged = (event for event in (*lifecycle, *_after_outages(events, outcome, spec)) if event["t_ms"] <= limit)
+    return sorted(merged, key=itemgetter("t_ms"))
 
 
 def last_active_ms(events: Sequence[Event], outcome: Outcome, spec: ReplaySpec) -> float:

@@ -20,6 +20,13 @@ def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
 
 
 def trace_format(scenario: Scenario) -> str:
+    name = _format_of(scenario)
+    if name != "mooncake" and scenario.spec.adapters.scaling.provider != "none":
+        raise unsupported(f"Dynamo cannot scale a workload of the kind {name}")
+    return name
+
+
+def _format_of(scenario: Scenario) -> str:
     if scenario.is_graph:
         if min(request.arrival_ms for request in scenario.requests):
             raise unsupported("Dynamo would move the graph to time 0; give some request an arrival time of 0")
