@@ -224,10 +224,10 @@ def check(log: Log) -> "Verdict":
 
 def diff(expected: Log, actual: Log, *, level: Level | None = None) -> "Verdict":
     """Compare two logs, or the files of them, and hold each to the invariants."""
-    from harness.checks import default_level, judge
+    from harness.checks.compare import default_level, judge_stored
 
     first, second = _read(expected), _read(actual)
-    return judge(first, second, level or default_level(first, second), names=("expected", "actual"))
+    return judge_stored(first, second, level or default_level(first, second), names=("expected", "actual"))
 
 
 def _read(log: Log) -> EventLog:

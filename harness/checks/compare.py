@@ -63,14 +63,31 @@ def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a
     )
 
 
+def judge_stored(expected: EventLog, actual: EventLog, level: Level, names: Names) -> Verdict:
+    """As `judge`, for logs that come without their spec, so that neither can be replayed to follow the other."""
+    verdict = judge(expected, actual, level, names)
+    headers = expected.header, actual.header
+    if any(header.get("placement") != "kv_router" for header in headers) or (verdict.ok and level == "exact"):
+        return verdict
+    other = next((name for header in headers if (name := header.get("target", "offline")) != "offline"), "TARGET")
+    note = (
+        "whether the router's choices were legal: stored logs cannot be pinned, so a tie that went another way may "
+        f"show as a divergence. `harness compare INPUT --target {shown(other)} --against offline`, with the flags of "
+        "these runs, follows the ties"
+    )
+    return replace(verdict, not_compared=[*verdict.not_compared, note])
+
+
 def _compare(expected: History, actual: History, level: Level, names: Names, *, stall_known: bool) -> Verdict:
     if level not in LEVELS:
         raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
     shared = common(expected.declared, actual.declared)
     shared.pop("time_limit", None)
     shared.pop("router_heard", None)
-    request_order = list(expected.stories | actual.stories)
-    events = comparable(expected, shared, request_order), comparable(actual, shared, request_order)
+    # A turn that only one run sent must not name the blocks that the turn before it generated in both.
+    in_both = [request for request in expected.stories if request in actual.stories]
+    cohorts = in_both, sorted(expected.stories.keys() ^ actual.stories.keys())
+    events = comparable(expected, shared, cohorts), comparable(actual, shared, cohorts)
     not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
     if level == "exact":
         tracks = list(_exact_tracks(*events))

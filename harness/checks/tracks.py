@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, product
 from math import inf
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -47,19 +47,20 @@ class Divergence:
         return latest["t_ms"] if latest else inf
 
 
-def comparable(history: History, shared: Observation, request_order: Sequence[str]) -> list[Event]:
+def comparable(history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> list[Event]:
     """The events that both logs can show, with blocks named so that the names agree across logs.
 
     A block is called after the first request that has it, and its position there: `r3[0]`. Numbering by first
-    appearance would not do, since one race or one extra block would shift every later name.
+    appearance would not do, since one race or one extra block would shift every later name. `cohorts` has the
+    requests in the order in which they give names.
     """
     events = restrict(EventLog(history.header, history.events), shared).events
     if not any("blocks" in fields for fields in shared.values()):
         return events
     with_blocks = grouped((e for e in events if "blocks" in e), lambda e: (e["kind"], e.get("request")))
     names: dict[int, str] = {}
-    for kind in ("arrived", "kv_stored"):
-        for request in request_order:
+    for cohort, kind in product(cohorts, ("arrived", "kv_stored")):
+        for request in cohort:
             unplaced = count()
             for event in with_blocks.get((kind, request), ()):
                 positions = count(event["first_block"]) if "first_block" in event else unplaced

@@ -2,7 +2,7 @@
 
 import click
 
-from harness.checks.compare import Level, default_level, judge
+from harness.checks.compare import Level, default_level, judge_stored
 from harness.cli.judging import conclude, level_option
 from harness.collector import collector_paused
 from harness.errors import InputError
@@ -18,6 +18,8 @@ from harness.text import display_name
 def command(expected: str, actual: str, level: Level | None) -> None:
     """Compare two stored event logs on what both observe, and hold each to the invariants.
 
+    Runs with the KV router may break ties differently. `harness compare` follows the ties, and this cannot.
+
     Exit status: 0 they conform; 1 they diverge, break a rule or have nothing in common; 2 a log is unreadable.
 
     \b
@@ -28,4 +30,4 @@ def command(expected: str, actual: str, level: Level | None) -> None:
         raise InputError("only one of the two logs can come from standard input")
     logs = read_log(expected), read_log(actual)
     level = level or default_level(*logs)
-    conclude(judge(*logs, level, names=(display_name(expected), display_name(actual))), level=level)
+    conclude(judge_stored(*logs, level, names=(display_name(expected), display_name(actual))), level=level)

@@ -97,6 +97,8 @@ class Result:
     """Of a run with scaling, by pool: the most workers that it paid for at once, and those at its end."""
     placement_state: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By pool: the snapshot of its policy when the run ended."""
+    custom_placement: bool = False
+    """Whether a caller's policy took the place of the one that the spec names."""
 
 
 def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:

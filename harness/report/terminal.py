@@ -50,6 +50,12 @@ def _pool(pool: PoolSpec) -> str:
     return f"{count} {rank.backend}{role} worker{'s' * (count > 1)} ({memory})"
 
 
+def _placement(result: Result) -> str:
+    if result.custom_placement:
+        return "a custom policy"
+    return "round robin" if result.scenario.spec.adapters.placement.provider == "round_robin" else "KV router"
+
+
 def _workload(scenario: Scenario) -> str:
     """How the input was read, as the same rows can mean different prompts."""
     parts = [scenario.origin] if scenario.origin else []
@@ -70,6 +76,7 @@ def _workload(scenario: Scenario) -> str:
 def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
     yield "Target", printable(target)
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
+    yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items():
         workers = f"{'' if name == 'agg' else name + ' '}worker{'s' * (most > 1)}"
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"

@@ -7,7 +7,7 @@ from harness.collector import collector_paused
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.spec.replay import Aggregated, ReplaySpec
-from harness.targets.base import TargetOptions, full_observation, make_header
+from harness.targets.base import TargetOptions, full_observation, make_header, placement_name
 from harness.targets.offline.aggregated import AggregatedLoop
 from harness.targets.offline.disaggregated import DisaggregatedLoop
 from harness.targets.offline.faults import FaultyLoop
@@ -34,6 +34,7 @@ def simulate(
     worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
+    result.custom_placement = placement_name(spec, policies) == "custom"
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.evidence.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
