@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from operator import itemgetter
 
+from harness.checks.fault_races import FaultRaces
 from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
@@ -21,6 +22,9 @@ _REASONS = {
     "router overlaps": "a router may hear of a cache late",
     "outcome": "a race decides who meets a full router queue",
     "progress": "a worker's death may meet them at any step",
+    "fate": "a race decides whom a fault catches, and so which later turns are sent",
+    "reservation": "a race decides whether it comes before the fault that stops them",
+    "decoding": "a race decides how far they get before a fault stops them",
 }
 
 
@@ -30,6 +34,8 @@ class CausalTracks:
     def __init__(self, expected: History, actual: History) -> None:
         self._sides = expected, actual
         self._settled = Settled(expected, actual)
+        self._races = FaultRaces(expected, actual)
+        self._settled.forget(self._races.unsettled, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
         self._charges_prompt = "full_prompt" in modes
         self._left_out: dict[str, set[object]] = defaultdict(set)
@@ -42,6 +48,11 @@ class CausalTracks:
             if any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
                 continue
+            if request in self._races.by_chance:
+                self._left_out["fate"].add(request)
+                if ours and theirs:
+                    yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
+                continue
             if all(_died_with_worker(side, request) for side in self._sides):
                 self._left_out["progress"].add(request)
                 yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
@@ -49,6 +60,12 @@ class CausalTracks:
             if any(_turned_away(side, request) for side in self._sides):
                 self._left_out["outcome"].add(request)
                 continue
+            if request in self._races.overrunning:
+                self._left_out["decoding"].add(request)
+                ours, theirs = _without_decoding(ours), _without_decoding(theirs)
+            if request in self._races.reserving:
+                self._left_out["reservation"].add(request)
+                ours, theirs = ([e for e in side if e["kind"] != "destination_reserved"] for side in (ours, theirs))
             if self._stopped_by_chance(request):
                 self._left_out["token count"].add(request)
                 ours, theirs = _without_token_count(ours), _without_token_count(theirs)
@@ -58,7 +75,9 @@ class CausalTracks:
             yield from self._stores(request, ours, theirs)
         yield from self._workers(*rest)
         if all(side.sees("placed.pool", "placed.worker") for side in self._sides):
-            yield from (Track(None, *map(_workers_chosen, batch)) for batch in batches(*self._sides))
+            for batch in batches(*self._sides):
+                if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
+                    yield Track(None, *map(_workers_chosen, batch))
 
     def not_compared(self) -> list[str]:
         return ["times"] + [
@@ -147,6 +166,9 @@ class CausalTracks:
 
     def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         cut = any(side.cut for side in self._sides)
+        if self._races.unsettled:
+            yield from self._losses(ours, theirs)
+            ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
             if kind in ("stalled", "worker_lost") or (kind == "worker_final" and not cut):
                 yield Track(None, *sides)
@@ -161,6 +183,12 @@ class CausalTracks:
                     shortest = min(len(side[0].get("blocks", ())) if side else 0 for side in (a, b))
                     a, b = ([e | {"blocks": e["blocks"][:shortest]} for e in side if shortest] for side in (a, b))
                 yield Track(None, a, b)
+
+    def _losses(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """Which worker dies follows from a choice that raced. A bystander may not live to meet its own fault."""
+        if not any(event["request"] in self._races.by_chance for side in self._sides for event in side.of("fault")):
+            for sides in _by_pool("worker_lost", ours, theirs).values():
+                yield Track(None, *([{k: v for k, v in e.items() if k != "worker"} for e in side] for side in sides))
 
     def _completed(self, request: str) -> bool:
         return all(request in side.stories and side.stories[request].completed for side in self._sides)
@@ -210,6 +238,12 @@ def _without_token_count(events: list[Event]) -> list[Event]:
         for event in events
         if event["kind"] != "token"
     ]
+
+
+def _without_decoding(events: list[Event]) -> list[Event]:
+    """A destination that gets to the end has nothing left to cancel."""
+    work = ("admitted", "preempted", "first_token", "kv_stored", "destination_canceled")
+    return [e for e in _without_token_count(events) if e["kind"] not in work or e.get("pool") == "prefill"]
 
 
 def _faults(events: list[Event]) -> list[Event]:

@@ -70,6 +70,13 @@ class Settled:
                 self.hits.add(visit.place)
         self.hits |= self.everything
 
+    def forget(self, requests: set[str], from_ms: tuple[float, float]) -> None:
+        """Some other race, from this time on each side, leaves open where these requests ran and what they found."""
+        for places in (self.worker, self.everything, self.hits):
+            places -= {place for place in places if place[0] in requests}
+        for worker, (a_ms, b_ms) in self.workers.items():
+            self.workers[worker] = min(a_ms, from_ms[0]), min(b_ms, from_ms[1])
+
     def _follow(self, worker: Worker, ours: list[_Visit], theirs: list[_Visit]) -> None:
         count = 0
         for one, other in zip(ours, theirs, strict=False):
