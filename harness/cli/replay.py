@@ -71,6 +71,11 @@ def command(
             raise InputError("--print-spec runs nothing, so there is no report or log to write")
         click.echo(_spec_text(self_contained(scenario)))
         return
+    if report_lifecycle is not None and scenario.spec.adapters.scaling.provider == "none":
+        warn(["--report-lifecycle: the report is empty without scaling"])
+    if target == "offline":
+        given = {"--target-python": target_python, "--target-timeout": target_timeout}
+        warn([f"{flag}: has no effect on the offline target" for flag, value in given.items() if value is not None])
     with ProgressLine("requests") as progress:
         options = TargetOptions(target_python, target_timeout)
         replay = run(scenario, target, options, log=events is not None, progress=progress)

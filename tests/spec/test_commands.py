@@ -67,3 +67,10 @@ def test_a_hash_id_that_a_float_may_have_rounded_is_refused():
 
     assert [validated(hash_id).exit_code for hash_id in (8.0, 2**60 + 1, 2.0**60)] == [0, 0, 2]
     assert "requests[0].hash_ids[0]: must be written without a point" in validated(2.0**60).stderr
+
+
+def test_options_that_a_plain_offline_run_ignores_draw_warnings(tmp_path):
+    options = {"--report-lifecycle": str(tmp_path / "out.json"), "--target-python": "python", "--target-timeout": "3"}
+    result = run("replay", "-", *(word for option in options.items() for word in option), stdin=json.dumps(spec()))
+    assert result.exit_code == 0
+    assert [line.split(": ")[1] for line in result.stderr.splitlines()] == list(options)
