@@ -21,6 +21,7 @@ _COMMANDS = {
     "validate": "Check specs, cases and traces without running them.",
     "schema": "Print a JSON Schema.",
     "init": "Give a repository its first conformance case and golden.",
+    "setup": "Install Dynamo or vLLM for the targets that need them.",
 }
 
 _INTERRUPTED = 130

@@ -1,0 +1,22 @@
+"""`harness setup`."""
+
+import click
+
+from harness.targets.environments import RECIPES, build
+
+
+@click.command()
+@click.argument("targets", metavar=f"{{{'|'.join(RECIPES)}}}...", nargs=-1, required=True, type=click.Choice(RECIPES))
+@click.option("--force", is_flag=True, help="Build it again, even if it is there.")
+def command(targets: tuple[str, ...], force: bool) -> None:
+    """Install an outside system for its target, in an environment of its own.
+
+    It goes into your cache folder, or into $HARNESS_CACHE_DIR, where the target then finds it. The interpreter's path
+    is printed. `dynamo` also serves dynamo-offline and dynamo-online.
+
+    \b
+    Example:
+      harness setup dynamo && harness handoff --target dynamo
+    """
+    for target in targets:
+        click.echo(build(target, lambda line: click.echo(line, err=True), afresh=force))

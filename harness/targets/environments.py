@@ -1,0 +1,125 @@
+"""Virtual environments for outside systems, built on request in the user's cache folder."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from harness.errors import TargetError
+from harness.targets.base import TargetOptions
+
+_TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+_COMPLETE = "complete"
+_LAST_LINES = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One `pip install`."""
+
+    title: str
+    arguments: str
+    fallback: str | None = None
+    """Further arguments for a second attempt, if pip's own sources lack the package."""
+
+
+# The targets use internal interfaces of these systems, so their versions are pinned.
+RECIPES = {
+    "dynamo": (
+        Step("Dynamo's runtime", "ai-dynamo-runtime==1.5.1 transformers==5.27.1"),
+        Step("Dynamo's frontend and mocker", "--no-deps ai-dynamo==1.5.1"),
+    ),
+    "vllm-scheduler": (
+        Step("PyTorch for the CPU", "torch==2.13.0+cpu", fallback=f"--extra-index-url {_TORCH_CPU_INDEX}"),
+        Step(
+            "vLLM's requirements",
+            "transformers==5.27.1 pydantic==2.14.4 llguidance==1.7.6 aiohttp blake3 cachetools cbor2 cloudpickle einops"
+            " msgspec numpy openai openai-harmony pillow prometheus_client psutil py-cpuinfo pybase64 pyzmq regex"
+            " requests tqdm uvloop",
+        ),
+        Step("vLLM, without its CUDA libraries", "--no-deps vllm==0.28.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11"),
+    ),
+}
+
+
+def folder_of(name: str) -> Path:
+    """A changed recipe has another folder, so that an upgrade never runs on a stale environment."""
+    recipe = repr(([step.arguments for step in RECIPES[name]], sys.version_info[:2]))
+    cache = Path(os.environ.get("HARNESS_CACHE_DIR") or user_cache_path("replay-harness"))
+    return cache.absolute() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+
+
+def built_python(name: str) -> str | None:
+    python = folder_of(name) / "bin" / "python"
+    return str(python) if (folder_of(name) / _COMPLETE).exists() and python.exists() else None
+
+
+def interpreter(name: str, options: TargetOptions) -> str:
+    """The user's choice, or else the environment that `harness setup` built, or else our own interpreter."""
+    return options.python or built_python(name) or sys.executable
+
+
+def missing(name: str, python: str, cause: str) -> TargetError:
+    """The error for an interpreter that lacks the system."""
+    return TargetError(
+        f"{python} cannot run the {name} target: {cause}\n"
+        f"Name an interpreter that can with --target-python, or build one:\n  harness setup {name}"
+    )
+
+
+def build(name: str, progress: Callable[[str], None], *, afresh: bool = False) -> str:
+    """Returns the interpreter. An environment counts only once it is whole, so an interruption does no harm."""
+    folder, steps = folder_of(name), RECIPES[name]
+    python = str(folder / "bin" / "python")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if built_python(name) and not afresh:
+                return python
+            (folder / _COMPLETE).unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            progress(f"[1/{len(steps) + 1}] a virtual environment in {folder}")
+            _run([sys.executable, "-m", "venv", str(folder)], progress)
+            for number, step in enumerate(steps, start=2):
+                progress(f"[{number}/{len(steps) + 1}] {step.title}")
+                _install(python, step, progress)
+            (folder / _COMPLETE).touch()
+    except OSError as error:
+        raise TargetError(f"cannot build {folder}: {error.strerror or error}") from None
+    return python
+
+
+def _install(python: str, step: Step, progress: Callable[[str], None]) -> None:
+    command = [python, "-m", "pip", "install", "--disable-pip-version-check", "--no-input", *step.arguments.split()]
+    try:
+        _run(command, progress)
+    except TargetError:
+        if step.fallback is None:
+            raise
+        _run([*command, *step.fallback.split()], progress)
+
+
+def _run(command: list[str], progress: Callable[[str], None]) -> None:
+    # Packages on our own path would look installed to pip.
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    lines = []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", env=environment
+    ) as child:
+        try:
+            for line in child.stdout or ():
+                lines.append(line)
+                if line.endswith("MB)\n") or line.startswith("Installing collected"):
+                    progress(f"      {line.split(':')[0].strip()}")
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode:
+        raise TargetError(f"{' '.join(command)} failed:\n{''.join(lines[-_LAST_LINES:]).rstrip()}")
