@@ -1,10 +1,13 @@
 """Finding a target by the name that the user gave."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from importlib import import_module
 
 from harness.errors import InputError
 from harness.targets.base import Target, TargetOptions
+
+ENTRY_POINTS = "replay_harness.targets"
 
 # Imported on demand: a plain replay should not pay for asyncio or an adapter.
 _BUILT_IN = {
@@ -15,9 +18,26 @@ _BUILT_IN = {
 
 
 def find_target(name: str, options: TargetOptions | None = None) -> Target:
-    if name not in _BUILT_IN:
-        guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, _BUILT_IN, n=1))
-        raise InputError(f"unknown target {name!r}; the targets are {', '.join(_BUILT_IN)}.{guess}")
-    module, factory = _BUILT_IN[name]
-    target: Target = getattr(import_module(module), factory)(options or TargetOptions())
-    return target
+    options = options or TargetOptions()
+    if name.startswith("command:"):
+        from harness.targets.command import CommandTarget
+
+        return CommandTarget(name.removeprefix("command:"), options)
+    if name in _BUILT_IN:
+        module, attribute = _BUILT_IN[name]
+        factory: Callable[[TargetOptions], Target] = getattr(import_module(module), attribute)
+        return factory(options)
+    return _registered(name, options)
+
+
+def _registered(name: str, options: TargetOptions) -> Target:
+    from importlib.metadata import entry_points
+
+    from harness.targets.plugged import PluggedTarget
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name in installed.names:
+        return PluggedTarget(installed[name], options)
+    names = [*_BUILT_IN, *sorted(installed.names)]
+    guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, names, n=1))
+    raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")

@@ -1,0 +1,122 @@
+"""The `command:` target: any program that reads a spec and writes an event log. `docs/adapters.md` has the protocol."""
+
+import json
+import os
+import selectors
+import shlex
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from harness.errors import InputError, TargetError, UnsupportedError
+from harness.events.files import parse_log
+from harness.events.log import Event, EventLog
+from harness.targets.base import TargetOptions
+from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
+from harness.targets.offline import simulate
+from harness.workload.request import Scenario
+from harness.workload.scenario import self_contained
+
+_PATIENCE_S = 60.0
+_LOOK_EVERY_S = 0.05
+_REFUSED = 2
+_SPARE_BYTES = 32 << 20
+_BYTES_A_TOKEN = 1000
+
+
+@dataclass(slots=True)
+class _Output:
+    log: bytearray = field(default_factory=bytearray)
+    errors: bytes = b""
+    status: int | None = None
+    """None if the program was still running at the time limit."""
+
+
+class CommandTarget:
+    def __init__(self, command_line: str, options: TargetOptions) -> None:
+        try:
+            self._command = shlex.split(command_line)
+        except ValueError as error:
+            raise InputError(f"cannot split command:{command_line} into words: {error}") from None
+        if not self._command:
+            raise InputError("command: needs a program, as in 'command:./simulator --flag'")
+        self._name, self._timeout_s = shlex.join(self._command), options.timeout_s
+
+    def run(self, scenario: Scenario) -> EventLog:
+        limit_s = self._timeout_s or _time_needed_s(scenario)
+        output = self._execute(scenario, limit_s)
+        if output.status is None:
+            return self._stalled(output, f"did not end within {limit_s:.3g} s (--target-timeout)")
+        if output.status == _REFUSED and (reason := _refusal(output.log)):
+            raise UnsupportedError(f"{self._name} refused the spec: {reason}")
+        if output.status not in (0, 1):
+            raise self._failure(describe_exit(output.status), output)
+        return self._parse(output, f"{describe_exit(output.status)}, but wrote no valid event log")
+
+    def _execute(self, scenario: Scenario, limit_s: float) -> _Output:
+        tokens = sum(request.input_length + request.output_length for request in scenario.requests)
+        most_bytes = _SPARE_BYTES + _BYTES_A_TOKEN * tokens
+        output, deadline = _Output(), time.monotonic() + limit_s
+        # From a file, the spec cannot block us, however little of it the program reads.
+        with tempfile.TemporaryFile() as spec, Children() as children, selectors.DefaultSelector() as pipes:
+            spec.write(json.dumps(self_contained(scenario)).encode() + b"\n")
+            spec.seek(0)
+            child = children.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            for pipe in filter(None, (child.stdout, child.stderr)):
+                pipes.register(pipe, selectors.EVENT_READ)
+            while time.monotonic() < deadline:
+                # The pipes may outlive the program, in a process that it left behind.
+                output.status = child.poll()
+                ready = pipes.select(_LOOK_EVERY_S if output.status is None else 0) if pipes.get_map() else []
+                for key, _ in ready:
+                    if not (chunk := os.read(key.fd, 1 << 16)):
+                        pipes.unregister(key.fileobj)
+                    elif key.fileobj is child.stdout:
+                        output.log += chunk
+                    else:
+                        output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
+                if len(output.log) > most_bytes:
+                    raise self._failure(f"wrote over {most_bytes >> 20} MB, more than any log of this spec", output)
+                if output.status is not None and not ready:
+                    break
+                if not pipes.get_map():
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(_LOOK_EVERY_S)
+        return output
+
+    def _stalled(self, output: _Output, what: str) -> EventLog:
+        del output.log[output.log.rfind(b"\n") + 1 :]
+        log = self._parse(output, f"{what}, and wrote no valid event log")
+        ended = {event["request"] for event in log.events if event["kind"] == "terminal"}
+        stall: Event = {
+            "t_ms": max((event["t_ms"] for event in log.events), default=0.0),
+            "kind": "stalled",
+            "requests": [e["request"] for e in log.events if e["kind"] == "arrived" and e["request"] not in ended],
+            "reason": f"{self._name} {what}.{last_words(output.errors)}",
+        }
+        return EventLog(log.header, [*log.events, stall])
+
+    def _parse(self, output: _Output, otherwise: str) -> EventLog:
+        try:
+            return parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
+        except InputError as error:
+            raise self._failure(f"{otherwise}: {error}", output) from None
+
+    def _failure(self, what: str, output: _Output) -> TargetError:
+        return TargetError(f"{self._name} {what}{last_words(output.errors)}")
+
+
+def _time_needed_s(scenario: Scenario) -> float:
+    """The program may run in real time, so it gets some times as long as the workload lasts."""
+    last_ms = max((record.terminal_ms or record.arrival_ms for record in simulate(scenario).records), default=0.0)
+    return _PATIENCE_S + 3 * last_ms / 1000
+
+
+def _refusal(output: bytearray) -> str | None:
+    """Many programs exit with 2 when they are merely misused, so a refusal must say that it is one."""
+    try:
+        return str(json.loads(output)["unsupported"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
