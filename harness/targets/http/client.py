@@ -1,0 +1,197 @@
+"""Talking to one server: its models, its version, and streamed completions."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from harness.errors import InputError, TargetError
+from harness.targets.http.endpoint import KEY_VARIABLE, Endpoint
+from harness.targets.http.reply import Chunk
+
+_MOST_BYTES = 1 << 24
+"""Of one event, or of a body that is no stream."""
+_VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/get_server_info", "version"))
+"""Where vLLM, llama.cpp and SGLang give theirs."""
+
+
+class StreamError(Exception):
+    """One request went wrong. The message holds no secret."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status, or the one that an error inside a stream names."""
+
+
+class UnreachableError(StreamError):
+    """No connection could be made."""
+
+
+class Client:
+    """Use it with `async with`. It follows no redirect and no proxy setting, so secrets go to one host only."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    async def __aenter__(self) -> Self:
+        authorization = self.endpoint.authorization
+        self._session = aiohttp.ClientSession(
+            # A limit would queue requests here, and on a reused connection tokens come late and in clumps.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None),
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": authorization} if authorization else {}),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def models(self, timeout_s: float) -> list[str]:
+        """The names that the server lists, if it has such a list. Raises TargetError if it will not talk to us."""
+        url = f"{self.endpoint.base}/models"
+        try:
+            listing = await self._get(url, timeout_s)
+        except StreamError as error:
+            if error.status in (404, 405, 501):
+                return []
+            raise self.unusable(error) from None
+        data = listing.get("data")
+        entries = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
+        return [entry["id"] for entry in entries if isinstance(entry.get("id"), str)]
+
+    async def model(self, timeout_s: float) -> str:
+        """The model that the URL names, or else the server's only one."""
+        names, given, base = await self.models(timeout_s), self.endpoint.model, self.endpoint.base
+        if given is not None:
+            return given
+        if not names:
+            raise TargetError(f"{base}/models lists no model; check the URL, or end it with #model=NAME")
+        if len(names) > 1:
+            listed = self.endpoint.quoted(", ".join(names))
+            raise InputError(f"{base} has several models ({listed}); end the URL with #model=NAME")
+        return names[0]
+
+    async def version(self, timeout_s: float) -> str | None:
+        for path, key in _VERSIONS:
+            try:
+                version = (await self._get(self.endpoint.base.removesuffix("/v1") + path, timeout_s)).get(key)
+            except StreamError:
+                continue
+            if isinstance(version, str) and version:
+                return self.endpoint.quoted(version)
+        return None
+
+    def unusable(self, error: StreamError) -> TargetError:
+        hint = f"; put its API key in {KEY_VARIABLE}" if error.status in (401, 403) else ""
+        return TargetError(f"the server at {self.endpoint.base} cannot be used: {error}{hint}")
+
+    async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
+        """The chunks of one completion, and None for `[DONE]`. Raises StreamError. The deadline is the caller's."""
+        try:
+            async with self._session.post(
+                self._with_query(f"{self.endpoint.base}/completions"),
+                data=msgspec.json.encode(body),
+                headers={"Content-Type": "application/json"},
+                allow_redirects=False,
+            ) as response:
+                await self._require_success(response)
+                if response.content_type == "application/json":
+                    self._chunk(b"", await _body(response))
+                    raise StreamError("the server answered with one JSON document instead of a stream")
+                async for name, data in _events(response.content):
+                    if data.strip() == b"[DONE]":
+                        yield None
+                        return
+                    yield self._chunk(name, data)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise self._broken(error) from None
+
+    async def _get(self, url: str, timeout_s: float) -> dict[str, Any]:
+        timeout = aiohttp.ClientTimeout(total=timeout_s)
+        try:
+            async with self._session.get(self._with_query(url), timeout=timeout, allow_redirects=False) as response:
+                await self._require_success(response)
+                return _object(await _body(response)) or {}
+        except TimeoutError:
+            raise StreamError(f"no answer within {timeout_s:g} s") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise self._broken(error) from None
+
+    def _with_query(self, url: str) -> str:
+        return f"{url}?{self.endpoint.query}" if self.endpoint.query else url
+
+    async def _require_success(self, response: aiohttp.ClientResponse) -> None:
+        status = response.status
+        if 300 <= status < 400:
+            raise StreamError(f"HTTP {status}: redirects are not followed, so give the final URL", status)
+        if status != 200:
+            raise StreamError(f"HTTP {status}: {self._complaint(await _body(response))}".removesuffix(": "), status)
+
+    def _chunk(self, name: bytes, data: bytes) -> Chunk:
+        chunk = _object(data)
+        if name == b"error" or (chunk and (chunk.get("error") or chunk.get("object") == "error")):
+            code = _error_of(chunk or {}).get("code")
+            raise StreamError(f"error inside HTTP 200: {self._complaint(data)}", code if type(code) is int else None)
+        if chunk is None:
+            raise StreamError(f"a chunk is not a JSON object: {self._complaint(data)}")
+        return chunk
+
+    def _complaint(self, data: bytes) -> str:
+        document = _object(data)
+        if document is None:
+            return self.endpoint.quoted(data.decode(errors="replace"))
+        said = _error_of(document).get("message") or document.get("error") or document.get("detail") or document
+        return self.endpoint.quoted(said if isinstance(said, str) else json.dumps(said))
+
+    def _broken(self, error: Exception) -> StreamError:
+        if isinstance(error, aiohttp.ClientConnectorError):
+            return UnreachableError(self.endpoint.quoted(f"no connection ({error.os_error})"))
+        return StreamError(self.endpoint.quoted(f"the connection broke ({type(error).__name__})"))
+
+
+def _object(data: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _error_of(document: dict[str, Any]) -> dict[str, Any]:
+    inner = document.get("error")
+    return inner if isinstance(inner, dict) else document
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    while len(body) < _MOST_BYTES and (data := await response.content.readany()):
+        body += data
+    return bytes(body)
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[bytes, bytes]]:
+    """The name and data of each server-sent event."""
+    name, data, rest, size = b"", list[bytes](), b"", 0
+    ended = False
+    while not ended:
+        received = await content.readany()
+        ended, size = not received, size + len(received)
+        # Some servers leave out the blank line after their last event.
+        *lines, rest = (rest + (received or b"\n\n")).split(b"\n")
+        for line in lines:
+            field, _, value = line.removesuffix(b"\r").partition(b":")
+            if field == b"event":
+                name = value.strip()
+            elif field in (b"data", b"error"):
+                name = b"error" if field == b"error" else name
+                data.append(value.removeprefix(b" "))
+            elif not line.strip():
+                if any(data) or name == b"error":
+                    yield name, b"\n".join(data)
+                name, data, size = b"", [], 0
+        if size > _MOST_BYTES:
+            raise StreamError(f"an event is longer than {_MOST_BYTES >> 20} MiB")

@@ -1,0 +1,197 @@
+"""Sending a workload to a server on the real clock."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Final
+
+from harness.engine.sequence import Status
+from harness.targets.http.client import Client, StreamError
+from harness.targets.http.prompts import PromptTokens
+from harness.targets.http.reply import Chunk, Reply
+from harness.workload.prompts import PromptTree, Route
+from harness.workload.release import release_of
+from harness.workload.request import Request, Scenario
+
+PATIENCE_S: Final = 60.0
+_TICK_MS = 10.0
+_REFUSALS = (400, 413, 422)
+_SPARE_CHUNKS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """One request and what became of it. Times are in ms since the run began."""
+
+    request: Request
+    route: Route
+    sent_ms: float
+    reply: Reply = field(default_factory=Reply)
+    status: Status | None = None
+    """None while it runs, and for good if the run stalls or is cut."""
+    ended_ms: float = inf
+    reason: str | None = None
+    error: StreamError | None = None
+    heard_ms: float = 0.0
+    """When it last got any further."""
+
+
+class Driver:
+    """One run. The callbacks are called on the event loop, and may call `cancel`."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        client: Client,
+        model: str,
+        *,
+        timeout_s: float | None = None,
+        extra_body: Callable[[Request], Mapping[str, Any]] | None = None,
+        on_send: Callable[[Exchange], None] | None = None,
+        on_chunk: Callable[[Exchange, Chunk], None] | None = None,
+        on_end: Callable[[Exchange], None] | None = None,
+    ) -> None:
+        self.scenario = scenario
+        self.exchanges: dict[str, Exchange] = {}
+        """By request id, in the order of sending."""
+        self.stall: tuple[float, str] | None = None
+        """When and why the run was given up."""
+        self.cut = False
+        """Whether `max_sim_time_ms` ended it."""
+        self.lateness_ms = 0.0
+        """The longest that this process was late for a send or a timer while a request was under way."""
+        self.started_s = time.monotonic()
+        """Time zero, on the clock of `time.monotonic`. `run` sets it anew."""
+        self._client, self._model = client, model
+        self._timeout_s = PATIENCE_S if timeout_s is None else timeout_s
+        self._extra_body, self._on_send, self._on_chunk, self._on_end = extra_body, on_send, on_chunk, on_end
+        self._releaser = release_of(scenario)
+        self._tree = PromptTree(scenario)
+        self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
+        self._flights: dict[Exchange, asyncio.Task[None]] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._changed = asyncio.Event()
+        limit_ms = scenario.spec.max_sim_time_ms
+        self._limit_ms = inf if limit_ms is None else limit_ms
+
+    def now(self) -> float:
+        return (time.monotonic() - self.started_s) * 1000
+
+    async def run(self) -> None:
+        """Until every request has ended, a stream has stalled, or the time limit has come."""
+        self.started_s = time.monotonic()
+        try:
+            async with self._tasks:
+                await self._serve()
+                for task in self._flights.values():
+                    task.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    def cancel(self, request_id: str, reason: str | None = None) -> None:
+        """Hang up on a request, if it is still under way."""
+        exchange = self.exchanges.get(request_id)
+        if exchange is not None and exchange in self._flights:
+            self._flights[exchange].cancel()
+            self._end(exchange, "canceled", reason)
+
+    async def _serve(self) -> None:
+        releaser, looked_ms = self._releaser, 0.0
+        while True:
+            now = self.now()
+            more_to_come = not releaser.exhausted and releaser.next_ms <= self._limit_ms
+            if now > self._limit_ms or not (self._flights or more_to_come):
+                self.cut = bool(self._flights) or not releaser.exhausted
+                return
+            if releaser.next_ms <= now:
+                self._send(releaser.pop(now), now)
+                await asyncio.sleep(0)
+                self.lateness_ms = max(self.lateness_ms, self.now() - now)
+                continue
+            if now - looked_ms >= 10 * _TICK_MS:
+                looked_ms = now
+                if self._stalled(now):
+                    return
+            await self._sleep_until(min(releaser.next_ms, self._limit_ms, now + _TICK_MS if self._flights else inf))
+
+    async def _sleep_until(self, due_ms: float) -> None:
+        busy = bool(self._flights)
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout((due_ms - self.now()) / 1000):
+                await self._changed.wait()
+        if busy:
+            self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
+
+    def _stalled(self, now: float) -> bool:
+        silent = [e.request.id for e in self._flights if now - e.heard_ms > self._timeout_s * 1000]
+        if silent:
+            self.stall = now, f"the server sent request {silent[0]} no output for {self._timeout_s:g} s"
+        return bool(silent)
+
+    def _send(self, request: Request, now: float) -> None:
+        route = self._tree.add(request)
+        body = {
+            "model": self._model,
+            "prompt": self._tokens.of(route, request.input_length),
+            "max_tokens": request.output_length,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **(self._extra_body(request) if self._extra_body else {}),
+        }
+        exchange = self.exchanges[request.id] = Exchange(request, route, now, heard_ms=now)
+        self._flights[exchange] = self._tasks.create_task(self._converse(exchange, body))
+        if self._on_send:
+            self._on_send(exchange)
+
+    async def _converse(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+        reply = exchange.reply
+        try:
+            await self._listen(exchange, body)
+        except StreamError as error:
+            exchange.error = error
+            refused = error.status in _REFUSALS and not reply.pieces
+            self._end(exchange, "rejected" if refused else "failed", str(error))
+        else:
+            self._end(exchange, "completed", None)
+
+    async def _listen(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+        reply, wanted, done = exchange.reply, exchange.request.output_length, False
+        async with aclosing(self._client.stream(body)) as chunks:
+            async for chunk in chunks:
+                if chunk is None:
+                    done = True
+                    break
+                if reply.take(chunk, now := self.now()):
+                    exchange.heard_ms = now
+                if self._on_chunk:
+                    self._on_chunk(exchange, chunk)
+                if exchange.status is not None:
+                    return
+                if len(reply.pieces) > 4 * wanted + _SPARE_CHUNKS:
+                    raise StreamError(f"the stream did not end: {len(reply.pieces)} chunks for {wanted} tokens")
+        finish = reply.finish_reason
+        if finish is None and not (done and reply.length is not None):
+            raise StreamError("the stream ended without a finish_reason")
+        # With a count, a reply that stopped early is simply a shorter one.
+        if finish not in (None, "length") and (finish != "stop" or reply.length is None):
+            raise StreamError(f"the stream ended with finish_reason {self._client.endpoint.quoted(finish or '')}")
+        if wanted and not reply.pieces:
+            raise StreamError("the stream ended without any output")
+
+    def _end(self, exchange: Exchange, status: Status, reason: str | None) -> None:
+        if self._flights.pop(exchange, None) is None:
+            return
+        exchange.status, exchange.reason, exchange.ended_ms = status, reason, self.now()
+        request, length = exchange.request, exchange.reply.length
+        if length is None:
+            length = request.output_length if status == "completed" else len(exchange.reply.text_times())
+        self._releaser.ended(request, exchange.ended_ms, status, length)
+        self._changed.set()
+        if self._on_end:
+            self._on_end(exchange)

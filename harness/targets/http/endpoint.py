@@ -1,0 +1,87 @@
+"""A target's URL: where to send, with which secrets, and the settings after its `#`."""
+
+import os
+from base64 import b64encode
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from harness.errors import InputError
+
+KEY_VARIABLE = "HARNESS_API_KEY"
+DEFAULT_TOKENS = range(300, 1000)
+"""Above the special and byte tokens of most vocabularies, and inside even a toy one."""
+
+_SETTINGS = ("model", "tokens", "seed")
+_LONGEST_QUOTE = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    base: str
+    """What comes before `/completions`. It holds no secret."""
+    model: str | None = None
+    tokens: range = DEFAULT_TOKENS
+    seed: int | None = None
+    query: str = field(default="", repr=False)
+    authorization: str | None = field(default=None, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def quoted(self, text: str) -> str:
+        """A server's words, which may repeat what we sent, as one short line without secrets."""
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        line = " ".join("".join(c if c.isprintable() else " " for c in text[: 8 * _LONGEST_QUOTE]).split())
+        return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
+
+
+def parse_endpoint(url: str) -> Endpoint:
+    """Raises InputError, which never repeats the URL: a malformed one may have its password anywhere."""
+    try:
+        parts = urlsplit(url)
+        valid = bool(parts.hostname) and parts.port != 0 and "@" not in parts.path
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError("the target's URL needs the form http://HOST[:PORT][/PATH][#model=NAME]")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions")
+    if "v1" not in path.split("/"):
+        path += "/v1"
+    settings = dict(parse_qsl(parts.fragment.replace("+", "%2B"), keep_blank_values=True))
+    if not (settings.keys() <= set(_SETTINGS) and all(settings.values())):
+        raise InputError("after `#`, the target's URL takes model=NAME, tokens=FIRST-LAST and seed=N, joined by `&`")
+
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} holds a character that an HTTP header cannot")
+    authorization, secrets = f"Bearer {key}" if key else None, [key]
+    if parts.username or parts.password:
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        basic = b64encode(f"{user}:{password}".encode()).decode()
+        authorization = f"Basic {basic}"
+        secrets += [basic, password or user]
+    secrets += [parts.query, *(value for _, value in parse_qsl(parts.query) if len(value) >= 8)]
+    return Endpoint(
+        f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}",
+        settings.get("model"),
+        _token_range(settings["tokens"]) if "tokens" in settings else DEFAULT_TOKENS,
+        _number(settings["seed"], "seed") if "seed" in settings else None,
+        parts.query,
+        authorization,
+        tuple(sorted(filter(None, secrets), key=len, reverse=True)),
+    )
+
+
+def _token_range(text: str) -> range:
+    first, _, last = text.partition("-")
+    tokens = range(_number(first, "tokens"), _number(last, "tokens") + 1)
+    if len(tokens) < 2:
+        raise InputError("in the target's URL, tokens=FIRST-LAST must span at least two ids")
+    return tokens
+
+
+def _number(text: str, setting: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 9):
+        form = "tokens=FIRST-LAST takes whole numbers" if setting == "tokens" else "seed=N takes a whole number"
+        raise InputError(f"in the target's URL, {form} of at most 9 digits")
+    return int(text)

@@ -1,0 +1,71 @@
+"""What the client saw, as events."""
+
+from collections.abc import Iterator
+from operator import itemgetter
+
+from harness.events.log import Event
+from harness.targets.base import time_limit
+from harness.targets.http.driver import Driver, Exchange
+from harness.targets.recorder import Recorder
+from harness.workload.prompts import to_path
+
+Observes = dict[str, list[str]]
+
+
+def client_events(driver: Driver, *, reuse_at: tuple[str, int] | None = None) -> tuple[list[Event], Observes]:
+    """The events in order of time, and what they observe: only what the server told of every completed request.
+
+    `reuse_at` is the pool and worker whose cache `cached_tokens` speaks of; without it reuse is not observed.
+    """
+    spec, exchanges = driver.scenario.spec, driver.exchanges.values()
+    replies = [exchange.reply for exchange in exchanges if exchange.status == "completed"]
+    observes: Observes = {
+        "arrived": ["input_length", "requested_output_length", *(["blocks"] if spec.capture.blocks else [])],
+        "first_token": [],
+        "terminal": ["status", "reason"],
+        "stalled": ["requests", "reason"],
+    }
+    if all(reply.length is not None for reply in replies):
+        observes["terminal"].insert(1, "output_length")
+    if spec.capture.tokens and replies and all(reply.token_times() is not None for reply in replies):
+        observes["token"] = ["index"]
+    if reuse_at and replies and all(reply.cached_tokens is not None for reply in replies):
+        observes["admitted"] = ["pool", "worker", "reused_input_tokens"]
+
+    recorder, block_size = Recorder(spec.capture), spec.pools[0].rank.block_tokens
+    for exchange in exchanges:
+        recorder.arrived(exchange.sent_ms, exchange.request, to_path(exchange.route, block_size), block_size)
+        recorder.events += _story(exchange, observes, reuse_at)
+    events = sorted(recorder.events, key=itemgetter("t_ms"))
+    if driver.stall:
+        waiting = [exchange.request.id for exchange in exchanges if exchange.status is None]
+        now = max(driver.stall[0], events[-1]["t_ms"])
+        events.append({"t_ms": now, "kind": "stalled", "requests": waiting, "reason": driver.stall[1]})
+    elif (limit_ms := spec.max_sim_time_ms) is not None and (driver.cut or (events and events[-1]["t_ms"] > limit_ms)):
+        events = [event for event in events if event["t_ms"] <= limit_ms]
+        events.append(time_limit(limit_ms, events[-1]["t_ms"] if events else 0.0))
+    return events, observes
+
+
+def _story(exchange: Exchange, observes: Observes, reuse_at: tuple[str, int] | None) -> Iterator[Event]:
+    def event(t_ms: float, kind: str, **fields: object) -> Event:
+        return {"t_ms": t_ms, "kind": kind, "request": exchange.request.id, **fields}
+
+    reply = exchange.reply
+    times = reply.token_times()
+    if times is None:
+        # A reply that broke off has no count, so its chunks give the least that it had.
+        times = reply.text_times() or ([reply.pieces[0].t_ms] if reply.length and reply.pieces else [])
+    if reuse_at and "admitted" in observes and (times or exchange.status == "completed"):
+        # A client cannot see when; it was no earlier than this.
+        reuse = {} if reply.cached_tokens is None else {"reused_input_tokens": reply.cached_tokens}
+        yield event(exchange.sent_ms, "admitted", pool=reuse_at[0], worker=reuse_at[1], **reuse)
+    if times:
+        yield event(times[0], "first_token")
+    if "token" in observes:
+        yield from (event(t_ms, "token", index=index) for index, t_ms in enumerate(times))
+    if exchange.status is not None:
+        end = event(exchange.ended_ms, "terminal", status=exchange.status)
+        if "output_length" in observes["terminal"]:
+            end["output_length"] = len(times) if reply.length is None else reply.length
+        yield end | ({"reason": exchange.reason} if exchange.reason else {})
