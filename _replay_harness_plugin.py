@@ -4,6 +4,8 @@ pytest loads this in every run of every project in the environment. So it stands
 `harness` only under `--conformance`: other runs pay nothing, and may have a `harness` module of their own.
 """
 
+from argparse import ArgumentTypeError
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -23,6 +25,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--conformance-target-python", metavar="PATH", help="The interpreter that has the target's system.")
     group.addoption("--conformance-builtin", action="store_true", help="Run the cases that come with replay-harness.")
+    group.addoption(
+        "--conformance-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="How long to wait for the target before a cell counts as stalled. Default: the target's own estimate.",
+    )
+    known = "Accept the failures that this known-divergences file lists; `builtin` names those of replay-harness."
+    group.addoption("--conformance-known", action="append", metavar="FILE", help=f"{known} May be repeated.")
+    parser.addini("conformance_known", known, type="args")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -32,8 +50,8 @@ def pytest_configure(config: pytest.Config) -> None:
         _require_our_package()
         config.pluginmanager.register(import_module(_PLUGIN))
         return
-    for option in ("--conformance-target", "--conformance-target-python", "--conformance-builtin"):
-        if config.getoption(option):
+    for name in ("target", "target-python", "builtin", "timeout", "known"):
+        if config.getoption(option := f"--conformance-{name}"):
             raise pytest.UsageError(f"{option} needs --conformance")
     for argument in config.args:
         if argument.partition("::")[0].endswith(".case.yaml"):

@@ -42,3 +42,7 @@ class TargetError(HarnessError):
     """The target is missing, crashed or wrote something unreadable."""
 
     exit_status = 3
+
+
+class MissingTargetError(TargetError):
+    """The target is not there at all, so no other scenario would run either."""

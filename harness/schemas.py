@@ -19,6 +19,12 @@ def _case() -> dict[str, Any]:
     return Case.model_json_schema()
 
 
+def _known() -> dict[str, Any]:
+    from harness.spec.known import KnownDivergences
+
+    return KnownDivergences.model_json_schema()
+
+
 def _event_log() -> dict[str, Any]:
     from harness.events.schema import line_schema
 
@@ -40,6 +46,7 @@ def _artifacts() -> dict[str, Any]:
 _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "spec": _spec,
     "case": _case,
+    "known-divergences": _known,
     "event-log": _event_log,
     "report": _report,
     "artifacts": _artifacts,

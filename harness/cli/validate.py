@@ -9,6 +9,8 @@ from harness.checks.verdict import counted
 from harness.cli.options import scenario_flags
 from harness.errors import InputError
 from harness.spec.case import SUFFIX
+from harness.spec.documents import read_document
+from harness.spec.known import KEY, known_in
 from harness.text import display_name
 from harness.workload.scenario import load_scenario
 
@@ -17,7 +19,7 @@ from harness.workload.scenario import load_scenario
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @scenario_flags
 def command(files: Sequence[str], **flags: Any) -> None:
-    """Check specs, traces and cases (*.case.yaml) without running them.
+    """Check specs, traces, cases (*.case.yaml) and known-divergences files without running them.
 
     Every file is reported, and the exit status is 2 if any is bad. The flags are those of `harness replay`; they apply
     to specs and traces.
@@ -29,7 +31,7 @@ def command(files: Sequence[str], **flags: Any) -> None:
     status = 0
     for file in files:
         try:
-            contents, warnings = _check_case(file) if file.endswith(SUFFIX) else _check_input(file, flags)
+            contents, warnings = _check(file, flags)
         except InputError as error:
             for problem in error.problems:
                 click.echo(f"error: {problem}", err=True)
@@ -42,7 +44,13 @@ def command(files: Sequence[str], **flags: Any) -> None:
     click.get_current_context().exit(status)
 
 
-def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+    if file.endswith(SUFFIX):
+        return _check_case(file)
+    if file.endswith((".yaml", ".yml")):
+        document = read_document(file)
+        if isinstance(document.data, dict) and KEY in document.data:
+            return counted(len(known_in(document)), "known divergence"), ()
     scenario = load_scenario(file, **flags)
     return counted(len(scenario.requests), "request"), scenario.warnings
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from harness.errors import TargetError
+from harness.errors import MissingTargetError
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -41,7 +41,7 @@ class Children:
         try:
             child = subprocess.Popen(command, env=environment, process_group=self._leader.pid, **streams)
         except OSError as error:
-            raise TargetError(f"cannot run {command[0]}: {error.strerror}") from None
+            raise MissingTargetError(f"cannot run {command[0]}: {error.strerror}") from None
         self._members.append(child)
         return child
 

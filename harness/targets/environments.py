@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from harness.errors import TargetError
+from harness.errors import MissingTargetError, TargetError
 from harness.targets.base import TargetOptions
 
 _TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -66,9 +66,9 @@ def interpreter(name: str, options: TargetOptions) -> str:
     return options.python or built_python(name) or sys.executable
 
 
-def missing(name: str, python: str, cause: str) -> TargetError:
+def missing(name: str, python: str, cause: str) -> MissingTargetError:
     """The error for an interpreter that lacks the system."""
-    return TargetError(
+    return MissingTargetError(
         f"{python} cannot run the {name} target: {cause}\n"
         f"Name an interpreter that can with --target-python, or build one:\n  harness setup {name}"
     )

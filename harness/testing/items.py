@@ -3,22 +3,47 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from harness.errors import HarnessError, InputError, UnsupportedError
+from harness.checks.verdict import shown
+from harness.data import built_in
+from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.events.files import write_log
+from harness.spec.case import SUFFIX
+from harness.spec.known import load_known
 from harness.targets.base import Target
+from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
 from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans
 from harness.testing.matrix import PROPERTY, Row
-from harness.testing.trial import REFERENCE, Trial
+from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
 
 TARGETS = pytest.StashKey[dict[str, Target]]()
+KNOWN = pytest.StashKey[Known]()
+_COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
+
+# Known beforehand to run on a real clock. Any other target says so in its log.
+_REAL_CLOCK = {"live"}
+
+
+class BuiltInSuite(pytest.Collector):
+    """The cases that come with the package. It is collected last, and leaves out those that the user has too."""
+
+    def collect(self) -> Iterator[pytest.Collector]:
+        folder = built_in("fixtures")
+        for path in sorted(folder.rglob(f"*{SUFFIX}")):
+            if _identity(path) not in self.config.stash.get(_COLLECTED, ()):
+                name = path.relative_to(folder).as_posix()
+                yield CaseFile.from_parent(self, path=path, name=name, nodeid=f"{BUILT_IN}/{name}")
+
+
+def _identity(case: Path) -> tuple[str, bytes]:
+    return case.name, case.read_bytes()
 
 
 class CaseFile(pytest.File):
@@ -26,11 +51,12 @@ class CaseFile(pytest.File):
 
     def collect(self) -> Iterator[pytest.Item]:
         try:
-            cells = load_cells(_shown(self.path))
+            cells = load_cells(as_typed(self.path))
         except InputError as error:
             # An error raised here would stop every other case from running.
             yield MalformedCase.from_parent(self, name="malformed", error=error)
             return
+        self.config.stash.setdefault(_COLLECTED, set()).add(_identity(self.path))
         for warning in common_warnings(cells):
             self.warn(pytest.PytestWarning(warning))
         labels = _labels(list(self.config.stash[TARGETS]))
@@ -70,7 +96,11 @@ class CellItem(pytest.Function):
         return self.path, 0, f"{self.cell.id} on {self.target}"
 
     def run(self, snapshot: SnapshotAssertion, folders: pytest.TempPathFactory) -> None:
+        if self.cell.needs_virtual_clock and self.target in _REAL_CLOCK:
+            self._not_observable(needs_virtual_clock(self.cell))
         trial = self._trial()
+        if version := trial.log.header.get("target_version"):
+            self._note("target_version", shown(version))
         if self.target == REFERENCE:
             self._hold_to_golden(trial, snapshot)
         self.add_report_section("call", "verdicts", "\n".join(trial.notes))
@@ -78,7 +108,8 @@ class CellItem(pytest.Function):
             # A race may never come back, so keep the evidence.
             saved = folders.mktemp("conformance") / "events.jsonl"
             write_log(trial.log, saved)
-            self._fail(*trial.failures, f"Log: {saved}")
+            trial.failures.append(f"Log: {saved}")
+        self._settle(trial.broken, trial.failures)
         if trial.not_observable:
             self._not_observable(trial.not_observable)
 
@@ -87,13 +118,49 @@ class CellItem(pytest.Function):
             trial = Trial(self.cell, self.target, self.config.stash[TARGETS][self.target].run(self.cell.scenario))
             trial.judge()
         except UnsupportedError as error:
+            self._settle([], [])
             self._not_observable(f"{self.target} refuses it: {error}")
-        except HarnessError as error:
+        except MissingTargetError as error:
+            self.session.shouldfail = f"{self.target} is not available"
             self._fail(f"{self.target} could not run: {error}")
+        except HarnessError as error:
+            self._settle(
+                [Failure("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"]
+            )
         return trial
 
+    def _settle(self, broken: Sequence[Failure], report: Sequence[str]) -> None:
+        """Returns only if nothing is broken and nothing should be."""
+        ruling = rule_on(broken, self.config.stash[KNOWN], self.target, self.cell.id)
+        remarks = [
+            f"{place} lists {self.cell.id}, which no longer fails in that way. Take it out of the entry."
+            for place in ruling.outdated
+        ]
+        if ruling.unaccepted:
+            rules = ", ".join(dict.fromkeys(failure.rule for failure in ruling.unaccepted))
+            remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(ruling.accepted)}: {rules}")
+            remarks += self._known_to_us(ruling.unaccepted)
+        if remarks:
+            self._fail(*report, *remarks)
+        if ruling.accepted:
+            self.add_report_section("call", "known failures", "\n\n".join(report))
+            for place, entry in ruling.accepted.items():
+                self._note("known", f"{place}: {entry.reason.strip()}")
+            pytest.xfail(f"known: {', '.join(ruling.accepted)}")
+
+    def _known_to_us(self, failures: Sequence[Failure]) -> list[str]:
+        """Our own files explain a failure even when they are not asked to accept it."""
+        ours = {place: entry for path in built_in_files() for place, entry in load_known(path).items()}
+        entries = rule_on(failures, ours, self.target, self.cell.id).accepted.values()
+        if entries:
+            self._note("advice", f"To accept the known faults of {self.target}: --conformance-known={BUILT_IN}")
+        return [f"A known fault of {self.target}: {entry.reason.strip()}" for entry in entries]
+
+    def _note(self, name: str, value: str) -> None:
+        self.user_properties.append((PROPERTY + name, value))
+
     def _hold_to_golden(self, trial: Trial, snapshot: SnapshotAssertion) -> None:
-        golden, text = _shown(self.cell.golden), golden_text(trial.log)
+        golden, text = as_typed(self.cell.golden), golden_text(trial.log)
         existed = self.cell.golden.exists()
         mismatch = explain_mismatch(golden, text) if existed else f"{golden} does not exist."
         if trial.failures:
@@ -101,25 +168,29 @@ class CellItem(pytest.Function):
             if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
                 trial.failures.append(f"{golden} was not written, because the log is wrong.")
             elif mismatch:
-                trial.failures.append(mismatch)
+                trial.fail("golden", mismatch)
         elif snapshot != text:
             accept = f"To accept this log: {self._command('--snapshot-update')}"
-            trial.failures.append(str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
+            trial.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
         elif mismatch:
             change = f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}"
-            self.user_properties.append((PROPERTY + "golden", change))
+            self._note("golden", change)
 
     def _command(self, *flags: str) -> str:
         words = ["pytest", "--conformance", f"--conformance-target={self.target}", *flags]
         if python := self.config.option.conformance_target_python:
             words.append(f"--conformance-target-python={python}")
+        if timeout_s := self.config.option.conformance_timeout:
+            words.append(f"--conformance-timeout={timeout_s:g}")
+        words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
         name = "-".join([*self.cell.axis_values, *_labels([self.target]).values()])
-        return shlex.join([*words, f"{_shown(self.path)}::{name}"])
+        return shlex.join([*words, f"{as_typed(self.path)}::{name}"])
 
     def _fail(self, *paragraphs: str) -> NoReturn:
         raise _failure(*paragraphs, f"Reproduce: {self._command()}") from None
 
     def _not_observable(self, reason: str) -> NoReturn:
+        self._note("not_observable", reason)
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
 
@@ -141,7 +212,7 @@ class NoOrphans(_Check):
     """Stands in a golden folder."""
 
     def runtest(self) -> None:
-        if unwanted := [_shown(path) for path in orphans(self.path)]:
+        if unwanted := [as_typed(path) for path in orphans(self.path)]:
             heading = "No case has these goldens. Bring the case back, or delete them:"
             raise _failure("\n".join([heading, f"rm -- {shlex.join(unwanted)}"]))
 
@@ -150,6 +221,6 @@ def _failure(*paragraphs: str) -> BaseException:
     return pytest.fail.Exception("\n\n".join(paragraphs), pytrace=False)
 
 
-def _shown(path: Path) -> str:
+def as_typed(path: Path) -> str:
     """As the user would type it."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,7 +1,8 @@
-"""The table at the end of a conformance run."""
+"""The outcomes of a conformance run, and the table at its end."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from textwrap import fill
 from typing import Any, NamedTuple
 
 import pytest
@@ -9,8 +10,10 @@ import pytest
 PROPERTY = "conformance_"
 """Prefix of the user properties that carry an item's results to the xdist controller and into JUnit XML."""
 
-_COLUMNS = {"passed": "passed", "failed": "failed", "skipped": "not observable"}
-_LEFT_OUT = "conformance_left_out"
+KNOWN, NOT_OBSERVABLE = "known", "not observable"
+_COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
+_NOTICES = "conformance_notices"
+_MOST_REASONS = 12
 
 
 class Row(NamedTuple):
@@ -22,76 +25,129 @@ class Row(NamedTuple):
         return [(PROPERTY + name, value) for name, value in self._asdict().items()]
 
 
-class Matrix:
-    """A pytest plugin that counts outcomes, prints them, and fails a run in which no case was judged."""
+class _Result(NamedTuple):
+    row: Row
+    outcome: str
+    properties: Sequence[tuple[str, str]]
 
-    def __init__(self) -> None:
-        self.left_out: list[tuple[Row, str, str]] = []
-        """Row, node id and reason of each item that was not run because it could show nothing."""
-        self._ran: dict[str, tuple[Row, str]] = {}
-        self._reasons: dict[str, str] = {}
-        self._golden_changes: dict[str, str] = {}
-        self._nothing_judged = False
+    def values(self, name: str) -> list[str]:
+        return [value for key, value in self.properties if key == PROPERTY + name]
+
+
+class Matrix:
+    """A pytest plugin that names and counts outcomes, prints them, and fails a run that has shown nothing."""
+
+    def __init__(self, required: Sequence[str]) -> None:
+        """Some case must be judged on each of the `required` targets."""
+        self.notices: list[str] = []
+        """What collection found, to be said at the end."""
+        self._required = required
+        self._results: dict[str, _Result] = {}
+        self._complaints: list[str] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        outcome = _own_outcome(report)
+        return (outcome, outcome[0], outcome.upper()) if outcome else None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        properties = {name.removeprefix(PROPERTY): str(value) for name, value in report.user_properties}
-        if (PROPERTY + "target") not in dict(report.user_properties) or (report.passed and report.when != "call"):
-            return
-        self._ran[report.nodeid] = Row(*(properties[name] for name in Row._fields)), report.outcome
-        if report.skipped and isinstance(report.longrepr, tuple):
-            self._reasons[report.nodeid] = report.longrepr[2].removeprefix("Skipped: ")
-        if "golden" in properties:
-            self._golden_changes[report.nodeid] = properties["golden"]
+        properties = [(name, str(value)) for name, value in report.user_properties]
+        named = dict(properties)
+        if PROPERTY + "target" in named and (report.when == "call" or report.failed):
+            row = Row(*(named[PROPERTY + name] for name in Row._fields))
+            self._results[report.nodeid] = _Result(row, _own_outcome(report) or report.outcome, properties)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         # The controller collects nothing, and every worker collects the same items.
-        if left_out := getattr(node, "workeroutput", {}).get(_LEFT_OUT):
-            self.left_out = [(Row(*row), nodeid, reason) for row, nodeid, reason in left_out]
+        self.notices = getattr(node, "workeroutput", {}).get(_NOTICES, self.notices)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[_LEFT_OUT] = [(tuple(row), *rest) for row, *rest in self.left_out]
+            session.config.workeroutput[_NOTICES] = self.notices
             return
         if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             return
         option = session.config.option
         if option.collectonly or option.setuponly:
             return
-        if not any(outcome == "passed" for _, outcome in self._ran.values()):
-            self._nothing_judged = True
+        judged = {result.row.target for result in self._results.values() if result.outcome in ("passed", KNOWN)}
+        if not self._results:
+            advice = "Cases are *.case.yaml files; `harness init` writes a first one."
+            self._complaints = [f"no conformance case was judged. {advice}"]
+        elif not judged:
+            self._complaints = ["no conformance case was judged."]
+        else:
+            self._complaints = [f"no conformance case was judged on {t}." for t in self._required if t not in judged]
+        if self._complaints:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        verbose = terminalreporter.verbosity > 0
         lines = [
             *self._table(),
-            *self._not_observable(terminalreporter.verbosity),
-            *sorted(self._golden_changes.values()),
+            *self._versions(),
+            *self._known(verbose),
+            *self._not_observable(verbose),
+            *sorted(self._by("golden")),
+            *self._by("advice"),
         ]
-        if lines or self._nothing_judged:
+        if lines or self._complaints or self.notices:
             terminalreporter.section("conformance")
         for line in lines:
             terminalreporter.write_line(line)
-        if self._nothing_judged:
-            advice = "" if lines else " Cases are *.case.yaml files; `harness init` writes a first one."
-            terminalreporter.write_line(f"FAILED: no conformance case was judged.{advice}", red=True, bold=True)
+        for notice in self.notices:
+            terminalreporter.write_line(f"warning: {notice}", yellow=True)
+        for complaint in self._complaints:
+            terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
+
+    def _by(self, name: str) -> dict[str, list[str]]:
+        """The node ids that have each value of a property."""
+        nodes = defaultdict(list)
+        for nodeid, result in sorted(self._results.items()):
+            for value in result.values(name):
+                nodes[value].append(nodeid)
+        return nodes
 
     def _table(self) -> Iterable[str]:
         counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
-        for row, outcome in (*self._ran.values(), *((row, "skipped") for row, _, _ in self.left_out)):
-            counts[row][outcome] += 1
+        for result in self._results.values():
+            counts[result.row][result.outcome] += 1
         if not counts:
             return
         labels = [Row("target", "engine type", "timing mode"), *sorted(counts)]
-        figures = [list(_COLUMNS.values())]
-        figures += [[str(counts[row][key]).rjust(len(title)) for key, title in _COLUMNS.items()] for row in labels[1:]]
+        figures = [_COLUMNS, *([str(counts[row][title]).rjust(len(title)) for title in _COLUMNS] for row in labels[1:])]
         widths = [max(map(len, column)) for column in zip(*labels, strict=True)]
         for label, figure in zip(labels, figures, strict=True):
             yield "  ".join([*map(str.ljust, label, widths), *figure])
 
-    def _not_observable(self, verbosity: int) -> Iterator[str]:
-        yield from (f"{nodeid}: {reason}" for nodeid, reason in sorted(self._reasons.items()))
-        if verbosity > 0:
-            yield from (f"{nodeid}: {reason}" for _, nodeid, reason in self.left_out)
-        elif self.left_out:
-            yield f"Deselected for want of a virtual clock: {len(self.left_out)} (-v says why)."
+    def _versions(self) -> Iterator[str]:
+        versions: defaultdict[str, set[str]] = defaultdict(set)
+        for result in self._results.values():
+            versions[result.row.target].update(result.values("target_version"))
+        for target, seen in sorted(versions.items()):
+            yield f"Version of {target}: {', '.join(sorted(seen)) or 'not reported'}"
+
+    def _known(self, verbose: bool) -> Iterator[str]:
+        for entry, nodes in sorted(self._by("known").items()):
+            heading = f"Known, in {len(nodes)}: {entry}"
+            yield fill(heading, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+            if verbose:
+                yield from (f"  - {node}" for node in nodes)
+
+    def _not_observable(self, verbose: bool) -> Iterator[str]:
+        reasons = self._by("not_observable")
+        if verbose or sum(map(len, reasons.values())) <= _MOST_REASONS:
+            yield from sorted(f"{node}: {reason}" for reason, nodes in reasons.items() for node in nodes)
+            return
+        counts = Counter(reason.partition(":")[0] for reason, nodes in reasons.items() for _ in nodes)
+        yield "Not observable (-v names each cell and says why):"
+        yield from (f"{count:5}  {reason}" for reason, count in counts.most_common(_MOST_REASONS))
+
+
+def _own_outcome(report: pytest.TestReport) -> str | None:
+    """pytest knows three outcomes, and only `skipped` is neither a pass nor a failure. Ours ride on it."""
+    if not report.skipped or report.when != "call":
+        return None
+    names = dict(report.user_properties)
+    return KNOWN if PROPERTY + "known" in names else NOT_OBSERVABLE if PROPERTY + "not_observable" in names else None

@@ -8,16 +8,16 @@ import pytest
 from harness.data import built_in
 from harness.errors import HarnessError
 from harness.spec.case import SUFFIX
+from harness.spec.known import load_known
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.testing import layout
-from harness.testing.items import TARGETS, CaseFile, CellItem, NoOrphans
+from harness.testing.accepting import BUILT_IN, Known, built_in_files, idle_patterns
+from harness.testing.items import KNOWN, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
 from harness.testing.matrix import Matrix
-from harness.testing.trial import REFERENCE, needs_virtual_clock
+from harness.testing.trial import REFERENCE
 
 _DEFAULT_TARGETS = (REFERENCE, "live")
-# Known beforehand to run on a real clock. Any other target says so in its log.
-_REAL_CLOCK = {"live"}
 
 _MATRIX = pytest.StashKey[Matrix]()
 _CASES_ONLY = pytest.StashKey[bool]()
@@ -26,28 +26,45 @@ _CASES_ONLY = pytest.StashKey[bool]()
 def pytest_configure(config: pytest.Config) -> None:
     if not config.pluginmanager.hasplugin("syrupy"):
         raise pytest.UsageError("--conformance needs the syrupy plugin, which is turned off")
-    names = config.option.conformance_target or _DEFAULT_TARGETS
-    if config.option.update_snapshots and REFERENCE not in names:
+    option = config.option
+    names = option.conformance_target or _DEFAULT_TARGETS
+    if option.update_snapshots and REFERENCE not in names:
         raise pytest.UsageError(f"--snapshot-update needs the {REFERENCE} target, which writes the goldens")
     _choose_paths(config)
-    options = TargetOptions(python=config.option.conformance_target_python)
+    options = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
     try:
         config.stash[TARGETS] = {name: find_target(name, options) for name in names}
     except HarnessError as error:
         raise pytest.UsageError(f"--conformance-target: {error}") from None
-    config.stash[_MATRIX] = Matrix()
+    config.stash[KNOWN] = _known(config)
+    config.stash[_MATRIX] = Matrix(required=list(dict.fromkeys(option.conformance_target or ())))
     config.pluginmanager.register(config.stash[_MATRIX])
 
 
 def _choose_paths(config: pytest.Config) -> None:
     """With no path given, search the whole working folder for cases, whatever `testpaths` says."""
     no_path = config.stash[_CASES_ONLY] = config.args_source != pytest.Config.ArgsSource.ARGS
-    if config.option.conformance_builtin:
-        if config.option.update_snapshots:
-            raise pytest.UsageError("--snapshot-update cannot rewrite the goldens of --conformance-builtin")
-        config.args = [*([] if no_path else config.args), str(built_in("fixtures"))]
-    elif no_path:
-        config.args = [str(config.invocation_params.dir)]
+    if config.option.conformance_builtin and config.option.update_snapshots:
+        raise pytest.UsageError("--snapshot-update cannot rewrite the goldens of --conformance-builtin")
+    if no_path:
+        config.args = [] if config.option.conformance_builtin else [str(config.invocation_params.dir)]
+
+
+def _wants_built_in(config: pytest.Config) -> bool:
+    option = config.option
+    implied = option.conformance_target and config.stash[_CASES_ONLY] and not option.update_snapshots
+    return bool(option.conformance_builtin or implied)
+
+
+def _known(config: pytest.Config) -> Known:
+    home = config.inipath.parent if config.inipath else config.rootpath
+    named = [(home, name) for name in config.getini("conformance_known")]
+    named += [(config.invocation_params.dir, name) for name in config.option.conformance_known or ()]
+    files = [file for folder, name in named for file in (built_in_files() if name == BUILT_IN else [folder / name])]
+    try:
+        return {place: entry for file in files for place, entry in load_known(as_typed(file)).items()}
+    except HarnessError as error:
+        raise pytest.UsageError(f"known divergences: {error}") from None
 
 
 # Last, so that pytest has already ruled out virtual environments and `norecursedirs`.
@@ -71,6 +88,8 @@ def pytest_make_collect_report(
     report = yield
     if isinstance(collector, pytest.Directory) and _has_goldens(collector.path):
         report.result.append(NoOrphans.from_parent(collector, name="no-orphans"))
+    if isinstance(collector, pytest.Session) and _wants_built_in(collector.config):
+        report.result.append(BuiltInSuite.from_parent(collector, name=BUILT_IN, nodeid=BUILT_IN))
     return report
 
 
@@ -78,16 +97,14 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     return CaseFile.from_parent(parent, path=file_path) if file_path.name.endswith(SUFFIX) else None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-    """Once `-k` has chosen, take out what a real clock cannot show. The matrix counts it; it is not a skip."""
-    yield
-    racy = [
-        item
-        for item in items
-        if isinstance(item, CellItem) and item.cell.needs_virtual_clock and item.target in _REAL_CLOCK
-    ]
-    if racy:
-        items[:] = [item for item in items if item not in racy]
-        config.hook.pytest_deselected(items=racy)
-        config.stash[_MATRIX].left_out = [(item.row, item.nodeid, needs_virtual_clock(item.cell)) for item in racy]
+# First, so that `-k` has not yet chosen.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Report the known divergences that match no cell. A golden stands for a cell outside this run's paths."""
+    if not config.stash[KNOWN]:
+        return
+    cases = [item for item in items if isinstance(item, CellItem)]
+    cells = {item.cell.id for item in cases}
+    for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
+        cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
+    config.stash[_MATRIX].notices += idle_patterns(config.stash[KNOWN], config.stash[TARGETS], cells)

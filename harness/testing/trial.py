@@ -1,6 +1,7 @@
 """Running one cell on one target, and judging the log."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from harness.checks import Verdict, check, compare_logs, default_level
 from harness.events.log import EventLog
@@ -12,6 +13,13 @@ REFERENCE = "offline"
 """The target that writes the goldens, and with which every other is compared."""
 
 
+class Failure(NamedTuple):
+    """One broken rule, as a known divergence is matched against it."""
+
+    rule: str
+    message: str
+
+
 @dataclass(slots=True)
 class Trial:
     """The judgements of one log."""
@@ -20,6 +28,8 @@ class Trial:
     target: str
     log: EventLog
     failures: list[str] = field(default_factory=list)
+    """Paragraphs for people."""
+    broken: list[Failure] = field(default_factory=list)
     not_observable: str | None = None
     """Why the log cannot pass, even if nothing in it is wrong."""
     notes: list[str] = field(default_factory=list)
@@ -32,7 +42,8 @@ class Trial:
             self.not_observable = needs_virtual_clock(self.cell)
             return
         outcome = hold_to(self.log, self.cell.expectations)
-        self.failures += outcome.broken
+        for complaint in outcome.broken:
+            self.fail("expect", complaint)
         if outcome.not_observable:
             self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
         if self.target != REFERENCE:
@@ -40,12 +51,19 @@ class Trial:
             if comparison.ok or comparison.findings or not self.failures:
                 self._record(comparison)
 
+    def fail(self, rule: str, message: str) -> None:
+        self.failures.append(f"[{rule}] {message}")
+        self.broken.append(Failure(rule, message))
+
     def _compare_with(self, reference: EventLog) -> Verdict:
         level = default_level(reference, self.log)
         return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:
         (self.notes if verdict.ok else self.failures).append(verdict.render())
+        self.broken += [Failure(f.rule, "\n".join([f.message, *f.context])) for f in verdict.findings]
+        if not verdict.ok and not verdict.findings:
+            self.broken.append(Failure("nothing-compared", verdict.scope))
 
 
 def needs_virtual_clock(cell: Cell) -> str:
