@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from harness.artifacts.tokens import Words
+from harness.workload.tokens import Words
 
 _SEED = 1337
 _pair = Struct("<QQ").pack

@@ -22,7 +22,6 @@ from harness.artifacts.format import (
 )
 from harness.artifacts.hashes import BlockHashes, hash_blocks
 from harness.artifacts.recording import GOES_ON, NO_TOKEN, REFUSED, Change, Recording
-from harness.artifacts.tokens import Tokens
 from harness.cluster.policies import Policies
 from harness.collector import collector_paused
 from harness.errors import InputError, UnsupportedError
@@ -33,6 +32,7 @@ from harness.spec.wording import shown
 from harness.targets.offline.aggregated import AggregatedLoop
 from harness.targets.offline.loop import Progress
 from harness.workload.request import Request, Scenario
+from harness.workload.tokens import Tokens
 
 
 class WorkerArtifacts:
