@@ -70,7 +70,8 @@ def missing(name: str, python: str, cause: str) -> MissingTargetError:
     """The error for an interpreter that lacks the system."""
     return MissingTargetError(
         f"{python} cannot run the {name} target: {cause}\n"
-        f"Name an interpreter that can with --target-python, or build one:\n  harness setup {name}"
+        "Name an interpreter that can with --target-python (in pytest, --conformance-target-python), or build one:\n"
+        f"  harness setup {'dynamo' if name.startswith('dynamo') else name}"
     )
 
 

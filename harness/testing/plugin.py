@@ -1,6 +1,7 @@
 """The pytest plugin behind `--conformance`: which files are collected, and which items run."""
 
 from collections.abc import Generator
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 import pytest
@@ -37,8 +38,18 @@ def pytest_configure(config: pytest.Config) -> None:
     except HarnessError as error:
         raise pytest.UsageError(f"--conformance-target: {error}") from None
     config.stash[KNOWN] = _known(config)
+    _share_processes(config)
     config.stash[_MATRIX] = Matrix(required=list(dict.fromkeys(option.conformance_target or ())))
     config.pluginmanager.register(config.stash[_MATRIX])
+
+
+def _share_processes(config: pytest.Config) -> None:
+    """Inside a `with` block, a target may keep its processes from one run to the next."""
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    for target in config.stash[TARGETS].values():
+        if isinstance(target, AbstractContextManager):
+            stack.enter_context(target)
 
 
 def _choose_paths(config: pytest.Config) -> None:

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from harness.targets.registry import find_target
-from harness.testing import plugin
+from harness.testing import items, plugin
 from tests.plugin.support import Altered, case_text
 
 # Plugins that every inner run would load for nothing.
@@ -19,6 +19,8 @@ class Project:
         self.stand_ins = {}
         pytester.makepyprojecttoml("[tool.pytest.ini_options]\ntestpaths = ['tests']")
         monkeypatch.setattr(plugin, "find_target", lambda name, o: self.stand_ins.get(name) or find_target(name, o))
+        self.built_in = pytester.path / ".venv" / "_data"
+        monkeypatch.setattr(items, "built_in", lambda folder: self.built_in / folder)
 
     def write(self, name, text):
         path = self.root / name

@@ -25,10 +25,10 @@ plugin.find_target = lambda name, options: find_target("offline", options)
 
 
 def matrix(result):
-    """Passed, failed and not observable, by row."""
+    """Passed, failed, known and not observable, by row."""
     start = next(i for i, line in enumerate(result.outlines) if line.startswith("target "))
     rows = [line.split() for line in result.outlines[start + 1 :]]
-    return {" ".join(row[:3]): tuple(map(int, row[3:])) for row in rows if len(row) == 6 and "".join(row[3:]).isdigit()}
+    return {" ".join(row[:3]): tuple(map(int, row[3:])) for row in rows if len(row) == 7 and "".join(row[3:]).isdigit()}
 
 
 def test_no_path_runs_the_cases_and_only_the_cases(project):
@@ -49,14 +49,14 @@ def test_the_default_targets_are_offline_and_live_and_nothing_is_a_skip(project)
     result.assert_outcomes(passed=5)
     result.stdout.fnmatch_lines(["fixtures/racy.case.yaml::vllm-live: needs a virtual clock: it is about batching"])
     assert matrix(result) == {
-        "live vllm -": (0, 0, 1),
-        "live vllm destination_missing": (1, 0, 0),
-        "live vllm full_prompt": (1, 0, 0),
-        "offline vllm -": (1, 0, 0),
-        "offline vllm destination_missing": (1, 0, 0),
-        "offline vllm full_prompt": (1, 0, 0),
+        "live vllm -": (0, 0, 0, 1),
+        "live vllm destination_missing": (1, 0, 0, 0),
+        "live vllm full_prompt": (1, 0, 0, 0),
+        "offline vllm -": (1, 0, 0, 0),
+        "offline vllm destination_missing": (1, 0, 0, 0),
+        "offline vllm full_prompt": (1, 0, 0, 0),
     }
-    assert matrix(project.run("-k", "full_prompt and live", targets=())) == {"live vllm full_prompt": (1, 0, 0)}
+    assert matrix(project.run("-k", "full_prompt and live", targets=())) == {"live vllm full_prompt": (1, 0, 0, 0)}
 
 
 @pytest.mark.parametrize("arguments", [(), ("tests",)])
@@ -91,14 +91,14 @@ def test_a_malformed_case_is_one_failure_with_its_line(project):
 @pytest.mark.parametrize(
     ("change", "counts", "text"),
     [
-        (unchanged, (1, 0, 0), "*1 passed*"),
-        (real_clock, (1, 0, 0), "*1 passed*"),
-        (hides("kv_stored"), (1, 0, 0), "*kv_stored*"),
-        (slower, (0, 1, 0), "*exact*"),
-        (finishes_twice, (0, 1, 0), "*terminal*"),
-        (raises(TargetError("not installed")), (0, 1, 0), "other could not run: not installed"),
-        (raises(UnsupportedError("no such engine")), (0, 0, 1), "*other refuses it: no such engine"),
-        (hides("admitted"), (0, 0, 1), "*a.case.yaml::vllm-other: other does not report admitted"),
+        (unchanged, (1, 0, 0, 0), "*1 passed*"),
+        (real_clock, (1, 0, 0, 0), "*1 passed*"),
+        (hides("kv_stored"), (1, 0, 0, 0), "*kv_stored*"),
+        (slower, (0, 1, 0, 0), "*exact*"),
+        (finishes_twice, (0, 1, 0, 0), "*terminal*"),
+        (raises(TargetError("not installed")), (0, 1, 0, 0), "other could not run: not installed"),
+        (raises(UnsupportedError("no such engine")), (0, 0, 0, 1), "*other refuses it: no such engine"),
+        (hides("admitted"), (0, 0, 0, 1), "*a.case.yaml::vllm-other: other does not report admitted"),
     ],
     ids=["same", "real clock", "sees less", "slower", "invariant", "missing", "refuses", "blind"],
 )
@@ -130,7 +130,7 @@ def test_a_racy_case_is_not_observable_on_any_real_clock(project):
     project.target("real", real_clock)
     project.target("virtual", unchanged)
     result = project.run(targets=["real", "virtual"])
-    assert matrix(result) == {"real vllm -": (0, 0, 1), "virtual vllm -": (1, 0, 0)}
+    assert matrix(result) == {"real vllm -": (0, 0, 0, 1), "virtual vllm -": (1, 0, 0, 0)}
 
 
 def test_any_target_name_gives_a_usable_id(project):
@@ -155,7 +155,7 @@ def test_xdist_and_junit(project):
     project.write("conftest.py", OFFLINE_STANDS_IN)
     result = project.run("-n2", "--snapshot-update", "--junitxml=out.xml", targets=())
     result.assert_outcomes(passed=1, failed=1)
-    assert matrix(result) == {"live vllm -": (0, 0, 1), "offline vllm -": (1, 0, 0)}
+    assert matrix(result) == {"live vllm -": (0, 0, 0, 1), "offline vllm -": (1, 0, 0, 0)}
     result.stdout.fnmatch_lines(["wrote golden/racy.vllm.jsonl"])
     tests = ElementTree.parse(project.root / "out.xml").iter("testcase")
     assert {test.get("name"): test.find("failure") is not None for test in tests} == {

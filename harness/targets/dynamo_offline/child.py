@@ -8,22 +8,20 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from harness.errors import TargetError
+from harness.errors import MissingTargetError, TargetError
+from harness.targets.children import NO_TELEMETRY, describe_exit, last_words
+from harness.targets.environments import built_python, missing
 
 Row = dict[str, Any]
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _ROWS = "rows.jsonl"
-_QUIET = {"OTEL_EXPORT_ENABLED": "0", "OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-_HOW_TO_INSTALL = (
-    'Install it with `pip install ".[dynamo]"` in a checkout of replay-harness (or `pip install '
-    "ai-dynamo-runtime==1.5.1`), or name an interpreter that has it with --target-python."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +62,7 @@ class Child:
     """A running `runner.py`. It ends when closed, or when this process does."""
 
     def __init__(self, python: str | None) -> None:
-        self._python = python or sys.executable
+        self._python = python or _interpreter()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - lives until `close`
         try:
             self._process = subprocess.Popen(
@@ -72,20 +70,20 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
-                env=os.environ | _QUIET,
+                env=os.environ | NO_TELEMETRY,
                 # Signals for our group pass it by, so it is always there to clean up after us.
                 start_new_session=True,
             )
         except OSError as error:
             self._stderr.close()
-            raise TargetError(f"cannot run {self._python}: {error.strerror}. Check --target-python.") from None
+            raise MissingTargetError(f"cannot run {self._python}: {error.strerror}. Check --target-python.") from None
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._jobs, self._answers = self._process.stdin, self._process.stdout
         try:
             greeting = self._receive()
             if "missing" in greeting:
-                raise TargetError(f"{self._python} has no Dynamo ({greeting['missing']}). {_HOW_TO_INSTALL}")
+                raise missing("dynamo-offline", self._python, f"it has no Dynamo ({greeting['missing']})")
         except BaseException:
             self.close()
             raise
@@ -126,5 +124,10 @@ class Child:
                 return dict(json.loads(line)["harness"])
         status = self._process.wait()
         self._stderr.seek(0)
-        said = self._stderr.read()[-2000:].decode(errors="replace").strip()
-        raise TargetError(f"{self._python} ended with status {status} instead of running Dynamo. {said}".strip())
+        said = last_words(self._stderr.read())
+        raise TargetError(f"{self._python} {describe_exit(status)} instead of running Dynamo.{said}")
+
+
+def _interpreter() -> str:
+    ours_has_it = any(distributions(name="ai-dynamo-runtime"))
+    return sys.executable if ours_has_it else built_python("dynamo") or sys.executable
