@@ -23,18 +23,20 @@ from harness.targets.base import TargetOptions
 from harness.targets.offline import simulate
 from harness.targets.offline.loop import Progress
 from harness.targets.registry import find_target
+from harness.text import target_label
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
 if TYPE_CHECKING:
     from harness.artifacts.format import Visibility
     from harness.artifacts.run import WorkerArtifacts
+    from harness.checks.compare import Standard
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Verdict
 
 Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any] | None
 Log = EventLog | str | os.PathLike[str]
-Level = Literal["exact", "causal"]
+Level = Literal["exact", "causal", "timing"]
 
 
 class Replay:
@@ -42,7 +44,7 @@ class Replay:
 
     def __init__(self, result: Result, target: str) -> None:
         self._result = result
-        self._target = target
+        self._target = target_label(target)
 
     @cached_property
     def summary(self) -> Summary:
@@ -115,6 +117,7 @@ def replay(
     if not objects:
         return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
     if target != "offline":
+        target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
     if prefill_load_estimator is not None and not callable(prefill_load_estimator):
         raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
@@ -136,20 +139,27 @@ def compare(
     against: str,
     target: str = "offline",
     level: Level | None = None,
+    relative_tolerance: float | None = None,
+    absolute_tolerance_ms: float | None = None,
     target_python: str | None = None,
     target_timeout: float | None = None,
     **flags: Any,
 ) -> "Verdict":
     """Run on two targets, hold both logs to the invariants, and compare them.
 
-    The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise.
+    The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise. A tolerance implies `timing`.
     """
+    from harness.checks.compare import standard_of
+
+    standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     return compare_on(
-        load_scenario(source, **flags), target, against, level, TargetOptions(target_python, target_timeout)
+        load_scenario(source, **flags), target, against, standard, TargetOptions(target_python, target_timeout)
     )
 
 
-def compare_on(scenario: Scenario, target: str, against: str, level: Level | None, options: TargetOptions) -> "Verdict":
+def compare_on(
+    scenario: Scenario, target: str, against: str, level: "Standard | None", options: TargetOptions
+) -> "Verdict":
     from harness.checks import default_level, judge
     from harness.pinning import against_replayer, both, draws_lots
 
@@ -165,10 +175,10 @@ def compare_on(scenario: Scenario, target: str, against: str, level: Level | Non
             return against_replayer(alike, log, name, lambda ours: judged(log, ours, (name, "offline")))
         return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))
 
-    names = (against, target)
-    labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
     # Both are found first, so that a misspelt name does not cost a whole run.
-    first, second = (find_target(name, options) for name in names)
+    first, second = find_target(against, options), find_target(target, options)
+    against, target = names = target_label(against), target_label(target)
+    labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
     if names == ("offline", "offline"):
         return judged(first.run(scenario), second.run(scenario), labels)
     scenario = _capturing(scenario, tokens=True, blocks=True)
@@ -208,7 +218,7 @@ def handoff_summary(
     def scenario(first: str) -> Scenario:
         return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first))
 
-    log = found.run(scenario("source"))
+    log, target = found.run(scenario("source")), target_label(target)
     runs = {target: log}
     if log.header.get("clock") == "real":
         runs = {f"{target} (source early)": log, f"{target} (destination early)": found.run(scenario("destination"))}
@@ -222,12 +232,21 @@ def check(log: Log) -> "Verdict":
     return checks.check(_read(log))
 
 
-def diff(expected: Log, actual: Log, *, level: Level | None = None) -> "Verdict":
+def diff(
+    expected: Log,
+    actual: Log,
+    *,
+    level: Level | None = None,
+    relative_tolerance: float | None = None,
+    absolute_tolerance_ms: float | None = None,
+) -> "Verdict":
     """Compare two logs, or the files of them, and hold each to the invariants."""
     from harness.checks import default_level, judge
+    from harness.checks.compare import standard_of
 
+    standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     first, second = _read(expected), _read(actual)
-    return judge(first, second, level or default_level(first, second), names=("expected", "actual"))
+    return judge(first, second, standard or default_level(first, second), names=("expected", "actual"))
 
 
 def _read(log: Log) -> EventLog:

@@ -17,6 +17,7 @@ _OVERLAP = "overlap could have changed it"
 _REASONS = {
     "worker choice": "the order of placement could have raced",
     "all events": "the time limit cut them",
+    "readmissions": "a client sees only the first admission",
     "token count": "speculation's draws, which depend on batching, decide how far they got",
     "router overlaps": "a router may hear of a cache late",
     "outcome": "a race decides who meets a full router queue",
@@ -32,6 +33,8 @@ class CausalTracks:
         self._settled = Settled(expected, actual)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
         self._charges_prompt = "full_prompt" in modes
+        # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
+        self._sees_readmissions = all(side.virtual or side.sees("preempted") for side in self._sides)
         self._left_out: dict[str, set[object]] = defaultdict(set)
 
     def tracks(self, expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:
@@ -87,7 +90,9 @@ class CausalTracks:
             again = kind == "admitted" and place in admitted
             if kind == "admitted":
                 admitted.add(place)
-            if ((again or kind in ("preempted", "unblocked")) and place not in self._settled.schedule) or (
+            if again and not self._sees_readmissions:
+                self._left_out["readmissions"].add(place[0])
+            elif ((again or kind in ("preempted", "unblocked")) and place not in self._settled.schedule) or (
                 kind == "unblocked" and place not in self._settled.everything
             ):
                 self._left_out["preemptions and readmissions"].add(place[0])

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from harness.checks.causal import CausalTracks
 from harness.checks.history import HANDOFF_KINDS, History, worker_of
 from harness.checks.invariants import check_history
+from harness.checks.timing import Tolerance, with_timing
 from harness.checks.tracks import Divergence, Track, comparable, explain, first_divergence, paired
 from harness.checks.turns import in_turn
 from harness.checks.verdict import Finding, Verdict, counted, shown
@@ -15,10 +16,27 @@ from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
 from harness.events.observation import common
 
-Level = Literal["exact", "causal"]
+Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
+Standard = Level | Tolerance
+"""What two logs are held to. A tolerance stands for the `timing` level with it."""
+
 Names = tuple[str, str]
+
+
+def standard_of(level: Level | None, relative: float | None, absolute_ms: float | None) -> Standard | None:
+    """What a user's options ask for, if anything. A tolerance implies `timing`."""
+    _require_known(level or "timing")
+    given = {name: value for name, value in (("relative", relative), ("absolute_ms", absolute_ms)) if value is not None}
+    if given and level not in (None, "timing"):
+        raise InputError(f"a tolerance applies to the timing level only, not to {level}")
+    return Tolerance(**given) if given else level
+
+
+def _require_known(level: Level) -> None:
+    if level not in LEVELS:
+        raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
 
 
 def default_level(a: EventLog, b: EventLog) -> Level:
@@ -27,7 +45,7 @@ def default_level(a: EventLog, b: EventLog) -> Level:
 
 
 def compare_logs(
-    expected: EventLog, actual: EventLog, level: Level, *, names: Names = ("a", "b"), stall_known: bool = False
+    expected: EventLog, actual: EventLog, level: Standard, *, names: Names = ("a", "b"), stall_known: bool = False
 ) -> Verdict:
     """Find the first divergence. Neither log needs to be normalized, and neither is held to the invariants.
 
@@ -36,7 +54,7 @@ def compare_logs(
     return _compare(History(expected), History(actual), level, names, stall_known=stall_known)
 
 
-def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a", "b")) -> Verdict:
+def judge(expected: EventLog, actual: EventLog, level: Standard, names: Names = ("a", "b")) -> Verdict:
     """Hold both logs to the invariants, and compare them."""
     histories = History(expected), History(actual)
     comparison = _compare(*histories, level, names, stall_known=True)
@@ -63,9 +81,19 @@ def judge(expected: EventLog, actual: EventLog, level: Level, names: Names = ("a
     )
 
 
-def _compare(expected: History, actual: History, level: Level, names: Names, *, stall_known: bool) -> Verdict:
-    if level not in LEVELS:
-        raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
+def _compare(expected: History, actual: History, level: Standard, names: Names, *, stall_known: bool) -> Verdict:
+    if level == "timing":
+        level = Tolerance()
+    if isinstance(level, Tolerance):
+        causal = _compare_events(expected, actual, "causal", f"timing level ({level})", names, stall_known)
+        return with_timing(causal, expected, actual, level, names)
+    _require_known(level)
+    return _compare_events(expected, actual, level, f"{level} level", names, stall_known)
+
+
+def _compare_events(
+    expected: History, actual: History, level: Level, title: str, names: Names, stall_known: bool
+) -> Verdict:
     shared = common(expected.declared, actual.declared)
     shared.pop("time_limit", None)
     shared.pop("router_heard", None)
@@ -81,7 +109,7 @@ def _compare(expected: History, actual: History, level: Level, names: Names, *, 
 
     timed = level == "exact"
     compared = {track.request for track in tracks if track.expected or track.actual} - {None}
-    scope = f"{names[1]} against {names[0]} at the {level} level, on {counted(len(compared), 'request')}"
+    scope = f"{names[1]} against {names[0]} at the {title}, on {counted(len(compared), 'request')}"
     divergences = [divergence for track in tracks if (divergence := first_divergence(track, timed=timed))]
     if stall_known and divergences:
         stalls = expected.of("stalled"), actual.of("stalled")

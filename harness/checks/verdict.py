@@ -40,10 +40,12 @@ class Verdict:
     """What a comparison left out, and why."""
     scope: str = ""
     """What was judged, in a few words."""
+    undecided: str | None = None
+    """Why the level asked for could not be judged, through no fault of the target."""
 
     @property
     def ok(self) -> bool:
-        return bool(self.passed) and not self.findings
+        return bool(self.passed) and not self.findings and not self.undecided
 
     def __bool__(self) -> bool:
         return self.ok
@@ -53,7 +55,10 @@ class Verdict:
 
     def render(self, reproduce: str | None = None) -> str:
         """The verdict for people. `reproduce` is a shell command, shown if the verdict is a failure."""
-        lines = [f"{'PASS' if self.ok else 'FAIL'}: {self.scope}".removesuffix(": ")]
+        word = "PASS" if self.ok else "NO VERDICT" if self.undecided and not self.findings else "FAIL"
+        lines = [f"{word}: {self.scope}".removesuffix(": ")]
+        if self.undecided:
+            lines.append(fill(f"Undecided: {self.undecided}.", 110, subsequent_indent="  ", break_on_hyphens=False))
         for finding in self.findings:
             lines += ["", *_finding_lines(finding)]
         if self.findings:

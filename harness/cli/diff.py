@@ -2,7 +2,7 @@
 
 import click
 
-from harness.checks.compare import Level, default_level, judge
+from harness.checks.compare import Level, default_level, judge, standard_of
 from harness.cli.judging import conclude, level_option
 from harness.collector import collector_paused
 from harness.errors import InputError
@@ -15,10 +15,17 @@ from harness.text import display_name
 @click.argument("actual")
 @level_option
 @collector_paused()
-def command(expected: str, actual: str, level: Level | None) -> None:
+def command(
+    expected: str,
+    actual: str,
+    level: Level | None,
+    relative_tolerance: float | None,
+    absolute_tolerance_ms: float | None,
+) -> None:
     """Compare two stored event logs on what both observe, and hold each to the invariants.
 
-    Exit status: 0 they conform; 1 they diverge, break a rule or have nothing in common; 2 a log is unreadable.
+    Exit status: 0 they conform; 1 they diverge, break a rule or have nothing in common; 2 a log is unreadable;
+    3 a host was too busy for a timing verdict.
 
     \b
     Example:
@@ -27,5 +34,6 @@ def command(expected: str, actual: str, level: Level | None) -> None:
     if expected == actual == "-":
         raise InputError("only one of the two logs can come from standard input")
     logs = read_log(expected), read_log(actual)
-    level = level or default_level(*logs)
-    conclude(judge(*logs, level, names=(display_name(expected), display_name(actual))), level=level)
+    standard = standard_of(level, relative_tolerance, absolute_tolerance_ms) or default_level(*logs)
+    verdict = judge(*logs, standard, names=(display_name(expected), display_name(actual)))
+    conclude(verdict, level=standard if isinstance(standard, str) else "timing")

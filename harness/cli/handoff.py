@@ -13,6 +13,7 @@ from harness.api import handoff_summary
 from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
 from harness.spec.engine import EngineType, TimingMode
+from harness.text import target_label
 
 Reports = dict[tuple[EngineType, TimingMode], HandoffReport]
 
@@ -64,7 +65,7 @@ def command(
         click.echo(json.dumps(report.summary, indent=2))
     else:
         click.echo("\n".join(_table(reports)) + "\n")
-    options = {"--target": target, "--target-python": target_python, "--target-timeout": target_timeout}
+    options = {"--target": target_label(target), "--target-python": target_python, "--target-timeout": target_timeout}
     click.echo("\n\n".join(_verdicts(reports, options)), err=as_json)
     click.get_current_context().exit(0 if all(reports.values()) else 1)
 

@@ -12,6 +12,7 @@ from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.files import write_atomically
+from harness.text import target_label
 
 if TYPE_CHECKING:
     from harness.api import Replay
@@ -61,7 +62,7 @@ def command(
     outputs = [path for path in paths if path is not None]
     refuse_clashes(source, outputs)
     if placement_state is not None and target != "offline":
-        raise InputError(f"--placement-state needs the offline target; {target} does not show its router")
+        raise InputError(f"--placement-state needs the offline target; {target_label(target)} does not show its router")
     if report_lifecycle is not None and target != "offline":
         raise InputError("--report-lifecycle needs the offline target; --events has the transitions of any target")
     wanted = {"capture_per_request": report_jsonl, "capture_planner_details": report_lifecycle}

@@ -107,6 +107,7 @@ _HEADER = record(
         "target": TEXT,
         "target_version": TEXT,
         "clock": one_of("virtual", "real"),
+        "lateness_ms": _AMOUNT,
         "request_count": _COUNT,
         "max_sim_time_ms": _AMOUNT,
         "max_in_flight": _POSITIVE,

@@ -58,6 +58,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         most[name] = max(most[name], count[name])
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
     result.has_token_times, result.has_preemptions = bool(tokens), "preempted" in observed(log)
+    result.has_reuse = "reused_input_tokens" in observed(log).get("admitted", ())
     if "worker_ready" in observed(log):
         result.fleet = {name: (most[name], count[name]) for name in count}
     return result
@@ -78,7 +79,9 @@ def _apply(record: Record, event: Event, first_pool: str) -> None:
         record.first_token_ms = now
     elif kind == "terminal" and record.status is None:
         record.status, record.reason, record.terminal_ms = event.get("status"), event.get("reason"), now
-        record.output_length = event.get("output_length", 0)
+        record.output_length = event.get(
+            "output_length", record.request.output_length if record.status == "completed" else 0
+        )
     if record.handoff:
         _apply_to_handoff(record.handoff, event)
 

@@ -91,6 +91,7 @@ class Result:
     log: EventLog | None = None
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
+    has_reuse: bool = True
     has_preemptions: bool = True
     lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)
     fleet: dict[str, tuple[int, int]] = field(default_factory=dict)

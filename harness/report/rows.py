@@ -14,7 +14,8 @@ _NO_HANDOFF = HandoffRecord()
 def rows(result: Result) -> Iterator[Row]:
     """One row for each request that ended, in order of arrival."""
     sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in result.scenario.spec.pools}
-    return (_row(record, sizes) for record in result.records if record.status is not None)
+    ended = (_row(record, sizes) for record in result.records if record.status is not None)
+    return ended if result.has_reuse else (row | {"reused_input_tokens": None} for row in ended)
 
 
 def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:

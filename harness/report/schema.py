@@ -32,13 +32,14 @@ def _summary() -> Schema:
         unreleased_requests"""
     measures = """duration_ms wall_time_ms request_throughput_rps input_throughput_tok_s output_throughput_tok_s
         total_throughput_tok_s prefill_worker_seconds decode_worker_seconds gpu_hours processed_tokens_per_s
-        processed_output_tokens_per_s prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio"""
+        processed_output_tokens_per_s"""
     statistics = " ".join(f"{statistic}_{name}" for name in DISTRIBUTIONS for statistic in STATISTICS)
     return _object(
         "The file of --report-json.",
         _typed("integer", counts)
         | _typed("integer null", "preemptions")
         | _typed("number", measures)
+        | _typed("number null", "prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio")
         | _typed("number null", statistics)
         | {"report_version": {"const": REPORT_VERSION}},
         _typed("integer", "goodput_completed_requests total_trajectories completed_trajectories")
@@ -67,8 +68,8 @@ def _row() -> Schema:
         | _typed("number", "at_ms")
         | _typed("boolean", "is_readmission"),
     )
-    counts = "input_length requested_output_length output_length reused_input_tokens admission_count readmission_count"
-    optional_counts = """turn_index prefill_worker_idx decode_worker_idx decode_reused_input_tokens
+    counts = "input_length requested_output_length output_length admission_count readmission_count"
+    optional_counts = """reused_input_tokens turn_index prefill_worker_idx decode_worker_idx decode_reused_input_tokens
         prefill_route_overlap_tokens decode_route_overlap_tokens transfer_tokens"""
     optional_times = """dispatched_at_ms first_admit_ms first_token_ms last_token_ms ttft_ms ttst_ms e2e_latency_ms
         itl_ms prefill_admit_ms source_held_ms destination_reserved_ms destination_activated_ms decode_admit_ms

@@ -22,6 +22,9 @@ def summarize(result: Result) -> Summary:
     admitted = [record.admissions for record in completed if record.admissions]
     first_reuse = sum(admissions[0][2] for admissions in admitted)
     most_reuse = sum(max([admission[2] for admission in admissions]) for admissions in admitted)
+    most_ratio, first_ratio = (
+        (n / max(input_tokens, 1) if result.has_reuse else None) for n in (most_reuse, first_reuse)
+    )
     return {
         "num_requests": len(result.records),
         "completed_requests": len(completed),
@@ -38,8 +41,8 @@ def summarize(result: Result) -> Summary:
         "processed_tokens": input_tokens + output_tokens,
         "processed_tokens_per_s": (input_tokens + output_tokens) / wall_ms * 1000,
         "processed_output_tokens_per_s": output_tokens / wall_ms * 1000,
-        "prefix_cache_reused_ratio": most_reuse / input_tokens if input_tokens else 0.0,
-        "first_admission_prefix_cache_reused_ratio": first_reuse / input_tokens if input_tokens else 0.0,
+        "prefix_cache_reused_ratio": most_ratio,
+        "first_admission_prefix_cache_reused_ratio": first_ratio,
         **_latencies(completed, result.has_token_times),
         **_trajectories(result, completed),
         **_losses(result, completed),

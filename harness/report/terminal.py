@@ -92,7 +92,12 @@ def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[s
         yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"
     reuse = summary["first_admission_prefix_cache_reused_ratio"]
     preemptions = "not shown by this target" if summary["preemptions"] is None else f"{summary['preemptions']:,}"
-    yield "Cache", f"{reuse:.1%} of prompt tokens reused at first admission; preemptions: {preemptions}"
+    reused = (
+        "reuse: not shown by this target"
+        if reuse is None
+        else f"{reuse:.1%} of prompt tokens reused at first admission"
+    )
+    yield "Cache", f"{reused}; preemptions: {preemptions}"
 
 
 def _rates(summary: Summary, prefix: str) -> str:

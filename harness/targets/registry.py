@@ -6,6 +6,7 @@ from importlib import import_module
 
 from harness.errors import InputError
 from harness.targets.base import Target, TargetOptions
+from harness.text import is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
 
@@ -23,6 +24,10 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
         from harness.targets.command import CommandTarget
 
         return CommandTarget(name.removeprefix("command:"), options)
+    if is_url(name):
+        from harness.targets.http.target import HttpTarget
+
+        return HttpTarget(name, options)
     if name in _BUILT_IN:
         module, attribute = _BUILT_IN[name]
         factory: Callable[[TargetOptions], Target] = getattr(import_module(module), attribute)
@@ -40,4 +45,5 @@ def _registered(name: str, options: TargetOptions) -> Target:
         return PluggedTarget(installed[name], options)
     names = [*_BUILT_IN, *sorted(installed.names)]
     guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, names, n=1))
+    name = target_label(name)
     raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")

@@ -62,7 +62,7 @@ class Driver:
         self.cut = False
         """Whether `max_sim_time_ms` ended it."""
         self.lateness_ms = 0.0
-        """The longest that this process was late for a send or a timer while a request was under way."""
+        """The longest that this process was late for a send or a timer."""
         self.started_s = time.monotonic()
         """Time zero, on the clock of `time.monotonic`. `run` sets it anew."""
         self._client, self._model = client, model
@@ -72,6 +72,7 @@ class Driver:
         self._tree = PromptTree(scenario)
         self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
         self._flights: dict[Exchange, asyncio.Task[None]] = {}
+        self._last_end_ms = 0.0
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
         limit_ms = scenario.spec.max_sim_time_ms
@@ -107,9 +108,11 @@ class Driver:
                 self.cut = bool(self._flights) or not releaser.exhausted
                 return
             if releaser.next_ms <= now:
+                # A request that waited for a place or for another's end is due only since then.
+                due_ms = max(releaser.next_ms, self._last_end_ms)
                 self._send(releaser.pop(now), now)
                 await asyncio.sleep(0)
-                self.lateness_ms = max(self.lateness_ms, self.now() - now)
+                self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
                 continue
             if now - looked_ms >= 10 * _TICK_MS:
                 looked_ms = now
@@ -118,13 +121,11 @@ class Driver:
             await self._sleep_until(min(releaser.next_ms, self._limit_ms, now + _TICK_MS if self._flights else inf))
 
     async def _sleep_until(self, due_ms: float) -> None:
-        busy = bool(self._flights)
         self._changed.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout((due_ms - self.now()) / 1000):
                 await self._changed.wait()
-        if busy:
-            self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
+        self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
 
     def _stalled(self, now: float) -> bool:
         silent = [e.request.id for e in self._flights if now - e.heard_ms > self._timeout_s * 1000]
@@ -181,6 +182,8 @@ class Driver:
         # With a count, a reply that stopped early is simply a shorter one.
         if finish not in (None, "length") and (finish != "stop" or reply.length is None):
             raise StreamError(f"the stream ended with finish_reason {self._client.endpoint.quoted(finish or '')}")
+        if reply.prompt_tokens and reply.prompt_tokens < (sent := exchange.request.input_length):
+            raise StreamError(f"the server cut the prompt: it counts {reply.prompt_tokens} of {sent} tokens")
         if wanted and not reply.pieces:
             raise StreamError("the stream ended without any output")
 
@@ -188,6 +191,7 @@ class Driver:
         if self._flights.pop(exchange, None) is None:
             return
         exchange.status, exchange.reason, exchange.ended_ms = status, reason, self.now()
+        self._last_end_ms = exchange.ended_ms
         request, length = exchange.request, exchange.reply.length
         if length is None:
             length = request.output_length if status == "completed" else len(exchange.reply.text_times())

@@ -1,6 +1,6 @@
 """What the client saw, as events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import itemgetter
 
 from harness.events.log import Event
@@ -10,9 +10,11 @@ from harness.targets.recorder import Recorder
 from harness.workload.prompts import to_path
 
 Observes = dict[str, list[str]]
+Place = tuple[str, int | None]
+"""A pool, and the worker in it if that is known."""
 
 
-def client_events(driver: Driver, *, reuse_at: tuple[str, int] | None = None) -> tuple[list[Event], Observes]:
+def client_events(driver: Driver, *, reuse_at: Place | None = None) -> tuple[list[Event], Observes]:
     """The events in order of time, and what they observe: only what the server told of every completed request.
 
     `reuse_at` is the pool and worker whose cache `cached_tokens` speaks of; without it reuse is not observed.
@@ -29,13 +31,14 @@ def client_events(driver: Driver, *, reuse_at: tuple[str, int] | None = None) ->
         observes["terminal"].insert(1, "output_length")
     if spec.capture.tokens and replies and all(reply.token_times() is not None for reply in replies):
         observes["token"] = ["index"]
-    if reuse_at and replies and all(reply.cached_tokens is not None for reply in replies):
-        observes["admitted"] = ["pool", "worker", "reused_input_tokens"]
+    where = {name: v for name, v in zip(("pool", "worker"), reuse_at or (), strict=False) if v is not None}
+    if where and replies and all(e.reply.cached_tokens is not None for e in exchanges if e.reply.pieces):
+        observes["admitted"] = [*where, "reused_input_tokens"]
 
     recorder, block_size = Recorder(spec.capture), spec.pools[0].rank.block_tokens
     for exchange in exchanges:
         recorder.arrived(exchange.sent_ms, exchange.request, to_path(exchange.route, block_size), block_size)
-        recorder.events += _story(exchange, observes, reuse_at)
+        recorder.events += _story(exchange, observes, where)
     events = sorted(recorder.events, key=itemgetter("t_ms"))
     if driver.stall:
         waiting = [exchange.request.id for exchange in exchanges if exchange.status is None]
@@ -47,7 +50,7 @@ def client_events(driver: Driver, *, reuse_at: tuple[str, int] | None = None) ->
     return events, observes
 
 
-def _story(exchange: Exchange, observes: Observes, reuse_at: tuple[str, int] | None) -> Iterator[Event]:
+def _story(exchange: Exchange, observes: Observes, where: Mapping[str, object]) -> Iterator[Event]:
     def event(t_ms: float, kind: str, **fields: object) -> Event:
         return {"t_ms": t_ms, "kind": kind, "request": exchange.request.id, **fields}
 
@@ -56,10 +59,9 @@ def _story(exchange: Exchange, observes: Observes, reuse_at: tuple[str, int] | N
     if times is None:
         # A reply that broke off has no count, so its chunks give the least that it had.
         times = reply.text_times() or ([reply.pieces[0].t_ms] if reply.length and reply.pieces else [])
-    if reuse_at and "admitted" in observes and (times or exchange.status == "completed"):
+    if "admitted" in observes and reply.pieces:
         # A client cannot see when; it was no earlier than this.
-        reuse = {} if reply.cached_tokens is None else {"reused_input_tokens": reply.cached_tokens}
-        yield event(exchange.sent_ms, "admitted", pool=reuse_at[0], worker=reuse_at[1], **reuse)
+        yield event(exchange.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens)
     if times:
         yield event(times[0], "first_token")
     if "token" in observes:

@@ -26,6 +26,12 @@ class Clock(ABC):
     def __init__(self) -> None:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = count()
+        self.lateness_ms = 0.0
+        """The longest that anything has waited for this process: a timer, a message or an arrival."""
+
+    def note_lateness(self, late_ms: float) -> None:
+        if late_ms > self.lateness_ms:
+            self.lateness_ms = late_ms
 
     @abstractmethod
     def now(self) -> float:
@@ -49,6 +55,7 @@ class Clock(ABC):
     def fire_due(self) -> None:
         """Timers set meanwhile wait for the next call, so a chain of very short passes cannot starve the sockets."""
         now, due = self.now(), []
+        self.note_lateness(now - self.next_ms)
         while self.next_ms <= now:
             due.append(heappop(self._timers)[2])
         for timer in due:

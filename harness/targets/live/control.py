@@ -6,6 +6,7 @@ Both ends are our own processes, joined by a socket pair that has no address, so
 import pickle
 import socket
 import struct
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, Literal
@@ -153,6 +154,7 @@ class Stop:
 @dataclass(frozen=True, slots=True)
 class Stopped:
     finals: list[Event]
+    lateness_ms: float
 
 
 class Channel:
@@ -160,11 +162,11 @@ class Channel:
         self, loop: Loop, sock: socket.socket, on_message: Callable[[Any], None], on_lost: Callable[[str], None]
     ) -> None:
         self._stream = Stream(loop, sock, self._on_data, on_lost)
-        self._on_message = on_message
+        self._loop, self._on_message = loop, on_message
         self._buffer = bytearray()
 
     def send(self, message: object) -> None:
-        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        payload = pickle.dumps((time.monotonic_ns(), message), pickle.HIGHEST_PROTOCOL)
         self._stream.write(_LENGTH.pack(len(payload)) + payload)
 
     def flush(self) -> None:
@@ -174,6 +176,7 @@ class Channel:
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
-            message = pickle.loads(buffer[_LENGTH.size : end])
+            sent_ns, message = pickle.loads(buffer[_LENGTH.size : end])
+            self._loop.note_lateness((time.monotonic_ns() - sent_ns) / 1e6)
             del buffer[:end]
             self._on_message(message)

@@ -74,7 +74,7 @@ class Fleet:
                 for number in range(pool.workers.initial_workers)
             ]
         self._wait_until_ready(self._members)
-        self._loop.origin_ns = time.monotonic_ns()
+        self._loop.origin_ns, self._loop.lateness_ms = time.monotonic_ns(), 0.0
         for member in self._members:
             member.channel.send(Start(self._loop.origin_ns))
 
@@ -100,6 +100,11 @@ class Fleet:
     @property
     def finals(self) -> list[Event]:
         return [event for member in self._members if member.stopped for event in member.stopped.finals]
+
+    @property
+    def lateness_ms(self) -> float:
+        """The worst of any process, ours too."""
+        return max([self._loop.lateness_ms, *(m.stopped.lateness_ms for m in self._members if m.stopped)])
 
     def _spawn(self) -> WorkerProcess:
         process = WorkerProcess()

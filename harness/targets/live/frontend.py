@@ -28,6 +28,7 @@ class Frontend:
         self._limit_ms = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
         self._block_size = spec.pools[0].rank.block_tokens
         self._releaser = release_of(scenario)
+        self._last_end_ms = 0.0
         self._prompts = PromptTree(scenario)
         self._recorder = Recorder(spec.capture)
         self._watchdog = Watchdog(loop, timeout_s)
@@ -86,6 +87,8 @@ class Frontend:
             now = self._loop.now()
             if not self._releaser.next_ms <= now <= self._limit_ms:
                 return
+            # One that waited for a place or for another's end is due only since then.
+            self._loop.note_lateness(now - max(self._releaser.next_ms, self._last_end_ms))
             request = self._releaser.pop(now)
             route = self._prompts.add(request)
             self._recorder.arrived(now, request, to_path(route, self._block_size), self._block_size)
@@ -109,6 +112,7 @@ class Frontend:
     def _ended(self, request: Request, terminal: Event) -> None:
         self._watchdog.progress()
         self._dispatcher.ended(request.id)
+        self._last_end_ms = terminal["t_ms"]
         self._releaser.ended(request, terminal["t_ms"], terminal["status"], terminal["output_length"])
 
     def _cut(self, events: list[Event]) -> list[Event]:

@@ -34,13 +34,14 @@ class LiveTarget:
 
         try:
             with closing(Loop()) as loop, ExitStack() as cleanup:
-                events = Frontend(scenario, loop, Fleet(loop, cleanup), self._options.timeout_s).run()
+                fleet = Fleet(loop, cleanup)
+                events = Frontend(scenario, loop, fleet, self._options.timeout_s).run()
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
         observes = full_observation(scenario.spec)
         if "queued" in observes:
             observes["router_heard"] = list(FIELDS["router_heard"])
-        return EventLog(make_header(scenario, "live", "real", observes), events)
+        return EventLog(make_header(scenario, "live", "real", observes) | {"lateness_ms": fleet.lateness_ms}, events)
 
 
 def _refuse_unsupported(spec: ReplaySpec) -> None:

@@ -67,7 +67,7 @@ class Worker:
             case Setup():
                 self._channel.send(Ready(self._set_up(message)))
             case Start(origin_ns):
-                self._loop.origin_ns = origin_ns
+                self._loop.origin_ns, self._loop.lateness_ms = origin_ns, 0.0
                 self._serving = True
             case Job():
                 self._runner.submit(self._runner.ranks[message.rank], self._runner.sequence_for(message, self))
@@ -134,4 +134,4 @@ class Worker:
         finals = Recorder(self._setup.capture)
         for rank in self._runner.ranks:
             finals.worker_final(self._loop.now(), rank)
-        self._channel.send(Stopped(finals.events))
+        self._channel.send(Stopped(finals.events, self._loop.lateness_ms))
