@@ -15,6 +15,7 @@ _BUILT_IN = {
     "offline": ("harness.targets.offline", "OfflineTarget"),
     "live": ("harness.targets.live", "LiveTarget"),
     "dynamo-offline": ("harness.targets.dynamo_offline", "DynamoOfflineTarget"),
+    "vllm-scheduler": ("harness.targets.vllm_scheduler", "VllmSchedulerTarget"),
 }
 
 
