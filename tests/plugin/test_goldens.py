@@ -14,7 +14,7 @@ def test_a_missing_golden_fails_and_the_printed_command_writes_it(project):
     project.case("it's")
     result = project.run()
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["golden/it's.vllm.jsonl does not exist."])
+    result.stdout.fnmatch_lines(["?golden? golden/it's.vllm.jsonl does not exist."])
     assert project.goldens() == {}
 
     (command,) = {line for line in result.outlines if line.startswith("To accept this log: ")}

@@ -96,11 +96,11 @@ def test_a_malformed_case_is_one_failure_with_its_line(project):
         (hides("kv_stored"), (1, 0, 0, 0), "*kv_stored*"),
         (slower, (0, 1, 0, 0), "*exact*"),
         (finishes_twice, (0, 1, 0, 0), "*terminal*"),
-        (raises(TargetError("not installed")), (0, 1, 0, 0), "other could not run: not installed"),
+        (raises(TargetError("crashed")), (0, 1, 0, 0), "*other could not run: crashed"),
         (raises(UnsupportedError("no such engine")), (0, 0, 0, 1), "*other refuses it: no such engine"),
         (hides("admitted"), (0, 0, 0, 1), "*a.case.yaml::vllm-other: other does not report admitted"),
     ],
-    ids=["same", "real clock", "sees less", "slower", "invariant", "missing", "refuses", "blind"],
+    ids=["same", "real clock", "sees less", "slower", "invariant", "crashes", "refuses", "blind"],
 )
 def test_another_target_is_judged(project, change, counts, text):
     project.case()
@@ -160,6 +160,7 @@ def test_xdist_and_junit(project):
     tests = ElementTree.parse(project.root / "out.xml").iter("testcase")
     assert {test.get("name"): test.find("failure") is not None for test in tests} == {
         "vllm-offline": False,
+        "vllm-live": False,
         "no-orphans": True,
     }
 

@@ -17,6 +17,7 @@ from harness.targets.base import TargetOptions
 from harness.targets.dynamo_offline import DynamoOfflineTarget
 from harness.targets.dynamo_offline.child import Child, Limits
 from harness.targets.dynamo_offline.trace import Translation
+from harness.targets.environments import folder_of
 from harness.targets.registry import find_target
 from harness.workload.scenario import load_scenario
 from tests import builders
@@ -194,8 +195,19 @@ class TestInterpreter:
 
     def test_one_without_dynamo_gets_advice(self, tmp_path):
         venv.create(tmp_path, symlinks=True)
-        with pytest.raises(TargetError, match=r'has no Dynamo.*pip install "\.\[dynamo\]".*--target-python'):
+        with pytest.raises(TargetError, match=r"(?s)has no Dynamo.*--target-python.*harness setup dynamo$"):
             self.run_under(tmp_path / "bin" / "python")
+
+    def test_the_one_of_harness_setup_stands_in_if_ours_lacks_dynamo(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("HARNESS_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr("harness.targets.dynamo_offline.child.distributions", lambda name: [])
+        python = folder_of("dynamo") / "bin" / "python"
+        python.parent.mkdir(parents=True)
+        python.write_text("#!/bin/sh\nexit 7\n")
+        python.chmod(0o755)
+        (folder_of("dynamo") / "complete").touch()
+        with pytest.raises(TargetError, match=f"{python} ended with status 7"):
+            DynamoOfflineTarget().run(scenario([(0, 4, 1, [1])]))
 
     def test_one_that_is_missing(self, tmp_path):
         with pytest.raises(TargetError, match=r"cannot run .*nowhere: No such file"):
@@ -205,7 +217,7 @@ class TestInterpreter:
         broken = tmp_path / "python"
         broken.write_text("#!/bin/sh\necho out of order >&2\nexit 7\n")
         broken.chmod(0o755)
-        with pytest.raises(TargetError, match=r"status 7.*out of order"):
+        with pytest.raises(TargetError, match=r"(?s)status 7.*out of order"):
             self.run_under(broken)
 
 
