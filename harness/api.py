@@ -16,7 +16,7 @@ from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog
 from harness.report.result import Result
 from harness.report.rows import Row, rows
-from harness.report.summary import Summary, summarize
+from harness.report.summary import summarize
 from harness.report.terminal import render
 from harness.spec.engine import EngineType, TimingMode
 from harness.targets.base import TargetOptions
@@ -24,6 +24,7 @@ from harness.targets.offline import simulate
 from harness.targets.offline.loop import Progress
 from harness.targets.registry import find_target
 from harness.text import target_label
+from harness.version import __version__
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
@@ -47,9 +48,11 @@ class Replay:
         self._target = target_label(target)
 
     @cached_property
-    def summary(self) -> Summary:
+    def summary(self) -> dict[str, Any]:
         """What `--report-json` writes."""
-        return summarize(self._result)
+        log = self._result.log
+        version = log.header.get("target_version") if log else __version__
+        return {**summarize(self._result), "target": self._target, "target_version": version}
 
     def rows(self) -> Iterator[Row]:
         """What `--report-jsonl` writes: one row for each request that ended, unless the spec asks for no records."""
@@ -79,7 +82,7 @@ class Replay:
         return [*self._result.scenario.warnings, *self._result.warnings]
 
     def __str__(self) -> str:
-        return render(self._result, self.summary, self._target)
+        return render(self._result, self.summary)
 
 
 def run(

@@ -68,6 +68,7 @@ def both(first: Verdict, second: Verdict) -> Verdict:
         {**first.not_observable, **second.not_observable},
         list(dict.fromkeys([*first.not_compared, *second.not_compared])),
         f"{first.scope};\n  and {second.scope}",
+        list(dict.fromkeys([*first.targets, *second.targets])),
         first.undecided or second.undecided,
     )
 

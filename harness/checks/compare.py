@@ -10,7 +10,7 @@ from harness.checks.invariants import check_history
 from harness.checks.timing import Tolerance, with_timing
 from harness.checks.tracks import Divergence, Track, comparable, explain, first_divergence, paired
 from harness.checks.turns import in_turn
-from harness.checks.verdict import Finding, Verdict, counted, shown
+from harness.checks.verdict import Finding, Verdict, counted, shown, targets_of
 from harness.errors import InputError
 from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
@@ -110,12 +110,15 @@ def _compare_events(
     timed = level == "exact"
     compared = {track.request for track in tracks if track.expected or track.actual} - {None}
     scope = f"{names[1]} against {names[0]} at the {title}, on {counted(len(compared), 'request')}"
+    targets = targets_of(expected.header, actual.header)
     divergences = [divergence for track in tracks if (divergence := first_divergence(track, timed=timed))]
     if stall_known and divergences:
         stalls = expected.of("stalled"), actual.of("stalled")
         divergences = [d for d in divergences if not _follows_from_stall(d, stalls, timed=timed)]
         if not divergences:
-            return Verdict(not_compared=[*not_compared, "what would have followed the stall"], scope=scope)
+            return Verdict(
+                not_compared=[*not_compared, "what would have followed the stall"], scope=scope, targets=targets
+            )
     if divergences:
         first = min(divergences, key=lambda divergence: divergence.time_ms(shared_clock=timed))
         findings = [explain(first, level, names, others=len(divergences) - 1)]
@@ -123,7 +126,7 @@ def _compare_events(
         findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
     else:
         findings = []
-    return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope)
+    return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope, targets=targets)
 
 
 def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:

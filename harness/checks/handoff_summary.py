@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from harness.checks.invariants import check
-from harness.checks.verdict import Finding, Verdict
+from harness.checks.verdict import Finding, Verdict, targets_of
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
 
@@ -234,4 +234,5 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: 
     scope = f"summary and invariants, on {' and '.join(runs)}"
     if unseen := len(not_observable.keys() & _READERS.keys()):
         scope += f"; {unseen} of the summary's {len(_READERS)} fields are not observable, and so unproven"
-    return HandoffReport(_nested(shown[0]), Verdict(findings, held, not_observable, scope=scope))
+    targets = targets_of(*(log.header for log in runs.values()))
+    return HandoffReport(_nested(shown[0]), Verdict(findings, held, not_observable, scope=scope, targets=targets))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import fill
 
-from harness.events.log import Event
+from harness.events.log import Event, Header
 
 _BEFORE, _AFTER = 4, 1
 _LONGEST_LIST = 8
@@ -40,6 +40,8 @@ class Verdict:
     """What a comparison left out, and why."""
     scope: str = ""
     """What was judged, in a few words."""
+    targets: Sequence[str] = ()
+    """What wrote the logs, each with its version."""
     undecided: str | None = None
     """Why the level asked for could not be judged, through no fault of the target."""
 
@@ -63,6 +65,8 @@ class Verdict:
             lines += ["", *_finding_lines(finding)]
         if self.findings:
             lines.append("")
+        if self.targets:
+            lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
         lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
         rules_lacking = defaultdict(list)
         for rule, evidence in self.not_observable.items():
@@ -86,6 +90,17 @@ def _finding_lines(finding: Finding) -> Iterator[str]:
 def _section(title: str, entries: Sequence[str]) -> list[str]:
     wrapped = [fill(e, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False) for e in entries]
     return [f"{title}:", *wrapped] if entries else []
+
+
+def targets_of(*headers: Header) -> list[str]:
+    named = (
+        f"{shown(header.get('target', 'unnamed'))} {shown(header['target_version'])}"
+        if "target_version" in header
+        else f"{shown(header['target'])} (version not reported)"
+        for header in headers
+        if "target" in header or "target_version" in header
+    )
+    return list(dict.fromkeys(named))
 
 
 def counted(number: int, noun: str) -> str:

@@ -38,6 +38,8 @@ def _summary() -> Schema:
         "The file of --report-json.",
         _typed("integer", counts)
         | _typed("integer null", "preemptions")
+        | _typed("string", "target")
+        | _typed("string null", "target_version")
         | _typed("number", measures)
         | _typed("number null", "prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio")
         | _typed("number null", statistics)

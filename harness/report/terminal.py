@@ -27,9 +27,9 @@ _COLUMNS = ("mean", "median", "p90", "p99", "max")
 _EXAMPLES = 5
 
 
-def render(result: Result, summary: Summary, target: str) -> str:
+def render(result: Result, summary: Summary) -> str:
     sections = [
-        [f"{label:<12}{text}" for label, text in _overview(result, summary, target)],
+        [f"{label:<12}{text}" for label, text in _overview(result, summary)],
         list(_latency_table(summary)),
         list(_losses(result)),
         [fill(f"Note: {note}", 110, subsequent_indent="  ") for note in notes(result, summary)],
@@ -67,8 +67,8 @@ def _workload(scenario: Scenario) -> str:
     return "; ".join(parts)
 
 
-def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
-    yield "Target", printable(target)
+def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "Target", printable(f"{summary['target']}, version {summary['target_version'] or 'not reported'}")
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
     for name, (most, last) in result.fleet.items():
         workers = f"{'' if name == 'agg' else name + ' '}worker{'s' * (most > 1)}"

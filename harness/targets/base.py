@@ -8,6 +8,7 @@ from harness.cluster.policies import Policies
 from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.version import __version__
 from harness.workload.request import Scenario
 from harness.workload.waits import waits_of
 
@@ -70,6 +71,8 @@ def make_header(
     """The header of a log, with as much of the set-up as a checker needs to judge the log alone."""
     spec = scenario.spec
     header: Header = {"format": FORMAT, "version": VERSION, "target": target}
+    if target in ("offline", "live"):
+        target_version = __version__
     if target_version is not None:
         header["target_version"] = target_version
     header["clock"] = clock

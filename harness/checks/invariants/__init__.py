@@ -5,7 +5,7 @@ from math import inf
 from harness.checks.history import History, worker_of
 from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
 from harness.checks.invariants.rule import INVARIANTS, Invariant
-from harness.checks.verdict import Finding, Verdict, counted, excerpt
+from harness.checks.verdict import Finding, Verdict, counted, excerpt, targets_of
 from harness.events.log import Event, EventLog
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_history"]
@@ -37,7 +37,9 @@ def check_history(history: History) -> Verdict:
         why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
         findings, passed = [Finding("nothing-checked", None, why)], []
     scope = f"{counted(len(history.events), 'event')} of {counted(len(history.stories), 'request')}"
-    return Verdict(findings, passed, not_observable, scope=f"invariants, on {scope}")
+    return Verdict(
+        findings, passed, not_observable, scope=f"invariants, on {scope}", targets=targets_of(history.header)
+    )
 
 
 def _lack(rule: Invariant, history: History) -> str | None:
