@@ -31,6 +31,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="How long to wait for the target before a cell counts as stalled. Default: the target's own estimate.",
     )
+    group.addoption(
+        "--conformance-level",
+        choices=("exact", "causal", "timing"),
+        help="What a target's log and the replayer's must agree on. Default: exact on a virtual clock, else causal.",
+    )
+    for name, metavar in (("relative-tolerance", "SHARE"), ("absolute-tolerance-ms", "MS")):
+        text = f"As `harness compare --{name}`. Implies the timing level."
+        group.addoption(f"--conformance-{name}", type=float, metavar=metavar, help=text)
     known = "Accept the failures that this known-divergences file lists; `builtin` names those of replay-harness."
     group.addoption("--conformance-known", action="append", metavar="FILE", help=f"{known} May be repeated.")
     parser.addini("conformance_known", known, type="args")
@@ -50,7 +58,16 @@ def pytest_configure(config: pytest.Config) -> None:
         _require_our_package()
         config.pluginmanager.register(import_module(_PLUGIN))
         return
-    for name in ("target", "target-python", "builtin", "timeout", "known"):
+    for name in (
+        "target",
+        "target-python",
+        "builtin",
+        "timeout",
+        "known",
+        "level",
+        "relative-tolerance",
+        "absolute-tolerance-ms",
+    ):
         if config.getoption(option := f"--conformance-{name}"):
             raise pytest.UsageError(f"{option} needs --conformance")
     for argument in config.args:

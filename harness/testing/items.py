@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
+from harness.checks.compare import Standard
 from harness.checks.verdict import shown
 from harness.data import built_in
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
@@ -25,6 +26,7 @@ from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
 
 TARGETS = pytest.StashKey[dict[str, Target]]()
 KNOWN = pytest.StashKey[Known]()
+STANDARD = pytest.StashKey[Standard | None]()
 _COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
 
 # Known beforehand to run on a real clock. Any other target says so in its log.
@@ -109,14 +111,15 @@ class CellItem(pytest.Function):
             saved = folders.mktemp("conformance") / "events.jsonl"
             write_log(trial.log, saved)
             trial.failures.append(f"Log: {saved}")
-        self._settle(trial.broken, trial.failures)
+        if trial.failures or not trial.undecided:
+            self._settle(trial.broken, trial.failures)
         if trial.not_observable:
             self._not_observable(trial.not_observable)
 
     def _trial(self) -> Trial:
         try:
             trial = Trial(self.cell, self.target, self.config.stash[TARGETS][self.target].run(self.cell.scenario))
-            trial.judge()
+            trial.judge(self.config.stash[STANDARD])
         except UnsupportedError as error:
             self._settle([], [])
             self._not_observable(f"{self.target} refuses it: {error}")
@@ -182,6 +185,9 @@ class CellItem(pytest.Function):
             words.append(f"--conformance-target-python={python}")
         if timeout_s := self.config.option.conformance_timeout:
             words.append(f"--conformance-timeout={timeout_s:g}")
+        for setting in ("level", "relative-tolerance", "absolute-tolerance-ms"):
+            if (value := self.config.getoption(f"--conformance-{setting}")) is not None:
+                words.append(f"--conformance-{setting}={value}")
         words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
         name = "-".join([*self.cell.axis_values, *_labels([self.target]).values()])
         return shlex.join([*words, f"{as_typed(self.path)}::{name}"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.checks.compare import standard_of
 from harness.data import built_in
 from harness.errors import HarnessError
 from harness.spec.case import SUFFIX
@@ -14,9 +15,10 @@ from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.testing import layout
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, idle_patterns
-from harness.testing.items import KNOWN, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
+from harness.testing.items import KNOWN, STANDARD, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
 from harness.testing.matrix import Matrix
 from harness.testing.trial import REFERENCE
+from harness.text import target_label
 
 _DEFAULT_TARGETS = (REFERENCE, "live")
 
@@ -34,12 +36,17 @@ def pytest_configure(config: pytest.Config) -> None:
     _choose_paths(config)
     options = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
     try:
-        config.stash[TARGETS] = {name: find_target(name, options) for name in names}
+        config.stash[TARGETS] = {target_label(name): find_target(name, options) for name in names}
     except HarnessError as error:
         raise pytest.UsageError(f"--conformance-target: {error}") from None
+    try:
+        tolerances = option.conformance_relative_tolerance, option.conformance_absolute_tolerance_ms
+        config.stash[STANDARD] = standard_of(option.conformance_level, *tolerances)
+    except HarnessError as error:
+        raise pytest.UsageError(str(error)) from None
     config.stash[KNOWN] = _known(config)
     _share_processes(config)
-    config.stash[_MATRIX] = Matrix(required=list(dict.fromkeys(option.conformance_target or ())))
+    config.stash[_MATRIX] = Matrix(required=list(dict.fromkeys(map(target_label, option.conformance_target or ()))))
     config.pluginmanager.register(config.stash[_MATRIX])
 
 

@@ -1,9 +1,11 @@
 """Running one cell on one target, and judging the log."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from harness.checks import Verdict, check, compare_logs, default_level
+from harness.checks.compare import Standard
 from harness.events.log import EventLog
 from harness.pinning import against_replayer
 from harness.testing.cells import Cell
@@ -32,10 +34,12 @@ class Trial:
     broken: list[Failure] = field(default_factory=list)
     not_observable: str | None = None
     """Why the log cannot pass, even if nothing in it is wrong."""
+    undecided: bool = False
+    """Whether a busy host kept latencies from being judged, so that a known fault may have gone unseen."""
     notes: list[str] = field(default_factory=list)
     """The verdicts that passed. They list what was not checked."""
 
-    def judge(self) -> None:
+    def judge(self, standard: Standard | None = None) -> None:
         """Everything but the golden, which must not be written unless this finds nothing."""
         self._record(check(self.log))
         if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
@@ -47,16 +51,22 @@ class Trial:
         if outcome.not_observable:
             self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
         if self.target != REFERENCE:
-            comparison = against_replayer(self.cell.scenario, self.log, self.target, self._compare_with)
-            if comparison.ok or comparison.findings or not self.failures:
+            comparison = against_replayer(
+                self.cell.scenario, self.log, self.target, partial(self._compare_with, standard)
+            )
+            if comparison.undecided and not comparison.findings:
+                self.not_observable, self.undecided = comparison.undecided, True
+            elif comparison.ok or comparison.findings or not self.failures:
                 self._record(comparison)
 
     def fail(self, rule: str, message: str) -> None:
         self.failures.append(f"[{rule}] {message}")
         self.broken.append(Failure(rule, message))
 
-    def _compare_with(self, reference: EventLog) -> Verdict:
-        level = default_level(reference, self.log)
+    def _compare_with(self, standard: Standard | None, reference: EventLog) -> Verdict:
+        level = standard or default_level(reference, self.log)
+        if level not in ("exact", "causal") and all(e.get("status") != "completed" for e in reference.events):
+            level = "causal"  # The case is about failures, and has no latency.
         return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:
