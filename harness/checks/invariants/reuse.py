@@ -186,7 +186,7 @@ def missing_whole_blocks(history: History) -> Breaches:
 
 @handoff_invariant(f"{_MISSING} destination_reserved.worker arrived.blocks {KV_EVENTS}")
 def missing_matches_cache(history: History) -> Breaches:
-    """A reservation misses exactly the blocks that follow the longest prefix which the destination has."""
+    """A reservation misses just what follows the longest prefix that the destination has, or on vLLM the last block."""
     if not history.setting("decode", "prefix_caching"):
         return
     claims = [
@@ -196,11 +196,14 @@ def missing_matches_cache(history: History) -> Breaches:
     stays = _Stays(history, (block for _, prompt, hits in claims for block in prompt[: hits + 1]))
     for event, prompt, hits in claims:
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
+        # Real vLLM never looks up the block that holds a prompt's last token.
+        only_last = event["missing_tokens"] == history.setting("decode", "block_size")
+        excused = only_last and history.setting("decode", "engine_type") == "vllm"
         for index, block in enumerate(prompt[: hits + 1]):
             # What others store or evict at this very instant may have come before the reservation or after it.
             around = [s for s in stays.between(worker, block, now_ms, now_ms) if s.request != event["request"]]
             if index < hits and not around:
                 yield event, f"it counts on {counted(hits, 'block')}, but the destination has only {index} of them"
                 break
-            if index == hits and any(stay.from_ms < now_ms < stay.until_ms for stay in around):
+            if index == hits and not excused and any(stay.from_ms < now_ms < stay.until_ms for stay in around):
                 yield event, f"block {index} of the prompt counts as missing, but the destination has it"
