@@ -12,6 +12,7 @@ import click
 from harness.api import handoff_summary
 from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
+from harness.errors import UnsupportedError
 from harness.spec.engine import EngineType, TimingMode
 from harness.text import target_label
 
@@ -22,7 +23,9 @@ _LONG_LABELS = {"destination_stored.repeated_activation_hashes_after_activation"
 
 
 @click.command("handoff")
-@click.option("--engine-type", type=click.Choice(get_args(EngineType)), help="Default: vllm and sglang.")
+@click.option(
+    "--engine-type", type=click.Choice(get_args(EngineType)), help="Default: vllm and sglang, if the target has them."
+)
 @click.option("--timing-mode", type=click.Choice(get_args(TimingMode)), help="Default: both.")
 @target_options
 @click.option(
@@ -54,12 +57,17 @@ def command(
         raise click.UsageError("--json prints one summary, so it needs --engine-type and --timing-mode")
     engines = (engine_type,) if engine_type else _ENGINES_WITH_HANDOFF
     modes = (timing_mode,) if timing_mode else get_args(TimingMode)
-    reports = {
-        (engine, mode): handoff_summary(
-            engine, mode, target=target, target_python=target_python, target_timeout=target_timeout
-        )
-        for engine, mode in product(engines, modes)
-    }
+    reports: Reports = {}
+    refusals: dict[EngineType, UnsupportedError] = {}
+    for engine, mode in product(engines, modes):
+        try:
+            reports[engine, mode] = handoff_summary(
+                engine, mode, target=target, target_python=target_python, target_timeout=target_timeout
+            )
+        except UnsupportedError as error:
+            refusals[engine] = error
+    if refusals and (not reports or any(engine in refusals for engine, _ in reports)):
+        raise next(iter(refusals.values()))
     if as_json:
         [report] = reports.values()
         click.echo(json.dumps(report.summary, indent=2))
@@ -67,6 +75,8 @@ def command(
         click.echo("\n".join(_table(reports)) + "\n")
     options = {"--target": target_label(target), "--target-python": target_python, "--target-timeout": target_timeout}
     click.echo("\n\n".join(_verdicts(reports, options)), err=as_json)
+    for engine, refusal in refusals.items():
+        click.echo(f"\nNot run: {engine}, which the target refuses: {refusal}")
     click.get_current_context().exit(0 if all(reports.values()) else 1)
 
 
