@@ -139,3 +139,7 @@ def _judge(replay: "Replay") -> None:
     if verdict.findings:
         click.echo(f"\n{verdict.render()}", err=True)
         raise SystemExit(1)
+    kinds = {event["kind"] for event in replay.log.events}
+    if "time_limit" not in kinds and not {"arrived", "terminal"} <= kinds:
+        click.echo("\nFAIL: the summary is empty, because the log lacks `arrived` or `terminal` events", err=True)
+        raise SystemExit(1)

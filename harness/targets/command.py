@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog
-from harness.targets.base import TargetOptions
+from harness.targets.base import TargetOptions, make_header
 from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.targets.offline import simulate
 from harness.workload.request import Scenario
@@ -23,7 +23,7 @@ _PATIENCE_S = 60.0
 _LOOK_EVERY_S = 0.05
 _REFUSED = 2
 _SPARE_BYTES = 32 << 20
-_BYTES_A_TOKEN = 1000
+_BYTES_A_REQUEST, _BYTES_A_TOKEN_OR_BLOCK = 20_000, 300
 
 
 @dataclass(slots=True)
@@ -48,16 +48,20 @@ class CommandTarget:
         limit_s = self._timeout_s or _time_needed_s(scenario)
         output = self._execute(scenario, limit_s)
         if output.status is None:
-            return self._stalled(output, f"did not end within {limit_s:.3g} s (--target-timeout)")
+            what = f"did not end within the timeout of {limit_s:.3g} s"
+            del output.log[output.log.rfind(b"\n") + 1 :]
+            return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
         if output.status == _REFUSED and (reason := _refusal(output.log)):
             raise UnsupportedError(f"{self._name} refused the spec: {reason}")
         if output.status not in (0, 1):
             raise self._failure(describe_exit(output.status), output)
-        return self._parse(output, f"{describe_exit(output.status)}, but wrote no valid event log")
+        what = describe_exit(output.status)
+        log = self._parse(scenario, output, f"{what}, but wrote no valid event log")
+        # 1 is also how many programs die of an exception, and only their error output would say so.
+        return self._stalled(log, what, output) if output.status and output.errors and _breaks_off(log) else log
 
     def _execute(self, scenario: Scenario, limit_s: float) -> _Output:
-        tokens = sum(request.input_length + request.output_length for request in scenario.requests)
-        most_bytes = _SPARE_BYTES + _BYTES_A_TOKEN * tokens
+        most_bytes = _most_bytes(scenario)
         output, deadline = _Output(), time.monotonic() + limit_s
         # From a file, the spec cannot block us, however little of it the program reads.
         with tempfile.TemporaryFile() as spec, Children() as children, selectors.DefaultSelector() as pipes:
@@ -79,33 +83,50 @@ class CommandTarget:
                         output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
                 if len(output.log) > most_bytes:
                     raise self._failure(f"wrote over {most_bytes >> 20} MB, more than any log of this spec", output)
-                if output.status is not None and not ready:
+                if output.status is not None and not any(key.fileobj is child.stdout for key, _ in ready):
                     break
                 if not pipes.get_map():
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(_LOOK_EVERY_S)
         return output
 
-    def _stalled(self, output: _Output, what: str) -> EventLog:
-        del output.log[output.log.rfind(b"\n") + 1 :]
-        log = self._parse(output, f"{what}, and wrote no valid event log")
-        ended = {event["request"] for event in log.events if event["kind"] == "terminal"}
+    def _stalled(self, log: EventLog, what: str, output: _Output) -> EventLog:
         stall: Event = {
             "t_ms": max((event["t_ms"] for event in log.events), default=0.0),
             "kind": "stalled",
-            "requests": [e["request"] for e in log.events if e["kind"] == "arrived" and e["request"] not in ended],
+            "requests": _unfinished(log),
             "reason": f"{self._name} {what}.{last_words(output.errors)}",
         }
         return EventLog(log.header, [*log.events, stall])
 
-    def _parse(self, output: _Output, otherwise: str) -> EventLog:
+    def _parse(self, scenario: Scenario, output: _Output, otherwise: str) -> EventLog:
         try:
-            return parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
+            log = parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
         except InputError as error:
             raise self._failure(f"{otherwise}: {error}", output) from None
+        # We know the set-up, so a program need not repeat it, and cannot escape a rule by leaving it out.
+        set_up = make_header(scenario, self._name, "real", {})
+        del set_up["clock"], set_up["observes"]
+        return EventLog(set_up | log.header, log.events)
 
     def _failure(self, what: str, output: _Output) -> TargetError:
         return TargetError(f"{self._name} {what}{last_words(output.errors)}")
+
+
+def _unfinished(log: EventLog) -> list[str]:
+    ended = {event["request"] for event in log.events if event["kind"] == "terminal"}
+    return [event["request"] for event in log.events if event["kind"] == "arrived" and event["request"] not in ended]
+
+
+def _breaks_off(log: EventLog) -> bool:
+    explained = any(event["kind"] in ("stalled", "time_limit") for event in log.events)
+    return not explained and (not log.events or bool(_unfinished(log)))
+
+
+def _most_bytes(scenario: Scenario) -> int:
+    block = min(pool.rank.block_tokens for pool in scenario.spec.pools)
+    items = sum(r.output_length + (r.input_length + r.output_length) // block for r in scenario.requests)
+    return _SPARE_BYTES + _BYTES_A_REQUEST * len(scenario.requests) + _BYTES_A_TOKEN_OR_BLOCK * items
 
 
 def _time_needed_s(scenario: Scenario) -> float:
@@ -117,6 +138,6 @@ def _time_needed_s(scenario: Scenario) -> float:
 def _refusal(output: bytearray) -> str | None:
     """Many programs exit with 2 when they are merely misused, so a refusal must say that it is one."""
     try:
-        return str(json.loads(output)["unsupported"])
+        return str(json.loads(output.rstrip().rpartition(b"\n")[2])["unsupported"])
     except (ValueError, KeyError, TypeError, RecursionError):
         return None

@@ -6,10 +6,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from harness.errors import MissingTargetError, TargetError
@@ -81,7 +82,7 @@ def build(name: str, progress: Callable[[str], None], *, afresh: bool = False) -
     python = str(folder / "bin" / "python")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with _locked(folder, progress):
             if built_python(name) and not afresh:
                 return python
             (folder / _COMPLETE).unlink(missing_ok=True)
@@ -95,6 +96,15 @@ def build(name: str, progress: Callable[[str], None], *, afresh: bool = False) -
     except OSError as error:
         raise TargetError(f"cannot build {folder}: {error.strerror or error}") from None
     return python
+
+
+def _locked(folder: Path, progress: Callable[[str], None]) -> AbstractContextManager[object]:
+    lock = FileLock(f"{folder}.lock")
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        progress(f"waiting for another `harness setup`, which is building {folder}")
+        return lock.acquire()
 
 
 def _install(python: str, step: Step, progress: Callable[[str], None]) -> None:

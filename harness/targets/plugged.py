@@ -5,9 +5,9 @@ process of its own, so that a crash or a hang in it has the same clear end.
 """
 
 import json
+import os
 import shlex
 import sys
-from contextlib import redirect_stdout
 from importlib.metadata import EntryPoint
 
 from harness.errors import UnsupportedError
@@ -24,15 +24,16 @@ class PluggedTarget(CommandTarget):
 
 
 def _serve(reference: str) -> int:
-    log = sys.stdout
+    # Whatever else the function prints, even from C, goes to the error output and not into the log.
+    log = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     try:
-        with redirect_stdout(sys.stderr):
-            for line in EntryPoint("target", reference, "targets").load()(json.load(sys.stdin)):
-                print(json.dumps(line), file=log, flush=True)
+        for line in EntryPoint("target", reference, "targets").load()(json.load(sys.stdin)):
+            print(json.dumps(line), file=log, flush=True)
     except UnsupportedError as refusal:
-        print(json.dumps({"unsupported": str(refusal)}))
+        print(json.dumps({"unsupported": str(refusal)}), file=log, flush=True)
         return refusal.exit_status
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         sys.excepthook(type(error), error, error.__traceback__)
         return _CRASHED
     return 0

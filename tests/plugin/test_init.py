@@ -53,13 +53,15 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
 
     python("-m", "harness", "init", **installed)
     # A case that the checkout lacks shows that the built-in ones come from the wheel.
-    flags = ["--conformance", "--conformance-target=offline", "--conformance-builtin"]
+    flags = ["--conformance", "--conformance-target=offline", "--conformance-known=builtin", "-k", "first or wheel"]
     (site / "harness/_data/fixtures/only-in-wheel.case.yaml").write_text(
         (project / "fixtures/first.case.yaml").read_text()
     )
     (site / "harness/_data/golden/only-in-wheel.vllm.jsonl").write_text(
         (project / "golden/first.vllm.jsonl").read_text()
     )
-    output = python("-m", "pytest", "-v", *flags, ".", **installed)
-    assert "only-in-wheel.case.yaml::vllm-offline PASSED" in output
+    output = python("-m", "pytest", "-v", *flags, **installed)
+    assert (site / "harness/_data/fixtures/known/dynamo-offline.yaml").exists()
+    assert "builtin/first.case.yaml" not in output
+    assert "builtin/only-in-wheel.case.yaml::vllm-offline PASSED" in output
     assert "\nfixtures/first.case.yaml::vllm-offline PASSED" in output

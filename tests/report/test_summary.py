@@ -6,6 +6,7 @@ from harness.report.from_log import result_from_log
 from harness.report.rows import rows
 from harness.report.schema import report_schema
 from harness.report.summary import summarize
+from harness.version import __version__
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated, disaggregated
 from tests.parity.support import assert_same_summary
@@ -75,7 +76,7 @@ def test_the_log_alone_gives_the_same_report_and_it_fits_the_schema(spec):
     replay = harness.replay(spec)
     rebuilt = result_from_log(load_scenario(spec), replay.log, 1.0)
     assert list(rows(rebuilt)) == list(replay.rows())
-    assert_same_summary(summarize(rebuilt), replay.summary)
+    assert_same_summary(summarize(rebuilt) | {"target": "offline", "target_version": __version__}, replay.summary)
     validator = jsonschema.Draft202012Validator(report_schema())
     for document in (replay.summary, *replay.rows()):
         validator.validate(document)
