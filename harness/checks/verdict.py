@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import fill
 
-from harness.events.log import Event
+from harness.events.log import Event, Header
 
 _BEFORE, _AFTER = 4, 1
 _LONGEST_LIST = 8
@@ -40,10 +40,14 @@ class Verdict:
     """What a comparison left out, and why."""
     scope: str = ""
     """What was judged, in a few words."""
+    targets: Sequence[str] = ()
+    """What wrote the logs, each with its version."""
+    undecided: str | None = None
+    """Why the level asked for could not be judged, through no fault of the target."""
 
     @property
     def ok(self) -> bool:
-        return bool(self.passed) and not self.findings
+        return bool(self.passed) and not self.findings and not self.undecided
 
     def __bool__(self) -> bool:
         return self.ok
@@ -53,11 +57,16 @@ class Verdict:
 
     def render(self, reproduce: str | None = None) -> str:
         """The verdict for people. `reproduce` is a shell command, shown if the verdict is a failure."""
-        lines = [f"{'PASS' if self.ok else 'FAIL'}: {self.scope}".removesuffix(": ")]
+        word = "PASS" if self.ok else "NO VERDICT" if self.undecided and not self.findings else "FAIL"
+        lines = [f"{word}: {self.scope}".removesuffix(": ")]
+        if self.undecided:
+            lines.append(fill(f"Undecided: {self.undecided}.", 110, subsequent_indent="  ", break_on_hyphens=False))
         for finding in self.findings:
             lines += ["", *_finding_lines(finding)]
         if self.findings:
             lines.append("")
+        if self.targets:
+            lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
         lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
         rules_lacking = defaultdict(list)
         for rule, evidence in self.not_observable.items():
@@ -81,6 +90,17 @@ def _finding_lines(finding: Finding) -> Iterator[str]:
 def _section(title: str, entries: Sequence[str]) -> list[str]:
     wrapped = [fill(e, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False) for e in entries]
     return [f"{title}:", *wrapped] if entries else []
+
+
+def targets_of(*headers: Header) -> list[str]:
+    named = (
+        f"{shown(header.get('target', 'unnamed'))} {shown(header['target_version'])}"
+        if "target_version" in header
+        else f"{shown(header['target'])} (version not reported)"
+        for header in headers
+        if "target" in header or "target_version" in header
+    )
+    return list(dict.fromkeys(named))
 
 
 def counted(number: int, noun: str) -> str:

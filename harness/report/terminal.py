@@ -27,9 +27,9 @@ _COLUMNS = ("mean", "median", "p90", "p99", "max")
 _EXAMPLES = 5
 
 
-def render(result: Result, summary: Summary, target: str) -> str:
+def render(result: Result, summary: Summary) -> str:
     sections = [
-        [f"{label:<12}{text}" for label, text in _overview(result, summary, target)],
+        [f"{label:<12}{text}" for label, text in _overview(result, summary)],
         list(_latency_table(summary)),
         list(_losses(result)),
         [fill(f"Note: {note}", 110, subsequent_indent="  ") for note in notes(result, summary)],
@@ -73,8 +73,8 @@ def _workload(scenario: Scenario) -> str:
     return "; ".join(parts)
 
 
-def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[str, str]]:
-    yield "Target", printable(target)
+def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "Target", printable(f"{summary['target']}, version {summary['target_version'] or 'not reported'}")
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
     yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items():
@@ -99,7 +99,12 @@ def _overview(result: Result, summary: Summary, target: str) -> Iterator[tuple[s
         yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"
     reuse = summary["first_admission_prefix_cache_reused_ratio"]
     preemptions = "not shown by this target" if summary["preemptions"] is None else f"{summary['preemptions']:,}"
-    yield "Cache", f"{reuse:.1%} of prompt tokens reused at first admission; preemptions: {preemptions}"
+    reused = (
+        "reuse: not shown by this target"
+        if reuse is None
+        else f"{reuse:.1%} of prompt tokens reused at first admission"
+    )
+    yield "Cache", f"{reused}; preemptions: {preemptions}"
 
 
 def _rates(summary: Summary, prefix: str) -> str:
