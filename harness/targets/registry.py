@@ -15,6 +15,8 @@ _BUILT_IN = {
     "offline": ("harness.targets.offline", "OfflineTarget"),
     "live": ("harness.targets.live", "LiveTarget"),
     "dynamo-offline": ("harness.targets.dynamo_offline", "DynamoOfflineTarget"),
+    "dynamo-online": ("harness.targets.dynamo_online", "DynamoOnlineTarget"),
+    "dynamo": ("harness.targets.dynamo", "DynamoTarget"),
     "vllm-scheduler": ("harness.targets.vllm_scheduler", "VllmSchedulerTarget"),
 }
 

@@ -86,7 +86,8 @@ class _Reader:
             return f"{expected}, but it has no {kind} event"
         actual = self._events[found[0]].get(key)
         holds = wanted in (actual or "") if name == "reason_contains" else wanted == actual
-        return None if holds else f"{expected}, got {actual!r}"
+        reason = self._events[found[0]].get("reason") if name == "status" else None
+        return None if holds else f"{expected}, got {actual!r}" + (f": {reason!r}" if reason else "")
 
     def _event(self, claim: EventExpectation) -> str | None:
         wanted = wanted_values(claim)

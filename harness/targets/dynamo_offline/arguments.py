@@ -28,8 +28,16 @@ _SAME_NAME = {
 }
 
 
+class InexpressibleError(UnsupportedError):
+    """Dynamo's other targets take the same arguments, and pass the reason on under their own name."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"dynamo-offline cannot run this: {reason}")
+        self.reason = reason
+
+
 def unsupported(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"dynamo-offline cannot run this: {reason}")
+    return InexpressibleError(reason)
 
 
 def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -11,9 +11,11 @@ from harness.events.log import Event, EventLog
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.base import TargetOptions, make_header, time_limit
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
+from harness.targets.dynamo_offline.deadlock import explain_deadlock
 from harness.targets.dynamo_offline.events import events_of, observation
 from harness.targets.dynamo_offline.lifecycle import last_active_ms, with_lifecycle
 from harness.targets.dynamo_offline.trace import Translation
+from harness.targets.offline import OfflineTarget
 from harness.workload.request import Scenario
 
 _LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
@@ -63,7 +65,10 @@ class DynamoOfflineTarget:
             last_ms = last_active_ms(events, outcome, spec) if not uncut else events[-1]["t_ms"] if events else 0.0
             events.append(time_limit(limit, last_ms))
         if outcome.failure:
-            events.append(_stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0))
+            stall = _stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0)
+            events.append(
+                stall | {"reason": outcome.failure + explain_deadlock(OfflineTarget(self._options).run(scenario))}
+            )
         return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
 
     def report(self, scenario: Scenario) -> tuple[dict[str, Any], list[Row]]:

@@ -1,0 +1,139 @@
+"""Our end of `launcher.py`: starting and killing Dynamo's processes, and reading what they log."""
+
+import asyncio
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from harness.errors import TargetError
+from harness.targets.children import NO_TELEMETRY, last_words
+from harness.targets.environments import missing
+
+_SCRIPT = Path(__file__).with_name("launcher.py")
+_IMPORT_S = 300
+_ENVIRONMENT = NO_TELEMETRY | {
+    "DYN_DISCOVERY_BACKEND": "file",
+    "DYN_REQUEST_PLANE": "tcp",
+    "DYN_EVENT_PLANE": "zmq",
+    "DYN_TCP_RPC_HOST": "127.0.0.1",
+    "DYN_SYSTEM_HOST": "127.0.0.1",
+    "DYN_TCP_RESPONSE_STREAM_HOST": "lo",
+    # A prefill worker listens on IPv4 but announces this address, where the relay is.
+    "DYN_HTTP_RPC_HOST": "::1",
+    # Otherwise one refused handoff makes the frontend refuse every request for 5 s.
+    "DYN_RUNTIME_INHIBITED_DURATION_SECS": "0",
+    "DYN_LOG": "info",
+    "DYN_LOGGING_JSONL": "1",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+    # The launcher forks, so it must have no threads.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_USERS_OWN = ("DYN_", "ETCD_", "NATS_", "OTEL_", "MODEL_EXPRESS")
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DETAILS = ("error", "prompt_tokens", "num_gpu_blocks", "max_model_len")
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    name: str
+    pid: int
+    log: Path
+    instance: int | None = None
+    """Dynamo's id of a worker, once it has had a request."""
+    received: set[str] = field(default_factory=set)
+    complaints: dict[str, str] = field(default_factory=dict)
+    """The first warning or error about each request. Both go by Dynamo's request id."""
+    last_warning: str | None = None
+    """The latest that names no request."""
+    _read: int = 0
+
+    def catch_up(self) -> None:
+        """Read what it has logged since the last call."""
+        with suppress(FileNotFoundError), self.log.open("rb") as file:
+            file.seek(self._read)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._read += len(line)
+                with suppress(ValueError, KeyError, TypeError):
+                    self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        if b'"request received"' in line:
+            entry = json.loads(line)
+            self.received.add(entry["request_id"])
+            self.instance = int(entry["instance_id"])
+        elif b"x-dynamo-request-id" in line:
+            return  # It only calls our header deprecated.
+        elif b'"level":"WARN"' in line or b'"level":"ERROR"' in line:
+            entry = json.loads(line)
+            text = ", ".join([entry["message"], *(f"{key}={entry[key]}" for key in _DETAILS if key in entry)])
+            if about := _UUID.search(line):
+                self.complaints.setdefault(entry.get("request_id") or about[0].decode(), text)
+            else:
+                self.last_warning = text
+
+    def last_words(self) -> str:
+        return last_words(self.log.read_bytes()) if self.log.exists() else ""
+
+
+class Launcher:
+    """All that it starts stays in our process group."""
+
+    def __init__(self, python: str, process: asyncio.subprocess.Process, errors: Path) -> None:
+        self._python, self._process, self._errors = python, process, errors
+        self._turn = asyncio.Lock()
+        self.version = ""
+
+    @classmethod
+    async def start(cls, python: str, folder: Path) -> Self:
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_USERS_OWN)}
+        errors, pipe = folder / "launcher.log", asyncio.subprocess.PIPE
+        try:
+            with errors.open("wb") as stderr:
+                process = await asyncio.create_subprocess_exec(
+                    python, _SCRIPT, stdin=pipe, stdout=pipe, stderr=stderr, env=inherited | _ENVIRONMENT
+                )
+        except OSError as error:
+            raise missing("dynamo", python, str(error.strerror)) from None
+        launcher = cls(python, process, errors)
+        greeting = await launcher._receive()
+        if "missing" in greeting:
+            raise missing("dynamo", python, greeting["missing"])
+        launcher.version = greeting["version"]
+        return launcher
+
+    async def spawn(self, name: str, program: str, arguments: list[str], folder: Path, **env: str) -> Process:
+        log = folder / f"{len(list(folder.glob('*.log')))}.log"
+        log.touch()
+        env |= {"DYN_FILE_KV": str(folder / "discovery"), "HOME": str(folder)}
+        answer = await self._ask(program=program, arguments=arguments, folder=str(folder), log=str(log), env=env)
+        return Process(name, answer["pid"], log)
+
+    async def kill(self, *processes: Process) -> set[int]:
+        """Returns, once they are dead, the ids of those that still run."""
+        return set((await self._ask(kill=[process.pid for process in processes]))["running"])
+
+    async def _ask(self, **order: object) -> dict[str, Any]:
+        async def exchange() -> dict[str, Any]:
+            assert self._process.stdin is not None
+            async with self._turn:
+                self._process.stdin.write(json.dumps(order).encode() + b"\n")
+                return await self._receive()
+
+        # An answer that nobody read would be taken for the next one.
+        return await asyncio.shield(exchange())
+
+    async def _receive(self) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        with suppress(TimeoutError, ValueError):
+            async with asyncio.timeout(_IMPORT_S):
+                async for line in self._process.stdout:
+                    if line.startswith(b'{"harness": '):
+                        return dict(json.loads(line)["harness"])
+        raise TargetError(f"{self._python} did not start Dynamo.{last_words(self._errors.read_bytes())}")

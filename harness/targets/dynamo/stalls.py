@@ -1,0 +1,60 @@
+"""Telling a stall from slow work, and saying what it looks like."""
+
+from collections.abc import Mapping
+
+from harness.events.log import EventLog
+from harness.targets.base import TargetOptions
+from harness.targets.dynamo.gauges import Gauges
+from harness.targets.dynamo.stack import Stack
+from harness.targets.dynamo_offline.deadlock import explain_deadlock
+from harness.targets.offline import OfflineTarget
+from harness.workload.request import Scenario
+
+_GRACE_S = 5.0
+_SEEN = frozenset({"arrived", "token", "terminal", "source_held", "destination_reserved", "destination_activated"})
+
+
+class Watch:
+    """Counts the waits of a supervisor, not the clock, so a host that freezes for a while raises no alarm."""
+
+    def __init__(self, scenario: Scenario, timeout_s: float | None) -> None:
+        self._replay = OfflineTarget(TargetOptions()).run(scenario)
+        self.patience_s = timeout_s or _GRACE_S + 2 * _longest_silence_ms(self._replay) / 1000
+        self._silent_s = 0.0
+
+    def progress(self) -> None:
+        self._silent_s = 0.0
+
+    def waited(self, seconds: float) -> bool:
+        """Whether that makes it a stall."""
+        self._silent_s += seconds
+        return self._silent_s > self.patience_s
+
+    async def explain(self, stack: Stack) -> str:
+        gauges = await stack.gauges()
+        sentences = [f"no token and no handoff frame came for {self.patience_s:.3g} s, and no error"]
+        for (pool, number), reading in gauges.items():
+            if not reading.idle:
+                process = stack.pools[pool][number].process
+                process.catch_up()
+                said = f", and last logged: {process.last_warning}" if process.last_warning else ""
+                sentences.append(f"The {pool} worker {number} has {reading}{said}")
+        blocked = any(reading.waiting and not reading.running for reading in gauges.values())
+        return ". ".join(sentences) + (explain_deadlock(self._replay) if blocked else "")
+
+    def leak(self, gauges: Mapping[tuple[str, int], Gauges]) -> str | None:
+        busy = [
+            f"{pool} worker {number} has {reading}" for (pool, number), reading in gauges.items() if not reading.idle
+        ]
+        return f"a leak: {self.patience_s:.3g} s after the last request ended, {'; '.join(busy)}" if busy else None
+
+
+def _longest_silence_ms(replay: EventLog) -> float:
+    longest, last_ms, in_flight = 0.0, 0.0, 0
+    for event in replay.events:
+        if event["kind"] in _SEEN or event["kind"] == "time_limit":
+            if in_flight:
+                longest = max(longest, event["t_ms"] - last_ms)
+            last_ms = event["t_ms"]
+            in_flight += (event["kind"] == "arrived") - (event["kind"] == "terminal")
+    return longest
