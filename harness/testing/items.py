@@ -30,7 +30,7 @@ STANDARD = pytest.StashKey[Standard | None]()
 _COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
 
 # Known beforehand to run on a real clock. Any other target says so in its log.
-_REAL_CLOCK = {"live"}
+_REAL_CLOCK = {"live", "dynamo", "dynamo-online"}
 
 
 class BuiltInSuite(pytest.Collector):
