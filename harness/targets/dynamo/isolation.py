@@ -7,7 +7,7 @@ import struct
 import subprocess
 import sys
 
-from harness.errors import TargetError
+from harness.errors import MissingTargetError
 
 OPT_IN = "HARNESS_DYNAMO_OPEN_PORTS"
 
@@ -30,7 +30,7 @@ def namespace_prefix() -> list[str]:
         causes.append(trial.stderr.decode(errors="replace").strip())
     if os.environ.get(OPT_IN) == "1":
         return []
-    raise TargetError(
+    raise MissingTargetError(
         f"the dynamo target needs a network namespace, and none can be made here ({causes[0]}).\n"
         "Some of Dynamo's sockets listen on every interface, with no authentication. Use Linux with user namespaces\n"
         f"allowed, or, if nobody else can reach this machine, accept the open ports with {OPT_IN}=1."
