@@ -40,8 +40,8 @@ class BuiltInSuite(pytest.Collector):
         folder = built_in("fixtures")
         for path in sorted(folder.rglob(f"*{SUFFIX}")):
             if _identity(path) not in self.config.stash.get(_COLLECTED, ()):
-                name = path.relative_to(folder).as_posix()
-                yield CaseFile.from_parent(self, path=path, name=name, nodeid=f"{BUILT_IN}/{name}")
+                name = f"{BUILT_IN}/{path.relative_to(folder).as_posix()}"
+                yield CaseFile.from_parent(self, path=path, name=name, nodeid=name)
 
 
 def _identity(case: Path) -> tuple[str, bytes]:
@@ -190,6 +190,9 @@ class CellItem(pytest.Function):
                 words.append(f"--conformance-{setting}={value}")
         words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
         name = "-".join([*self.cell.axis_values, *_labels([self.target]).values()])
+        if self.getparent(BuiltInSuite):
+            # Its path may lie outside the user's repository, where pytest would not find their settings.
+            return shlex.join([*words, "--conformance-builtin", "-k", f"{self.nodeid.partition('::')[0]} and {name}"])
         return shlex.join([*words, f"{as_typed(self.path)}::{name}"])
 
     def _fail(self, *paragraphs: str) -> NoReturn:

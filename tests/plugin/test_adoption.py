@@ -1,7 +1,9 @@
+import shlex
+
 import pytest
 
 from harness.errors import MissingTargetError, UnsupportedError
-from tests.plugin.support import RACY, Altered, case_text, raises, unchanged
+from tests.plugin.support import RACY, Altered, case_text, raises, slower, unchanged
 from tests.plugin.test_runs import matrix
 
 
@@ -25,6 +27,14 @@ def test_a_named_target_gets_the_built_in_cases_once(project, arguments, cases):
     project.case("same")
     project.target("other", unchanged)
     assert ran(project.run("-v", *arguments, targets=["other"])) == [f"{case}.case.yaml" for case in cases]
+
+
+def test_the_printed_command_runs_one_built_in_cell(project):
+    for name in ("a", "extra"):
+        project.write(project.built_in / f"fixtures/{name}.case.yaml", case_text())
+    project.target("other", slower)
+    command = next(line for line in project.run(targets=["other"]).outlines if line.startswith("Reproduce: "))
+    project.pytest(*shlex.split(command)[2:]).assert_outcomes(failed=1, deselected=1)
 
 
 def test_a_missing_target_fails_once(project):
