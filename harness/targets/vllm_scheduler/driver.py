@@ -28,12 +28,14 @@ from harness.workload.tokens import Tokens
 Task = Callable[[], None]
 
 _SPARE_PASSES = 1000
+_BEFORE_PASSES = -1
 
 
 @dataclass(slots=True, eq=False)
 class _Worker:
     """Ranks that pass in lockstep."""
 
+    order: int
     ranks: list[Rank]
     steps: list[tuple[Rank, Step]] = field(default_factory=list)
     """The pass under way."""
@@ -60,9 +62,10 @@ class Driver:
         self._cost = TransferCost.of(spec)
         self._journeys: dict[str, _Journey] = {}
         self._unfinished: dict[str, Request] = {}
-        self._queue: list[tuple[float, int, _Worker | _Journey]] = []
-        """Passes and transfers, by their ends."""
+        self._queue: list[tuple[tuple[float, ...], _Worker | _Journey]] = []
+        """Passes and transfers, by their ends and then in the replayer's order of starting them."""
         self._serial = count()
+        self._rounds = 0
         self._tasks: deque[Task] = deque()
         self._workers: list[_Worker] = []
         self._turns: dict[str, Iterator[_Worker]] = {}
@@ -70,10 +73,12 @@ class Driver:
         for pool in spec.pools:
             timing, size = make_timing(pool.rank), pool.role.dp_size
             ranks = [Rank(call, pool.name, number, timing) for number in range(pool.workers.initial_workers * size)]
-            workers = [_Worker(ranks[first : first + size]) for first in range(0, len(ranks), size)]
+            firsts = enumerate(range(0, len(ranks), size), start=len(self._workers))
+            workers = [_Worker(order, ranks[first : first + size]) for order, first in firsts]
             self._workers += workers
             self._turns[pool.name] = cycle(workers)
             self._rank_turns |= {worker: cycle(worker.ranks) for worker in workers}
+        self._destinations = [worker for worker in self._workers if worker.ranks[0].pool == "decode"]
 
     def run(self) -> list[Event]:
         try:
@@ -86,7 +91,7 @@ class Driver:
         limit = self._spec.max_sim_time_ms
         while True:
             self._round()
-            upcoming = min(self._queue[0][0] if self._queue else inf, self._releaser.next_ms)
+            upcoming = min(self._queue[0][0][0] if self._queue else inf, self._releaser.next_ms)
             if upcoming <= self._now or self._tasks:
                 continue
             if upcoming == inf:
@@ -103,19 +108,31 @@ class Driver:
 
     def _round(self) -> None:
         queue = self._queue
-        while queue and queue[0][0] == self._now and isinstance(worker := queue[0][2], _Worker):
+        self._rounds += 1
+        while queue and queue[0][0][0] == self._now and isinstance(worker := queue[0][1], _Worker):
             heappop(queue)
             self._end_pass(worker)
-        while queue and queue[0][0] == self._now and isinstance(journey := queue[0][2], _Journey):
+        while queue and queue[0][0][0] == self._now and isinstance(journey := queue[0][1], _Journey):
             heappop(queue)
             self._end_transfer(journey)
         while self._releaser.next_ms <= self._now:
             self._arrive(self._releaser.pop(self._now))
-        while self._tasks:
-            self._tasks.popleft()()
+        self._do_tasks()
+        # A transfer that takes no time must release its source before that starts another pass.
+        for worker in self._destinations:
+            while worker.awake and not worker.steps:
+                self._start_pass(worker)
+                self._do_tasks()
         for worker in self._workers:
             while worker.awake and not worker.steps:
                 self._start_pass(worker)
+
+    def _do_tasks(self) -> None:
+        while self._tasks:
+            self._tasks.popleft()()
+
+    def _schedule(self, subject: _Worker | _Journey, end: float, turn: int) -> None:
+        heappush(self._queue, ((end, self._rounds, turn, next(self._serial)), subject))
 
     def _add(self, kind: str, **fields: Any) -> None:
         self._events.append({"t_ms": self._now, "kind": kind, **fields})
@@ -173,7 +190,7 @@ class Driver:
         self._watch_for_livelock(worker)
         end = max((rank.end_of(step, self._now) for rank, step in worker.steps), default=self._now)
         if end > self._now:
-            heappush(self._queue, (end, next(self._serial), worker))
+            self._schedule(worker, end, worker.order)
         else:
             self._end_pass(worker)
 
@@ -229,7 +246,10 @@ class Driver:
         duration = self._cost.duration_ms(tokens)
         self._add("destination_reserved", request=request.id, **rank.place, missing_tokens=missing)
         self._add("transfer_started", request=request.id, tokens=tokens, duration_ms=duration)
-        heappush(self._queue, (self._now + duration, next(self._serial), journey))
+        if duration:
+            self._schedule(journey, self._now + duration, _BEFORE_PASSES)
+        else:
+            self._end_transfer(journey)
 
     def _end_transfer(self, journey: _Journey) -> None:
         self._add("transfer_completed", request=journey.request.id)
