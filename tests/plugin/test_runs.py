@@ -153,10 +153,11 @@ def test_xdist_and_junit(project):
     project.write("golden/gone.vllm.jsonl", "")
     # The workers are processes of their own, which `project.target` does not reach.
     project.write("conftest.py", OFFLINE_STANDS_IN)
-    result = project.run("-n2", "--snapshot-update", "--junitxml=out.xml", targets=())
+    project.write("known.yaml", "{version: 1, divergences: [{target: live, cells: [b], rules: [expect], reason: r}]}")
+    result = project.run("-n2", "--snapshot-update", "--junitxml=out.xml", "--conformance-known=known.yaml", targets=())
     result.assert_outcomes(passed=1, failed=1)
     assert matrix(result) == {"live vllm -": (0, 0, 0, 1), "offline vllm -": (1, 0, 0, 0)}
-    result.stdout.fnmatch_lines(["wrote golden/racy.vllm.jsonl"])
+    result.stdout.fnmatch_lines(["wrote golden/racy.vllm.jsonl", "warning: *no cell matches 'b'"])
     tests = ElementTree.parse(project.root / "out.xml").iter("testcase")
     assert {test.get("name"): test.find("failure") is not None for test in tests} == {
         "vllm-offline": False,
