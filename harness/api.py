@@ -172,8 +172,9 @@ def compare_on(
 
     def with_replayer(log: EventLog, name: str, expected: bool) -> "Verdict":
         # The replayer spares itself the detail that the other side turned out not to show.
-        seen = log.header.get("observes") or ("token", "kv_stored")
-        alike = _capturing(scenario, tokens="token" in seen, blocks="kv_stored" in seen)
+        seen: dict[str, list[str]] = log.header.get("observes") or {"token": [], "kv_stored": []}
+        blocks = "kv_stored" in seen or "blocks" in seen.get("arrived", ())
+        alike = _capturing(scenario, tokens="token" in seen, blocks=blocks)
         if expected:
             return against_replayer(alike, log, name, lambda ours: judged(log, ours, (name, "offline")))
         return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))

@@ -140,7 +140,7 @@ class Matrix:
         if verbose or sum(map(len, reasons.values())) <= _MOST_REASONS:
             yield from sorted(f"{node}: {reason}" for reason, nodes in reasons.items() for node in nodes)
             return
-        counts = Counter(reason.partition(":")[0] for reason, nodes in reasons.items() for _ in nodes)
+        counts = Counter(reason.partition(": ")[0] for reason, nodes in reasons.items() for _ in nodes)
         yield "Not observable (-v names each cell and says why):"
         yield from (f"{count:5}  {reason}" for reason, count in counts.most_common(_MOST_REASONS))
 

@@ -54,13 +54,15 @@ def output_bounded(history: History) -> Breaches:
             yield end, f"{counted(end['output_length'], 'token')}, but it asked for {wanted}"
 
 
-@invariant(f"{_LENGTHS} pools.engine_type pools.max_model_len pools.block_size pools.num_blocks")
+@invariant(f"{_LENGTHS} pools.engine_type pools.max_model_len")
 def output_complete(history: History) -> Breaches:
     """A completed request gets all it asked for, cut only by `max_model_len` or by the size of a TRT-LLM pool."""
     pool = history.pools.get(history.last_pool)
     if pool is None:
         return
-    longest = pool["num_blocks"] * pool["block_size"] if pool["engine_type"] == "trtllm" else pool["max_model_len"]
+    longest = pool["max_model_len"]
+    if pool["engine_type"] == "trtllm":
+        longest = pool["num_blocks"] * pool["block_size"] if pool.keys() >= {"num_blocks", "block_size"} else None
     for story in history.stories.values():
         arrival, end = story.first("arrived"), story.first("terminal")
         if arrival and end and story.completed:

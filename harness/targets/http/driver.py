@@ -67,6 +67,8 @@ class Driver:
         """Time zero, on the clock of `time.monotonic`. `run` sets it anew."""
         self._client, self._model = client, model
         self._timeout_s = PATIENCE_S if timeout_s is None else timeout_s
+        self._excuses_queueing = timeout_s is None
+        self._heard_ms = 0.0
         self._extra_body, self._on_send, self._on_chunk, self._on_end = extra_body, on_send, on_chunk, on_end
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
@@ -128,6 +130,9 @@ class Driver:
         self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
 
     def _stalled(self, now: float) -> bool:
+        """A user's limit is taken as given. By our own, a request may wait for as long as others are being served."""
+        if self._excuses_queueing and now - self._heard_ms <= self._timeout_s * 1000:
+            return False
         silent = [e.request.id for e in self._flights if now - e.heard_ms > self._timeout_s * 1000]
         if silent:
             self.stall = now, f"the server sent request {silent[0]} no output for {self._timeout_s:g} s"
@@ -169,7 +174,7 @@ class Driver:
                     done = True
                     break
                 if reply.take(chunk, now := self.now()):
-                    exchange.heard_ms = now
+                    exchange.heard_ms = self._heard_ms = now
                 if self._on_chunk:
                     self._on_chunk(exchange, chunk)
                 if exchange.status is not None:

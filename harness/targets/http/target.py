@@ -25,7 +25,7 @@ _log = logging.getLogger("harness")
 class HttpTarget:
     def __init__(self, url: str, options: TargetOptions | None = None) -> None:
         self._endpoint, self._name = parse_endpoint(url), target_label(url)
-        self._timeout_s = (options or TargetOptions()).timeout_s or PATIENCE_S
+        self._timeout_s = (options or TargetOptions()).timeout_s
 
     def run(self, scenario: Scenario) -> EventLog:
         if scenario.spec.faults:
@@ -39,8 +39,8 @@ class HttpTarget:
 
     async def _run(self, scenario: Scenario) -> EventLog:
         async with Client(self._endpoint) as client:
-            model = await client.model(self._timeout_s)
-            version = await client.version(min(self._timeout_s, _VERSION_TIMEOUT_S))
+            model = await client.model(self._timeout_s or PATIENCE_S)
+            version = await client.version(_VERSION_TIMEOUT_S)
             served = False
 
             def give_up_if_unusable(exchange: Exchange) -> None:
@@ -56,6 +56,9 @@ class HttpTarget:
         events, observes = client_events(driver, reuse_at=place)
         _warn(list(driver.exchanges.values()), reuse_wanted=place is not None)
         header = make_header(scenario, self._name, "real", observes, version)
+        for pool in header["pools"].values():
+            # The spec did not set this server up, so its log is not held to the spec's memory.
+            del pool["block_size"], pool["num_blocks"]
         return EventLog(header | {"lateness_ms": driver.lateness_ms}, events)
 
 

@@ -1,0 +1,18 @@
+import pytest
+
+from harness.targets.http.endpoint import KEY_VARIABLE
+from tests.http.server import Server
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(Server(*arguments, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()

@@ -1,0 +1,111 @@
+"""What is sent, and when."""
+
+import asyncio
+import random
+from itertools import combinations
+from os.path import commonprefix
+
+import pytest
+
+import harness
+from harness.data import built_in
+from harness.errors import UnsupportedError
+from harness.targets.http.client import Client
+from harness.targets.http.driver import Driver
+from harness.targets.http.endpoint import parse_endpoint
+from harness.targets.http.events import client_events
+from harness.targets.http.prompts import PromptTokens
+from harness.workload.prompts import PromptTree
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated, disaggregated
+from tests.http.server import HANG, honest, text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_prompts_share_just_what_the_trace_shares(seed):
+    draw = random.Random(seed)
+    lengths = [draw.randint(1, 16) for _ in range(25)]
+    rows = [(0, length, 1, draw.choices([0, 1, 10**12], k=-(-length // 4))) for length in lengths]
+    scenario = load_scenario(aggregated(rows))
+    tree, tokens = PromptTree(scenario), PromptTokens(range(5, 35), seed)
+    sent = [tokens.of(tree.add(request), request.input_length) for request in scenario.requests]
+    meant = [[hash_id for hash_id in ids for _ in range(4)][:length] for _, length, _, ids in rows]
+    assert [len(prompt) for prompt in sent] == lengths
+    assert {token for prompt in sent for token in prompt} <= set(range(5, 35))
+    for ours, theirs in zip(combinations(sent, 2), combinations(meant, 2), strict=True):
+        assert len(commonprefix(ours)) == len(commonprefix(theirs))
+
+
+def test_each_run_starts_cold_unless_seeded(serve):
+    server = serve()
+    for settings in ("", "", "#seed=1&tokens=7-9", "#seed=1&tokens=7-9"):
+        harness.replay(aggregated([(0, 40, 1)]), target=server.url + settings)
+    first, second, seeded, again = (body["prompt"] for body in server.bodies)
+    assert first != second
+    assert seeded == again
+    assert set(seeded) == {7, 8, 9}
+
+
+def test_no_request_waits_for_a_connection(serve):
+    everyone = asyncio.Barrier(120)
+    server = serve(lambda body, cached: [everyone.wait(), *honest(body, cached)])
+    run = harness.replay(aggregated([(0, 4, 1)] * 120), target=server.url)
+    assert run.summary["completed_requests"] == 120
+
+
+def test_the_log_has_real_send_times(serve):
+    log = harness.replay(aggregated([(0, 4, 1)]), target=serve().url).log
+    assert 0 < log.events[0]["t_ms"] <= log.header["lateness_ms"]
+
+
+@pytest.mark.parametrize("name", ["sessions", "graph", "delta"])
+def test_turns_and_graphs_wait_as_in_the_replay(serve, name):
+    trace = built_in("fixtures") / "workloads" / f"{name}.jsonl"
+    server = serve(lambda body, _: honest(body, None))
+    verdict = harness.compare(trace, target=server.url, against="offline", trace_block_size=4, arrival_speedup_ratio=10)
+    assert verdict
+    assert {"all-arrive", "waits-kept"} <= set(verdict.passed)
+
+
+def test_the_time_limit_cuts_the_run(serve):
+    spec = aggregated([(0, 4, 2), (10**6, 4, 2)]) | {"max_sim_time_ms": 50}
+    log = harness.replay(spec, target=serve(lambda *_: [HANG]).url).log
+    assert log.events[-1]["kind"] == "time_limit"
+    assert "terminal" not in {event["kind"] for event in log.events}
+
+
+def test_what_a_client_cannot_do_is_refused(serve):
+    faulty = disaggregated([(0, 4, 1)]) | {"faults": [{"kind": "cancel", "request": "r0", "state": "prefilling"}]}
+    for spec in (faulty, aggregated([(0, 4, 0)])):
+        with pytest.raises(UnsupportedError):
+            harness.replay(spec, target=serve().url)
+
+
+def test_it_runs_inside_an_event_loop(serve):
+    url = serve().url
+
+    async def notebook():
+        return harness.replay(aggregated([(0, 4, 1)]), target=url)
+
+    assert asyncio.run(notebook()).summary["completed_requests"] == 1
+
+
+def test_a_driver_adds_fields_and_hangs_up_on_a_chunk(serve):
+    server = serve(lambda *_: [text(), text(), HANG])
+
+    async def drive():
+        async with Client(parse_endpoint(server.url)) as client:
+            driver = Driver(
+                load_scenario(aggregated([(0, 4, 9)])),
+                client,
+                "tiny",
+                extra_body=lambda request: {"user": request.id},
+                on_chunk=lambda exchange, _: driver.cancel(exchange.request.id),
+            )
+            await driver.run()
+        return driver
+
+    driver = asyncio.run(drive())
+    end = client_events(driver)[0][-1]
+    assert (end["status"], end["output_length"]) == ("canceled", 1)
+    assert (server.bodies[0]["user"], driver.exchanges["r0"].reply.id) == ("r0", "cmpl-1")
