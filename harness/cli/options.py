@@ -84,7 +84,7 @@ def target_options(command: F) -> F:
         default="offline",
         show_default=True,
         metavar="TARGET",
-        help="What runs the input: offline, live or dynamo-offline.",
+        help="What runs the input: offline, live, an outside system by its name, a server's URL, or command:PROGRAM.",
     )(command)
 
 
