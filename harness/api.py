@@ -223,10 +223,15 @@ def handoff_summary(
         return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first))
 
     log, target = found.run(scenario("source")), target_label(target)
-    runs = {target: log}
+    runs, left_out = {target: log}, []
     if log.header.get("clock") == "real":
-        runs = {f"{target} (source early)": log, f"{target} (destination early)": found.run(scenario("destination"))}
-    return judge_handoff(runs, find_target("offline").run(scenario("source")), engine_type)
+        runs = {f"{target} (source early)": log}
+        try:
+            runs[f"{target} (destination early)"] = found.run(scenario("destination"))
+        except UnsupportedError as error:
+            left_out.append(f"the run with the destination early: {error}")
+    report = judge_handoff(runs, find_target("offline").run(scenario("source")), engine_type)
+    return replace(report, verdict=replace(report.verdict, not_compared=left_out))
 
 
 def check(log: Log) -> "Verdict":

@@ -1,5 +1,6 @@
 """The client's view, the relay's, the workers' logs and their gauges, as one event log."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import inf
@@ -20,6 +21,7 @@ _OF_A_HANDOFF = {
     "destination_reserved": [*_AT, "missing_tokens"],
     "handoff_completed": ["outcome"],
 }
+_REJECTION = re.compile("rejecting request|request rejected")
 _SESSION_LIMIT = (
     "A prefill worker takes only max_num_seqs ({}) handoffs at a time, and fails any more with a server error. "
     "Dynamo's offline replay queues them, as a worker without a handoff does; they should wait for a free session"
@@ -59,16 +61,25 @@ def log_of(evidence: Evidence, version: str) -> EventLog:
     observes |= {"fault": ["fault"], "worker_lost": _AT} if spec.faults else {}
     if placement_name(spec) != "round_robin":
         # Nothing shows what the router knew, so its choices cannot be judged, nor what depends on them.
-        del observes["placed"]
-        events = [event for event in events if event["kind"] != "placed"]
         events = [_without(event, "worker") if "request" in event else event for event in events]
+        observes = {kind: fields for kind, fields in observes.items() if kind not in ("placed", "admitted")}
+    if any(_left_early(handoff, driver.exchanges[request]) for request, handoff in evidence.handoffs.items()):
+        del observes["source_released"], observes["handoff_completed"]
+    # A reason is pieced together from logs, for people. Dynamo tells its client none.
+    observes["terminal"].remove("reason")
+    events = [event for event in events if event["kind"] in observes]
     for event in events:
-        observes[event["kind"]] = [name for name in observes[event["kind"]] if name in event or name == "reason"]
+        observes[event["kind"]] = [name for name in observes[event["kind"]] if name in event]
     header = make_header(driver.scenario, "dynamo", "real", observes, version)
     if "admitted" in observes:
         # An admission is dated at the send, which says nothing of how many ran at once.
         del header["pools"]["agg"]["max_num_seqs"]
     return EventLog(header | {"lateness_ms": driver.lateness_ms}, events + last)
+
+
+def _left_early(handoff: Handoff, exchange: Exchange) -> bool:
+    """A destination that gives a request up once it is active hangs up, maybe before the only sign of the release."""
+    return exchange.status in ("failed", "rejected") and handoff.time_of("destination_activated") is not None
 
 
 def _without(event: Event, name: str) -> Event:
@@ -134,7 +145,7 @@ def _explained(end: Event, exchange: Exchange, evidence: Evidence) -> Event:
     sentences = [end["reason"], *(f"The {name} logged: {text}" for name, text in said.items())]
     if any("handoff session limit" in text for text in said.values()):
         sentences.append(_SESSION_LIMIT.format(evidence.driver.scenario.spec.pools[0].rank.max_num_seqs))
-    rejected = not exchange.reply.pieces and any(text.startswith("rejecting request") for text in said.values())
+    rejected = not exchange.reply.pieces and any(_REJECTION.search(text) for text in said.values())
     return end | {"status": "rejected" if rejected else "failed", "reason": ". ".join(sentences)}
 
 

@@ -28,6 +28,7 @@ _ENVIRONMENT = NO_TELEMETRY | {
     "DYN_RUNTIME_INHIBITED_DURATION_SECS": "0",
     "DYN_LOG": "info",
     "DYN_LOGGING_JSONL": "1",
+    "RUST_BACKTRACE": "0",
     "NO_PROXY": "*",
     "no_proxy": "*",
     # The launcher forks, so it must have no threads.

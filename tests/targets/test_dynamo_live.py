@@ -1,0 +1,52 @@
+"""What the `dynamo` and `dynamo-online` targets do without Dynamo. The rest is in `tests/real`."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import harness
+from harness.checks.handoff_summary import fixture
+from harness.errors import UnsupportedError
+from harness.targets.dynamo.events import _held_ms
+from harness.targets.dynamo.gauges import Gauges, parse
+from harness.targets.dynamo.handoffs import Handoff
+from harness.targets.dynamo.stalls import Watch
+from harness.workload.scenario import load_scenario
+
+HANDOFF = fixture("sglang", "full_prompt")
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "words"),
+    [
+        ("dynamo", {"faults": [{"kind": "cancel", "request": "fixture", "state": "releasing"}]}, "not in `releasing`"),
+        ("dynamo", {"faults": [{"kind": "drop", "request": "fixture", "message": "reserve"}]}, "not `drop`"),
+        ("dynamo", fixture("vllm", "full_prompt", "destination"), "destination cannot be early"),
+        ("dynamo-online", {}, "no disaggregation"),
+    ],
+)
+def test_refuses_with_a_reason(target, change, words):
+    with pytest.raises(UnsupportedError, match=f"^{target} cannot run this: .*{words}"):
+        harness.replay(HANDOFF | change, target=target)
+
+
+def test_a_gauge_that_is_absent_is_unknown():
+    text = '# HELP x\ndynamo_component_inflight_requests{a="b c"} 0\nsglang:num_queue_reqs{rank="0"} 2\n'
+    assert parse(text, 16) == Gauges(in_flight=0, waiting=2)
+    assert not Gauges().idle
+
+
+def test_blocks_in_use_on_an_idle_worker_are_a_leak():
+    watch = Watch(load_scenario(HANDOFF), 2)
+    gauges = parse("dynamo_component_inflight_requests 0\nvllm:kv_cache_usage_perc 0.1875\n", 16)
+    assert "decode worker 0 has 0 in flight, 3 blocks in use" in watch.leak({("decode", 0): gauges})
+    assert watch.leak({("decode", 0): Gauges(in_flight=0, used_blocks=0)}) is None
+
+
+@pytest.mark.parametrize(("seen", "activated", "held"), [(20, 40, 20), (39, 40, 32), (13, 14, 10)])
+def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen, activated, held):
+    """So a transfer of 8 ms that is over 4 ms after the reservation still breaks `activation-waits`."""
+    scenario = load_scenario(HANDOFF)
+    steps = [(10, "destination_reserved", {"missing_tokens": 8}), (activated, "destination_activated", {})]
+    exchange = SimpleNamespace(request=scenario.requests[0])
+    assert _held_ms(Handoff(None, True, None, steps), seen, exchange, scenario.spec) == held
