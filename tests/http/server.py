@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from os.path import commonprefix
 from threading import Thread
 
 from aiohttp import web
@@ -22,6 +21,10 @@ def usage(tokens, cached=None, **fields):
 
 def honest(body, cached):
     return [*[text()] * body["max_tokens"], text("", "length"), usage(body["max_tokens"], cached), DONE]
+
+
+def shared_length(a, b):
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class Server:
@@ -59,7 +62,7 @@ class Server:
         if request.path != "/v1/completions":
             return web.Response(status=404)
         body = await request.json()
-        shared = max((len(commonprefix([body["prompt"], old["prompt"]])) for old in self.bodies), default=0)
+        shared = max((shared_length(body["prompt"], old["prompt"]) for old in self.bodies), default=0)
         self.bodies.append(body)
         steps = self._script(body, min(shared, len(body["prompt"]) - 1) // 4 * 4)
         if isinstance(steps, web.Response):

@@ -3,7 +3,6 @@
 import asyncio
 import random
 from itertools import combinations
-from os.path import commonprefix
 
 import pytest
 
@@ -18,7 +17,7 @@ from harness.targets.http.prompts import PromptTokens
 from harness.workload.prompts import PromptTree
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated, disaggregated
-from tests.http.server import HANG, honest, text
+from tests.http.server import HANG, honest, shared_length, text
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -33,7 +32,7 @@ def test_prompts_share_just_what_the_trace_shares(seed):
     assert [len(prompt) for prompt in sent] == lengths
     assert {token for prompt in sent for token in prompt} <= set(range(5, 35))
     for ours, theirs in zip(combinations(sent, 2), combinations(meant, 2), strict=True):
-        assert len(commonprefix(ours)) == len(commonprefix(theirs))
+        assert shared_length(*ours) == shared_length(*theirs)
 
 
 def test_each_run_starts_cold_unless_seeded(serve):
