@@ -194,16 +194,32 @@ def missing_matches_cache(history: History) -> Breaches:
         for event, story, size, most in _reservations(history)
     ]
     stays = _Stays(history, (block for _, prompt, hits in claims for block in prompt[: hits + 1]))
+    is_vllm = history.setting("decode", "engine_type") == "vllm"
+    shown = _times_shown(history) if is_vllm else {}
     for event, prompt, hits in claims:
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
         # Real vLLM never looks up the block that holds a prompt's last token.
-        only_last = event["missing_tokens"] == history.setting("decode", "block_size")
-        excused = only_last and history.setting("decode", "engine_type") == "vllm"
+        excused = is_vllm and event["missing_tokens"] == history.setting("decode", "block_size")
+        # It also reserves within a pass, which shows only at its end what it had stored and evicted by then.
+        times = shown.get(worker, [])
+        end_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else now_ms
         for index, block in enumerate(prompt[: hits + 1]):
             # What others store or evict at this very instant may have come before the reservation or after it.
-            around = [s for s in stays.between(worker, block, now_ms, now_ms) if s.request != event["request"]]
+            around = [
+                stay
+                for stay in stays.between(worker, block, now_ms, end_ms)
+                if stay.request != event["request"] and _could_hit(history, event | {"pool": "decode"}, stay)
+            ]
             if index < hits and not around:
                 yield event, f"it counts on {counted(hits, 'block')}, but the destination has only {index} of them"
                 break
-            if index == hits and not excused and any(stay.from_ms < now_ms < stay.until_ms for stay in around):
+            if index == hits and not excused and any(s.from_ms < now_ms and end_ms < s.until_ms for s in around):
                 yield event, f"block {index} of the prompt counts as missing, but the destination has it"
+
+
+def _times_shown(history: History) -> dict[Worker, list[float]]:
+    """When each worker showed a token or a change to its cache."""
+    times = defaultdict(list)
+    for event in history.of("token", "kv_stored", "kv_removed"):
+        times[worker_of(event)].append(event["t_ms"])
+    return times
