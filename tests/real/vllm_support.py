@@ -79,12 +79,17 @@ def kind_of_difference(ours, theirs):
         return "vllm/reserves-before-the-pass"
     if reserved and they_reserved.keys() - reserved.keys():
         return "vllm/one-reservation-a-pass"
+    if they_reserved and _by_request(at.theirs, "kv_stored").keys() & they_admitted and not reserved:
+        return "vllm/retries-when-freed"
     if admitted - they_admitted and they_admitted - admitted:
         return "vllm/admits-by-activation"
     if admitted - they_admitted - preempted:
         return "vllm/first-token-is-free"
     if stored_early:
         return "vllm/stores-on-activation"
+    victims = _by_request(at.only_ours + at.only_theirs, "preempted").keys()
+    if (preempted and they_admitted - admitted) or victims & _by_request(at.earlier, "preempted").keys():
+        return "vllm/waits-behind-preempted"
     if reserved and (evictions_differ or any(a != b for a, b in missing)):
         return "vllm/reserves-before-the-pass"
     return UNEXPLAINED
