@@ -13,7 +13,6 @@ from harness.targets.base import TargetOptions, make_header, placement_name
 from harness.targets.dynamo_offline.arguments import InexpressibleError
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.trace import Translation
-from harness.targets.environments import interpreter
 from harness.targets.offline import OfflineTarget
 from harness.workload.request import Request, Scenario
 
@@ -29,7 +28,7 @@ class DynamoOnlineTarget:
         translation = _translation(scenario)
         plain = translation.plain_job()
         job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
-        with closing(Child(interpreter("dynamo", self._options))) as child:
+        with closing(Child(self._options.python)) as child:
             wall_s = self._options.timeout_s or self._patience_s(scenario)
             outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
         named = scenario.spec.max_in_flight is not None or scenario.has_turns
@@ -56,6 +55,7 @@ def _translation(scenario: Scenario) -> Translation:
         "disaggregation": isinstance(spec.topology, Disaggregated),
         "`max_sim_time_ms`": spec.max_sim_time_ms is not None,
         "scaling": spec.adapters.scaling.provider != "none",
+        "turns that extend a prompt": any(r.follows and r.follows.extends_prompt for r in scenario.requests),
         "rows that name the requests of a graph": scenario.is_graph,
     }
     try:

@@ -142,6 +142,8 @@ def _explained(end: Event, exchange: Exchange, evidence: Evidence) -> Event:
     uuid, stack = exchange.request.uuid, evidence.stack
     processes = [*(process for *_, process in stack.everyone), stack.frontend]
     said = {p.name: stack.endpoint.quoted(p.complaints[uuid]) for p in processes if uuid in p.complaints}
+    length = exchange.request.input_length
+    said |= {p.name: p.too_long[length] for p in processes if uuid in p.received and length in p.too_long}
     sentences = [end["reason"], *(f"The {name} logged: {text}" for name, text in said.items())]
     if any("handoff session limit" in text for text in said.values()):
         sentences.append(_SESSION_LIMIT.format(evidence.driver.scenario.spec.pools[0].rank.max_num_seqs))

@@ -15,8 +15,11 @@ from harness.targets.dynamo.run import run
 
 async def serve(python: str, folder: Path) -> None:
     launcher: Launcher | None = None
-    while sys.stdin.buffer.peek(1):
-        scenario, timeout_s = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            scenario, timeout_s = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         answer: EventLog | TargetError
         try:
             launcher = launcher or await Launcher.start(python, folder)

@@ -49,6 +49,8 @@ class Process:
     received: set[str] = field(default_factory=set)
     complaints: dict[str, str] = field(default_factory=dict)
     """The first warning or error about each request. Both go by Dynamo's request id."""
+    too_long: dict[int, str] = field(default_factory=dict)
+    """Its scheduler's refusals, by prompt length: a prefill worker logs them under an id of its own."""
     last_warning: str | None = None
     """The latest that names no request."""
     _read: int = 0
@@ -74,7 +76,9 @@ class Process:
         elif b'"level":"WARN"' in line or b'"level":"ERROR"' in line:
             entry = json.loads(line)
             text = ", ".join([entry["message"], *(f"{key}={entry[key]}" for key in _DETAILS if key in entry)])
-            if about := _UUID.search(line):
+            if text.startswith("rejecting request"):
+                self.too_long[entry["prompt_tokens"]] = text
+            elif about := _UUID.search(line):
                 self.complaints.setdefault(entry.get("request_id") or about[0].decode(), text)
             else:
                 self.last_warning = text

@@ -45,6 +45,8 @@ def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
             arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
         policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
         result = core.run_mocker_trace_replay(**arguments)
+        if isinstance(result, dict):  # An online replay gives only its summary.
+            return {"summary": result}
         scaling = {"operations": result.lifecycle_operations, "snapshots": policy.snapshots} if policy else {}
         return {"summary": result.summary, **scaling}
     except BaseException as error:  # A Rust panic is not an Exception.
