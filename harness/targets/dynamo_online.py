@@ -69,7 +69,7 @@ def _translation(scenario: Scenario) -> Translation:
 def _recognized(outcome: Outcome, requests: Sequence[Request]) -> list[Row]:
     """In an open loop the rows name no request, so each is known by its lengths and its place among the arrivals."""
     alike = defaultdict(list)
-    for row in sorted(outcome.rows, key=itemgetter("arrival_time_ms"), reverse=True):
+    for row in sorted(outcome.rows, key=itemgetter("arrival_time_ms", "terminal_time_ms"), reverse=True):
         alike[row["input_length"], row["requested_output_length"]].append(row)
     rows = []
     for request in () if outcome.failure else sorted(requests, key=attrgetter("arrival_ms")):

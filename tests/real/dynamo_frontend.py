@@ -1,0 +1,25 @@
+"""`python -m tests.real.dynamo_frontend SPEC COMMAND...` runs the command, with the URL of a fresh Dynamo appended."""
+
+import asyncio
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.targets.dynamo.processes import Launcher
+from harness.targets.dynamo.relay import Relay
+from harness.targets.dynamo.settings import settings_of
+from harness.targets.dynamo.stack import Stack
+from harness.targets.environments import built_python
+from harness.workload.scenario import load_scenario
+
+
+async def main(spec, *command):
+    assert not Path("/proc/self/net/route").read_text().splitlines()[1:], "run this in a network namespace"
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = await Launcher.start(built_python("dynamo"), Path(folder))
+        async with Stack(settings_of(load_scenario(spec)), launcher, Path(folder), Relay(None)) as stack:
+            return await (await asyncio.create_subprocess_exec(*command, stack.endpoint.base)).wait()
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main(*sys.argv[1:])))
