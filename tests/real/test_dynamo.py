@@ -146,8 +146,7 @@ def test_dynamo_sees_only_loopback_and_ends_with_us(tmp_path, how):
             process.send_signal(how)
     assert process.returncode != 0
     eventually(lambda: all((status(pid) or "Z")[0] == "Z" for pid in family))
-    if how == signal.SIGINT:
-        assert not list(tmp_path.glob("harness-dynamo-*"))
+    assert not list(tmp_path.glob("harness-dynamo-*"))
 
 
 def test_the_url_target_against_dynamos_frontend(tmp_path):

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from harness.errors import TargetError
 from harness.events.log import EventLog
@@ -19,11 +20,24 @@ from harness.targets.environments import interpreter
 from harness.workload.request import Scenario
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """If we are killed, a shell sees its input close, gives Dynamo a moment to die, and removes the folder."""
+    with tempfile.TemporaryDirectory(prefix="harness-dynamo-") as folder:
+        command = ["/bin/sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0) as sweeper:
+            try:
+                yield folder
+            finally:
+                sweeper.kill()
+
+
 class _Host:
     def __init__(self, python: str) -> None:
         prefix = namespace_prefix()
         with ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="harness-dynamo-"))
+            folder = stack.enter_context(_scratch_folder())
             self._errors = stack.enter_context(tempfile.TemporaryFile())
             # -P: a folder named `harness` where the user stands must not shadow us.
             command = [*prefix, sys.executable, "-P", "-m", "harness.targets.dynamo.host", python, folder]
