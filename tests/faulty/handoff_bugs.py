@@ -106,6 +106,28 @@ def destination_hits_ignored(rank, original):
     return sequence
 
 
+@bug(Scheduler, "attempt", "missing-matches-cache", "wire/handoff.*")
+def one_cached_block_is_sent_again(rank, original):
+    if sequence := original(rank):
+        sequence.missing_tokens = min(sequence.missing_tokens + rank.block_size, sequence.blocks * rank.block_size)
+    return sequence
+
+
+@bug(Scheduler, "attempt", "missing-matches-cache", "wire/handoff.*")
+def one_missing_block_is_not_sent(rank, original):
+    if (sequence := original(rank)) and sequence.missing_tokens > rank.block_size:
+        sequence.missing_tokens -= rank.block_size
+    return sequence
+
+
+# On vLLM the invariant excuses this, since the real one does it.
+@bug(Scheduler, "attempt", EXPECTATION, "handoff/same-prompt.vllm.*")
+def last_block_is_always_sent(rank, original):
+    if sequence := original(rank):
+        sequence.missing_tokens = max(sequence.missing_tokens, rank.block_size)
+    return sequence
+
+
 @bug(Scheduler, "attempt", EXPECTATION, "handoff/waits-for-memory.*")
 def reservation_overtakes(rank, original):
     for _ in range(len(rank.pending)):
