@@ -14,6 +14,8 @@ _SPANS = {
     "time from first token to end": ("first_token", "terminal"),
     "end-to-end latency": ("arrived", "terminal"),
 }
+_MOST_DISTURBED = 0.2
+"""The share of the requests that a busy host may spoil before the rest no longer speak for the run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,20 +68,42 @@ def with_timing(
 
     # Lateness can lengthen a latency at one end and shorten it at the other, so it gets half the allowance.
     bearable_ms = min(tolerance.around(latency.expected_ms) for latency in latencies) / 2
+    disturbed: set[str] = set()
     for name, side in zip(names, sides, strict=True):
-        if (late_ms := side.header.get("lateness_ms", 0.0)) > bearable_ms:
+        if (late_ms := side.header.get("lateness_ms", 0.0)) <= bearable_ms:
+            continue
+        disturbed |= _disturbed(side, completed, bearable_ms)
+        if len(disturbed) > _MOST_DISTURBED * len(completed):
             why = (
                 f"the host was too busy to time {name}: a send or timer came {late_ms:.1f} ms late, and this "
                 f"tolerance bears {bearable_ms:.1f} ms. The causal level holds. Run it on a quieter host"
             )
             return replace(causal, passed=["causal"], undecided=why)
 
-    notes = _left_out(sides, names, latencies, completed, raced)
+    notes = _left_out(sides, names, latencies, completed, raced - disturbed)
+    if disturbed:
+        latencies = _latencies(expected, actual, [request for request in completed if request not in disturbed], raced)
+        notes.append(f"latencies of {counted(len(disturbed), 'request')}: the host was busy while they ran")
     verdict = replace(verdict, not_compared=[*notes, *verdict.not_compared])
     off = [x for x in latencies if abs(x.actual_ms - x.expected_ms) > tolerance.around(x.expected_ms) + TOLERANCE_MS]
     if not off:
         return replace(verdict, passed=["timing"])
     return replace(verdict, findings=[_explain(off, sides, tolerance, names)])
+
+
+def _disturbed(side: History, completed: list[str], bearable_ms: float) -> set[str]:
+    """The requests that were under way while the host was late; all of them, unless the log lists every such time."""
+    listed = side.header.get("late_spells", [])
+    spells = [(spell["t_ms"], spell["t_ms"] + spell["late_ms"]) for spell in listed if spell["late_ms"] > bearable_ms]
+    # The list has the longest, so it is complete only if it reaches down to a bearable one.
+    if len(spells) in (0, len(listed)):
+        return set(completed)
+    spans = {request: [event["t_ms"] for event in side.stories[request].events] for request in completed}
+    return {
+        request
+        for request, times in spans.items()
+        if any(times[0] <= end_ms and start_ms <= times[-1] for start_ms, end_ms in spells)
+    }
 
 
 def _completed(story: Story) -> bool:

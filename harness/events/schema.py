@@ -108,6 +108,7 @@ _HEADER = record(
         "target_version": TEXT,
         "clock": one_of("virtual", "real"),
         "lateness_ms": _AMOUNT,
+        "late_spells": list_of(record({"t_ms": _AMOUNT, "late_ms": _AMOUNT}, required=("t_ms", "late_ms"))),
         "request_count": _COUNT,
         "max_sim_time_ms": _AMOUNT,
         "max_in_flight": _POSITIVE,

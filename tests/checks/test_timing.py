@@ -89,6 +89,24 @@ def test_a_busy_host_neither_passes_nor_blames(ttft):
         assert str(verdict).startswith("NO VERDICT")
 
 
+def with_hiccups(*times, slow=(), listed_all=True):
+    spells = [{"t_ms": t_ms, "late_ms": 300} for t_ms in times] + [{"t_ms": 0, "late_ms": 1}] * listed_all
+    run = timed(*[(1000 * n, 400 if n in slow else 100, 50) for n in range(10)], lateness_ms=300, late_spells=spells)
+    return verdict_on(run, timed(*[(1000 * n, 100, 50) for n in range(10)], clock="virtual"))
+
+
+def test_a_hiccup_voids_only_the_requests_that_it_met():
+    verdict = with_hiccups(3050, slow=[3])
+    assert (verdict.ok, "timing" in verdict.passed) == (True, True)
+    assert "latencies of 1 request: the host was busy while they ran" in verdict.not_compared
+    assert [finding.request for finding in with_hiccups(3050, slow=[3, 6]).findings] == ["r6"]
+
+
+def test_many_hiccups_or_an_incomplete_list_leave_no_verdict():
+    assert with_hiccups(1050, 3050, 5050).undecided
+    assert with_hiccups(3050, listed_all=False).undecided
+
+
 def test_a_busy_host_excuses_no_causal_divergence():
     verdict = verdict_on(timed((0, 100, 400), (1000, 1000, 50), status="failed", lateness_ms=500))
     assert [finding.rule for finding in verdict.findings] == ["causal"]

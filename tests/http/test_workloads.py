@@ -13,6 +13,7 @@ from harness.targets.http.client import Client
 from harness.targets.http.driver import Driver
 from harness.targets.http.endpoint import parse_endpoint
 from harness.targets.http.events import client_events
+from harness.targets.http.lateness import Lateness
 from harness.targets.http.prompts import PromptTokens
 from harness.workload.prompts import PromptTree
 from harness.workload.scenario import load_scenario
@@ -55,6 +56,16 @@ def test_no_request_waits_for_a_connection(serve):
 def test_the_log_has_real_send_times(serve):
     log = harness.replay(aggregated([(0, 4, 1)]), target=serve().url).log
     assert 0 < log.events[0]["t_ms"] <= log.header["lateness_ms"]
+
+
+def test_the_longest_spells_of_lateness_are_kept():
+    lateness = Lateness()
+    for due_ms in range(1000):
+        for late_ms in (0.25, 50 if due_ms == 7 else 0.5):
+            lateness.note(due_ms, due_ms + late_ms)
+    header = lateness.header()
+    assert (header["lateness_ms"], header["late_spells"][0]) == (50, {"t_ms": 7, "late_ms": 50})
+    assert [spell["late_ms"] for spell in header["late_spells"][1:]] == [0.5] * 31
 
 
 @pytest.mark.parametrize("name", ["sessions", "graph", "delta"])

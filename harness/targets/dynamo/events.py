@@ -74,7 +74,7 @@ def log_of(evidence: Evidence, version: str) -> EventLog:
     if "admitted" in observes:
         # An admission is dated at the send, which says nothing of how many ran at once.
         del header["pools"]["agg"]["max_num_seqs"]
-    return EventLog(header | {"lateness_ms": driver.lateness_ms}, events + last)
+    return EventLog(header | driver.lateness.header(), events + last)
 
 
 def _left_early(handoff: Handoff, exchange: Exchange) -> bool:

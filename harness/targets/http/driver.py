@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from harness.engine.sequence import Status
 from harness.targets.http.client import Client, StreamError
+from harness.targets.http.lateness import Lateness
 from harness.targets.http.prompts import PromptTokens
 from harness.targets.http.reply import Chunk, Reply
 from harness.workload.prompts import PromptTree, Route
@@ -61,8 +62,7 @@ class Driver:
         """When and why the run was given up."""
         self.cut = False
         """Whether `max_sim_time_ms` ended it."""
-        self.lateness_ms = 0.0
-        """The longest that this process was late for a send or a timer."""
+        self.lateness = Lateness()
         self.started_s = time.monotonic()
         """Time zero, on the clock of `time.monotonic`. `run` sets it anew."""
         self._client, self._model = client, model
@@ -114,7 +114,7 @@ class Driver:
                 due_ms = max(releaser.next_ms, self._last_end_ms)
                 self._send(releaser.pop(now), now)
                 await asyncio.sleep(0)
-                self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
+                self.lateness.note(due_ms, self.now())
                 continue
             if now - looked_ms >= 10 * _TICK_MS:
                 looked_ms = now
@@ -127,7 +127,7 @@ class Driver:
         with suppress(TimeoutError):
             async with asyncio.timeout((due_ms - self.now()) / 1000):
                 await self._changed.wait()
-        self.lateness_ms = max(self.lateness_ms, self.now() - due_ms)
+        self.lateness.note(due_ms, self.now())
 
     def _stalled(self, now: float) -> bool:
         """A user's limit is taken as given. By our own, a request may wait for as long as others are being served."""

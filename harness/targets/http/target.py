@@ -26,6 +26,8 @@ class HttpTarget:
     def __init__(self, url: str, options: TargetOptions | None = None) -> None:
         self._endpoint, self._name = parse_endpoint(url), target_label(url)
         self._timeout_s = (options or TargetOptions()).timeout_s
+        self.starts_cold = self._endpoint.seed is None
+        """Whether every run has prompts that the server has not seen."""
 
     def run(self, scenario: Scenario) -> EventLog:
         if scenario.spec.faults:
@@ -59,7 +61,7 @@ class HttpTarget:
         for pool in header["pools"].values():
             # The spec did not set this server up, so its log is not held to the spec's memory.
             del pool["block_size"], pool["num_blocks"]
-        return EventLog(header | {"lateness_ms": driver.lateness_ms}, events)
+        return EventLog(header | driver.lateness.header(), events)
 
 
 def _in_event_loop() -> bool:
