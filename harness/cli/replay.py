@@ -12,7 +12,7 @@ from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.files import write_atomically
-from harness.text import target_label
+from harness.text import is_url, target_label
 
 if TYPE_CHECKING:
     from harness.api import Replay
@@ -91,7 +91,7 @@ def command(
     warn(replay.warnings[len(scenario.warnings) :])
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
-        _judge(replay)
+        _judge(replay, at_url=is_url(target))
 
 
 def refuse_clashes(source: tuple[str, ...], outputs: list[str]) -> None:
@@ -136,13 +136,17 @@ def warn(warnings: list[str]) -> None:
         click.echo(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more like these", err=True)
 
 
-def _judge(replay: "Replay") -> None:
+def _judge(replay: "Replay", *, at_url: bool) -> None:
     """A summary of a target that stalled or lost requests must not pass for a result."""
     from harness.api import check
 
     verdict = check(replay.log)
     if verdict.findings:
         click.echo(f"\n{verdict.render()}", err=True)
+        raise SystemExit(1)
+    # A spec can make a request fail on a target that it sets up. It cannot on a server.
+    if at_url and (failed := sum(event.get("status") == "failed" for event in replay.log.events)):
+        click.echo(f"\nFAIL: the server failed {failed:,} of the requests, or broke their replies off", err=True)
         raise SystemExit(1)
     kinds = {event["kind"] for event in replay.log.events}
     if "time_limit" not in kinds and not {"arrived", "terminal"} <= kinds:

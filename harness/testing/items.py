@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +24,7 @@ from harness.testing.cells import Cell, common_warnings, load_cells
 from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans
 from harness.testing.matrix import PROPERTY, Row
 from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
+from harness.text import is_url
 
 TARGETS = pytest.StashKey[dict[str, Target]]()
 KNOWN = pytest.StashKey[Known]()
@@ -46,6 +48,11 @@ class BuiltInSuite(pytest.Collector):
 
 def _identity(case: Path) -> tuple[str, bytes]:
     return case.name, case.read_bytes()
+
+
+@cache
+def _cases_in(folder: Path) -> set[tuple[str, bytes]]:
+    return {_identity(path) for path in folder.rglob(f"*{SUFFIX}")}
 
 
 class CaseFile(pytest.File):
@@ -118,8 +125,15 @@ class CellItem(pytest.Function):
 
     def _trial(self) -> Trial:
         try:
-            trial = Trial(self.cell, self.target, self.config.stash[TARGETS][self.target].run(self.cell.scenario))
-            trial.judge(self.config.stash[STANDARD])
+            target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
+            # A user's own case describes their server. One of ours cannot.
+            if is_url(self.target) and _identity(self.path) in _cases_in(built_in("fixtures")):
+                from harness.testing.any_server import try_any_server
+
+                trial = try_any_server(self.cell, self.target, target, standard)
+            else:
+                trial = Trial(self.cell, self.target, target.run(self.cell.scenario))
+                trial.judge(standard)
         except UnsupportedError as error:
             self._settle([], [])
             self._not_observable(f"{self.target} refuses it: {error}")
