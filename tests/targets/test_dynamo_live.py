@@ -6,11 +6,13 @@ import pytest
 
 import harness
 from harness.checks.handoff_summary import fixture
+from harness.data import built_in
 from harness.errors import UnsupportedError
 from harness.targets.dynamo.events import _held_ms
 from harness.targets.dynamo.gauges import Gauges, parse
 from harness.targets.dynamo.handoffs import Handoff
 from harness.targets.dynamo.stalls import Watch
+from harness.testing.cells import load_cells
 from harness.workload.scenario import load_scenario
 
 HANDOFF = fixture("sglang", "full_prompt")
@@ -50,3 +52,20 @@ def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen
     steps = [(10, "destination_reserved", {"missing_tokens": 8}), (activated, "destination_activated", {})]
     exchange = SimpleNamespace(request=scenario.requests[0])
     assert _held_ms(Handoff(None, True, None, steps), seen, exchange, scenario.spec) == held
+
+
+def test_only_the_deadlock_is_explained_as_the_deadlock():
+    vllm, sglang = (Watch(cell.scenario, 1) for cell in load_cells(built_in("fixtures") / "wire/deadlock.case.yaml"))
+    stuck = Gauges(in_flight=2, running=0, waiting=2, used_blocks=2)
+    assert vllm.is_the_deadlock({("prefill", 0): Gauges(in_flight=0), ("decode", 0): stuck})
+    assert not sglang.is_the_deadlock({("decode", 0): stuck})
+    assert not Watch(load_scenario(fixture("vllm", "full_prompt")), 1).is_the_deadlock({("decode", 0): stuck})
+    for other in (
+        {("decode", 1): stuck},
+        {("decode", 0): stuck, ("decode", 1): Gauges(running=1)},
+        {("decode", 0): Gauges(running=0, waiting=1, used_blocks=2)},
+        {("decode", 0): Gauges(running=0, waiting=2, used_blocks=0)},
+        {("decode", 0): Gauges(running=1, waiting=2, used_blocks=2)},
+        {("decode", 0): Gauges(in_flight=2)},
+    ):
+        assert not vllm.is_the_deadlock(other), other

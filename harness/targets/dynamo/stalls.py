@@ -39,8 +39,21 @@ class Watch:
                 process.catch_up()
                 said = f", and last logged: {process.last_warning}" if process.last_warning else ""
                 sentences.append(f"The {pool} worker {number} has {reading}{said}")
-        blocked = any(reading.waiting and not reading.running for reading in gauges.values())
-        return ". ".join(sentences) + (explain_deadlock(self._replay) if blocked else "")
+        return ". ".join(sentences) + (explain_deadlock(self._replay) if self.is_the_deadlock(gauges) else "")
+
+    def is_the_deadlock(self, gauges: Mapping[tuple[str, int], Gauges]) -> bool:
+        """A known divergence accepts what is explained as the deadlock, so no other stall may be."""
+        broken = {(e["pool"], e["worker"]) for e in self._replay.events if e["kind"] == "unblocked" and e["holder"]}
+        stuck = {place: reading for place, reading in gauges.items() if reading.waiting or reading.running}
+        return bool(stuck) and all(
+            place in broken
+            and self._replay.header["pools"][place[0]]["engine_type"] == "vllm"
+            # One waits for blocks, and another behind it holds them.
+            and (reading.waiting or 0) >= 2
+            and reading.used_blocks
+            and not reading.running
+            for place, reading in stuck.items()
+        )
 
     def leak(self, gauges: Mapping[tuple[str, int], Gauges]) -> str | None:
         busy = [
