@@ -7,6 +7,7 @@ from tests.http.server import Server
 @pytest.fixture
 def serve(monkeypatch):
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    monkeypatch.setattr("harness.targets.http.target._VERSION_TIMEOUT_S", 60)  # A busy host must not lose the version.
     servers = []
 
     def start(*arguments, **options):

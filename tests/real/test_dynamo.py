@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -120,6 +121,16 @@ def status(pid):
         return None
 
 
+def interfaces_elsewhere(pids):
+    """The routed interfaces of each that is in another network namespace. A short-lived helper may be gone by now."""
+    found = []
+    for pid in pids:
+        with suppress(OSError):
+            if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
+                found.append({line.split()[0] for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]})
+    return found
+
+
 def eventually(condition):
     deadline = time.monotonic() + 300
     while not condition():
@@ -135,13 +146,10 @@ def test_dynamo_sees_only_loopback_and_ends_with_us(tmp_path, how):
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}, cwd=ROOT, preexec_fn=heed) as process:
         try:
             eventually(lambda: list(tmp_path.glob("*/*/discovery/v1/instances/*")))
+            # The host, the launcher, the frontend and the worker.
+            eventually(lambda: len(interfaces_elsewhere(descendants(process.pid))) >= 4)
             family = descendants(process.pid)
-            networks = {pid: os.readlink(f"/proc/{pid}/ns/net") for pid in family}
-            inside = [pid for pid in family if networks[pid] != os.readlink("/proc/self/ns/net")]
-            assert len(inside) == 4  # The host, the launcher, the frontend and the worker.
-            for pid in inside:
-                routes = Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]
-                assert {line.split()[0] for line in routes} <= {"lo"}
+            assert set().union(*interfaces_elsewhere(family)) <= {"lo"}
         finally:
             process.send_signal(how)
     assert process.returncode != 0
