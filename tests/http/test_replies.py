@@ -49,6 +49,12 @@ def test_a_replay_does_not_assume_the_block_size(serve):
     assert harness.check(harness.replay(ONE, target=serve(lambda body, _: honest(body, 3)).url).log)
 
 
+def test_requests_in_the_servers_queue_do_not_count_as_running(serve):
+    both = asyncio.Barrier(2)
+    server = serve(lambda body, cached: [both.wait(), *honest(body, cached)])
+    assert harness.compare(aggregated([(0, 10, 3)] * 2, max_num_seqs=1), target=server.url, against="offline")
+
+
 def test_a_client_sees_no_later_chunk_admitted(serve):
     spec = aggregated([(0, 20, 2)], backend="sglang", sglang={"chunked_prefill_size": 8})
     assert len(events(harness.replay(spec).log, "admitted")) > 1

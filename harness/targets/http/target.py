@@ -61,6 +61,8 @@ class HttpTarget:
         for pool in header["pools"].values():
             # The spec did not set this server up, so its log is not held to the spec's memory.
             del pool["block_size"], pool["num_blocks"]
+            # An admission is dated at the send, which says nothing of how many ran at once.
+            del pool["max_num_seqs"]
         return EventLog(header | driver.lateness.header(), events)
 
 
