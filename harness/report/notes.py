@@ -22,7 +22,10 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
         yield "In fifo mode the model makes one more running request miss a pass for each preemption."
     if summary["cut_short_requests"]:
         limit = "the size of the KV cache" if serving.rank.backend == "trtllm" else "max_model_len"
-        yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
+        if serving.rank.backend == "trtllm" or serving.rank.max_model_len is not None:
+            yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
+        else:
+            yield "The target cut requests short, which no limit in the spec explains. These figures are not valid."
     if summary["unreleased_requests"] and (lost := _losses_that_stop_others(result)):
         yield (
             f"{lost}, so {summary['unreleased_requests']:,} never ran"
