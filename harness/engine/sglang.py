@@ -200,7 +200,8 @@ class SglangScheduler(Scheduler):
                 self._close(finished)
                 return
         if emitting := len(batch.members) + len(running):
-            result.decode_ms = self.timing.decode(batch.context + sum([s.length for s in running]), emitting)
+            context = batch.context + sum([s.length for s in running])
+            result.decode_ms = self.timing.decode(context, emitting, result.prefill_ms)
         result.emitted = len(batch.members)
         self.cache.take(growth)
         left_batch = memory.emit(1)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from typing import TYPE_CHECKING, Any
 
-from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, Rank
+from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, Rank
 
 if TYPE_CHECKING:
     import numpy as np
@@ -75,8 +75,8 @@ class Timing(ABC):
     def _raw_prefill(self, tokens: int) -> float: ...
 
     @abstractmethod
-    def decode(self, context: int, batch: int) -> float:
-        """One step of `batch` sequences whose lengths add up to `context`."""
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
+        """One step of `batch` sequences whose lengths add up to `context`, after `prefill_ms` in the same pass."""
 
     @abstractmethod
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
@@ -99,7 +99,7 @@ class Polynomial(Timing):
     def _raw_decode(use: Any) -> Any:
         return (-25.74 * (use * use) + 54.01 * use) + 5.74
 
-    def decode(self, context: int, batch: int) -> float:
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
         table = self._table
         if table is not None and context < len(table):
             return table.item(context)
@@ -138,13 +138,40 @@ class Fixed(Timing):
     def _raw_prefill(self, tokens: int) -> float:
         return self._raw_prefill_ms
 
-    def decode(self, context: int, batch: int) -> float:
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
         return self.shortest_decode
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
         import numpy as np
 
         return np.full(passes, self.shortest_decode)
+
+
+class Linear(Timing):
+    """A pass that both prefills and decodes pays the constant once, with its prefill."""
+
+    def __init__(self, rank: Rank, model: LinearTiming) -> None:
+        super().__init__(rank)
+        self._model = model
+        self.shortest_decode = self.decode(1, 1)
+
+    def _raw_prefill(self, tokens: int) -> float:
+        return self._model.pass_ms + self._model.prefill_token_ms * tokens
+
+    def _raw_decode(self, context: Any, batch: int, constant: float) -> Any:
+        return (constant + self._model.decode_request_ms * batch) + self._model.context_token_ms * context
+
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
+        raw = self._raw_decode(context, batch, 0.0 if prefill_ms else self._model.pass_ms)
+        duration: float = _duration(raw, self._decode_speedup)
+        return duration
+
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        import numpy as np
+
+        raw = self._raw_decode(np.arange(context, context + batch * passes, batch), batch, self._model.pass_ms)
+        durations: Floats = _duration(raw, self._decode_speedup, _snap_all)
+        return durations
 
 
 def _interpolate(x1: Any, x2: Any, y1: Any, y2: Any, x: Any) -> Any:
@@ -169,7 +196,7 @@ class Profile(Timing):
         i = _interval(xs, tokens)
         return max(float(_interpolate(xs[i], xs[i + 1], ys[i], ys[i + 1], tokens)), 0.0)
 
-    def decode(self, context: int, batch: int) -> float:
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
         model, mean = self._model, context // batch
         totals, means, grid = model.decode_active_kv_tokens, model.decode_context_length, model.decode_itl
         i, j = _interval(totals, context), _interval(means, mean)
@@ -206,4 +233,6 @@ def make_timing(rank: Rank) -> Timing:
         return Fixed(rank, model)
     if isinstance(model, ProfileTiming):
         return Profile(rank, model)
+    if isinstance(model, LinearTiming):
+        return Linear(rank, model)
     raise ValueError(f"a loaded scenario cannot have the timing model {model.type!r}")

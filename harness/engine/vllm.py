@@ -288,7 +288,7 @@ class VllmScheduler(Scheduler):
             context = batch.context
             for sequence in ready:
                 context += sequence.length
-            result.decode_ms = self.timing.decode(context, emitting)
+            result.decode_ms = self.timing.decode(context, emitting, result.prefill_ms)
         for sequence in batch.advance(1):
             self._complete(sequence)
             result.outputs.append(sequence)

@@ -51,6 +51,7 @@ class _RankArgs(Model):
     aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
+    timing_model: Any = None
 
 
 class _IdleArgs(Model):
@@ -126,6 +127,8 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
         for role in ("prefill", "decode"):
             if getattr(args, f"is_{role}") and role != wanted:
                 yield (f"is_{role}",), f"cannot be true in the {wanted} pool"
+    if args.planner_profile_data and "timing_model" in args.model_fields_set:
+        yield ("timing_model",), "cannot be combined with `planner_profile_data`, which is a timing model too"
     if args.dp_size > 1 and args.aic_attention_dp_size not in (None, args.dp_size):
         yield ("aic_attention_dp_size",), f"must equal `dp_size`, which is {args.dp_size}"
     if args.engine_type == "sglang" and args.sglang:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
+from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Version1, Whole
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
 from harness.spec.router import QueuePolicy
 
@@ -50,6 +50,24 @@ class ProfileFileTiming(Model):
     path: Name
 
 
+class LinearTiming(Model):
+    """A pass costs a constant, and so much for each thing in it. `harness calibrate` fits the terms."""
+
+    type: Literal["linear"]
+    version: Version1 = 1
+    pass_ms: Duration = Field(description="Once for each pass, whether it prefills, decodes or does both.")
+    prefill_token_ms: Duration = Field(description="For each prompt token that it computes.")
+    decode_request_ms: Duration = Field(description="For each request that it gives a token.")
+    context_token_ms: Duration = Field(description="For each token that those requests have so far, prompts included.")
+
+
+class LinearFileTiming(Model):
+    """A `linear` model in a JSON or YAML file, relative to the spec. Loading puts the model in its place."""
+
+    type: Literal["linear_file"]
+    path: Name
+
+
 class ExternalTiming(OpenModel):
     """Times from an outside provider such as AIConfigurator. Recognised so that it can be refused by name."""
 
@@ -59,7 +77,14 @@ class ExternalTiming(OpenModel):
 
 
 TimingModel = Annotated[
-    PolynomialTiming | FixedTiming | ProfileTiming | ProfileFileTiming | ExternalTiming, Field(discriminator="type")
+    PolynomialTiming
+    | FixedTiming
+    | ProfileTiming
+    | ProfileFileTiming
+    | LinearTiming
+    | LinearFileTiming
+    | ExternalTiming,
+    Field(discriminator="type"),
 ]
 
 

@@ -1,11 +1,15 @@
-"""Timing profiles in the NPZ files of Dynamo's `planner_profile_data`."""
+"""Timing models in files: the NPZ of Dynamo's `planner_profile_data`, and what `harness calibrate` writes."""
 
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.spec.documents import Document, locate, validate
-from harness.spec.engine import ProfileTiming
+from harness.spec.documents import Document, locate, read_document, validate
+from harness.spec.engine import LinearTiming, ProfileTiming
 from harness.spec.rules import broken_profile_rules
+
+
+def read_linear(path: Path) -> LinearTiming:
+    return validate(LinearTiming, read_document(path.absolute() if str(path) == "-" else path))
 
 
 def read_profile(path: Path) -> ProfileTiming:

@@ -9,10 +9,10 @@ from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec import rules
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
-from harness.spec.engine import ProfileFileTiming
+from harness.spec.engine import LinearFileTiming, ProfileFileTiming
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.policy_classes import with_policy_classes
-from harness.spec.profiles import read_profile
+from harness.spec.profiles import read_linear, read_profile
 from harness.spec.replay import ReplaySpec
 from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
 from harness.spec.wording import FieldPath
@@ -177,19 +177,20 @@ def _fitted(spec: ReplaySpec, reading: Reading, overlay: Overlay) -> ReplaySpec:
 
 
 def _settled(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
-    """The spec with its profiles read, and without the fields that the requests now embody."""
+    """The spec with its timing files read, and without the fields that the requests now embody."""
     data = spec.model_dump(
         exclude_unset=True, exclude={"trace", "synthetic", "session_metadata", "arrival_speedup_ratio"}
     )
     data["requests"] = []
     for pool in spec.pools:
-        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming):
+        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | LinearFileTiming):
+            read = read_profile if isinstance(timing, ProfileFileTiming) else read_linear
             role = rules.role_path(spec, pool)
             field = (*role, "rank", "timing_model", "path")
             try:
-                profile = read_profile(overlay.resolve_field(field, timing.path))
+                model = read(overlay.resolve_field(field, timing.path))
             except InputError as error:
                 raise InputError(*(overlay.problem(field, str(problem)) for problem in error.problems)) from None
             engine = data["engine"] if len(role) == 1 else data["engine"][pool.name]
-            engine["rank"]["timing_model"] = profile.model_dump()
+            engine["rank"]["timing_model"] = model.model_dump()
     return ReplaySpec.model_validate(data)

@@ -42,11 +42,13 @@ class Rank:
         """vLLM's batch, priced as the replayer prices its own."""
         prompts = [(first, min(end, prompt)) for prompt, first, end, _ in step.batch if first < prompt]
         lengths = [end for _, _, end, emits in step.batch if emits]
+        prefill_ms = 0.0
         if prompts and self.pool != "decode":
             before, after = (sum(column) // len(prompts) for column in zip(*prompts, strict=True))
-            start += self._timing.prefill(len(prompts) * (after - before))
+            prefill_ms = self._timing.prefill(len(prompts) * (after - before))
+            start += prefill_ms
         if lengths and self.pool != "prefill":
-            start += self._timing.decode(sum(lengths), len(lengths))
+            start += self._timing.decode(sum(lengths), len(lengths), prefill_ms)
         return start
 
     def cache_events(self, step: Step, *, by_handoff: bool) -> Iterator[Json]:
