@@ -18,6 +18,7 @@ _COMMANDS = {
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
+    "calibrate": "Fit a timing model to a recorded run, and report its error.",
     "validate": "Check specs, cases and traces without running them.",
     "schema": "Print a JSON Schema.",
     "init": "Give a repository its first conformance case and golden.",

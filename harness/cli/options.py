@@ -69,6 +69,14 @@ def scenario_flags(command: F) -> F:
     return command
 
 
+def engine_flags(command: F) -> F:
+    """Add only the flags that describe the workers and their router."""
+    for flag, kind, metavar, text in reversed(_SCENARIO_FLAGS):
+        if flag.endswith(("-workers", "-engine-args")) or flag.startswith(("--router-", "--model-name")):
+            command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
+    return command
+
+
 def target_options(command: F) -> F:
     """Add `target`, `target_python` and `target_timeout`."""
     command = click.option(

@@ -1,0 +1,122 @@
+"""Least squares over repeated replays. Nothing here is given a held-out request's times."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from harness.calibrate.replaying import predict
+from harness.errors import InputError
+from harness.spec.engine import LinearTiming
+from harness.workload.measured import Measured
+from harness.workload.request import Scenario
+
+if TYPE_CHECKING:
+    from harness.engine.timing import Floats
+
+TERMS = ("pass_ms", "prefill_token_ms", "decode_request_ms", "context_token_ms")
+
+# The search is in shares: at 1, a term alone makes a typical pass as long as a recorded token took.
+_STARTS = ((0.5, 1.0, 0.1, 0.2), (0.2, 0.3, 0.1, 0.1))
+_STEPS = (0.03, 0.005, 0.0005)
+"""A small change of a term can reorder a replay's passes, so slopes are taken over wide steps first."""
+_TRIALS_A_STEP = 10
+_OUTLIER = 0.05
+"""An error beyond this share counts in proportion, not squared, so that a server's warm-up does not steer the fit."""
+_TIE_BREAK = np.array([0, 0, 1e-3, 1e-3])
+"""Time that the run cannot assign goes to the constant."""
+_LEAST_NOISE = 0.005
+_NEGLIGIBLE_SHARE = 0.02
+
+
+class Fit(NamedTuple):
+    model: LinearTiming
+    unidentified: list[str]
+
+
+class _Errors:
+    """How far a replay is from the requests that the fit may see."""
+
+    def __init__(self, scenario: Scenario, seen: Sequence[Measured]) -> None:
+        self._scenario, self._seen = scenario, seen
+        self._has_first = np.array([request.ttft_ms is not None for request in seen])
+        self._decodes = np.array([request.ttft_ms is None or request.output_length > 1 for request in seen])
+        recorded = self._phases([(request.ttft_ms or 0.0, request.e2e_ms) for request in seen])
+        # Adding the phase's mean keeps the short ones, whose times are mostly chance, from outweighing the rest.
+        self._floor = np.concatenate([np.full(len(phase), phase.mean() + 1e-6) for phase in recorded if len(phase)])
+        self._recorded = np.log(np.concatenate(recorded) + self._floor)
+        self._units = _units(scenario, seen)
+
+    def _phases(self, latencies: Sequence[tuple[float, float]]) -> list["Floats"]:
+        ttft, e2e = np.array(latencies).T
+        return [ttft[self._has_first], (e2e - ttft * self._has_first)[self._decodes]]
+
+    def model(self, shares: "Floats") -> LinearTiming:
+        terms = {term: float(f"{value:.6g}") for term, value in zip(TERMS, shares * self._units, strict=True)}
+        return LinearTiming.model_validate({"type": "linear", **terms})
+
+    def __call__(self, shares: "Floats") -> "Floats":
+        _, predicted = predict(self._scenario, self.model(shares))
+        twins = (predicted[request.id] for request in self._seen)
+        phases = self._phases([(twin.ttft_ms or 0.0, twin.e2e_ms) for twin in twins])
+        errors: Floats = np.log(np.concatenate(phases) + self._floor) - self._recorded
+        return errors
+
+    def slopes(self, shares: "Floats", step: float) -> "Floats":
+        columns = []
+        for change in np.diag(step * np.maximum(shares, 1.0)):
+            low, high = np.maximum(shares - change, 0), shares + change
+            columns.append((self(high) - self(low)) / (high - low).sum())
+        return np.column_stack(columns)
+
+
+def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
+    """For each term, the value that has a share of 1."""
+    gaps = [(r.e2e_ms - (r.ttft_ms or 0)) / (r.output_length - 1) for r in seen if r.output_length > 1]
+    token_ms = max(float(np.median(gaps or [r.e2e_ms for r in seen])), 1e-3)
+    pool = scenario.spec.pools[-1]
+    span_ms = max(max(r.finish_ms for r in seen), token_ms) * pool.workers.initial_workers * pool.role.dp_size
+    batch = max(sum(r.output_length for r in seen) * token_ms / span_ms, 1.0)
+    prompt = float(np.mean([r.input_length for r in seen]))
+    context = batch * float(np.mean([r.input_length + r.output_length / 2 for r in seen]))
+    return token_ms / np.array([1.0, prompt, batch, context])
+
+
+def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
+    """`scenario` has all the requests that loaded the server while those `seen` were in it."""
+    try:
+        from scipy.optimize import least_squares
+    except ImportError:
+        raise InputError('calibrating needs SciPy: pip install "replay-harness[calibrate]"') from None
+    errors = _Errors(scenario, seen)
+
+    def descend(start: "Floats", step: float) -> tuple[float, "Floats"]:
+        found = least_squares(
+            lambda shares: np.concatenate((errors(shares), _TIE_BREAK * shares)),
+            start,
+            lambda shares: np.vstack((errors.slopes(shares, step), np.diag(_TIE_BREAK))),
+            bounds=(0, 1e4),
+            loss="soft_l1",
+            f_scale=_OUTLIER,
+            ftol=1e-3,
+            xtol=1e-5,
+            max_nfev=_TRIALS_A_STEP,
+        )
+        return found.cost, found.x
+
+    _, shares = min((descend(np.array(start), _STEPS[0]) for start in _STARTS), key=lambda found: found[0])
+    for step in _STEPS:
+        _, shares = descend(shares, step)
+    return Fit(errors.model(shares), _unidentified(shares, errors(shares), errors.slopes(shares, _STEPS[0])))
+
+
+def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:
+    """The terms that could change by half, and by enough to matter, with the others making up for it."""
+    noise = max(float(np.sqrt(np.mean(errors**2))), _LEAST_NOISE)
+    loose = []
+    for n, term in enumerate(TERMS):
+        own, others = slopes[:, n], np.delete(slopes, n, axis=1)
+        effect = np.linalg.norm(own - others @ np.linalg.lstsq(others, own, rcond=1e-6)[0])
+        if effect * max(shares[n] / 2, _NEGLIGIBLE_SHARE) < 2 * noise:
+            loose.append(term)
+    return loose

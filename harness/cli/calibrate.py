@@ -1,0 +1,46 @@
+"""`harness calibrate`."""
+
+import json
+from typing import Any
+
+import click
+
+from harness.cli.options import engine_flags
+from harness.cli.replay import refuse_clashes, warn
+from harness.files import write_atomically
+
+
+@click.command("calibrate")
+@click.argument("log", metavar="LOG")
+@engine_flags
+@click.option("-o", "--output", metavar="FILE", help="Write the timing model, for a `linear_file` to name.")
+@click.option("--report-json", metavar="FILE", help="Write the model, its errors and the warnings.")
+@click.option("--report-jsonl", metavar="FILE", help="Write the predicted row of each request, by the recording's id.")
+def command(log: str, output: str | None, report_json: str | None, report_jsonl: str | None, **flags: Any) -> None:
+    """Fit a timing model to the first half of a recorded run, and report its error on the later half.
+
+    LOG is an event log, AIPerf's profile_export.jsonl, the result of `vllm bench serve --save-detailed`, or vLLM's
+    statistics for each request. Give the settings of the recorded server as engine flags.
+
+    \b
+    Example:
+      harness calibrate profile_export.jsonl --extra-engine-args '{"max_num_seqs": 128}' -o timing.json
+    """
+    from harness.calibrate.report import as_json, render
+    from harness.calibrate.run import calibrate
+    from harness.report.rows import rows
+
+    outputs = [path for path in (output, report_json, report_jsonl) if path is not None]
+    settings = [value for flag, value in flags.items() if value and flag.endswith(("_args", "_config"))]
+    refuse_clashes((log, *settings), outputs)
+    calibration = calibrate(log, **flags)
+    report = as_json(calibration)
+    for path, document in ((output, report["timing_model"]), (report_json, report)):
+        if path is not None:
+            with write_atomically(path) as stream:
+                stream.write(json.dumps(document, indent=2) + "\n")
+    if report_jsonl is not None:
+        with write_atomically(report_jsonl) as stream:
+            stream.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows(calibration.result))
+    click.echo(render(calibration), err="-" in outputs)
+    warn(calibration.warnings)

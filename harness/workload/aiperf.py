@@ -1,0 +1,90 @@
+"""AIPerf's per-request export, `profile_export.jsonl`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from harness.errors import InputError
+from harness.spec.base import Count, Duration, Name, OpenModel, Tokens, UInt64
+from harness.spec.documents import validate
+from harness.workload.measured import Measured, Recording
+from harness.workload.reading import TraceFile
+
+_MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
+
+
+class _Length(OpenModel):
+    value: Tokens
+
+
+class _Latency(OpenModel):
+    value: Duration
+    unit: Literal["ns", "us", "ms", "s", "sec"]
+
+    @property
+    def ms(self) -> float:
+        return self.value * _MS_IN[self.unit]
+
+
+class _Metrics(OpenModel):
+    input_sequence_length: _Length
+    output_sequence_length: _Length
+    request_latency: _Latency
+    time_to_first_token: _Latency | None = None
+    ttft: _Latency | None = None
+    """The name in early versions."""
+    usage_prompt_cache_read_tokens: _Length | None = None
+
+
+class _Metadata(OpenModel):
+    request_start_ns: UInt64
+    x_request_id: Name | None = None
+    x_correlation_id: Name | None = None
+    turn_index: Count | None = None
+    benchmark_phase: str | None = None
+    was_cancelled: bool | None = None
+
+
+class _Row(OpenModel):
+    metadata: _Metadata
+    error: JsonValue = None
+
+
+def recognises(row: Mapping[str, Any]) -> bool:
+    return "metadata" in row and ("metrics" in row or "error" in row)
+
+
+def read(file: TraceFile) -> Recording:
+    recording = Recording(file.name, "AIPerf export")
+    origin_ns = None
+    for line, document in file.documents():
+        row = validate(_Row, document)
+        about = row.metadata
+        if about.benchmark_phase == "warmup":
+            recording.left_out["warm-up"] += 1
+            continue
+        if about.was_cancelled or row.error is not None:
+            recording.left_out["canceled" if about.was_cancelled else "failed"] += 1
+            continue
+        metrics = validate(_Metrics, document, ("metrics",))
+        first, cached = metrics.time_to_first_token or metrics.ttft, metrics.usage_prompt_cache_read_tokens
+        if first and first.ms > metrics.request_latency.ms:
+            raise InputError(document.problem(("metrics", "request_latency"), "is less than the time to first token"))
+        # Epoch nanoseconds are too large for a float.
+        origin_ns = about.request_start_ns if origin_ns is None else origin_ns
+        recording.add(
+            Measured(
+                about.x_request_id or f"line-{line}",
+                (about.request_start_ns - origin_ns) / 1e6,
+                metrics.input_sequence_length.value,
+                metrics.output_sequence_length.value,
+                metrics.request_latency.ms,
+                first.ms if first else None,
+                reused_tokens=cached.value if cached else 0,
+                session_id=about.x_correlation_id,
+                turn_index=about.turn_index,
+                line=line,
+            )
+        )
+    return recording.settled()
