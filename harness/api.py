@@ -19,7 +19,7 @@ from harness.report.rows import Row, rows
 from harness.report.summary import summarize
 from harness.report.terminal import render
 from harness.spec.engine import EngineType, TimingMode
-from harness.targets.base import TargetOptions
+from harness.targets.base import Target, TargetOptions
 from harness.targets.offline import simulate
 from harness.targets.offline.loop import Progress
 from harness.targets.registry import find_target
@@ -163,6 +163,15 @@ def compare(
 def compare_on(
     scenario: Scenario, target: str, against: str, level: "Standard | None", options: TargetOptions
 ) -> "Verdict":
+    # Both are found first, so that a misspelt name does not cost a whole run.
+    found = find_target(against, options), find_target(target, options)
+    return compare_targets(scenario, target, against, level, found)
+
+
+def compare_targets(
+    scenario: Scenario, target: str, against: str, level: "Standard | None", found: tuple[Target, Target]
+) -> "Verdict":
+    """`found` has the targets of these names, `against` first."""
     from harness.checks import default_level, judge
     from harness.pinning import against_replayer, both, draws_lots
 
@@ -178,8 +187,7 @@ def compare_on(
             return against_replayer(alike, log, name, lambda ours: judged(log, ours, (name, "offline")))
         return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))
 
-    # Both are found first, so that a misspelt name does not cost a whole run.
-    first, second = find_target(against, options), find_target(target, options)
+    first, second = found
     against, target = names = target_label(against), target_label(target)
     labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
     if names == ("offline", "offline"):

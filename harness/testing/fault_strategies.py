@@ -1,6 +1,7 @@
 """A Hypothesis strategy for disaggregated specs with faults."""
 
 from collections.abc import Iterator
+from random import Random
 from typing import Final, get_args
 
 from hypothesis import strategies as st
@@ -33,6 +34,12 @@ def specs_with_faults(
     # Bytes, for the reason that `strategies` gives.
     throws = st.lists(st.binary(min_size=4, max_size=4), min_size=1, max_size=_MOST_FAULTS)
     return st.builds(_with_faults, plain, throws)
+
+
+def seeded_faults(seed: int, spec: Json) -> Json:
+    """The disaggregated spec with faults like those of `specs_with_faults`, drawn without Hypothesis."""
+    random = Random(seed)
+    return _with_faults(spec, [random.randbytes(4) for _ in range(random.randint(1, _MOST_FAULTS))])
 
 
 def _with_faults(spec: Json, throws: list[bytes]) -> Json:
