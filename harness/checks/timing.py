@@ -170,4 +170,5 @@ def _explain(
         for label, side in zip(names, sides, strict=True):
             steps = [e for e in side.stories[request].events if e["kind"] in ("arrived", "first_token", "terminal")]
             context += [f"{label}:", *excerpt(steps, [event["kind"] for event in steps].index(last_step))]
-    return Finding("timing", request, message, context, others=len(off) - 1)
+    events = [] if request is None else [side.stories[request].first(last_step) for side in sides]
+    return Finding("timing", request, message, context, others=len(off) - 1, events=events)

@@ -126,7 +126,7 @@ def explain(divergence: Divergence, rule: str, names: tuple[str, str], others: i
     for name, events in zip(names, (divergence.track.expected, divergence.track.actual), strict=True):
         context += [f"{name}:", *excerpt(events, divergence.position)]
     request = divergence.track.request or (expected or actual or {}).get("request")
-    return Finding(rule, request, message, context, others=others)
+    return Finding(rule, request, message, context, others=others, events=divergence.events)
 
 
 def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> list[str]:

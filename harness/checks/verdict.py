@@ -25,6 +25,8 @@ class Finding:
     """The name of the log that breaks an invariant, when two were judged."""
     others: int = 0
     """How many more places break the same rule."""
+    events: Sequence[Event | None] = field(default=(), compare=False, repr=False)
+    """The place, if there is one: the event that breaks an invariant, or what each of two logs has where they part."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ def _first_breach(rule: Invariant, history: History) -> Finding | None:
     if event is None:
         return Finding(rule.id, None, message, [f"rule: {rule.sentence}"], others=len(breaches) - 1)
     context = [f"rule: {rule.sentence}", *_around(event, history)]
-    return Finding(rule.id, event.get("request"), message, context, others=len(breaches) - 1)
+    return Finding(rule.id, event.get("request"), message, context, others=len(breaches) - 1, events=[event])
 
 
 def _around(event: Event, history: History) -> list[str]:
