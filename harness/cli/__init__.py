@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
+    "hunt": "Search for a divergence, shrink it, and write it as a case.",
     "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",

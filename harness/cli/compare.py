@@ -1,20 +1,32 @@
 """`harness compare`."""
 
+import time
 from typing import Any
 
 import click
 
 from harness.api import compare_on
-from harness.checks.compare import Level, standard_of
+from harness.checks.compare import Level, Standard, standard_of
 from harness.cli.judging import conclude, level_option
-from harness.cli.options import scenario_from, scenario_options, target_options
+from harness.cli.options import _seconds, scenario_from, scenario_options, target_options
 from harness.targets.base import TargetOptions
+from harness.workload.request import Scenario
+
+_SHRINK_S = 600
 
 
 @click.command("compare")
 @click.option("--against", required=True, metavar="TARGET", help="The target whose behaviour is expected.")
 @target_options
 @level_option
+@click.option("--shrink", is_flag=True, help="Cut a failure down to a few requests, and write it as a case.")
+@click.option(
+    "--max-seconds",
+    type=float,
+    callback=_seconds,
+    metavar="N",
+    help=f"Stop shrinking after this long. Default: {_SHRINK_S}.",
+)
 @scenario_options
 def command(
     source: tuple[str, ...],
@@ -25,6 +37,8 @@ def command(
     level: Level | None,
     relative_tolerance: float | None,
     absolute_tolerance_ms: float | None,
+    shrink: bool,
+    max_seconds: float | None,
     **flags: Any,
 ) -> None:
     """Run a spec or a trace on two targets, hold both logs to the invariants, and find their first divergence.
@@ -36,7 +50,35 @@ def command(
     Examples:
       harness compare trace.jsonl --target live --against offline --max-requests 20
       harness compare trace.jsonl --against dynamo-offline --num-workers 8
+      harness compare trace.jsonl --target 'command:./simulator' --against offline --shrink
     """
     options = TargetOptions(python=target_python, timeout_s=target_timeout)
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    conclude(compare_on(scenario_from(source, flags), target, against, standard, options))
+    if max_seconds and not shrink:
+        raise click.UsageError("--max-seconds bounds --shrink; to bound a run, use --target-timeout")
+    scenario = scenario_from(source, flags)
+    if shrink:
+        _compare_and_shrink(scenario, target, against, standard, options, max_seconds or _SHRINK_S)
+    else:
+        conclude(compare_on(scenario, target, against, standard, options))
+
+
+def _compare_and_shrink(
+    scenario: Scenario, target: str, against: str, standard: Standard | None, options: TargetOptions, seconds: float
+) -> None:
+    # A plain comparison should not wait for pytest and Hypothesis to load.
+    from harness.cli.shrunk import conclude_with_case
+    from harness.hunt.documents import document_of
+    from harness.hunt.judging import Failure, Match, faults_in, refereeing
+    from harness.hunt.shrinking import shrink
+
+    match = Match(target, against, standard, options)
+    with refereeing(match) as referee:
+        verdict = referee.compare(scenario)
+        if not (findings := faults_in(verdict)):
+            conclude(verdict)
+            return
+        click.echo(f"Found [{findings[0].rule}]: {findings[0].message}\nShrinking it.", err=True)
+        failure = Failure(document_of(scenario), verdict, findings[0], referee.real_clock)
+        shrunk = shrink(failure, referee, time.time() + seconds)
+    conclude_with_case(shrunk, len(scenario.requests), match, "Cut down by `harness compare --shrink`.")

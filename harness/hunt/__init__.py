@@ -1,0 +1,1 @@
+"""Finding a spec on which two targets differ, and making it small."""

@@ -1,0 +1,100 @@
+"""Writing a failure as a conformance case, with its golden."""
+
+import io
+import os
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from harness.checks import check
+from harness.errors import InputError, Problem
+from harness.files import write_atomically
+from harness.hunt.documents import Json
+from harness.hunt.judging import Failure, offline_log
+from harness.spec.case import SUFFIX
+from harness.testing import layout
+from harness.testing.cells import load_cells
+from harness.testing.golden import golden_text
+from harness.workload.scenario import load_scenario
+
+FOLDER = Path(layout.FIXTURES, "found")
+
+_MOST_EXPECTATIONS = 20
+_ORDER = ("topology", "engine", "adapters")
+
+
+def case_text(failure: Failure, description: str) -> str:
+    case: Json = {"version": 1, "description": description}
+    if not failure.real_clock:
+        case["needs_virtual_clock"] = "it was found on one, and may be a race on a real clock"
+    spec = failure.spec
+    keys = [*_ORDER, *(key for key in spec if key not in ("requests", "faults")), "requests", "faults"]
+    case["spec"] = {key: spec[key] for key in keys if key in spec}
+    case["expect"] = _expectations(spec)
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 1 << 20
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(_styled(case, None), text)
+    return text.getvalue()
+
+
+def _expectations(spec: Json) -> Json:
+    ends = [event for event in offline_log(load_scenario(spec)).events if event["kind"] == "terminal"]
+    requests = [{"id": end["request"], "status": end["status"]} for end in ends[:_MOST_EXPECTATIONS]]
+    return {"requests": requests} if requests else {"events": [{"kind": "arrived"}]}
+
+
+def _styled(value: Any, key: str | None) -> Any:
+    """A request, or anything that holds only numbers and words, takes one line."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        shown = {name: _styled(inner, name) for name, inner in value.items() if inner != {} or key == "metadata"}
+        mapping = CommentedMap(shown)
+        flat = not any(isinstance(inner, dict | list) for inner in shown.values())
+        if key in ("requests", "topology") or (flat and key != "rank"):
+            mapping.fa.set_flow_style()
+        return mapping
+    if isinstance(value, list | tuple | range):
+        sequence = CommentedSeq(_styled(inner, key) for inner in value)
+        if not any(isinstance(inner, dict) for inner in value):
+            sequence.fa.set_flow_style()
+        return sequence
+    return value
+
+
+def write_case(text: str, name: str) -> Path:
+    """Under the first name that is free, or that this very case has already."""
+    try:
+        path = _reserve(text, name)
+    except OSError as error:
+        raise InputError(Problem(f"cannot write: {error.strerror}", os.fspath(FOLDER))) from None
+    if not path.stat().st_size:
+        with write_atomically(path) as stream:
+            stream.write(text)
+    (cell,) = load_cells(path)
+    log = offline_log(cell.scenario)
+    # As with --snapshot-update, a wrong log never becomes a golden.
+    if not os.path.lexists(cell.golden) and check(log).ok:
+        with write_atomically(cell.golden) as stream:
+            stream.write(golden_text(log))
+    return path
+
+
+def _reserve(text: str, name: str) -> Path:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    goldens = set(layout.goldens_in(layout.locate(FOLDER / name)[0]).values())
+    for number in count(1):
+        path = FOLDER / f"{name}{f'-{number}' * (number > 1)}{SUFFIX}"
+        if path.is_file() and path.read_bytes() == text.encode():
+            break
+        if layout.locate(path)[1] not in goldens:
+            try:
+                path.touch(exist_ok=False)
+                break
+            except FileExistsError:
+                pass
+    return path

@@ -1,0 +1,90 @@
+"""What a hunt tells its user."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import fill
+
+from harness.checks.timing import Tolerance
+from harness.checks.verdict import counted
+from harness.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
+from harness.hunt.judging import Match
+from harness.hunt.search import Plan, Tally
+from harness.hunt.shrinking import Shrunk
+from harness.testing.trial import REFERENCE
+from harness.text import target_label
+
+_MOST_REFUSALS = 8
+
+
+def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
+    """The report of a hunt that found nothing."""
+    target = target_label(plan.match.target)
+    how = f"in {seconds:.0f} s, with seed {plan.seed}"
+    if tally.judged:
+        specs = f"{counted(tally.judged, 'spec')} with {counted(tally.requests, 'request')}"
+        heading = f"PASS: {target} agrees with {plan.match.against} on {specs}, {how}"
+    else:
+        heading = f"NO VERDICT: no spec was judged on {target} {how}"
+    lines = [fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in _details(plan, tally)]
+    return "\n".join([heading, *lines])
+
+
+def _details(plan: Plan, tally: Tally) -> Iterator[str]:
+    scope = plan.scope
+    if tally.judged:
+        clusters, features = [*map(str, CLUSTERS)], [*FEATURES, OVERSIZE]
+        yield f"Clusters: {_counts(tally.features, clusters)}."
+        yield f"Features: {_counts(tally.features, features)}."
+        yield f"Seen in its logs: {_counts(tally.sights, sorted(tally.sights))}."
+        yield f"Held: {counted(len(tally.held), 'rule')}."
+        if unseen := sorted(tally.not_observable - tally.held):
+            yield f"Never observable: {', '.join(unseen)}."
+        if scope.real_clock:
+            yield f"Left out on a real clock: requests that overlap, {', '.join(RACY)}."
+        explained = {*tally.features, *tally.unsupported, *(RACY if scope.real_clock else ())}
+        if scope.fixed_set_up:
+            yield "Left out for a server: shared prefixes, and all settings of the cluster."
+        elif missed := [name for name in (*clusters, *features) if name not in explained]:
+            yield f"Not covered: {', '.join(missed)}."
+    elif tally.out_of_time and not (tally.refusals or tally.known or tally.no_verdict):
+        yield "Its first run did not end in time. Raise --max-seconds, or set --target-timeout to report a hang."
+    if tally.unsupported:
+        yield f"Not supported: {', '.join(tally.unsupported)}."
+    if tally.refusals:
+        yield f"Refused: {counted(tally.refusals.total(), 'spec')}."
+        yield from (f"  - {n:,}: {reason}" for reason, n in tally.refusals.most_common(_MOST_REFUSALS))
+    if tally.known:
+        yield "Skipped as known:"
+        yield from (f"  - {counted(n, 'spec')}: {place}" for place, n in tally.known.most_common())
+    if tally.no_verdict:
+        yield f"No verdict: {counted(tally.no_verdict, 'spec')}, with nothing to compare or on too busy a host."
+
+
+def _counts(counter: Counter[str], names: list[str]) -> str:
+    return ", ".join(f"{name} {counter[name]:,}" for name in names if counter[name]) or "none"
+
+
+def progress_made(shrunk: Shrunk, requests: int) -> str:
+    left = counted(len(shrunk.failure.spec["requests"]), "request")
+    cut = "" if shrunk.finished else " Shrinking was cut short, so a smaller case may exist."
+    return f"Shrunk from {requests:,} to {left} in {counted(shrunk.runs, 'run')}.{cut}"
+
+
+def suspects(match: Match) -> list[str]:
+    """The targets on which a case can fail."""
+    names = dict.fromkeys(map(target_label, (match.target, match.against)))
+    return [name for name in names if name != REFERENCE] or [REFERENCE]
+
+
+def rerun_command(match: Match, case: Path) -> str:
+    standard = match.standard
+    settings: dict[str, object] = {"target-python": match.options.python, "timeout": match.options.timeout_s}
+    if isinstance(standard, Tolerance):
+        settings |= {"relative-tolerance": standard.relative, "absolute-tolerance-ms": standard.absolute_ms}
+    else:
+        settings["level"] = standard
+    words = [f"--conformance-target={name}" for name in suspects(match)]
+    words += [f"--conformance-{name}={value}" for name, value in settings.items() if value is not None]
+    return shlex.join(["pytest", "--conformance", *words, str(case)])

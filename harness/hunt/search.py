@@ -1,0 +1,205 @@
+"""The search: a survey of what the target supports, then batches of specs that depend only on a plan and a number."""
+
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
+
+from harness.errors import TargetError, UnsupportedError
+from harness.hunt.deadline import OutOfTime, require_time, until
+from harness.hunt.generating import CLUSTERS, FEATURES, RACY, Draw, Range, can_have, draw, plainest, samples
+from harness.hunt.judging import CRASH, Failure, Match, Referee, faults_in, refereeing
+from harness.hunt.skipping import Skip, sift
+from harness.targets.command import CommandTarget
+from harness.targets.registry import find_target
+from harness.text import is_url
+from harness.workload.scenario import load_scenario
+
+BATCH = 32
+_TRIES = 3
+_LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 10
+_SIGHTS = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All that a batch needs."""
+
+    match: Match
+    seed: int
+    skips: tuple[Skip, ...] = ()
+    scope: Range = field(default_factory=Range)
+
+
+@dataclass(slots=True)
+class Tally:
+    """What came of some specs. The counters count specs."""
+
+    judged: int = 0
+    requests: int = 0
+    features: Counter[str] = field(default_factory=Counter)
+    sights: Counter[str] = field(default_factory=Counter)
+    held: set[str] = field(default_factory=set)
+    not_observable: set[str] = field(default_factory=set)
+    refusals: Counter[str] = field(default_factory=Counter)
+    known: Counter[str] = field(default_factory=Counter)
+    no_verdict: int = 0
+    unsupported: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    out_of_time: bool = False
+
+    @property
+    def is_final(self) -> bool:
+        return self.out_of_time or self.failure is not None
+
+    def add(self, later: "Tally") -> None:
+        self.judged += later.judged
+        self.requests += later.requests
+        self.features += later.features
+        self.sights += later.sights
+        self.held |= later.held
+        self.not_observable |= later.not_observable
+        self.refusals += later.refusals
+        self.known += later.known
+        self.no_verdict += later.no_verdict
+        self.failure, self.out_of_time = later.failure, later.out_of_time
+
+
+def search(
+    plan: Plan, deadline: float, *, batches: int | None = None, executor: Executor | None = None, ahead: int = 1
+) -> tuple[Plan, Tally]:
+    """Search until the first failure. Gives the plan as the survey completed it, and what was found.
+
+    An executor runs up to `ahead` batches at once. They are counted in their order, so the result is the same.
+    """
+    survey = _Survey(plan, deadline)
+    plan, tally = survey.run(), survey.tally
+    if tally.is_final or not plan.scope.clusters:
+        return plan, tally
+    with closing(_results(plan, deadline, islice(count(), batches), executor, ahead)) as results:
+        for result in results:
+            tally.add(result)
+            if tally.is_final:
+                break
+    return plan, tally
+
+
+def _results(
+    plan: Plan, deadline: float, numbers: Iterator[int], executor: Executor | None, ahead: int
+) -> Generator[Tally, None, None]:
+    if executor is None:
+        yield from (run_batch(plan, number, deadline) for number in numbers)
+        return
+    running: deque[Future[Tally]] = deque()
+    try:
+        while True:
+            running += [executor.submit(run_batch, plan, n, deadline) for n in islice(numbers, ahead - len(running))]
+            if not running:
+                return
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def run_batch(plan: Plan, number: int, deadline: float) -> Tally:
+    tally = Tally()
+    try:
+        with until(deadline), refereeing(plan.match) as referee:
+            for index in range(number * BATCH, (number + 1) * BATCH):
+                require_time(deadline)
+                _examine(draw(plan.seed, index, plan.scope), referee, plan.skips, tally)
+                if tally.failure:
+                    break
+    except OutOfTime:
+        tally.out_of_time = True
+    return tally
+
+
+def _examine(drawn: Draw, referee: Referee, skips: Sequence[Skip], tally: Tally) -> bool:
+    """Run one spec, and count it. False if the target refuses it."""
+    scenario = load_scenario(drawn.spec)
+    try:
+        verdict = referee.judge(scenario)
+    except UnsupportedError as refusal:
+        tally.refusals[re.sub(r"(?<![\w.-])r?\d[\d,]*\b", "N", str(refusal))] += 1
+        return False
+    findings, places = sift(faults_in(verdict), scenario, skips)
+    if findings:
+        tally.failure = Failure(drawn.spec, verdict, findings[0], referee.real_clock)
+    elif places:
+        tally.known.update(places)
+    elif not verdict.ok:
+        tally.no_verdict += 1
+    else:
+        events = referee.log.events if referee.log else ()
+        tally.sights.update({_SIGHTS[event["kind"]] for event in events if event["kind"] in _SIGHTS})
+        tally.sights.update({"prefix reuse" for event in events if event.get("reused_input_tokens")})
+        tally.sights.update({"a rejection" for event in events if event.get("status") == "rejected"})
+        tally.features.update(drawn.features)
+        tally.held.update(verdict.passed)
+        tally.not_observable.update(verdict.not_observable)
+        tally.requests += len(scenario.requests)
+        tally.judged += 1
+    return True
+
+
+class _Survey:
+    """Tries each cluster and each feature by itself. These specs are judged like any other."""
+
+    def __init__(self, plan: Plan, deadline: float) -> None:
+        self._plan, self._deadline = plan, deadline
+        self.tally = Tally()
+
+    def run(self) -> Plan:
+        try:
+            with until(self._deadline):
+                self._clusters()
+                self._features()
+        except OutOfTime:
+            self.tally.out_of_time = True
+        return self._plan
+
+    def _clusters(self) -> None:
+        match, server = self._plan.match, is_url(self._plan.match.target)
+        supported, slowest_s = [], 0.0
+        with refereeing(match) as referee:
+            for cluster in CLUSTERS[:1] if server else CLUSTERS:
+                started = time.monotonic()
+                if self._takes(str(cluster), iter([plainest(cluster)]), referee):
+                    supported.append(cluster)
+                slowest_s = max(slowest_s, time.monotonic() - started)
+                if failure := self.tally.failure:
+                    if failure.finding.rule == CRASH and len(supported) == 1:
+                        # It has run nothing at all, so the fault is hardly in the spec.
+                        raise TargetError("\n".join([failure.finding.message, *failure.finding.context]))
+                    break
+        # By its own rule a program may hang for a minute, which would be the whole hunt.
+        if match.options.timeout_s is None and isinstance(find_target(match.target, match.options), CommandTarget):
+            patience_s = float(round(_LEAST_PATIENCE_S * (1 + referee.real_clock) + _PATIENCE_FACTOR * slowest_s))
+            match = replace(match, options=replace(match.options, timeout_s=patience_s))
+        self._plan = replace(self._plan, match=match, scope=Range(tuple(supported), (), referee.real_clock, server))
+
+    def _features(self) -> None:
+        plan, scope = self._plan, self._plan.scope
+        supported = []
+        with refereeing(plan.match) as referee:
+            for feature in ("sessions",) if scope.fixed_set_up else FEATURES:
+                cluster = next((cluster for cluster in scope.clusters if can_have(cluster, feature)), None)
+                if self.tally.failure or cluster is None or (scope.real_clock and feature in RACY):
+                    continue
+                if self._takes(feature, islice(samples(plan.seed, cluster, feature, scope), _TRIES), referee):
+                    supported.append(feature)
+        self._plan = replace(plan, scope=replace(scope, features=tuple(supported)))
+
+    def _takes(self, name: str, draws: Iterator[Draw], referee: Referee) -> bool:
+        for drawn in draws:
+            require_time(self._deadline)
+            if _examine(drawn, referee, self._plan.skips, self.tally):
+                return True
+        self.tally.unsupported.append(name)
+        return False

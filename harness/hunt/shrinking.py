@@ -1,0 +1,112 @@
+"""Shrinking a failure while it fails for the same reason."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from harness.errors import InputError
+from harness.hunt.deadline import require_time, until
+from harness.hunt.documents import Json, changed, document_of, with_requests
+from harness.hunt.judging import Failure, Referee, faults_in, offline_log, troubles
+from harness.hunt.reducing import Reducer
+from harness.hunt.skipping import Skip, sift
+from harness.testing.trial import REFERENCE
+from harness.workload.request import Scenario
+from harness.workload.scenario import load_scenario
+
+_SMALL = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Shrunk:
+    failure: Failure
+    runs: int
+    finished: bool
+    """False if the time ran out, or the user stopped it."""
+
+
+def shrink(failure: Failure, referee: Referee, deadline: float, skips: Sequence[Skip] = ()) -> Shrunk:
+    shrinker = _Shrinker(failure, referee, deadline, skips)
+    try:
+        with until(deadline):
+            shrinker.run()
+    except KeyboardInterrupt:
+        return Shrunk(shrinker.best, shrinker.runs, finished=False)
+    return Shrunk(shrinker.best, shrinker.runs, finished=True)
+
+
+class _Shrinker:
+    def __init__(self, failure: Failure, referee: Referee, deadline: float, skips: Sequence[Skip]) -> None:
+        self.best, self.runs = failure, 0
+        self._referee, self._deadline, self._skips = referee, deadline, skips
+        self._one_at_a_time = failure.real_clock and failure.spec.get("max_in_flight") == 1
+        self._troubles: frozenset[str] = frozenset()
+
+    def run(self) -> None:
+        scenario = load_scenario(self.best.spec)
+        self._troubles = troubles(scenario)
+        reducer = Reducer(document_of(scenario), self._still_fails)
+        if len(scenario.requests) > _SMALL:
+            any(map(reducer.attempt, _neighbourhoods(reducer.spec, scenario, self.best.finding.request)))
+        if self.best.finding.rule == "no-stall":
+            any(reducer.attempt(self._least_with(trouble, reducer.spec)) for trouble in sorted(self._troubles))
+        reducer.run()
+
+    def _least_with(self, trouble: str, spec: Json) -> Json:
+        """A guess from the replayer alone. Each stall costs the target's whole time limit, and this saves most."""
+
+        def has_it_alone(smaller: Json) -> bool:
+            scenario = self._load(smaller)
+            return scenario is not None and troubles(scenario) == {trouble}
+
+        guess = Reducer(spec, has_it_alone)
+        guess.run()
+        return guess.spec
+
+    def _load(self, spec: Json) -> Scenario | None:
+        require_time(self._deadline)
+        if self._one_at_a_time and spec.get("max_in_flight") != 1:
+            return None
+        try:
+            return load_scenario(spec)
+        except InputError:
+            return None
+
+    def _still_fails(self, spec: Json) -> bool:
+        scenario = self._load(spec)
+        try:
+            # A smaller cache must not turn a deadlock into a request that never fits, though both are stalls.
+            if scenario is None or not (met := troubles(scenario)) <= self._troubles:
+                return False
+            self.runs += 1
+            verdict = self._referee.judge(scenario)
+        except InputError:
+            return False
+        findings, _ = sift(faults_in(verdict), scenario, self._skips)
+        reason = self.best.finding
+        same = next((f for f in findings if (f.rule, f.log) == (reason.rule, reason.log)), None)
+        if same is None or (reason.log != REFERENCE and any(finding.log == REFERENCE for finding in findings)):
+            return False
+        self.best, self._troubles = Failure(spec, verdict, same, self.best.real_clock), met
+        return True
+
+
+def _neighbourhoods(spec: Json, scenario: Scenario, culprit: str | None) -> Iterator[Json]:
+    """Ever more of the requests around the one that failed. The cause is mostly near, and small runs are cheap."""
+    events = offline_log(scenario).events
+    order = [event["request"] for event in events if event["kind"] == "arrived"]
+    if culprit not in order:
+        sizes = (4**power for power in range(len(order).bit_length() // 2))
+        yield from (with_requests(spec, order[:size]) for size in sizes)
+        return
+    at, size = order.index(culprit), 1
+    worker_of = {event["request"]: event["worker"] for event in events if event["kind"] == "placed"}
+    workers = spec["topology"].get("workers", {}).get("initial_workers", 1)
+    alone = changed(spec, [(("topology", "workers", "initial_workers"), 1)])
+    while size < len(order):
+        near = order[max(at - size + 1, 0) : at + 1 + size // 4]
+        # Leaving requests out moves the rest to other workers, so try those of the culprit's worker on one.
+        if workers > 1:
+            yield with_requests(alone, [other for other in near if worker_of.get(other) == worker_of.get(culprit)])
+        yield with_requests(spec, near)
+        size *= 4
+    yield with_requests(spec, order[: at + 1])
