@@ -19,6 +19,7 @@ _COMMANDS = {
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
+    "view": "Draw one event log, or two side by side, as a page or a Perfetto trace.",
     "calibrate": "Fit a timing model to a recorded run, and report its error.",
     "validate": "Check specs, cases and traces without running them.",
     "schema": "Print a JSON Schema.",

@@ -1,0 +1,118 @@
+"""What the page's scripts are given. Requests and events are lists, not objects, as there can be many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harness.checks.history import History
+from harness.checks.verdict import Finding, Verdict
+from harness.events.log import Event
+from harness.view import figures, memory
+from harness.view.phases import PHASES, Phases
+
+Json = dict[str, Any]
+
+INCIDENTS = (
+    "fault", "worker_lost", "unblocked", "stalled", "time_limit",
+    "worker_starting", "startup_canceled", "worker_ready", "worker_draining", "worker_removed",
+)  # fmt: skip
+"""The kinds that are marked on the time axis."""
+
+_DETAIL = ("token", "kv_stored")
+_MOST_STEPS = 5000
+
+
+def first_divergence(verdict: Verdict) -> Finding | None:
+    """Where two logs part or, if they do not, the first rule that one of them breaks."""
+    return min(verdict.findings, key=lambda finding: finding.log is not None, default=None)
+
+
+def places(finding: Finding, names: Sequence[str]) -> list[Event | None]:
+    """For each log, the event that the finding is about."""
+    if len(finding.events) == len(names):
+        return list(finding.events)
+    return [finding.events[0] if finding.events and name == finding.log else None for name in names]
+
+
+def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
+    first = first_divergence(verdict)
+    findings = sorted(verdict.findings, key=lambda finding: finding is not first)
+    marked = [places(finding, names) for finding in findings]
+    return {
+        "phases": PHASES,
+        "runs": [
+            _run(history, name, [events[side] for events in marked])
+            for side, (history, name) in enumerate(zip(histories, names, strict=True))
+        ],
+        "verdict": verdict.render().partition(":")[0].partition("\n")[0],
+        "scope": verdict.scope,
+        "text": verdict.render(),
+        "report": report,
+        "findings": [
+            {
+                **{name: getattr(finding, name) for name in ("rule", "request", "message", "context", "log", "others")},
+                "at": [event and {"t": _ms(event["t_ms"]), "kind": event["kind"]} for event in events],
+            }
+            for finding, events in zip(findings, marked, strict=True)
+        ],
+    }
+
+
+def _ms(value: float | None) -> float | None:
+    return None if value is None else round(value, 6)
+
+
+def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
+    phases = Phases(history)
+    has_holds = phases.admissions and memory.shows_holds(history)
+    pools = figures.pools_of(history)
+    wanted = {(event.get("request"), event["kind"], event["t_ms"]) for event in marked if event}
+    shapes: dict[tuple[str, ...], int] = {}
+
+    def packed(event: Event) -> list[Any]:
+        fields = {key: value for key, value in event.items() if key not in ("t_ms", "kind", "request")}
+        shape = shapes.setdefault((event["kind"], *fields), len(shapes))
+        return [_ms(event["t_ms"]), shape, *(len(v) if isinstance(v, list) else v for v in fields.values())]
+
+    requests = [
+        [
+            story.id,
+            figures.status_of(story),
+            list(map(_ms, figures.latencies(story))),
+            [[PHASES.index(phase), _ms(start), _ms(end)] for phase, start, end in phases.of(story)],
+            [
+                [pools.index(hold.pool), _ms(hold.start_ms), _ms(hold.end_ms), hold.prompt_tokens, hold.output_tokens]
+                for hold in (memory.holds(story, phases.end_ms) if has_holds else ())
+                if hold.pool in pools
+            ],
+            [packed(e) for e in story.events if e["kind"] not in _DETAIL or (story.id, e["kind"], e["t_ms"]) in wanted],
+        ]
+        for story in history.stories.values()
+    ]
+    incidents = [[event.get("request"), packed(event)] for event in history.of(*INCIDENTS)]
+    return {
+        "name": name,
+        "end": _ms(phases.end_ms),
+        "summary": list(figures.summary(history)),
+        "alerts": list(figures.alerts(history)),
+        "blindSpots": list(figures.blind_spots(history, phases)),
+        "observes": sorted(history.observes),
+        "timesAdmissions": phases.admissions,
+        "handsOff": history.may_hand_off,
+        "hasHolds": has_holds,
+        "pools": [_pool(history, pool) for pool in pools],
+        "requests": requests,
+        "incidents": incidents,
+        "shapes": list(shapes),
+    }
+
+
+def _pool(history: History, pool: str) -> Json:
+    cached = memory.cached_tokens(history, pool)
+    stride = len(cached) // _MOST_STEPS + 1
+    return {
+        "name": pool,
+        "ranks": memory.ranks(history, pool),
+        "ranksPerWorker": history.setting(pool, "dp_size") or 1,
+        "tokensPerRank": (history.setting(pool, "num_blocks") or 0) * (history.setting(pool, "block_size") or 0),
+        "cached": [(_ms(t_ms), tokens) for t_ms, tokens in (*cached[::stride], *cached[-1:])],
+    }

@@ -1,0 +1,121 @@
+"""The summary of a run, from its log alone. As in `harness replay`, only completed requests count."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harness.checks.history import History, Story
+from harness.checks.verdict import counted
+from harness.view.memory import shows_holds
+from harness.view.phases import Phases
+
+NOT_OBSERVED = "not observed"
+
+_PLACEMENTS = {"round_robin": "round robin", "kv_router": "KV router", "custom": "a custom policy"}
+
+
+class Latencies(NamedTuple):
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+
+
+def status_of(story: Story) -> str:
+    return (story.value("terminal", "status") or "ended") if "terminal" in story.positions else "unfinished"
+
+
+def latencies(story: Story) -> Latencies:
+    arrival, first = story.value("arrived", "t_ms"), story.value("first_token", "t_ms")
+    if not story.completed or arrival is None:
+        return Latencies()
+    if first is None:
+        no_output = story.value("terminal", "output_length") == 0
+        return Latencies(e2e_ms=None if no_output else story.value("terminal", "t_ms") - arrival)
+    tokens = (event["t_ms"] for event in reversed(story.events) if event["kind"] == "token")
+    last = next(tokens, story.value("terminal", "t_ms"))
+    gaps = (story.value("terminal", "output_length") or 0) - 1
+    return Latencies(first - arrival, (last - first) / gaps if gaps > 0 else None, last - arrival)
+
+
+def summary(history: History) -> Iterator[tuple[str, str]]:
+    """Labels with their texts. Every log gives the same labels."""
+    header, stories = history.header, history.stories.values()
+    clock = f", {header['clock']} clock" if "clock" in header else ""
+    yield "Target", f"{header.get('target', 'unnamed')} {header.get('target_version', '')}".strip() + clock
+    yield "Cluster", " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools) or NOT_OBSERVED
+    placed = history.sees("placed") or "placement" in header
+    yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
+
+    ends = Counter(map(status_of, stories))
+    total = max(header.get("request_count", 0), len(stories))
+    ends["never sent"] = total - len(stories)
+    losses = [f"{count:,} {status}" for status, count in ends.items() if count and status != "completed"]
+    yield "Requests", ", ".join([f"{ends['completed']:,} of {total:,} completed", *losses])
+
+    done = [story for story in stories if story.completed]
+    seconds = max((story.value("terminal", "t_ms") for story in done), default=0.0) / 1000
+    prompts = _total(history, done, "arrived", "input_length")
+    outputs = _total(history, done, "terminal", "output_length")
+    sides = (("in", prompts), ("out", outputs))
+    yield "Tokens", ", ".join(f"{side}: {NOT_OBSERVED}" if n is None else f"{n:,} {side}" for side, n in sides)
+    yield "Duration", f"{seconds:,.3f} s" if done else "nothing completed"
+    rates = (("{:,.2f} requests/s", len(done)), ("{:,.1f} output tokens/s", outputs))
+    yield "Throughput", ", ".join(text.format(n / seconds) for text, n in rates if seconds and n is not None) or "none"
+    reused = _total(history, done, "admitted", "reused_input_tokens")
+    share = f"{(reused or 0) / prompts:.1%} of prompt tokens, at first admission" if prompts else "none"
+    yield "Prefix reuse", NOT_OBSERVED if reused is None or prompts is None else share
+    yield "Preemptions", f"{len(history.of('preempted')):,}" if history.sees("preempted") else NOT_OBSERVED
+
+
+def pools_of(history: History) -> list[str]:
+    named = [pool for pool in ("agg", "prefill", "decode") if pool in history.pools]
+    return named or (["prefill", "decode"] if history.may_hand_off else ["agg"])
+
+
+def _total(history: History, stories: list[Story], kind: str, name: str) -> int | None:
+    return sum(story.value(kind, name) or 0 for story in stories) if history.sees(f"{kind}.{name}") else None
+
+
+def _pool(history: History, name: str) -> str:
+    pool = history.pools.get(name, {})
+    words = [pool.get("workers"), pool.get("engine_type"), name != "agg" and name, "worker"]
+    text = " ".join(str(word) for word in words if word) + "s" * (pool.get("workers") != 1)
+    if "num_blocks" not in pool or "block_size" not in pool:
+        return text
+    ranks = f"{pool['dp_size']} ranks of " if pool.get("dp_size", 1) > 1 else ""
+    return f"{text} ({ranks}{pool['num_blocks']:,} blocks of {pool['block_size']} tokens)"
+
+
+def alerts(history: History) -> Iterator[str]:
+    """What a reader must know before trusting the figures."""
+    if not history.events:
+        yield "The log has no events."
+    for event in history.of("stalled"):
+        left = f" with {counted(len(event['requests']), 'request')} unfinished" if "requests" in event else ""
+        yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given')}"
+    for event in history.of("time_limit"):
+        yield f"The time limit cut the run at {event['t_ms']:,.3f} ms."
+    for kind, noun in (("fault", "injected fault"), ("worker_lost", "lost worker"), ("unblocked", "broken deadlock")):
+        if events := history.of(kind):
+            yield f"{counted(len(events), noun)}, from {events[0]['t_ms']:,.3f} ms."
+
+
+def blind_spots(history: History, phases: Phases) -> Iterator[str]:
+    """What the log does not show, with what that does to the picture."""
+    sees = history.sees
+    if not sees("arrived"):
+        yield "Arrivals: there are no latencies, and a request begins at its first event."
+    if not phases.admissions:
+        yield "When a request is admitted: queue and prefill cannot be told apart, and KV use is unknown."
+    elif not shows_holds(history):
+        yield "When requests take and free memory: KV use is unknown."
+    if not sees("first_token"):
+        yield "First tokens: there is no time to first token, and prefill cannot be told from decode."
+    if not sees("preempted"):
+        yield "Preemptions: prefill, decode and KV use may include time spent preempted."
+    if history.may_hand_off and not sees("source_held", "destination_reserved"):
+        yield "The steps of the handoff."
+    elif history.may_hand_off and not sees("transfer_started", "transfer_completed"):
+        yield "When a transfer starts and ends: it cannot be told from the wait for the decode worker's pass."
+    if not sees("kv_stored", "kv_removed"):
+        yield "Cached blocks. A target that can see them needs capture.blocks in the spec."

@@ -1,0 +1,102 @@
+"""Splitting each request's time into phases, as far as its log shows them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harness.checks.history import History, Story
+from harness.events.log import Event
+
+QUEUE, PREFILL, MEMORY, TRANSFER, DECODE = "queue", "prefill", "wait for memory", "transfer", "decode"
+HANDOFF, UNSPLIT = "transfer or queue", "not observed"
+PHASES = (QUEUE, PREFILL, MEMORY, TRANSFER, DECODE, HANDOFF, UNSPLIT)
+
+
+class Span(NamedTuple):
+    phase: str
+    start_ms: float
+    end_ms: float
+
+
+def end_of(history: History) -> float:
+    return max((event["t_ms"] for event in history.events), default=0.0)
+
+
+def times_admissions(history: History) -> bool:
+    """A client that learns of an admission only from the reply gives it the arrival's time, which no clock read."""
+    if not history.sees("admitted"):
+        return False
+    admitted = [story for story in history.stories.values() if "admitted" in story.positions]
+    return (
+        history.virtual
+        or not admitted
+        or any(story.value("admitted", "t_ms") != story.value("arrived", "t_ms") for story in admitted)
+    )
+
+
+class Phases:
+    """A phase is named only if the log observes the event that ends it. Otherwise the time is `UNSPLIT`."""
+
+    def __init__(self, history: History) -> None:
+        self.end_ms = end_of(history)
+        self.admissions = times_admissions(history)
+        self._history = history
+        self._hands_off = history.may_hand_off
+        sees = history.sees
+        self._queue = QUEUE if self.admissions else UNSPLIT
+        self._prefill = PREFILL if sees("source_held" if self._hands_off else "first_token") else UNSPLIT
+        self._memory = MEMORY if sees("destination_reserved") else UNSPLIT
+        self._transfer = TRANSFER if sees("transfer_completed") else HANDOFF
+        if not sees("transfer_completed") and not sees("destination_activated"):
+            self._transfer = UNSPLIT
+        # Without its start, the transfer's time cannot be told from the wait before it.
+        self._ready = QUEUE if sees("transfer_started") else HANDOFF if sees("destination_activated") else UNSPLIT
+        asks = sees("destination_accepted") or sees("placed.pool")
+        self._held = QUEUE if asks and self._memory == MEMORY else UNSPLIT
+
+    def of(self, story: Story) -> list[Span]:
+        """From its first event to its end or, if it has none, to the log's. Neighbours differ, and none is empty."""
+        spans: list[Span] = []
+        for span in self._spans(story):
+            if span.end_ms <= span.start_ms:
+                continue
+            if spans and spans[-1].phase == span.phase:
+                span = span._replace(start_ms=spans.pop().start_ms)
+            spans.append(span)
+        return spans
+
+    def _spans(self, story: Story) -> Iterator[Span]:
+        phase, since = UNSPLIT, story.events[0]["t_ms"]
+        past: set[str] = set()
+        for event in story.events:
+            kind = event["kind"]
+            if kind == "token":
+                continue
+            now = max(since, event["t_ms"])
+            if kind == "terminal":
+                yield Span(phase, since, now)
+                return
+            if kind == "admitted" and phase == DECODE and not self._history.sees("preempted"):
+                phase = UNSPLIT  # It was preempted at some time in this span.
+            past.add(kind)
+            if following := self._after(event, past):
+                yield Span(phase, since, now)
+                phase, since = following, now
+        yield Span(phase, since, self.end_ms)
+
+    def _after(self, event: Event, past: set[str]) -> str | None:
+        """The phase that this event begins, if it begins one."""
+        kind = event["kind"]
+        if kind == "admitted":
+            if not self.admissions:
+                return None
+            decodes = event.get("pool") == "decode" or not past.isdisjoint(("first_token", "destination_activated"))
+            return DECODE if decodes else self._prefill
+        if kind in ("arrived", "queued", "transfer_completed", "destination_activated"):
+            return None if "first_token" in past else self._queue
+        if kind == "destination_accepted" or (kind == "placed" and event.get("pool") == "decode"):
+            return None if "destination_reserved" in past else self._memory
+        if kind == "source_held":
+            return self._ready if "destination_reserved" in past else self._held
+        if kind == "destination_reserved":
+            return self._ready if "source_held" in past else self._queue
+        return {"preempted": MEMORY, "transfer_started": self._transfer, "first_token": DECODE}.get(kind)
