@@ -39,6 +39,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, metavar in (("relative-tolerance", "SHARE"), ("absolute-tolerance-ms", "MS")):
         text = f"As `harness compare --{name}`. Implies the timing level."
         group.addoption(f"--conformance-{name}", type=float, metavar=metavar, help=text)
+    group.addoption(
+        "--conformance-failures",
+        metavar="DIR",
+        help="Where each failing cell leaves its logs and their page. Default: conformance-failures.",
+    )
     known = "Accept the failures that this known-divergences file lists; `builtin` names those of replay-harness."
     group.addoption("--conformance-known", action="append", metavar="FILE", help=f"{known} May be repeated.")
     parser.addini("conformance_known", known, type="args")
@@ -64,6 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "builtin",
         "timeout",
         "known",
+        "failures",
         "level",
         "relative-tolerance",
         "absolute-tolerance-ms",

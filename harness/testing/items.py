@@ -14,10 +14,10 @@ from harness.checks.compare import Standard
 from harness.checks.verdict import shown
 from harness.data import built_in
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
-from harness.events.files import write_log
 from harness.spec.case import SUFFIX
 from harness.spec.known import load_known
 from harness.targets.base import Target
+from harness.testing import evidence
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
 from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans
@@ -78,10 +78,8 @@ def _labels(targets: list[str]) -> dict[str, str]:
 
 
 # syrupy's fixture works only in a pytest.Function.
-def _run_cell(
-    request: pytest.FixtureRequest, snapshot: SnapshotAssertion, tmp_path_factory: pytest.TempPathFactory
-) -> None:
-    request.node.run(snapshot.use_extension(GoldenExtension), tmp_path_factory)
+def _run_cell(request: pytest.FixtureRequest, snapshot: SnapshotAssertion) -> None:
+    request.node.run(snapshot.use_extension(GoldenExtension))
 
 
 class CellItem(pytest.Function):
@@ -97,7 +95,8 @@ class CellItem(pytest.Function):
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.cell.id} on {self.target}"
 
-    def run(self, snapshot: SnapshotAssertion, folders: pytest.TempPathFactory) -> None:
+    def run(self, snapshot: SnapshotAssertion) -> None:
+        evidence.discard(self._folder())
         if self.cell.needs_virtual_clock and self.target in _REAL_CLOCK:
             self._not_observable(needs_virtual_clock(self.cell))
         trial = self._trial()
@@ -106,13 +105,8 @@ class CellItem(pytest.Function):
         if self.target == REFERENCE:
             self._hold_to_golden(trial, snapshot)
         self.add_report_section("call", "verdicts", "\n".join(trial.notes))
-        if trial.failures:
-            # A race may never come back, so keep the evidence.
-            saved = folders.mktemp("conformance") / "events.jsonl"
-            write_log(trial.log, saved)
-            trial.failures.append(f"Log: {saved}")
         if trial.failures or not trial.undecided:
-            self._settle(trial.broken, trial.failures)
+            self._settle(trial.broken, trial.failures, trial)
         if trial.not_observable:
             self._not_observable(trial.not_observable)
 
@@ -132,7 +126,7 @@ class CellItem(pytest.Function):
             )
         return trial
 
-    def _settle(self, broken: Sequence[Failure], report: Sequence[str]) -> None:
+    def _settle(self, broken: Sequence[Failure], report: Sequence[str], trial: Trial | None = None) -> None:
         """Returns only if nothing is broken and nothing should be."""
         ruling = rule_on(broken, self.config.stash[KNOWN], self.target, self.cell.id)
         remarks = [
@@ -144,12 +138,25 @@ class CellItem(pytest.Function):
             remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(ruling.accepted)}: {rules}")
             remarks += self._known_to_us(ruling.unaccepted)
         if remarks:
-            self._fail(*report, *remarks)
+            self._fail(*report, *remarks, *([self._keep(trial, *report, *remarks)] if trial and report else []))
         if ruling.accepted:
             self.add_report_section("call", "known failures", "\n\n".join(report))
             for place, entry in ruling.accepted.items():
                 self._note("known", f"{place}: {entry.reason.strip()}")
             pytest.xfail(f"known: {', '.join(ruling.accepted)}")
+
+    def _folder(self) -> Path:
+        root = self.config.invocation_params.dir / (self.config.option.conformance_failures or evidence.DEFAULT_FOLDER)
+        return Path(root, evidence.folder_name(self.nodeid.partition("::")[0] or self.path.name, self.name))
+
+    def _keep(self, trial: Trial, *report: str) -> str:
+        """Save the evidence, and say where."""
+        folder = self._folder()
+        try:
+            evidence.keep(trial, "\n\n".join([*report, f"Reproduce: {self._command()}"]), folder)
+        except InputError as error:
+            return f"The logs could not be kept: {error}"
+        return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
 
     def _known_to_us(self, failures: Sequence[Failure]) -> list[str]:
         """Our own files explain a failure even when they are not asked to accept it."""

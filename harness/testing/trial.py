@@ -38,6 +38,10 @@ class Trial:
     """Whether a busy host kept latencies from being judged, so that a known fault may have gone unseen."""
     notes: list[str] = field(default_factory=list)
     """The verdicts that passed. They list what was not checked."""
+    reference: EventLog | None = None
+    """The replayer's log, once this one has been compared with it."""
+    level: Standard = "exact"
+    """The level of that comparison."""
 
     def judge(self, standard: Standard | None = None) -> None:
         """Everything but the golden, which must not be written unless this finds nothing."""
@@ -67,6 +71,7 @@ class Trial:
         level = standard or default_level(reference, self.log)
         if level not in ("exact", "causal") and all(e.get("status") != "completed" for e in reference.events):
             level = "causal"  # The case is about failures, and has no latency.
+        self.reference, self.level = reference, level
         return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:

@@ -1,6 +1,6 @@
 // Elements, scales and axes. Text enters the page only as text nodes, never as markup.
 
-const SIDE_COLOURS = ["#2f6fd0", "#c8540c"];
+const SIDE_COLOURS = ["#0e7490", "#b83280"];
 const BAD = "#b3261e";
 const INK = "#1c2430";
 

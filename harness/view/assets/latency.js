@@ -1,7 +1,6 @@
 // Histograms of the latencies. Two runs share their bins.
 
 const LATENCIES = { ttft: "Time to first token", tpot: "Time per output token", e2e: "End to end" };
-const BINS = 36;
 
 function drawLatency() {
   const body = find("#latency .body");
@@ -18,18 +17,18 @@ function drawLatency() {
 function histogram(title, samples, width) {
   let [low, high] = [least(samples.map(least)), most(samples.map((values) => most(values)))];
   if (high - low < 1e-3) [low, high] = [low - Math.abs(low) / 10, high + (Math.abs(high) / 10 || 1)];
-  const logarithmic = low > 0 && high / low > 50;
+  const bins = clamp(Math.round(2 * Math.sqrt(most(samples.map((values) => values.length)))), 12, 40);
+  const logarithmic = low > 0 && high / low > 20;
   const [forth, back] = logarithmic ? [Math.log10, (v) => 10 ** v] : [(v) => v, (v) => v];
-  const bin = scale(forth(low), forth(high), 0, BINS);
+  const bin = scale(forth(low), forth(high), 0, bins);
   const counts = samples.map((values) => {
-    const tally = Array(BINS).fill(0);
-    for (const value of values) tally[Math.min(BINS - 1, Math.floor(bin(forth(value))))]++;
+    const tally = Array(bins).fill(0);
+    for (const value of values) tally[Math.min(bins - 1, Math.floor(bin(forth(value))))]++;
     return tally;
   });
-  const x = scale(0, BINS, 48, width - 14);
+  const x = scale(0, bins, 48, width - 14);
   const y = scale(0, most(counts.flat()) * 1.05, 122, 6);
-  const decades = () => ticks(forth(low), forth(high), 6, 1).map(back);
-  const marks = logarithmic ? decades() : ticks(low, high, width / 80);
+  const marks = logarithmic ? logTicks(low, high) : ticks(low, high, width / 80);
   const barWidth = (x(1) - x(0) - 1) / samples.length;
   const bars = counts[0].map((_, i) => {
     const range = `${duration(back(bin.back(i)))} to ${duration(back(bin.back(i + 1)))}`;
@@ -45,6 +44,12 @@ function histogram(title, samples, width) {
     countAxis(y, x.from, x.to, "requests"), bars,
     marks.map((value) => text(x(bin(forth(value))), 136, number(value, 6), "middle")),
     text((x.from + x.to) / 2, 150, logarithmic ? "ms, log scale" : "ms", "middle"));
+}
+
+function logTicks(low, high) {
+  const powers = ticks(Math.floor(Math.log10(low)), Math.log10(high), 6, 1).map((exponent) => 10 ** exponent);
+  const factors = high / low < 100 ? [1, 2, 5] : high / low < 1000 ? [1, 3] : [1];
+  return powers.flatMap((power) => factors.map((factor) => factor * power)).filter((value) => value >= low && value <= high);
 }
 
 function statistics(key, samples) {

@@ -4,7 +4,7 @@
 const PHASE_STYLES = {
   queue: { fill: "#e9b031", hint: "Waiting for the router, for a scheduler to admit it, or for a message" },
   prefill: { fill: "#0f68b0", hint: "From admission to the first token, or to the source's hold" },
-  "wait for memory": { fill: "#d1451b", hint: "Waiting for the decode worker to reserve KV memory, or preempted" },
+  "wait for memory": { fill: "#d1451b", hint: "Waiting for the decode worker to reserve KV memory, which it does between passes; or preempted" },
   transfer: { fill: "#a05cc4", hint: "The KV is on its way to the decode worker" },
   decode: { fill: "#62c2a2", hint: "Generating, with any recomputation after a preemption" },
   "transfer or queue": { fill: "url(#hatch-transfer)", hint: "The log does not show when the transfer starts and ends" },

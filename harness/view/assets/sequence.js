@@ -1,7 +1,7 @@
 // The chosen request: its phases, and its events as a sequence diagram. Like events of two runs share a line.
 
 const STEP = 25;
-const TIME_WIDTH = 78;
+const TIME_WIDTH = 92;
 
 // From whom to whom each kind goes. `worker` is the event's own; a kind with one party is a note on its line.
 const PARTIES = {
@@ -80,7 +80,7 @@ function aligned(a, b) {
 
 function diagram(run, request, lines, finding, width) {
   const parties = ["client", "router", ...(run.handsOff ? ["prefill", "decode"] : ["agg"])];
-  const place = scale(0, parties.length - 1, TIME_WIDTH + 34, width - 60);
+  const place = scale(0, parties.length - 1, TIME_WIDTH + 42, width - 44);
   const x = (party) => place(parties.includes(party) ? parties.indexOf(party) : parties.length - 1);
   const events = lines.map((pair) => pair[run.side]).filter(Boolean);
   const height = 34 + lines.length * STEP;
@@ -107,13 +107,13 @@ function diagram(run, request, lines, finding, width) {
       return svg("g", attributes, back, text(x("router") + 8, y + 16, words, "start", { "font-style": "italic" }));
     }
     const timed = event.kind !== "admitted" || run.timesAdmissions;
-    const when = timed ? `at ${number(event.t, 6)} ms` : "its time is not observed";
+    const when = timed ? `at ${number(event.t, 6)} ms, ${duration(event.t - request.start)} after its arrival` : "its time is not observed";
     return svg("g", { ...attributes, ...hover(() => `${describe(event)}\n${when}`) }, back,
-      text(TIME_WIDTH - 6, y + 18, timed ? `+${number(event.t - request.start, 3)}` : "?", "end"),
+      text(TIME_WIDTH - 6, y + 18, timed ? event.t.toFixed(3) : "?", "end"),
       message(event, x, y, width));
   });
   return svg("svg", { width, height, class: "sequence", role: "img", "aria-label": `Sequence: ${events.map((e) => e.kind).join(", ")}` },
-    text(TIME_WIDTH - 10, 16, "ms", "end"), heads, steps);
+    text(TIME_WIDTH - 6, 16, "time (ms)", "end"), heads, steps);
 }
 
 function message({ kind, fields }, x, y, width) {
@@ -131,6 +131,6 @@ function message({ kind, fields }, x, y, width) {
   return [
     line(from, y + 18, to + tip, y + 18, { stroke: colour, "stroke-width": kind === "transfer_started" ? 3 : 1 }),
     svg("path", { d: `M${to},${y + 18}l${tip},-3.5v7z`, fill: colour }),
-    label(Math.min(from, to) + 9, y + 13, "start"),
+    kind === "transfer_started" ? label(to - 9, y + 13, "end") : label(Math.min(from, to) + 9, y + 13, "start"),
   ];
 }
