@@ -8,13 +8,7 @@ from harness.checks.compare import Level, standard_of
 from harness.checks.verdict import counted
 from harness.cli.judging import level_option
 from harness.cli.options import _seconds
-from harness.cli.shrunk import conclude_with_case
 from harness.errors import TargetError
-from harness.hunt.judging import Match, refereeing
-from harness.hunt.reporting import coverage
-from harness.hunt.search import Plan, search
-from harness.hunt.shrinking import shrink
-from harness.hunt.skipping import load_skips
 from harness.targets.base import TargetOptions
 from harness.text import target_label
 
@@ -60,6 +54,14 @@ def command(
       harness hunt --against 'command:./simulator' --known known.yaml --max-seconds 300 --seed 7
     """
     started = time.time()
+    # Only now, so that the bound includes the time that these take to load.
+    from harness.cli.shrunk import conclude_with_case
+    from harness.hunt.judging import Match, refereeing
+    from harness.hunt.reporting import coverage
+    from harness.hunt.search import Plan, search
+    from harness.hunt.shrinking import shrink
+    from harness.hunt.skipping import load_skips
+
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     match = Match(against, standard=standard, options=TargetOptions(target_python, target_timeout))

@@ -45,9 +45,22 @@ _DRAWN: Final[dict[str, tuple[tuple[str, ...], Callable[[Any], object], object]]
     "time limit": (("max_sim_time_ms",), lambda _: True, DROP),
 }
 # What is added here, and to which share of the specs that can have it.
-_ADDED: Final = {"faults": 0.45, "router": 0.2, "scaling": 0.2, "sessions": 0.2, "growing prompts": 0.12, "graph": 0.15}
+_ADDED: Final = {
+    "faults": 0.45,
+    "router": 0.2,
+    "scaling": 0.2,
+    "sessions": 0.2,
+    "growing prompts": 0.12,
+    "graph": 0.15,
+    "handoff latency": 0.15,
+}
 _EXCLUDES: Final = {"scaling": {"faults"}, "growing prompts": {"sessions"}, "graph": {"sessions", "growing prompts"}}
-_NEEDS: Final = {"faults": "disaggregated", **dict.fromkeys(("ranks", "growing prompts", "graph"), "aggregated")}
+_NEEDS: Final = {
+    **dict.fromkeys(("faults", "handoff latency"), "disaggregated"),
+    **dict.fromkeys(("ranks", "growing prompts", "graph"), "aggregated"),
+}
+_SESSION_TIMEOUT: Final = ("topology", "handoff_session_timeout_ms")
+_TRANSFER_RATE: Final = ("kv_transfer_bytes_per_token", "kv_transfer_bandwidth")
 
 FEATURES: Final = (*_DRAWN, *_ADDED)
 RACY: Final = ("closed loop", "time limit", "scaling", "graph")
@@ -134,7 +147,7 @@ def _draw(random: Random, cluster: Cluster, chosen: Collection[str], scope: Rang
             spec = added
             present.append(feature)
     if scope.real_clock:
-        spec = spec | {"max_in_flight": 1}
+        spec = changed(spec, [(("max_in_flight",), 1), (_SESSION_TIMEOUT, DROP)])
     return Draw(spec, (*present, *([OVERSIZE] if OVERSIZE in chosen else [])))
 
 
@@ -149,10 +162,27 @@ def _with_a_tight_limit(random: Random, spec: Json) -> Json:
 
 
 def _faults(random: Random, spec: Json) -> Json:
-    spec = seeded_faults(random.getrandbits(64), spec)
-    if random.random() < 0.3:
-        return changed(spec, [(("topology", "handoff_session_timeout_ms"), random.choice((60_000.0, 10_000.0)))])
-    return spec
+    """A mixture, or one fault on many requests, so that it meets them in every situation."""
+    style = random.choice(("mixed", "mixed", "late stops", "kills", "deadlines"))
+    if style == "mixed":
+        return seeded_faults(random.getrandbits(64), spec)
+    fault = {
+        "late stops": {"kind": random.choice(("cancel", "fail", "timeout")), "state": "releasing"},
+        "kills": {"kind": "kill", "state": "transferring", "pool": random.choice(("prefill", "decode", "decode"))},
+        # Harmless, but offline only a handoff that a fault names has a deadline.
+        "deadlines": {"kind": "duplicate", "message": "reserved"},
+    }[style]
+    ids = [row["id"] for row in spec["requests"]]
+    struck = random.sample(ids, 1 + len(ids) // (6 if style == "kills" else 2))
+    if style == "deadlines":
+        spec = changed(spec, [(_SESSION_TIMEOUT, random.choice((5, 15, 40, 100)))])
+    return spec | {"faults": [fault | {"request": request} for request in struck]}
+
+
+def _handoff_latency(random: Random, spec: Json) -> Json:
+    """A fixed time for each transfer, in place of a bandwidth."""
+    rates = [(path, DROP) for path, _ in fields(spec) if path[-1] in _TRANSFER_RATE]
+    return changed(spec, [*rates, (("topology", "handoff_latency_ms"), random.choice((2, 7, 30)))])
 
 
 def _router(random: Random, spec: Json) -> Json:
@@ -222,6 +252,7 @@ def _graph(random: Random, spec: Json) -> Json:
 
 _ADDERS: Final[dict[str, Callable[[Random, Json], Json]]] = {
     "faults": _faults,
+    "handoff latency": _handoff_latency,
     "router": _router,
     "scaling": _scaling,
     "sessions": _sessions,

@@ -1,0 +1,85 @@
+"""Making a failure small without changing its reason."""
+
+import time
+
+from harness.hunt.documents import with_requests
+from harness.hunt.judging import Failure, Match, refereeing, troubles
+from harness.hunt.reducing import Reducer
+from harness.hunt.shrinking import shrink
+from harness.workload.scenario import load_scenario
+from tests.faulty import FAULTY
+
+ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
+TWO_POOLS = {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}}
+
+
+def request(name, prompt=4, output=2, **more):
+    return {"id": name, "arrival_time_ms": 0, "input_tokens": prompt, "output_tokens": output, **more}
+
+
+def shrunk(target, spec):
+    with refereeing(Match(target)) as referee:
+        verdict = referee.judge(load_scenario(spec))
+        return shrink(Failure(spec, verdict, verdict.findings[0], False), referee, time.time() + 600)
+
+
+def test_turns_dependencies_and_faults_stay_valid_when_a_request_goes():
+    turns = [request("a"), *(request(b, follows={"request_id": a, "delay_ms": 3}) for a, b in ("ab", "bc"))]
+    faults = [{"kind": "full_destination", "request": name} for name in "bc"]
+    spec = {"topology": TWO_POOLS, "requests": turns, "faults": faults}
+    without_b = with_requests(spec, "ac")
+    assert without_b["requests"][1]["follows"] == {"request_id": "a", "delay_ms": 3}
+    assert without_b["faults"] == faults[1:]
+    assert with_requests(spec, "c")["requests"] == [request("c")]
+
+    edges = [{"request_id": "a"}, {"request_id": "b"}]
+    graph = {"requests": [request("a"), request("b"), request("c", dependencies=edges)]}
+    assert with_requests(graph, "bc")["requests"][1]["dependencies"] == edges[1:]
+
+
+def test_two_requests_among_thousands_are_found_in_few_runs():
+    runs = []
+
+    def holds(spec):
+        runs.append(spec)
+        prompts = {row["id"]: row["input_tokens"] for row in spec["requests"]}
+        return "r17" in prompts and prompts.get("r1500", 0) >= 37
+
+    reducer = Reducer({"topology": ONE_WORKER, "requests": [request(f"r{n}", 900, 50) for n in range(2000)]}, holds)
+    reducer.run()
+    assert reducer.spec["requests"] == [request("r17", 1, 1), request("r1500", 37, 1)]
+    assert len(runs) < 150
+
+
+def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
+    def stalls_on_both(scenario):
+        bug = "vllm-deadlock-stands" if "deadlock" in troubles(scenario) else "oversized-prompt-blocks-the-queue"
+        return FAULTY[bug].run(scenario)
+
+    rank = {"block_size": 4, "timing_model": {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}}
+    engine = {"prefill": {"rank": rank}, "decode": {"rank": rank | {"num_gpu_blocks": 3}}}
+    spec = {"topology": TWO_POOLS, "engine": engine, "requests": [request("a"), request("b", 8)]}
+    spec["requests"].append(request("c", arrival_time_ms=500))
+    failure = shrunk(add_target("stalling", stalls_on_both), spec).failure
+    assert len(failure.spec["requests"]) == 2
+    assert troubles(load_scenario(failure.spec)) == {"deadlock"}
+
+
+def test_a_smaller_spec_that_breaks_another_rule_is_not_taken(add_target):
+    def two_bugs(scenario):
+        return FAULTY["one-token-too-many" if len(scenario.requests) > 2 else "partial-block-leaks"].run(scenario)
+
+    spec = {"topology": ONE_WORKER, "requests": [request(name) for name in "abcdef"]}
+    failure = shrunk(add_target("twofold", two_bugs), spec).failure
+    assert (failure.finding.rule, len(failure.spec["requests"])) == ("output-bounded", 3)
+
+
+def test_an_interruption_keeps_the_best_so_far(add_target):
+    def slow_on_small_specs(scenario):
+        if len(scenario.requests) < 3:
+            raise KeyboardInterrupt
+        return FAULTY["one-token-too-many"].run(scenario)
+
+    spec = {"topology": ONE_WORKER, "requests": [request(name) for name in "abcdefgh"]}
+    result = shrunk(add_target("slow", slow_on_small_specs), spec)
+    assert (result.finished, len(result.failure.spec["requests"])) == (False, 4)
