@@ -49,12 +49,19 @@ def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdi
         "report": report,
         "findings": [
             {
-                **{name: getattr(finding, name) for name in ("rule", "request", "message", "context", "log", "others")},
+                **{name: getattr(finding, name) for name in ("rule", "message", "context", "log", "others")},
+                "request": _subject(finding),
                 "at": [event and {"t": _ms(event["t_ms"]), "kind": event["kind"]} for event in events],
             }
             for finding, events in zip(findings, marked, strict=True)
         ],
     }
+
+
+def _subject(finding: Finding) -> str | None:
+    """Its request or, as for a stall, the first of those that its event lists."""
+    listed = (request for event in finding.events if event for request in event.get("requests", ()))
+    return next(listed, None) if finding.request is None else finding.request
 
 
 def _ms(value: float | None) -> float | None:
@@ -63,7 +70,7 @@ def _ms(value: float | None) -> float | None:
 
 def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
     phases = Phases(history)
-    has_holds = phases.admissions and memory.shows_holds(history)
+    has_holds = bool(history.stories) and phases.admissions and memory.shows_holds(history)
     pools = figures.pools_of(history)
     wanted = {(event.get("request"), event["kind"], event["t_ms"]) for event in marked if event}
     shapes: dict[tuple[str, ...], int] = {}

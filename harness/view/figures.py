@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from harness.checks.history import History, Story
 from harness.checks.verdict import counted
+from harness.events.kinds import LIFECYCLE
 from harness.view.memory import shows_holds
 from harness.view.phases import Phases
 
@@ -42,13 +43,15 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     header, stories = history.header, history.stories.values()
     clock = f", {header['clock']} clock" if "clock" in header else ""
     yield "Target", f"{header.get('target', 'unnamed')} {header.get('target_version', '')}".strip() + clock
-    yield "Cluster", " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools) or NOT_OBSERVED
+    cluster = " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools)
+    yield "Cluster", cluster + " at the start" * bool(history.of(*LIFECYCLE)) if cluster else NOT_OBSERVED
     placed = history.sees("placed") or "placement" in header
     yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
 
     ends = Counter(map(status_of, stories))
-    total = max(header.get("request_count", 0), len(stories))
-    ends["never sent"] = total - len(stories)
+    ends["unfinished"] += len(_lost_in_stall(history))
+    total = max(header.get("request_count", 0), ends.total())
+    ends["not in the log" if history.of("stalled") else "never sent"] = total - ends.total()
     losses = [f"{count:,} {status}" for status, count in ends.items() if count and status != "completed"]
     yield "Requests", ", ".join([f"{ends['completed']:,} of {total:,} completed", *losses])
 
@@ -68,8 +71,13 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
 
 
 def pools_of(history: History) -> list[str]:
-    named = [pool for pool in ("agg", "prefill", "decode") if pool in history.pools]
+    named: list[str] = [pool for pool in ("agg", "prefill", "decode") if pool in history.pools]
     return named or (["prefill", "decode"] if history.may_hand_off else ["agg"])
+
+
+def _lost_in_stall(history: History) -> set[str]:
+    """The requests that a stall names, and of which the log has nothing else."""
+    return {request for event in history.of("stalled") for request in event.get("requests", ())} - set(history.stories)
 
 
 def _total(history: History, stories: list[Story], kind: str, name: str) -> int | None:
@@ -92,7 +100,7 @@ def alerts(history: History) -> Iterator[str]:
         yield "The log has no events."
     for event in history.of("stalled"):
         left = f" with {counted(len(event['requests']), 'request')} unfinished" if "requests" in event else ""
-        yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given')}"
+        yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given').rstrip('.')}."
     for event in history.of("time_limit"):
         yield f"The time limit cut the run at {event['t_ms']:,.3f} ms."
     for kind, noun in (("fault", "injected fault"), ("worker_lost", "lost worker"), ("unblocked", "broken deadlock")):
@@ -103,6 +111,10 @@ def alerts(history: History) -> Iterator[str]:
 def blind_spots(history: History, phases: Phases) -> Iterator[str]:
     """What the log does not show, with what that does to the picture."""
     sees = history.sees
+    if lost := _lost_in_stall(history):
+        yield f"What {counted(len(lost), 'request')} did before the stall: the charts lack their load and memory."
+    if not sees("terminal"):
+        yield "The ends of requests: all count as unfinished."
     if not sees("arrived"):
         yield "Arrivals: there are no latencies, and a request begins at its first event."
     if not phases.admissions:

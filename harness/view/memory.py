@@ -25,7 +25,7 @@ class Hold(NamedTuple):
 
 def shows_holds(history: History) -> bool:
     handoff = ("admitted.pool", "destination_reserved", "source_released") if history.may_hand_off else ()
-    return history.sees("arrived.input_length", "admitted", *handoff)
+    return history.sees("arrived.input_length", "admitted", "terminal", *handoff)
 
 
 def holds(story: Story, end_ms: float) -> Iterator[Hold]:

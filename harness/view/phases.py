@@ -81,7 +81,7 @@ class Phases:
             if following := self._after(event, past):
                 yield Span(phase, since, now)
                 phase, since = following, now
-        yield Span(phase, since, self.end_ms)
+        yield Span(phase if self._history.sees("terminal") else UNSPLIT, since, self.end_ms)
 
     def _after(self, event: Event, past: set[str]) -> str | None:
         """The phase that this event begins, if it begins one."""

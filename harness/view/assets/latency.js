@@ -17,7 +17,7 @@ function drawLatency() {
 function histogram(title, samples, width) {
   let [low, high] = [least(samples.map(least)), most(samples.map((values) => most(values)))];
   if (high - low < 1e-3) [low, high] = [low - Math.abs(low) / 10, high + (Math.abs(high) / 10 || 1)];
-  const bins = clamp(Math.round(2 * Math.sqrt(most(samples.map((values) => values.length)))), 12, 40);
+  const bins = clamp(Math.round(2 * Math.sqrt(most(samples.map((values) => values.length)))), 11, 41) | 1;
   const logarithmic = low > 0 && high / low > 20;
   const [forth, back] = logarithmic ? [Math.log10, (v) => 10 ** v] : [(v) => v, (v) => v];
   const bin = scale(forth(low), forth(high), 0, bins);

@@ -30,7 +30,7 @@ function loadLayers(run, bins) {
     for (const { spans } of run.requests) for (const [phase, start, end] of spans) if (phase === wanted) add(start, end, 1);
   });
   const layers = view.phases.flatMap((phase, i) => (run.phaseTotals[i] ? [{ ...phase, values: values(i) }] : []));
-  return { layers: layers.reverse(), missing: "No request spent any time here." };
+  return { layers: layers.reverse(), missing: "This log shows no request in flight." };
 }
 
 function memoryLayers(run, name, bins) {
@@ -136,7 +136,7 @@ function timeChart(run, chart, layers, top, width) {
   makeZoomable(plot, x, run, readout);
   const entries = layers.map((l) => (beyond(l) ? { ...l, label: `capacity ${compact(most(l.values))}, above the chart` } : l));
   const kinds = new Map(marks.map(({ label, colour }) => [label, { label, stroke: colour, dash: "2 3" }]));
-  return [plot, legend([...entries, ...kinds.values(), ...(chart.incidents ? [{ label: "shown in the timeline", stroke: INK }] : [])])];
+  return [plot, legend([...entries, ...kinds.values(), ...(chart.incidents && scrolls() ? [{ label: "shown in the timeline", stroke: INK }] : [])])];
 }
 
 function incidents(run, x) {
@@ -187,6 +187,6 @@ function markWindow() {
   for (const mark of document.querySelectorAll(".plot .window")) {
     const x = scale(...timeRange(), PLOT.left, mark.parentNode.getAttribute("width") - PLOT.right);
     const [left, right] = timeline.range.map((t) => clamp(x(t), x.from, x.to));
-    filled(mark, { x: left, width: right > left ? Math.max(2, right - left) : 0 }, []);
+    filled(mark, { x: left, width: scrolls() && right > left ? Math.max(2, right - left) : 0 }, []);
   }
 }

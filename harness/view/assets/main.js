@@ -42,7 +42,7 @@ function search() {
   const best = !query ? view.chosen : timeline.ids.includes(query) ? query : (timeline.ids[0] ?? null);
   if (best === null) drawTimeline();
   else pick(best);
-  find("#timeline").scrollIntoView({ block: "nearest" });
+  find("#timeline, #request:not([hidden])").scrollIntoView();
 }
 
 function drawAll() {

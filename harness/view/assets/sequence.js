@@ -26,7 +26,7 @@ const PARTIES = {
 
 const BRIEFLY = {
   input_length: "# in", requested_output_length: "# out", reused_input_tokens: "# reused", missing_tokens: "# missing",
-  tokens: "# tokens", status: "#", output_length: "# out", outcome: "#", fault: "#", index: "#", blocks: "# blocks",
+  tokens: "# tokens", status: "#", output_length: "# out", outcome: "#", fault: "#", index: "#", first_block: "from block #",
 };
 
 const findingName = () => (paired() && view.finding.log === null ? "first divergence" : view.finding.rule);

@@ -6,7 +6,7 @@ function drawVerdict(data) {
   const parts = view.findings[0]?.log === null && view.findings[0].rule !== "nothing-compared";
   const outcome = {
     PASS: paired() ? "No divergence" : "The invariants hold",
-    FAIL: paired() && parts ? "First divergence" : "The check fails",
+    FAIL: paired() && parts ? "First divergence" : view.findings.some((finding) => finding.rule.startsWith("nothing-")) ? "Nothing to judge" : "A rule is broken",
   };
   if (data.report) section.className = "fail";
   const title = data.report && data.verdict !== "FAIL" ? "The case fails" : (outcome[data.verdict] ?? "No verdict");
@@ -14,7 +14,7 @@ function drawVerdict(data) {
   put(section,
     html("h2", {}, html("b", {}, title), html("small", {}, data.scope)),
     view.findings.map(findingLine),
-    view.runs.map((run) => run.alerts.map((words) => html("p", { class: "alert" }, badge(run), words))),
+    view.runs.map((run) => run.alerts.length > 0 && html("p", { class: "alert" }, badge(run), run.alerts.join(" "))),
     data.report && folded("The report of the case", data.report, view.findings.length ? {} : { open: "" }),
     folded(`The whole verdict, with what was not ${paired() ? "compared" : "checked"}`, data.text));
 }
@@ -49,7 +49,7 @@ function drawSummary() {
 // A bar of each phase's share, above a legend with the amounts.
 function shares(totals, width, amount) {
   const all = sum(totals);
-  if (!all) return html("span", { class: "unseen" }, "no time passed");
+  if (!all) return html("span", { class: "unseen" }, "nothing to show");
   const x = scale(0, all, 0, width);
   const parts = view.phases
     .map((phase, i) => ({ ...phase, label: `${phase.label} ${amount(totals[i], all)}`, from: sum(totals.slice(0, i)), ms: totals[i] }))

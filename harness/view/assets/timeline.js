@@ -27,6 +27,7 @@ function arrangeRows() {
   find("#rows").scrollTop = 0;
 }
 
+const scrolls = () => view.ids.length > ROWS_IN_SIGHT;
 const headHeight = () => (paired() ? 20 : 2);
 const firstRow = () => Math.round(find("#rows").scrollTop / ROW);
 
@@ -69,7 +70,7 @@ function requestBar(run, id, x, y, aligned) {
     request.spans.map(([phase, start, end]) => box(at(start), y + 3, Math.max(at(end) - at(start), 0.5), ROW - 6, { fill: view.phases[phase].fill })),
     !request.spans.length && box(at(request.start), y + 3, 1.5, ROW - 6, { fill: INK }),
     request.status !== "completed" && text(at(request.end) + 5, y + 13, request.status, "start", { class: "bad" }),
-    mark && svg("path", { d: `M${at(mark.t) - 4},${y}h8l-3,6v${ROW - 6}h-2v-${ROW - 6}z`, fill: BAD }),
+    mark && mark.t >= request.start && at(mark.t) <= x.to + 1 && svg("path", { d: `M${at(mark.t) - 4},${y}h8l-3,6v${ROW - 6}h-2v-${ROW - 6}z`, fill: BAD }),
   ];
 }
 
