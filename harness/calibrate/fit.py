@@ -17,14 +17,9 @@ if TYPE_CHECKING:
 TERMS = ("pass_ms", "prefill_token_ms", "decode_request_ms", "context_token_ms")
 
 # The search is in shares: at 1, a term alone makes a typical pass as long as a recorded token took.
-_STARTS = ((0.5, 1.0, 0.1, 0.2), (0.2, 0.3, 0.1, 0.1))
-_STEPS = (0.03, 0.005, 0.0005)
-"""A small change of a term can reorder a replay's passes, so slopes are taken over wide steps first."""
-_TRIALS_A_STEP = 10
-_OUTLIER = 0.05
-"""An error beyond this share counts in proportion, not squared, so that a server's warm-up does not steer the fit."""
-_TIE_BREAK = np.array([0, 0, 1e-3, 1e-3])
-"""Time that the run cannot assign goes to the constant."""
+_START = (0.5, 0.5, 0.1, 0.2)
+_PULL = (0.7, 0.0, 0.7, 0.7)
+"""A cache that is always full holds the context constant, and chance would then decide how three terms share a pass."""
 _LEAST_NOISE = 0.005
 _NEGLIGIBLE_SHARE = 0.02
 
@@ -42,10 +37,11 @@ class _Errors:
         self._has_first = np.array([request.ttft_ms is not None for request in seen])
         self._decodes = np.array([request.ttft_ms is None or request.output_length > 1 for request in seen])
         recorded = self._phases([(request.ttft_ms or 0.0, request.e2e_ms) for request in seen])
-        # Adding the phase's mean keeps the short ones, whose times are mostly chance, from outweighing the rest.
-        self._floor = np.concatenate([np.full(len(phase), phase.mean() + 1e-6) for phase in recorded if len(phase)])
+        # Without this, short phases, whose times are mostly chance, would outweigh the rest.
+        self._floor = float(np.mean([request.e2e_ms for request in seen])) + 1e-6
         self._recorded = np.log(np.concatenate(recorded) + self._floor)
         self._units = _units(scenario, seen)
+        self._known: dict[LinearTiming, Floats] = {}
 
     def _phases(self, latencies: Sequence[tuple[float, float]]) -> list["Floats"]:
         ttft, e2e = np.array(latencies).T
@@ -56,18 +52,13 @@ class _Errors:
         return LinearTiming.model_validate({"type": "linear", **terms})
 
     def __call__(self, shares: "Floats") -> "Floats":
-        _, predicted = predict(self._scenario, self.model(shares))
-        twins = (predicted[request.id] for request in self._seen)
-        phases = self._phases([(twin.ttft_ms or 0.0, twin.e2e_ms) for twin in twins])
-        errors: Floats = np.log(np.concatenate(phases) + self._floor) - self._recorded
-        return errors
-
-    def slopes(self, shares: "Floats", step: float) -> "Floats":
-        columns = []
-        for change in np.diag(step * np.maximum(shares, 1.0)):
-            low, high = np.maximum(shares - change, 0), shares + change
-            columns.append((self(high) - self(low)) / (high - low).sum())
-        return np.column_stack(columns)
+        model = self.model(shares)
+        if model not in self._known:
+            _, predicted = predict(self._scenario, model)
+            twins = (predicted[request.id] for request in self._seen)
+            phases = self._phases([(twin.ttft_ms or 0.0, twin.e2e_ms) for twin in twins])
+            self._known[model] = np.log(np.concatenate(phases) + self._floor) - self._recorded
+        return self._known[model]
 
 
 def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
@@ -85,29 +76,12 @@ def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
 def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
     """`scenario` has all the requests that loaded the server while those `seen` were in it."""
     try:
-        from scipy.optimize import least_squares
+        from harness.calibrate.search import search
     except ImportError:
         raise InputError('calibrating needs SciPy: pip install "replay-harness[calibrate]"') from None
     errors = _Errors(scenario, seen)
-
-    def descend(start: "Floats", step: float) -> tuple[float, "Floats"]:
-        found = least_squares(
-            lambda shares: np.concatenate((errors(shares), _TIE_BREAK * shares)),
-            start,
-            lambda shares: np.vstack((errors.slopes(shares, step), np.diag(_TIE_BREAK))),
-            bounds=(0, 1e4),
-            loss="soft_l1",
-            f_scale=_OUTLIER,
-            ftol=1e-3,
-            xtol=1e-5,
-            max_nfev=_TRIALS_A_STEP,
-        )
-        return found.cost, found.x
-
-    _, shares = min((descend(np.array(start), _STEPS[0]) for start in _STARTS), key=lambda found: found[0])
-    for step in _STEPS:
-        _, shares = descend(shares, step)
-    return Fit(errors.model(shares), _unidentified(shares, errors(shares), errors.slopes(shares, _STEPS[0])))
+    shares, slopes = search(errors, np.array(_START), np.array(_PULL))
+    return Fit(errors.model(shares), _unidentified(shares, errors(shares), slopes))
 
 
 def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:
