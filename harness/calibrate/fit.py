@@ -20,6 +20,8 @@ TERMS = ("pass_ms", "prefill_token_ms", "decode_request_ms", "context_token_ms")
 _START = (0.5, 0.5, 0.1, 0.2)
 _PULL = (0.7, 0.0, 0.7, 0.7)
 """A cache that is always full holds the context constant, and chance would then decide how three terms share a pass."""
+_INDEPENDENT_ERRORS = 30
+"""Requests that share passes err together, so more of them are not that much more evidence."""
 _LEAST_NOISE = 0.005
 _NEGLIGIBLE_SHARE = 0.02
 
@@ -70,7 +72,8 @@ def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
     batch = max(sum(r.output_length for r in seen) * token_ms / span_ms, 1.0)
     prompt = float(np.mean([r.input_length for r in seen]))
     context = batch * float(np.mean([r.input_length + r.output_length / 2 for r in seen]))
-    return token_ms / np.array([1.0, prompt, batch, context])
+    units: Floats = token_ms / np.array([1.0, prompt, batch, context])
+    return units
 
 
 def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
@@ -86,7 +89,7 @@ def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
 
 def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:
     """The terms that could change by half, and by enough to matter, with the others making up for it."""
-    noise = max(float(np.sqrt(np.mean(errors**2))), _LEAST_NOISE)
+    noise = max(float(np.mean(np.abs(errors))) * max(len(errors) / _INDEPENDENT_ERRORS, 1) ** 0.5, _LEAST_NOISE)
     loose = []
     for n, term in enumerate(TERMS):
         own, others = slopes[:, n], np.delete(slopes, n, axis=1)

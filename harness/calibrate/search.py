@@ -15,13 +15,13 @@ from scipy.optimize import lsq_linear
 if TYPE_CHECKING:
     from harness.engine.timing import Floats
 
-_ROUNDS = 14
+_ROUNDS = 12
 _PATIENCE = 4
 """Rounds in a row that may fail to improve on the best by a hundredth."""
 _WIDEST = 0.2
 _EXACT = 1e-6
-_OUTLIER = 0.02
-"""An error beyond this counts in proportion, not squared, so that a server's warm-up does not steer the fit."""
+_OUTLIER = 0.01
+"""Errors beyond this count less and less: a request that one side preempts by chance must not steer the fit."""
 _SPREADS = (1.0, 2.0, 0.5)
 """Taken in turn, so that a round that fails is not repeated."""
 
@@ -33,7 +33,7 @@ def search(errors: Callable[[Floats], Floats], start: Floats, pull: Floats) -> t
     """
 
     def cost(point: Floats) -> float:
-        loss = np.mean(np.sqrt(1 + (errors(point) / _OUTLIER) ** 2) - 1)
+        loss = np.mean(np.log1p((errors(point) / _OUTLIER) ** 2))
         return float(loss * (1 + np.sum((pull * (point - start)) ** 2)))
 
     best = centre = start
@@ -66,7 +66,7 @@ def _lowest(level: Floats, slopes: Floats, centre: Floats, start: Floats, pull: 
     move, damping = np.zeros(len(centre)), 1e-3 * np.eye(len(centre))
     for _ in range(5):
         left = level + slopes @ move
-        weights = (1 + (left / _OUTLIER) ** 2) ** -0.25
+        weights = (1 + (left / max(_OUTLIER, float(np.median(np.abs(left))))) ** 2) ** -0.5
         force = pull * np.linalg.norm(left * weights)
         rows = np.vstack((slopes * weights[:, None], np.diag(force), damping))
         wanted = np.concatenate((-level * weights, force * (start - centre), np.zeros(len(centre))))

@@ -123,7 +123,7 @@ def _cluster(header: Header) -> Cluster | None:
             cluster["topology"]["handoff_latency_ms"] = transfer["fallback_ms"]
     if header.get("placement") == "kv_router":
         cluster["adapters"] = {"placement": {"provider": "kv_router"}}
-    if size := pools.get("agg", pools.get("prefill")).get("block_size"):
+    if size := pools["agg" if "agg" in pools else "prefill"].get("block_size"):
         cluster["trace_block_size"] = size
     return cluster
 
