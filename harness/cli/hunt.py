@@ -55,7 +55,6 @@ def command(
     """
     started = time.time()
     # Only now, so that the bound includes the time that these take to load.
-    from harness.cli.shrunk import conclude_with_case
     from harness.hunt.judging import Match, refereeing
     from harness.hunt.reporting import coverage
     from harness.hunt.search import Plan, search
@@ -73,6 +72,8 @@ def command(
     if tally.failure is None:
         click.echo(coverage(plan, tally, time.time() - started))
         raise click.exceptions.Exit(0 if tally.judged else TargetError.exit_status)
+    from harness.cli.shrunk import conclude_with_case
+
     passed = counted(tally.judged, "spec")
     click.echo(f"Found [{tally.failure.finding.rule}] after {passed} that passed. Shrinking it.", err=True)
     with refereeing(plan.match) as referee:

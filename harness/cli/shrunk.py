@@ -5,9 +5,9 @@ from typing import NoReturn
 import click
 
 from harness.errors import InputError
-from harness.hunt.case_file import case_text, write_case
+from harness.hunt.case_file import MOST_REQUESTS, case_text, write_case, write_spec
 from harness.hunt.judging import Match
-from harness.hunt.reporting import progress_made, rerun_command, suspects
+from harness.hunt.reporting import progress_made, rerun_command, resume_command, suspects
 from harness.hunt.shrinking import Shrunk
 
 
@@ -15,6 +15,10 @@ def conclude_with_case(shrunk: Shrunk, requests: int, match: Match, origin: str)
     """Print the failure, write its case and exit with 1. `requests` is how many it had at first."""
     failure = shrunk.failure
     click.echo(f"{failure.verdict.render()}\n\n{progress_made(shrunk, requests)}")
+    if len(failure.spec["requests"]) > MOST_REQUESTS:
+        spec = write_spec(failure.spec, failure.finding.rule)
+        click.echo(f"Too large for a case. Spec: {spec}\nReproduce: {resume_command(match, spec)}")
+        raise click.exceptions.Exit(1)
     text = case_text(failure, f"Breaks `{failure.finding.rule}` on {' or '.join(suspects(match))}. {origin}")
     try:
         path = write_case(text, failure.finding.rule)

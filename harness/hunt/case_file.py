@@ -1,6 +1,7 @@
 """Writing a failure as a conformance case, with its golden."""
 
 import io
+import json
 import os
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,8 @@ from harness.testing.golden import golden_text
 from harness.workload.scenario import load_scenario
 
 FOLDER = Path(layout.FIXTURES, "found")
+MOST_REQUESTS = 200
+"""With more, a case would be unreadable, and its golden many megabytes."""
 
 _MOST_EXPECTATIONS = 20
 _ORDER = ("topology", "engine", "adapters")
@@ -68,13 +71,7 @@ def _styled(value: Any, key: str | None) -> Any:
 
 def write_case(text: str, name: str) -> Path:
     """Under the first name that is free, or that this very case has already."""
-    try:
-        path = _reserve(text, name)
-    except OSError as error:
-        raise InputError(Problem(f"cannot write: {error.strerror}", os.fspath(FOLDER))) from None
-    if not path.stat().st_size:
-        with write_atomically(path) as stream:
-            stream.write(text)
+    path = _write_new(text, name, SUFFIX)
     (cell,) = load_cells(path)
     log = offline_log(cell.scenario)
     # As with --snapshot-update, a wrong log never becomes a golden.
@@ -84,11 +81,26 @@ def write_case(text: str, name: str) -> Path:
     return path
 
 
-def _reserve(text: str, name: str) -> Path:
+def write_spec(spec: Json, name: str) -> Path:
+    return _write_new(json.dumps(spec) + "\n", name, ".json")
+
+
+def _write_new(text: str, name: str, suffix: str) -> Path:
+    try:
+        path = _reserve(text, name, suffix)
+    except OSError as error:
+        raise InputError(Problem(f"cannot write: {error.strerror}", os.fspath(FOLDER))) from None
+    if not path.stat().st_size:
+        with write_atomically(path) as stream:
+            stream.write(text)
+    return path
+
+
+def _reserve(text: str, name: str, suffix: str) -> Path:
     FOLDER.mkdir(parents=True, exist_ok=True)
     goldens = set(layout.goldens_in(layout.locate(FOLDER / name)[0]).values())
     for number in count(1):
-        path = FOLDER / f"{name}{f'-{number}' * (number > 1)}{SUFFIX}"
+        path = FOLDER / f"{name}{f'-{number}' * (number > 1)}{suffix}"
         if path.is_file() and path.read_bytes() == text.encode():
             break
         if layout.locate(path)[1] not in goldens:

@@ -108,6 +108,14 @@ def offline_log(scenario: Scenario) -> EventLog:
 
 def troubles(scenario: Scenario) -> frozenset[str]:
     """What the replayer runs into: a deadlock, and each status but `completed`. It tells the causes of stalls apart."""
-    events = offline_log(scenario).events
-    found = {DEADLOCK if event["kind"] == "unblocked" else event.get("status") for event in events}
-    return frozenset(trouble for trouble in found if trouble and trouble != "completed")
+    return frozenset(first_in_trouble(offline_log(scenario)))
+
+
+def first_in_trouble(log: EventLog) -> dict[str, str]:
+    """Each trouble, with the first request that has it."""
+    requests: dict[str, str] = {}
+    for event in log.events:
+        trouble = DEADLOCK if event["kind"] == "unblocked" else event.get("status", "completed")
+        if trouble != "completed":
+            requests.setdefault(trouble, event["request"])
+    return requests

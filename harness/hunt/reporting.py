@@ -79,12 +79,22 @@ def suspects(match: Match) -> list[str]:
 
 
 def rerun_command(match: Match, case: Path) -> str:
+    words = [f"--conformance-target={name}" for name in suspects(match)]
+    words += [f"--conformance-{setting}" for setting in _settings(match, "timeout")]
+    return shlex.join(["pytest", "--conformance", *words, str(case)])
+
+
+def resume_command(match: Match, spec: Path) -> str:
+    words = ["--target", target_label(match.target), "--against", target_label(match.against)]
+    words += [f"--{setting}" for setting in _settings(match, "target-timeout")]
+    return shlex.join(["harness", "compare", str(spec), *words, "--shrink"])
+
+
+def _settings(match: Match, timeout_name: str) -> list[str]:
     standard = match.standard
-    settings: dict[str, object] = {"target-python": match.options.python, "timeout": match.options.timeout_s}
+    settings: dict[str, object] = {"target-python": match.options.python, timeout_name: match.options.timeout_s}
     if isinstance(standard, Tolerance):
         settings |= {"relative-tolerance": standard.relative, "absolute-tolerance-ms": standard.absolute_ms}
     else:
         settings["level"] = standard
-    words = [f"--conformance-target={name}" for name in suspects(match)]
-    words += [f"--conformance-{name}={value}" for name, value in settings.items() if value is not None]
-    return shlex.join(["pytest", "--conformance", *words, str(case)])
+    return [f"{name}={value}" for name, value in settings.items() if value is not None]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from harness.errors import InputError
+from harness.events.log import EventLog
 from harness.hunt.deadline import require_time, until
 from harness.hunt.documents import Json, changed, document_of, with_requests
-from harness.hunt.judging import Failure, Referee, faults_in, offline_log, troubles
+from harness.hunt.judging import Failure, Referee, faults_in, first_in_trouble, offline_log, troubles
 from harness.hunt.reducing import Reducer
 from harness.hunt.skipping import Skip, sift
 from harness.testing.trial import REFERENCE
@@ -43,22 +45,30 @@ class _Shrinker:
 
     def run(self) -> None:
         scenario = load_scenario(self.best.spec)
-        self._troubles = troubles(scenario)
-        reducer = Reducer(document_of(scenario), self._still_fails)
-        if len(scenario.requests) > _SMALL:
-            any(map(reducer.attempt, _neighbourhoods(reducer.spec, scenario, self.best.finding.request)))
-        if self.best.finding.rule == "no-stall":
-            any(reducer.attempt(self._least_with(trouble, reducer.spec)) for trouble in sorted(self._troubles))
+        log = offline_log(scenario)
+        troubled = first_in_trouble(log)
+        self._troubles = frozenset(troubled)
+        spec, finding = document_of(scenario), self.best.finding
+        reducer = Reducer(spec, self._still_fails)
+        suspected = sorted(troubled.items()) if finding.rule == "no-stall" else []
+        guesses = (self._least_with(trouble, spec, _around(request, spec, log)) for trouble, request in suspected)
+        any(map(reducer.attempt, chain(guesses, _around(finding.request, spec, log))))
         reducer.run()
 
-    def _least_with(self, trouble: str, spec: Json) -> Json:
+    def _least_with(self, trouble: str, spec: Json, shortcuts: Iterator[Json]) -> Json:
         """A guess from the replayer alone. Each stall costs the target's whole time limit, and this saves most."""
+        allowed = self._troubles
 
-        def has_it_alone(smaller: Json) -> bool:
+        def has_it(smaller: Json) -> bool:
+            nonlocal allowed
             scenario = self._load(smaller)
-            return scenario is not None and troubles(scenario) == {trouble}
+            met = troubles(scenario) if scenario else frozenset()
+            if holds := trouble in met and met <= allowed:
+                allowed = met
+            return holds
 
-        guess = Reducer(spec, has_it_alone)
+        guess = Reducer(spec, has_it)
+        any(map(guess.attempt, shortcuts))
         guess.run()
         return guess.spec
 
@@ -90,23 +100,21 @@ class _Shrinker:
         return True
 
 
-def _neighbourhoods(spec: Json, scenario: Scenario, culprit: str | None) -> Iterator[Json]:
-    """Ever more of the requests around the one that failed. The cause is mostly near, and small runs are cheap."""
-    events = offline_log(scenario).events
-    order = [event["request"] for event in events if event["kind"] == "arrived"]
+def _around(culprit: str | None, spec: Json, log: EventLog) -> Iterator[Json]:
+    """Ever more of a long workload around one request. The cause is mostly near, and small runs are cheap."""
+    order = [event["request"] for event in log.events if event["kind"] == "arrived"]
+    if len(order) <= _SMALL:
+        return
+    sizes = [4**power for power in range(len(order).bit_length() // 2)]
     if culprit not in order:
-        sizes = (4**power for power in range(len(order).bit_length() // 2))
         yield from (with_requests(spec, order[:size]) for size in sizes)
         return
-    at, size = order.index(culprit), 1
-    worker_of = {event["request"]: event["worker"] for event in events if event["kind"] == "placed"}
-    workers = spec["topology"].get("workers", {}).get("initial_workers", 1)
-    alone = changed(spec, [(("topology", "workers", "initial_workers"), 1)])
-    while size < len(order):
+    at, pool = order.index(culprit), "workers" if "workers" in spec["topology"] else "decode"
+    worker_of = {e["request"]: e["worker"] for e in log.events if e["kind"] == "placed" and e["pool"] != "prefill"}
+    alone = changed(spec, [(("topology", pool, "initial_workers"), 1)])
+    for size in sizes:
         near = order[max(at - size + 1, 0) : at + 1 + size // 4]
         # Leaving requests out moves the rest to other workers, so try those of the culprit's worker on one.
-        if workers > 1:
-            yield with_requests(alone, [other for other in near if worker_of.get(other) == worker_of.get(culprit)])
+        yield with_requests(alone, [other for other in near if worker_of.get(other) == worker_of.get(culprit)])
         yield with_requests(spec, near)
-        size *= 4
     yield with_requests(spec, order[: at + 1])

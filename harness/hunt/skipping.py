@@ -8,10 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from harness.checks.compare import LEVELS
 from harness.checks.verdict import Finding
 from harness.data import built_in
 from harness.errors import InputError
+from harness.hunt.documents import document_of
 from harness.hunt.judging import troubles
+from harness.pinning import draws_lots
 from harness.spec.case import SUFFIX
 from harness.spec.engine import EngineType, TimingMode
 from harness.spec.known import Divergence, load_known
@@ -19,8 +22,10 @@ from harness.testing import layout
 from harness.testing.accepting import BUILT_IN, built_in_files
 from harness.testing.cells import load_cells
 from harness.workload.request import Scenario
+from harness.workload.scenario import load_scenario
 
 _NOT_SEARCHED = (".*", "node_modules", "venv", "build", "dist", "__pycache__")
+_DRAWS = 32
 _MODES = ("", *(f".{mode}" for mode in get_args(TimingMode)))
 _CELL_ENDINGS = [f".{engine_type}{mode}" for engine_type in get_args(EngineType) for mode in _MODES]
 
@@ -64,10 +69,29 @@ def sift(findings: Sequence[Finding], scenario: Scenario, skips: Sequence[Skip])
     """The findings that no entry accepts, and the places of the entries that accept one."""
     if not (findings and skips):
         return list(findings), set()
-    here = Situation.of(scenario)
-    apt = {s.place: s.entry for s in skips if s.situations is None or any(map(here.is_like, s.situations))}
+    possible = {Situation.of(drawn) for drawn in _with_other_lots(scenario)}
+    apt = {
+        skip.place: skip.entry
+        for skip in skips
+        if skip.situations is None or any(here.is_like(cell) for here in possible for cell in skip.situations)
+    }
     accepting = [_accepting(finding, apt) for finding in findings]
-    return [f for f, places in zip(findings, accepting, strict=True) if not places], set().union(*accepting)
+    left = [finding for finding, places in zip(findings, accepting, strict=True) if not places]
+    if any(finding.rule == "no-stall" and finding not in left for finding in findings):
+        # A run that stalls may lose events from before the stall, so its differences are no news.
+        left = [finding for finding in left if finding.rule not in LEVELS]
+    return left, set().union(*accepting)
+
+
+def _with_other_lots(scenario: Scenario) -> Iterator[Scenario]:
+    """The target's router may have drawn its way into a trouble that ours, with the spec's seed, misses."""
+    yield scenario
+    if draws_lots(scenario):
+        spec = document_of(scenario)
+        placement = spec["adapters"]["placement"]
+        for seed in range(1, _DRAWS):
+            placement["config"] = placement.get("config", {}) | {"seed": seed}
+            yield load_scenario(spec)
 
 
 def _accepting(finding: Finding, entries: Mapping[str, Divergence]) -> set[str]:

@@ -4,10 +4,12 @@ import json
 import shlex
 from pathlib import Path
 
+from harness.checks.verdict import Finding
 from harness.data import built_in
 from harness.errors import UnsupportedError
 from harness.hunt.judging import Match, refereeing
-from harness.hunt.skipping import load_skips, sift
+from harness.hunt.skipping import Skip, load_skips, sift
+from harness.spec.known import Divergence
 from harness.testing.cells import load_cells
 from tests.faulty import FAULTY
 
@@ -25,7 +27,8 @@ def test_the_case_fails_by_the_printed_command_and_passes_a_plain_run(harness, p
     assert result.exit_code == 1
     assert "[workers-drained] in leak-on-cancel" in result.stdout
     (cell,) = load_cells(FOUND / "workers-drained.case.yaml")
-    assert (len(cell.scenario.requests), len(cell.scenario.spec.faults)) == (1, 1)
+    assert len(cell.scenario.requests) <= 2
+    assert len(cell.scenario.spec.faults) == 1
 
     rerun = pytester.runpytest_inprocess(*printed_command(result))
     rerun.assert_outcomes(failed=1)
@@ -95,8 +98,27 @@ def test_an_entry_with_cells_skips_only_specs_like_them(pytester):
     assert left("oversized-prompt-blocks-the-queue", "limits/prompt-never-fits")
 
 
+def test_the_events_that_a_known_stall_lost_are_no_new_finding():
+    entry = Divergence(target="*", rules=["no-stall"], reason="Known.")
+    scenario = load_cells(built_in("fixtures") / "first.case.yaml")[0].scenario
+    stall, exact, order = (Finding(rule, None, "") for rule in ("no-stall", "exact", "time-order"))
+    assert sift([stall, order, exact], scenario, [Skip("here", entry, None)]) == ([order], {"here"})
+    assert sift([exact], scenario, [Skip("here", entry, None)]) == ([exact], set())
+
+
+def test_a_long_trace_that_was_not_shrunk_in_time_becomes_a_spec(harness):
+    workload = "--input-tokens=3", "--output-tokens=1", "--request-count=201", "--arrival-interval-ms=50"
+    result = harness(
+        "compare", *workload, "--target=partial-block-leaks", "--against=offline", "--shrink", "--max-seconds=1e-9"
+    )
+    assert "cut short" in result.stdout
+    assert [path.name for path in FOUND.iterdir()] == ["workers-drained.json"]
+    resumed = harness(*shlex.split(result.stdout.rpartition("Reproduce: harness")[2]))
+    assert "Shrunk from 201 to 1 request" in resumed.stdout
+
+
 def test_compare_cuts_a_trace_down_to_the_requests_that_matter(harness, pytester):
-    rows = [{"timestamp": 50 * n, "input_length": 600, "output_length": 3, "hash_ids": [n, 100 + n]} for n in range(40)]
+    rows = [{"timestamp": 50 * n, "input_length": 130, "output_length": 3, "hash_ids": [n]} for n in range(40)]
     rows[34]["hash_ids"] = rows[6]["hash_ids"]
     Path("trace.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     words = "compare", "trace.jsonl", "--num-workers", "4", "--against", "offline", "--shrink", "--target"

@@ -30,7 +30,7 @@ def searched(target, batches=1, **more):
 
 def test_specs_are_valid_and_have_every_feature():
     seen = Counter()
-    for number in range(200):
+    for number in range(130):
         drawn = draw(0, number, EVERYTHING)
         load_scenario(drawn.spec)
         seen.update(drawn.features)

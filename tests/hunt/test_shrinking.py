@@ -57,6 +57,7 @@ def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
         return FAULTY[bug].run(scenario)
 
     rank = {"block_size": 4, "timing_model": {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}}
+    rank |= {"kv_transfer_bytes_per_token": 1_000_000, "kv_transfer_bandwidth": 1}
     engine = {"prefill": {"rank": rank}, "decode": {"rank": rank | {"num_gpu_blocks": 3}}}
     spec = {"topology": TWO_POOLS, "engine": engine, "requests": [request("a"), request("b", 8)]}
     spec["requests"].append(request("c", arrival_time_ms=500))
