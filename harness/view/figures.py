@@ -44,7 +44,8 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     clock = f", {header['clock']} clock" if "clock" in header else ""
     yield "Target", f"{header.get('target', 'unnamed')} {header.get('target_version', '')}".strip() + clock
     cluster = " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools)
-    yield "Cluster", cluster + " at the start" * bool(history.of(*LIFECYCLE)) if cluster else NOT_OBSERVED
+    remark = " at the start" if history.of(*LIFECYCLE) else "" if history.sees("placed") else ", as the spec has it"
+    yield "Cluster", cluster + remark if cluster else NOT_OBSERVED
     placed = history.sees("placed") or "placement" in header
     yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
 

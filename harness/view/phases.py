@@ -8,7 +8,7 @@ from harness.events.log import Event
 
 QUEUE, PREFILL, MEMORY, TRANSFER, DECODE = "queue", "prefill", "wait for memory", "transfer", "decode"
 HANDOFF, UNSPLIT = "transfer or queue", "not observed"
-PHASES = (QUEUE, PREFILL, MEMORY, TRANSFER, DECODE, HANDOFF, UNSPLIT)
+PHASES = (QUEUE, PREFILL, MEMORY, TRANSFER, HANDOFF, DECODE, UNSPLIT)
 
 
 class Span(NamedTuple):
@@ -50,8 +50,8 @@ class Phases:
             self._transfer = UNSPLIT
         # Without its start, the transfer's time cannot be told from the wait before it.
         self._ready = QUEUE if sees("transfer_started") else HANDOFF if sees("destination_activated") else UNSPLIT
-        asks = sees("destination_accepted") or sees("placed.pool")
-        self._held = QUEUE if asks and self._memory == MEMORY else UNSPLIT
+        self._asks = "destination_accepted" if sees("destination_accepted") else "placed"
+        self._held = QUEUE if sees(f"{self._asks}.pool") and self._memory == MEMORY else UNSPLIT
 
     def of(self, story: Story) -> list[Span]:
         """From its first event to its end or, if it has none, to the log's. Neighbours differ, and none is empty."""
@@ -93,7 +93,7 @@ class Phases:
             return DECODE if decodes else self._prefill
         if kind in ("arrived", "queued", "transfer_completed", "destination_activated"):
             return None if "first_token" in past else self._queue
-        if kind == "destination_accepted" or (kind == "placed" and event.get("pool") == "decode"):
+        if kind == "destination_accepted" or (kind == self._asks and event.get("pool") == "decode"):
             return None if "destination_reserved" in past else self._memory
         if kind == "source_held":
             return self._ready if "destination_reserved" in past else self._held

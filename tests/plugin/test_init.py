@@ -52,6 +52,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     installed = {"cwd": project, "PYTHONPATH": str(site)}
 
     python("-m", "harness", "init", **installed)
+    assert "function drawTimeline" in python("-m", "harness", "view", "golden/first.vllm.jsonl", "-o", "-", **installed)
     # A case that the checkout lacks shows that the built-in ones come from the wheel.
     flags = ["--conformance", "--conformance-target=offline", "--conformance-known=builtin", "-k", "first or wheel"]
     (site / "harness/_data/fixtures/only-in-wheel.case.yaml").write_text(

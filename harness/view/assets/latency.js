@@ -29,7 +29,7 @@ function histogram(title, samples, width) {
   const x = scale(0, bins, 48, width - 14);
   const y = scale(0, most(counts.flat()) * 1.05, 122, 6);
   const marks = logarithmic ? logTicks(low, high) : ticks(low, high, width / 80);
-  const barWidth = (x(1) - x(0) - 1) / samples.length;
+  const barWidth = (0.85 * (x(1) - x(0))) / samples.length;
   const bars = counts[0].map((_, i) => {
     const range = `${duration(back(bin.back(i)))} to ${duration(back(bin.back(i + 1)))}`;
     const lines = view.runs.map((run) => `${paired() ? `${letter(run)}: ` : ""}${number(counts[run.side][i])} requests`);

@@ -55,7 +55,7 @@ function requestFacts(run, request, width) {
   const reason = request.events.map((event) => unpack(run, event).fields.reason).find(Boolean);
   return [
     html("h3", {}, badge(run), request.status, html("small", {}, [`from ${duration(request.start)}`, ...figures].join(" · "))),
-    shares(phaseTotals([request]), width, duration),
+    phaseBar(request.spans, width, duration),
     reason && html("p", { class: "alert" }, reason),
   ];
 }

@@ -41,22 +41,27 @@ function drawSummary() {
   put(body, html("table", { class: "facts" },
     paired() && row("Log", (run) => [badge(run), html("b", {}, run.name)]),
     view.runs[0].summary.map(([label], i) => row(label, (run) => fact(run.summary[i][1]))),
-    row("Where time goes", (run) => shares(run.phaseTotals, width, (ms, all) => `${number((100 * ms) / all, 1)}%`)),
+    row("Where time goes", (run) => shares(run.phaseTotals, width)),
     view.runs.some((run) => run.blindSpots.length) &&
       row("Not observed", (run) => html("ul", {}, run.blindSpots.map((words) => html("li", {}, words))))));
 }
 
-// A bar of each phase's share, above a legend with the amounts.
-function shares(totals, width, amount) {
-  const all = sum(totals);
-  if (!all) return html("span", { class: "unseen" }, "nothing to show");
-  const x = scale(0, all, 0, width);
-  const parts = view.phases
-    .map((phase, i) => ({ ...phase, label: `${phase.label} ${amount(totals[i], all)}`, from: sum(totals.slice(0, i)), ms: totals[i] }))
-    .filter((part) => part.ms);
+function shares(totals, width) {
+  const spans = totals.map((ms, phase) => [phase, sum(totals.slice(0, phase)), sum(totals.slice(0, phase + 1))]);
+  return phaseBar(spans, width, (ms) => `${number((100 * ms) / sum(totals), 1)}%`);
+}
+
+// Spans that follow each other, above a legend with each phase's amount.
+function phaseBar(spans, width, amount) {
+  const totals = phaseTotals([{ spans }]);
+  if (!sum(totals)) return html("span", { class: "unseen" }, "nothing to show");
+  const x = scale(spans[0][1], spans.at(-1)[2], 0, width);
+  const bar = ([phase, start, end]) => {
+    const { label, fill, hint } = view.phases[phase];
+    return box(x(start), 3, x(end) - x(start), 13, { fill, ...hover(() => `${label} ${amount(end - start)}\n${hint}`) });
+  };
   return [
-    svg("svg", { width, height: 16, "aria-hidden": true },
-      parts.map((part) => box(x(part.from), 3, x(part.ms), 13, { fill: part.fill, ...hover(() => `${part.label}\n${part.hint}`) }))),
-    legend(parts),
+    svg("svg", { width, height: 16, "aria-hidden": true }, spans.map(bar)),
+    legend(view.phases.map((phase, i) => ({ ...phase, label: `${phase.label} ${amount(totals[i])}` })).filter((_, i) => totals[i])),
   ];
 }
