@@ -37,7 +37,7 @@ class _Errors:
     def __init__(self, scenario: Scenario, seen: Sequence[Measured]) -> None:
         self._scenario, self._seen = scenario, seen
         self._has_first = np.array([request.ttft_ms is not None for request in seen])
-        self._decodes = np.array([request.ttft_ms is None or request.output_length > 1 for request in seen])
+        self._decodes = np.array([request.ttft_ms is not None and request.output_length > 1 for request in seen])
         recorded = self._phases([(request.ttft_ms or 0.0, request.e2e_ms) for request in seen])
         # Without this, short phases, whose times are mostly chance, would outweigh the rest.
         self._floor = float(np.mean([request.e2e_ms for request in seen])) + 1e-6
@@ -47,7 +47,8 @@ class _Errors:
 
     def _phases(self, latencies: Sequence[tuple[float, float]]) -> list["Floats"]:
         ttft, e2e = np.array(latencies).T
-        return [ttft[self._has_first], (e2e - ttft * self._has_first)[self._decodes]]
+        # A preemption moves time from one phase to the other, and leaves their sum nearly as it was.
+        return [ttft[self._has_first], (e2e - ttft)[self._decodes], e2e]
 
     def model(self, shares: "Floats") -> LinearTiming:
         terms = {term: float(f"{value:.6g}") for term, value in zip(TERMS, shares * self._units, strict=True)}

@@ -55,7 +55,8 @@ def _first_object(file: TraceFile) -> dict[str, Any]:
     if not text:
         raise InputError(Problem("the file is empty", file.name))
     if not text.startswith("{"):
-        return {}
+        advice = "; `jq -c '.[]'` converts a list" if text.startswith("[") else ""
+        raise InputError(Problem(f"must begin with a JSON object{advice}. Give {_KINDS}", file.name))
     try:
         first: dict[str, Any] = json.JSONDecoder().raw_decode(text)[0]
     except (ValueError, RecursionError):
