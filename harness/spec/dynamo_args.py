@@ -16,6 +16,9 @@ from harness.spec.rules import Faults
 from harness.spec.wording import FieldPath, did_you_mean, shown
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_DefaultIsPolynomial = BeforeValidator(
+    lambda value: {"type": "polynomial"} if value in (None, {"type": "default"}) else value
+)
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
@@ -51,7 +54,7 @@ class _RankArgs(Model):
     aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
-    timing_model: Any = None
+    timing_model: Annotated[Any, _DefaultIsPolynomial] = None
 
 
 class _IdleArgs(Model):

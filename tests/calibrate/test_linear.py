@@ -52,3 +52,11 @@ def test_engine_arguments_can_name_a_file(tmp_path):
     path.write_text(json.dumps(ROUND | {"version": 2}))
     with pytest.raises(InputError, match=r"timing\.json:1: version"):
         harness.replay(aggregated([(0, 8, 1)]), extra_engine_args=arguments)
+
+
+def test_dynamos_default_timing_model_is_the_polynomial():
+    def ttft(kind):
+        replay = harness.replay(aggregated([(0, 8, 1)]), extra_engine_args={"timing_model": {"type": kind}})
+        return next(replay.rows())["ttft_ms"]
+
+    assert ttft("default") == ttft("polynomial")
