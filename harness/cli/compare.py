@@ -8,7 +8,7 @@ import click
 from harness.api import compare_on
 from harness.checks.compare import Level, Standard, standard_of
 from harness.cli.judging import conclude, level_option
-from harness.cli.options import _seconds, scenario_from, scenario_options, target_options
+from harness.cli.options import checked_seconds, scenario_from, scenario_options, target_options
 from harness.targets.base import TargetOptions
 from harness.workload.request import Scenario
 
@@ -23,7 +23,7 @@ _SHRINK_S = 600
 @click.option(
     "--max-seconds",
     type=float,
-    callback=_seconds,
+    callback=checked_seconds,
     metavar="N",
     help=f"Stop shrinking after this long. Default: {_SHRINK_S}.",
 )

@@ -7,7 +7,7 @@ import click
 from harness.checks.compare import Level, standard_of
 from harness.checks.verdict import counted
 from harness.cli.judging import level_option
-from harness.cli.options import _seconds
+from harness.cli.options import checked_seconds
 from harness.errors import TargetError
 from harness.targets.base import TargetOptions
 from harness.text import target_label
@@ -20,7 +20,7 @@ from harness.text import target_label
     type=float,
     default=60,
     show_default=True,
-    callback=_seconds,
+    callback=checked_seconds,
     metavar="N",
     help="Stop after this long, shrinking included.",
 )
@@ -28,7 +28,11 @@ from harness.text import target_label
 @click.option("--known", multiple=True, metavar="FILE", help="Skip these known divergences; `builtin` for ours.")
 @click.option("--target-python", metavar="PATH", help="The interpreter that has the target's system.")
 @click.option(
-    "--target-timeout", type=float, callback=_seconds, metavar="SECONDS", help="A run that takes longer is a stall."
+    "--target-timeout",
+    type=float,
+    callback=checked_seconds,
+    metavar="SECONDS",
+    help="A run that takes longer is a stall.",
 )
 @level_option
 def command(

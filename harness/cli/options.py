@@ -82,7 +82,7 @@ def target_options(command: F) -> F:
     command = click.option(
         "--target-timeout",
         type=float,
-        callback=_seconds,
+        callback=checked_seconds,
         metavar="SECONDS",
         help="Give up on a target after this long.",
     )(command)
@@ -96,7 +96,7 @@ def target_options(command: F) -> F:
     )(command)
 
 
-def _seconds(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+def checked_seconds(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
     # click's FloatRange lets NaN through, and the system's timers overflow on weeks.
     if value is not None and not 0 < value <= 1e6:
         raise click.BadParameter("must be above 0 and at most 1,000,000")

@@ -55,7 +55,8 @@ def _styled(value: Any, key: str | None) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):
-        shown = {name: _styled(inner, name) for name, inner in value.items() if inner != {} or key == "metadata"}
+        styled = {name: inner if name == "metadata" else _styled(inner, name) for name, inner in value.items()}
+        shown = {name: inner for name, inner in styled.items() if inner != {}}
         mapping = CommentedMap(shown)
         flat = not any(isinstance(inner, dict | list) for inner in shown.values())
         if key in ("requests", "topology") or (flat and key != "rank"):

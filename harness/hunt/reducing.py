@@ -63,6 +63,7 @@ class Reducer:
             self._simplify_cluster()
             self._drop_keys()
             self._halve(*_SIZES)
+            self._shed_blocks()
             self._lower_numbers()
             if self.spec is before:
                 self._tidy()
@@ -125,6 +126,19 @@ class Reducer:
         """All together, as one of them alone often cannot go down."""
         while self.attempt(changed(self.spec, [(path, -(-value // 2)) for path, value in self._numbers(*keys)])):
             pass
+
+    def _shed_blocks(self) -> None:
+        """Take whole blocks from one prompt and from the caches together, which leaves them just as full."""
+        block = next((int(size) for _, size in self._numbers("block_size")), None)
+        if block is None or not any(self._numbers("num_gpu_blocks")):
+            return
+        for path, tokens in list(self._numbers("input_tokens")):
+            blocks = int(tokens - 1) // block
+            while blocks:
+                caches = [(at, max(size - blocks, 1)) for at, size in self._numbers("num_gpu_blocks")]
+                if self.attempt(changed(self.spec, [(path, tokens - blocks * block), *caches])):
+                    break
+                blocks //= 2
 
     def _lower_numbers(self) -> None:
         start_ms = min(row["arrival_time_ms"] for row in self.spec["requests"])

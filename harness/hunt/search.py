@@ -21,7 +21,7 @@ from harness.workload.scenario import load_scenario
 
 BATCH = 32
 _TRIES = 3
-_LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 10
+_LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 4
 _SIGHTS = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
 
 

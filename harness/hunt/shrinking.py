@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 
 from harness.errors import InputError
 from harness.events.log import EventLog
@@ -109,12 +109,18 @@ def _around(culprit: str | None, spec: Json, log: EventLog) -> Iterator[Json]:
     if culprit not in order:
         yield from (with_requests(spec, order[:size]) for size in sizes)
         return
-    at, pool = order.index(culprit), "workers" if "workers" in spec["topology"] else "decode"
+    # What arrives after the culprit has ended cannot have harmed it.
+    life = takewhile(lambda event: (event["kind"], event.get("request")) != ("terminal", culprit), log.events)
+    at, end = order.index(culprit), sum(event["kind"] == "arrived" for event in life)
     worker_of = {e["request"]: e["worker"] for e in log.events if e["kind"] == "placed" and e["pool"] != "prefill"}
+    pool = "workers" if "workers" in spec["topology"] else "decode"
     alone = changed(spec, [(("topology", pool, "initial_workers"), 1)])
     for size in sizes:
-        near = order[max(at - size + 1, 0) : at + 1 + size // 4]
+        near = order[max(at - size + 1, 0) : min(at + size, end)]
         # Leaving requests out moves the rest to other workers, so try those of the culprit's worker on one.
         yield with_requests(alone, [other for other in near if worker_of.get(other) == worker_of.get(culprit)])
         yield with_requests(spec, near)
-    yield with_requests(spec, order[: at + 1])
+        # A burst stands in for the backlog that the requests before had built up.
+        burst = with_requests(alone, near)
+        yield burst | {"requests": [row | {"arrival_time_ms": 0} for row in burst["requests"]]}
+    yield with_requests(spec, order[:end])

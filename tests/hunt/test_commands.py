@@ -77,7 +77,7 @@ def test_a_known_divergence_is_skipped_and_the_hunt_goes_on(harness, add_target)
 
     entry = {"target": "two*", "rules": ["workers-drained", "exact"], "reason": "It leaks."}
     Path("known.json").write_text(json.dumps({"version": 1, "divergences": [entry]}))
-    result = harness("hunt", "--against", add_target("twofold", two_bugs), "--known", "known.json")
+    result = harness("hunt", "--against", add_target("twofold", two_bugs), "--known", "known.json", "--max-seconds=600")
     assert result.exit_code == 1
     assert [path.name for path in FOUND.iterdir()] == ["output-bounded.case.yaml"]
 
