@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
+from itertools import combinations
 from typing import Any, TypeVar
 
 from harness.hunt.documents import DROP, Json, changed, fields, trimmed, value_at, with_requests
@@ -66,6 +67,8 @@ class Reducer:
             self._shed_blocks()
             self._lower_numbers()
             if self.spec is before:
+                any(map(self.attempt, self._smaller_clusters()))
+            if self.spec is before:
                 self._tidy()
             if self.spec is before:
                 return
@@ -104,6 +107,27 @@ class Reducer:
             longer = [(path, tokens + _MOST_DRAFTS) for path, tokens in self._numbers("output_tokens")]
             self.attempt(changed(self.spec, [*drafts, *longer]))
 
+    def _smaller_clusters(self) -> Iterator[Json]:
+        """Some requests only take other workers' turns, or fill a cache. They can go only with those, or that room."""
+        spec = self.spec
+        rows = spec["requests"]
+        if len(rows) > _FEW // 2:
+            return
+        one_worker = [(path, 1) for path, _ in self._numbers("initial_workers", "dp_size")]
+        caches = [path for path, _ in self._numbers("num_gpu_blocks")]
+        block = self._block_size()
+        for count in range(1, min(len(rows), 4)):
+            for kept in combinations(rows, count):
+                fewer = changed(with_requests(spec, [row["id"] for row in kept]), one_worker)
+                yield fewer
+                if block:
+                    full = sum(-(-row["input_tokens"] // block) for row in kept)
+                    together = [(("requests", index, "arrival_time_ms"), 0) for index in range(count)]
+                    yield changed(fewer, [*together, *((path, full) for path in caches)])
+
+    def _block_size(self) -> int | None:
+        return next((int(size) for _, size in self._numbers("block_size")), None)
+
     def _drop_keys(self) -> None:
         # First each key of the requests from all of them at once, since some make sense only so.
         for keys in (("play_id", "dependencies"), ("session_id", "turn_index"), ("metadata",), ("hash_ids",)):
@@ -129,7 +153,7 @@ class Reducer:
 
     def _shed_blocks(self) -> None:
         """Take whole blocks from one prompt and from the caches together, which leaves them just as full."""
-        block = next((int(size) for _, size in self._numbers("block_size")), None)
+        block = self._block_size()
         if block is None or not any(self._numbers("num_gpu_blocks")):
             return
         for path, tokens in list(self._numbers("input_tokens")):

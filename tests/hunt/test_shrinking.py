@@ -51,6 +51,17 @@ def test_two_requests_among_thousands_are_found_in_few_runs():
     assert len(runs) < 150
 
 
+def test_requests_that_only_take_turns_go_with_their_workers():
+    def one_more_than_workers(spec):
+        ids, workers = [row["id"] for row in spec["requests"]], spec["topology"]["workers"]["initial_workers"]
+        return {"a", "e"} <= set(ids) and len(ids) - 1 == workers
+
+    topology = {"kind": "aggregated", "workers": {"initial_workers": 4}}
+    reducer = Reducer({"topology": topology, "requests": [request(name) for name in "abcde"]}, one_more_than_workers)
+    reducer.run()
+    assert reducer.spec == {"topology": ONE_WORKER, "requests": [request("a", 1, 1), request("e", 1, 1)]}
+
+
 def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
     def stalls_on_both(scenario):
         bug = "vllm-deadlock-stands" if "deadlock" in troubles(scenario) else "oversized-prompt-blocks-the-queue"
