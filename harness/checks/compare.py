@@ -149,6 +149,9 @@ def _compare_events(
 def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:
     """Whether a side that stalled merely has nothing more, where the other goes on."""
     for event, stall in zip(divergence.events, stalls, strict=True):
+        unseen = event is None and divergence.position == 0
+        if stall and unseen and divergence.track.request in stall[0].get("requests", ()):
+            return True  # It was lost with the run, as Dynamo's unfinished requests are.
         if stall and (event is None or event["kind"] == "stalled"):
             return not timed or divergence.time_ms(shared_clock=True) >= stall[0]["t_ms"]
     return False

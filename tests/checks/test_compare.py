@@ -1,9 +1,11 @@
 import pytest
 
+import harness
 from harness.checks import compare_logs, default_level, judge
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
 from harness.events.observation import observed, restrict
+from tests.builders import aggregated
 from tests.checks.logs import (
     AGG,
     CUT,
@@ -262,6 +264,14 @@ def test_a_stall_is_one_finding(level):
         assert [finding.rule for finding in verdict.findings] == ["no-stall"]
         assert level not in verdict.passed
         assert compare_logs(*sides, level).findings
+
+
+@pytest.mark.parametrize(("named", "rules"), [(["r0"], ["no-stall"]), ([], ["no-stall", "exact"])])
+def test_a_request_that_was_lost_with_a_stalled_run_is_no_divergence(named, rules):
+    whole = harness.replay(aggregated([(0, 4, 9), (1, 4, 1)])).log
+    kept = [event for event in whole.events if event.get("request") == "r1"]
+    stall = {"t_ms": kept[-1]["t_ms"], "kind": "stalled", "requests": named}
+    assert [f.rule for f in judge(whole, EventLog(whole.header, [*kept, stall]), "exact").findings] == rules
 
 
 @both_levels
