@@ -59,6 +59,9 @@ def _duration(raw_ms: Any, speedup: float, snap: Any = _snap) -> Any:
 class Timing(ABC):
     """Pass durations in milliseconds. One object serves all ranks of a pool, so that they share its tables."""
 
+    charges_generated = False
+    """Whether vLLM pays to recompute generated tokens after a preemption. In Dynamo's models it does not."""
+
     def __init__(self, rank: Rank) -> None:
         self._prefill_speedup = rank.speedup_ratio
         self._decode_speedup = rank.speedup_ratio * rank.decode_speedup_ratio
@@ -149,6 +152,8 @@ class Fixed(Timing):
 
 class Linear(Timing):
     """A pass that both prefills and decodes pays the constant once, with its prefill."""
+
+    charges_generated = True
 
     def __init__(self, rank: Rank, model: LinearTiming) -> None:
         super().__init__(rank)

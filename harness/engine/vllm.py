@@ -256,10 +256,13 @@ class VllmScheduler(Scheduler):
     def _time_prefill(self) -> None:
         prefills = before = after = 0
         for sequence, (first, end) in self._turns.items():
-            if first < sequence.prompt_length:
+            charged = sequence.prompt_length
+            if sequence.preempted and self.timing.charges_generated:
+                charged = max(charged, sequence.length - 1)
+            if first < charged:
                 prefills += 1
                 before += first
-                after += end if end < sequence.prompt_length else sequence.prompt_length
+                after += end if end < charged else charged
         if prefills and self.role != "decode":
             # Dynamo rounds both means down, so this is not quite the number of new tokens.
             self._pass.prefill_ms = self.timing.prefill(prefills * (after // prefills - before // prefills))

@@ -15,7 +15,8 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
             "own earlier work. The first-admission figure is the sharing between requests."
         )
     serving = pools[-1]
-    if summary["preemptions"] and (serving.name == "decode" or serving.rank.backend != "sglang"):
+    pays = serving.rank.backend == "sglang" or serving.rank.timing_model.type == "linear"
+    if summary["preemptions"] and (serving.name == "decode" or not pays):
         free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
     if summary["preemptions"] and serving.rank.backend == "vllm" and serving.rank.preemption_mode == "fifo":

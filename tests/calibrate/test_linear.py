@@ -26,6 +26,15 @@ def test_a_chunk_that_emits_nothing_pays_it_too():
     assert times == [pytest.approx([104 + 104 + 10 + 4])]
 
 
+def test_recomputed_output_is_paid_for():
+    per_token = ROUND | {"decode_request_ms": 0, "context_token_ms": 0}
+    rank = {"block_size": 4, "num_gpu_blocks": 4, "enable_prefix_caching": False, "timing_model": per_token}
+    first, second = token_times(aggregated([(0, 4, 8), (0, 4, 6)], **rank))
+    # The second is preempted with 5 tokens. It resumes from its prompt and 4 of them, and decodes the fifth.
+    assert second[4] < first[-1]
+    assert second[5] - first[-1] == pytest.approx(100 + 4 + 4)
+
+
 @pytest.mark.parametrize("speedup", [1.0, 3.0])
 def test_a_leap_has_the_durations_of_single_passes(speedup):
     timing = make_timing(Rank.model_validate({"speedup_ratio": speedup, "timing_model": LINEAR}))

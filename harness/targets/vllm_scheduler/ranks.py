@@ -40,7 +40,11 @@ class Rank:
 
     def end_of(self, step: Step, start: float) -> float:
         """vLLM's batch, priced as the replayer prices its own."""
-        prompts = [(first, min(end, prompt)) for prompt, first, end, _ in step.batch if first < prompt]
+        prompts = []
+        for prompt, first, end, emits in step.batch:
+            charged = max(prompt, end - emits) if self._timing.charges_generated else prompt
+            if first < charged:
+                prompts.append((first, min(end, charged)))
         lengths = [end for _, _, end, emits in step.batch if emits]
         prefill_ms = 0.0
         if prompts and self.pool != "decode":
