@@ -69,12 +69,20 @@ def scenario_flags(command: F) -> F:
     return command
 
 
+def engine_flags(command: F) -> F:
+    """Add only the flags that describe the workers and their router."""
+    for flag, kind, metavar, text in reversed(_SCENARIO_FLAGS):
+        if flag.endswith(("-workers", "-engine-args")) or flag.startswith(("--router-", "--model-name")):
+            command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
+    return command
+
+
 def target_options(command: F) -> F:
     """Add `target`, `target_python` and `target_timeout`."""
     command = click.option(
         "--target-timeout",
         type=float,
-        callback=_seconds,
+        callback=checked_seconds,
         metavar="SECONDS",
         help="Give up on a target after this long.",
     )(command)
@@ -88,7 +96,7 @@ def target_options(command: F) -> F:
     )(command)
 
 
-def _seconds(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+def checked_seconds(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
     # click's FloatRange lets NaN through, and the system's timers overflow on weeks.
     if value is not None and not 0 < value <= 1e6:
         raise click.BadParameter("must be above 0 and at most 1,000,000")

@@ -16,6 +16,9 @@ from harness.spec.rules import Faults
 from harness.spec.wording import FieldPath, did_you_mean, shown
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_DefaultIsPolynomial = BeforeValidator(
+    lambda value: {"type": "polynomial"} if value in (None, {"type": "default"}) else value
+)
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
@@ -51,6 +54,7 @@ class _RankArgs(Model):
     aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
+    timing_model: Annotated[Any, _DefaultIsPolynomial] = None
 
 
 class _IdleArgs(Model):
@@ -126,6 +130,8 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
         for role in ("prefill", "decode"):
             if getattr(args, f"is_{role}") and role != wanted:
                 yield (f"is_{role}",), f"cannot be true in the {wanted} pool"
+    if args.planner_profile_data and "timing_model" in args.model_fields_set:
+        yield ("timing_model",), "cannot be combined with `planner_profile_data`, which is a timing model too"
     if args.dp_size > 1 and args.aic_attention_dp_size not in (None, args.dp_size):
         yield ("aic_attention_dp_size",), f"must equal `dp_size`, which is {args.dp_size}"
     if args.engine_type == "sglang" and args.sglang:
