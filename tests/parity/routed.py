@@ -96,6 +96,11 @@ def compare_pinned(spec, dynamo):
         if _can_meet_dead_end(spec):
             return None
         raise
+    return assert_same_when_pinned(scenario, summary, expected)
+
+
+def assert_same_when_pinned(scenario, summary, expected):
+    """`summary` and the rows `expected` are Dynamo's. Returns counts of what was compared."""
     routes = [(row["request_id"], route) for row in expected for route in row["routing_history"]]
     pins = Pins({(route["pool"], request): route["scheduler_id"] for request, route in routes})
     result = simulate(scenario, Policies(pins=pins))
