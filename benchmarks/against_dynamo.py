@@ -82,6 +82,9 @@ with open(summary, "w") as file:
     json.dump(run_mocker_trace_replay([trace], report_jsonl_path=rows, **arguments).summary, file)
 """
 
+# Dynamo's router would log every choice, which takes time.
+QUIET = {"OTEL_EXPORT_ENABLED": "0", "DYN_LOG": "error"}
+
 WALL_CLOCK = ("wall_time_ms", "processed_tokens_per_s", "processed_output_tokens_per_s")
 
 
@@ -121,7 +124,7 @@ def write_inputs() -> None:
 
 
 def measure(command: list[str], package: Path | None) -> Cost:
-    environment = os.environ | {"OTEL_EXPORT_ENABLED": "0"} | ({"PYTHONPATH": str(package)} if package else {})
+    environment = os.environ | QUIET | ({"PYTHONPATH": str(package)} if package else {})
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         _, status, usage = os.wait4(process.pid, 0)

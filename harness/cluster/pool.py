@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.cluster.placement import KvChange, Placement, PlacementPolicy
 from harness.cluster.round_robin import RoundRobin
+from harness.cluster.router.policy import KvRouter
 from harness.cluster.scaling.lifecycle import Lifecycle, Transition
 from harness.cluster.worker import Worker
 from harness.engine.factory import make_ranks
@@ -24,13 +25,15 @@ def kv_changes(events: Iterable[KvEvent]) -> list[KvChange]:
 class Pool:
     def __init__(self, spec: PoolSpec, position: int, detail: Detail, policy: PlacementPolicy) -> None:
         """Within an instant, pools start their passes in order of `position`."""
-        self.name = spec.name
+        self.name: str = spec.name
         self.block_size = spec.rank.block_tokens
         self.policy = policy
+        self.observes_kv = bool(policy.observes_kv)
         self.tracks_load = type(policy) is not RoundRobin
         """If not, there is no need to tell the policy how requests fare."""
+        self._router = policy if isinstance(policy, KvRouter) else None
         self._spec, self._position = spec, position
-        self._detail = replace(detail, kv_events=True) if policy.observes_kv else detail
+        self._detail = replace(detail, kv_events=True) if self.observes_kv else detail
         self._timing = make_timing(spec.rank)
         self.dp_size = spec.role.dp_size
         self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
@@ -41,8 +44,15 @@ class Pool:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
         return Worker(number, self._position * _POOL_STRIDE + number, ranks)
 
+    def show_kv(self, rank: Scheduler, events: list[KvEvent], now: float) -> None:
+        """Let the policy see changes to a cache."""
+        if self._router is not None:
+            self._router.observe_events(rank.id, events)
+        else:
+            self.policy.observe(rank.id, kv_changes(events), now)
+
     def target_of(self, placement: Placement) -> tuple[Worker, Scheduler]:
-        number, rank = divmod(placement.scheduler_id, self.dp_size)
+        number, rank = placement.scheduler_id // self.dp_size, placement.scheduler_id % self.dp_size
         if number not in self._usable:
             raise InputError(
                 f"{type(self.policy).__name__} placed {placement.request_id} on scheduler {placement.scheduler_id}, "

@@ -19,14 +19,17 @@ class RoundRobin(PlacementPolicy):
         return self.workers[self._cursor % len(self.workers)]
 
     def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
+        return (Placement(request.id, self.take_turn(request.dp_rank)),)
+
+    def take_turn(self, rank: int | None) -> int:
+        """The scheduler id for a request that may ask for a rank."""
         position = self._cursor % len(self.workers)
         # Not a count of requests: the two differ once the number of workers changes.
         self._cursor = position + 1
         worker, ranks = self.workers[position], self.pool.dp_size
         if ranks == 1:
-            return (Placement(request.id, worker),)
-        rank = request.dp_rank
+            return worker
         if rank is None:
             rank = self._rank_turns[worker] % ranks
             self._rank_turns[worker] += 1
-        return (Placement(request.id, worker * ranks + rank),)
+        return worker * ranks + rank

@@ -2,24 +2,31 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from typing import Any
+from math import inf
+from typing import Final
 
 import numpy as np
 
 from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Pass
+from harness.engine.sequence import Pass, Sequence
 
-_LONGEST_LEAP = 4096
+_LONGEST_LEAP: Final = 4096
 """Bounds the work that an interruption throws away."""
 
-_CLOCK_RESOLUTION = 2.0**-50
-_NO_LEAP = memoryview(b"").cast("d")
+_SHORT_LEAP: Final = 12
+"""Up to this many passes, a loop is faster than numpy."""
+
+_CLOCK_RESOLUTION: Final = 2.0**-50
+_running_sum: Final = np.add.accumulate
 
 
 class Worker:
     """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
 
-    __slots__ = ("end", "id", "leap_ends", "leaping", "order", "passes", "ranks", "results", "started", "times")
+    __slots__ = (
+        "_timeline", "end", "first_pass", "id", "leaping", "order", "passes", "planned", "ranks", "results",
+        "start_ms", "times",
+    )  # fmt: skip
 
     def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
         self.id = worker_id
@@ -27,15 +34,19 @@ class Worker:
         """Within one instant, workers start their passes in this order."""
         self.ranks = ranks
         self.times = array("d")
-        """The end of every finished pass. Sequences refer to their tokens by position in it."""
+        """The end of every pass. Sequences refer to their tokens by position in it."""
+        self._timeline = np.empty(0)
+        """The same memory, for numpy."""
         self.passes = 0
-        """How much of `times` is in use. It grows in large steps, since each one copies it."""
+        """How many are finished."""
+        self.planned = 0
+        """During a leap: how many will be when it ends."""
         self.results: list[tuple[Scheduler, Pass]] = []
         """What the single pass under way did."""
         self.leaping: list[Scheduler] = []
         """The ranks in the leap under way."""
-        self.leap_ends: memoryview[Any] = _NO_LEAP
-        self.started = (0.0, 0)
+        self.start_ms = 0.0
+        self.first_pass = 0
         """When the latest pass or leap started, and the number of its first pass."""
         self.end = 0.0
         """When the pass or leap under way ends."""
@@ -51,29 +62,35 @@ class Worker:
     @property
     def last_pass(self) -> tuple[float, float]:
         """Start and end of the pass that has just been finished or settled."""
-        start, first = self.started
-        return self.times[self.passes - 2] if self.passes - 1 > first else start, self.times[self.passes - 1]
+        start = self.times[self.passes - 2] if self.passes - 1 > self.first_pass else self.start_ms
+        return start, self.times[self.passes - 1]
 
-    def start(self, now: float) -> bool:
-        """Start a pass or a leap. False if no rank could do anything."""
+    def busy_ranks(self) -> list[Scheduler]:
         ranks = self.ranks
-        self.started = (now, self.passes)
-        if len(ranks) > 1:
-            ranks = [rank for rank in ranks if rank.has_work]
-        passes = _LONGEST_LEAP
+        if len(ranks) == 1:
+            return ranks if ranks[0].has_work else []
+        return [rank for rank in ranks if rank.has_work]
+
+    def start(self, ranks: list[Scheduler], now: float) -> bool:
+        """Start a pass or a leap of the busy ranks. False if none could do anything."""
+        self.start_ms, self.first_pass = now, self.passes
+        passes = _leap_length(ranks, now)
+        if not passes:
+            return self.step(ranks, now)
         for rank in ranks:
-            length = rank.leap_length()
-            if length < passes:
-                passes = length
-        # Every pass of a leap must move the clock, or its ends could not be told apart.
-        if passes > 1 and ranks and ranks[0].timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION:
-            self._plan_leap(now, ranks, passes)
-            return True
+            rank.begin_leap()
+        self._plan(ranks, now, passes, inf)
+        self.leaping = ranks
+        return True
+
+    def step(self, ranks: list[Scheduler], now: float) -> bool:
+        """Start a single pass."""
         tick, end, worked = self.passes, now, False
         for rank in ranks:
             result = rank.step(tick)
             self.results.append((rank, result))
-            worked |= result.worked
+            if result.worked:
+                worked = True
             rank_end = (now + result.prefill_ms) + result.decode_ms
             if rank_end > end:
                 end = rank_end
@@ -82,44 +99,92 @@ class Worker:
             self.results.clear()
         return worked
 
-    def _plan_leap(self, now: float, ranks: list[Scheduler], passes: int) -> None:
-        ends = ranks[0].begin_leap(passes)
-        for rank in ranks[1:]:
-            np.maximum(ends, rank.begin_leap(passes), out=ends)
+    def leap_until(self, ranks: list[Scheduler], until: float) -> list[Sequence] | None:
+        """Go on from `end` with a whole leap, none of whose passes starts at or after `until`, if one is possible.
+
+        It is for a driver that knows when it will next disturb the worker. Returns the sequences that completed.
+        """
+        rank, first = ranks[0], self.passes
+        if rank.running:
+            passes = rank.chunk_leap_length() if len(self.ranks) == 1 else 0
+            if not passes:
+                return None
+            self._plan_one_by_one(rank, self.end, passes, until, rank.chunk_ms())
+            self.passes = self.planned
+            return rank.run_chunks(self.planned - first)
+        passes = _leap_length(ranks, self.end)
+        if not passes:
+            return None
+        self._plan(ranks, self.end, passes, until)
+        self.passes = self.planned
+        completed = rank.run_decodes(self.planned - first)
+        for number in range(1, len(ranks)):
+            completed += ranks[number].run_decodes(self.planned - first)
+        return completed
+
+    def _plan(self, ranks: list[Scheduler], now: float, passes: int, until: float) -> None:
+        """Enter the ends of decode passes in the timeline."""
+        rank, first = ranks[0], self.passes
+        if passes > _SHORT_LEAP and until < inf:
+            # Only a guess, to save work: passes tend to grow longer.
+            each_ms = rank.timing.decode(rank.batch.context(), len(rank.batch.members))
+            if until - now < passes * each_ms:
+                passes = int((until - now) / each_ms) + 1
+        if passes <= _SHORT_LEAP and len(ranks) == 1:
+            self._plan_one_by_one(rank, now, passes, until, 0.0)
+            return
+        ends = rank.decode_durations(passes)
+        for number in range(1, len(ranks)):
+            np.maximum(ends, ranks[number].decode_durations(passes), out=ends)
+        planned = first + passes
+        if planned > len(self.times):
+            self._make_room(passes)
         # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
-        ends[0] += now
-        np.add.accumulate(ends, 0, None, ends)
-        self.leaping = ranks
-        self.leap_ends = ends.data
-        self.end = self.leap_ends[-1]
+        ends[0] = now + ends.item(0)
+        _running_sum(ends, 0, None, self._timeline[first:planned])
+        if self.times[planned - 1] > until:
+            planned = bisect_left(self.times, until, first, planned) + 1
+        self.planned, self.end = planned, self.times[planned - 1]
+
+    def _plan_one_by_one(self, rank: Scheduler, now: float, passes: int, until: float, prefill_ms: float) -> None:
+        times, tick, timing = self.times, self.passes, rank.timing
+        if tick + passes > len(times):
+            self._make_room(passes)
+        context, members, last = rank.batch.context(), len(rank.batch.members), tick + passes
+        while tick < last and now < until:
+            now += prefill_ms
+            if members:
+                now += timing.decode(context, members)
+                context += members
+            times[tick] = now
+            tick += 1
+        self.planned, self.end = tick, now
 
     def last_leapt_end(self, limit: float) -> float:
         """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""
-        count = bisect_right(self.leap_ends, limit)
-        return self.leap_ends[count - 1] if count else 0.0
+        if not self.leaping:
+            return 0.0
+        ended = bisect_right(self.times, limit, self.passes, self.planned)
+        return self.times[ended - 1] if ended > self.passes else 0.0
 
-    def cut(self, now: float, *, strictly_after: bool) -> bool:
+    def cut(self, now: float, strictly_after: bool) -> bool:
         """End the leap with its first pass that ends at or after now. False if that is its last pass anyway."""
-        ends = self.leap_ends
-        last = (bisect_right if strictly_after else bisect_left)(ends, now)
-        if last >= len(ends) - 1:
+        last: int = (bisect_right if strictly_after else bisect_left)(self.times, now, self.passes, self.planned)
+        if last >= self.planned - 1:
             return False
-        self.leap_ends, self.end = ends[: last + 1], ends[last]
+        self.planned, self.end = last + 1, self.times[last]
         return True
 
     def settle(self, now: float) -> list[tuple[Scheduler, Pass]]:
         """Apply the passes of the leap that have ended by now, if any. The caller has seen that its last has not."""
-        count = bisect_right(self.leap_ends, now)
-        if not count:
-            return []
-        done, self.leap_ends = self.leap_ends[:count], self.leap_ends[count:]
-        return self._apply(done)
+        count = bisect_right(self.times, now, self.passes, self.planned) - self.passes
+        return self._apply(count) if count else []
 
     def finish(self) -> list[tuple[Scheduler, Pass]]:
         """End the pass or leap under way, and hand over what it did."""
         if self.leaping:
-            results = self._apply(self.leap_ends)
-            self.leaping, self.leap_ends = [], _NO_LEAP
+            results = self._apply(self.planned - self.passes)
+            self.leaping = []
             return results
         results, self.results = self.results, []
         if self.passes == len(self.times):
@@ -128,13 +193,26 @@ class Worker:
         self.passes += 1
         return results
 
-    def _apply(self, ends: "memoryview[Any]") -> list[tuple[Scheduler, Pass]]:
-        first, count = self.passes, len(ends)
-        if first + count > len(self.times):
-            self._make_room(count)
+    def _apply(self, count: int) -> list[tuple[Scheduler, Pass]]:
         self.passes += count
-        memoryview(self.times)[first : first + count] = ends
-        return [(rank, rank.leap(count)) for rank in self.leaping]
+        results = []
+        for rank in self.leaping:
+            results.append((rank, rank.leap(count)))
+        return results
 
     def _make_room(self, passes: int) -> None:
-        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 2)))
+        """In large steps, since each one may copy the timeline."""
+        self._timeline = np.empty(0)  # An array cannot grow while numpy looks at it.
+        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 4 + 64)))
+        self._timeline = np.frombuffer(self.times)
+
+
+def _leap_length(ranks: list[Scheduler], now: float) -> int:
+    """The decode passes that all these ranks can leap; 0 unless they are several."""
+    passes = _LONGEST_LEAP
+    for rank in ranks:
+        length = rank.leap_length()
+        if length < passes:
+            passes = length
+    # Every pass of a leap must move the clock, or its ends could not be told apart.
+    return passes if passes > 1 and ranks[0].timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0

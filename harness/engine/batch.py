@@ -24,7 +24,6 @@ class DecodeBatch:
         """How many members need a block in a pass, by its number modulo the block size."""
         self._finishes: list[tuple[int, int, Sequence]] = []
 
-    @property
     def context(self) -> int:
         """The members' lengths, added up."""
         return self._offsets + self.tick * len(self.members)
@@ -47,9 +46,12 @@ class DecodeBatch:
         first = self.tick % size
         if passes == 1:
             return due[first]
-        rounds, rest = divmod(passes, size)
+        rounds, rest = passes // size, passes % size
         wrapped = first + rest - size
-        return rounds * len(self.members) + sum(due[first : first + rest]) + (sum(due[:wrapped]) if wrapped > 0 else 0)
+        blocks: int = sum(due[first : first + rest])
+        if wrapped > 0:
+            blocks += sum(due[:wrapped])
+        return blocks + rounds * len(self.members)
 
     def passes_within(self, blocks: int) -> int:
         """Passes up to the next finish, or as many as these blocks last."""

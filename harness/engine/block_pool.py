@@ -27,6 +27,9 @@ class Extent:
         self.holders = holders
 
 
+Pin = tuple[Extent, int]
+"""A holder's handle on an extent, and where that ended before any split."""
+
 Hit = tuple[Extent, int, int]
 """Blocks first to end, found in that extent."""
 
@@ -53,9 +56,12 @@ class BlockPool:
         for chain, stop in sequence.path:
             if stop > blocks:
                 stop = blocks
+            extents = self._chains.get(chain)
+            if extents is None:
+                break
             while position < stop:
                 end = stop
-                for extent in self._chains.get(chain, ()):
+                for extent in extents:
                     if extent.first > position:
                         # An older copy takes over where it begins.
                         if extent.first < end:
@@ -107,7 +113,7 @@ class BlockPool:
 
     def publish(self, sequence: Sequence, blocks: int) -> None:
         """Make the sequence's private blocks findable, up to this many from its start."""
-        pins = sequence.pins
+        pins: list[Pin] = sequence.pins
         runs = stretches(sequence.path, sequence.published, blocks)
         if self.events is not None:
             self._announce(sequence, runs, self.events)
@@ -127,7 +133,8 @@ class BlockPool:
     def release(self, sequence: Sequence) -> None:
         """Let go of all its blocks, last first, so that tails are evicted before heads."""
         self.give_back(sequence.blocks - sequence.published)
-        queue, pins = self._queue, sequence.pins
+        queue = self._queue
+        pins: list[Pin] = sequence.pins
         while pins:
             extent, end = pins.pop()
             if extent.end < end:
@@ -163,20 +170,22 @@ class BlockPool:
                 queue.newer = extent.newer
                 extent.newer.older = queue
                 # Without its links it is freed at once, although the cycle collector is paused.
-                del extent.newer, extent.older
+                extent.newer = extent.older = queue
                 extents = self._chains[chain]
                 extents.remove(extent)
                 if not extents:
                     del self._chains[chain]
             if events is not None:
-                removed += reversed(self._absent(chain, first, end))
+                gone = self._absent(chain, first, end)
+                gone.reverse()
+                removed += gone
         if events is not None and removed:
             events.append(KvEvent(None, removed, tail_first=True))
 
     def _announce(self, sequence: Sequence, runs: list[tuple[int, int, int]], events: list[KvEvent]) -> None:
         unbroken: list[tuple[int, int, int]] = []
-        for run in runs:
-            for new in self._absent(*run):
+        for chain, first, end in runs:
+            for new in self._absent(chain, first, end):
                 if not unbroken or unbroken[-1][2] != new[1]:
                     unbroken = []
                     events.append(KvEvent(sequence, unbroken))
@@ -184,10 +193,15 @@ class BlockPool:
 
     def _absent(self, chain: int, first: int, end: int) -> list[tuple[int, int, int]]:
         """The parts of a run of which the pool has no copy."""
+        copies = []
+        if chain in self._chains:
+            for extent in self._chains[chain]:
+                if extent.first < end and first < extent.end:
+                    copies.append((extent.first, extent.end))
+        if not copies:
+            return [(chain, first, end)]
         gaps = []
-        for low, high in sorted((extent.first, extent.end) for extent in self._chains.get(chain, ())):
-            if low >= end:
-                break
+        for low, high in sorted(copies):
             if low > first:
                 gaps.append((chain, first, low))
             first = max(first, high)

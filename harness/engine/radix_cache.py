@@ -21,7 +21,8 @@ def chain_at(path: Path, page: int) -> int:
 
 def common_pages(one: Path, other: Path) -> int:
     common = 0
-    for (chain, end), (other_chain, other_end) in zip(one, other, strict=False):
+    for step in range(min(len(one), len(other))):
+        (chain, end), (other_chain, other_end) = one[step], other[step]
         if chain != other_chain:
             break
         if end != other_end:
@@ -133,7 +134,7 @@ class RadixCache:
     def _descend(self, node: Node, path: Path, pages: int, stamp: int) -> Node:
         """Follow the path, stamping the nodes that match whole. One that matches in part is split, and not stamped."""
         while node.end < pages and (child := node.children.get(chain_at(path, node.end))):
-            common = min(common_pages(path, child.path), pages)
+            common = pages if child.path is path else min(common_pages(path, child.path), pages)
             if common < child.end:
                 return self._split(child, common)
             child.stamp = stamp

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from harness.engine.batch import DecodeBatch
 from harness.engine.sequence import KvEvent, Load, Pass, Sequence, State, Status, Unblocked
@@ -35,13 +35,13 @@ class Scheduler(ABC):
     While a pass is under way, the driver may call only `submit` and `request_memory`.
     """
 
-    token_lag: int
+    token_lag: ClassVar[int]
     """See `DecodeBatch`."""
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
         rank = pool.rank
         self.id = scheduler_id
-        self.role = pool.name
+        self.role: str = pool.name
         self.block_size = rank.block_tokens
         self.num_blocks = rank.num_gpu_blocks
         self.max_num_seqs = rank.max_num_seqs
@@ -105,11 +105,12 @@ class Scheduler(ABC):
     def leap_length(self) -> int:
         """How many passes can be leapt from here; the last may complete sequences."""
 
-    def begin_leap(self, passes: int) -> Floats:
-        """The durations of its passes."""
+    def decode_durations(self, passes: int) -> Floats:
+        return self.timing.decodes(self.batch.context(), len(self.batch.members), passes)
+
+    def begin_leap(self) -> None:
         if self._measures:
             self._leap_load = self._with_queues(self._measure((), ()))._replace(passes_since=-1)
-        return self.timing.decodes(self.batch.context, len(self.batch.members), passes)
 
     def leap(self, passes: int) -> Pass:
         """Apply up to `leap_length` passes. A leap may be applied in parts."""
@@ -117,14 +118,27 @@ class Scheduler(ABC):
         if load := self._leap_load:
             result.load = self._leap_load = load._replace(passes_since=load.passes_since + passes, passes=passes)
             result.emitted = len(load.decoding) * passes
-        result.outputs = self._leap(passes)
+        result.outputs = self.run_decodes(passes)
         if self._kv_events:
             result.kv = self.take_kv_events()
         return result
 
     @abstractmethod
-    def _leap(self, passes: int) -> list[Sequence]:
-        """Returns those that completed."""
+    def run_decodes(self, passes: int) -> list[Sequence]:
+        """`leap`, for a driver that asked for no detail. Returns those that completed."""
+
+    # Chunk leaps, for the same driver: in each pass the batch decodes, and one prompt takes the rest of the budget.
+
+    def chunk_leap_length(self) -> int:
+        return 0
+
+    def chunk_ms(self) -> float:
+        """The prefill time of each pass."""
+        raise NotImplementedError
+
+    def run_chunks(self, passes: int) -> list[Sequence]:
+        """Apply up to `chunk_leap_length` passes. Returns those that completed."""
+        raise NotImplementedError
 
     # Load
 

@@ -8,15 +8,19 @@ Status = Literal["completed", "rejected", "failed", "canceled"]
 Path = list[tuple[int, int]]
 """A sequence's blocks as (chain, end block) stretches. A block's identity is its chain and its position."""
 
-ENDLESS: Final = 1 << 62
+ENDLESS: Final = 1 << 60
 """The end of a path's last stretch, which is the request's own chain and takes whatever it generates."""
 
 _POSITION_BITS: Final = 25
 
 
+def block_name(chain: int, position: int) -> int:
+    """The integer that stands for a block in an event log."""
+    return (chain << _POSITION_BITS) + position
+
+
 def block_names(chain: int, first: int, end: int) -> range:
-    """Integers that stand for these blocks in an event log."""
-    return range((chain << _POSITION_BITS) + first, (chain << _POSITION_BITS) + end)
+    return range(block_name(chain, first), block_name(chain, end))
 
 
 def stretches(path: Path, first: int, end: int) -> list[tuple[int, int, int]]:

@@ -5,6 +5,7 @@ the quirks.
 """
 
 from collections import deque
+from typing import ClassVar
 
 from harness.engine.scheduler import Detail, Scheduler
 from harness.engine.sequence import Pass, Sequence, State, Unblocked
@@ -15,7 +16,7 @@ from harness.spec.replay import PoolSpec
 
 
 class SglangScheduler(Scheduler):
-    token_lag = 0
+    token_lag: ClassVar[int] = 0
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
         super().__init__(pool, scheduler_id, timing, detail)
@@ -63,19 +64,21 @@ class SglangScheduler(Scheduler):
         if admitted:
             self._prefill(result, admitted)
         if self._measures:
-            computing = ((s, hit, s.computed) for s, hit in admitted if s.computed > hit)
+            computing = [(s, hit, s.computed) for s, hit in admitted if s.computed > hit]
             result.load = self._measure(computing, self.running)
         retracted: list[Sequence] = []
         if self.running or self.batch.members:
             result.worked = True
             self._decode(result, tick, retracted, refused)
-        self.waiting.extendleft(reversed(retracted))
+        if retracted:
+            self.waiting.extendleft(reversed(retracted))
+            result.preempted += retracted
         if result.load:
             result.load = self._with_queues(result.load)
         self.new_token_ratio.after_pass(retracted=bool(retracted))
-        result.preempted += retracted
-        result.outputs += refused
-        result.worked |= bool(result.admitted or refused)
+        if result.admitted or refused:
+            result.outputs += refused
+            result.worked = True
         if self._kv_events:
             result.kv = self.take_kv_events()
         return result
@@ -185,11 +188,15 @@ class SglangScheduler(Scheduler):
 
     def _decode(self, result: Pass, tick: int, retracted: list[Sequence], refused: list[Sequence]) -> None:
         batch, running, memory = self.batch, self.running, self.memory
-        finished = [sequence for sequence in running if sequence.length == sequence.limit]
+        finished, growth = [], batch.blocks_needed(1)
+        for sequence in running:
+            if sequence.length == sequence.limit:
+                finished.append(sequence)
+            else:
+                growth += self._growth(sequence)
         for sequence in finished:
             running.remove(sequence)
-        result.outputs += finished
-        growth = batch.blocks_needed(1) + sum(map(self._growth, running))
+            result.outputs.append(sequence)
         if growth > self.cache.room:
             relief = bool(finished or (self.ready and self.max_num_seqs > 1))
             growth = self._retract(result, growth, retracted, refused, spare_last=relief)
@@ -200,20 +207,25 @@ class SglangScheduler(Scheduler):
                 self._close(finished)
                 return
         if emitting := len(batch.members) + len(running):
-            result.decode_ms = self.timing.decode(batch.context + sum([s.length for s in running]), emitting)
+            context = batch.context()
+            for sequence in running:
+                context += sequence.length
+            result.decode_ms = self.timing.decode(context, emitting)
         result.emitted = len(batch.members)
         self.cache.take(growth)
         left_batch = memory.emit(1)
         result.outputs += left_batch
         finished += left_batch
-        finished += self._emit_each(result, tick)
+        if running:
+            finished += self._emit_each(result, tick)
         for sequence in left_batch:
             memory.catch_up(sequence)
-        self._close(finished)
         if finished:
+            self._close(finished)
             running[:] = [sequence for sequence in running if sequence.status is None]
-        for sequence in self._batch_up(tick):
-            memory.joined(sequence)
+        if running:
+            for sequence in self._batch_up(tick):
+                memory.joined(sequence)
 
     def _growth(self, sequence: Sequence) -> int:
         return -(-self._tokens_to_go_on(sequence) // self.block_size) - sequence.blocks
@@ -299,15 +311,18 @@ class SglangScheduler(Scheduler):
         if cost is None or self._rejection(self.waiting[0]):
             return 0
         spare = self.cache.room * self.block_size - cost[1] - cost[2]
+        if spare > len(self.batch.members) * self.clip_max_new_tokens * self.new_token_ratio.value:
+            return 0
         while passes > 1 and spare > self._reserve_for_running(passes - 1) - 1:
             passes //= 2
         return passes
 
-    def _leap(self, passes: int) -> list[Sequence]:
+    def run_decodes(self, passes: int) -> list[Sequence]:
         finished = self.memory.decode(passes)
-        for sequence in finished:
-            self.memory.catch_up(sequence)
-        self._close(finished)
+        if finished:
+            for sequence in finished:
+                self.memory.catch_up(sequence)
+            self._close(finished)
         self.new_token_ratio.decay(passes)
         return finished
 

@@ -5,6 +5,7 @@ change the tree's shape, so only that one is done on time; the rest are caught u
 """
 
 from heapq import heappop, heappush
+from typing import Final
 
 from harness.engine.batch import DecodeBatch
 from harness.engine.census import Census
@@ -12,9 +13,11 @@ from harness.engine.radix_cache import RadixCache
 from harness.engine.sequence import KvEvent, Sequence
 
 # The stages of a pass, which order its stamps. What is done between passes counts to the first stage of the next.
-SCHEDULING, DECODING, CLOSING = range(3)
+SCHEDULING: Final = 0
+DECODING: Final = 1
+CLOSING: Final = 2
 
-_STAGE_BITS = 44
+_STAGE_BITS: Final = 36
 
 
 def _stamp(tick: int, stage: int, serial: int) -> int:

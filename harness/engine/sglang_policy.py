@@ -45,7 +45,8 @@ class NewTokenRatio:
         self._step = (self._initial - self._floor) / _DECAY_PASSES
 
     def after_pass(self, retracted: bool) -> None:
-        self.value = max((self._initial if retracted else self.value) - self._step, self._floor)
+        value = (self._initial if retracted else self.value) - self._step
+        self.value = value if value > self._floor else self._floor
 
     def after(self, passes: int) -> float:
         """Subtracted pass by pass, since a product would round differently."""
@@ -53,7 +54,7 @@ class NewTokenRatio:
         while passes and value > self._floor:
             value -= self._step
             passes -= 1
-        return max(value, self._floor)
+        return value if value > self._floor else self._floor
 
     def decay(self, passes: int) -> None:
         self.value = self.after(passes)

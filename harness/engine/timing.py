@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, Rank
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    Floats = NDArray[np.float64]
+    Floats: TypeAlias = NDArray[np.float64]
 
 _SHORTEST_RAW_DECODE_MS = 1.0
 _LARGEST_TABLE = 1 << 22
@@ -90,6 +91,8 @@ class Polynomial(Timing):
         super().__init__(rank)
         self._capacity = rank.num_gpu_blocks * rank.block_tokens
         self._table: Floats | None = None
+        self._entries: Sequence[float] = ()
+        """The table again, in a form that gives single entries faster."""
 
     def _raw_prefill(self, tokens: int) -> float:
         x = float(tokens)
@@ -100,9 +103,10 @@ class Polynomial(Timing):
         return (-25.74 * (use * use) + 54.01 * use) + 5.74
 
     def decode(self, context: int, batch: int) -> float:
-        table = self._table
-        if table is not None and context < len(table):
-            return table.item(context)
+        if context < len(self._entries):
+            return self._entries[context]
+        if self._table is not None and context < _LARGEST_TABLE:
+            return float(self.decodes(context, 1, 1)[0])
         duration: float = _duration(self._raw_decode(min(context / self._capacity, 1.0)), self._decode_speedup)
         return duration
 
@@ -117,6 +121,7 @@ class Polynomial(Timing):
             known = () if table is None else table
             more = self._compute(len(known), min(end + end // 4 + 256, _LARGEST_TABLE), 1)
             table = self._table = np.concatenate((known, more))
+            self._entries = table.data
         return table[context:end:batch].copy()
 
     def _compute(self, first: int, end: int, step: int) -> Floats:

@@ -3,6 +3,8 @@
 It follows Dynamo's model of vLLM, including the quirks that `docs/dynamo.md` lists.
 """
 
+from typing import ClassVar
+
 from harness.engine.block_pool import BlockPool, Hit
 from harness.engine.scheduler import Detail, Scheduler
 from harness.engine.sequence import Pass, Sequence, State, Unblocked
@@ -23,7 +25,7 @@ def _count(hits: list[Hit], *, active: bool) -> int:
 
 
 class VllmScheduler(Scheduler):
-    token_lag = 1
+    token_lag: ClassVar[int] = 1
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
         super().__init__(pool, scheduler_id, timing, detail)
@@ -285,7 +287,7 @@ class VllmScheduler(Scheduler):
             return
         result.worked = True
         if self.role != "prefill":
-            context = batch.context
+            context = batch.context()
             for sequence in ready:
                 context += sequence.length
             result.decode_ms = self.timing.decode(context, emitting)
@@ -376,12 +378,46 @@ class VllmScheduler(Scheduler):
         """How many blocks a leap can take with the waiting head sure to stay blocked."""
         return self.pool.available
 
-    def _leap(self, passes: int) -> list[Sequence]:
+    def run_decodes(self, passes: int) -> list[Sequence]:
         self.pool.take(self.batch.blocks_needed(passes))
         finished = self.batch.advance(passes)
         for sequence in finished:
             self._complete(sequence)
         return finished
+
+    def chunk_leap_length(self) -> int:
+        batch, chunk = self.batch, self._chunk()
+        if len(self.running) != 1 or chunk <= 0 or not self.chunked_prefill:
+            return 0
+        sequence = self.running[0]
+        passes = (sequence.prompt_length - sequence.computed - 1) // chunk
+        if passes < 1:
+            return 0
+        if self.waiting:
+            # With the budget spent, the head can still be rejected, or be admitted if all its tokens are cached.
+            head = self.waiting[0]
+            if head.length % self.block_size == 0 or self._rejection(head):
+                return 0
+        if batch.members:
+            passes = min(passes, batch.passes_to_next_finish())
+        blocks = -(-(sequence.computed + passes * chunk) // self.block_size) - sequence.blocks
+        return passes if blocks + batch.blocks_needed(passes) <= self.pool.available else 0
+
+    def _chunk(self) -> int:
+        return self.max_num_batched_tokens - len(self.batch.members)
+
+    def chunk_ms(self) -> float:
+        return self.timing.prefill(self._chunk())
+
+    def run_chunks(self, passes: int) -> list[Sequence]:
+        sequence = self.running[0]
+        sequence.computed += passes * self._chunk()
+        blocks = -(-sequence.computed // self.block_size)
+        self.pool.take(blocks - sequence.blocks)
+        sequence.blocks = blocks
+        self._publish(sequence)
+        self._head_blocked = False
+        return self.run_decodes(passes)
 
     def _length_waiting_to_decode(self, sequence: Sequence) -> int | None:
         if self.role == "decode":
@@ -427,7 +463,8 @@ class VllmScheduler(Scheduler):
         self.pool.release(sequence)
         self._head_blocked = False
 
-    _drop = _retire
+    def _drop(self, sequence: Sequence) -> None:
+        self._retire(sequence)
 
     def unblock(self) -> Unblocked | None:
         if not self.waiting or self.running or self.batch.members:

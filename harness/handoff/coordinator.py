@@ -68,6 +68,10 @@ _CLEARS: Final = {
 _DONE: Final = frozenset({Phase.SUCCEEDED, Phase.CANCELED})
 _OFF_PATH: Final = _DONE | {Phase.CLEANING_UP}
 
+# Looking up an enum's member takes as long as a whole transition.
+_CLEANING_UP: Final = Phase.CLEANING_UP
+_FAILED: Final = Outcome.FAILED
+
 
 class Coordinator:
     __slots__ = ("_table", "actions", "facts", "outcomes", "phase", "uncleared")
@@ -112,19 +116,19 @@ class Coordinator:
         if outcome not in GOOD_OUTCOMES[action] and (outcome is not Outcome.FAILED or action in _UNDO.values()):
             raise ProtocolError(f"{action} cannot end as {outcome}; allowed: {', '.join(GOOD_OUTCOMES[action])}")
         self.outcomes[number] = (outcome, failure)
-        if self.phase is not Phase.CLEANING_UP:
-            return self._clean_up() if outcome is Outcome.FAILED else self._follow(outcome)
+        if self.phase is not _CLEANING_UP:
+            return self._clean_up() if outcome is _FAILED else self._follow(outcome)
         if outcome is Outcome.FAILED:
             return []
-        self.uncleared = tuple(cancel for cancel in self.uncleared if cancel is not _CLEARS.get(action))
+        self.uncleared = tuple([cancel for cancel in self.uncleared if cancel is not _CLEARS.get(action)])
         return [] if self.uncleared else self._issue(Phase.CANCELED, Action.COMPLETE)
 
     def _follow(self, given: Fact | Outcome | None) -> Issued:
         step = self._table.get((self.phase, given))
         if step is None:
-            allowed = ", ".join(str(word or "the start") for phase, word in self._table if phase is self.phase)
+            allowed = ", ".join([str(word or "the start") for phase, word in self._table if phase is self.phase])
             raise ProtocolError(f"{given} came in state {self.phase}, which waits for {allowed}")
-        return self._issue(*step)
+        return self._issue(step[0], step[1])
 
     def _issue(self, phase: Phase, action: Action | None) -> Issued:
         self.phase = phase

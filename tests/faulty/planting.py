@@ -51,10 +51,10 @@ def _watchdog(scenario):
     passes = count()
     limit = 1000 + 20 * sum(request.input_length + request.output_length for request in scenario.requests)
 
-    def start(worker, original, now):
+    def start(worker, original, *arguments):
         if next(passes) > limit:
             raise TimeoutError(f"no end after {limit} passes")
-        return original(worker, now)
+        return original(worker, *arguments)
 
     return _replace(Worker, "start", start)
 

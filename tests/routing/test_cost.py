@@ -91,7 +91,8 @@ def test_the_index_equals_a_set():
         blocks = blocks | set(run) if stored else blocks - set(run)
         prompt = [range(*sorted(random.sample(range(30), 2))) for _ in range(2)]
         found = [block in blocks for run in prompt for block in run]
-        assert (len(index), index.overlap(prompt)) == (len(blocks), [*found, False].index(False))
+        runs = [(run.start, run.stop) for run in prompt]
+        assert (len(index), index.overlap(runs)) == (len(blocks), [*found, False].index(False))
 
 
 def test_estimated_load_melts_at_the_rate_of_the_oldest_request():

@@ -1,7 +1,9 @@
 """The load that the router has sent to one rank and not yet seen finish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import floor
+
+from harness.cluster.router.index import Prompt
 
 PrefillLoadEstimator = Callable[[int, int], float]
 """From the tokens to prefill and the cached tokens of one request to its prefill time in milliseconds."""
@@ -62,28 +64,32 @@ class ActiveBlocks:
         self._stops: dict[int, list[int]] = {}
         self._longest: dict[int, int] = {}
 
-    def count_with(self, prompt: Sequence[range]) -> int:
+    def count_with(self, prompt: Prompt) -> int:
         count, longest = self.count, self._longest
-        for blocks in prompt:
-            covered = longest.get(blocks.start, blocks.start)
-            if covered < blocks.stop:
-                count += blocks.stop - covered
+        for start, stop in prompt:
+            covered = longest.get(start, start)
+            if covered < stop:
+                count += stop - covered
         return count
 
-    def add(self, prompt: Sequence[range]) -> None:
-        self.count = self.count_with(prompt)
-        for blocks in prompt:
-            self._stops.setdefault(blocks.start, []).append(blocks.stop)
-            if self._longest.get(blocks.start, blocks.start) < blocks.stop:
-                self._longest[blocks.start] = blocks.stop
+    def add(self, prompt: Prompt) -> None:
+        for start, stop in prompt:
+            covered = self._longest.get(start, start)
+            if covered == start:
+                self._stops[start] = [stop]
+            else:
+                self._stops[start].append(stop)
+            if covered < stop:
+                self._longest[start] = stop
+                self.count += stop - covered
 
-    def remove(self, prompt: Sequence[range]) -> None:
-        for blocks in prompt:
-            stops = self._stops[blocks.start]
-            stops.remove(blocks.stop)
+    def remove(self, prompt: Prompt) -> None:
+        for start, stop in prompt:
+            stops = self._stops[start]
+            stops.remove(stop)
             if not stops:
-                del self._stops[blocks.start], self._longest[blocks.start]
-                self.count -= len(blocks)
-            elif blocks.stop == self._longest[blocks.start]:
-                longest = self._longest[blocks.start] = max(stops)
-                self.count -= blocks.stop - longest
+                del self._stops[start], self._longest[start]
+                self.count -= stop - start
+            elif stop == self._longest[start]:
+                longest = self._longest[start] = max(stops)
+                self.count -= stop - longest

@@ -4,6 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from harness.cluster.placement import KvChange
+from harness.engine.sequence import KvEvent, block_name
+
+Prompt = list[tuple[int, int]]
+"""The names of a prompt's full blocks, as runs: first and end."""
 
 
 class BlockIndex:
@@ -18,23 +22,35 @@ class BlockIndex:
         return sum(self._edges[1::2]) - sum(self._edges[::2])
 
     def apply(self, changes: Sequence[KvChange]) -> None:
-        edges = self._edges
         for stored, blocks in changes:
-            low, high = bisect_left(edges, blocks.start), bisect_right(edges, blocks.stop)
-            # An odd position lies inside a run. A new edge is due only where the set's state differs from before.
-            kept = [blocks.start] if low % 2 != stored else []
-            if high % 2 != stored:
-                kept.append(blocks.stop)
-            edges[low:high] = kept
+            self._change(stored, blocks.start, blocks.stop)
 
-    def overlap(self, prompt: Sequence[range]) -> int:
+    def apply_events(self, events: list[KvEvent]) -> None:
+        for stored_by, runs, _ in events:
+            for chain, first, end in runs:
+                start = block_name(chain, first)
+                self._change(stored_by is not None, start, start + end - first)
+
+    def _change(self, stored: bool, start: int, stop: int) -> None:
+        edges = self._edges
+        low: int = bisect_left(edges, start)
+        high = low
+        while high < len(edges) and edges[high] <= stop:
+            high += 1
+        # An odd position lies inside a run. A new edge is due only where the set's state differs from before.
+        kept = [start] if low % 2 != stored else []
+        if high % 2 != stored:
+            kept.append(stop)
+        edges[low:high] = kept
+
+    def overlap(self, prompt: Prompt) -> int:
         """How many of a prompt's leading blocks are in the set."""
         edges, found = self._edges, 0
-        for blocks in prompt:
-            position = bisect_right(edges, blocks.start)
+        for start, stop in prompt:
+            position: int = bisect_right(edges, start)
             if not position % 2:
                 break
-            if edges[position] < blocks.stop:
-                return found + edges[position] - blocks.start
-            found += len(blocks)
+            if edges[position] < stop:
+                return found + edges[position] - start
+            found += stop - start
         return found

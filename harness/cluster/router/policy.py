@@ -8,8 +8,9 @@ from typing import Any
 from harness.cluster.placement import KvChange, Placement, PlacementPolicy, PlacementRequest, PoolInfo
 from harness.cluster.router.books import ActiveBlocks, PrefillLoad, PrefillLoadEstimator
 from harness.cluster.router.choice import Chooser, Pins
-from harness.cluster.router.index import BlockIndex
+from harness.cluster.router.index import BlockIndex, Prompt
 from harness.cluster.router.queues import Queues, Ticket
+from harness.engine.sequence import KvEvent
 from harness.errors import InputError
 from harness.spec.limits import MAX_TIME_MS
 from harness.spec.router import QueuePolicy, RouterConfig
@@ -19,6 +20,10 @@ _FORCED: dict[str, dict[str, Any]] = {
     "prefill": {"router_track_active_blocks": False},
     "decode": {"overlap_score_credit": 0.0, "router_track_prefill_tokens": False, "router_assume_kv_reuse": False},
 }
+
+
+def _size(prompt: Prompt) -> int:
+    return sum(stop - start for start, stop in prompt)
 
 
 class _Rank:
@@ -57,13 +62,13 @@ class KvRouter(PlacementPolicy):
         self._queues = Queues(config, queue_policy or config.router_queue_policy, pool.max_num_batched_tokens)
         self._ranks: dict[int, _Rank] = {}
         self._usable: dict[int, _Rank] = {}
-        self._booked: dict[str, tuple[_Rank, list[range]]] = {}
+        self._booked: dict[str, tuple[_Rank, Prompt]] = {}
         self._pending = 0
 
     # Requests
 
     def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
-        blocks = request.blocks
+        blocks = [(run.start, run.stop) for run in request.blocks]
         overlaps = {number: rank.index.overlap(blocks) for number, rank in self._usable.items()}
         ticket = Ticket(request, blocks, overlaps, max(overlaps.values(), default=0) * self.pool.block_size)
         queue = self._queues.of(ticket)
@@ -76,6 +81,11 @@ class KvRouter(PlacementPolicy):
     def observe(self, scheduler_id: int, changes: Sequence[KvChange], now_ms: float) -> None:
         if rank := self._ranks.get(scheduler_id):
             rank.index.apply(changes)
+
+    def observe_events(self, scheduler_id: int, events: list[KvEvent]) -> None:
+        """`observe`, straight from an engine."""
+        if rank := self._ranks.get(scheduler_id):
+            rank.index.apply_events(events)
 
     def prefill_completed(self, request_id: str, now_ms: float) -> Sequence[Placement]:
         if booking := self._booked.get(request_id):
@@ -90,7 +100,7 @@ class KvRouter(PlacementPolicy):
             if self._config.router_assume_kv_reuse:
                 rank.shared_blocks.remove(blocks)
             else:
-                rank.private_blocks -= sum(map(len, blocks))
+                rank.private_blocks -= _size(blocks)
         return self._drain(now_ms)
 
     def cancel_pending(self, request_id: str) -> bool:
@@ -137,6 +147,10 @@ class KvRouter(PlacementPolicy):
         return min(rank.prefill.at(now_ms) for rank in self._usable.values())
 
     def _drain(self, now_ms: float) -> Sequence[Placement]:
+        if not self._pending:
+            if self._usable:
+                self._queues.rest()
+            return ()
         released = []
         while self._usable and (ticket := self._queues.pop(self._least_load(now_ms) if self._pending else inf)):
             self._pending -= 1
@@ -157,7 +171,8 @@ class KvRouter(PlacementPolicy):
         decay = config.overlap_score_credit_decay if tracks_prefill and length else 0.0
         least = self._least_load(now_ms) if decay else 0
         blocks = ticket.blocks if config.router_track_active_blocks else []
-        shares, own = config.router_assume_kv_reuse, sum(map(len, blocks))
+        shares, overlaps = config.router_assume_kv_reuse, ticket.overlaps
+        own = 0 if shares else _size(blocks)
         costs = {}
         for number, rank in self._usable.items():
             prefill = 0.0
@@ -165,7 +180,8 @@ class KvRouter(PlacementPolicy):
                 load, credit = rank.prefill.at(now_ms), self._credit
                 if decay:
                     credit *= 1 / (1 + decay * (((load - least) / size) / -(-length // size)))
-                prefill = self._scale * max((load + length) / size - credit * ticket.overlaps.get(number, 0), 0.0)
+                uncached = (load + length) / size - credit * overlaps.get(number, 0)
+                prefill = self._scale * uncached if uncached > 0 else 0.0
             active = rank.shared_blocks.count_with(blocks) if shares else rank.private_blocks + own
             costs[number] = prefill + active + request_weight * rank.requests
         return costs
@@ -178,7 +194,7 @@ class KvRouter(PlacementPolicy):
         if config.router_assume_kv_reuse:
             rank.shared_blocks.add(blocks)
         else:
-            rank.private_blocks += sum(map(len, blocks))
+            rank.private_blocks += _size(blocks)
         rank.requests += 1
         self._booked[request.id] = (rank, blocks)
 

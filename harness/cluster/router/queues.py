@@ -5,6 +5,7 @@ from heapq import heapify, heappop, heappush
 from math import inf
 
 from harness.cluster.placement import PlacementRefusedError, PlacementRequest
+from harness.cluster.router.index import Prompt
 from harness.spec.limits import UNLIMITED
 from harness.spec.router import PolicyClass, PolicyConfig, QueuePolicy, RouterConfig
 
@@ -16,7 +17,7 @@ class Ticket:
     """A request, with what the router saw when it arrived. That is not refreshed while it waits."""
 
     request: PlacementRequest
-    blocks: list[range]
+    blocks: Prompt
     overlaps: dict[int, int]
     """In blocks, by scheduler id."""
     cached_tokens: int
@@ -107,6 +108,10 @@ class Queues:
         uncached = ticket.request.input_length - ticket.cached_tokens
         bucket = [entry.bucket for entry in self._classes.uncached_isl_buckets if entry.min_tokens <= uncached][-1]
         return next(q for q in self.all if (q.settings.policy_family, q.settings.cache_bucket) == (wanted, bucket))
+
+    def rest(self) -> None:
+        """What `pop` does when every queue is empty."""
+        self._privileged = False
 
     def pop(self, least_load: float) -> Ticket | None:
         """The next request, of the classes for which a rank with this prefill load is not busy."""

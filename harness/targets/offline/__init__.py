@@ -11,6 +11,7 @@ from harness.targets.base import TargetOptions, full_observation, make_header, p
 from harness.targets.offline.aggregated import AggregatedLoop
 from harness.targets.offline.disaggregated import DisaggregatedLoop
 from harness.targets.offline.faults import FaultyLoop
+from harness.targets.offline.independent import IndependentLoop, has_independent_workers
 from harness.targets.offline.loop import Loop, Progress
 from harness.targets.recorder import Recorder
 from harness.workload.request import Scenario
@@ -22,6 +23,12 @@ def _loop_for(spec: ReplaySpec) -> type[Loop]:
     return FaultyLoop if spec.faults else DisaggregatedLoop
 
 
+def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None) -> Loop:
+    if recorder is None and has_independent_workers(scenario, policies):
+        return IndependentLoop(scenario, policies, progress)
+    return _loop_for(scenario.spec)(scenario, policies, recorder, progress)
+
+
 def simulate(
     scenario: Scenario, policies: Policies | None = None, *, log: bool = False, progress: Progress | None = None
 ) -> Result:
@@ -29,7 +36,7 @@ def simulate(
     spec, started = scenario.spec, time.perf_counter()
     recorder = Recorder(spec.capture) if log else None
     with collector_paused():
-        loop = _loop_for(spec)(scenario, policies or Policies(), recorder, progress)
+        loop = _make_loop(scenario, policies or Policies(), recorder, progress)
         loop.run()
     worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)

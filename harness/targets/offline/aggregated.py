@@ -25,16 +25,18 @@ class AggregatedLoop(Loop):
             self._deliver(worker)
         if self.scaler:
             self._finish_starting(self.scaler)
+        first = True
         while self._releaser.next_ms <= self.now:
-            self._arrive(self._releaser.pop())
+            self._arrive(self._releaser.pop(), first)
+            first = False
 
-    def _arrive(self, request: Request) -> None:
+    def _arrive(self, request: Request, first_of_round: bool) -> None:
         pool = self.pools[0]
         record = self._open_record(request)
         path = to_path(self._prompts.add(request), pool.block_size)
         if self._recorder:
             self._recorder.arrived(self.now, request, path, pool.block_size)
-        if pool.policy.observes_kv:
+        if first_of_round and pool.observes_kv:
             for worker in pool.workers.values():
                 if worker.leaping:
                     self._settle(worker)

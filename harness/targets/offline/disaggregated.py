@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Final
 
 from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
@@ -36,8 +37,8 @@ class Handoff:
 
 Task = tuple[Handoff, int, Action]
 
-_ON_SOURCE = (Action.RELEASE_SOURCE, Action.CANCEL_SOURCE)
-_ON_DESTINATION = (Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION)
+_ON_SOURCE: Final = frozenset({Action.RELEASE_SOURCE, Action.CANCEL_SOURCE})
+_ON_DESTINATION: Final = frozenset({Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION})
 
 
 class DisaggregatedLoop(Loop):
@@ -93,7 +94,9 @@ class DisaggregatedLoop(Loop):
         record = self._open_record(request)
         handoff = Handoff(record, self._order)
         route, shared = self._prompts.add(request), bool(request.output_token_ids)
-        source_path, destination_path = (to_path(route, pool.block_size) for pool in self.pools)
+        source_path = destination_path = to_path(route, self._prefill_pool.block_size)
+        if self._decode_pool.block_size != self._prefill_pool.block_size:
+            destination_path = to_path(route, self._decode_pool.block_size)
         prompt, output = request.input_length, request.output_length
         handoff.source = Sequence(request.id, prompt, min(output, 1), source_path, shared, handoff)
         handoff.destination = Sequence(request.id, prompt, output, destination_path, shared, handoff)
@@ -105,8 +108,9 @@ class DisaggregatedLoop(Loop):
         self._enqueue(handoff, handoff.coordinator.start())
 
     def _deliver(self, worker: Worker) -> None:
-        ((rank, result),) = self._finish_pass(worker)
-        self._tasks += self._set_aside.pop(worker, ())
+        rank, result = self._finish_pass(worker)[0]
+        if worker in self._set_aside:
+            self._tasks += self._set_aside.pop(worker)
         if self._recorder:
             self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
         if result.kv:
@@ -116,7 +120,7 @@ class DisaggregatedLoop(Loop):
                 self._sources.prefill_completed(sequence.id, self.now)
             if sequence.status is None or sequence.state == State.HELD:
                 continue
-            handoff = sequence.owner
+            handoff: Handoff = sequence.owner
             if sequence is handoff.destination:
                 self._end_with_tokens(handoff.record, sequence, worker, sequence.status)
             else:
@@ -124,8 +128,9 @@ class DisaggregatedLoop(Loop):
                 self._fact(handoff, Fact.FAILED)
         for sequence in result.outputs:
             if sequence.state == State.HELD:
-                sequence.owner.milestones.source_held_ms = self.now
-                self._fact(sequence.owner, Fact.SOURCE_HELD)
+                handoff = sequence.owner
+                handoff.milestones.source_held_ms = self.now
+                self._fact(handoff, Fact.SOURCE_HELD)
         self._attempt(rank)
         self._woken.add(worker.order)
 

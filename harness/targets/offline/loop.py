@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from harness.cluster.guard import Guard
 from harness.cluster.policies import Policies, placement_policy, scaling_policy
-from harness.cluster.pool import Pool, kv_changes
+from harness.cluster.pool import Pool
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Detail, Scheduler
 from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
@@ -35,11 +35,11 @@ Entry = tuple[float, float, int, int, int, Any]
 
 Subject = TypeVar("Subject")
 
-BEFORE_PASSES = -1
+BEFORE_PASSES: Final = -1
 """The turn of whatever happens in a round before any pass starts."""
 
-_AFTER_PASSES = 1 << 62
-_PROGRESS_EVERY = 256
+_AFTER_PASSES: Final = 1 << 60
+_PROGRESS_EVERY: Final = 256
 _MOST_IDLE_TICKS = 10_000
 """Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
 
@@ -70,8 +70,8 @@ class Loop(ABC):
         self._prompts = PromptTree(scenario)
         self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
         self._queue: list[Entry] = []
-        self._scheduled: dict[Any, Entry] = {}
-        """Each subject's entry. Any other in the queue has been withdrawn."""
+        self._scheduled: dict[Any, int] = {}
+        """The serial number of each subject's entry. Any other in the queue has been withdrawn."""
         self._serial = 0
         self._leap_starts: dict[Worker, tuple[float, int]] = {}
         self._woken: set[int] = set()
@@ -86,7 +86,7 @@ class Loop(ABC):
         self._turn = BEFORE_PASSES
 
     def run(self) -> None:
-        releaser, queue, scheduled = self._releaser, self._queue, self._scheduled
+        releaser = self._releaser
         if self._scaling is not None:
             self.scaler = Scaler(self._scaling, self._placers, self._workers, self._recorder)
         while True:
@@ -96,9 +96,9 @@ class Loop(ABC):
             self._before_passes()
             if self._woken:
                 self._start_passes()
-            while queue and scheduled.get(queue[0][5]) is not queue[0]:
-                heappop(queue)
-            upcoming = queue[0][0] if queue and queue[0][0] < releaser.next_ms else releaser.next_ms
+            upcoming = self._next_event_ms()
+            if releaser.next_ms < upcoming:
+                upcoming = releaser.next_ms
             if (
                 (self.scaler and self._scale(self.scaler, upcoming))
                 or upcoming <= self.now
@@ -176,17 +176,26 @@ class Loop(ABC):
 
     def _schedule(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
         self._serial += 1
-        entry = self._scheduled[subject] = (end, start, round_, turn, self._serial, subject)
-        heappush(self._queue, entry)
+        self._scheduled[subject] = self._serial
+        heappush(self._queue, (end, start, round_, turn, self._serial, subject))
+
+    def _next_event_ms(self) -> float:
+        queue = self._queue
+        while queue:
+            entry = queue[0]
+            if self._scheduled.get(entry[5]) == entry[4]:
+                return entry[0]
+            heappop(queue)
+        return inf
 
     def _take_due(self, kind: type[Subject]) -> Subject | None:
         """The subject of the front event, if it is due and of this kind."""
         queue, scheduled = self._queue, self._scheduled
-        while queue and queue[0][0] == self.now:
-            subject = queue[0][5]
-            if scheduled.get(subject) is not queue[0]:
+        while queue and (entry := queue[0])[0] == self.now:
+            subject = entry[5]
+            if scheduled.get(subject) != entry[4]:
                 heappop(queue)
-            elif isinstance(subject, kind):
+            elif type(subject) is kind:
                 heappop(queue)
                 del scheduled[subject]
                 return subject
@@ -203,15 +212,15 @@ class Loop(ABC):
     def _start_passes(self) -> None:
         woken = self._woken
         while woken:
-            for order in sorted(woken) if len(woken) > 1 else (*woken,):
+            for order in sorted(woken):
                 self._turn = order
                 self._run_worker(self._workers[order])
                 woken.discard(order)
 
     def _run_worker(self, worker: Worker) -> None:
-        now, ranks = self.now, worker.ranks
-        while ranks[0].has_work or (len(ranks) > 1 and any(rank.has_work for rank in ranks)):
-            if not worker.start(now):
+        now = self.now
+        while ranks := worker.busy_ranks():
+            if not worker.start(ranks, now):
                 if self._on_empty_pass(worker):
                     continue
                 return
@@ -223,9 +232,9 @@ class Loop(ABC):
             self._deliver(worker)
 
     def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
-        if len(worker.leap_ends) > 1:
+        if worker.leaping and worker.planned - worker.passes > 1:
             self._leap_starts[worker] = (start, round_)
-            start, round_ = worker.leap_ends[-2], 0
+            start, round_ = worker.times[worker.planned - 2], 0
         self._schedule(worker, worker.end, start, round_, worker.order)
 
     def _cut_leap(self, worker: Worker) -> bool:
@@ -233,7 +242,8 @@ class Loop(ABC):
         # Once the worker's turn in this instant has gone by, a pass that ended now has been followed by the next.
         if not worker.cut(self.now, strictly_after=self._round > 0 or self._turn > worker.order):
             return False
-        self._schedule_pass_end(worker, *self._leap_starts[worker])
+        start, round_ = self._leap_starts[worker]
+        self._schedule_pass_end(worker, start, round_)
         return True
 
     def _interrupt(self, worker: Worker) -> None:
@@ -269,9 +279,9 @@ class Loop(ABC):
 
     def _show_kv(self, rank: Scheduler, events: list[KvEvent]) -> None:
         """Let the placement policy see changes to a cache."""
-        policy = self.pools[rank.role == "decode"].policy
-        if events and policy.observes_kv:
-            policy.observe(rank.id, kv_changes(events), self.now)
+        pool = self.pools[1 if rank.role == "decode" else 0]
+        if events and pool.observes_kv:
+            pool.show_kv(rank, events, self.now)
 
     def _pass_started(self, rank: Scheduler, result: Pass) -> None:
         for sequence, reused in result.admitted:
@@ -331,7 +341,7 @@ class Loop(ABC):
         self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
         # The router's snapshot must not depend on how far a worker was leaping.
         for worker in self.pools[0].workers.values():
-            if worker.leaping and self.pools[0].policy.observes_kv:
+            if worker.leaping and self.pools[0].observes_kv:
                 for rank, result in worker.settle(self.now):
                     self._show_kv(rank, result.kv)
         if self._recorder:

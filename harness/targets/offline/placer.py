@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from harness.cluster.placement import Placement, PlacementRefusedError, PlacementRequest
 from harness.cluster.pool import Pool
+from harness.cluster.round_robin import RoundRobin
 from harness.cluster.worker import Worker
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Path
@@ -29,6 +30,7 @@ class Placer(Generic[Subject]):
         self.pool = pool
         self.on_placed: Callable[[Pool, Record, Routing], None] | None = None
         self._policy, self._recorder = pool.policy, recorder
+        self._turns = pool.policy if isinstance(pool.policy, RoundRobin) and recorder is None else None
         self._dispatch, self._refuse, self._retry = dispatch, refuse, retry
         self._unplaced: dict[str, tuple[Record, Subject]] = {}
         self._outside: dict[str, Subject] = {}
@@ -43,6 +45,9 @@ class Placer(Generic[Subject]):
         if not self.pool.lifecycle.active and not self._policy.holds_without_workers:
             self._outside[request.id] = subject
             return
+        if self._turns is not None and self.on_placed is None:
+            self._take_turn(self._turns, record, subject)
+            return
         try:
             placements = self._policy.place(PlacementRequest(request, path, self.pool.block_size), now)
         except PlacementRefusedError as refusal:
@@ -54,6 +59,13 @@ class Placer(Generic[Subject]):
             self._queued_ms[request.id] = now
             if self._recorder:
                 self._recorder.add(now, "queued", request.id, pool=self.pool.name)
+
+    def _take_turn(self, turns: RoundRobin, record: Record, subject: Subject) -> None:
+        """The short way, for a policy that never holds a request back, when nobody is watching."""
+        pool, scheduler_id = self.pool, turns.take_turn(record.request.dp_rank)
+        worker = pool.workers[scheduler_id // pool.dp_size]
+        record.placements.append(Routing(pool.name, scheduler_id))
+        self._dispatch(subject, worker, worker.ranks[scheduler_id % pool.dp_size])
 
     def prefill_completed(self, request_id: str, now: float) -> None:
         if request_id in self._placed:
