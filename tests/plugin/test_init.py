@@ -44,7 +44,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=built_in("fixtures").parent)
+    python(
+        "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=built_in("fixtures").parent, HARNESS_COMPILE="0"
+    )
     site, project = tmp_path / "site", tmp_path / "project"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
