@@ -18,6 +18,11 @@ from harness.spec.replay import PoolSpec
 class SglangScheduler(Scheduler):
     token_lag: ClassVar[int] = 0
 
+    __slots__ = (
+        "_favoured", "_stage", "_starved", "cache", "chunked_prefill_size", "clip_max_new_tokens", "lpm",
+        "max_prefill_tokens", "memory", "new_token_ratio", "ready",
+    )  # fmt: skip
+
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
         super().__init__(pool, scheduler_id, timing, detail)
         options = pool.rank.sglang

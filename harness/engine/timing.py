@@ -45,7 +45,7 @@ def _snap_all(seconds: Floats) -> Floats:
     product = seconds * 1e9
     nanos = np.rint(product)
     snapped = nanos / 1e9
-    for index in np.flatnonzero((np.abs(product - nanos) == 0.5) | (nanos >= 1e9)).tolist():
+    for index in ((abs(product - nanos) == 0.5) | (nanos >= 1e9)).nonzero()[0].tolist():
         snapped[index] = _snap(float(seconds[index]))
     return snapped
 
@@ -161,6 +161,12 @@ def _interval(axis: list[float], value: float) -> int:
     return bisect_right(axis, value, 1, len(axis) - 1) - 1
 
 
+def _intervals(axis: Floats, values: Floats) -> Any:
+    """Those of rising values; a single number, which is much less work to use, if they share it."""
+    found = axis[1:-1].searchsorted(values, "right")
+    return found.item(0) if found.item(0) == found.item(-1) else found
+
+
 class Profile(Timing):
     """Measured times: a prefill curve, and a decode grid over total and mean context."""
 
@@ -194,9 +200,9 @@ class Profile(Timing):
                 np.array(model.decode_itl),
             )
         totals, means, grid = self._arrays
-        total = np.arange(context, context + batch * passes, batch)
-        mean = total // batch
-        i, j = totals[1:-1].searchsorted(total, "right"), means[1:-1].searchsorted(mean, "right")
+        total = np.arange(context, context + batch * passes, batch, np.float64)
+        mean = np.arange(context // batch, context // batch + passes, 1, np.float64)
+        i, j = _intervals(totals, total), _intervals(means, mean)
         low, high = (_interpolate(totals[i], totals[i + 1], grid[i, k], grid[i + 1, k], total) for k in (j, j + 1))
         raw = _interpolate(means[j], means[j + 1], low, high, mean)
         durations: Floats = _duration(np.maximum(raw, _SHORTEST_RAW_DECODE_MS), self._decode_speedup, _snap_all)

@@ -27,6 +27,13 @@ def _count(hits: list[Hit], *, active: bool) -> int:
 class VllmScheduler(Scheduler):
     token_lag: ClassVar[int] = 1
 
+    # With more than 30 attributes in an object's dict, CPython looks up all of them, and its methods, the slow way.
+    __slots__ = (
+        "_budget", "_cursor", "_fruitless", "_head_blocked", "_may_chunk", "_one_at_a_time", "_pass", "_preempted",
+        "_refused", "_too_long_unchunked", "_turns", "chunked_prefill", "max_model_len", "max_num_batched_tokens",
+        "pool", "preempt_first",
+    )  # fmt: skip
+
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
         super().__init__(pool, scheduler_id, timing, detail)
         rank = pool.rank

@@ -55,7 +55,7 @@ class Queue:
         jump = max(metadata.get("priority") or 0, 0)
         score = {"fcfs": jump - seconds, "lcfs": jump + seconds, "wspt": (1 + jump) / ticket.price}[self._policy]
         self._entered += 1
-        heappush(self._heap, (-(metadata.get("strict_priority") or 0), -score, self._entered, ticket))
+        heappush(self._heap, (-int(metadata.get("strict_priority") or 0), -score, self._entered, ticket))
 
     def pop(self) -> Ticket:
         ticket = heappop(self._heap)[3]

@@ -42,6 +42,11 @@ _ON_DESTINATION: Final = frozenset({Action.ACTIVATE_DESTINATION, Action.CANCEL_D
 
 
 class DisaggregatedLoop(Loop):
+    __slots__ = (
+        "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside", "_sources",
+        "_transfer_ends",
+    )  # fmt: skip
+
     def __init__(
         self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
     ) -> None:
