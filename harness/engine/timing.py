@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _SHORTEST_RAW_DECODE_MS = 1.0
 _LARGEST_TABLE = 1 << 22
+_SLICE = 1 << 13
+"""Entries computed at a time, few enough to stay in the processor's cache."""
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -92,7 +94,7 @@ class Polynomial(Timing):
         self._capacity = rank.num_gpu_blocks * rank.block_tokens
         self._table: Floats | None = None
         self._entries: Sequence[float] = ()
-        """The table again, in a form that gives single entries faster."""
+        """The part of the table that is filled, in a form that gives single entries faster."""
 
     def _raw_prefill(self, tokens: int) -> float:
         x = float(tokens)
@@ -112,17 +114,25 @@ class Polynomial(Timing):
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
         end = context + batch * passes
-        table = self._table
-        if table is None or end > len(table):
-            if end > _LARGEST_TABLE:
-                return self._compute(context, end, batch)
-            import numpy as np
-
-            known = () if table is None else table
-            more = self._compute(len(known), min(end + end // 4 + 256, _LARGEST_TABLE), 1)
-            table = self._table = np.concatenate((known, more))
-            self._entries = table.data
+        if end > _LARGEST_TABLE:
+            return self._compute(context, end, batch)
+        table = self._table if self._table is not None and end <= len(self._entries) else self._extend(end)
         return table[context:end:batch].copy()
+
+    def _extend(self, end: int) -> Floats:
+        import numpy as np
+
+        table, known = self._table, len(self._entries)
+        end = min(end + min(end, _SLICE), _LARGEST_TABLE)
+        if table is None or end > len(table):
+            # Memory costs nothing until it is filled.
+            table = self._table = np.empty(min(4 * end, _LARGEST_TABLE))
+            table[:known] = self._entries
+        for first in range(known, end, _SLICE):
+            stop = min(first + _SLICE, end)
+            table[first:stop] = self._compute(first, stop, 1)
+        self._entries = table[:end].data
+        return table
 
     def _compute(self, first: int, end: int, step: int) -> Floats:
         import numpy as np

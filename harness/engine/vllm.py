@@ -82,7 +82,7 @@ class VllmScheduler(Scheduler):
         self._preempted = False
         self._head_blocked = True
         self._schedule_running()
-        if self.waiting:
+        if self.waiting and (self._budget or self._needs_no_budget()):
             self._schedule_waiting()
         if self._measures:
             turns = self._turns.items()
@@ -158,6 +158,16 @@ class VllmScheduler(Scheduler):
             first, end = self._turns[sequence]
             if first == end and not self._budget:
                 return
+
+    def _needs_no_budget(self) -> bool:
+        """Whether the queue might move all the same: by a rejection, or by one whose tokens all have their KV."""
+        head = self.waiting[0]
+        return (
+            self.role == "decode"
+            or not self.chunked_prefill
+            or head.length % self.block_size == 0
+            or self._rejection(head) is not None
+        )
 
     def _first_loaded(self) -> Sequence | None:
         return next((sequence for sequence in self.waiting if sequence.state == State.LOADED), None)
@@ -325,7 +335,8 @@ class VllmScheduler(Scheduler):
             self.pool.give_back(spare)
         if completed:
             self._sweep()
-        self._batch_up(tick)
+        if self.running:
+            self._batch_up(tick)
 
     def _sweep(self) -> None:
         self.running[:] = [sequence for sequence in self.running if sequence.status is None]
@@ -398,13 +409,8 @@ class VllmScheduler(Scheduler):
             return 0
         sequence = self.running[0]
         passes = (sequence.prompt_length - sequence.computed - 1) // chunk
-        if passes < 1:
+        if passes < 1 or (self.waiting and self._needs_no_budget()):
             return 0
-        if self.waiting:
-            # With the budget spent, the head can still be rejected, or be admitted if all its tokens are cached.
-            head = self.waiting[0]
-            if head.length % self.block_size == 0 or self._rejection(head):
-                return 0
         if batch.members:
             passes = min(passes, batch.passes_to_next_finish())
         blocks = -(-(sequence.computed + passes * chunk) // self.block_size) - sequence.blocks

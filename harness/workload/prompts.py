@@ -127,6 +127,10 @@ class PromptTree:
             if isinstance(ends, range) and isinstance(their_ends, range) and ends.step == their_ends.step:
                 # Runs of one length line up, so only their values need comparing.
                 common = -(-stop // ends.step)
+                last = common - 2
+                # A prompt that goes on from another usually has all its runs but the last, which was not full.
+                if i < last and values[last] == their_values[last] and values[i:last] == their_values[i:last]:
+                    i = last
                 while i < common and values[i] == their_values[i]:
                     i += 1
                 position, j = i * ends.step, i
