@@ -1,9 +1,11 @@
 """Time and peak memory of `harness replay` against Dynamo's offline replay, as whole processes.
 
-    python benchmarks/against_dynamo.py TRACE [--wheel FILE] [--row NAME]... [--repeats N] [--target-python PATH]
+    python benchmarks/against_dynamo.py TRACE [--row NAME]... [--repeats N] [--wheel FILE | --plain-only]
+        [--target-python PATH]
 
-All sides read the same trace, and write a summary and every per-request row. They take turns, so that a change in
-the host's load meets them all. The exit status is 1 if their results differ.
+The sides are Dynamo, this checkout as plain Python, and a compiled wheel of it, which is built first. All read the same
+trace, and write a summary and every per-request row. They take turns, so that a change in the host's load meets them
+all. The exit status is 1 if their results differ.
 """
 
 import argparse
@@ -12,7 +14,6 @@ import json
 import math
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -186,10 +187,11 @@ def pinned_differences(python: str, trace: str, arguments: dict[str, Any]) -> li
     return []
 
 
-def typical(costs: tuple[Cost, ...]) -> Cost:
+def best(costs: tuple[Cost, ...]) -> Cost:
+    """Whatever else the host does can only add time."""
     return Cost(
-        statistics.median(cost.seconds for cost in costs),
-        statistics.median(cost.cpu_seconds for cost in costs),
+        min(cost.seconds for cost in costs),
+        min(cost.cpu_seconds for cost in costs),
         max(cost.megabytes for cost in costs),
     )
 
@@ -205,7 +207,7 @@ def run_row(name: str, trace: str, builds: dict[str, Path], python: str, repeats
     differing = apart(pinned_differences, python, trace, arguments) if pinned else apart(differences, "plain", "dynamo")
     if "compiled" in builds:
         differing += [f"compiled: {found}" for found in apart(differences, "compiled", "plain")]
-    theirs, *ours = map(typical, zip(*turns, strict=True))
+    theirs, *ours = map(best, zip(*turns, strict=True))
     most = max(cost.megabytes for cost in ours)
     cells = [name, f"{row.goal}x", f"{theirs.seconds:.2f} s"]
     for cost in ours:
@@ -235,6 +237,14 @@ def run_table(trace: str, wheel: Path | None, names: list[str], python: str, rep
     return all(agreed)
 
 
+def build_wheel() -> Path:
+    print("Compiling a wheel...", file=sys.stderr)
+    command = [sys.executable, "-m", "pip", "wheel", "--quiet", "--disable-pip-version-check", "--no-deps", str(ROOT)]
+    if subprocess.run(command, env=os.environ | {"HARNESS_COMPILE": "1"}).returncode:
+        sys.exit("could not compile a wheel; --plain-only does without")
+    return next(Path().glob("*.whl"))
+
+
 def is_compiled(wheel: Path) -> bool:
     return zipfile.is_zipfile(wheel) and not wheel.name.endswith("-any.whl")
 
@@ -242,9 +252,11 @@ def is_compiled(wheel: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path, help="a Mooncake trace")
-    parser.add_argument("--wheel", type=Path, help="a compiled wheel of this checkout, to run as a third side")
+    builds = parser.add_mutually_exclusive_group()
+    builds.add_argument("--wheel", type=Path, help="a compiled wheel of this checkout, to save building one")
+    builds.add_argument("--plain-only", action="store_true", help="leave out the compiled side")
     parser.add_argument("--row", action="append", choices=ROWS, help="run only this row; may be repeated")
-    parser.add_argument("--repeats", type=int, default=3, help="turns for each side; the median counts (default: 3)")
+    parser.add_argument("--repeats", type=int, default=2, help="turns for each side; the fastest counts (default: 2)")
     parser.add_argument("--target-python", default=sys.executable, help="an interpreter that has Dynamo")
     options = parser.parse_args()
     if not options.trace.is_file():
@@ -258,6 +270,8 @@ def main() -> int:
     trace, wheel = os.path.abspath(options.trace), options.wheel and options.wheel.resolve()
     python = os.path.abspath(python)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        if not wheel and not options.plain_only:
+            wheel = build_wheel()
         return 0 if run_table(trace, wheel, options.row or list(ROWS), python, options.repeats) else 1
 
 
