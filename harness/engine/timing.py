@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, Rank
 
@@ -15,10 +16,12 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    Floats = NDArray[np.float64]
+    Floats: TypeAlias = NDArray[np.float64]
 
 _SHORTEST_RAW_DECODE_MS = 1.0
 _LARGEST_TABLE = 1 << 22
+_SLICE = 1 << 13
+"""Entries computed at a time, few enough to stay in the processor's cache."""
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -44,7 +47,7 @@ def _snap_all(seconds: Floats) -> Floats:
     product = seconds * 1e9
     nanos = np.rint(product)
     snapped = nanos / 1e9
-    for index in np.flatnonzero((np.abs(product - nanos) == 0.5) | (nanos >= 1e9)).tolist():
+    for index in ((abs(product - nanos) == 0.5) | (nanos >= 1e9)).nonzero()[0].tolist():
         snapped[index] = _snap(float(seconds[index]))
     return snapped
 
@@ -93,6 +96,8 @@ class Polynomial(Timing):
         super().__init__(rank)
         self._capacity = rank.num_gpu_blocks * rank.block_tokens
         self._table: Floats | None = None
+        self._entries: Sequence[float] = ()
+        """The part of the table that is filled, in a form that gives single entries faster."""
 
     def _raw_prefill(self, tokens: int) -> float:
         x = float(tokens)
@@ -103,24 +108,34 @@ class Polynomial(Timing):
         return (-25.74 * (use * use) + 54.01 * use) + 5.74
 
     def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
-        table = self._table
-        if table is not None and context < len(table):
-            return table.item(context)
+        if context < len(self._entries):
+            return self._entries[context]
+        if self._table is not None and context < _LARGEST_TABLE:
+            return float(self.decodes(context, 1, 1)[0])
         duration: float = _duration(self._raw_decode(min(context / self._capacity, 1.0)), self._decode_speedup)
         return duration
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
         end = context + batch * passes
-        table = self._table
-        if table is None or end > len(table):
-            if end > _LARGEST_TABLE:
-                return self._compute(context, end, batch)
-            import numpy as np
-
-            known = () if table is None else table
-            more = self._compute(len(known), min(end + end // 4 + 256, _LARGEST_TABLE), 1)
-            table = self._table = np.concatenate((known, more))
+        if end > _LARGEST_TABLE:
+            return self._compute(context, end, batch)
+        table = self._table if self._table is not None and end <= len(self._entries) else self._extend(end)
         return table[context:end:batch].copy()
+
+    def _extend(self, end: int) -> Floats:
+        import numpy as np
+
+        table, known = self._table, len(self._entries)
+        end = min(end + min(end, _SLICE), _LARGEST_TABLE)
+        if table is None or end > len(table):
+            # Memory costs nothing until it is filled.
+            table = self._table = np.empty(min(4 * end, _LARGEST_TABLE))
+            table[:known] = self._entries
+        for first in range(known, end, _SLICE):
+            stop = min(first + _SLICE, end)
+            table[first:stop] = self._compute(first, stop, 1)
+        self._entries = table[:end].data
+        return table
 
     def _compute(self, first: int, end: int, step: int) -> Floats:
         import numpy as np
@@ -188,6 +203,12 @@ def _interval(axis: list[float], value: float) -> int:
     return bisect_right(axis, value, 1, len(axis) - 1) - 1
 
 
+def _intervals(axis: Floats, values: Floats) -> Any:
+    """Those of rising values; a single number, which is much less work to use, if they share it."""
+    found = axis[1:-1].searchsorted(values, "right")
+    return found.item(0) if found.item(0) == found.item(-1) else found
+
+
 class Profile(Timing):
     """Measured times: a prefill curve, and a decode grid over total and mean context."""
 
@@ -221,9 +242,9 @@ class Profile(Timing):
                 np.array(model.decode_itl),
             )
         totals, means, grid = self._arrays
-        total = np.arange(context, context + batch * passes, batch)
-        mean = total // batch
-        i, j = totals[1:-1].searchsorted(total, "right"), means[1:-1].searchsorted(mean, "right")
+        total = np.arange(context, context + batch * passes, batch, np.float64)
+        mean = np.arange(context // batch, context // batch + passes, 1, np.float64)
+        i, j = _intervals(totals, total), _intervals(means, mean)
         low, high = (_interpolate(totals[i], totals[i + 1], grid[i, k], grid[i + 1, k], total) for k in (j, j + 1))
         raw = _interpolate(means[j], means[j + 1], low, high, mean)
         durations: Floats = _duration(np.maximum(raw, _SHORTEST_RAW_DECODE_MS), self._decode_speedup, _snap_all)
