@@ -14,10 +14,13 @@ from harness.errors import HarnessError
 _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
+    "hunt": "Search for a divergence, shrink it, and write it as a case.",
     "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
+    "view": "Draw one event log, or two side by side, as a page or a Perfetto trace.",
+    "calibrate": "Fit a timing model to a recorded run, and report its error.",
     "validate": "Check specs, cases and traces without running them.",
     "schema": "Print a JSON Schema.",
     "init": "Give a repository its first conformance case and golden.",
