@@ -8,7 +8,7 @@ from harness.spec.engine import Rank, Role
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.spec.rules import Faults, role_path
 from harness.spec.scaling_rules import scaling_cautions
-from harness.spec.wording import FieldPath, did_you_mean
+from harness.spec.wording import MOST_PROBLEMS, FieldPath, did_you_mean
 from harness.spec.workload import RequestSpec
 
 ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `harness artifacts`"
@@ -30,8 +30,8 @@ def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collect
 
 def _unknown_keys(model: BaseModel, at: FieldPath) -> Faults:
     fields = type(model).model_fields
-    for key in model.model_extra or ():
-        yield (*at, key), "unknown key, ignored" + did_you_mean(key, fields)
+    for number, key in enumerate(model.model_extra or ()):
+        yield (*at, key), "unknown key, ignored" + (did_you_mean(key, fields) if number < MOST_PROBLEMS else "")
     for name in fields:
         if isinstance(value := getattr(model, name), BaseModel):
             yield from _unknown_keys(value, (*at, name))

@@ -1,5 +1,6 @@
 """YAML and JSON documents that know the line of each field, and their validation against a model."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,11 @@ from pydantic import BaseModel, ValidationError
 from harness.errors import InputError, Problem
 from harness.spec.json_text import json_lines, parse_json
 from harness.spec.shape_errors import explain
-from harness.spec.wording import FieldPath, dotted
+from harness.spec.wording import MOST_PROBLEMS, FieldPath, dotted
 from harness.text import STDIN, StrPath, display_name, read_text
 
 M = TypeVar("M", bound=BaseModel)
 
-_MOST_PROBLEMS = 20
 _QUOTED_FIRST_KEY = re.compile(r'\s*\{\s*"')
 
 
@@ -41,10 +41,15 @@ class Document:
     def problem(self, path: Sequence[str | int], message: str) -> Problem:
         return Problem(message, self.file, self.line_of(path), dotted(path) or None)
 
-    def resolve(self, path: str) -> Path:
-        """A path written in the document is relative to the document's folder."""
+    def resolve(self, field: Sequence[str | int], path: str) -> Path:
+        """The file that a field names, relative to the document's folder. Only a command line may name a pipe."""
         folder = Path() if self.file is None or self.file == STDIN else Path(self.file).parent
-        return folder / path
+        found = folder / path
+        if os.path.exists(found) and not os.path.isfile(found):
+            kind = "a folder" if os.path.isdir(found) else "a device or a pipe"
+            raise InputError(self.problem(field, f"{found} is {kind}, not a file"))
+        # To a reader, a bare `-` would be standard input.
+        return found.absolute() if str(found) == "-" else found
 
 
 def read_document(path: StrPath) -> Document:
@@ -84,7 +89,7 @@ def validate(model: type[M], document: Document, at: Sequence[str | int] = ()) -
 
 def locate(faults: Sequence[tuple[FieldPath, str]], document: Document) -> list[Problem]:
     """Give each fault its place. A fault that every request repeats must not flood the terminal."""
-    problems = [document.problem(path, message) for path, message in faults[:_MOST_PROBLEMS]]
-    if len(faults) > _MOST_PROBLEMS:
-        problems.append(Problem(f"and {len(faults) - _MOST_PROBLEMS:,} more", document.file))
+    problems = [document.problem(path, message) for path, message in faults[:MOST_PROBLEMS]]
+    if len(faults) > MOST_PROBLEMS:
+        problems.append(Problem(f"and {len(faults) - MOST_PROBLEMS:,} more", document.file))
     return problems

@@ -68,6 +68,9 @@ class _FlagValue(Document):
     def __init__(self, flag: str, data: Any = None) -> None:
         super().__init__(data, _spelt(flag))
 
+    def resolve(self, field: Sequence[str | int], path: str) -> Path:
+        return Path(path)
+
 
 class Overlay(Document):
     """A spec without its requests, and with flags applied. Paths start at the spec, wherever that is nested."""
@@ -123,7 +126,8 @@ class Overlay(Document):
         return document.problem(written, message)
 
     def resolve_field(self, field: FieldPath, path: str) -> Path:
-        return self.origin(field)[0].resolve(path)
+        document, written = self.origin(field)
+        return document.resolve(written, path)
 
     def _set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
         parent = self.data

@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from harness.errors import InputError, Problem
+from harness.spec.limits import MAX_NESTING
 from harness.spec.wording import FieldPath, dotted
 
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\],\n]|[^\s{}\[\],:"]+')
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_TOO_DEEP = f"nested too deeply; the limit is {MAX_NESTING} levels"
+
+HALF_A_CHARACTER = "has an escape from \\ud800 to \\udfff without its pair, which is no character"
 
 
 class _NotStrictError(Exception):
@@ -19,21 +24,49 @@ class _NotStrictError(Exception):
 def parse_json(text: str, file: str, first_line: int = 1) -> Any:
     """Like `json.loads`, but a repeated key or NaN is an error, and errors have a place."""
     try:
-        return _DECODER.decode(text)
+        data = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         message = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
         raise InputError(Problem(message, file, first_line + error.lineno - 1)) from None
     except _NotStrictError:
         raise InputError(_first_lapse(text, file, first_line)) from None
     except RecursionError:
-        raise InputError(Problem("nested too deeply", file, first_line)) from None
+        raise InputError(Problem(_TOO_DEEP, file, first_line)) from None
     except ValueError:
         raise InputError(Problem("a number has too many digits", file, first_line)) from None
+    if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(data):
+        raise InputError(Problem(_TOO_DEEP, file, first_line))
+    if _SURROGATE_ESCAPE.search(text):
+        _refuse_half_characters(text, file, first_line)
+    return data
+
+
+def joined_surrogates(text: str) -> str:
+    """Raises UnicodeError if half of a pair stands alone: such text could be written to no report."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def json_lines(text: str) -> dict[FieldPath, int]:
     """The line of every field."""
     return {path: line for path, line, _ in _places(text, 1)}
+
+
+def _is_too_deep(data: Any) -> bool:
+    level: list[Any] = [[data]]
+    for _ in range(MAX_NESTING + 1):
+        contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [value for values in contents for value in values if type(value) in (dict, list)]
+    return bool(level)
+
+
+def _refuse_half_characters(text: str, file: str, first_line: int) -> None:
+    for match in _TOKEN.finditer(text):
+        if _SURROGATE_ESCAPE.search(match[0]):
+            try:
+                joined_surrogates(json.loads(match[0]))
+            except UnicodeError:
+                line = first_line + text.count("\n", 0, match.start())
+                raise InputError(Problem(HALF_A_CHARACTER, file, line)) from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,9 +1,19 @@
 """Upper bounds on inputs, far above real use, so that an absurd value is refused instead of exhausting the host."""
 
+MAX_YAML_CHARACTERS = 4_000_000
+"""As written, and with every alias written out: a few lines can stand for billions of values."""
+
+MAX_NESTING = 64
+"""Lists and objects, one inside another."""
+
+MAX_PROFILE_BYTES = 2**24
+"""The arrays of an NPZ profile, unpacked."""
+
 MAX_TOKENS = 10_000_000
 """Tokens in one prompt, or in one output."""
 
 MAX_GENERATED_REQUESTS = 10_000_000
+MAX_GENERATED_HASH_IDS = 100_000_000
 MAX_BLOCK_SIZE = 65_536
 MAX_BLOCKS = 2**40
 MAX_WORKERS = 10_000

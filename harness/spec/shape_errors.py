@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from harness.spec.wording import FieldPath, closest, did_you_mean, shown
+from harness.spec.wording import MOST_PROBLEMS, FieldPath, closest, did_you_mean, shown
 
 _EXPECTED = {
     "int_type": "a whole number",
@@ -30,7 +30,10 @@ def explain(error: ValidationError, model: type[BaseModel], data: Any) -> list[t
     """One message for each field at fault."""
     faults: dict[FieldPath, str] = {}
     for details in error.errors(include_url=False):
-        path, message = _reword(details, _field_path(details, data), model)
+        path, message = _field_path(details, data), details["msg"]
+        # Suggestions are slow to find, and later faults are only counted.
+        if len(faults) < MOST_PROBLEMS:
+            path, message = _reword(details, path, model)
         faults.setdefault(path, message)
     return list(faults.items())
 

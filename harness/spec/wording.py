@@ -6,6 +6,9 @@ from difflib import get_close_matches
 
 FieldPath = tuple[str | int, ...]
 
+MOST_PROBLEMS = 20
+"""How many faults of one document are shown."""
+
 _LONGEST_VALUE = 60
 
 

@@ -1,6 +1,6 @@
 """Rules and cautions for the options of a synthetic workload, and for shared prefixes."""
 
-from harness.spec.limits import MAX_GENERATED_REQUESTS
+from harness.spec.limits import MAX_GENERATED_HASH_IDS, MAX_GENERATED_REQUESTS
 from harness.spec.replay import ReplaySpec
 from harness.spec.rules import Faults
 from harness.spec.workload import Synthetic, Trace
@@ -17,6 +17,12 @@ def broken_generator_rules(spec: ReplaySpec) -> Faults:
         yield ("synthetic", *given[-1:]), message
     if (count := options.request_count * options.turns_per_session) > MAX_GENERATED_REQUESTS:
         yield ("synthetic", "request_count"), f"gives {count:,} requests; the limit is {MAX_GENERATED_REQUESTS:,}"
+    elif options.num_prefix_groups and options.shared_prefix_ratio:
+        # A hash id stands for as many tokens as are shared, and the rest of a prompt needs ids too.
+        shared = max(options.input_tokens * options.shared_prefix_ratio, spec.pools[0].rank.block_tokens)
+        if (ids := int(count * options.input_tokens / shared)) > MAX_GENERATED_HASH_IDS:
+            message = f"so small a share needs about {ids:,} hash ids; the limit is {MAX_GENERATED_HASH_IDS:,}"
+            yield ("synthetic", "shared_prefix_ratio"), message
 
 
 def idle_workload_options(spec: ReplaySpec) -> Faults:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from itertools import chain
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -9,24 +10,35 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from harness.errors import InputError, Problem
+from harness.spec.json_text import HALF_A_CHARACTER, joined_surrogates
+from harness.spec.limits import MAX_NESTING, MAX_YAML_CHARACTERS
 from harness.spec.wording import FieldPath, dotted
 
-_MAX_VALUES = 1_000_000
-"""Aliases can make a few lines stand for billions of values."""
+_TOO_DEEP = f"nested too deeply, or an alias contains itself; the limit is {MAX_NESTING} levels"
+_TOO_LONG = f"the limit for YAML is {MAX_YAML_CHARACTERS:,} characters; put the requests in a trace, or use JSON"
+
+_MOST_BITS = 14_000
+"""Python reads a longer number from hexadecimal, and then refuses to print it."""
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_TAG + name for name in ("str", "timestamp", "value", "merge")}
 _TYPED_TAGS = {_TAG + name for name in ("null", "bool", "int", "float")}
+_COLLECTION_TAGS = {_TAG + name for name in ("seq", "map")}
 
 
 def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
     """The data, and the line of every field."""
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise InputError(Problem(f"too long: {_TOO_LONG}", file))
     yaml = YAML(typ="safe", pure=True)
     builder = _Builder(yaml, file)
     try:
         with warnings.catch_warnings(action="ignore"):
             root = yaml.compose(text)
-            return None if root is None else builder.build(root, ()), builder.lines
+            if root is None:
+                return None, {}
+            builder.measure(root)
+            return builder.build(root, ()), builder.lines
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         message = ", ".join(part for part in (error.context, error.problem) if part)
@@ -35,11 +47,11 @@ def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
         if "cannot start any token" in message or "mapping values are not allowed" in message:
             message += "; indent with spaces, and quote text that has `: ` in it or starts with a symbol"
         raise InputError(Problem(f"not valid YAML: {message}", file, mark.line + 1)) from None
-    except (YAMLError, ValueError, AssertionError) as error:
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise InputError(Problem(f"not valid YAML: {str(error).splitlines()[0]}", file, line)) from None
     except RecursionError:
-        raise InputError(Problem("nested too deeply, or an alias contains itself", file)) from None
+        raise InputError(Problem(_TOO_DEEP, file)) from None
 
 
 class _Builder:
@@ -47,15 +59,29 @@ class _Builder:
         self._yaml = yaml
         self._file = file
         self.lines: dict[FieldPath, int] = {}
+        self._sizes: dict[int, int] = {}
+
+    def measure(self, node: Node) -> int:
+        """About how many characters the node has with its aliases written out, found without writing them out."""
+        if isinstance(node.value, str):
+            return len(node.value) + 1
+        if id(node) not in self._sizes:
+            parts = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+            self._sizes[id(node)] = size = 2 + sum(map(self.measure, parts))
+            if size > MAX_YAML_CHARACTERS:
+                raise self._error(f"too long with its aliases written out: {_TOO_LONG}", node, ())
+        return self._sizes[id(node)]
 
     def build(self, node: Node, path: FieldPath) -> Any:
         self.lines.setdefault(path, node.start_mark.line + 1)
-        if len(self.lines) > _MAX_VALUES:
-            raise InputError(Problem(f"more than {_MAX_VALUES:,} values; use JSON or a trace", self._file))
+        if isinstance(node.value, str):
+            return self._scalar(node, path)
+        if node.tag not in _COLLECTION_TAGS:
+            raise self._error(f"the tag {node.tag} is not allowed", node, path)
+        if len(path) >= MAX_NESTING:
+            raise self._error(_TOO_DEEP, node, ())
         if isinstance(node, SequenceNode):
             return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
-        if not isinstance(node, MappingNode):
-            return self._scalar(node, path)
         data = {}
         for name, (key, value) in self._entries(node, path).items():
             self.lines[(*path, name)] = key.start_mark.line + 1
@@ -74,21 +100,29 @@ class _Builder:
                     merged = self._entries(other, path) | merged
             elif not isinstance(key.value, str):
                 raise self._error("a key must be text", key, path)
-            elif key.value in own:
-                raise self._error("this key is given twice", key, (*path, key.value))
+            elif (name := self._text(key, path)) in own:
+                raise self._error("this key is given twice", key, (*path, name))
             else:
-                own[key.value] = key, value
+                own[name] = key, value
         return merged | own
+
+    def _text(self, node: Node, path: FieldPath) -> str:
+        try:
+            return joined_surrogates(node.value)
+        except UnicodeError:
+            raise self._error(HALF_A_CHARACTER, node, path) from None
 
     def _scalar(self, node: Node, path: FieldPath) -> Any:
         if node.tag in _TEXT_TAGS:
-            return node.value
+            return self._text(node, path)
         if node.tag not in _TYPED_TAGS:
             raise self._error(f"the tag {node.tag} is not allowed", node, path)
         try:
             value = self._yaml.constructor.construct_object(node)
         except (ValueError, LookupError):
             raise self._error(f"not a valid {str(node.tag).removeprefix(_TAG)}", node, path) from None
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise self._error("a number has too many digits", node, path)
         if isinstance(value, float) and not math.isfinite(value):
             raise self._error(f"must be a finite number, not {node.value}", node, path)
         return value

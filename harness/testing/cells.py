@@ -68,10 +68,10 @@ def common_warnings(cells: list[Cell]) -> list[str]:
 
 def _combinations(case: Case) -> list[tuple[EngineType, TimingMode | None]]:
     source = case.spec.pools[0].rank
-    engine_types = case.axes.engine_type or [source.backend]
+    engine_types = dict.fromkeys(case.axes.engine_type or [source.backend])
     if not isinstance(case.spec.topology, Disaggregated):
         return [(engine_type, None) for engine_type in engine_types]
-    return list(product(engine_types, case.axes.timing_mode or [source.kv_transfer_timing_mode]))
+    return list(product(engine_types, dict.fromkeys(case.axes.timing_mode or [source.kv_transfer_timing_mode])))
 
 
 def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMode | None) -> Scenario:
