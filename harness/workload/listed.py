@@ -65,6 +65,8 @@ def written_out(request: Request, requests: Sequence[Request]) -> dict[str, Any]
         "output_tokens": request.output_length,
     }
     row |= {key: value for key in _OPTIONAL_KEYS if (value := getattr(request, key)) is not None}
+    if request.hash_ids is not None:
+        row["hash_ids"] = list(request.hash_ids)
     if request.follows:
         turn, delay_ms, extends_prompt = request.follows
         row["follows"] = {"request_id": requests[turn].id, "delay_ms": delay_ms, "extends_prompt": extends_prompt}

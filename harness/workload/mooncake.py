@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 from harness.errors import Problem
 from harness.spec.limits import MAX_TOKENS
@@ -99,9 +98,9 @@ def _doubt_shrinking_prompts(rows: Rows, requests: Sequence[Request], turns: dic
         rows.warnings.append(rows.problem(shrunk[0], "input_length", message))
 
 
-def _hash_ids(rows: Rows) -> Sequence[list[int]]:
+def _hash_ids(rows: Rows) -> Sequence[Sequence[int]]:
     column = rows.required("hash_ids")
-    if max(chain.from_iterable(column), default=0) >= 2**64:
+    if list in map(type, column):
         index, found = next((index, n) for index, ids in enumerate(column) for n in ids if n >= 2**64)
         rows.fail(index, "hash_ids", f"must be {EXPECTED['hash_ids']}, but has {shown(found)}")
     return column

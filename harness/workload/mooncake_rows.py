@@ -1,8 +1,10 @@
 """Mooncake rows as columns. Decoding is done in bulk; a row is looked at closely only when something is amiss."""
 
 import re
+from array import array
 from collections.abc import Container, Iterator, Sequence
-from itertools import repeat
+from contextlib import suppress
+from itertools import islice, repeat
 from operator import attrgetter
 from typing import Annotated, Any, NoReturn
 
@@ -64,6 +66,7 @@ EXPECTED = {
     "strict_priority": "a whole number from 0 to 2^32 - 1",
 }
 _MOST_UNKNOWN_KEYS = 10
+_ROWS_A_BATCH = 256
 
 
 def _without_point(value: Any) -> Any:
@@ -71,6 +74,14 @@ def _without_point(value: Any) -> Any:
     if isinstance(value, list):
         return [item if isinstance(item, list) else _without_point(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _pack_hash_ids(rows: Sequence[Any]) -> None:
+    """An array takes a fifth of a list's memory. Lists are left only where an id lies beyond 64 bits."""
+    with suppress(OverflowError):
+        for row in rows:
+            if row.hash_ids is not None:
+                row.hash_ids = array("Q", row.hash_ids)
 
 
 def _columns(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Any]]:
@@ -101,8 +112,8 @@ class Rows:
         self._columns = _columns(rows, [key for key in self._keys if getattr(rows[0], key) is not None])
         if _values_in(self._columns) != colons:
             self._columns = _columns(rows, self._keys)
-        if _values_in(self._columns) != colons:
-            self._inspect_keys()
+            if _values_in(self._columns) != colons:
+                self._inspect_keys()
         self._join_spellings()
 
     def __len__(self) -> int:
@@ -137,10 +148,12 @@ class Rows:
         rows: list[Row] = []
         decoded = map(msgspec.json.Decoder(self._shape).decode, self._lines)
         while len(rows) < len(self._lines):
+            done = len(rows)
             try:
-                rows.extend(decoded)
+                rows.extend(islice(decoded, _ROWS_A_BATCH))
             except (msgspec.MsgspecError, RecursionError):
                 rows.append(self._decode_with_care(len(rows)))
+            _pack_hash_ids(rows[done:])
         return rows
 
     def _decode_with_care(self, index: int) -> Row:

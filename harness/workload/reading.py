@@ -38,7 +38,7 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A new format is a module that makes one of these, an entry in `formats.FORMATS` and a name in `TraceFormat`."""
+    """A new format is a module that makes one of these, an entry in `formats.formats` and a name in `TraceFormat`."""
 
     name: str
     recognises: Callable[[Mapping[str, Any], str], bool]

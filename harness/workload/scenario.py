@@ -9,11 +9,11 @@ from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec import rules
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
-from harness.spec.engine import LinearFileTiming, ProfileFileTiming
+from harness.spec.engine import LinearFileTiming, ProfileFileTiming, Rank
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.policy_classes import with_policy_classes
 from harness.spec.profiles import read_linear, read_profile
-from harness.spec.replay import ReplaySpec
+from harness.spec.replay import Adapters, ReplaySpec
 from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
 from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec
@@ -25,7 +25,6 @@ from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
 from harness.workload.reading import Reading, TraceFile
 from harness.workload.request import Request, Scenario
-from harness.workload.synthetic import generate
 
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
@@ -43,6 +42,9 @@ def load_scenario(
     The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
     with collector_paused():
+        # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
+        Rank.model_rebuild()
+        Adapters.model_rebuild()
         document, opened = _open(source, flags)
         _refuse_wrapper(document)
         written = validate(ReplaySpec, document, at)
@@ -58,6 +60,8 @@ def load_scenario(
         if spec.trace:
             reading, origin = _read_trace(spec, overlay, opened)
         elif spec.synthetic:
+            from harness.workload.synthetic import generate
+
             reading, origin = generate(spec.synthetic, spec), "synthetic"
         else:
             reading, origin = read_listed(listed, spec, overlay), None

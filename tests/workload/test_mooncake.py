@@ -36,7 +36,8 @@ def chat(scale=1, start=0):
 def test_rows_keep_file_order_and_are_shifted_then_sped_up(trace):
     other = '{"created_time": -10, "input_tokens": 3, "output_tokens": 0, "hash_ids": [18446744073709551615]}'
     scenario = load_scenario(trace(row(timestamp=20), " ", other, row(input_length=None)), arrival_speedup_ratio=4)
-    assert [(r.index, r.id, r.arrival_ms, r.input_length, r.output_length, r.hash_ids) for r in scenario.requests] == [
+    requests = scenario.requests
+    assert [(r.index, r.id, r.arrival_ms, r.input_length, r.output_length, [*r.hash_ids]) for r in requests] == [
         (0, "request_1", 7.5, 8, 2, [1]),
         (1, "request_3", 0.0, 3, 0, [2**64 - 1]),
         (2, "request_4", 2.5, 512, 2, [1]),
@@ -52,7 +53,7 @@ def test_long_decimals_and_epoch_nanoseconds_are_exact(trace):
 
 def test_whole_numbers_may_have_a_point(trace):
     requests = load_scenario(trace(row(), row(timestamp=0.5, input_length=9.0, hash_ids=[3.0]), row())).requests
-    assert repr([(r.arrival_ms, r.input_length, r.hash_ids) for r in requests]) == (
+    assert repr([(r.arrival_ms, r.input_length, [*r.hash_ids]) for r in requests]) == (
         "[(0.0, 8, [1]), (0.5, 9, [3]), (0.0, 8, [1])]"
     )
 

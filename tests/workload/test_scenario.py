@@ -1,6 +1,6 @@
 import json
 import re
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import pytest
@@ -85,7 +85,8 @@ def test_the_self_contained_spec_loads_back_the_same(tmp_path, flags):
     (tmp_path / "s.json").write_text(json.dumps(self_contained(scenario)))
     again = load_scenario(tmp_path / "s.json")
     assert (again.spec, again.warnings) == (scenario.spec, ())
-    assert list(map(astuple, again.requests)) == list(map(astuple, scenario.requests))
+    listed = [replace(request, hash_ids=request.hash_ids and list(request.hash_ids)) for request in scenario.requests]
+    assert list(map(astuple, again.requests)) == list(map(astuple, listed))
 
 
 def test_dynamos_own_documents_load_unchanged():
