@@ -3,34 +3,62 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
 from harness.errors import InputError, Problem
 
+_OWN_DESCRIPTORS = "/proc/self/fd"
+
 
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     """Open `path` for text; it is replaced only if the block ends without error. `-` is standard output."""
-    if os.fspath(path) == "-":
-        yield sys.stdout
-        sys.stdout.flush()
-        return
+    name = os.fspath(path)
     try:
-        if os.path.exists(path) and not os.path.isfile(path):
+        if name == "-":
+            yield sys.stdout
+            sys.stdout.flush()
+        elif os.path.exists(path) and not os.path.isfile(path):
             # A pipe or a device such as /dev/null must be written to, not replaced.
-            with open(path, "w", encoding="utf-8", newline="\n") as stream:
+            with _open(path) as stream:
                 yield stream
-            return
-        final = Path(os.path.realpath(path))
-        final.parent.mkdir(parents=True, exist_ok=True)
-        draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
-        try:
-            with open(draft, "w", encoding="utf-8", newline="\n") as stream:
+        else:
+            with _replacing(Path(os.path.realpath(path))) as stream:
                 yield stream
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(Problem(f"cannot write: {error.strerror or error}", os.fspath(path))) from None
+        if name == "-":
+            raise
+        raise InputError(Problem(f"cannot write: {error.strerror or error}", name)) from None
+
+
+@contextmanager
+def _replacing(final: Path) -> Iterator[TextIO]:
+    final.parent.mkdir(parents=True, exist_ok=True)
+    draft = final.with_name(f".{final.name[:50]}.{os.urandom(6).hex()}.tmp")
+    try:
+        nameless = _nameless_file(final.parent)
+        with _open(draft if nameless is None else nameless) as stream:
+            yield stream
+            if nameless is not None:
+                stream.flush()
+                # With a descriptor given, Python calls linkat, which follows the link. The path makes no use of it.
+                os.link(f"{_OWN_DESCRIPTORS}/{nameless}", draft, src_dir_fd=nameless)
+        with suppress(OSError):
+            draft.chmod(final.stat().st_mode & 0o777)
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _nameless_file(folder: Path) -> int | None:
+    """A file that vanishes with the process, even on SIGKILL. Only Linux has them, and not on every file system."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
+
+
+def _open(file: str | os.PathLike[str] | int) -> TextIO:
+    return open(file, "w", encoding="utf-8", newline="\n")

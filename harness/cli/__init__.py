@@ -1,5 +1,6 @@
 """The `harness` command. Each subcommand is a thin module over the Python API, imported only when it runs."""
 
+import errno
 import gc
 import os
 import signal
@@ -29,6 +30,8 @@ _COMMANDS = {
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_MEMORY = "out of memory; use fewer requests (--max-requests) or workers, or capture no tokens and blocks"
 
 
 class _Commands(click.Group):
@@ -56,8 +59,23 @@ class _Commands(click.Group):
             click.echo("interrupted", err=True)
             ctx.exit(_INTERRUPTED)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_output()
             ctx.exit(_PIPE_CLOSED)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            _drop_output()
+            message = f"cannot write: {error.strerror}"
+        except MemoryError:
+            # Nothing can be printed until this block ends, and lets go of what the command held.
+            message = _NO_MEMORY
+        click.echo(f"error: {message}", err=True)
+        ctx.exit(HarnessError.exit_status)
+
+
+def _drop_output() -> None:
+    """Python would try to write the rest again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -74,8 +92,10 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Unwinding on SIGTERM, as on Ctrl-C, removes draft files and stops child processes.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # Unwinding on these, as on Ctrl-C, removes draft files and stops child processes.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

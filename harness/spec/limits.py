@@ -20,6 +20,9 @@ MAX_WORKERS = 10_000
 MAX_RANKS = 1_024
 MAX_POOL_RANKS = 100_000
 
+MAX_POOL_BLOCK_TOKENS = 50_000_000
+"""A pool's ranks times its block size: each rank keeps a counter for every place in a block."""
+
 MIN_DIVISOR = 1e-9
 """The least speed-up ratio or bandwidth, other than 0, that times are divided by."""
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
-from harness.spec.limits import MAX_POOL_RANKS, MIN_DIVISOR
+from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
 from harness.spec.wording import FieldPath, did_you_mean, shown
@@ -53,6 +53,8 @@ def broken_rules(spec: ReplaySpec) -> Faults:
                 (*role_path(spec, pool), "dp_size"),
                 f"gives the pool {ranks:,} ranks; the limit is {MAX_POOL_RANKS:,}",
             )
+        elif (tokens := ranks * pool.rank.block_tokens) > MAX_POOL_BLOCK_TOKENS:
+            yield (*at, "block_size"), f"times {ranks:,} ranks is {tokens:,}; the limit is {MAX_POOL_BLOCK_TOKENS:,}"
     yield from broken_scaling_rules(spec)
     if len(spec.pools) > 1:
         yield from _disaggregation(spec)

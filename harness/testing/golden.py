@@ -1,5 +1,6 @@
 """Goldens: the normalized offline log of each cell, kept as a syrupy snapshot."""
 
+import os
 from collections import defaultdict
 from itertools import zip_longest
 from pathlib import Path
@@ -9,7 +10,7 @@ from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from harness.checks import compare_logs
-from harness.errors import InputError
+from harness.errors import InputError, Problem
 from harness.events.files import log_lines, parse_log
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
@@ -32,9 +33,21 @@ def _without(entries: dict[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if name != key}
 
 
+def write_golden(golden: str, text: str) -> None:
+    _refuse_special(golden)
+    with write_atomically(golden) as stream:
+        stream.write(text)
+
+
+def _refuse_special(golden: str) -> None:
+    if os.path.exists(golden) and not os.path.isfile(golden):
+        raise InputError(Problem("a golden must be a file, not a folder, a device or a pipe", golden))
+
+
 def explain_mismatch(golden: str, text: str) -> str | None:
     """Where `text` first departs from the file `golden`, or None if it does not. The first line sums it up."""
     try:
+        _refuse_special(golden)
         stored, fresh = read_text(golden).splitlines(), text.splitlines()
         if stored == fresh:
             return None
@@ -87,11 +100,8 @@ class GoldenExtension(SingleFileSnapshotExtension):
     def read_snapshot_data_from_location(self, *, snapshot_location: str, **_: Any) -> str | None:
         # A golden that is not even text must still be one that `--snapshot-update` can replace.
         path = Path(snapshot_location)
-        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+        return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
 
     @classmethod
     def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:
-        # syrupy's own writer leaves a file that only its owner can read.
-        (snapshot,) = snapshot_collection
-        with write_atomically(snapshot_collection.location) as stream:
-            stream.write(str(snapshot.data))
+        """The item has called `write_golden`. syrupy writes as the session ends, too late to fail a test."""

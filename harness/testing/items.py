@@ -20,7 +20,7 @@ from harness.targets.base import Target
 from harness.testing import evidence
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
-from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans
+from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans, write_golden
 from harness.testing.matrix import PROPERTY, Row
 from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
 
@@ -182,9 +182,13 @@ class CellItem(pytest.Function):
         elif snapshot != text:
             accept = f"To accept this log: {self._command('--snapshot-update')}"
             trial.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
-        elif mismatch:
-            change = f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}"
-            self._note("golden", change)
+        elif snapshot.executions[0].created or snapshot.executions[0].updated:
+            try:
+                write_golden(golden, text)
+            except InputError as error:
+                self._fail(str(error))
+            if mismatch:
+                self._note("golden", f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}")
 
     def _command(self, *flags: str) -> str:
         words = ["pytest", "--conformance", f"--conformance-target={self.target}", *flags]
