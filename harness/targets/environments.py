@@ -50,11 +50,14 @@ RECIPES = {
 }
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("HARNESS_CACHE_DIR") or user_cache_path("replay-harness")).absolute()
+
+
 def folder_of(name: str) -> Path:
     """A changed recipe has another folder, so that an upgrade never runs on a stale environment."""
     recipe = repr(([step.arguments for step in RECIPES[name]], sys.version_info[:2]))
-    cache = Path(os.environ.get("HARNESS_CACHE_DIR") or user_cache_path("replay-harness"))
-    return cache.absolute() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+    return cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
 
 def built_python(name: str) -> str | None:

@@ -45,7 +45,7 @@ def load_scenario(
         # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
         Rank.model_rebuild()
         Adapters.model_rebuild()
-        document, opened = _open(source, flags)
+        document, opened = open_source(source, flags)
         _refuse_wrapper(document)
         written = validate(ReplaySpec, document, at)
         overlay = Overlay(written, document, tuple(at), flags)
@@ -78,7 +78,7 @@ def self_contained(scenario: Scenario) -> dict[str, Any]:
     return spec | {"arrival_speedup_ratio": 1.0, "requests": requests}
 
 
-def _open(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[TraceFile] | None]:
+def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[TraceFile] | None]:
     """The spec and, if the source is a bare trace, its files."""
     if isinstance(source, Document):
         return source, None
