@@ -12,7 +12,7 @@ from harness.spec.case import SUFFIX
 from harness.spec.documents import read_document
 from harness.spec.known import KEY, known_in
 from harness.text import display_name
-from harness.workload.applied_compute import NoStartTimesError
+from harness.workload.reading import NoStartTimesError
 from harness.workload.scenario import load_scenario
 
 

@@ -48,7 +48,7 @@ def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> Faults:
         reason = "with a concurrency limit, where each request starts as soon as a place is free"
         if spec.arrival_speedup_ratio != 1:
             yield ("arrival_speedup_ratio",), reason
-        if spec.trace and spec.trace.time_unit != "ms":
+        if spec.trace and spec.trace.time_unit != "ms" and not spec.trace.has_window:
             yield ("trace", "time_unit"), reason
     if spec.adapters.placement.provider == "round_robin" and spec.adapters.placement.config:
         yield ("adapters", "placement", "config"), "without the KV router (--router-mode kv_router)"

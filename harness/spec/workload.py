@@ -31,6 +31,12 @@ TraceFormat = Literal[
     "agentic-mooncake",
     "applied_compute_agentic",
     "dynamo",
+    "azure",
+    "burstgpt",
+    "vidur",
+    "qwen-bailian",
+    "aiperf",
+    "vllm-bench",
 ]
 
 
@@ -79,12 +85,20 @@ class Trace(Model):
     path: Name
     more_paths: list[Name] = Field(default_factory=list, description="Further files of a `dynamo` trace.")
     format: TraceFormat | None = Field(default=None, description="Default: recognised by the content.")
-    time_unit: Literal["s", "ms", "us", "ns"] = Field(default="ms", description="Unit of the timestamps.")
+    time_unit: Literal["s", "ms", "us", "ns"] = Field(
+        default="ms", description="Unit of the timestamps. Left out, it is the format's own."
+    )
+    start_seconds: Duration = Field(default=0.0, description="Where the time window starts, after the earliest row.")
+    duration_seconds: Annotated[Duration, Field(gt=0)] | None = Field(default=None, description="The window's length.")
     max_requests: Positive | None = Field(default=None, description="Use only this many requests.")
     shared_prefix_ratio: Share = Field(
         default=0.0, description="`applied_compute_agentic`: the share of a first prompt that its group has in common."
     )
     num_prefix_groups: UInt32 = 0
+
+    @property
+    def has_window(self) -> bool:
+        return bool(self.start_seconds or self.duration_seconds)
 
 
 class Synthetic(Model):

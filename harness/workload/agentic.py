@@ -65,11 +65,11 @@ def _is_header(row: Any) -> bool:
     return isinstance(row, dict) and "hash_ids" not in row and ("schema" in row or "hash_id_scope" in row)
 
 
-def _recognises(row: Mapping[str, Any], text: str) -> bool:
+def _recognises(row: Mapping[str, Any], file: TraceFile) -> bool:
     if row.get("schema") == "dynamo.agentic_mooncake" or "hash_id_scope" in row:
         return True
     # Scanning a large plain trace is slow, and every row of the older form has an id.
-    return "request_id" in row and bool(_OLDER_KEY.search(text))
+    return "request_id" in row and bool(_OLDER_KEY.search(file.text))
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, islice
 
-from harness.errors import InputError, Problem, UnsupportedError
+from harness.errors import InputError
 from harness.spec.base import Count, Duration, OpenModel, Tokens
 from harness.spec.documents import Document, validate
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.reading import Format, Reading, TraceFile, shared_blocks
+from harness.workload.reading import Format, Reading, TraceFile, require_concurrency, shared_blocks
 from harness.workload.request import Follows, Request
 
 _NAME = "applied_compute_agentic"
@@ -24,14 +24,8 @@ class _Session(OpenModel):
     final_assistant_response_length: Tokens
 
 
-class NoStartTimesError(UnsupportedError):
-    """The fault is in the run's settings: the trace may be sound."""
-
-
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
-    if not spec.max_in_flight:
-        message = f"{_NAME} has no start times, so it needs --replay-concurrency (`max_in_flight` in a spec)"
-        raise NoStartTimesError(Problem(message, files[0].name))
+    require_concurrency(_NAME, files[0], trace, spec)
     size, groups = spec.trace_block_size, trace.num_prefix_groups
     fresh = count()
     prefixes: dict[int, list[int]] = {}
@@ -57,7 +51,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
 
 APPLIED_COMPUTE = Format(
     _NAME,
-    lambda row, _text: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
+    lambda row, _file: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
     _read,
     ("shared_prefix_ratio", "num_prefix_groups"),
 )

@@ -2,60 +2,88 @@
 
 import json
 import re
+from typing import Any
 
-from harness.errors import InputError, Problem, UnsupportedError
+from harness.errors import InputError, Problem
+from harness.workload.json_rows import JSON_START
 from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
 from harness.workload.reading import Format, TraceFile
 
-_PLAIN_MOONCAKE_KEYS = {"timestamp", "input_length", "output_length", "hash_ids"}
-_FIRST_LINE = re.compile(r"^[ \t]*([^\s#].*)", re.MULTILINE)
-_SPEC_KEY = re.compile(r'"(topology|engine|requests|trace|synthetic|spec)"\s*:')
-_ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_(length|tokens)|hash_ids)"\s*:')
-_TABLE_HEADER = re.compile(r"[^:{\[]+([,;\t][^:]+){2,}")
+_SPEC_KEYS = "topology|engine|requests|trace|synthetic|spec"
+_SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:')
+_YAML_SPEC_KEY = re.compile(rf"""(\{{\s*)?['"]?({_SPEC_KEYS})['"]?\s*:""")
+_ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_?(length|tokens)|hash_?ids)"\s*:', re.IGNORECASE)
+_RECORDING_KEY = re.compile(
+    r'"(num_prompts|input_lens|request_start_ns|request_latency|event_type)"\s*:', re.IGNORECASE
+)
+_OTHER_ROW_KEY = re.compile(r'"(hash_id_scope|num_turns)"\s*:', re.IGNORECASE)
+_TABLE_HEADER = re.compile(r"[^:{\[#-][^:{\[]*")
+_NOT_PLAIN_MOONCAKE = ("request_id", "chat_id", "schema", "hash_id_scope")
 
 
-def formats() -> tuple[Format, ...]:
-    """The first that recognises a file reads it. Mooncake takes whatever is left."""
-    from harness.workload.agentic import AGENTIC_MOONCAKE
-    from harness.workload.applied_compute import APPLIED_COMPUTE
-    from harness.workload.request_trace import REQUEST_TRACE
-
-    return AGENTIC_MOONCAKE, APPLIED_COMPUTE, REQUEST_TRACE, MOONCAKE_DELTA, MOONCAKE
-
-
-def is_trace(text: str, file: str) -> bool:
-    """Judge by the first line: a trace's is a whole row, and a spec's is YAML, an open brace or the whole spec."""
-    first = _FIRST_LINE.search(text)
-    if first is None:
-        raise InputError(Problem("the file is empty", file))
-    line = first[1].rstrip()
-    if line.startswith("{"):
-        if re.match(r'\{\s*"format"\s*:', line) and '"version"' in line:
-            raise InputError(Problem("this is an event log, not a spec or a trace; `harness check` reads it", file))
-        if _SPEC_KEY.search(line) and not (_ROW_KEY.search(line) and text[first.end() :].lstrip().startswith("{")):
-            return False
-        return bool(_ROW_KEY.search(line)) or (line.startswith('{"') and line.endswith("}"))
-    if _TABLE_HEADER.fullmatch(line) and not file.endswith((".yaml", ".yml")):
+def is_trace(file: TraceFile) -> bool:
+    """Judge by the first lines: a trace's hold rows or a table's header, and a spec's its sections."""
+    lines = [line for line in file.head if not line.startswith(("#", "//", "```"))]
+    suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
+    if not file.head:
+        raise InputError(Problem("the file is empty", file.name))
+    first = lines[0] if lines else ""
+    if first.startswith("{") and first.endswith("}"):
+        if re.match(r'\{\s*"format"\s*:', first) and '"version"' in first:
+            message = "this is an event log, not a spec or a trace; `harness check` reads it"
+            raise InputError(Problem(message, file.name))
+        if _SPEC_KEY.search(first) and not _RECORDING_KEY.search(first):
+            return bool(_ROW_KEY.search(first)) and lines[1:] != [] and lines[1].startswith("{")
+        return first.startswith('{"') or bool(_ROW_KEY.search(first))
+    if first.startswith("[") and JSON_START.match(first):
         return True
-    if line.startswith("[") and _ROW_KEY.search(text):
-        raise InputError(Problem("a trace has one JSON object to a line, not a list; `jq -c '.[]'` converts it", file))
-    return file.removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    head = "\n".join(lines)
+    if _SPEC_KEY.search(head) or any(map(_YAML_SPEC_KEY.match, lines)):
+        return False
+    if any(key.search(head) for key in (_ROW_KEY, _RECORDING_KEY, _OTHER_ROW_KEY)):
+        return True
+    if suffix in ("yaml", "yml", "json") or first.startswith("{"):
+        return False
+    return suffix in ("jsonl", "ndjson", "csv", "tsv") or any(map(_is_table_header, lines))
 
 
 def format_of(name: str | None, file: TraceFile) -> Format:
     """The format of that name or, without one, the one that the file looks like."""
-    if name:
-        return next(known for known in formats() if known.name.replace("-", "_") == name.replace("-", "_"))
-    first = _FIRST_LINE.search(file.text)
-    line = first[1].rstrip() if first else ""
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        row = None
-    if isinstance(row, dict) and row.keys() == _PLAIN_MOONCAKE_KEYS:
-        # The commonest trace does not wait for the other readers to be imported.
+    row = _first_row(file)
+    is_plain = "hash_ids" in row and row.keys().isdisjoint(_NOT_PLAIN_MOONCAKE)
+    if name == "mooncake" or (is_plain and not name):
         return MOONCAKE
-    found = next(known for known in formats() if known.recognises(row if isinstance(row, dict) else {}, file.text))
-    if found is MOONCAKE and _TABLE_HEADER.fullmatch(line):
-        raise UnsupportedError(Problem("the CSV trace format is not supported", file.name))
-    return found
+    if name:
+        return next(known for known in _formats() if known.name.replace("-", "_") == name.replace("-", "_"))
+    if "request_latency" in row and "metadata" not in row:
+        raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
+    if file.head and not any(line.startswith("{") for line in file.head):
+        from harness.workload.table_traces import table_format
+
+        return table_format(file)
+    return next(known for known in _formats() if known.recognises(row, file))
+
+
+def _formats() -> tuple[Format, ...]:
+    """The first that recognises a file reads it, and Mooncake takes what is left. A plain replay imports no other."""
+    from harness.workload.agentic import AGENTIC_MOONCAKE
+    from harness.workload.applied_compute import APPLIED_COMPUTE
+    from harness.workload.bailian import QWEN_BAILIAN
+    from harness.workload.recorded import AIPERF, VLLM_BENCH
+    from harness.workload.request_trace import REQUEST_TRACE
+    from harness.workload.table_traces import TABLES
+
+    from_dynamo = (AGENTIC_MOONCAKE, APPLIED_COMPUTE, REQUEST_TRACE, MOONCAKE_DELTA, MOONCAKE)
+    return (*TABLES, QWEN_BAILIAN, AIPERF, VLLM_BENCH, *from_dynamo)
+
+
+def _first_row(file: TraceFile) -> dict[str, Any]:
+    try:
+        row = json.loads(file.head[0])
+    except (IndexError, ValueError, RecursionError):
+        return {}
+    return row if isinstance(row, dict) else {}
+
+
+def _is_table_header(line: str) -> bool:
+    return bool(_TABLE_HEADER.fullmatch(line)) and any(mark in line for mark in ",;\t|")

@@ -61,7 +61,7 @@ def time_unit_doubt(timestamps: Sequence[float], input_tokens: int) -> str | Non
     span_ms = max(timestamps) - first
     if not span_ms:
         return None
-    epoch = next((unit for unit, start in _EPOCH_UNITS.items() if start <= first < 4 * start), None)
+    epoch = epoch_unit(first)
     unit = _unit_by_rate(timestamps, span_ms, input_tokens) or epoch
     if unit in (None, "ms") or epoch == "ms":
         return None
@@ -71,6 +71,11 @@ def time_unit_doubt(timestamps: Sequence[float], input_tokens: int) -> str | Non
         f"{rate:,.{0 if rate >= 100 else 3}{'f' if rate >= 100 else 'g'}} requests/s; if they are in {unit}, "
         f"pass --trace-time-unit {unit} (`trace.time_unit` in a spec); if not, `ms` turns this warning off"
     )
+
+
+def epoch_unit(time: float) -> str | None:
+    """The unit in which this is a Unix time of our age."""
+    return next((unit for unit, start in _EPOCH_UNITS.items() if start <= time < 4 * start), None)
 
 
 def _unit_by_rate(timestamps: Sequence[float], span_ms: float, input_tokens: int) -> str | None:

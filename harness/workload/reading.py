@@ -1,29 +1,15 @@
 """What a trace format is: how it is recognised, and how its files become requests."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from harness.errors import InputError, Problem
-from harness.spec.documents import Document
-from harness.spec.json_text import parse_json
+from harness.errors import Problem, UnsupportedError
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.workload.request import Request
-
-
-class TraceFile(NamedTuple):
-    name: str
-    text: str
-
-    def documents(self) -> Iterator[tuple[int, Document]]:
-        """Each line that is not blank, parsed, with its number."""
-        for number, line in enumerate(self.text.split("\n"), 1):
-            if line and not line.isspace():
-                yield number, Document(parse_json(line, self.name, number), self.name, {(): number}.copy)  # type: ignore[arg-type]
-
-    def empty(self) -> InputError:
-        return InputError(Problem("the trace has no rows", self.name))
+from harness.workload.trace_file import TraceFile as TraceFile
 
 
 @dataclass(slots=True)
@@ -34,18 +20,39 @@ class Reading:
     warnings: list[Problem] = field(default_factory=list)
     block_size: int | None = None
     """Tokens for each hash id, if the workload sets that itself."""
+    times: str | None = None
+    """How times were read, such as "in s", if not by `Trace.time_unit`."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """How many rows gave no request, by reason."""
+    last_line: int | None = None
+    """Where reading stopped, if before the end."""
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """A new format is a module that makes one of these, an entry in `formats.formats` and a name in `TraceFormat`."""
+    """A new format is a module that makes one of these, an entry in `formats.py` and a name in `TraceFormat`."""
 
     name: str
-    recognises: Callable[[Mapping[str, Any], str], bool]
-    """Given the first row (empty if that is not a JSON object) and the whole text."""
+    recognises: Callable[[Mapping[str, Any], TraceFile], bool]
+    """Given the first row (empty if that is not a JSON object) and the file."""
     read: Callable[[Sequence[TraceFile], Trace, ReplaySpec], Reading]
     options: tuple[str, ...] = ()
     """Those keys of `trace` that only some formats use, and that this one does."""
+    streams: bool = False
+    """It applies the time window itself, as it reads."""
+
+
+class NoStartTimesError(UnsupportedError):
+    """The fault is in the run's settings: the trace may be sound."""
+
+
+def require_concurrency(what: str, file: TraceFile, trace: Trace, spec: ReplaySpec) -> None:
+    """For a trace without start times."""
+    if trace.has_window:
+        raise UnsupportedError(Problem(f"{what} has no start times, so it has no time window", file.name))
+    if not spec.max_in_flight:
+        message = f"{what} has no start times, so it needs --replay-concurrency (`max_in_flight` in a spec)"
+        raise NoStartTimesError(Problem(message, file.name))
 
 
 def speedup_of(spec: ReplaySpec) -> float:

@@ -53,8 +53,8 @@ class _ToolEnd(_Event):
     tool: _Tool | None = None
 
 
-def _recognises(row: Mapping[str, Any], text: str) -> bool:
-    return "hash_ids" not in row and ("event_type" in row or '"dynamo.request.trace.' in text)
+def _recognises(row: Mapping[str, Any], file: TraceFile) -> bool:
+    return "hash_ids" not in row and ("event_type" in row or '"dynamo.request.trace.' in file.text)
 
 
 def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Reading:

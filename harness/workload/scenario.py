@@ -15,21 +15,20 @@ from harness.spec.policy_classes import with_policy_classes
 from harness.spec.profiles import read_linear, read_profile
 from harness.spec.replay import Adapters, ReplaySpec
 from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
-from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec
-from harness.spec.workload_rules import broken_generator_rules, idle_sharing, idle_workload_options
-from harness.text import StrPath, display_name, read_text
+from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
+from harness.text import StrPath
 from harness.workload.combinations import first_beyond_limits, unsupported_combinations
-from harness.workload.formats import format_of, is_trace
+from harness.workload.formats import is_trace
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
 from harness.workload.reading import Reading, TraceFile
 from harness.workload.request import Request, Scenario
+from harness.workload.traces import read_trace
 
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
 _ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
-_FORMAT_OPTIONS = ("more_paths", "time_unit", "shared_prefix_ratio", "num_prefix_groups")
 
 
 def load_scenario(
@@ -58,14 +57,14 @@ def load_scenario(
         idle = [*cautions(spec, listed, objects), *router_cautions(spec, listed, objects), *idle_workload_options(spec)]
         warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(idle)), overlay)
         if spec.trace:
-            reading, origin = _read_trace(spec, overlay, opened)
+            reading, origin = read_trace(spec, overlay, opened)
         elif spec.synthetic:
             from harness.workload.synthetic import generate
 
             reading, origin = generate(spec.synthetic, spec), "synthetic"
         else:
             reading, origin = read_listed(listed, spec, overlay), None
-        requests = first_requests(reading.requests, spec.trace.max_requests if spec.trace else overlay.request_limit)
+        requests = first_requests(reading.requests, overlay.request_limit)
         _check_workload(spec, requests, overlay)
         spec = _fitted(spec, reading, overlay)
         return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + reading.warnings)), origin)
@@ -91,14 +90,14 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
         if all(flags.get(flag) is None for flag in GENERATOR_FLAGS):
             raise InputError("give a spec or a trace, or --input-tokens, --output-tokens and --request-count")
         return Document({"topology": _ONE_WORKER}), None
-    files = [TraceFile(display_name(path), read_text(path)) for path in paths]
-    file, text = files[0]
-    if len(files) > 1 or is_trace(text, file):
+    files = [TraceFile.at(path) for path in paths]
+    file = files[0].name
+    if len(files) > 1 or is_trace(files[0]):
         trace = {"path": file, "more_paths": [other.name for other in files[1:]]}
         return Document({"topology": _ONE_WORKER, "trace": trace}), files
     if file.endswith(".case.yaml"):
         raise InputError(Problem("this is a case, not a spec; `pytest --conformance` runs it", file))
-    return parse_document(text, file), None
+    return parse_document(files[0].text, file), None
 
 
 def _refuse_wrapper(document: Document) -> None:
@@ -115,40 +114,6 @@ def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay, ob
         raise InputError(*locate(faults, overlay))
     if faults := list(dict.fromkeys((*rules.unsupported(spec, objects), *unsupported_router_settings(spec, objects)))):
         raise UnsupportedError(*locate(faults, overlay))
-
-
-def _read_trace(spec: ReplaySpec, overlay: Overlay, files: list[TraceFile] | None) -> tuple[Reading, str]:
-    trace = spec.trace
-    assert trace is not None
-    if files is None:
-        files = [_trace_file(overlay, ("trace", "path"), trace.path)]
-        files += [_trace_file(overlay, ("trace", "more_paths", n), path) for n, path in enumerate(trace.more_paths)]
-    # Of the files of a rotated trace, the first may be empty.
-    form = format_of(trace.format, next((file for file in files if file.text.strip()), files[0]))
-    idle = [key for key in _FORMAT_OPTIONS if key not in form.options and getattr(trace, key) not in ([], "ms", 0)]
-    if "more_paths" in idle:
-        raise InputError(
-            Problem(f"only a dynamo request trace may be in several files, not {form.name}", files[1].name)
-        )
-    reading = form.read(files, trace, spec)
-    reading.warnings += [overlay.problem(("trace", key), f"has no effect on a {form.name} trace") for key in idle]
-    if "num_prefix_groups" in form.options:
-        reading.warnings += locate(list(idle_sharing("trace", trace)), overlay)
-    if (
-        reading.block_size
-        and "trace_block_size" in spec.model_fields_set
-        and reading.block_size != spec.trace_block_size
-    ):
-        message = f"has no effect: the trace gives its own, {reading.block_size}"
-        reading.warnings.append(overlay.problem(("trace_block_size",), message))
-    return reading, f"{form.name} trace"
-
-
-def _trace_file(overlay: Overlay, field: FieldPath, written: str) -> TraceFile:
-    path = overlay.resolve_field(field, written)
-    if not os.path.exists(path):
-        raise InputError(overlay.problem(field, f"there is no file {path}"))
-    return TraceFile(str(path), read_text(path))
 
 
 def _check_workload(spec: ReplaySpec, requests: Sequence[Request], overlay: Overlay) -> None:

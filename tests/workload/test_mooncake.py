@@ -117,9 +117,9 @@ def test_a_bad_row_has_its_line_and_field(trace, line, message):
     ("lines", "name"),
     [
         ([row(), row(wait_for=["a"])], "agentic_mooncake"),
-        ([row(chat_id=1, parent_chat_id=-1)], "Qwen-Bailian"),
+        ([row(), row(chat_id=1, parent_chat_id=-1)], "--trace-format qwen-bailian"),
         ([row(), '{"schema": "dynamo.request.trace.v1", "event_type": "request_end"}'], "--trace-format dynamo"),
-        (["TIMESTAMP,ContextTokens,GeneratedTokens", "0,1,2"], "CSV"),
+        (["when,in,out", "0,1,2"], "CSV"),
     ],
 )
 def test_other_kinds_of_trace_are_refused_by_name(trace, lines, name):

@@ -57,7 +57,6 @@ def test_content_tells_a_spec_from_a_trace(tmp_path, name, text, count):
     [
         ("f", "\n", "empty"),
         ("f", '{"format": "replay-harness-events", "version": 1}\n', "an event log"),
-        ("f", f"[{ROWS.split(chr(10))[0]}]", "one JSON object to a line"),
         ("f.case.yaml", "description: d\n", "a case, not a spec"),
     ],
 )

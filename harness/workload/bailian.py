@@ -1,0 +1,66 @@
+"""The Qwen-Bailian traces: Mooncake's rows, but in seconds and 16-token blocks, with each turn naming its parent."""
+
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import Field
+
+from harness.errors import InputError, Problem
+from harness.spec.base import OpenModel, Tokens, UInt64, Whole
+from harness.spec.documents import validate
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trace
+from harness.workload.plausibility import block_size_doubt, first_short_of_ids
+from harness.workload.reading import Format, Reading, TraceFile
+from harness.workload.streaming import NS_IN, Row, select, unit_of
+
+_BLOCK_SIZE = 16
+_Id = Annotated[int, Whole]
+
+
+class _Chat(OpenModel):
+    chat_id: _Id
+    parent_chat_id: _Id | None = None
+    timestamp: Annotated[float, Field(ge=0, le=1e20)]
+    input_length: Tokens
+    output_length: Tokens
+    hash_ids: list[UInt64]
+
+
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    file, unit = files[0], unit_of(trace, None) or "s"
+    size = spec.trace_block_size if "trace_block_size" in spec.model_fields_set else _BLOCK_SIZE
+    selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
+    selection.rows = _in_conversations(selection.rows, file)
+    reading = selection.reading(file, spec, f"in {unit}")
+    reading.block_size = size
+    if short := first_short_of_ids(reading.requests, size):
+        raise InputError(Problem(short[1], file.name, selection.rows[short[0]].line, "hash_ids"))
+    if doubt := block_size_doubt(reading.requests, size):
+        reading.warnings.append(Problem(doubt, file.name))
+    return reading
+
+
+QWEN_BAILIAN = Format(
+    "qwen-bailian", lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(), _read, ("time_unit",), streams=True
+)
+
+
+def _rows(file: TraceFile, unit_ns: int) -> Iterator[Row]:
+    """With the parent in place of the session."""
+    for line, document in file.documents():
+        chat = validate(_Chat, document)
+        parent = None if chat.parent_chat_id in (None, -1) else f"chat_{chat.parent_chat_id}"
+        time_ns = round(Decimal(repr(chat.timestamp)) * unit_ns)
+        yield Row(line, f"chat_{chat.chat_id}", time_ns, chat.input_length, chat.output_length, chat.hash_ids, parent)
+
+
+def _in_conversations(rows: Sequence[Row], file: TraceFile) -> list[Row]:
+    """A conversation is named after its first turn, or after the parent that the file or the window lacks."""
+    sessions: dict[str | int, str] = {}
+    for row in sorted(rows, key=lambda row: row.time_ns):
+        if row.id in sessions:
+            raise InputError(Problem("another row has this id too", file.name, row.line, "chat_id"))
+        sessions[row.id] = sessions.get(row.session_id, row.session_id) if row.session_id else str(row.id)
+    return [row._replace(session_id=sessions[row.id]) for row in rows]

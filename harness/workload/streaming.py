@@ -1,0 +1,125 @@
+"""Traces whose rows arrive each at its own time: keeping only those of the window, as they stream past."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from harness.errors import InputError, Problem
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trace
+from harness.workload.reading import Reading, TraceFile
+from harness.workload.request import Request
+from harness.workload.window import OUTSIDE, bounds_ns, empty_window
+
+NS_IN = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+EMPTY = "without a prompt or an output"
+
+MOST_ROWS = 3_000_000
+"""Kept from one file, unless `max_requests` asks for more."""
+LOOK_AHEAD = 100_000
+"""Rows past the window that must be in order of time too, before the rest is taken to be."""
+
+
+class Row(NamedTuple):
+    line: int
+    id: str | int
+    """A number stands for `request_<number>`."""
+    time_ns: int
+    input_length: int
+    output_length: int
+    hash_ids: Sequence[int] | None = None
+    session_id: str | None = None
+
+
+@dataclass(slots=True)
+class Selection:
+    rows: list[Row] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
+    last_line: int | None = None
+    earliest_ns: int = 0
+    latest_ns: int = 0
+
+    def reading(self, file: TraceFile, spec: ReplaySpec, times: str) -> Reading:
+        if not self.rows:
+            if self.left_out[OUTSIDE]:
+                raise empty_window(file, self.latest_ns - self.earliest_ns, whole=self.last_line is None)
+            if reasons := ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items()):
+                raise InputError(Problem(f"every row is left out: {reasons}", file.name))
+            raise file.empty()
+        start, speedup = min(row.time_ns for row in self.rows), spec.arrival_speedup_ratio
+        requests = [
+            Request(
+                index,
+                f"request_{row.id}" if isinstance(row.id, int) else row.id,
+                0.0 if spec.max_in_flight else (row.time_ns - start) / 10**6 / speedup,
+                row.input_length,
+                row.output_length,
+                row.hash_ids,
+            )
+            for index, row in enumerate(self.rows)
+        ]
+        if spec.session_metadata or spec.max_in_flight or any(row.session_id for row in self.rows):
+            turns: Counter[str] = Counter()
+            for request, row in sorted(zip(requests, self.rows, strict=True), key=lambda pair: pair[1].time_ns):
+                session = request.session_id = row.session_id or request.id
+                request.turn_index = turns[session]
+                turns[session] += 1
+        return Reading(requests, times=times, left_out=self.left_out, last_line=self.last_line)
+
+
+def select(rows: Callable[[], Iterable[Row | str]], file: TraceFile, trace: Trace, empty: str = EMPTY) -> Selection:
+    """`rows` yields each row, or the reason that it is left out. `empty` is the reason for a length of zero."""
+    selection, origin = _scan(rows(), file, trace, empty, None)
+    if trace.has_window and origin is not None and selection.earliest_ns < origin:
+        # The window counts from the earliest row, which was not the first.
+        selection, _ = _scan(rows(), file, trace, empty, selection.earliest_ns)
+    return selection
+
+
+def _scan(
+    rows: Iterable[Row | str], file: TraceFile, trace: Trace, empty: str, origin: int | None
+) -> tuple[Selection, int | None]:
+    found = Selection()
+    kept, left_out = found.rows, found.left_out
+    start, end = bounds_ns(trace)
+    has_window, most = trace.has_window, trace.max_requests or MOST_ROWS
+    in_order, outside, past = origin is None, 0, 0
+    earliest = latest = origin or 0
+    for row in rows:
+        if isinstance(row, str):
+            left_out[row] += 1
+            continue
+        time = row.time_ns
+        if origin is None:
+            origin = earliest = latest = time
+        if time >= latest:
+            latest = time
+        else:
+            in_order, earliest = False, min(earliest, time)
+        if has_window and not start <= time - origin < end:
+            outside += 1
+            past += time - origin >= end
+            if in_order and past > LOOK_AHEAD:
+                found.last_line = row.line
+                break
+        elif not (row.input_length and row.output_length):
+            left_out[empty] += 1
+        elif len(kept) < most:
+            kept.append(row)
+        elif not trace.max_requests:
+            advice = "choose a part with --trace-duration-seconds, or say how many to take with --max-requests"
+            raise InputError(Problem(f"there are over {most:,} requests; {advice}", file.name))
+        elif in_order or not has_window:
+            found.last_line = kept[-1].line
+            break
+        else:
+            left_out["past --max-requests"] += 1
+    if outside:
+        left_out[OUTSIDE] = outside
+    found.earliest_ns, found.latest_ns = earliest, latest
+    return found, origin
+
+
+def unit_of(trace: Trace, default: str | None) -> str | None:
+    return trace.time_unit if "time_unit" in trace.model_fields_set else default
