@@ -16,6 +16,7 @@ _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
     "hunt": "Search for a divergence, shrink it, and write it as a case.",
+    "sweep": "Replay a grid of configurations, and name the cheapest that meets an SLA.",
     "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",

@@ -1,0 +1,132 @@
+"""`harness sweep`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from harness.cli.options import scenario_options
+from harness.cli.progress import ProgressLine
+from harness.cli.replay import refuse_clashes, warn
+from harness.cli.spreading import check_pool_options, pool_options
+from harness.errors import InputError, TargetError
+from harness.files import write_atomically
+
+if TYPE_CHECKING:
+    from harness.sweep.figures import Row
+
+_SLA_MISSED = 1
+
+
+def _within(low: float, high: float) -> Callable[[click.Context, click.Parameter, float | None], float | None]:
+    def check(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+        # click's FloatRange lets NaN through.
+        if value is not None and not low <= value <= high:
+            raise click.BadParameter(f"must be from {low:g} to {high:g}")
+        return value
+
+    return check
+
+
+@click.command("sweep")
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="NAME=VALUES",
+    help="One axis: a flag or a spec's field, and values such as a,b,c or 1..8 or 2..16:2 or 1..64:x2. Repeat it.",
+)
+@click.option(
+    "--percentile",
+    type=float,
+    callback=_within(1, 100),
+    metavar="P",
+    help="Show this percentile, and hold it to each --sla bound. Default: 99.",
+)
+@click.option(
+    "--attainment",
+    type=float,
+    callback=_within(0.01, 1),
+    metavar="SHARE",
+    help="Judge instead by the share of requests that keep all the bounds, as in 0.95.",
+)
+@click.option(
+    "--max-lost",
+    type=float,
+    callback=_within(0, 1),
+    metavar="SHARE",
+    help="The share of requests that may be rejected, cut short or unfinished. Default: 0.",
+)
+@click.option("--cost", type=click.Choice(["gpus", "gpu-hours"]), help="What `cheapest` means. Default: gpus.")
+@click.option("--report-csv", metavar="FILE", help="Write a row for each point.")
+@click.option("--report-json", metavar="FILE", help="Write every point, and the answer.")
+@click.option("--journal", metavar="DIR", help="Keep finished points here. Default: in the user's cache.")
+@click.option("--fresh", is_flag=True, help="Run the points that the journal has, too.")
+@pool_options
+@scenario_options
+def command(
+    source: tuple[str, ...],
+    vary: tuple[str, ...],
+    percentile: float | None,
+    attainment: float | None,
+    max_lost: float | None,
+    cost: Literal["gpus", "gpu-hours"] | None,
+    report_csv: str | None,
+    report_json: str | None,
+    journal: str | None,
+    fresh: bool,
+    jobs: int | None,
+    cluster: str | None,
+    **flags: Any,
+) -> None:
+    """Replay INPUT offline with every combination of the varied values. Given an SLA, name the cheapest that meets it.
+
+    Finished points are kept, so the same command goes on where an interrupted one stopped.
+
+    Exit status: 0 done; 1 no point meets the SLA; 2 bad input, if only in one point; 3 a point could not run.
+
+    \b
+    Example:
+      harness sweep trace.jsonl --vary num-workers=4..16:2 --vary router-mode=round_robin,kv_router --sla-ttft-ms 3000
+    """
+    from harness.executors import open_pool
+    from harness.sweep.choosing import Goal, answers
+    from harness.sweep.grid import read_axes
+    from harness.sweep.jobs import Planner
+    from harness.sweep.journal import Journal
+    from harness.sweep.reporting import table, write_csv, write_json
+    from harness.sweep.running import Sweep
+    from harness.targets.environments import cache_folder
+
+    check_pool_options(jobs, cluster)
+    reports = [
+        (path, write) for path, write in ((report_csv, write_csv), (report_json, write_json)) if path is not None
+    ]
+    outputs = [path for path, _ in reports]
+    axes, goal = read_axes(vary), Goal(percentile or 99.0, attainment, max_lost or 0.0, cost or "gpus")
+    planner = Planner(source, flags, axes, goal.percentile)
+    sweep = Sweep(planner, axes, Journal(journal or cache_folder() / "sweeps"), fresh=fresh)
+    refuse_clashes((*source, *planner.paths), outputs)
+    if planner.lacks_bounds and (attainment, max_lost, cost) != (None, None, None):
+        raise InputError("--attainment, --max-lost and --cost need an SLA: --sla-ttft-ms, --sla-itl-ms or --sla-e2e-ms")
+    rows = sweep.rows
+    if sweep.recalled:
+        click.echo(f"{sweep.recalled:,} of {len(rows):,} points are in the journal already", err=True)
+    with ProgressLine("points") as progress:
+        sweep.run(partial(open_pool, jobs, cluster), progress)
+    _refuse_if_all_invalid(rows)
+    warn(list(dict.fromkeys(warning for row in rows for warning in row.warnings)))
+    found = answers(rows, axes, goal)
+    click.echo(table(rows, goal, found), err="-" in outputs)
+    for path, write in reports:
+        with write_atomically(path) as stream:
+            write(stream, rows, goal, found)
+    if failed := [row for row in rows if row.figures is None]:
+        raise click.exceptions.Exit((InputError if all(row.is_invalid for row in failed) else TargetError).exit_status)
+    if not all(answer.is_met for answer in found):
+        raise click.exceptions.Exit(_SLA_MISSED)
+
+
+def _refuse_if_all_invalid(rows: Sequence["Row"]) -> None:
+    if all(row.is_invalid for row in rows):
+        raise InputError(rows[0].error or "")

@@ -1,0 +1,130 @@
+"""A pool of this machine's processes.
+
+`ProcessPoolExecutor` would fail every call when one process dies, and could not stop a call that has begun.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from harness.errors import TargetError
+from harness.executors.pool import CallFailedError, Pool
+from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
+
+T = TypeVar("T")
+
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from harness.executors.child import serve; serve()"
+_GRACE_S = 0.2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def packed(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
+    return pickle.dumps((function, args, kwargs))
+
+
+class _Process(NamedTuple):
+    program: subprocess.Popen[bytes]
+    error_output: IO[bytes]
+
+
+class Processes:
+    """One process for each thread that calls at the same time. They are started on demand, and used again."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        try:
+            self._folder = tempfile.TemporaryDirectory(prefix="harness-")
+            for name, content in files.items():
+                path = Path(self._folder.name, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
+        except OSError as error:
+            raise TargetError(f"cannot copy the input to a temporary folder: {error.strerror}") from None
+        self._children, self._lock = Children(), threading.Lock()
+        self._all: list[_Process] = []
+        self._idle: list[_Process] = []
+        self._closed = False
+
+    def call(self, call: bytes) -> Any:
+        """Raises CancelledError if `close` cuts the call short."""
+        process = self._take()
+        calls, answers = process.program.stdin, process.program.stdout
+        assert calls is not None
+        assert answers is not None
+        try:
+            pickle.dump(call, calls)
+            calls.flush()
+            value, error = pickle.load(answers)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            raise self._obituary(process) from None
+        self._idle.append(process)
+        if error is not None:
+            raise error
+        return value
+
+    def _take(self) -> _Process:
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            while self._idle:
+                if (process := self._idle.pop()).program.poll() is None:
+                    return process
+            errors = tempfile.TemporaryFile()  # noqa: SIM115
+            command = [sys.executable, "-c", _PROGRAM, self._folder.name, *sys.path]
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            self._all.append(_Process(self._children.start(command, {"OPENBLAS_NUM_THREADS": "1"}, **streams), errors))
+            return self._all[-1]
+
+    def _obituary(self, process: _Process) -> Exception:
+        program, errors = process
+        status = program.wait()
+        with self._lock:
+            if self._closed:
+                return CancelledError()
+            errors.seek(max(errors.seek(0, os.SEEK_END) - ERROR_TAIL_BYTES, 0))
+            said = last_words(errors.read())
+            # A sweep may lose more processes than we may have files open.
+            for stream in filter(None, (program.stdin, program.stdout, errors)):
+                with suppress(BrokenPipeError):
+                    stream.close()
+        return CallFailedError(f"its process {describe_exit(status)}{said}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        try:
+            for program, _ in self._all:
+                program.terminate()
+            deadline = time.monotonic() + _GRACE_S
+            for program, errors in self._all:
+                errors.close()
+                with suppress(subprocess.TimeoutExpired):
+                    program.wait(max(deadline - time.monotonic(), 0))
+        finally:
+            self._children.close()
+            self._folder.cleanup()
+
+
+class LocalPool(Pool):
+    def __init__(self, slots: int, files: Mapping[str, bytes]) -> None:
+        self.slots = slots
+        self._processes, self._threads = Processes(files), ThreadPoolExecutor(slots)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return self._threads.submit(self._processes.call, packed(fn, args, kwargs))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._processes.close()
+        self._threads.shutdown()

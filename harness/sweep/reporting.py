@@ -1,0 +1,157 @@
+"""A sweep as a table, as CSV and as JSON."""
+
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TextIO
+
+from harness.report.terminal import printable
+from harness.sweep.choosing import Answer, Goal
+from harness.sweep.figures import Figures, Row
+from harness.version import __version__
+
+VERSION = 1
+
+_LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_ERRORS_SHOWN = 10
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def described(settings: Mapping[str, Any]) -> str:
+    return printable(" ".join(f"{name}={_text(value)}" for name, value in settings.items()))
+
+
+def _ms(value: float | None) -> str:
+    return "lost" if value is None else f"{value:,.1f}"
+
+
+def _share(value: float) -> str:
+    """Rounded down, so that a miss never reads as the goal."""
+    return f"{int(value * 10_000 + 1e-9) / 100:.2f}%"
+
+
+def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
+    cells = {
+        "GPUs": f"{figures.gpus:,}",
+        "GPU hours": f"{figures.gpu_hours:,.2f}" if figures.gpu_hours >= 1 else f"{figures.gpu_hours:.3g}",
+        **{f"p{goal.percentile:g} {label} ms": _ms(figures.latencies[name]) for name, label in _LATENCIES.items()},
+        "out tok/s": f"{figures.summary['output_throughput_tok_s']:,.0f}",
+        "lost": f"{figures.lost_requests:,}",
+    }
+    if figures.attainment is not None:
+        cells |= {"attained": _share(figures.attainment), "SLA": "met" if goal.is_met(figures) else "missed"}
+    return cells
+
+
+def table(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> str:
+    names = list(rows[0].settings)
+    cells = [_cells(row.figures, goal) if row.figures else {"GPUs": "failed"} for row in rows]
+    columns = list(max(cells, key=len))
+    lines = [[*names, *columns]]
+    for row, own in zip(rows, cells, strict=True):
+        lines.append([*(printable(_text(row.settings[name])) for name in names), *(own.get(c, "") for c in columns)])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    grid = "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in lines)
+    verdicts = "\n".join(_verdict(answer, rows[answer.index], goal) for answer in answers)
+    return "\n\n".join(filter(None, (grid, "\n".join(failures(rows)), verdicts)))
+
+
+def failures(rows: Sequence[Row]) -> Iterator[str]:
+    by_error: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.error is not None:
+            by_error[row.error].append(row)
+    for error, alike in list(by_error.items())[:_ERRORS_SHOWN]:
+        more = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
+        message = "\n  ".join(map(printable, error.split("\n")))
+        yield f"{described(alike[0].settings) or 'The point'}{more} failed: {message}"
+    if len(by_error) > _ERRORS_SHOWN:
+        yield f"--report-json has {len(by_error) - _ERRORS_SHOWN:,} more errors."
+
+
+def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
+    figures = row.figures
+    assert figures is not None
+    at = f"p{goal.percentile:g} " * (goal.attainment is None)
+    sla = " and ".join(f"{at}{_LATENCIES[name]} <= {bound:,.10g} ms" for name, bound in figures.bounds.items())
+    if goal.attainment is None:
+        reached = [f"{at}{_LATENCIES[name]} {_ms(figures.latencies[name])} ms" for name in figures.bounds]
+        reached = [text.replace("lost ms", "on a lost request") for text in reached]
+    else:
+        sla += f" for {goal.attainment * 100:g}% of requests"
+        reached = [f"{_share(figures.attainment or 0)} attained"]
+    if figures.lost_requests:
+        allowed = f" (--max-lost is {goal.max_lost:g})" * (goal.shortfall(figures)[0] > 0)
+        reached.append(f"{figures.lost_requests:,} of {figures.requests:,} requests lost{allowed}")
+    cells = _cells(figures, goal)
+    cost = f"{cells['GPUs']} GPU{'s' * (figures.gpus != 1)}, {cells['GPU hours']} GPU hours"
+    point = described({name: value for name, value in row.settings.items() if name not in answer.demand})
+    where = f" at {described(answer.demand)}" * bool(answer.demand)
+    head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
+    doubt = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
+    return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{doubt}"
+
+
+def _record(row: Row, goal: Goal) -> dict[str, Any]:
+    figures = row.figures
+    if figures is None:
+        return {"status": "failed", "error": row.error}
+    return {
+        "status": "finished",
+        "meets_sla": goal.is_met(figures),
+        "gpus": figures.gpus,
+        "gpu_hours": figures.gpu_hours,
+        "requests": figures.requests,
+        "lost_requests": figures.lost_requests,
+        **{f"percentile_{name}": value for name, value in figures.latencies.items()},
+        "attainment": figures.attainment,
+    }
+
+
+def write_json(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> None:
+    report = {
+        "format": "replay-harness-sweep",
+        "version": VERSION,
+        "harness_version": __version__,
+        "goal": asdict(goal),
+        "answers": [
+            {"demand": a.demand, "meets_sla": a.is_met, "point": a.index, "settings": rows[a.index].settings}
+            for a in answers
+        ],
+        "points": [
+            {"settings": row.settings, **_record(row, goal), "warnings": row.warnings}
+            | ({"bounds": row.figures.bounds, "summary": row.figures.summary} if row.figures else {})
+            for row in rows
+        ],
+    }
+    stream.write(json.dumps(report, indent=2) + "\n")
+
+
+def write_csv(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> None:
+    cheapest = {answer.index for answer in answers if answer.is_met}
+    records = [
+        {"status": None, "error": None, "cheapest": index in cheapest, "percentile": goal.percentile}
+        | _record(row, goal)
+        | (row.figures.summary if row.figures else {})
+        | {"sweep_version": VERSION}
+        for index, row in enumerate(rows)
+    ]
+    columns = list(dict.fromkeys(key for record in sorted(records, key=len, reverse=True) for key in record))
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow([*map(_csv_cell, rows[0].settings), *columns])
+    for row, record in zip(rows, records, strict=True):
+        writer.writerow(map(_csv_cell, (*row.settings.values(), *map(record.get, columns))))
+
+
+def _csv_cell(value: Any) -> str:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
+    if value is None:
+        return ""
+    text = printable(_text(value))
+    return "'" + text if isinstance(value, str) and text.lstrip().startswith(_FORMULA_STARTS) else text
