@@ -15,7 +15,7 @@ from harness.collector import collector_paused
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog
 from harness.report.result import Result
-from harness.report.rows import Row, rows
+from harness.report.rows import Row, json_lines, rows
 from harness.report.summary import summarize
 from harness.report.terminal import render
 from harness.spec.engine import EngineType, TimingMode
@@ -83,6 +83,11 @@ class Replay:
 
     def __str__(self) -> str:
         return render(self._result, self.summary)
+
+
+def row_lines(finished: Replay) -> Iterator[str]:
+    """The text of `--report-jsonl`, in pieces."""
+    return json_lines(finished._result)
 
 
 def run(

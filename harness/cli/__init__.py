@@ -29,6 +29,9 @@ _COMMANDS = {
     "setup": "Install Dynamo or vLLM for the targets that need them.",
 }
 
+OWN_PROCESS = object()
+"""The context's `obj` when the process ends with the command, as it does not under a test runner."""
+
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -100,7 +103,7 @@ def main() -> None:
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        cli(prog_name="harness")
+        cli(prog_name="harness", obj=OWN_PROCESS)
     finally:
         # Otherwise the interpreter searches a whole run's objects for cycles, only to exit.
         gc.freeze()

@@ -1,12 +1,13 @@
 """`harness replay`."""
 
+import gc
 import json
 import os
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from harness.cli import OWN_PROCESS
 from harness.cli.options import scenario_from, scenario_options, target_options
 from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from harness.api import Replay
 
 _WARNINGS_SHOWN = 10
-_ROWS_A_WRITE = 64
 
 
 @click.command("replay")
@@ -92,6 +92,15 @@ def command(
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
         _judge(replay)
+    elif click.get_current_context().obj is OWN_PROCESS:
+        _never_free(replay)
+
+
+def _never_free(replay: "Replay") -> None:
+    """Taking a run apart object by object is slow, and the system is about to take back all its memory at once."""
+    cycle: list[object] = [replay]
+    cycle.append(cycle)
+    gc.freeze()
 
 
 def refuse_clashes(source: tuple[str, ...], outputs: list[str]) -> None:
@@ -115,12 +124,10 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         with write_atomically(report_json) as stream:
             stream.write(json.dumps(replay.summary, indent=2) + "\n")
     if report_jsonl is not None:
-        from msgspec.json import Encoder
+        from harness.api import row_lines
 
-        rows, encode = replay.rows(), Encoder().encode_lines
         with write_atomically(report_jsonl) as stream:
-            while lines := encode(islice(rows, _ROWS_A_WRITE)):
-                stream.write(lines.decode())
+            stream.writelines(row_lines(replay))
     if events is not None:
         from harness.events.files import write_log
 

@@ -53,7 +53,7 @@ class Sketch:
             self._merge(count, 0.0, 0.0, 0.0, 0.0)
 
     def add(self, values: Floats, weights: Floats) -> None:
-        """Values and weights must be above zero."""
+        """Values must be above zero, and weights whole numbers above zero."""
         count = float(weights.sum())
         mean = float(np.einsum("i,i", values, weights)) / count
         spread = values - mean
@@ -62,10 +62,11 @@ class Sketch:
         self._merge(round(count), mean, squares, low, high)
         scaled = np.log(values, out=spread)
         scaled *= _BUCKETS_PER_E
-        buckets = np.ceil(scaled, out=scaled).astype(np.intp)
+        np.ceil(scaled, out=scaled)
+        # Neighbours mostly share a bucket, so each run of them is counted as one.
+        starts = np.concatenate(((0,), np.flatnonzero(scaled[1:] != scaled[:-1]) + 1))
         self._widen(math.floor(math.log(low) * _BUCKETS_PER_E) - 1, math.ceil(math.log(high) * _BUCKETS_PER_E) + 1)
-        buckets -= self._lowest
-        counts = np.bincount(buckets, weights)
+        counts = np.bincount(scaled[starts].astype(np.intp) - self._lowest, np.add.reduceat(weights, starts))
         self._counts[: len(counts)] += counts
 
     def _widen(self, low: int, high: int) -> None:
@@ -99,13 +100,15 @@ class Sketch:
 def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]:
     """Every gap between two tokens of a request. Requests that decode together share gaps, hence the weights."""
     by_timeline: dict[int, tuple[Sequence[float], list[int]]] = {}
-    between_spans = []
+    between_spans: list[float] = []
     for record in records:
         timeline, spans = record.timeline, record.spans
         if record.output_length > 1:
-            by_timeline.setdefault(id(timeline), (timeline, []))[1].extend(spans)
-            for at in range(2, len(spans), 2):
-                between_spans.append(timeline[spans[at]] - timeline[spans[at - 1] - 1])
+            if (key := id(timeline)) not in by_timeline:
+                by_timeline[key] = timeline, []
+            by_timeline[key][1].extend(spans)
+            if len(spans) > 2:
+                between_spans += [timeline[spans[at]] - timeline[spans[at - 1] - 1] for at in range(2, len(spans), 2)]
     yield np.array(between_spans), np.ones(len(between_spans))
     for timeline, edges in by_timeline.values():
         # The number of requests that span a gap changes only at a first or a last token.
@@ -116,10 +119,9 @@ def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]
         for first in range(changes[0], changes[-1], _SLICE):
             end = min(first + _SLICE, changes[-1])
             low, high = changes.searchsorted(first, "right") - 1, changes.searchsorted(end)
-            yield (
-                np.diff(times[first : end + 1]),
-                spanning[low:high].repeat(np.diff(changes[low : high + 1].clip(first, end))),
-            )
+            bounds = changes[low : high + 1].copy()
+            bounds[0], bounds[-1] = first, end
+            yield times[first + 1 : end + 1] - times[first:end], spanning[low:high].repeat(bounds[1:] - bounds[:-1])
 
 
 def token_gaps(records: Iterable[Record]) -> tuple[list[float], list[float]]:

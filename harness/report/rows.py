@@ -1,121 +1,205 @@
-"""Per-request rows, with Dynamo's keys."""
+"""Per-request rows, with Dynamo's keys. They are structs, which are made and encoded much faster than dicts."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType, to_builtins
+from msgspec.json import Encoder
 
 from harness.report.result import HandoffRecord, Record, Result, Routing
 from harness.report.summary import REPORT_VERSION
 
 Row = dict[str, Any]
 
-_NO_HANDOFF = HandoffRecord()
+_ROWS_A_CHUNK = 64
+
+
+class _Route(Struct, gc=False):
+    pool: str
+    outcome: str
+    queue_entered_at_ms: float | None
+    released_at_ms: float | None
+    queue_wait_ms: float
+    logical_worker_id: int
+    scheduler_id: int
+    dp_rank: int
+    reported_overlap_tokens: int
+    selected_overlap_blocks: int | None
+    best_available_overlap_blocks: int | None
+    overlap_regret_blocks: int | None
+    placement_replica_id: None = None
+
+
+class _Admission(Struct, gc=False):
+    admission_ordinal: int
+    pool_admission_ordinal: int
+    pool: str
+    at_ms: float
+    reused_input_tokens: int
+    is_readmission: bool
+
+
+class _Row(Struct, gc=False):
+    request_id: str
+    session_id: str | None
+    turn_index: int | None
+    uuid: str
+    arrival_time_ms: float
+    dispatched_at_ms: float | None
+    first_admit_ms: float | None
+    terminal_time_ms: float
+    first_token_ms: float | None
+    last_token_ms: float | None
+    ttft_ms: float | None
+    ttst_ms: float | None
+    e2e_latency_ms: float | None
+    itl_ms: float | None
+    input_length: int
+    requested_output_length: int
+    output_length: int
+    reused_input_tokens: int | None = 0
+    prefill_worker_idx: int | None = None
+    decode_worker_idx: int | None = None
+    prefill_admit_ms: float | None = None
+    source_held_ms: float | None = None
+    destination_reserved_ms: float | None = None
+    destination_activated_ms: float | None = None
+    decode_admit_ms: float | None = None
+    source_released_ms: float | None = None
+    decode_reused_input_tokens: int | None = None
+    prefill_route_overlap_tokens: int | None = None
+    decode_route_overlap_tokens: int | None = None
+    routing_history: list[_Route] = []
+    admission_history: list[_Admission] = []
+    admission_count: int = 0
+    readmission_count: int = 0
+    pressure_record_ordinals: list[int] = []
+    terminal_status: str | None = None
+    terminal_reason: str | None = None
+    transfer_started_ms: float | None = None
+    transfer_tokens: int | None = None
+    transfer_duration_ms: float | None = None
+    report_version: int = REPORT_VERSION
+    play_id: str | UnsetType = UNSET
+    metadata: Mapping[str, Any] | UnsetType = UNSET
 
 
 def rows(result: Result) -> Iterator[Row]:
     """One row for each request that ended, in order of arrival."""
+    return map(to_builtins, _rows(result))
+
+
+def json_lines(result: Result) -> Iterator[str]:
+    """The same rows as JSON Lines, several at a time."""
+    remaining, encode = _rows(result), Encoder().encode_lines
+    while lines := encode(islice(remaining, _ROWS_A_CHUNK)):
+        yield lines.decode()
+
+
+def _rows(result: Result) -> Iterator[_Row]:
     sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in result.scenario.spec.pools}
-    ended = (_row(record, sizes) for record in result.records if record.status is not None)
-    return ended if result.has_reuse else (row | {"reused_input_tokens": None} for row in ended)
+    for record in result.records:
+        if record.status is None:
+            continue
+        row = _row(record)
+        for placement in record.placements:
+            row.routing_history.append(_route(placement, sizes[placement.pool]))
+        _add_admissions(row, record)
+        if record.handoff:
+            _add_handoff(row, record.handoff)
+        elif record.placements:
+            row.decode_worker_idx = record.placements[0].scheduler_id
+        if not result.has_reuse:
+            row.reused_input_tokens = None
+        yield row
 
 
-def _row(record: Record, sizes: Mapping[str, tuple[int, int]]) -> Row:
+def _row(record: Record) -> _Row:
     request, arrival, tokens = record.request, record.arrival_ms, record.output_length
     first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
-    handoff = record.handoff or _NO_HANDOFF
-    history, first_admit, most_reuse = _admissions(record)
-    routes = [_routing(placement, *sizes[placement.pool]) for placement in record.placements]
-    decode_worker = handoff.decode_worker if record.handoff or not routes else routes[0]["scheduler_id"]
-    overlaps = {route["pool"]: route["reported_overlap_tokens"] for route in routes} if record.handoff else {}
-    row: Row = {
-        "request_id": request.id,
-        "session_id": request.session_id,
-        "turn_index": request.turn_index,
-        "uuid": request.uuid,
-        "arrival_time_ms": arrival,
-        "dispatched_at_ms": arrival if request.play_id else None,
-        "first_admit_ms": record.admissions[0][1] if record.admissions else None,
-        "terminal_time_ms": record.terminal_ms,
-        "first_token_ms": first,
-        "last_token_ms": last,
-        "ttft_ms": None if first is None else first - arrival,
-        "ttst_ms": None if first is None or second is None else second - first,
-        "e2e_latency_ms": None if last is None else last - arrival,
-        "itl_ms": None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1),
-        "input_length": request.input_length,
-        "requested_output_length": request.output_length,
-        "output_length": tokens,
-        "reused_input_tokens": most_reuse.get("prefill" if record.handoff else "agg", 0),
-        "prefill_worker_idx": handoff.prefill_worker,
-        "decode_worker_idx": decode_worker,
-        "prefill_admit_ms": first_admit.get("prefill"),
-        "source_held_ms": handoff.source_held_ms,
-        "destination_reserved_ms": handoff.destination_reserved_ms,
-        "destination_activated_ms": handoff.destination_activated_ms,
-        "decode_admit_ms": first_admit.get("decode"),
-        "source_released_ms": handoff.source_released_ms,
-        "decode_reused_input_tokens": most_reuse.get("decode"),
-        "prefill_route_overlap_tokens": overlaps.get("prefill"),
-        "decode_route_overlap_tokens": overlaps.get("decode"),
-        "routing_history": routes,
-        "admission_history": history,
-        "admission_count": len(history),
-        "readmission_count": len(history) - len(first_admit),
-        "pressure_record_ordinals": [],
-        "terminal_status": record.status,
-        "terminal_reason": record.reason,
-        "transfer_started_ms": handoff.transfer_started_ms,
-        "transfer_tokens": handoff.transfer_tokens,
-        "transfer_duration_ms": handoff.transfer_duration_ms,
-        "report_version": REPORT_VERSION,
-    }
+    # By position: this many keywords would go through a dict.
+    row = _Row(
+        request.id,
+        request.session_id,
+        request.turn_index,
+        request.uuid,
+        arrival,
+        arrival if request.play_id else None,
+        record.admissions[0][1] if record.admissions else None,
+        record.terminal_ms,
+        first,
+        last,
+        None if first is None else first - arrival,
+        None if first is None or second is None else second - first,
+        None if last is None else last - arrival,
+        None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1),
+        request.input_length,
+        request.output_length,
+        tokens,
+    )
+    row.terminal_status, row.terminal_reason = record.status, record.reason
     if request.play_id:
-        row["play_id"] = request.play_id
+        row.play_id = request.play_id
     if request.metadata is not None:
-        row["metadata"] = request.metadata
+        row.metadata = request.metadata
     return row
 
 
-def _admissions(record: Record) -> tuple[list[Row], dict[str, float], dict[str, int]]:
+def _add_admissions(row: _Row, record: Record) -> None:
     """The history, and for each pool the first time and the largest reuse."""
-    history: list[Row] = []
-    first: dict[str, float] = {}
+    history = row.admission_history
     most: dict[str, int] = {}
     counts: dict[str, int] = {}
     for pool, at_ms, reused in record.admissions:
         ordinal = counts.get(pool, 0)
         counts[pool] = ordinal + 1
-        if not ordinal:
-            first[pool] = at_ms
+        if ordinal:
+            row.readmission_count += 1
+        elif pool == "prefill":
+            row.prefill_admit_ms = at_ms
+        elif pool == "decode":
+            row.decode_admit_ms = at_ms
         if not ordinal or reused > most[pool]:
             most[pool] = reused
-        history.append(
-            {
-                "admission_ordinal": len(history),
-                "pool_admission_ordinal": ordinal,
-                "pool": pool,
-                "at_ms": at_ms,
-                "reused_input_tokens": reused,
-                "is_readmission": ordinal > 0,
-            }
-        )
-    return history, first, most
+        history.append(_Admission(len(history), ordinal, pool, at_ms, reused, ordinal > 0))
+    row.admission_count = len(history)
+    row.reused_input_tokens = most.get("prefill" if record.handoff else "agg", 0)
+    row.decode_reused_input_tokens = most.get("decode")
 
 
-def _routing(routing: Routing, dp_size: int, block_size: int) -> Row:
+def _add_handoff(row: _Row, handoff: HandoffRecord) -> None:
+    row.prefill_worker_idx = handoff.prefill_worker
+    row.decode_worker_idx = handoff.decode_worker
+    row.source_held_ms = handoff.source_held_ms
+    row.destination_reserved_ms = handoff.destination_reserved_ms
+    row.destination_activated_ms = handoff.destination_activated_ms
+    row.source_released_ms = handoff.source_released_ms
+    row.transfer_started_ms = handoff.transfer_started_ms
+    row.transfer_tokens = handoff.transfer_tokens
+    row.transfer_duration_ms = handoff.transfer_duration_ms
+    for route in row.routing_history:
+        if route.pool == "prefill":
+            row.prefill_route_overlap_tokens = route.reported_overlap_tokens
+        elif route.pool == "decode":
+            row.decode_route_overlap_tokens = route.reported_overlap_tokens
+
+
+def _route(routing: Routing, sizes: tuple[int, int]) -> _Route:
+    dp_size, block_size = sizes
     entered, released = routing.queued_ms, routing.released_ms
     selected, best = routing.overlap_blocks, routing.best_overlap_blocks
-    return {
-        "pool": routing.pool,
-        "outcome": "immediate" if entered is None else "queued",
-        "queue_entered_at_ms": entered,
-        "released_at_ms": released,
-        "queue_wait_ms": 0.0 if entered is None or released is None else released - entered,
-        "logical_worker_id": routing.scheduler_id // dp_size,
-        "scheduler_id": routing.scheduler_id,
-        "dp_rank": routing.scheduler_id % dp_size,
-        "reported_overlap_tokens": (selected or 0) * block_size,
-        "selected_overlap_blocks": selected,
-        "best_available_overlap_blocks": best,
-        "overlap_regret_blocks": None if selected is None or best is None else best - selected,
-        "placement_replica_id": None,
-    }
+    return _Route(
+        routing.pool,
+        "immediate" if entered is None else "queued",
+        entered,
+        released,
+        0.0 if entered is None or released is None else released - entered,
+        routing.scheduler_id // dp_size,
+        routing.scheduler_id,
+        routing.scheduler_id % dp_size,
+        (selected or 0) * block_size,
+        selected,
+        best,
+        None if selected is None or best is None else best - selected,
+    )

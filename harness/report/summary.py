@@ -15,13 +15,8 @@ DISTRIBUTIONS = ("ttft_ms", "ttst_ms", "tpot_ms", "itl_ms", "e2e_latency_ms", "o
 def summarize(result: Result) -> Summary:
     """Only completed requests count, except in the counts of requests."""
     completed = [record for record in result.records if record.status == "completed"]
-    input_tokens = sum(record.request.input_length for record in completed)
-    output_tokens = sum(record.output_length for record in completed)
-    duration = max((record.terminal_ms for record in completed), default=0.0)
+    input_tokens, output_tokens, cut_short, first_reuse, most_reuse, duration = _totals(completed)
     seconds, wall_ms = max(duration / 1000, 1e-9), max(result.wall_time_ms, 1e-9)
-    admitted = [record.admissions for record in completed if record.admissions]
-    first_reuse = sum(admissions[0][2] for admissions in admitted)
-    most_reuse = sum(max([admission[2] for admission in admissions]) for admissions in admitted)
     most_ratio, first_ratio = (
         (n / max(input_tokens, 1) if result.has_reuse else None) for n in (most_reuse, first_reuse)
     )
@@ -45,9 +40,26 @@ def summarize(result: Result) -> Summary:
         "first_admission_prefix_cache_reused_ratio": first_ratio,
         **_latencies(completed, result.has_token_times),
         **_trajectories(result, completed),
-        **_losses(result, completed),
+        **_losses(result, cut_short),
         "report_version": REPORT_VERSION,
     }
+
+
+def _totals(completed: list[Record]) -> tuple[int, int, int, int, int, float]:
+    """In one sweep, since fetching a record from memory costs more than the sums."""
+    input_tokens = output_tokens = cut_short = first_reuse = most_reuse = 0
+    duration = completed[0].terminal_ms if completed else 0.0
+    for record in completed:
+        request, admissions = record.request, record.admissions
+        input_tokens += request.input_length
+        output_tokens += record.output_length
+        cut_short += record.output_length < request.output_length
+        if admissions:
+            first_reuse += admissions[0][2]
+            most_reuse += admissions[0][2] if len(admissions) == 1 else max(reused for _, _, reused in admissions)
+        if record.terminal_ms > duration:
+            duration = record.terminal_ms
+    return input_tokens, output_tokens, cut_short, first_reuse, most_reuse, duration
 
 
 def _cost(result: Result) -> Summary:
@@ -137,13 +149,13 @@ def _trajectories(result: Result, completed: list[Record]) -> Summary:
     }
 
 
-def _losses(result: Result, completed: list[Record]) -> Summary:
-    statuses = Counter(record.status for record in result.records)
+def _losses(result: Result, cut_short: int) -> Summary:
+    statuses = Counter([record.status for record in result.records])
     return {
         "rejected_requests": statuses["rejected"],
         "failed_requests": statuses["failed"],
         "canceled_requests": statuses["canceled"],
-        "cut_short_requests": sum(record.output_length < record.request.output_length for record in completed),
+        "cut_short_requests": cut_short,
         "unfinished_requests": statuses[None],
         "unreleased_requests": len(result.scenario.requests) - len(result.records),
         "preemptions": sum(record.preemptions for record in result.records) if result.has_preemptions else None,

@@ -69,12 +69,12 @@ def test_bad_input_is_exit_2_and_loses_nothing(arguments, words, tmp_path):
 
 
 def test_an_interrupted_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def interrupted(self):
-        yield {"request_id": "r0"}
+    def interrupted(result):
+        yield '{"request_id":"r0"}\n'
         raise KeyboardInterrupt
 
     (tmp_path / "r.jsonl").write_text("old")
-    monkeypatch.setattr(harness.Replay, "rows", interrupted)
+    monkeypatch.setattr("harness.api.json_lines", interrupted)
     assert replay("spec.json", "--report-jsonl", "r.jsonl").exit_code == 130
     assert (tmp_path / "r.jsonl").read_text() == "old"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.jsonl", "spec.json"]
