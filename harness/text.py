@@ -1,6 +1,5 @@
 """Reading text as people save it: UTF-8, UTF-16 or UTF-32, any line ending, gzipped or not. `-` is standard input."""
 
-import gzip
 import io
 import json
 import os
@@ -9,14 +8,22 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TextIO
 
 from harness.errors import InputError, Problem
+from harness.unpacking import borrowed, unpacked
 
 StrPath = str | os.PathLike[str]
 
 STDIN = "<stdin>"
 
+MAX_TEXT_CHARACTERS = 1_000_000_000
+"""Of a file that is read whole. One that is read line by line has no limit."""
+MAX_LINE_CHARACTERS = 250_000_000
+"""High, because JSON is often saved as one line."""
+
+_PIECE = 1 << 22
 _GZIP_MAGIC = b"\x1f\x8b"
 _URL_SETTINGS = re.compile("#(model|tokens|seed)=.*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -45,14 +52,24 @@ def target_label(target: str) -> str:
 
 def read_text(path: StrPath) -> str:
     """The whole file, with `\\n` line ends and no byte order mark."""
+    pieces, length = [], 0
     with _open(path) as stream:
-        return _checked(stream.read(), path, first_line=1)
+        while piece := stream.read(_PIECE):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_TEXT_CHARACTERS:
+                pieces.clear()
+                message = f"too large to read whole: the limit is {MAX_TEXT_CHARACTERS:,} characters"
+                raise InputError(Problem(message, display_name(path)))
+    return _checked("".join(pieces), path, first_line=1)
 
 
 def read_lines(path: StrPath) -> Iterator[str]:
     """Each line in turn, blank ones too, without its line end."""
     with _open(path) as stream:
-        for number, line in enumerate(stream, 1):
+        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+                message = f"the line is too long: the limit is {MAX_LINE_CHARACTERS:,} characters"
+                raise InputError(Problem(message, display_name(path), number))
             yield _checked(line, path, number).removesuffix("\n")
 
 
@@ -61,12 +78,11 @@ def _open(path: StrPath) -> Iterator[TextIO]:
     try:
         with ExitStack() as stack:
             if os.fspath(path) == "-":
-                raw = io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
-                data: io.BufferedReader | gzip.GzipFile = raw  # type: ignore[assignment]
+                data = borrowed(sys.stdin.buffer)
             else:
                 data = stack.enter_context(open(path, "rb"))
             if data.peek(2).startswith(_GZIP_MAGIC):
-                data = gzip.GzipFile(fileobj=data)
+                data = unpacked(data)
             # Bad bytes are let through here, so that `_checked` can name their line.
             encoding = json.detect_encoding(data.peek(4)[:4])
             yield stack.enter_context(io.TextIOWrapper(data, encoding, errors="surrogateescape"))

@@ -74,7 +74,7 @@ class _Commands(click.Group):
             # Nothing can be printed until this block ends, and lets go of what the command held.
             message = _NO_MEMORY
         click.echo(f"error: {message}", err=True)
-        ctx.exit(HarnessError.exit_status)
+        raise SystemExit(HarnessError.exit_status)
 
 
 def _drop_output() -> None:

@@ -20,6 +20,7 @@ def read_profile(path: Path) -> ProfileTiming:
     names = ProfileTiming.model_fields.keys() - {"type"}
     try:
         with open(path, "rb") as stream, numpy.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
+            assert arrays.zip
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_PROFILE_BYTES:
                 raise InputError(f"{path} is too large: the limit is {MAX_PROFILE_BYTES >> 20} MiB unpacked")
             data = {name: _numbers(arrays[name], name) for name in names if name in arrays}

@@ -1,10 +1,10 @@
 """The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
-from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MIN_DIVISOR
+from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MAX_TIME_MS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
 from harness.spec.wording import FieldPath, did_you_mean, shown
@@ -111,6 +111,13 @@ def broken_profile_rules(profile: ProfileTiming) -> Faults:
     rows, columns = len(profile.decode_active_kv_tokens), len(profile.decode_context_length)
     if [len(row) for row in profile.decode_itl] != [columns] * rows:
         yield ("decode_itl",), f"must have {rows} rows of {columns} values, like its two axes"
+    # Times are extrapolated along the slope between two points, which must stay finite.
+    for name in ("prefill_isl", "decode_active_kv_tokens", "decode_context_length"):
+        if any(0 < high - low < MIN_DIVISOR for low, high in pairwise(getattr(profile, name))):
+            yield (name,), f"has points less than {MIN_DIVISOR:g} apart"
+    for name, values in (("prefill_ttft_ms", profile.prefill_ttft_ms), ("decode_itl", chain(*profile.decode_itl))):
+        if any(abs(value) > MAX_TIME_MS for value in values):
+            yield (name,), f"has a time past the limit of {MAX_TIME_MS:.3g} ms"
 
 
 def _disaggregation(spec: ReplaySpec) -> Faults:
