@@ -1,0 +1,30 @@
+import pytest
+
+from tests.sweep.support import InlinePool, write_trace
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def runs(tmp_path_factory, monkeypatch):
+    """The points that were run, by a pool that stays in this process."""
+    calls = []
+
+    def open_pool(jobs, cluster, files):
+        folder = tmp_path_factory.mktemp("files")
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        monkeypatch.setattr("harness.sweep.measuring.files_folder", lambda: folder)
+        return InlinePool(calls)
+
+    monkeypatch.setattr("harness.executors.open_pool", open_pool)
+    return calls
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return write_trace(tmp_path / "trace.jsonl", [2000] * 24)
