@@ -77,10 +77,7 @@ def read_lines(path: StrPath) -> Iterator[str]:
 def _open(path: StrPath) -> Iterator[TextIO]:
     try:
         with ExitStack() as stack:
-            if os.fspath(path) == "-":
-                data = borrowed(sys.stdin.buffer)
-            else:
-                data = stack.enter_context(open(path, "rb"))
+            data = borrowed(sys.stdin.buffer) if os.fspath(path) == "-" else stack.enter_context(open(path, "rb"))
             if data.peek(2).startswith(_GZIP_MAGIC):
                 data = unpacked(data)
             # Bad bytes are let through here, so that `_checked` can name their line.
