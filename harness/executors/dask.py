@@ -16,6 +16,7 @@ from harness.executors.pool import CallFailedError, Pool, build
 
 T = TypeVar("T")
 
+_CLIENT: Any = distributed.Client  # Half of its methods have no types.
 _CONNECT_S, _FIRST_WORKER_S, _GOODBYE_S = 10, 60, 0.5
 
 
@@ -65,7 +66,7 @@ class _Janitor(distributed.SchedulerPlugin):
 
 def _task(name: str, call: bytes) -> tuple[Any, HarnessError | None]:
     outpost = distributed.get_worker().plugins.get(name)
-    if outpost is None:
+    if not isinstance(outpost, _Outpost):
         return None, MissingTargetError("a Dask worker did not get the input; its log may say why")
     try:
         return outpost.call(call), None
@@ -84,7 +85,7 @@ class DaskPool(Pool):
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         with self._explaining("cannot be reached"):
             try:
-                self._client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
+                self._client: Any = _CLIENT(address, timeout=_CONNECT_S, set_as_default=False)
             except (ValueError, TypeError) as error:
                 raise InputError(Problem(f"not an address that Dask can use: {error}", "--cluster")) from None
         try:

@@ -52,7 +52,7 @@ def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
 def table(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> str:
     names = list(rows[0].settings)
     cells = [_cells(row.figures, goal) if row.figures else {"GPUs": "failed"} for row in rows]
-    columns = list(max(cells, key=len))
+    columns = max(map(list, cells), key=len)
     lines = [[*names, *columns]]
     for row, own in zip(rows, cells, strict=True):
         lines.append([*(printable(_text(row.settings[name])) for name in names), *(own.get(c, "") for c in columns)])
