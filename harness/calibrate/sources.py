@@ -10,8 +10,9 @@ from harness.events.log import Event, EventLog, Header
 from harness.spec.json_text import parse_json
 from harness.text import StrPath, display_name, read_text
 from harness.workload import aiperf, vllm_bench, vllm_stats
+from harness.workload.json_rows import tidied
 from harness.workload.measured import Measured, Recording
-from harness.workload.reading import TraceFile
+from harness.workload.trace_file import TraceFile, lines_as_saved
 
 Cluster = dict[str, Any]
 """A spec without a workload."""
@@ -42,9 +43,12 @@ def read_recording(path: StrPath) -> tuple[Recording, Cluster | None, list[str]]
     if "format" in first and "version" in first:
         log = parse_log(file.text.split("\n"), file.name)
         return _from_log(log, file.name), _cluster(log.header), _not_replayed(log)
-    for reader in (vllm_stats, aiperf, vllm_bench):
-        if reader.recognises(first):
-            return reader.read(file), None, []
+    file = tidied(file)
+    with lines_as_saved([file]):
+        first = _first_object(file)
+        for reader in (vllm_stats, aiperf, vllm_bench):
+            if reader.recognises(first):
+                return reader.read(file), None, []
     if "request_latency" in first:
         raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
     raise InputError(Problem(f"not a recorded run with measured times; give {_KINDS}", file.name))

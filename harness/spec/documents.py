@@ -18,6 +18,10 @@ from harness.text import STDIN, StrPath, display_name, read_text
 
 M = TypeVar("M", bound=BaseModel)
 
+_FENCE = re.compile(r"^```.*", re.MULTILINE)
+_OPENING_FENCE = re.compile(r"\s*```")
+_SLASHED_LINE = re.compile(r"^[ \t]*//.*", re.MULTILINE)
+_OPENING_SLASHES = re.compile(r"\s*//")
 _QUOTED_FIRST_KEY = re.compile(r'\s*\{\s*"')
 
 
@@ -58,6 +62,7 @@ def read_document(path: StrPath) -> Document:
 
 
 def parse_document(text: str, file: str) -> Document:
+    text = _without_wrapping(text)
     if file.endswith(".json") or text.lstrip().startswith(("{", "[")):
         try:
             return Document(parse_json(text, file), file, lambda: json_lines(text))
@@ -70,6 +75,13 @@ def parse_document(text: str, file: str) -> Document:
 
     data, lines = parse_yaml(text, file)
     return Document(data, file, lambda: lines)
+
+
+def _without_wrapping(text: str) -> str:
+    """Blank out a code fence that was copied along, and the comment lines of JSON that opens with one."""
+    if _OPENING_FENCE.match(text):
+        text = _FENCE.sub("", text)
+    return _SLASHED_LINE.sub("", text) if _OPENING_SLASHES.match(text) else text
 
 
 def validate(model: type[M], document: Document, at: Sequence[str | int] = ()) -> M:

@@ -44,7 +44,10 @@ def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
         message = ", ".join(part for part in (error.context, error.problem) if part)
         if error.context_mark and error.context_mark.line != mark.line:
             message += f" (it starts on line {error.context_mark.line + 1})"
-        if "cannot start any token" in message or "mapping values are not allowed" in message:
+        if (space := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line = text.count("\n", 0, space) + 1
+            message += f"; line {line} has a no-break space, which YAML does not take for a space"
+        elif "cannot start any token" in message or "mapping values are not allowed" in message:
             message += "; indent with spaces, and quote text that has `: ` in it or starts with a symbol"
         raise InputError(Problem(f"not valid YAML: {message}", file, mark.line + 1)) from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:

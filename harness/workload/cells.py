@@ -12,7 +12,8 @@ from harness.workload.streaming import NS_IN
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}([,.])\d{3}")
-_YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|(?<!-)\d\d)\b")
+_YEAR_LAST = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
+_MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"\d:\d\d(:\d\d)?")
 _EPOCH = datetime(1970, 1, 1)
 _ZONED_EPOCH = _EPOCH.replace(tzinfo=UTC)
@@ -37,6 +38,7 @@ class Cells:
         self._separator = separator
         self._decimal_mark: str | None = None
         self._epoch: datetime | None = None
+        self._short_year: str | None = None
 
     def tokens(self, cell: str) -> int:
         if cell.isdecimal() and len(cell) < 8:
@@ -57,6 +59,8 @@ class Cells:
         cell = cell.strip()
         number = self._number(cell)
         if number is None:
+            if _MIDNIGHT.fullmatch(cell):
+                return self._date_ns(f"{cell} 00:00:00")
             raise CellError(f"must be a number, or a date and a time, not {_shown(cell)}")
         if self.has_dates:
             raise CellError(f"{shown(cell)} is a number, but the rows above have dates")
@@ -98,18 +102,8 @@ class Cells:
     def _other_date(self, cell: str) -> datetime:
         from dateutil import parser
 
-        text = cell
         try:
-            if numeric := _YEAR_LAST.match(cell):
-                # Left to itself, dateutil would swap day and month row by row.
-                month, mark, day, year = numeric.groups()
-                if mark != ".":
-                    self.open_date = self.open_date or cell
-                if mark == "." or self._day_first:
-                    month, day = day, month
-                text = datetime(int(year) + 2000 * (len(year) == 2), int(month), int(day)).date().isoformat()
-                text += cell[numeric.end() :]
-            date = parser.parse(text, default=_NO_DATE, tzinfos=_zone)
+            date = parser.parse(_YEAR_LAST.sub(self._year_first, cell, count=1), default=_NO_DATE, tzinfos=_zone)
             date.utcoffset()
         except CellError:
             raise
@@ -118,6 +112,19 @@ class Cells:
         if date.year == _NO_DATE.year:
             raise CellError(f"{shown(cell)} has no full date; a spreadsheet may have cut it, so use the original file")
         return date
+
+    def _year_first(self, date: re.Match[str]) -> str:
+        """Left to itself, dateutil would swap day and month row by row."""
+        month, mark, day, year = date.groups()
+        if mark != ".":
+            self.open_date = self.open_date or date.string
+        if mark == "." or self._day_first:
+            month, day = day, month
+        if len(year) == 2:
+            if self._short_year not in (None, year):
+                raise CellError(f"{shown(date[0])} may have the year first or last; write dates as 2024-05-12")
+            self._short_year, year = year, f"20{year}"
+        return datetime(int(year), int(month), int(day)).date().isoformat()
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:

@@ -10,13 +10,12 @@ from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
 from harness.workload.reading import Format, TraceFile
 
 _SPEC_KEYS = "topology|engine|requests|trace|synthetic|spec"
-_SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:')
+_SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:', re.IGNORECASE)
 _YAML_SPEC_KEY = re.compile(rf"""(\{{\s*)?['"]?({_SPEC_KEYS})['"]?\s*:""")
 _ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_?(length|tokens)|hash_?ids)"\s*:', re.IGNORECASE)
-_RECORDING_KEY = re.compile(
-    r'"(num_prompts|input_lens|request_start_ns|request_latency|event_type)"\s*:', re.IGNORECASE
+_OTHER_TRACE_KEY = re.compile(
+    r'"(input_lens|request_start_ns|request_latency|event_type|hash_id_scope|num_turns)"\s*:', re.IGNORECASE
 )
-_OTHER_ROW_KEY = re.compile(r'"(hash_id_scope|num_turns)"\s*:', re.IGNORECASE)
 _TABLE_HEADER = re.compile(r"[^:{\[#-][^:{\[]*")
 _NOT_PLAIN_MOONCAKE = ("request_id", "chat_id", "schema", "hash_id_scope")
 
@@ -28,19 +27,22 @@ def is_trace(file: TraceFile) -> bool:
     if not file.head:
         raise InputError(Problem("the file is empty", file.name))
     first = lines[0] if lines else ""
+    head = "\n".join(lines)
+    if first.startswith("{") and '"num_prompts"' in head and '"topology"' not in head:
+        # `vllm bench --metadata` can add any key, a spec's too.
+        return True
     if first.startswith("{") and first.endswith("}"):
         if re.match(r'\{\s*"format"\s*:', first) and '"version"' in first:
             message = "this is an event log, not a spec or a trace; `harness check` reads it"
             raise InputError(Problem(message, file.name))
-        if _SPEC_KEY.search(first) and not _RECORDING_KEY.search(first):
+        if _SPEC_KEY.search(first):
             return bool(_ROW_KEY.search(first)) and lines[1:] != [] and lines[1].startswith("{")
         return first.startswith('{"') or bool(_ROW_KEY.search(first))
     if first.startswith("[") and JSON_START.match(first):
         return True
-    head = "\n".join(lines)
     if _SPEC_KEY.search(head) or any(map(_YAML_SPEC_KEY.match, lines)):
         return False
-    if any(key.search(head) for key in (_ROW_KEY, _RECORDING_KEY, _OTHER_ROW_KEY)):
+    if _ROW_KEY.search(head) or _OTHER_TRACE_KEY.search(head):
         return True
     if suffix in ("yaml", "yml", "json") or first.startswith("{"):
         return False

@@ -23,7 +23,7 @@ def tidied(file: TraceFile) -> TraceFile:
     if not any(map(JSON_START.match, file.head)):
         return file
     first = file.head[0]
-    is_lines = first.startswith('{"') and first.endswith("}")
+    is_lines = first.startswith("{") and first.endswith("}")
     if is_lines and all(key == _plain(key) for line in file.head[:2] for key in _keys(line)):
         return file
     text = _STRING.sub(_with_plain_key, _REMARK.sub("", file.text))
@@ -34,11 +34,14 @@ def tidied(file: TraceFile) -> TraceFile:
 
 
 def _keys(line: str) -> list[str]:
+    """Those of the row, and of the objects directly in it."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return []
-    return list(row) if isinstance(row, dict) else []
+    if not isinstance(row, dict):
+        return []
+    return [*row, *(key for value in row.values() if isinstance(value, dict) for key in value)]
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +57,7 @@ def _objects(text: str, file: str) -> Iterator[tuple[int, str]]:
     """Each row of a list, or of values that follow each other, on one line, with the line that it starts on."""
     start = JSON_START.search(text)
     at = start.start() if start else 0
-    if "{" in text[:at]:
+    if "{" in text[:at] or "}" in text[:at]:
         # That is a damaged row, not a title.
         at = 0
     line, counted, in_list = 1, 0, False

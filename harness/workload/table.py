@@ -60,7 +60,7 @@ class Table:
     def is_filler(self, cells: list[str]) -> bool:
         """An empty row, a remark, a code fence, or the header again where files were joined."""
         written = "".join(cells).strip()
-        is_remark = written.startswith(("#", "```")) and not any(cell.strip().isdigit() for cell in cells[1:])
+        is_remark = written.startswith(("# ", "```"))
         return not written or is_remark or plain(written) == plain("".join(self.header))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,7 +19,7 @@ class TraceFile:
         """Without `text`, `name` is the path. A text that was rearranged says where each of its lines came from."""
         self.name = name
         self._text = text
-        self._source_lines = source_lines
+        self.source_lines = source_lines
 
     @classmethod
     def at(cls, path: StrPath) -> "TraceFile":
@@ -52,11 +53,19 @@ class TraceFile:
     def document(self, number: int, line: str) -> Document:
         return Document(parse_json(line, self.name, number), self.name, {(): number}.copy)  # type: ignore[arg-type]
 
-    def as_saved(self, problem: Problem) -> Problem:
-        """The problem with the line that the user will find it on."""
-        if problem.file == self.name and problem.line and problem.line <= len(self._source_lines):
-            return replace(problem, line=self._source_lines[problem.line - 1])
-        return problem
-
     def empty(self) -> InputError:
         return InputError(Problem("the trace has no rows", self.name))
+
+
+def as_saved(problem: Problem, files: Sequence[TraceFile]) -> Problem:
+    """The problem with the line that the user will find it on."""
+    lines = next((file.source_lines for file in files if file.name == problem.file), ())
+    return replace(problem, line=lines[problem.line - 1]) if problem.line and problem.line <= len(lines) else problem
+
+
+@contextmanager
+def lines_as_saved(files: Sequence[TraceFile]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(*(as_saved(problem, files) for problem in error.problems)) from None

@@ -12,7 +12,8 @@ from harness.spec.workload_rules import idle_sharing
 from harness.workload.formats import format_of
 from harness.workload.graph import first_requests
 from harness.workload.json_rows import tidied
-from harness.workload.reading import Format, Reading, TraceFile
+from harness.workload.reading import Format, Reading
+from harness.workload.trace_file import TraceFile, as_saved, lines_as_saved
 
 _FORMAT_OPTIONS = ("more_paths", "time_unit", "shared_prefix_ratio", "num_prefix_groups")
 
@@ -30,11 +31,9 @@ def read_trace(spec: ReplaySpec, overlay: Overlay, files: list[TraceFile] | None
     if trace.more_paths and "more_paths" not in form.options:
         message = f"only a dynamo request trace may be in several files, not {form.name}"
         raise InputError(Problem(message, files[1].name))
-    try:
+    with lines_as_saved(files):
         reading = _read(form, files, trace, spec)
-    except InputError as error:
-        raise type(error)(*(_as_saved(problem, files) for problem in error.problems)) from None
-    reading.warnings = [_as_saved(problem, files) for problem in reading.warnings]
+    reading.warnings = [as_saved(problem, files) for problem in reading.warnings]
     reading.warnings += locate(_idle_options(form, reading, trace, spec), overlay)
     return reading, _origin(form, reading, trace, spec)
 
@@ -57,10 +56,6 @@ def _read(form: Format, files: list[TraceFile], trace: Trace, spec: ReplaySpec) 
     if dropped := len(reading.requests) - len(kept):
         reading.requests, reading.left_out["past --max-requests"] = kept, dropped
     return reading
-
-
-def _as_saved(problem: Problem, files: list[TraceFile]) -> Problem:
-    return next((file.as_saved(problem) for file in files if file.name == problem.file), problem)
 
 
 def _idle_options(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> list[tuple[FieldPath, str]]:
@@ -90,7 +85,7 @@ def _origin(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> s
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in reading.left_out.items())
         parts.append(f"{total:,} row{'s' * (total > 1)} left out ({reasons})")
     if reading.last_line:
-        parts.append(f"not read past line {reading.last_line:,}")
+        parts.append(f"the lines after {reading.last_line:,} were not used")
     elif len(reading.requests) == trace.max_requests and not (total or form.streams):
         parts.append(f"cut at {trace.max_requests:,} by --max-requests")
     return "; ".join(parts)
