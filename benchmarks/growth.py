@@ -2,8 +2,8 @@
 
     python benchmarks/growth.py TRACE [--repeats N]
 
-Times are CPU time, the least of several turns, so that a busy host matters little. The exit status is 1 if a figure
-misses its goal.
+Times are CPU time and the least of several turns, so that a busy host matters little; the plugin's own is the median
+difference between sessions with and without it. The exit status is 1 if a figure misses its goal.
 """
 
 import argparse
@@ -20,28 +20,31 @@ import harness
 
 COPIES = 10
 GAP_MS = 1000
-SHORT_TURNS = 30
+SHORT_TURNS = 60
 
 # Whole pytest processes differ by more than the plugin costs, so sessions take turns in one process.
 SESSIONS = """
-import contextlib, gc, importlib.metadata, io, sys, time
+import contextlib, gc, importlib.metadata, io, statistics, sys, time
 import pytest
 
 def session(with_plugin):
     sys.modules.pop("_replay_harness_plugin", None)
     gc.collect()
     start = time.process_time()
-    if with_plugin:
-        # pytest lists the files of every distribution that has a plugin.
-        [str(file) for file in importlib.metadata.files("replay-harness")]
     with contextlib.redirect_stdout(io.StringIO()):
         status = pytest.main(["-p", "no:cacheprovider", *["-p", "_replay_harness_plugin"] * with_plugin])
     assert status == 0
     return time.process_time() - start
 
+def listing():
+    # pytest does this for every distribution that has a plugin, even one that is turned off.
+    start = time.process_time()
+    [str(file) for file in importlib.metadata.files("replay-harness")]
+    return time.process_time() - start
+
 gc.disable()
-without, with_it = map(min, zip(*[(session(False), session(True)) for _ in range(int(sys.argv[1]))]))
-print(with_it - without)
+turns = [(session(False), session(True), listing()) for _ in range(int(sys.argv[1]))]
+print(statistics.median(with_it - without for without, with_it, _ in turns), min(turn[2] for turn in turns))
 """
 
 
@@ -98,11 +101,13 @@ def growth(trace: Path, folder: Path, repeats: int) -> list[Cost]:
     return [Cost(min(c.seconds for c in side), max(c.megabytes for c in side)) for side in zip(*turns, strict=True)]
 
 
-def plugin_seconds(folder: Path) -> float:
+def plugin_ms(folder: Path) -> list[float]:
+    """What the plugin adds to a session, and what pytest spends on listing the files of our distribution."""
     (folder / "pytest.ini").touch()
     (folder / "test_own.py").write_text("def test_own():\n    assert 1 + 1 == 2\n")
     variables = environment() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    return float(subprocess.check_output([sys.executable, "-c", SESSIONS, str(SHORT_TURNS)], cwd=folder, env=variables))
+    output = subprocess.check_output([sys.executable, "-c", SESSIONS, str(SHORT_TURNS)], cwd=folder, env=variables)
+    return [float(seconds) * 1000 for seconds in output.split()]
 
 
 def main() -> int:
@@ -116,15 +121,16 @@ def main() -> int:
         parser.error("--repeats must be at least 1")
     compileall.compile_dir(Path(harness.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
-        plugin_ms = plugin_seconds(Path(folder)) * 1000
+        own, listing = plugin_ms(Path(folder))
         help_s = min(measure("--help").seconds for _ in range(SHORT_TURNS))
         short, long = growth(options.trace, Path(folder), options.repeats)
     ratio = long.seconds / short.seconds
+    plugin = f"{own + listing:.1f} ms ({own:.1f} its own, {listing:.1f} for pytest to list our files)"
     figures = [
         ("ten times the trace: time", f"{ratio:.1f}x ({long.seconds:.2f} s, {short.seconds:.2f} s)", ratio, 12, "x"),
         ("ten times the trace: peak memory", f"{long.megabytes:.0f} MB", long.megabytes, 600, " MB"),
         ("`harness --help`", f"{help_s:.3f} s", help_s, 0.15, " s"),
-        ("the plugin, in a suite that does not use it", f"{plugin_ms:.1f} ms", plugin_ms, 5, " ms"),
+        ("the plugin, in a suite that does not use it", plugin, own + listing, 5, " ms"),
     ]
     print("| figure | measured | goal | |\n|---|---|---|---|")
     for name, text, value, goal, unit in figures:

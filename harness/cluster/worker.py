@@ -137,4 +137,4 @@ class Worker:
         return [(rank, rank.leap(count)) for rank in self.leaping]
 
     def _make_room(self, passes: int) -> None:
-        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 2)))
+        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 8)))
