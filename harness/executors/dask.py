@@ -2,17 +2,18 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import distributed
 
 from harness.errors import HarnessError, InputError, MissingTargetError, Problem, TargetError
 from harness.executors.local import Processes, packed
-from harness.executors.pool import CallFailedError, Pool, build
+from harness.executors.pool import CallFailedError, Files, Pool, build
 
 T = TypeVar("T")
 
@@ -23,8 +24,9 @@ _CONNECT_S, _FIRST_WORKER_S, _GOODBYE_S = 10, 60, 0.5
 class _Outpost(distributed.WorkerPlugin):
     """Our files and processes on one worker. Dask sends it to each worker once, also to those that join later."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
-        self._files, self._build = files, build()
+    def __init__(self, files: Files) -> None:
+        self._files = {name: file.read_bytes() if isinstance(file, Path) else file for name, file in files.items()}
+        self._build = build()
         self._processes: Processes | None = None
         self._refusal = ""
 
@@ -78,7 +80,7 @@ def _task(name: str, call: bytes) -> tuple[Any, HarnessError | None]:
 
 
 class DaskPool(Pool):
-    def __init__(self, address: str, files: Mapping[str, bytes]) -> None:
+    def __init__(self, address: str, files: Files) -> None:
         self._address, self._name = address, f"harness-{uuid.uuid4().hex}"
         self._tasks: set[Any] = set()
         # Dask logs tracebacks for what we report in a line.

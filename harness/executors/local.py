@@ -5,6 +5,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from harness.errors import TargetError
-from harness.executors.pool import CallFailedError, Pool
+from harness.executors.pool import CallFailedError, Files, Pool
 from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 
 T = TypeVar("T")
@@ -42,13 +43,15 @@ class _Process(NamedTuple):
 class Processes:
     """One process for each thread that calls at the same time. They are started on demand, and used again."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Files) -> None:
         try:
             self._folder = tempfile.TemporaryDirectory(prefix="harness-")
             for name, content in files.items():
-                path = Path(self._folder.name, name)
-                path.parent.mkdir(exist_ok=True)
-                path.write_bytes(content)
+                if isinstance(content, Path):
+                    # Not a link, or an edit in the middle of a sweep would reach its later points.
+                    shutil.copyfile(content, Path(self._folder.name, name))
+                else:
+                    Path(self._folder.name, name).write_bytes(content)
         except OSError as error:
             raise TargetError(f"cannot copy the input to a temporary folder: {error.strerror}") from None
         self._children, self._lock = Children(), threading.Lock()
@@ -117,7 +120,7 @@ class Processes:
 
 
 class LocalPool(Pool):
-    def __init__(self, slots: int, files: Mapping[str, bytes]) -> None:
+    def __init__(self, slots: int, files: Files) -> None:
         self.slots = slots
         self._processes, self._threads = Processes(files), ThreadPoolExecutor(slots)
 

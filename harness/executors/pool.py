@@ -1,12 +1,16 @@
 """What the local pool and the cluster have in common."""
 
 import hashlib
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from functools import cache
 from pathlib import Path
 
 from harness.errors import TargetError
 from harness.version import __version__
+
+Files = Mapping[str, Path | bytes]
+"""By name: a file to copy, or its content."""
 
 
 class Pool(Executor):

@@ -1,7 +1,9 @@
 """Making each point a job that can run on any machine: a spec whose files are named by their content."""
 
 import hashlib
+import io
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -59,14 +61,16 @@ class Planner:
             if axis.flag and flags.get(axis.flag) is not None:
                 raise InputError(_VARY.problem((axis.name,), "is given as a flag too"))
         self._flags, self._axes, self._percentile = flags, axes, percentile
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, Path | bytes] = {}
         self.lacks_bounds = False
         """Whether any point so far has no SLA."""
         self._names: dict[Path, str] = {}
         varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
         self._document, traces = open_source(source, {**flags, **varied})
         self._written = validate(ReplaySpec, self._document)
-        for trace in traces or ():
+        # A pipe has been read by now, and cannot be read again.
+        self._piped = {trace.name: trace for trace in traces or () if not os.path.isfile(trace.name)}
+        for trace in self._piped.values():
             self._names[Path(trace.name)] = self._pack(Path(trace.name), trace.text.encode())
         self._requests = None
         if self._written.requests is not None:
@@ -86,10 +90,10 @@ class Planner:
         self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
         data = spec.model_dump(exclude_unset=True)
         for field, written in _files_named(spec):
-            path = overlay.resolve_field(field, written)
+            path = Path(written) if written in self._piped else overlay.resolve_field(field, written)
             if path not in self._names:
                 try:
-                    self._names[path] = self._pack(path, path.read_bytes())
+                    self._names[path] = self._pack(path)
                 except (OSError, ValueError) as error:
                     reason = getattr(error, "strerror", error)
                     raise InputError(overlay.problem(field, f"cannot read {path}: {reason}")) from None
@@ -119,10 +123,11 @@ class Planner:
                 overlay.vary(axis.field, value)
         return overlay
 
-    def _pack(self, path: Path, content: bytes) -> str:
-        # Some readers go by the suffix.
-        name = hashlib.sha256(content).hexdigest() + path.suffix[:16]
-        self.files[name] = content
+    def _pack(self, path: Path, content: bytes | None = None) -> str:
+        with path.open("rb") if content is None else io.BytesIO(content) as stream:
+            # Some readers go by the suffix.
+            name = hashlib.file_digest(stream, "sha256").hexdigest() + path.suffix[:16]
+        self.files[name] = path if content is None else content
         return name
 
 

@@ -1,11 +1,11 @@
 """Running the points that the journal does not have."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from harness.errors import InputError
-from harness.executors.pool import CallFailedError, Pool
+from harness.executors.pool import CallFailedError, Files, Pool
 from harness.sweep.figures import Figures, Row
 from harness.sweep.grid import Axis, Point, points
 from harness.sweep.jobs import Planner
@@ -40,7 +40,7 @@ class Sweep:
                 self._waiting[key].append((point, row))
         self.recalled = sum(row.figures is not None for row in self.rows)
 
-    def run(self, open_pool: Callable[[Mapping[str, bytes]], Pool], progress: Callable[[int, int], None]) -> None:
+    def run(self, open_pool: Callable[[Files], Pool], progress: Callable[[int, int], None]) -> None:
         if not self._jobs:
             return
         running: dict[Future[Figures], str] = {}

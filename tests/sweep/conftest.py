@@ -17,7 +17,7 @@ def runs(tmp_path_factory, monkeypatch):
     def open_pool(jobs, cluster, files):
         folder = tmp_path_factory.mktemp("files")
         for name, content in files.items():
-            (folder / name).write_bytes(content)
+            (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
         monkeypatch.setattr("harness.sweep.measuring.files_folder", lambda: folder)
         return InlinePool(calls)
 

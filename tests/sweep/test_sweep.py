@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,15 @@ def test_each_point_equals_its_replay_and_a_varied_field_goes_over_a_flag(trace)
         assert_equals_replay(
             point, trace, num_workers=workers, extra_engine_args={"max_num_seqs": seqs, "speedup_ratio": 2}
         )
+
+
+def test_a_trace_may_come_through_a_pipe(trace):
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as stream:
+        stream.write(trace.read_text())
+        stream.close()
+        _, found = report(f"/dev/fd/{reading}", "--vary", "num-workers=1,2")
+    assert_equals_replay(found["points"][1], trace, num_workers=2)
 
 
 def test_listed_requests_and_synthetic_ones():
