@@ -27,6 +27,8 @@ def parse_json(text: str, file: str, first_line: int = 1) -> Any:
         data = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         message = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        if text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+            message += "; JSON allows no comma after the last item"
         raise InputError(Problem(message, file, first_line + error.lineno - 1)) from None
     except _NotStrictError:
         raise InputError(_first_lapse(text, file, first_line)) from None

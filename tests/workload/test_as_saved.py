@@ -116,6 +116,7 @@ def test_date_spellings(saved, first, second):
         ('[\n{"timestamp": 0,\n "output_length": }]', ":3: not valid JSON"),
         ('{"timestamp": 0, "TimeStamp": 1, "Timestamp": 2, "hash_ids": [1]}', "timestamp: this key is given twice"),
         ('ids": [1]}\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]}', ":1: not valid JSON"),
+        ('{"timestamp": 0, "output_length": 1, "hash_ids": [1],}', "comma"),
         ('{"Topology": {}}', "is `Topology` a misspelling"),
         (f"topology:\u00a0{AGGREGATED}\nrequests: []", "no-break space"),
     ],
