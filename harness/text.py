@@ -18,7 +18,7 @@ StrPath = str | os.PathLike[str]
 
 STDIN = "<stdin>"
 
-MAX_TEXT_CHARACTERS = 1_000_000_000
+MAX_TEXT_BYTES = 1_000_000_000
 """Of a file that is read whole. One that is read line by line has no limit."""
 MAX_LINE_CHARACTERS = 250_000_000
 """High, because JSON is often saved as one line."""
@@ -52,15 +52,17 @@ def target_label(target: str) -> str:
 
 def read_text(path: StrPath) -> str:
     """The whole file, with `\\n` line ends and no byte order mark."""
-    pieces, length = [], 0
+    pieces: list[str] = []
     with _open(path) as stream:
-        while piece := stream.read(_PIECE):
+        stored = os.path.getsize(path) if os.fspath(path) != "-" else 0
+        length = 0
+        while max(stored, length) <= MAX_TEXT_BYTES:
+            if not (piece := stream.read(_PIECE)):
+                return _checked("".join(pieces), path, first_line=1)
             pieces.append(piece)
-            if (length := length + len(piece)) > MAX_TEXT_CHARACTERS:
-                pieces.clear()
-                message = f"too large to read whole: the limit is {MAX_TEXT_CHARACTERS:,} characters"
-                raise InputError(Problem(message, display_name(path)))
-    return _checked("".join(pieces), path, first_line=1)
+            length += len(piece)
+    pieces.clear()
+    raise InputError(Problem(f"too large to read whole: the limit is {MAX_TEXT_BYTES:,} bytes", display_name(path)))
 
 
 def read_lines(path: StrPath) -> Iterator[str]:

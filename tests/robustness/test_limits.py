@@ -105,7 +105,7 @@ def test_decompression(kind, monkeypatch):
 
 def test_a_trace_that_packs_as_real_ones_do_may_be_of_any_size(monkeypatch, tmp_path):
     monkeypatch.setattr(unpacking, "ANY_EXPANSION_BYTES", 0)
-    monkeypatch.setattr(text, "MAX_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr(text, "MAX_TEXT_BYTES", 100)
     rows = [f'{{"timestamp": {number}, "input_length": 512, "output_length": 16}}' for number in range(20_000)]
     (tmp_path / "a.gz").write_bytes(gzip.compress("\n".join(rows).encode()))
     assert list(text.read_lines("a.gz")) == rows
@@ -113,9 +113,9 @@ def test_a_trace_that_packs_as_real_ones_do_may_be_of_any_size(monkeypatch, tmp_
 
 @pytest.mark.parametrize("kind", TAKES)
 def test_the_size_of_a_file_or_a_line(kind, monkeypatch):
-    monkeypatch.setattr(text, "MAX_TEXT_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "MAX_TEXT_BYTES", 1000)
     monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 1000)
-    assert "the limit is 1,000 characters" in refusal_of(kind, b"x" * 1001)
+    assert "the limit is 1,000 " in refusal_of(kind, b"x" * 1001)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
