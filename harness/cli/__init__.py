@@ -1,5 +1,6 @@
 """The `harness` command. Each subcommand is a thin module over the Python API, imported only when it runs."""
 
+import errno
 import gc
 import os
 import signal
@@ -15,6 +16,7 @@ _COMMANDS = {
     "replay": "Run a spec or a trace, and print the summary.",
     "compare": "Run a spec or a trace on two targets, and judge the difference.",
     "hunt": "Search for a divergence, shrink it, and write it as a case.",
+    "sweep": "Replay a grid of configurations, and name the cheapest that meets an SLA.",
     "handoff": "Run one prefill-to-decode handoff, and judge its summary.",
     "artifacts": "Record one worker's requests, output signals and KV events.",
     "check": "Hold a stored event log to the invariants.",
@@ -27,8 +29,13 @@ _COMMANDS = {
     "setup": "Install Dynamo or vLLM for the targets that need them.",
 }
 
+OWN_PROCESS = object()
+"""The context's `obj` when the process ends with the command, as it does not under a test runner."""
+
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_MEMORY = "out of memory; use fewer requests (--max-requests) or workers, or capture no tokens and blocks"
 
 
 class _Commands(click.Group):
@@ -56,8 +63,23 @@ class _Commands(click.Group):
             click.echo("interrupted", err=True)
             ctx.exit(_INTERRUPTED)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_output()
             ctx.exit(_PIPE_CLOSED)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            _drop_output()
+            message = f"cannot write: {error.strerror}"
+        except MemoryError:
+            # Nothing can be printed until this block ends, and lets go of what the command held.
+            message = _NO_MEMORY
+        click.echo(f"error: {message}", err=True)
+        raise SystemExit(HarnessError.exit_status)
+
+
+def _drop_output() -> None:
+    """Python would try to write the rest again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -74,12 +96,14 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Unwinding on SIGTERM, as on Ctrl-C, removes draft files and stops child processes.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # Unwinding on these, as on Ctrl-C, removes draft files and stops child processes.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        cli(prog_name="harness")
+        cli(prog_name="harness", obj=OWN_PROCESS)
     finally:
         # Otherwise the interpreter searches a whole run's objects for cycles, only to exit.
         gc.freeze()

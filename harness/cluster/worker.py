@@ -203,7 +203,7 @@ class Worker:
     def _make_room(self, passes: int) -> None:
         """In large steps, since each one may copy the timeline."""
         self._timeline = np.empty(0)  # An array cannot grow while numpy looks at it.
-        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 4 + 64)))
+        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 8 + 64)))
         self._timeline = np.frombuffer(self.times)
 
 

@@ -30,6 +30,8 @@ _FIELD_OF: dict[str, FieldPath] = {
 _TRACE_FIELD_OF = {
     "trace_format": "format",
     "trace_time_unit": "time_unit",
+    "trace_start_seconds": "start_seconds",
+    "trace_duration_seconds": "duration_seconds",
     "max_requests": "max_requests",
     "trace_shared_prefix_ratio": "shared_prefix_ratio",
     "trace_num_prefix_groups": "num_prefix_groups",
@@ -67,6 +69,9 @@ class _FlagValue(Document):
 
     def __init__(self, flag: str, data: Any = None) -> None:
         super().__init__(data, _spelt(flag))
+
+    def resolve(self, field: Sequence[str | int], path: str) -> Path:
+        return Path(path)
 
 
 class Overlay(Document):
@@ -123,7 +128,8 @@ class Overlay(Document):
         return document.problem(written, message)
 
     def resolve_field(self, field: FieldPath, path: str) -> Path:
-        return self.origin(field)[0].resolve(path)
+        document, written = self.origin(field)
+        return document.resolve(written, path)
 
     def _set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
         parent = self.data
