@@ -154,7 +154,7 @@ class Worker:
         while tick < last and now < until:
             now += prefill_ms
             if members:
-                now += timing.decode(context, members)
+                now += timing.decode(context, members, prefill_ms)
                 context += members
             times[tick] = now
             tick += 1

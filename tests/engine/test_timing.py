@@ -3,6 +3,8 @@ import pytest
 from harness.engine.chacha import StdRng
 from harness.engine.timing import make_timing
 from harness.spec.engine import Rank
+from harness.targets.offline import simulate
+from harness.workload.scenario import load_scenario
 from tests.builders import POLYNOMIAL, aggregated, token_times
 
 PROFILE = {
@@ -45,3 +47,19 @@ def test_a_leap_has_the_durations_of_single_passes(model, speedup, context):
 def test_the_generator_is_rusts():
     random = StdRng(42)
     assert [random.u64() for _ in range(3)] == [9713269763989775522, 10011513049433592189, 11740708795755607249]
+
+
+def test_leaps_over_prefill_chunks_pay_the_linear_constant_once():
+    terms = {"pass_ms": 10, "prefill_token_ms": 0.5, "decode_request_ms": 1, "context_token_ms": 0.01}
+    spec = {
+        "version": 1,
+        "topology": {"kind": "aggregated", "workers": {"initial_workers": 1}},
+        "engine": {"rank": {"max_num_batched_tokens": 16, "timing_model": {"type": "linear", **terms}}},
+        "requests": [
+            {"id": "decoding", "arrival_time_ms": 0, "input_tokens": 4, "output_tokens": 40},
+            {"id": "chunked", "arrival_time_ms": 20, "input_tokens": 200, "output_tokens": 2},
+        ],
+    }
+    scenario = load_scenario({**spec, "capture": {"tokens": True}})
+    leapt, stepped = simulate(load_scenario(spec)), simulate(scenario, log=True)
+    assert [record.terminal_ms for record in leapt.records] == [record.terminal_ms for record in stepped.records]
