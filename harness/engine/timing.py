@@ -242,8 +242,8 @@ class Profile(Timing):
                 np.array(model.decode_itl),
             )
         totals, means, grid = self._arrays
-        total = np.arange(context, context + batch * passes, batch, np.float64)
-        mean = np.arange(context // batch, context // batch + passes, 1, np.float64)
+        total = np.arange(context, context + batch * passes, batch, dtype=np.float64)
+        mean = np.arange(context // batch, context // batch + passes, dtype=np.float64)
         i, j = _intervals(totals, total), _intervals(means, mean)
         low, high = (_interpolate(totals[i], totals[i + 1], grid[i, k], grid[i + 1, k], total) for k in (j, j + 1))
         raw = _interpolate(means[j], means[j + 1], low, high, mean)
