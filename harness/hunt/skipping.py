@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -69,7 +69,7 @@ def sift(findings: Sequence[Finding], scenario: Scenario, skips: Sequence[Skip])
     """The findings that no entry accepts, and the places of the entries that accept one."""
     if not (findings and skips):
         return list(findings), set()
-    possible = {Situation.of(drawn) for drawn in _with_other_lots(scenario)}
+    possible = {Situation.of(drawn) for run in _and_uncut(scenario) for drawn in _with_other_lots(run)}
     apt = {
         skip.place: skip.entry
         for skip in skips
@@ -81,6 +81,13 @@ def sift(findings: Sequence[Finding], scenario: Scenario, skips: Sequence[Skip])
         # A run that stalls may lose events from before the stall, so its differences are no news.
         left = [finding for finding in left if finding.rule not in LEVELS]
     return left, set().union(*accepting)
+
+
+def _and_uncut(scenario: Scenario) -> Iterator[Scenario]:
+    """A target may run on past the time limit, as `dynamo-offline` must, and meet a trouble there."""
+    yield scenario
+    if scenario.spec.max_sim_time_ms is not None:
+        yield replace(scenario, spec=scenario.spec.model_copy(update={"max_sim_time_ms": None}))
 
 
 def _with_other_lots(scenario: Scenario) -> Iterator[Scenario]:

@@ -7,11 +7,14 @@ from pathlib import Path
 from harness.checks.verdict import Finding
 from harness.data import built_in
 from harness.errors import UnsupportedError
-from harness.hunt.judging import Match, refereeing
+from harness.hunt.judging import Match, faults_in, refereeing
 from harness.hunt.skipping import Skip, load_skips, sift
 from harness.spec.known import Divergence
 from harness.testing.cells import load_cells
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated
 from tests.faulty import FAULTY
+from tests.parity.support import needs_dynamo
 
 FOUND = Path("fixtures/found")
 
@@ -96,6 +99,15 @@ def test_an_entry_with_cells_skips_only_specs_like_them(pytester):
 
     assert not left("vllm-deadlock-stands", "handoff/tight-destination")
     assert left("oversized-prompt-blocks-the-queue", "limits/prompt-never-fits")
+
+
+@needs_dynamo
+def test_a_known_stall_beyond_the_time_limit_is_skipped():
+    scenario = load_scenario(aggregated([(0, 4, 9)], block_size=4, num_gpu_blocks=2) | {"max_sim_time_ms": 0})
+    with refereeing(Match("dynamo-offline")) as referee:
+        (stall,) = faults_in(referee.judge(scenario))
+    assert "cannot finish even without the time limit" in stall.message
+    assert sift([stall], scenario, load_skips(["builtin"], "dynamo-offline"))[0] == []
 
 
 def test_the_events_that_a_known_stall_lost_are_no_new_finding():
