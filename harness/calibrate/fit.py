@@ -24,6 +24,10 @@ _INDEPENDENT_ERRORS = 30
 """Requests that share passes err together, so more of them are not that much more evidence."""
 _LEAST_NOISE = 0.005
 _NEGLIGIBLE_SHARE = 0.02
+_SCALES = np.linspace(0.98, 1.02, 9)
+_NO_CHANCE = 1e-4
+"""A fit whose typical error is below this is exact, and what is left are freaks."""
+_FREAK = 0.1
 
 
 class Fit(NamedTuple):
@@ -63,6 +67,9 @@ class _Errors:
             self._known[model] = np.log(np.concatenate(phases) + self._floor) - self._recorded
         return self._known[model]
 
+    def end_to_end(self, shares: "Floats") -> "Floats":
+        return self(shares)[-len(self._seen) :]
+
 
 def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
     """For each term, the value that has a share of 1."""
@@ -85,7 +92,19 @@ def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
         raise InputError('calibrating needs SciPy: pip install "replay-harness[calibrate]"') from None
     errors = _Errors(scenario, seen)
     shares, slopes = search(errors, np.array(_START), np.array(_PULL))
-    return Fit(errors.model(shares), _unidentified(shares, errors(shares), slopes))
+    return Fit(errors.model(_unbiased(shares, errors)), _unidentified(shares, errors(shares), slopes))
+
+
+def _unbiased(shares: "Floats", errors: _Errors) -> "Floats":
+    """All terms scaled alike, so that the end-to-end errors cancel.
+
+    The search discounts outliers, but those from preemptions lean one way, and a queue adds up any error of pace.
+    """
+    if np.median(np.abs(errors.end_to_end(shares))) < _NO_CHANCE:
+        return shares
+    biases = [np.mean(np.clip(errors.end_to_end(shares * scale), -_FREAK, _FREAK)) for scale in _SCALES]
+    slope, level = np.polyfit(_SCALES, biases, 1)
+    return shares * float(np.clip(-level / slope, _SCALES[0], _SCALES[-1])) if slope > 0 else shares
 
 
 def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:

@@ -154,9 +154,13 @@ def test_end_to_end_times_alone_are_enough(tmp_path):
 
 
 @pytest.mark.skipif(not GPU_RUNS.exists(), reason=f"needs the recorded vLLM runs in {GPU_RUNS}")
-@pytest.mark.parametrize(("gpu", "max_num_seqs", "blocks"), [("rtx4090", 256, 2588), ("rtxpro6000", 128, 100_000)])
-def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks):
+@pytest.mark.parametrize(
+    ("gpu", "max_num_seqs", "blocks", "caching"),
+    [("rtx4090", 256, 2588, True), ("rtx4090", 256, 2588, False), ("rtxpro6000", 128, 100_000, True)],
+)
+def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks, caching):
     engine = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 2048, "block_size": 16, "num_gpu_blocks": blocks}
+    engine["enable_prefix_caching"] = caching
     found = calibrate(GPU_RUNS / f"{gpu}-llama-3.1-8b.jsonl", extra_engine_args=engine)
     errors = found.held_out.latencies
     assert found.held_out.requests == 150
