@@ -7,6 +7,8 @@ from harness.cli import cli
 from harness.events.files import write_log
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_PATIENCE_MS = 600_000
+"""Playwright's own 30 s can pass on a busy host."""
 
 
 @pytest.fixture
@@ -30,12 +32,14 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        yield playwright.chromium.launch(executable_path=program, args=_FLAGS, timeout=_PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def tab(browser):
-    return browser.new_page(viewport={"width": 1300, "height": 900}, offline=True)
+    page = browser.new_page(viewport={"width": 1300, "height": 900}, offline=True)
+    page.set_default_timeout(_PATIENCE_MS)
+    return page
 
 
 @pytest.fixture

@@ -12,6 +12,14 @@ def texts(page, selector):
     return page.locator(selector).all_text_contents()
 
 
+def tip_at(plot, position):
+    # A scroll hides the tip, and its event comes a frame later.
+    plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    plot.evaluate("() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    plot.hover(position=position)
+    return set(plot.page.inner_text("#tip").splitlines())
+
+
 def test_one_log(show):
     page = show(handoffs())
     assert "2 of 2 completed" in page.inner_text("#summary")
@@ -25,10 +33,8 @@ def test_one_log(show):
     # At 22 ms r0 decodes, and r1 waits for its memory.
     load, _, decode_pool = page.locator(".plot").all()
     position = {"x": 52 + (load.bounding_box()["width"] - 66) * 22 / 38, "y": 60}
-    load.hover(position=position)
-    assert {"decode: 1", "wait for memory: 1", "prefill: 0"} <= set(page.inner_text("#tip").splitlines())
-    decode_pool.hover(position=position)
-    assert {"prompts held: 8", "capacity: 12"} <= set(page.inner_text("#tip").splitlines())
+    assert {"decode: 1", "wait for memory: 1", "prefill: 0"} <= tip_at(load, position)
+    assert {"prompts held: 8", "capacity: 12"} <= tip_at(decode_pool, position)
 
 
 def test_two_logs_open_where_diff_points(show):
