@@ -1,6 +1,6 @@
 """The KV router as a placement policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from numbers import Real
 from typing import Any
@@ -57,7 +57,8 @@ class KvRouter(PlacementPolicy):
         self.holds_without_workers = pool.name == "agg"
         self._scale = config.prefill_load_scale if weight is None else weight
         self._credit = 0.0 if weight == 0 else config.overlap_score_credit
-        self._estimator = estimator
+        self._estimator: Callable[[int, int], object] | None = estimator
+        """A user's function, whose answer is checked."""
         self._chooser = Chooser(pool.name, config, pins)
         self._queues = Queues(config, queue_policy or config.router_queue_policy, pool.max_num_batched_tokens)
         self._ranks: dict[int, _Rank] = {}
@@ -201,7 +202,7 @@ class KvRouter(PlacementPolicy):
     def _estimate(self, tokens: int, cached: int) -> float | None:
         if self._estimator is None:
             return None
-        duration: object = self._estimator(tokens, cached)
+        duration = self._estimator(tokens, cached)
         if not isinstance(duration, Real) or not 0 <= float(duration) <= MAX_TIME_MS:
             wanted = f"milliseconds from 0 to {MAX_TIME_MS:g}"
             raise InputError(f"prefill_load_estimator({tokens}, {cached}) must give {wanted}, not {duration!r:.80}")

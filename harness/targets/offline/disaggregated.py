@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
@@ -185,8 +185,10 @@ class DisaggregatedLoop(Loop):
     def _outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
         self._enqueue(handoff, handoff.coordinator.on_outcome(number, outcome))
 
-    def _carry_out(self, task: Task) -> None:
-        handoff, number, action = task
+    def _carry_out(self, task: Any) -> None:
+        """It is a `Task`, unless a subclass has queued other things, which it then carries out itself."""
+        ordered: Task = task
+        handoff, number, action = ordered
         worker = handoff.prefill if action in _ON_SOURCE else handoff.decode if action in _ON_DESTINATION else None
         if worker is not None and worker.leaping:
             self._interrupt(worker)

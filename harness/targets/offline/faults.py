@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from math import inf
+from typing import Any
 
 from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
@@ -20,7 +21,7 @@ from harness.handoff.strikes import ACTION_AND_ANSWER, WAITS_FOR_A_FACT, is_awai
 from harness.report.result import Record, missed_fault_warnings
 from harness.spec.faults import Delay, Fault, FullDestination, Kill, MessageName, Stop
 from harness.spec.replay import Disaggregated
-from harness.targets.offline.disaggregated import DisaggregatedLoop, Handoff, Task
+from harness.targets.offline.disaggregated import DisaggregatedLoop, Handoff
 from harness.targets.offline.loop import Progress
 from harness.targets.recorder import Recorder
 from harness.workload.request import Scenario
@@ -209,7 +210,8 @@ class FaultyLoop(DisaggregatedLoop):
             message = ACTION_AND_ANSWER.get(action, (None, None))[0]
             self._transmit(handoff, message, partial(self._tasks.append, (handoff, number, action)))
 
-    def _carry_out(self, task: Task | Step) -> None:
+    def _carry_out(self, task: Any) -> None:
+        """A `Task` or a `Step`."""
         if callable(task):
             task()
             return
