@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from harness.artifacts.run import WorkerArtifacts
     from harness.checks.compare import Standard
     from harness.checks.handoff_summary import HandoffReport
+    from harness.checks.history import History
     from harness.checks.verdict import Verdict
 
 Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any] | None
@@ -90,12 +91,10 @@ def row_lines(finished: Replay) -> Iterator[str]:
     return json_lines(finished._result)
 
 
-def run(
-    scenario: Scenario, target: str, options: TargetOptions, *, log: bool = False, progress: Progress | None = None
-) -> Replay:
-    """Run a loaded scenario. `log` says that the log will be wanted, which saves an offline run its repeat."""
+def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Progress | None = None) -> Replay:
+    """Run a loaded scenario."""
     if target == "offline":
-        return Replay(simulate(scenario, log=log, progress=progress), target)
+        return Replay(simulate(scenario, progress=progress), target)
     from harness.report.from_log import result_from_log
 
     # The inter-token figures of other targets can come only from their logs.
@@ -266,11 +265,13 @@ def diff(
     from harness.checks.compare import default_level, judge_stored, standard_of
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    first, second = _read(expected), _read(actual)
+    first = _read(expected)
+    second = _read(actual, like=first)
     return judge_stored(first, second, standard or default_level(first, second), names=("expected", "actual"))
 
 
-def _read(log: Log) -> EventLog:
-    from harness.events.files import read_log
+def _read(log: Log, like: "History | None" = None) -> "History":
+    from harness.checks.history import History
+    from harness.checks.stored import read_history
 
-    return log if isinstance(log, EventLog) else read_log(log)
+    return History(log) if isinstance(log, EventLog) else read_history(log, like)

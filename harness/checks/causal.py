@@ -1,7 +1,8 @@
 """The `causal` level: what must be equal in two runs whose timing, and so whose batching, may differ."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nsmallest
 from math import inf
 from operator import itemgetter
 
@@ -34,6 +35,7 @@ class CausalTracks:
 
     def __init__(self, expected: History, actual: History) -> None:
         self._sides = expected, actual
+        """The logs, or the parts of them that are being compared."""
         self._settled = Settled(expected, actual)
         self._races = FaultRaces(expected, actual)
         self._settled.forget(self._races.unsettled, self._races.from_ms)
@@ -42,11 +44,13 @@ class CausalTracks:
         # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
         self._sees_readmissions = all(side.virtual or side.sees("preempted") for side in self._sides)
         self._left_out: dict[str, set[object]] = defaultdict(set)
+        self._counts: Counter[str] = Counter()
 
-    def tracks(self, expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:
-        stories = paired(expected, actual, lambda event: event.get("request"))
-        rest = stories.pop(None, ([], []))
-        for request, (ours, theirs) in stories.items():
+    def of_requests(self, stories: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
+        """`stories` has all the comparable events of each request of these parts."""
+        self._sides = parts
+        for story in stories:
+            request, ours, theirs = story.request, list(story.expected), list(story.actual)
             assert request is not None
             if any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
@@ -76,17 +80,38 @@ class CausalTracks:
             yield Track(request, *(_faults(side) for side in (ours, theirs)))
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
-        yield from self._workers(*rest)
+        self._count_left_out()
+
+    def of_workers(self, expected: Iterable[Event], actual: Iterable[Event]) -> Iterator[Track]:
+        """Given the comparable events that have no request."""
+        self._sides = self._sides[0].entire, self._sides[1].entire
+        yield from self._workers(list(self._settled_evictions(expected, 0)), list(self._settled_evictions(actual, 1)))
+        self._count_left_out()
         if all(side.sees("placed.pool", "placed.worker") for side in self._sides):
             for batch in batches(*self._sides):
                 if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))
 
+    def _count_left_out(self) -> None:
+        self._counts.update({fact: len(who) for fact, who in self._left_out.items()})
+        self._left_out.clear()
+
+    def _settled_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
+        """Of the evictions that will not be compared, one for each worker is enough to say so."""
+        evicting = set()
+        for event in events:
+            if event["kind"] == "kv_removed":
+                worker = worker_of(event)
+                if worker in evicting and event["t_ms"] >= self._settled.workers.get(worker, (0.0, 0.0))[side]:
+                    continue
+                evicting.add(worker)
+            yield event
+
     def not_compared(self) -> list[str]:
         return ["times"] + [
-            f"{fact} of {counted(len(who), 'worker' if fact == 'evictions' else 'request')}: "
+            f"{fact} of {counted(number, 'worker' if fact == 'evictions' else 'request')}: "
             + _REASONS.get(fact, _OVERLAP)
-            for fact, who in sorted(self._left_out.items())
+            for fact, number in sorted(self._counts.items())
         ]
 
     def _stopped_by_chance(self, request: str) -> bool:
@@ -226,8 +251,12 @@ def _turned_away(history: History, request: str) -> bool:
     if any(event.get("pool") == history.first_pool for event in story.events):
         return False
     now = story.value("terminal", "t_ms")
-    others = (other for other in history.stories.values() if other is not story)
-    return any(other.events[0]["t_ms"] <= now for other in others)
+    return any(other != request and start_ms <= now for start_ms, other in history.derived(_first_two))
+
+
+def _first_two(history: History) -> list[tuple[float, str]]:
+    """The two requests that begin first, so that one is not the request in question."""
+    return nsmallest(2, ((story.events[0]["t_ms"], story.id) for story in history.stories.values()))
 
 
 def _failed_while_decoding(history: History, request: str) -> bool:

@@ -1,20 +1,22 @@
 """Comparing two logs on what both observe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import permutations
 from typing import Literal, get_args
 
 from harness.checks.causal import CausalTracks
-from harness.checks.history import HANDOFF_KINDS, History, worker_of
+from harness.checks.history import HANDOFF_KINDS, History, history_of, paired_parts, worker_of
 from harness.checks.invariants import check_history
 from harness.checks.timing import Tolerance, with_timing
-from harness.checks.tracks import Divergence, Track, comparable, explain, first_divergence, paired
+from harness.checks.tracks import Comparable, Divergence, Track, abridged_tracks, explain, first_divergence, paired
 from harness.checks.turns import in_turn
 from harness.checks.verdict import Finding, Verdict, counted, shown, targets_of
 from harness.errors import InputError
 from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
-from harness.events.observation import common
+from harness.events.observation import Observation, common
+from harness.events.schema import WITHOUT_REQUEST
 
 Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -23,6 +25,7 @@ Standard = Level | Tolerance
 """What two logs are held to. A tolerance stands for the `timing` level with it."""
 
 Names = tuple[str, str]
+Log = EventLog | History
 
 
 def standard_of(level: Level | None, relative: float | None, absolute_ms: float | None) -> Standard | None:
@@ -39,7 +42,7 @@ def _require_known(level: Level) -> None:
         raise InputError(f"unknown level {level!r}; the levels are {', '.join(LEVELS)}")
 
 
-def default_level(a: EventLog, b: EventLog) -> Level:
+def default_level(a: Log, b: Log) -> Level:
     """`exact` if both clocks are virtual, and otherwise `causal`."""
     return "exact" if a.header.get("clock") == b.header.get("clock") == "virtual" else "causal"
 
@@ -54,15 +57,16 @@ def compare_logs(
     return _compare(History(expected), History(actual), level, names, stall_known=stall_known)
 
 
-def judge(expected: EventLog, actual: EventLog, level: Standard, names: Names = ("a", "b")) -> Verdict:
+def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")) -> Verdict:
     """Hold both logs to the invariants, and compare them."""
-    histories = History(expected), History(actual)
+    histories = history_of(expected), history_of(actual)
     comparison = _compare(*histories, level, names, stall_known=True)
     findings: list[Finding] = []
     passed: list[str] = []
     lacks: dict[str, dict[str, list[str]]] = {}
-    for name, history in zip(names, histories, strict=True):
-        verdict = check_history(history)
+    first = check_history(histories[0])
+    second = first if _one_run(*histories) else check_history(histories[1])
+    for name, verdict in zip(names, (first, second), strict=True):
         findings += [replace(finding, log=name) for finding in verdict.findings]
         passed += verdict.passed
         for rule, lack in verdict.not_observable.items():
@@ -81,7 +85,13 @@ def judge(expected: EventLog, actual: EventLog, level: Standard, names: Names = 
     )
 
 
-def judge_stored(expected: EventLog, actual: EventLog, level: Standard, names: Names) -> Verdict:
+def _one_run(a: History, b: History) -> bool:
+    """Whether the logs differ in nothing but who wrote them, which no invariant asks."""
+    anonymous = dict.fromkeys(("target", "target_version"))
+    return a.has_events_of(b) and a.header | anonymous == b.header | anonymous
+
+
+def judge_stored(expected: Log, actual: Log, level: Standard, names: Names) -> Verdict:
     """As `judge`, for logs that come without their spec, so that neither can be replayed to follow the other."""
     verdict = judge(expected, actual, level, names)
     headers = expected.header, actual.header
@@ -112,38 +122,70 @@ def _compare_events(
     shared = common(expected.declared, actual.declared)
     shared.pop("time_limit", None)
     shared.pop("router_heard", None)
-    # A turn that only one run sent must not name the blocks that the turn before it generated in both.
-    in_both = [request for request in expected.stories if request in actual.stories]
-    cohorts = in_both, sorted(expected.stories.keys() ^ actual.stories.keys())
-    events = comparable(expected, shared, cohorts), comparable(actual, shared, cohorts)
     not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
-    if level == "exact":
-        tracks = list(_exact_tracks(*events))
+    timed, causal = level == "exact", None if level == "exact" else CausalTracks(expected, actual)
+    stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
+    tally = _Tally(stalls, timed=timed)
+    if timed and actual.has_events_of(expected):
+        tally.requests = expected.count_requests(*shared)
     else:
-        causal = CausalTracks(expected, actual)
-        tracks = list(causal.tracks(*events))
-        not_compared += causal.not_compared()
+        ours, theirs = _comparables(expected, actual, shared)
+        for parts in paired_parts(expected, actual):
+            stories = paired(ours(parts[0].events), theirs(parts[1].events), lambda event: event.get("request"))
+            tracks = [Track(request, *sides) for request, sides in stories.items() if request is not None]
+            tally.take(causal.of_requests(tracks, parts) if causal else tracks)
+        if causal:
+            tally.take(causal.of_workers(ours(expected.of(*WITHOUT_REQUEST)), theirs(actual.of(*WITHOUT_REQUEST))))
+            not_compared += causal.not_compared()
+        else:
+            # With equal times, each request's events and each worker's KV events fix every order that counts.
+            kinds = (*WITHOUT_REQUEST, "kv_stored")
+            tally.take(abridged_tracks(ours(expected.of(*kinds)), theirs(actual.of(*kinds)), worker_of))
 
-    timed = level == "exact"
-    compared = {track.request for track in tracks if track.expected or track.actual} - {None}
-    scope = f"{names[1]} against {names[0]} at the {title}, on {counted(len(compared), 'request')}"
+    scope = f"{names[1]} against {names[0]} at the {title}, on {counted(tally.requests, 'request')}"
     targets = targets_of(expected.header, actual.header)
-    divergences = [divergence for track in tracks if (divergence := first_divergence(track, timed=timed))]
-    if stall_known and divergences:
-        stalls = expected.of("stalled"), actual.of("stalled")
-        divergences = [d for d in divergences if not _follows_from_stall(d, stalls, timed=timed)]
-        if not divergences:
-            return Verdict(
-                not_compared=[*not_compared, "what would have followed the stall"], scope=scope, targets=targets
-            )
-    if divergences:
-        first = min(divergences, key=lambda divergence: divergence.time_ms(shared_clock=timed))
-        findings = [explain(first, level, names, others=len(divergences) - 1)]
-    elif not compared:
+    if tally.after_stall and not tally.first:
+        return Verdict(not_compared=[*not_compared, "what would have followed the stall"], scope=scope, targets=targets)
+    if tally.first:
+        findings = [explain(tally.first, level, names, others=tally.divergences - 1)]
+    elif not tally.requests:
         findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
     else:
         findings = []
     return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope, targets=targets)
+
+
+def _comparables(expected: History, actual: History, shared: Observation) -> tuple[Comparable, Comparable]:
+    # A turn that only one run sent must not name the blocks that the turn before it generated in both.
+    in_both = [request for request in expected.stories if request in actual.stories]
+    cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.stories if r not in b.stories)
+    ours = Comparable(expected, shared, cohorts)
+    return ours, ours if actual.has_events_of(expected) else Comparable(actual, shared, cohorts)
+
+
+class _Tally:
+    """What the tracks have come to so far. Of the divergences only the earliest is kept."""
+
+    def __init__(self, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> None:
+        self._stalls, self._timed = stalls, timed
+        self.requests = self.divergences = self.after_stall = 0
+        self.first: Divergence | None = None
+
+    def take(self, tracks: Iterable[Track]) -> None:
+        """All the tracks of a request must come in one call."""
+        compared, timed = set(), self._timed
+        for track in tracks:
+            if track.expected or track.actual:
+                compared.add(track.request)
+            if not (divergence := first_divergence(track, timed=timed)):
+                continue
+            if _follows_from_stall(divergence, self._stalls, timed=timed):
+                self.after_stall += 1
+                continue
+            self.divergences += 1
+            if not self.first or divergence.time_ms(shared_clock=timed) < self.first.time_ms(shared_clock=timed):
+                self.first = divergence
+        self.requests += len(compared - {None})
 
 
 def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:
@@ -152,16 +194,6 @@ def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[
         if stall and (event is None or event["kind"] == "stalled"):
             return not timed or divergence.time_ms(shared_clock=True) >= stall[0]["t_ms"]
     return False
-
-
-def _exact_tracks(expected: Sequence[Event], actual: Sequence[Event]) -> Iterator[Track]:
-    """Each request's events, and each worker's KV events. With equal times, that fixes every order that counts."""
-    for request, sides in paired(expected, actual, lambda event: event.get("request")).items():
-        if request is not None:
-            yield Track(request, *sides)
-    ours, theirs = ([e for e in side if "request" not in e or e["kind"] == "kv_stored"] for side in (expected, actual))
-    for sides in paired(ours, theirs, worker_of).values():
-        yield Track(None, *sides)
 
 
 def _other_set_up(expected: History, actual: History, names: Names) -> list[str]:

@@ -116,7 +116,7 @@ def _in_company(history: History, stop: Event, since: str) -> bool:
     """Whether another request was under way between this step and the stop."""
     story = history.stories[stop["request"]]
     from_ms = story.value(since, "t_ms") or 0.0
-    return any(other is not story and _under_way(other, from_ms, stop["t_ms"]) for other in history.stories.values())
+    return any(other.id != story.id and _under_way(other, from_ms, stop["t_ms"]) for other in history.stories.values())
 
 
 def _held_up(history: History, stop: Event) -> bool:

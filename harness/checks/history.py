@@ -1,16 +1,21 @@
 """A log, indexed once, so that each rule reads only the events that concern it."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.events.kinds import FIELDS
-from harness.events.log import Event, EventLog
-from harness.events.observation import carried, observed
+from harness.events.log import Event, EventLog, Header
+from harness.events.observation import Observation, carried, declared
 
 TOLERANCE_MS = 1e-6
+PART_EVENTS = 2048
+
+Derived = TypeVar("Derived")
 
 Worker = tuple[str | None, int | None]
 """A pool, and a scheduler's number in it. Either is None if the target does not observe it."""
@@ -45,24 +50,57 @@ class Story:
 
     @property
     def completed(self) -> bool:
-        return bool(self.value("terminal", "status") == "completed")
+        return "terminal" in self.positions and self.events[self.positions["terminal"]].get("status") == "completed"
+
+
+def stories_of(events: Iterable[Event]) -> dict[str, Story]:
+    stories: dict[str, Story] = {}
+    for event in events:
+        request = event.get("request")
+        if request is None:
+            continue
+        story, kind = stories.get(request), event["kind"]
+        if story is None:
+            story = stories[request] = Story(request, [], {})
+        if kind not in story.positions:
+            story.positions[kind] = len(story.events)
+        if kind in ("admitted", "kv_stored") and "pool" in event:
+            story.positions.setdefault(f"{kind} on {event['pool']}", len(story.events))
+        story.events.append(event)
+    return stories
+
+
+def in_batches(requests: Iterable[str], size_of: Callable[[str], int]) -> Iterator[list[str]]:
+    """The requests in order, cut wherever they have enough events for a part."""
+    batch, size = [], 0
+    for request in requests:
+        batch.append(request)
+        size += size_of(request)
+        if size >= PART_EVENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class History:
-    """One log, by request and by kind, with what its header says about the set-up."""
+    """One log, by request and by kind, with what its header says about the set-up.
+
+    It may also be a *part* of a long log: the events of some requests, with the header and the evidence of the whole.
+    """
+
+    in_memory = True
 
     def __init__(self, log: EventLog) -> None:
-        self.header = log.header
-        self.events = log.events
-        self.pools: dict[str, dict[str, Any]] = log.header.get("pools", {})
-        self.virtual = log.header.get("clock") == "virtual"
-        self.stories: dict[str, Story] = {}
-        self._by_kind: dict[str, list[int]] = defaultdict(list)
-        for position, event in enumerate(log.events):
-            self._index(position, event)
+        self._describe(log.header, carried(log.events))
+        self.events: Sequence[Event] = log.events
 
-        self.carried = carried(log.events)
-        self.declared = observed(log)
+    def _describe(self, header: Header, occurring: Observation) -> None:
+        self.header = header
+        self.pools: dict[str, dict[str, Any]] = header.get("pools", {})
+        self.virtual = header.get("clock") == "virtual"
+        self.carried = occurring
+        self.declared = declared(header, occurring)
         # Rules may index any field that they asked for, so a field that some event lacks does not count as observed.
         self.observes = {kind: fields & self.carried.get(kind, fields) for kind, fields in self.declared.items()}
         if "stalled" in self.carried:
@@ -70,23 +108,72 @@ class History:
         if "arrived" in self.observes and len({pool.get("block_size") for pool in self.pools.values()}) > 1:
             # An arrival names the first pool's blocks, which say nothing about blocks of another size.
             self.observes["arrived"] -= {"blocks"}
+        self._entire: History | None = None
+        self._derived: dict[Callable[[History], Any], Any] = {}
 
-    def _index(self, position: int, event: Event) -> None:
-        kind, request = event["kind"], event.get("request")
-        self._by_kind[kind].append(position)
-        if request is None:
-            return
-        story = self.stories.get(request)
-        if story is None:
-            story = self.stories[request] = Story(request)
-        story.positions.setdefault(kind, len(story.events))
-        if kind in ("admitted", "kv_stored") and "pool" in event:
-            story.positions.setdefault(f"{kind} on {event['pool']}", len(story.events))
-        story.events.append(event)
+    @cached_property
+    def stories(self) -> Mapping[str, Story]:
+        return stories_of(self.events)
 
-    def of(self, *kinds: str) -> list[Event]:
+    @cached_property
+    def _by_kind(self) -> dict[str, list[int]]:
+        positions = defaultdict(list)
+        for position, event in enumerate(self.events):
+            positions[event["kind"]].append(position)
+        return positions
+
+    def _part_with(self, events: Sequence[Event]) -> "History":
+        part = History.__new__(History)
+        own = ("stories", "_by_kind")
+        vars(part).update({k: v for k, v in vars(self).items() if k not in own}, events=events, _entire=self.entire)
+        return part
+
+    @property
+    def entire(self) -> "History":
+        """The log of which this is a part, or itself."""
+        return self._entire or self
+
+    def parts(self) -> Iterator["History"]:
+        """Every event, in parts that fit in memory. No request is split between two."""
+        yield self
+
+    def part(self, requests: Sequence[str]) -> "History":
+        """The part that has these requests, as far as they occur. Only each one's own order is promised."""
+        stories = (self.stories[request] for request in requests if request in self.stories)
+        return self._part_with([event for story in stories for event in story.events])
+
+    def twin_of(self, part: "History") -> "History":
+        """Our part for that of another log with the same events."""
+        twin = self._part_with(part.events)
+        twin.stories = part.stories
+        return twin
+
+    def derived(self, derive: Callable[["History"], Derived]) -> Derived:
+        """What `derive` makes of the entire log. It is asked once for all parts."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self.entire)
+        found: Derived = self._derived[derive]
+        return found
+
+    def of(self, *kinds: str) -> Sequence[Event]:
         """The events of these kinds, in the log's order."""
-        return [self.events[position] for position in sorted(chain(*(self._by_kind.get(k, ()) for k in kinds)))]
+        return list(map(self.events.__getitem__, sorted(chain(*(self._by_kind.get(k, ()) for k in kinds)))))
+
+    def times(self) -> Iterable[float]:
+        """The time of each event."""
+        return (event["t_ms"] for event in self.events)
+
+    def size_of(self, request: str) -> int:
+        """How many events the request has."""
+        return len(self.stories[request].events) if request in self.stories else 0
+
+    def count_requests(self, *kinds: str) -> int:
+        """How many requests have an event of these kinds."""
+        return len({event["request"] for event in self.of(*kinds) if "request" in event})
+
+    def has_events_of(self, other: "History") -> bool:
+        """True only if both are known to have the same events."""
+        return self.events is other.events
 
     def sees(self, *evidence: str) -> bool:
         """Whether the log shows each of `kind`, `kind.field`, `header.key`, `transfer.key` and `pools.key`."""
@@ -104,13 +191,13 @@ class History:
 
     def setting(self, pool: str | None, name: str) -> Any:
         """A pool's entry in the header, or None."""
-        return self.pools.get(pool or "", {}).get(name)
+        return self.pools[pool].get(name) if pool in self.pools else None
 
     def lost(self, event: Event | None, until_ms: float = inf) -> bool:
         """Whether the event's worker died at its time or later, and so took whatever it had of the request along."""
         return event is not None and any(
             worker_of(loss) == worker_of(event) and event["t_ms"] <= loss["t_ms"] <= until_ms
-            for loss in map(self.events.__getitem__, self._by_kind.get("worker_lost", ()))
+            for loss in self.derived(_losses)
         )
 
     @property
@@ -136,3 +223,22 @@ class History:
     def whole(self) -> bool:
         """Whether the run came to its natural end, so that whatever is due must have happened."""
         return not self.cut and "stalled" not in self.carried
+
+
+def paired_parts(a: History, b: History) -> Iterator[tuple[History, History]]:
+    """Every request of either log, in pairs of parts that have the same requests."""
+    if a.in_memory and b.in_memory:
+        yield a, b
+        return
+    requests = chain(a.stories, (request for request in b.stories if request not in a.stories))
+    for batch in in_batches(requests, lambda request: max(a.size_of(request), b.size_of(request))):
+        ours = a.part(batch)
+        yield ours, b.twin_of(ours) if b.has_events_of(a) else b.part(batch)
+
+
+def history_of(log: EventLog | History) -> History:
+    return log if isinstance(log, History) else History(log)
+
+
+def _losses(history: History) -> list[Event]:
+    return list(history.of("worker_lost"))

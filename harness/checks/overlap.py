@@ -5,12 +5,16 @@ leave in its cache. So each request's *visit* to a worker is judged on both side
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 from math import inf
 from operator import attrgetter
+from sys import intern
 
 from harness.checks.history import History, Story, Worker, worker_of
 from harness.checks.turns import batches, in_turn
+from harness.events.log import Event
 
 Place = tuple[str, str | None]
 """A request and a pool."""
@@ -20,22 +24,21 @@ Place = tuple[str, str | None]
 class _Visit:
     """A request's time on one worker, from its first admission or acceptance until it has left."""
 
-    story: Story
+    request: str
     worker: Worker
     from_ms: float
     until_ms: float
-    stored: list[int] = field(default_factory=list)
+    completed: bool
+    prompt: Sequence[int]
+    stored: Sequence[int] = ()
+    """This and the prompt are dropped once `hits` is known."""
     alone: bool = True
     hits: int | None = None
     """The prompt blocks that the cache must have had, however passes were batched; None if that is open."""
 
     @property
     def place(self) -> Place:
-        return self.story.id, self.worker[0]
-
-    @property
-    def prompt(self) -> list[int]:
-        return self.story.value("arrived", "blocks") or []
+        return self.request, self.worker[0]
 
 
 class Settled:
@@ -53,10 +56,11 @@ class Settled:
         self.workers: dict[Worker, tuple[float, float]] = {}
         """For each worker, the time on each side before which everything on it is settled."""
 
-        visits_a, visits_b = _visits(a), _visits(b)
+        visits_a = _visits(a)
+        visits_b = visits_a if b.has_events_of(a) and b.observes == a.observes else _visits(b)
         for worker in visits_a.keys() | visits_b.keys():
             self._follow(worker, visits_a.get(worker, []), visits_b.get(worker, []))
-        twins = {visit.place: visit for visits in visits_b.values() for visit in visits}
+        twins = {v.place: v for visits in visits_b.values() for v in visits if v.alone or v.hits is not None}
         for visit in (visit for visits in visits_a.values() for visit in visits):
             twin = twins.get(visit.place)
             if twin is None:
@@ -97,21 +101,29 @@ def _same_turn(a: History, b: History) -> set[Place]:
     """
     only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
     only_one -= {event.get("pool") for side in (a, b) for event in side.of("worker_ready")}
-    settled = [event for event in a.of("placed") if event.get("pool") in only_one]
-    settled += [
-        ours[0] for ours, theirs in batches(a, b) if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]
-    ]
+    settled = {_place(event) for event in a.of("placed") if event.get("pool") in only_one} if only_one else set()
+    settled.update(
+        _place(ours[0])
+        for ours, theirs in batches(a, b)
+        if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]
+    )
     if not in_turn(a, b):
-        chosen = {(event["request"], worker_of(event)) for event in b.of("placed")}
-        settled += [event for event in a.of("placed") if (event["request"], worker_of(event)) in chosen]
-    return {(event["request"], event.get("pool")) for event in settled}
+        chosen = {(*_place(event), event.get("worker")) for event in b.of("placed")}
+        settled.update(_place(e) for e in a.of("placed") if (*_place(e), e.get("worker")) in chosen)
+    return settled
+
+
+def _place(event: Event) -> Place:
+    return intern(event["request"]), event.get("pool")
 
 
 def _visits(history: History) -> dict[Worker, list[_Visit]]:
     """Each worker's visits, in order of their start."""
     by_worker = defaultdict(list)
+    workers: dict[Worker, Worker] = {}
     for story in history.stories.values():
         for visit in _visits_of(story):
+            visit.worker = workers.setdefault(visit.worker, visit.worker)
             by_worker[visit.worker].append(visit)
     evictions: dict[Worker, dict[int, float]] = defaultdict(dict)
     for event in reversed(history.of("kv_removed")):
@@ -121,19 +133,26 @@ def _visits(history: History) -> dict[Worker, list[_Visit]]:
         _mark_overlaps(visits)
         if history.sees("arrived.blocks") and worker not in map(worker_of, history.of("worker_lost")):
             _count_hits(visits, evictions[worker] if history.sees("kv_removed.blocks", "kv_removed.worker") else None)
+        for visit in visits:
+            visit.prompt = visit.stored = ()
     return by_worker
 
 
 def _visits_of(story: Story) -> list[_Visit]:
     visits: dict[str | None, _Visit] = {}
+    stored: dict[str | None, list[int]] = {}
+    prompt = story.value("arrived", "blocks") or ()
     for event in story.events:
         kind, pool = event["kind"], event.get("pool")
         if pool not in visits and kind in ("admitted", "destination_accepted", "destination_reserved"):
-            visits[pool] = _Visit(story, worker_of(event), event["t_ms"], event["t_ms"])
+            visits[pool] = _Visit(
+                intern(story.id), worker_of(event), event["t_ms"], event["t_ms"], story.completed, prompt
+            )
         if pool in visits and ("pool" in event or kind == "admitted"):
             visits[pool].until_ms = event["t_ms"]
             if kind == "kv_stored":
-                visits[pool].stored += event.get("blocks", ())
+                visits[pool].stored = blocks = stored.setdefault(pool, [])
+                blocks += event.get("blocks", ())
     end_ms = story.value("terminal", "t_ms")
     for pool, visit in visits.items():
         if pool != "prefill" or story.positions.keys().isdisjoint(("source_released", "source_canceled")):
@@ -158,7 +177,7 @@ def _count_hits(visits: list[_Visit], first_evicted_ms: dict[int, float] | None)
     """Hits are beyond doubt if finished requests left a prefix that was not evicted, and nobody brought more of it."""
     left_ms: dict[int, float] = {}
     for visit in sorted(visits, key=attrgetter("until_ms"), reverse=True):
-        if visit.story.completed and visit.from_ms < visit.until_ms:
+        if visit.completed and visit.from_ms < visit.until_ms:
             left_ms.update(dict.fromkeys(visit.prompt, visit.until_ms))
     frontier = {}
     for visit in visits:
@@ -172,7 +191,7 @@ def _count_hits(visits: list[_Visit], first_evicted_ms: dict[int, float] | None)
     wanted = set(frontier.values())
     bringers = defaultdict(list)
     for visit in visits:
-        for block in wanted.intersection(visit.prompt + visit.stored):
+        for block in wanted.intersection(chain(visit.prompt, visit.stored)):
             bringers[block].append(visit)
     for visit, block in frontier.items():
         if any(other is not visit and other.from_ms <= visit.until_ms for other in bringers[block][:2]):

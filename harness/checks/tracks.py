@@ -1,20 +1,23 @@
 """A comparison is a set of tracks: pairs of event sequences, one from each log, that must be equal."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import product, zip_longest
 from math import inf
 from operator import itemgetter
 from typing import Any, TypeVar
 
 from harness.checks.history import History, close
-from harness.checks.verdict import Finding, excerpt, shown
-from harness.events.log import Event, EventLog
+from harness.checks.verdict import AFTER, BEFORE, Finding, excerpt, shown
+from harness.events.log import Event
 from harness.events.normalize import canonical_order
-from harness.events.observation import Observation, restrict
+from harness.events.observation import Observation, restricted
 
 Key = TypeVar("Key", bound=Hashable)
+
+_GIVERS = ("arrived", "kv_stored")
+_KEPT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,27 +50,52 @@ class Divergence:
         return latest["t_ms"] if latest else inf
 
 
-def comparable(history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> list[Event]:
-    """The events that both logs can show, with blocks named so that the names agree across logs.
+class Comparable:
+    """Turns a log's events into those that both logs can show, with blocks named so that the names agree across logs.
 
     A block is called after the first request that has it, and its position there: `r3[0]`. Numbering by first
     appearance would not do, since one race or one extra block would shift every later name. `cohorts` has the
     requests in the order in which they give names.
     """
-    events = restrict(EventLog(history.header, history.events), shared).events
-    if not any("blocks" in fields for fields in shared.values()):
-        return events
-    with_blocks = grouped((e for e in events if "blocks" in e), lambda e: (e["kind"], e.get("request")))
-    names: dict[int, str] = {}
-    for cohort, kind in product(cohorts, ("arrived", "kv_stored")):
-        for request in cohort:
-            unplaced = count()
-            for event in with_blocks.get((kind, request), ()):
-                positions = count(event["first_block"]) if "first_block" in event else unplaced
-                for block, position in zip(event["blocks"], positions, strict=False):
-                    if block not in names:
-                        names[block] = f"{request}[{position}]"
-    return [e | {"blocks": [names.get(b, "unknown") for b in e["blocks"]]} if "blocks" in e else e for e in events]
+
+    def __init__(self, history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> None:
+        self._shared = shared
+        self._has_blocks = any("blocks" in fields for fields in shared.values())
+        self._origins: dict[int, tuple[int, str, int]] = {}
+        """For each block: its giver's precedence, the giver, and its position less its number. A run shares one."""
+        if self._has_blocks:
+            order = (key for cohort in cohorts for key in product(_GIVERS, cohort))
+            self._find_origins(history, {key: precedence for precedence, key in enumerate(order)})
+
+    def _find_origins(self, history: History, precedences: dict[tuple[str, str], int]) -> None:
+        origins, unplaced = self._origins, Counter[int]()
+        for event in restricted(history.of(*_GIVERS), self._shared):
+            request, blocks = event["request"], event.get("blocks")
+            precedence = precedences.get((event["kind"], request))
+            if not blocks or precedence is None:
+                continue
+            start = event.get("first_block")
+            if start is None:
+                start = unplaced[precedence]
+                unplaced[precedence] += len(blocks)
+            origin = precedence, request, start - blocks[0]
+            for position, block in enumerate(blocks, start):
+                if block not in origins or origins[block][0] > precedence:
+                    if origin[2] != position - block:
+                        origin = precedence, request, position - block
+                    origins[block] = origin
+
+    def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
+        events = restricted(events, self._shared)
+        return (self._named(e) if "blocks" in e else e for e in events) if self._has_blocks else events
+
+    def _named(self, event: Event) -> Event:
+        origins = zip(event["blocks"], map(self._origins.get, event["blocks"]), strict=True)
+        return event | {"blocks": [f"{at[1]}[{block + at[2]}]" if at else "unknown" for block, at in origins]}
+
+
+def comparable(history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> list[Event]:
+    return list(Comparable(history, shared, cohorts)(history.events))
 
 
 def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
@@ -83,6 +111,26 @@ def paired(
     """Both sides' events under each key that either has."""
     ours, theirs = grouped(expected, key), grouped(actual, key)
     return {name: (ours.get(name, []), theirs.get(name, [])) for name in ours | theirs}
+
+
+def abridged_tracks(expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]) -> Iterator[Track]:
+    """A timed track for each key, which may be too long to keep, cut down to what lies around its first difference."""
+    kept: tuple[dict[Key, list[Event]], ...] = defaultdict(list), defaultdict(list)
+    parted: set[Key] = set()
+    for pair in zip_longest(expected, actual):
+        for side, event in zip(kept, pair, strict=True):
+            if event is None:
+                continue
+            name = key(event)
+            if name not in parted or len(side[name]) < _KEPT + AFTER:
+                side[name].append(event)
+            ours, theirs = kept[0].get(name, []), kept[1].get(name, [])
+            if name not in parted and min(len(ours), len(theirs)) >= _KEPT:
+                if _first_difference(Track(None, ours[:_KEPT], theirs[:_KEPT]), timed=True) is None:
+                    del ours[: _KEPT - BEFORE], theirs[: _KEPT - BEFORE]
+                else:
+                    parted.add(name)
+    return (Track(None, kept[0].get(name, []), kept[1].get(name, [])) for name in kept[0] | kept[1])
 
 
 def first_divergence(track: Track, *, timed: bool) -> Divergence | None:

@@ -5,8 +5,9 @@ windows overlap may have been made in any order, so they form one batch: a race 
 which workers have their turn.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from math import inf
 
 from harness.checks.history import History
@@ -23,29 +24,46 @@ def batches(a: History, b: History) -> Iterator[Batch]:
     """Placements that must have gone to the same workers on both sides, in some order. A router has no such."""
     if not in_turn(a, b):
         return
-    for pool in dict.fromkeys(event.get("pool") for event in a.of("placed")):
-        ours, theirs = ([event for event in side.of("placed") if event.get("pool") == pool] for side in (a, b))
-        for start, end in pairwise([0, *sorted(_boundaries(a, ours) & _boundaries(b, theirs))]):
-            yield ours[start:end], theirs[start:end]
+    ours, theirs = a.derived(_boundaries), b.derived(_boundaries)
+    for pool, ends in ours.items():
+        placed = _placements(a, pool), _placements(b, pool)
+        start = 0
+        for end, (one, other) in enumerate(zip(ends, theirs.get(pool, ()), strict=False), 1):
+            if one and other:
+                yield list(islice(placed[0], end - start)), list(islice(placed[1], end - start))
+                start = end
 
 
-def _boundaries(history: History, placements: list[Event]) -> set[int]:
-    """Each count k for which the first k placements were surely chosen before all the others."""
-    ends = [event["t_ms"] for event in placements]
+def _placements(history: History, pool: str | None) -> Iterator[Event]:
+    return (event for event in history.of("placed") if event.get("pool") == pool)
+
+
+def _boundaries(history: History) -> dict[str | None, bytes]:
+    """For each pool and each of its placements, whether those up to it were surely chosen before all the others."""
+    times = defaultdict(list)
+    for event in history.of("placed"):
+        times[event.get("pool")].append(event["t_ms"])
+    return {pool: _boundaries_in(history, pool, ends) for pool, ends in times.items()}
+
+
+def _boundaries_in(history: History, pool: str | None, ends: list[float]) -> bytes:
     starts, doubt_ms = ends, inf
     if not history.virtual:
-        starts = [history.stories[event["request"]].value("arrived", "t_ms") or 0.0 for event in placements]
-        doubt_ms = _first_doubt(history, placements)
+        arrived_ms = {event["request"]: event["t_ms"] for event in reversed(history.of("arrived"))}
+        requests = [event["request"] for event in _placements(history, pool)]
+        starts = [arrived_ms.get(request, 0.0) for request in requests]
+        doubt_ms = _first_doubt(history, set(requests))
     earliest_after = [*list(accumulate(reversed(starts), min))[::-1], inf]
-    return {k for k, end_ms in enumerate(ends, 1) if end_ms < min(earliest_after[k], doubt_ms)}
+    return bytes(end_ms < min(earliest_after[k], doubt_ms) for k, end_ms in enumerate(ends, 1))
 
 
-def _first_doubt(history: History, placements: list[Event]) -> float:
+def _first_doubt(history: History, placed: set[str]) -> float:
     """A request that never reached the pool may have held a turn. If another arrived meanwhile, turns have shifted."""
-    placed = {event["request"] for event in placements}
     for earlier, later in pairwise(history.of("arrived")):
+        if earlier["request"] in placed:
+            continue
         story = history.stories[earlier["request"]]
         until_ms = story.events[-1]["t_ms"] if "terminal" in story.positions else inf
-        if story.id not in placed and later["t_ms"] < until_ms:
+        if later["t_ms"] < until_ms:
             return float(earlier["t_ms"])
     return inf

@@ -1,14 +1,15 @@
 """What a judge concluded, and how that reads."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import fill
 
 from harness.events.log import Event, Header
 
-_BEFORE, _AFTER = 4, 1
+BEFORE, AFTER = 4, 1
+"""The events that an excerpt shows on each side."""
 _LONGEST_LIST = 8
 
 
@@ -121,12 +122,28 @@ def shown(value: object) -> str:
 
 def excerpt(events: Sequence[Event], position: int) -> list[str]:
     """A few events around `position`, which is marked. A position past the end marks the absence of an event."""
-    start = max(0, position - _BEFORE)
+    start = max(0, position - BEFORE)
     lines = [
         f"{'>' if index == position else ' '} {_event_line(event)}"
-        for index, event in enumerate(events[start : position + _AFTER + 1], start)
+        for index, event in enumerate(events[start : position + AFTER + 1], start)
     ]
     return lines if position < len(events) else [*lines, f"> {'':>17}  (nothing more)"]
+
+
+def excerpt_at(events: Iterable[Event], event: Event) -> list[str]:
+    """The excerpt around this event or, if `events` has only copies, around the last that equals it."""
+    before: deque[Event] = deque(maxlen=BEFORE)
+    shown_events: list[Event] = []
+    position = 0
+    for other in events:
+        if other == event and not (shown_events and shown_events[position] is event):
+            shown_events, position = [*before, other], len(before)
+        elif shown_events and len(shown_events) <= position + AFTER:
+            shown_events.append(other)
+        elif shown_events and shown_events[position] is event:
+            break
+        before.append(other)
+    return excerpt(shown_events, position)
 
 
 def _event_line(event: Event) -> str:

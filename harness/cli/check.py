@@ -3,9 +3,9 @@
 import click
 
 from harness.checks.invariants import check
+from harness.checks.stored import read_history
 from harness.cli.judging import conclude
 from harness.collector import collector_paused
-from harness.events.files import read_log
 
 
 @click.command("check")
@@ -23,4 +23,4 @@ def command(log: str) -> None:
       harness replay trace.jsonl --events run.jsonl
       harness check run.jsonl
     """
-    conclude(check(read_log(log)))
+    conclude(check(read_history(log)))

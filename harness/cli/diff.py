@@ -3,10 +3,10 @@
 import click
 
 from harness.checks.compare import Level, default_level, judge_stored, standard_of
+from harness.checks.stored import read_history
 from harness.cli.judging import conclude, level_option
 from harness.collector import collector_paused
 from harness.errors import InputError
-from harness.events.files import read_log
 from harness.text import display_name
 
 
@@ -35,7 +35,8 @@ def command(
     """
     if expected == actual == "-":
         raise InputError("only one of the two logs can come from standard input")
-    logs = read_log(expected), read_log(actual)
+    first = read_history(expected)
+    logs = first, read_history(actual, like=first)
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms) or default_level(*logs)
     verdict = judge_stored(*logs, standard, names=(display_name(expected), display_name(actual)))
     conclude(verdict, level=standard if isinstance(standard, str) else "timing")

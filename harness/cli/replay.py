@@ -54,8 +54,9 @@ def command(
     Example:
       harness replay trace.jsonl --num-workers 8 --sla-ttft-ms 2000 --report-jsonl requests.jsonl
     """
-    from harness.api import run
+    from harness.api import Replay, run
     from harness.targets.base import TargetOptions
+    from harness.targets.offline import simulate_into
     from harness.workload.scenario import self_contained
 
     paths = report_json, report_jsonl, report_lifecycle, events, placement_state
@@ -78,9 +79,12 @@ def command(
         given = {"--target-python": target_python, "--target-timeout": target_timeout}
         warn([f"{flag}: has no effect on the offline target" for flag, value in given.items() if value is not None])
     with ProgressLine("requests") as progress:
-        options = TargetOptions(target_python, target_timeout)
-        replay = run(scenario, target, options, log=events is not None, progress=progress)
-    _write(replay, report_json, report_jsonl, events)
+        if target == "offline" and events is not None:
+            with write_atomically(events) as stream:
+                replay = Replay(simulate_into(stream, scenario, progress), target)
+        else:
+            replay = run(scenario, target, TargetOptions(target_python, target_timeout), progress=progress)
+    _write(replay, report_json, report_jsonl, None if target == "offline" else events)
     if report_lifecycle is not None:
         with write_atomically(report_lifecycle) as stream:
             report = {"version": 1, "lifecycle_operations": replay.lifecycle_operations}

@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
 
 import msgspec
 
 from harness.errors import InputError, Problem
 from harness.events.kinds import FIELDS
 from harness.events.log import Event, EventLog, Header
+from harness.events.normalize import Normalizer
 from harness.events.schema import read_event, read_header
 from harness.events.shapes import ShapeError
 from harness.files import write_atomically
@@ -16,9 +18,11 @@ from harness.text import display_name, read_lines
 
 _KEY_ORDER = {kind: ("t_ms", "kind", "request", *fields) for kind, fields in FIELDS.items()}
 _HEADER_START = ("format", "version", "target", "target_version", "clock")
+_EVENTS_A_WRITE = 2048
 
 # The standard library writes floats as `repr` does, which no upgrade of a dependency can change.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_decode = msgspec.json.Decoder().decode
 
 
 def read_log(path: str | os.PathLike[str]) -> EventLog:
@@ -28,40 +32,77 @@ def read_log(path: str | os.PathLike[str]) -> EventLog:
 
 def parse_log(lines: Iterable[str], file: str) -> EventLog:
     """Validate the lines of a log; `file` names them in errors. Only shape is checked: order is for the judges."""
-    decode = msgspec.json.Decoder().decode
-    header: Header | None = None
-    events: list[Event] = []
-    for number, line in enumerate(lines, start=1):
-        if not line or line.isspace():
-            continue
-        try:
-            if header is None:
-                header = read_header(decode(line))
-            else:
-                events.append(read_event(decode(line)))
-        except ShapeError as error:
-            raise InputError(Problem(str(error), file, number, ".".join(error.path) or None)) from None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise InputError(Problem(f"not a line of JSON ({error})", file, number)) from None
-    if header is None:
-        raise InputError(Problem("empty: an event log begins with a header line", file))
-    return EventLog(header, events)
+    numbered = enumerate(lines, start=1)
+    return EventLog(parse_header(numbered, file)[1], list(parse_events(numbered, file)))
+
+
+def parse_header(numbered: Iterator[tuple[int, str]], file: str) -> tuple[int, Header]:
+    """Take the lines up to the first that is not blank. Returns its number too."""
+    for number, line in numbered:
+        if line and not line.isspace():
+            return number, _parse(read_header, line, file, number)
+    raise InputError(Problem("empty: an event log begins with a header line", file))
+
+
+def parse_events(numbered: Iterable[tuple[int, str]], file: str) -> Iterator[Event]:
+    return (_parse(read_event, line, file, number) for number, line in numbered if line and not line.isspace())
+
+
+def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: int) -> dict[str, Any]:
+    try:
+        return read(_decode(line))
+    except ShapeError as error:
+        raise InputError(Problem(str(error), file, number, ".".join(error.path) or None)) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(Problem(f"not a line of JSON ({error})", file, number)) from None
 
 
 def log_lines(log: EventLog) -> Iterator[str]:
     """The lines of a log, each with its newline. Equal logs give equal bytes, however their keys were ordered."""
-    start = {key: log.header[key] for key in _HEADER_START if key in log.header}
-    yield _encode(start | json.loads(json.dumps(log.header, sort_keys=True))) + "\n"
+    yield _header_line(log.header)
     for event in log.events:
-        ordered = {key: event[key] for key in _KEY_ORDER[event["kind"]] if key in event}
-        ordered["t_ms"] = float(ordered["t_ms"])
-        if "duration_ms" in ordered:
-            ordered["duration_ms"] = float(ordered["duration_ms"])
-        # A field outside the vocabulary is kept, so that the reader refuses it instead of its being lost here.
-        yield _encode(ordered if len(ordered) == len(event) else event | ordered) + "\n"
+        yield _encode(_in_order(event)) + "\n"
 
 
 def write_log(log: EventLog, path: str | os.PathLike[str]) -> None:
     """Write a log atomically. `-` is standard output."""
     with write_atomically(path) as stream:
-        stream.writelines(log_lines(log))
+        stream.write(_header_line(log.header))
+        for start in range(0, len(log.events), _EVENTS_A_WRITE):
+            stream.write(_event_lines(log.events[start : start + _EVENTS_A_WRITE]))
+
+
+class LogWriter:
+    """Normalizes and writes a log while it is being made."""
+
+    def __init__(self, stream: TextIO, header: Header) -> None:
+        self._stream = stream
+        self._normalizer = Normalizer()
+        stream.write(_header_line(header))
+
+    def write(self, instants: Iterable[Event]) -> None:
+        """An instant may not be split between two calls."""
+        self._stream.write(_event_lines(self._normalizer.of(instants)))
+
+
+def _header_line(header: Header) -> str:
+    start = {key: header[key] for key in _HEADER_START if key in header}
+    return _encode(start | json.loads(json.dumps(header, sort_keys=True))) + "\n"
+
+
+def _event_lines(events: list[Event]) -> str:
+    """Setting the encoder up costs more than an event does. The seam cannot occur in a string, which escapes `"`."""
+    text = _encode([_in_order(event) for event in events])
+    return text[1:-1].replace('},{"t_ms":', '}\n{"t_ms":') + "\n" if events else ""
+
+
+def _in_order(event: Event) -> Event:
+    keys = _KEY_ORDER[event["kind"]]
+    if tuple(event) == keys[: len(event)] and type(event["t_ms"]) is float and "duration_ms" not in event:
+        return event
+    ordered = {key: event[key] for key in keys if key in event}
+    ordered["t_ms"] = float(ordered["t_ms"])
+    if "duration_ms" in ordered:
+        ordered["duration_ms"] = float(ordered["duration_ms"])
+    # A field outside the vocabulary is kept, so that the reader refuses it instead of its being lost here.
+    return ordered if len(ordered) == len(event) else ordered | event | ordered

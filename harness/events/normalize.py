@@ -4,9 +4,10 @@ Each event lies in a few *lanes*. Two events that share a lane keep their order;
 orders that respect the lanes, the canonical one always takes the smallest event that may come next.
 """
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 
 from harness.events.kinds import FIELDS, LIFECYCLE
@@ -42,14 +43,21 @@ _SECTION |= {"worker_ready": 0, "worker_starting": 2, "startup_canceled": 2, "wo
 
 def normalize(log: EventLog) -> EventLog:
     """Order each instant canonically, and number the blocks by first appearance. `log` is left as it is."""
-    names: dict[int, int] = {}
-    events = []
-    for _, instant in groupby(log.events, itemgetter("t_ms")):
-        for event in canonical_order(list(instant)):
-            if "blocks" in event:
-                event = event | {"blocks": [names.setdefault(block, len(names)) for block in event["blocks"]]}
-            events.append(event)
-    return EventLog(log.header, events)
+    return EventLog(log.header, Normalizer().of(log.events))
+
+
+class Normalizer:
+    """Normalizes one log, some whole instants at a time."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = defaultdict(count().__next__)
+
+    def of(self, instants: Iterable[Event]) -> list[Event]:
+        events: list[Event] = []
+        for _, instant in groupby(instants, itemgetter("t_ms")):
+            events += canonical_order(list(instant))
+        number = self._numbers.__getitem__
+        return [e | {"blocks": list(map(number, e["blocks"]))} if "blocks" in e else e for e in events]
 
 
 def canonical_order(events: Sequence[Event]) -> Sequence[Event]:

@@ -1,9 +1,9 @@
 """What a log can show: the kinds, and their fields, that its target observes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from harness.events.kinds import FIELDS
-from harness.events.log import Event, EventLog
+from harness.events.log import Event, EventLog, Header
 
 Observation = dict[str, frozenset[str]]
 """Each observed kind, with its observed fields. Free text (`reason`) is never part of it."""
@@ -23,10 +23,14 @@ def carried(events: Iterable[Event]) -> Observation:
 
 
 def observed(log: EventLog) -> Observation:
+    return declared(log.header, carried(log.events))
+
+
+def declared(header: Header, occurring: Observation) -> Observation:
     """What the header declares or, if it is silent, what occurs, and the ends of requests even if none does."""
-    if "observes" not in log.header:
-        return {"terminal": frozenset()} | carried(log.events)
-    return {kind: _judged(kind, fields) for kind, fields in log.header["observes"].items()}
+    if "observes" not in header:
+        return {"terminal": frozenset()} | occurring
+    return {kind: _judged(kind, fields) for kind, fields in header["observes"].items()}
 
 
 def common(a: Observation, b: Observation) -> Observation:
@@ -35,11 +39,13 @@ def common(a: Observation, b: Observation) -> Observation:
 
 def restrict(log: EventLog, observation: Observation) -> EventLog:
     """The log that a target with only this observation would have written. Unchanged events are shared."""
+    observes = {kind: [name for name in FIELDS[kind] if name in fields] for kind, fields in observation.items()}
+    return EventLog(log.header | {"observes": observes}, list(restricted(log.events, observation)))
+
+
+def restricted(events: Iterable[Event], observation: Observation) -> Iterator[Event]:
     hidden = {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
-    events = []
-    for event in log.events:
+    for event in events:
         drop = hidden.get(event["kind"])
         if drop is not None:
-            events.append(event if drop.isdisjoint(event) else {k: v for k, v in event.items() if k not in drop})
-    observes = {kind: [name for name in FIELDS[kind] if name in fields] for kind, fields in observation.items()}
-    return EventLog(log.header | {"observes": observes}, events)
+            yield event if not drop or drop.isdisjoint(event) else {k: v for k, v in event.items() if k not in drop}

@@ -54,10 +54,15 @@ _FIELD_SHAPES = {
 }
 
 
-def _event_shape(kind: str) -> Shape:
+def fields_of(kind: str) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """The required fields, and the kind's own. Those are optional, because a target may be unable to observe them."""
     always = {"t_ms": _AMOUNT, "kind": one_of(kind)} | ({} if kind in WITHOUT_REQUEST else {"request": TEXT})
-    # The kind's own fields are optional, because a target may be unable to observe them.
-    return record(always | {name: _FIELD_SHAPES[name] for name in FIELDS[kind]}, required=tuple(always))
+    return always, {name: _FIELD_SHAPES[name] for name in FIELDS[kind]}
+
+
+def _event_shape(kind: str) -> Shape:
+    always, own = fields_of(kind)
+    return record(always | own, required=tuple(always))
 
 
 def _read_version(value: Any) -> int:

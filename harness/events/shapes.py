@@ -1,11 +1,14 @@
-"""Shapes of JSON values. Each is stated once and gives both a JSON Schema and a reader that is cheap per value."""
+"""Shapes of JSON values. Each is stated once, and gives a JSON Schema, a reader and a type for fast decoding."""
 
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from types import GenericAlias
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 
 class ShapeError(Exception):
@@ -21,6 +24,8 @@ class Shape:
     schema: dict[str, Any]
     read: Callable[[Any], Any]
     """Returns the value in its canonical type (`4.0` as a count is `4`), or raises ShapeError."""
+    annotation: Any = None
+    """For msgspec. It may refuse what `read` accepts, but never the reverse. Objects have none."""
 
 
 def _expected(what: str, value: Any) -> ShapeError:
@@ -40,7 +45,8 @@ def integer(minimum: int | None = None) -> Shape:
             return whole
         raise _expected("a whole number" if minimum is None else f"a whole number of at least {minimum}", value)
 
-    return Shape({"type": "integer"} | ({} if minimum is None else {"minimum": minimum}), read)
+    schema = {"type": "integer"} | ({} if minimum is None else {"minimum": minimum})
+    return Shape(schema, read, Annotated[int, Meta(ge=minimum)])
 
 
 def non_negative_number() -> Shape:
@@ -51,7 +57,7 @@ def non_negative_number() -> Shape:
             return float(value)
         raise _expected("a number of at least 0", value)
 
-    return Shape({"type": "number", "minimum": 0, "maximum": largest}, read)
+    return Shape({"type": "number", "minimum": 0, "maximum": largest}, read, Annotated[float, Meta(ge=0)])
 
 
 def _of_type(python_type: type, json_type: str, what: str) -> Shape:
@@ -60,7 +66,7 @@ def _of_type(python_type: type, json_type: str, what: str) -> Shape:
             return value
         raise _expected(what, value)
 
-    return Shape({"type": json_type}, read)
+    return Shape({"type": json_type}, read, python_type)
 
 
 TEXT = _of_type(str, "string", "a string")
@@ -76,11 +82,12 @@ def one_of(*words: str) -> Shape:
             return known[value]
         raise ShapeError(f"{_expected('one of ' + ', '.join(words), value)}{_guess(value, words)}")
 
-    return Shape({"enum": list(words)}, read)
+    return Shape({"enum": list(words)}, read, Literal[words])
 
 
 def nullable(shape: Shape) -> Shape:
-    return Shape({"anyOf": [shape.schema, {"type": "null"}]}, lambda v: None if v is None else shape.read(v))
+    schema = {"anyOf": [shape.schema, {"type": "null"}]}
+    return Shape(schema, lambda value: None if value is None else shape.read(value), shape.annotation | None)
 
 
 def list_of(shape: Shape) -> Shape:
@@ -89,7 +96,7 @@ def list_of(shape: Shape) -> Shape:
             return list(map(shape.read, value))
         raise _expected("a list", value)
 
-    return Shape({"type": "array", "items": shape.schema}, read)
+    return Shape({"type": "array", "items": shape.schema}, read, GenericAlias(list, shape.annotation))
 
 
 def record(fields: Mapping[str, Shape], required: Collection[str] = (), *, closed: bool = True) -> Shape:

@@ -1,6 +1,6 @@
 """Turning what schedulers report into events, the same way for every driver of our engines."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from harness.cluster.placement import Placement
@@ -10,22 +10,26 @@ from harness.events.log import Event
 from harness.spec.replay import Capture
 from harness.workload.request import Request
 
+_EVENTS_HELD = 2048
+
 
 class Recorder:
     """Collects events. The driver says when; `terminal` is the driver's to record, as only it knows the first end."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, drain: Callable[[list[Event]], None] | None = None) -> None:
         self.events: list[Event] = []
+        self._drain = drain
+        """Takes the events of instants that are over, so that only the latest stay in `events`."""
         self._capture = capture
         self._stopped: set[str] = set()
         """Requests whose clients have gone, so that tokens which were under way reach nobody."""
 
     def add(self, now: float, kind: str, request: str, **fields: Any) -> None:
-        self.events.append({"t_ms": now, "kind": kind, "request": request, **fields})
+        self._append({"t_ms": now, "kind": kind, "request": request, **fields})
 
     def at(self, now: float, kind: str, request: str, rank: Scheduler, **fields: Any) -> None:
         """An event on a worker."""
-        self.add(now, kind, request, pool=rank.role, worker=rank.id, **fields)
+        self._append({"t_ms": now, "kind": kind, "request": request, "pool": rank.role, "worker": rank.id, **fields})
 
     def arrived(self, now: float, request: Request, path: Path, block_size: int) -> None:
         self.add(
@@ -104,4 +108,11 @@ class Recorder:
         self._on_worker(now, kind, rank, used_blocks=rank.used_blocks, requests=requests)
 
     def _on_worker(self, now: float, kind: str, rank: Scheduler, **fields: Any) -> None:
-        self.events.append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})
+        self._append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})
+
+    def _append(self, event: Event) -> None:
+        events = self.events
+        if self._drain and len(events) >= _EVENTS_HELD and event["t_ms"] != events[-1]["t_ms"]:
+            self._drain(events)
+            events.clear()
+        events.append(event)

@@ -1,12 +1,17 @@
+import io
 import json
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from harness import replay
 from harness.errors import InputError
 from harness.events.files import log_lines, parse_log, read_log, write_log
 from harness.events.log import EventLog
 from harness.events.schema import line_schema
+from harness.targets import recorder
+from harness.targets.offline import simulate_into
+from harness.workload.scenario import load_scenario
 from tests.checks.logs import AGG, SOURCE_FIRST, changed
 
 HEADER = '{"format":"harness.events","version":1}'
@@ -75,3 +80,16 @@ def test_the_schema_and_the_reader_agree():
             except InputError:
                 accepted = False
             assert accepted == validator.is_valid(variant), variant
+
+
+def test_a_log_written_during_the_replay_equals_the_one_kept_in_memory(monkeypatch):
+    monkeypatch.setattr(recorder, "_EVENTS_HELD", 1)
+    requests = [
+        {"id": name, "arrival_time_ms": 0, "input_tokens": 200, "output_tokens": 3}
+        for name in ("z", 'a},{"t_ms":', "é")
+    ]
+    topology = {"kind": "aggregated", "workers": {"initial_workers": 2}}
+    spec = {"version": 1, "topology": topology, "requests": requests, "capture": {"tokens": True, "blocks": True}}
+    stream = io.StringIO()
+    assert simulate_into(stream, load_scenario(spec)).log is None
+    assert stream.getvalue() == "".join(log_lines(replay(spec).log))

@@ -1,11 +1,12 @@
 """Holding one log to the invariants. Each module here registers the rules of one concern."""
 
+from collections.abc import Callable, Iterable
 from math import inf
 
-from harness.checks.history import History, worker_of
+from harness.checks.history import History, history_of, worker_of
 from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
-from harness.checks.invariants.rule import INVARIANTS, Invariant
-from harness.checks.verdict import Finding, Verdict, counted, excerpt, targets_of
+from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
+from harness.checks.verdict import Finding, Verdict, counted, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_history"]
@@ -15,23 +16,28 @@ _CONCERNS = [
 ]
 
 
-def check(log: EventLog) -> Verdict:
+def check(log: EventLog | History) -> Verdict:
     """Hold a log to every invariant. A log that gives them nothing to check does not pass."""
-    return check_history(History(log))
+    return check_history(history_of(log))
 
 
-def check_history(history: History) -> Verdict:
-    findings, passed, not_observable = [], [], {}
+def check_history(history: History, visit: Callable[[History], None] = lambda _: None) -> Verdict:
+    """`visit` is shown each part of the log too, which saves a comparison reading them again."""
+    trials, not_observable = [], {}
     # The most basic concerns come first, since what they find is often the cause of the rest.
     for rule in sorted(INVARIANTS.values(), key=lambda rule: _CONCERNS.index(rule.checker.__module__)):
         if not rule.applies(history):
             continue
         if lack := _lack(rule, history):
             not_observable[rule.id] = lack
-        elif finding := _first_breach(rule, history):
-            findings.append(finding)
         else:
-            passed.append(rule.id)
+            trials.append(_Trial(rule))
+    for part in history.parts():
+        visit(part)
+        for trial in trials:
+            trial.take(part)
+    findings = [finding for trial in trials if (finding := trial.conclude(history))]
+    passed = [trial.rule.id for trial in trials if not trial.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
     if not findings and not (history.stories and any(kind in history.carried for kind in about_requests)):
         why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
@@ -52,21 +58,47 @@ def _lack(rule: Invariant, history: History) -> str | None:
     return None
 
 
-def _first_breach(rule: Invariant, history: History) -> Finding | None:
-    breaches = list(rule.checker(history))
-    if not breaches:
-        return None
-    event, message = min(breaches, key=lambda breach: breach[0]["t_ms"] if breach[0] else inf)
-    if event is None:
-        return Finding(rule.id, None, message, [f"rule: {rule.sentence}"], others=len(breaches) - 1)
-    context = [f"rule: {rule.sentence}", *_around(event, history)]
-    return Finding(rule.id, event.get("request"), message, context, others=len(breaches) - 1, events=[event])
+class _Trial:
+    """One rule on one log. Of its breaches only the earliest is kept."""
+
+    def __init__(self, rule: Invariant) -> None:
+        self.rule = rule
+        self.count = 0
+        self._gathered: list[object] = []
+        self._first: tuple[float, Event | None, str, History] | None = None
+
+    def take(self, part: History) -> None:
+        if self.rule.gathers:
+            self._gathered += self.rule.gathers(part)
+        elif not self.rule.across:
+            self._note(self.rule.checker(part), part)
+
+    def conclude(self, history: History) -> Finding | None:
+        rule = self.rule
+        if rule.across:
+            self._note(rule.checker(history, self._gathered) if rule.gathers else rule.checker(history), history)
+            self._gathered = []
+        if self._first is None:
+            return None
+        _, event, message, found_in = self._first
+        if event is None:
+            return Finding(rule.id, None, message, [f"rule: {rule.sentence}"], others=self.count - 1)
+        context = [f"rule: {rule.sentence}", *_around(event, found_in)]
+        return Finding(rule.id, event.get("request"), message, context, others=self.count - 1, events=[event])
+
+    def _note(self, breaches: Breaches, history: History) -> None:
+        for event, message in breaches:
+            self.count += 1
+            t_ms = event["t_ms"] if event else inf
+            if self._first is None or t_ms < self._first[0]:
+                self._first = t_ms, event, message, history
 
 
 def _around(event: Event, history: History) -> list[str]:
     """The event among those of its request or, if it has none, of its worker."""
+    events: Iterable[Event]
     if "request" in event:
         events = history.stories[event["request"]].events
     else:
-        events = [other for other in history.events if "pool" not in event or worker_of(other) == worker_of(event)]
-    return excerpt(events, next(position for position, other in enumerate(events) if other is event))
+        events = (e for e in history.entire.events if "pool" not in event or worker_of(e) == worker_of(event))
+    return excerpt_at(events, event)

@@ -31,7 +31,7 @@ def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
         _apply(event, cache)
 
 
-@invariant(KV_EVENTS)
+@invariant(KV_EVENTS, across=True)
 def stored_once(history: History) -> Breaches:
     """A worker does not store a block that it already has."""
     for event, cache in _replay(history):
@@ -43,7 +43,7 @@ def stored_once(history: History) -> Breaches:
                 yield event, "one event stores a block twice"
 
 
-@invariant(KV_EVENTS)
+@invariant(KV_EVENTS, across=True)
 def removed_was_stored(history: History) -> Breaches:
     """A worker removes only blocks that it has."""
     for event, cache in _replay(history):
@@ -55,7 +55,7 @@ def removed_was_stored(history: History) -> Breaches:
                 yield event, "one event removes a block twice"
 
 
-@invariant(f"{KV_EVENTS} pools.num_blocks")
+@invariant(f"{KV_EVENTS} pools.num_blocks", across=True)
 def cache_capacity(history: History) -> Breaches:
     """After each instant, a worker has no more blocks than its memory holds."""
     caches: dict[Worker, set[int]] = defaultdict(set)
@@ -99,7 +99,7 @@ def stores_own_blocks(history: History) -> Breaches:
         full = (arrival["input_length"] + (min(wanted, 1) if event["pool"] == "prefill" else wanted)) // size
         if event["blocks"][: len(prompt)] != prompt:
             yield event, f"from block {start} it stores {shown(event['blocks'])}, but the prompt has {shown(prompt)}"
-        elif not set(arrival["blocks"]).isdisjoint(event["blocks"][len(prompt) :]):
+        elif (beyond := event["blocks"][len(prompt) :]) and not set(beyond).isdisjoint(arrival["blocks"]):
             yield event, "it stores a block of the prompt at a position beyond the prompt"
         elif end > full:
             yield event, f"it stores block {end - 1}, but the request fills only {counted(full, 'block')} here"

@@ -1,5 +1,6 @@
 """The log as a whole, and the beginning and end of each request."""
 
+from bisect import bisect_right
 from itertools import pairwise
 from math import inf
 
@@ -13,7 +14,7 @@ from harness.events.log import Event
 _CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
 
 
-@invariant("stalled")
+@invariant("stalled", across=True)
 def no_stall(history: History) -> Breaches:
     """The target neither hangs nor aborts."""
     for event in history.of("stalled"):
@@ -22,7 +23,7 @@ def no_stall(history: History) -> Breaches:
         yield event, f"the target stalled{stuck}{reason}{describe_holders(history)}"
 
 
-@invariant("header.observes")
+@invariant("header.observes", across=True)
 def as_declared(history: History) -> Breaches:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
     for kind, fields in history.carried.items():
@@ -34,23 +35,25 @@ def as_declared(history: History) -> Breaches:
             yield next(event for event in history.of(kind) if name not in event), f"{kind} lacks {name}"
 
 
-@invariant()
+@invariant(across=True)
 def time_order(history: History) -> Breaches:
     """Time never goes back."""
-    for before, event in pairwise(history.events):
-        if event["t_ms"] < before["t_ms"]:
-            yield event, f"{event['kind']} at {event['t_ms']} ms follows an event at {before['t_ms']} ms"
+    for position, (before_ms, t_ms) in enumerate(pairwise(history.times()), 1):
+        if t_ms < before_ms:
+            event = history.events[position]
+            yield event, f"{event['kind']} at {t_ms} ms follows an event at {before_ms} ms"
 
 
-@invariant(applies=lambda history: history.cut or "max_sim_time_ms" in history.header)
+@invariant(applies=lambda history: history.cut or "max_sim_time_ms" in history.header, across=True)
 def time_limit(history: History) -> Breaches:
     """A run is cut only at `max_sim_time_ms`, and on a virtual clock nothing happens after it."""
     limit = history.header.get("max_sim_time_ms", inf)
     for event in history.of("time_limit"):
         if event["t_ms"] < limit:
             yield event, f"the run is cut, but {'it has no limit' if limit == inf else f'its limit is {limit} ms'}"
-    for event in history.events if history.virtual else ():
-        if event["t_ms"] > limit:
+    for position, t_ms in enumerate(history.times()) if history.virtual else ():
+        if t_ms > limit:
+            event = history.events[position]
             yield event, f"{event['kind']} after the limit of {limit} ms"
 
 
@@ -63,11 +66,11 @@ def arrives_first(history: History) -> Breaches:
     yield from repeats(history, "arrived")
 
 
-@invariant("arrived header.request_count", whole_run=True)
+@invariant("arrived header.request_count", whole_run=True, across=True)
 def all_arrive(history: History) -> Breaches:
     """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
-    arrived = sum("arrived" in story.positions for story in history.stories.values())
-    stopped, count = len(Waits(history).excused()), history.header["request_count"]
+    arrived = history.count_requests("arrived")
+    stopped, count = len(history.derived(Waits).excused()), history.header["request_count"]
     if arrived + stopped != count:
         others = f" and a failure stopped {stopped:,}" if stopped else ""
         yield None, f"{counted(arrived, 'request')} arrived{others}, but the workload has {count:,}"
@@ -107,14 +110,14 @@ def _may_follow(end: Event, event: Event) -> bool:
     return kind == "kv_stored" or pool != "agg"
 
 
-@invariant("arrived terminal", applies=lambda history: "max_in_flight" in history.header)
+@invariant("arrived terminal", applies=lambda history: "max_in_flight" in history.header, across=True)
 def max_in_flight(history: History) -> Breaches:
     """No more sessions are in flight than `max_in_flight`. A request without turns is a session."""
-    limit, in_flight, waits = history.header["max_in_flight"], 0, Waits(history)
-    starts = [event for event in history.of("arrived") if event["request"] not in waits.of]
-    ends = [event for event in history.of("terminal") if waits.ends_session(event["request"])]
-    # Within an instant ends count first, since the order of different requests means nothing there.
-    for event in sorted(starts + ends, key=lambda e: (e["t_ms"], e["kind"] == "arrived")):
-        in_flight += 1 if event["kind"] == "arrived" else -1
-        if event["kind"] == "arrived" and in_flight > limit:
-            yield event, f"{in_flight} sessions are in flight, and the limit is {limit}"
+    limit, waits = history.header["max_in_flight"], history.derived(Waits)
+    arrivals = history.of("arrived")
+    starts = sorted((event["t_ms"], at) for at, event in enumerate(arrivals) if event["request"] not in waits.of)
+    ends = sorted(event["t_ms"] for event in history.of("terminal") if waits.ends_session(event["request"]))
+    for started, (t_ms, at) in enumerate(starts, 1):
+        # Within an instant ends count first, since the order of different requests means nothing there.
+        if (in_flight := started - bisect_right(ends, t_ms)) > limit:
+            yield arrivals[at], f"{in_flight} sessions are in flight, and the limit is {limit}"

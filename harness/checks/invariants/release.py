@@ -21,7 +21,7 @@ def _arrivals(history: History, waits: Waits) -> Iterator[tuple[Event, Wait]]:
 @invariant("arrived terminal", applies=_has_waits)
 def waits_kept(history: History) -> Breaches:
     """A request arrives only after the turn or the dependencies that it waits for, and their delays."""
-    waits = Waits(history)
+    waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
         due_ms = waits.due_ms(wait)
         if due_ms == inf:
@@ -35,7 +35,7 @@ def waits_kept(history: History) -> Breaches:
 @invariant("arrived terminal", applies=lambda history: _has_waits(history) and history.virtual)
 def released_when_due(history: History) -> Breaches:
     """On a virtual clock, a request that waits for others arrives as soon as it may."""
-    waits = Waits(history)
+    waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
         if event["t_ms"] > (due_ms := waits.due_ms(wait)) and not close(event["t_ms"], due_ms):
             yield event, f"arrived at {event['t_ms']} ms, but it was due at {due_ms} ms"
@@ -44,7 +44,7 @@ def released_when_due(history: History) -> Breaches:
 @invariant("arrived terminal.status", applies=_has_waits)
 def failure_stops_the_rest(history: History) -> Breaches:
     """No turn follows one that failed or was canceled, and a play releases nothing once a request of it is lost."""
-    waits = Waits(history)
+    waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
         if cause := waits.stopped_by(wait):
             yield event, f"arrived, although {shown(cause)} ended as {waits.value(cause, 'terminal', 'status')}"
@@ -59,7 +59,7 @@ def failure_stops_the_rest(history: History) -> Breaches:
 )
 def prompt_extends(history: History) -> Breaches:
     """A turn that extends a prompt is as long as the turn before, its output and the added tokens together."""
-    waits = Waits(history)
+    waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
         for after in wait["after"] if "added_tokens" in wait else ():
             prompt = waits.value(after["request"], "arrived", "input_length")

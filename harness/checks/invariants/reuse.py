@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
 from operator import attrgetter
+from typing import NamedTuple
 
 from harness.checks.history import History, Story, Worker, worker_of
 from harness.checks.invariants.cache import KV_EVENTS
@@ -113,25 +114,38 @@ def reuse_needs_caching(history: History) -> Breaches:
             yield event, f"{reused} tokens are reused although prefix caching is off"
 
 
-@invariant(f"{_REUSE} admitted.worker arrived.blocks pools.block_size pools.engine_type {KV_EVENTS}")
-def reuse_was_stored(history: History) -> Breaches:
-    """An admission reuses only prompt blocks that its worker has, or that another request stores in the same pass."""
-    claims = [
-        (story, position, event, _prompt(story)[: event["reused_input_tokens"] // size])
-        for story, position, event, later_chunk in _admissions(history)
-        if not later_chunk and (size := history.setting(event["pool"], "block_size"))
-    ]
-    stays = _Stays(history, (block for *_, blocks in claims for block in blocks))
-    for story, position, event, blocks in claims:
+class _Claim(NamedTuple):
+    """The prompt blocks that an admission reuses."""
+
+    admission: Event
+    is_first: bool
+    end_ms: float
+    """By when the admission's pass was over."""
+    blocks: list[int]
+
+
+def _claims(history: History) -> Iterator[_Claim]:
+    for story, position, event, later_chunk in _admissions(history):
+        size = history.setting(event["pool"], "block_size")
+        if later_chunk or not size or not (blocks := _prompt(story)[: event["reused_input_tokens"] // size]):
+            continue
         start_ms = event["t_ms"]
         # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
         later = map(story.events.__getitem__, range(position, len(story.events)))
         end_ms = next((e["t_ms"] for e in later if e["t_ms"] > start_ms and _follows_pass(e, event["pool"])), None)
         if (end_ms is None and not story.completed) or history.lost(event, end_ms or start_ms):
             continue  # The pass was never delivered.
+        yield _Claim(event, _is_first(story, event), end_ms or start_ms, blocks)
+
+
+@invariant(f"{_REUSE} admitted.worker arrived.blocks pools.block_size pools.engine_type {KV_EVENTS}", gathers=_claims)
+def reuse_was_stored(history: History, claims: list[_Claim]) -> Breaches:
+    """An admission reuses only prompt blocks that its worker has, or that another request stores in the same pass."""
+    stays = _Stays(history, (block for claim in claims for block in claim.blocks))
+    for event, is_first, end_ms, blocks in claims:
         for index, block in enumerate(blocks):
-            candidates = stays.between(worker_of(event), block, start_ms, end_ms or start_ms)
-            if not any(_could_hit(history, event, stay) for stay in candidates):
+            candidates = stays.between(worker_of(event), block, event["t_ms"], end_ms)
+            if not any(_could_hit(history, event, stay, is_first=is_first) for stay in candidates):
                 reused = event["reused_input_tokens"]
                 yield event, f"{reused} tokens are reused, but the worker has only {counted(index, 'block')} of them"
                 break
@@ -142,26 +156,41 @@ def _follows_pass(event: Event, pool: str) -> bool:
     return event.get("pool") == pool or event.get("status") == "completed"
 
 
-def _could_hit(history: History, admission: Event, stay: _Stay) -> bool:
-    start_ms, storer = admission["t_ms"], history.stories[stay.request]
+def _could_hit(history: History, admission: Event, stay: _Stay, *, is_first: bool = False) -> bool:
+    start_ms = admission["t_ms"]
     if stay.request == admission["request"]:
-        return stay.from_ms <= start_ms and (admission["pool"] == "decode" or not _is_first(storer, admission))
-    admitted_ms = storer.value(f"admitted on {admission['pool']}", "t_ms")
-    return bool(stay.from_ms <= start_ms or (admitted_ms is not None and admitted_ms <= start_ms))
+        return stay.from_ms <= start_ms and (admission["pool"] == "decode" or not is_first)
+    return bool(
+        stay.from_ms <= start_ms
+        or history.derived(_admitted_ms).get((stay.request, admission["pool"]), inf) <= start_ms
+    )
 
 
-@invariant(f"arrived.blocks placed.pool placed.worker terminal.status pools.prefix_caching {KV_EVENTS}")
-def prompt_gets_stored(history: History) -> Breaches:
+def _admitted_ms(history: History) -> dict[tuple[str, str | None], float]:
+    """When each request was first admitted in each pool."""
+    return {(event["request"], event.get("pool")): event["t_ms"] for event in reversed(history.of("admitted"))}
+
+
+def _stores_due(history: History) -> Iterator[tuple[Event, int]]:
+    """Each placement on a worker that must come to have the prompt, with the prompt's last block."""
+    for story in history.stories.values():
+        for event in story.events if story.completed and _prompt(story) else ():
+            if event["kind"] == "placed":
+                # An SGLang source stores only on its release.
+                pending = event["pool"] == "prefill" and "source_released" not in story.positions
+                if history.setting(event["pool"], "prefix_caching") and not pending:
+                    yield event, _prompt(story)[-1]
+
+
+@invariant(
+    f"arrived.blocks placed.pool placed.worker terminal.status pools.prefix_caching {KV_EVENTS}", gathers=_stores_due
+)
+def prompt_gets_stored(history: History, due: list[tuple[Event, int]]) -> Breaches:
     """With prefix caching on, each worker of a completed request had its prompt's last full block at some time."""
-    stories = [story for story in history.stories.values() if story.completed and _prompt(story)]
-    stays = _Stays(history, (_prompt(story)[-1] for story in stories))
-    for story in stories:
-        for event in (event for event in story.events if event["kind"] == "placed"):
-            # An SGLang source stores only on its release.
-            pending = event["pool"] == "prefill" and "source_released" not in story.positions
-            due = history.setting(event["pool"], "prefix_caching") and not pending
-            if due and not any(stays.between(worker_of(event), _prompt(story)[-1], event["t_ms"], inf)):
-                yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
+    stays = _Stays(history, (block for _, block in due))
+    for event, block in due:
+        if not any(stays.between(worker_of(event), block, event["t_ms"], inf)):
+            yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
 
 
 def _reservations(history: History) -> Iterator[tuple[Event, Story, int, int]]:
@@ -184,26 +213,29 @@ def missing_whole_blocks(history: History) -> Breaches:
             yield event, f"{missing} tokens are missing; it must be a multiple of {size} from {least} to {most}"
 
 
-@handoff_invariant(f"{_MISSING} destination_reserved.worker arrived.blocks {KV_EVENTS}")
-def missing_matches_cache(history: History) -> Breaches:
+def _expected_hits(history: History) -> Iterator[tuple[Event, list[int], int]]:
+    """Each reservation, with the blocks that it counts on and the one after them, and the number of the former."""
+    for event, story, size, most in _reservations(history) if history.setting("decode", "prefix_caching") else ():
+        hits = max(0, most - event["missing_tokens"]) // size
+        yield event, _prompt(story)[: hits + 1], hits
+
+
+@handoff_invariant(f"{_MISSING} destination_reserved.worker arrived.blocks {KV_EVENTS}", gathers=_expected_hits)
+def missing_matches_cache(history: History, claims: list[tuple[Event, list[int], int]]) -> Breaches:
     """A reservation misses just what follows the longest prefix that the destination has, or on vLLM the last block."""
-    if not history.setting("decode", "prefix_caching"):
+    if not claims:
         return
-    claims = [
-        (event, _prompt(story), max(0, most - event["missing_tokens"]) // size)
-        for event, story, size, most in _reservations(history)
-    ]
-    stays = _Stays(history, (block for _, prompt, hits in claims for block in prompt[: hits + 1]))
+    stays = _Stays(history, (block for _, blocks, _ in claims for block in blocks))
     is_vllm = history.setting("decode", "engine_type") == "vllm"
     shown = _times_shown(history) if is_vllm else {}
-    for event, prompt, hits in claims:
+    for event, blocks, hits in claims:
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
         # Real vLLM never looks up the block that holds a prompt's last token.
         excused = is_vllm and event["missing_tokens"] == history.setting("decode", "block_size")
         # It also reserves within a pass, which shows only at its end what it had stored and evicted by then.
         times = shown.get(worker, [])
         end_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else now_ms
-        for index, block in enumerate(prompt[: hits + 1]):
+        for index, block in enumerate(blocks):
             # What others store or evict at this very instant may have come before the reservation or after it.
             around = [
                 stay
@@ -219,7 +251,9 @@ def missing_matches_cache(history: History) -> Breaches:
 
 def _times_shown(history: History) -> dict[Worker, list[float]]:
     """When each worker showed a token or a change to its cache."""
-    times = defaultdict(list)
+    times: dict[Worker, list[float]] = defaultdict(list)
     for event in history.of("token", "kv_stored", "kv_removed"):
-        times[worker_of(event)].append(event["t_ms"])
+        seen = times[worker_of(event)]
+        if not seen or seen[-1] != event["t_ms"]:
+            seen.append(event["t_ms"])
     return times

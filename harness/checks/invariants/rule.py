@@ -1,15 +1,17 @@
 """What an invariant is, and the registry of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from harness.checks.history import History
 from harness.events.log import Event
 
 Breaches = Iterator[tuple[Event | None, str]]
 """Each place that breaks a rule, with what is wrong there. The event is None if the fault is in no single one."""
-Checker = Callable[[History], Breaches]
+Checker = Callable[..., Breaches]
+Gatherer = Callable[[History], Iterable[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,22 +27,33 @@ class Invariant:
     """False if the set-up gives the rule nothing to say, as an aggregated run does to the rules of the handoff."""
     whole_run: bool
     """Whether it can be judged only on a run that came to its natural end."""
+    across: bool
+    """Whether the checker is given the entire log. Otherwise it is given each of `History.parts` in turn."""
+    gathers: Gatherer | None
+    """Takes from each part the little that a rule across requests needs. The checker is given the list of it too."""
 
 
 INVARIANTS: dict[str, Invariant] = {}
 
 
 def invariant(
-    needs: str = "", *, applies: Callable[[History], bool] = lambda _: True, whole_run: bool = False
+    needs: str = "",
+    *,
+    applies: Callable[[History], bool] = lambda _: True,
+    whole_run: bool = False,
+    across: bool = False,
+    gathers: Gatherer | None = None,
 ) -> Callable[[Checker], Checker]:
     """Register a checker. Its name is the id, which users rely on, and its docstring is the sentence.
 
-    A checker must not depend on the order of events that normalization may swap.
+    A checker must not depend on the order of events that normalization may swap. If it relates different
+    requests, or a worker's events, it must say so with `across` or `gathers`.
     """
 
     def register(checker: Checker) -> Checker:
         name = checker.__name__.replace("_", "-")
-        INVARIANTS[name] = Invariant(name, checker.__doc__ or "", tuple(needs.split()), checker, applies, whole_run)
+        sentence, entire = checker.__doc__ or "", across or gathers is not None
+        INVARIANTS[name] = Invariant(name, sentence, tuple(needs.split()), checker, applies, whole_run, entire, gathers)
         return checker
 
     return register

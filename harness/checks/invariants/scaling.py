@@ -36,7 +36,11 @@ def _times(history: History, *kinds: str) -> dict[Worker, float]:
     return {worker_of(event): event["t_ms"] for event in reversed(history.of(*kinds))}
 
 
-@invariant(_EVIDENCE, applies=_scales)
+def _removals(history: History) -> dict[Worker, float]:
+    return _times(history, "worker_removed", "startup_canceled")
+
+
+@invariant(_EVIDENCE, applies=_scales, across=True)
 def legal_transitions(history: History) -> Breaches:
     """A worker is starting, active, draining and removed in that order, or its start-up is canceled; no id returns."""
     states = dict.fromkeys(_first_workers(history), "active")
@@ -48,7 +52,7 @@ def legal_transitions(history: History) -> Breaches:
             yield event, f"{event['kind']} for {event['pool']} worker {event['worker']}, which is {state}"
 
 
-@invariant(f"{_EVIDENCE} placed.pool placed.worker", applies=_scales)
+@invariant(f"{_EVIDENCE} placed.pool placed.worker", applies=_scales, across=True)
 def placed_on_active(history: History) -> Breaches:
     """No request is placed on a worker that is starting, draining or removed."""
     ready = _times(history, "worker_ready") | dict.fromkeys(_first_workers(history), 0.0)
@@ -64,7 +68,7 @@ def placed_on_active(history: History) -> Breaches:
 @invariant(f"{_EVIDENCE} placed.pool placed.worker terminal", applies=_scales)
 def drain_loses_nothing(history: History) -> Breaches:
     """A worker is removed only when every request placed on it has left it, and nothing happens on it afterwards."""
-    removed = _times(history, "worker_removed", "startup_canceled")
+    removed = history.derived(_removals)
     for event in history.of("worker_removed"):
         blocks, requests = event.get("used_blocks", 0), event.get("requests", [])
         if blocks or requests:
@@ -90,7 +94,7 @@ def _left_ms(history: History, request: str, pool: str) -> float:
     return float(min((event["t_ms"] for step in steps if (event := story.first(step))), default=inf))
 
 
-@invariant(_EVIDENCE, applies=lambda history: "worker_draining" in history.carried, whole_run=True)
+@invariant(_EVIDENCE, applies=lambda history: "worker_draining" in history.carried, whole_run=True, across=True)
 def drain_ends(history: History) -> Breaches:
     """Every worker that begins to drain has been removed when the run is over."""
     removed = _times(history, "worker_removed")

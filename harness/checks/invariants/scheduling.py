@@ -1,14 +1,15 @@
 """Where a request runs, when it may run, and what a worker is left with."""
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
+from operator import itemgetter
 
-from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, invariant
 from harness.checks.invariants.scaling import hides_workers
 from harness.checks.verdict import counted, shown
-from harness.events.log import Event
 
 _POOLS_OF_KIND = {
     **dict.fromkeys(("first_token", "token"), ("agg", "decode")),
@@ -21,11 +22,15 @@ def _schedulers(history: History) -> dict[str, int]:
     return {name: pool["workers"] * pool["dp_size"] for name, pool in history.pools.items()}
 
 
+def _added(history: History) -> set[Worker]:
+    return set(map(worker_of, history.of("worker_starting", "worker_ready")))
+
+
 @invariant("placed.pool placed.worker pools.workers pools.dp_size")
 def worker_exists(history: History) -> Breaches:
     """Every event names a worker that exists, in a pool where that kind of event can happen."""
     schedulers = _schedulers(history)
-    added = set(map(worker_of, history.of("worker_starting", "worker_ready")))
+    added = history.derived(_added)
     hidden = hides_workers(history)
     for event in history.events:
         pool = event.get("pool")
@@ -100,53 +105,58 @@ def admission_alternates(history: History) -> Breaches:
                     yield event, "preempted by an engine that guarantees no eviction"
 
 
-@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs")
-def max_num_seqs(history: History) -> Breaches:
-    """No worker runs more requests at once than `max_num_seqs`."""
-    changes = []
-    for story in history.stories.values():
-        for admission, end_ms in _stretches(story, history):
-            changes += [(admission["t_ms"], 1, admission), (end_ms, -1, admission)]
-    running: Counter[Worker] = Counter()
-    # Within an instant departures count first, since the order of different requests means nothing there.
-    for _, change, event in sorted(changes, key=lambda change: change[:2]):
-        worker, limit = worker_of(event), history.setting(event["pool"], "max_num_seqs")
-        running[worker] += change
-        if change > 0 and limit is not None and running[worker] > limit:
-            yield event, f"{running[worker]} requests run on this worker, and max_num_seqs is {limit}"
+_Stretch = tuple[float, float, str, int, str, int]
+"""From and until when, on which pool and worker, for which request, and where its story has the admission."""
 
 
-def _stretches(story: Story, history: History) -> Iterator[tuple[Event, float]]:
+def _stretches(history: History) -> Iterator[_Stretch]:
     """Each admission, with the time until which the request is known to have kept its slot.
 
     An admission that nothing follows up proves nothing: an SGLang chunk holds no slot after its pass, and the target
     may not show preemptions.
     """
-    admission, until_ms = None, None
-    for event in story.events:
-        kind = event["kind"]
-        if kind == "admitted":
-            if admission and until_ms is not None:
-                yield admission, until_ms
-            admission, until_ms = event, None
-        elif admission is None:
-            continue
-        elif admission["pool"] == "prefill" and kind == "source_held":
-            until_ms = event["t_ms"]
-        elif kind == "preempted":
-            if history.setting(admission["pool"], "engine_type") == "vllm":
+    for story in history.stories.values():
+        admission, position, until_ms = None, 0, None
+        for at, event in enumerate(story.events):
+            kind = event["kind"]
+            if kind == "admitted":
+                if admission and until_ms is not None:
+                    yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], story.id, position
+                admission, position, until_ms = event, at, None
+            elif admission is None:
+                continue
+            elif kind == "preempted":
+                if history.setting(admission["pool"], "engine_type") == "vllm":
+                    until_ms = event["t_ms"]
+            elif admission["pool"] == "prefill":
+                if kind == "source_held":
+                    until_ms = event["t_ms"]
+            elif kind in ("token", "first_token") or event.get("status") == "completed":
                 until_ms = event["t_ms"]
-        elif admission["pool"] != "prefill" and (
-            kind in ("first_token", "token") or event.get("status") == "completed"
-        ):
-            until_ms = event["t_ms"]
-    if admission and until_ms is not None:
-        yield admission, until_ms
+        if admission and until_ms is not None:
+            yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], story.id, position
+
+
+@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_stretches)
+def max_num_seqs(history: History, stretches: list[_Stretch]) -> Breaches:
+    """No worker runs more requests at once than `max_num_seqs`."""
+    ends: dict[Worker, list[float]] = defaultdict(list)
+    for _, until_ms, pool, worker, _, _ in sorted(stretches, key=itemgetter(1)):
+        ends[pool, worker].append(until_ms)
+    admitted: Counter[Worker] = Counter()
+    for from_ms, _, pool, worker, request, position in sorted(stretches, key=itemgetter(0)):
+        admitted[pool, worker] += 1
+        # Within an instant departures count first, since the order of different requests means nothing there.
+        running = admitted[pool, worker] - bisect_right(ends[pool, worker], from_ms)
+        if (limit := history.setting(pool, "max_num_seqs")) is not None and running > limit:
+            event = history.stories[request].events[position]
+            yield event, f"{running} requests run on this worker, and max_num_seqs is {limit}"
 
 
 @invariant(
     "worker_final.pool worker_final.worker worker_final.used_blocks worker_final.requests pools.workers pools.dp_size",
     whole_run=True,
+    across=True,
 )
 def workers_drained(history: History) -> Breaches:
     """When the run is over, every worker reports that it holds no block and no request."""

@@ -1,6 +1,7 @@
 """The offline replayer: our engines and coordinator on a virtual clock."""
 
 import time
+from typing import TextIO
 
 from harness.cluster.policies import Policies
 from harness.collector import collector_paused
@@ -26,8 +27,34 @@ def simulate(
     scenario: Scenario, policies: Policies | None = None, *, log: bool = False, progress: Progress | None = None
 ) -> Result:
     """Replay a scenario. Events are recorded only if `log` asks for them."""
+    recorder = Recorder(scenario.spec.capture) if log else None
+    result = _replay(scenario, policies, recorder, progress)
+    if recorder:
+        observes = full_observation(scenario.spec, policies)
+        if policies and policies.placement is not None:
+            # A user's policy need not report overlaps.
+            placed = [event for event in recorder.events if event["kind"] == "placed"]
+            observes["placed"] = [field for field in observes["placed"] if all(field in event for event in placed)]
+        header = make_header(scenario, "offline", "virtual", observes, policies=policies)
+        result.log = EventLog(header, recorder.events)
+    return result
+
+
+def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None = None) -> Result:
+    """Replay a scenario, and write its normalized log as it comes about instead of keeping it."""
+    from harness.events.files import LogWriter
+
+    writer = LogWriter(stream, make_header(scenario, "offline", "virtual", full_observation(scenario.spec)))
+    recorder = Recorder(scenario.spec.capture, drain=writer.write)
+    result = _replay(scenario, None, recorder, progress)
+    writer.write(recorder.events)
+    return result
+
+
+def _replay(
+    scenario: Scenario, policies: Policies | None, recorder: Recorder | None, progress: Progress | None
+) -> Result:
     spec, started = scenario.spec, time.perf_counter()
-    recorder = Recorder(spec.capture) if log else None
     with collector_paused():
         loop = _loop_for(spec)(scenario, policies or Policies(), recorder, progress)
         loop.run()
@@ -38,14 +65,6 @@ def simulate(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.evidence.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
-    if recorder:
-        observes = full_observation(spec, policies)
-        if policies and policies.placement is not None:
-            # A user's policy need not report overlaps.
-            placed = [event for event in recorder.events if event["kind"] == "placed"]
-            observes["placed"] = [field for field in observes["placed"] if all(field in event for event in placed)]
-        header = make_header(scenario, "offline", "virtual", observes, policies=policies)
-        result.log = EventLog(header, recorder.events)
     return result
 
 

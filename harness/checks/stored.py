@@ -1,0 +1,103 @@
+"""The history of a log file. A long one stays on disk, and is judged a part at a time."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from harness.checks.history import History, Story, in_batches, stories_of
+from harness.events.files import parse_events, parse_header
+from harness.events.log import Event, EventLog, Header
+from harness.text import display_name, read_lines
+
+if TYPE_CHECKING:
+    from harness.events.spool import Spool
+
+LONG = 10_000
+"""Lines from which a log is not held in memory."""
+
+
+def read_history(path: str | os.PathLike[str], like: History | None = None) -> History:
+    """Read and validate a log. If it has the very events of `like`, the two share them. Raises InputError."""
+    file = display_name(path)
+    # A pipe cannot be read again when it turns out to differ.
+    if isinstance(like, LongHistory) and os.fspath(path) != "-" and os.path.isfile(path):
+        lines = read_lines(path)
+        _, header = parse_header(enumerate(lines, start=1), file)
+        if like.spool.holds(lines):
+            return LongHistory(header, like.spool)
+    lines = read_lines(path)
+    number, header = parse_header(enumerate(lines, start=1), file)
+    start = list(islice(lines, LONG))
+    if len(start) < LONG:
+        return History(EventLog(header, list(parse_events(enumerate(start, number + 1), file))))
+    from harness.events.spool import Spool  # It needs numpy, which takes longer to import than a short log to judge.
+
+    spool = Spool()
+    spool.fill(chain(start, lines), file, number + 1)
+    return LongHistory(header, spool)
+
+
+class LongHistory(History):
+    """It answers as any history does, but decodes events anew for each use: work on its `parts` where that will do."""
+
+    in_memory = False
+
+    def __init__(self, header: Header, spool: "Spool") -> None:
+        self._describe(header, spool.carried)
+        self.spool = spool
+        self.events = spool.select(range(len(spool.times)))
+        self.stories = _Stories(spool)
+
+    def parts(self) -> Iterator[History]:
+        yield from map(self.part, in_batches(self.stories, self.size_of))
+        yield from map(self._part_with, self.spool.select(self.spool.of_request(None)).batches())
+
+    def part(self, requests: Sequence[str]) -> History:
+        return self._part_with(self.spool.events_of(requests))
+
+    def of(self, *kinds: str) -> Sequence[Event]:
+        return self.spool.select(self.spool.of_kinds(kinds))
+
+    def times(self) -> Iterable[float]:
+        return self.spool.times
+
+    def size_of(self, request: str) -> int:
+        return len(self.spool.of_request(request))
+
+    def count_requests(self, *kinds: str) -> int:
+        return self.spool.count_requests(kinds)
+
+    def has_events_of(self, other: History) -> bool:
+        return isinstance(other, LongHistory) and other.spool is self.spool
+
+
+class _Stories(Mapping[str, Story]):
+    def __init__(self, spool: "Spool") -> None:
+        self._spool = spool
+
+    def __len__(self) -> int:
+        return len(self._spool.requests) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        return (request for request in self._spool.requests if request is not None)
+
+    def __contains__(self, request: object) -> bool:
+        return request is not None and request in self._spool.requests
+
+    def __getitem__(self, request: str) -> Story:
+        return stories_of(self._spool.events_of([request]))[request]
+
+    def values(self) -> ValuesView[Story]:
+        return _InBatches(self)
+
+    def in_turn(self) -> Iterator[Story]:
+        for requests in in_batches(self, lambda request: len(self._spool.of_request(request))):
+            yield from stories_of(self._spool.events_of(requests)).values()
+
+
+class _InBatches(ValuesView[Story]):
+    _mapping: _Stories
+
+    def __iter__(self) -> Iterator[Story]:
+        return self._mapping.in_turn()
