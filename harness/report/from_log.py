@@ -8,6 +8,7 @@ from harness.events.fleet import fleet_changes
 from harness.events.log import Event, EventLog
 from harness.events.observation import observed
 from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
+from harness.spec.engine import Rank
 from harness.workload.request import Scenario
 
 _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")
@@ -58,10 +59,19 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         most[name] = max(most[name], count[name])
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
     result.has_token_times, result.has_preemptions = bool(tokens), "preempted" in observed(log)
+    result.stopped_early = frozenset(r.request.index for r in result.records if _stopped_early(r, pools[-1].rank))
     result.has_reuse = "reused_input_tokens" in observed(log).get("admitted", ())
     if "worker_ready" in observed(log):
         result.fleet = {name: (most[name], count[name]) for name in count}
     return result
+
+
+def _stopped_early(record: Record, rank: Rank) -> bool:
+    longest = rank.num_gpu_blocks * rank.block_tokens if rank.backend == "trtllm" else rank.max_model_len
+    due = record.request.output_length
+    if longest is not None:
+        due = min(due, longest - record.request.input_length)
+    return record.status == "completed" and record.output_length < due
 
 
 def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:

@@ -20,7 +20,9 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
     if summary["preemptions"] and serving.rank.backend == "vllm" and serving.rank.preemption_mode == "fifo":
         yield "In fifo mode the model makes one more running request miss a pass for each preemption."
-    if summary["cut_short_requests"]:
+    if early := len(result.stopped_early):
+        yield f"The target ended {early:,} of the replies early, so the latencies and the goodput leave them out."
+    if (summary["cut_short_requests"] or 0) > early:
         limit = "the size of the KV cache" if serving.rank.backend == "trtllm" else "max_model_len"
         yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
     if summary["unreleased_requests"] and (lost := _losses_that_stop_others(result)):

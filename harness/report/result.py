@@ -91,6 +91,8 @@ class Result:
     log: EventLog | None = None
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
+    stopped_early: frozenset[int] = frozenset()
+    """The indexes of requests that completed with fewer tokens than any limit explains. They are not timed."""
     has_reuse: bool = True
     has_preemptions: bool = True
     lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)

@@ -15,6 +15,8 @@ DISTRIBUTIONS = ("ttft_ms", "ttst_ms", "tpot_ms", "itl_ms", "e2e_latency_ms", "o
 def summarize(result: Result) -> Summary:
     """Only completed requests count, except in the counts of requests."""
     completed = [record for record in result.records if record.status == "completed"]
+    early = result.stopped_early
+    timed = [record for record in completed if record.request.index not in early] if early else completed
     input_tokens, output_tokens, cut_short, first_reuse, most_reuse, duration = _totals(completed)
     seconds, wall_ms = max(duration / 1000, 1e-9), max(result.wall_time_ms, 1e-9)
     most_ratio, first_ratio = (
@@ -32,13 +34,13 @@ def summarize(result: Result) -> Summary:
         "output_throughput_tok_s": output_tokens / seconds,
         "total_throughput_tok_s": (input_tokens + output_tokens) / seconds,
         **_cost(result),
-        **_goodput(completed, result.scenario.spec.sla, seconds),
+        **_goodput(timed, result.scenario.spec.sla, seconds),
         "processed_tokens": input_tokens + output_tokens,
         "processed_tokens_per_s": (input_tokens + output_tokens) / wall_ms * 1000,
         "processed_output_tokens_per_s": output_tokens / wall_ms * 1000,
         "prefix_cache_reused_ratio": most_ratio,
         "first_admission_prefix_cache_reused_ratio": first_ratio,
-        **_latencies(completed, result.has_token_times),
+        **_latencies(timed, result.has_token_times),
         **_trajectories(result, completed),
         **_losses(result, cut_short),
         "report_version": REPORT_VERSION,
