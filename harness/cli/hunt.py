@@ -1,6 +1,8 @@
 """`harness hunt`."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import click
 
@@ -8,9 +10,13 @@ from harness.checks.compare import Level, standard_of
 from harness.checks.verdict import counted
 from harness.cli.judging import level_option
 from harness.cli.options import checked_seconds
-from harness.errors import TargetError
+from harness.cli.spreading import check_pool_options, pool_options
+from harness.errors import InputError, TargetError
 from harness.targets.base import TargetOptions
-from harness.text import target_label
+from harness.text import is_url, target_label
+
+if TYPE_CHECKING:
+    from harness.executors.pool import Pool
 
 
 @click.command("hunt")
@@ -35,6 +41,7 @@ from harness.text import target_label
     help="A run that takes longer is a stall.",
 )
 @level_option
+@pool_options
 def command(
     against: str,
     max_seconds: float,
@@ -45,6 +52,8 @@ def command(
     level: Level | None,
     relative_tolerance: float | None,
     absolute_tolerance_ms: float | None,
+    jobs: int | None,
+    cluster: str | None,
 ) -> None:
     """Search for a spec on which a target differs from the offline replay, and write the smallest as a case.
 
@@ -61,7 +70,7 @@ def command(
     # Only now, so that the bound includes the time that these take to load.
     from harness.hunt.judging import Match, refereeing
     from harness.hunt.reporting import coverage
-    from harness.hunt.search import Plan, search
+    from harness.hunt.search import Plan, confirm_crash, search
     from harness.hunt.shrinking import shrink
     from harness.hunt.skipping import load_skips
 
@@ -72,15 +81,42 @@ def command(
     for skip in skips:
         if skip.situations is not None and not skip.situations:
             click.echo(f"warning: {skip.place}: no case here has these cells, so the entry skips nothing", err=True)
-    plan, tally = search(Plan(match, seed, skips), deadline)
+    with _pool_for(against, jobs, cluster, deadline) as pool:
+        plan, tally = search(Plan(match, seed, skips), deadline, pool=pool, on_any_clock=bool(jobs or cluster))
     if tally.failure is None:
         click.echo(coverage(plan, tally, time.time() - started))
         raise click.exceptions.Exit(0 if tally.judged else TargetError.exit_status)
     from harness.cli.shrunk import conclude_with_case
 
     passed = counted(tally.judged, "spec")
-    click.echo(f"Found [{tally.failure.finding.rule}] after {passed} that passed. Shrinking it.", err=True)
+    if tally.out_of_time:
+        click.echo("warning: some earlier specs were not judged in time, so a longer hunt may find another", err=True)
     with refereeing(plan.match) as referee:
+        if tally.pooled:
+            confirm_crash(tally.failure, referee, deadline)
+        click.echo(f"Found [{tally.failure.finding.rule}] after {passed} that passed. Shrinking it.", err=True)
         shrunk = shrink(tally.failure, referee, deadline, skips)
     origin = f"Found by `harness hunt` with seed {seed}."
     conclude_with_case(shrunk, len(tally.failure.spec["requests"]), plan.match, origin)
+
+
+def _pool_for(
+    target: str, jobs: int | None, cluster: str | None, deadline: float
+) -> AbstractContextManager["Pool | None"]:
+    """None where the hunt is to stay in this process."""
+    from harness.executors import open_pool
+    from harness.executors.local import cores
+    from harness.hunt.deadline import OutOfTime, until
+
+    check_pool_options(jobs, cluster)
+    if is_url(target):
+        if cluster or (jobs or 1) > 1:
+            raise InputError("a URL is one server, where runs at the same time would disturb each other")
+        return nullcontext()
+    if cluster is None:
+        return open_pool(jobs) if (jobs or cores()) > 1 else nullcontext()
+    try:
+        with until(deadline):
+            return open_pool(cluster=cluster)
+    except OutOfTime:
+        raise TargetError(f"the Dask cluster at {cluster} was not ready within --max-seconds") from None

@@ -3,13 +3,14 @@
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
 from harness.errors import TargetError, UnsupportedError
+from harness.executors.pool import Pool
 from harness.hunt.deadline import OutOfTime, require_time, until
 from harness.hunt.generating import CLUSTERS, FEATURES, RACY, Draw, Range, can_have, draw, plainest, samples
 from harness.hunt.judging import CRASH, Failure, Match, Referee, faults_in, refereeing
@@ -21,6 +22,7 @@ from harness.workload.scenario import load_scenario
 
 BATCH = 32
 _TRIES = 3
+_QUEUED_PER_SLOT, _LAST_ANSWER_S = 2, 0.3
 _LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 4
 _SIGHTS = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
 
@@ -51,6 +53,8 @@ class Tally:
     unsupported: list[str] = field(default_factory=list)
     failure: Failure | None = None
     out_of_time: bool = False
+    pooled: bool = field(default=False, compare=False)
+    """Whether the failure came from a pool."""
 
     @property
     def is_final(self) -> bool:
@@ -66,44 +70,57 @@ class Tally:
         self.refusals += later.refusals
         self.known += later.known
         self.no_verdict += later.no_verdict
-        self.failure, self.out_of_time = later.failure, later.out_of_time
+        self.failure = later.failure
+        self.out_of_time |= later.out_of_time
 
 
 def search(
-    plan: Plan, deadline: float, *, batches: int | None = None, executor: Executor | None = None, ahead: int = 1
+    plan: Plan, deadline: float, *, batches: int | None = None, pool: Pool | None = None, on_any_clock: bool = False
 ) -> tuple[Plan, Tally]:
     """Search until the first failure. Gives the plan as the survey completed it, and what was found.
 
-    An executor runs up to `ahead` batches at once. They are counted in their order, so the result is the same.
+    A pool runs several batches at once. They are counted in their order, so the result is the same. Runs on a real
+    clock would slow each other down, so they use the pool only with `on_any_clock`.
     """
     survey = _Survey(plan, deadline)
     plan, tally = survey.run(), survey.tally
     if tally.is_final or not plan.scope.clusters:
         return plan, tally
-    with closing(_results(plan, deadline, islice(count(), batches), executor, ahead)) as results:
-        for result in results:
-            tally.add(result)
-            if tally.is_final:
-                break
+    numbers = islice(count(), batches)
+    if pool is not None and (on_any_clock or not plan.scope.real_clock):
+        _spread(plan, deadline, numbers, pool, tally)
+        return plan, tally
+    for number in numbers:
+        tally.add(run_batch(plan, number, deadline))
+        if tally.is_final:
+            break
     return plan, tally
 
 
-def _results(
-    plan: Plan, deadline: float, numbers: Iterator[int], executor: Executor | None, ahead: int
-) -> Generator[Tally, None, None]:
-    if executor is None:
-        yield from (run_batch(plan, number, deadline) for number in numbers)
-        return
+def _spread(plan: Plan, deadline: float, numbers: Iterator[int], pool: Pool, tally: Tally) -> None:
     running: deque[Future[Tally]] = deque()
-    try:
-        while True:
-            running += [executor.submit(run_batch, plan, n, deadline) for n in islice(numbers, ahead - len(running))]
-            if not running:
-                return
-            yield running.popleft().result()
-    finally:
-        for future in running:
-            future.cancel()
+    while not tally.failure:
+        room = 0 if tally.out_of_time else pool.slots * _QUEUED_PER_SLOT - len(running)
+        running += [pool.submit(run_batch, plan, number, deadline) for number in islice(numbers, room)]
+        if not running:
+            return
+        try:
+            # A batch stops itself at the deadline, unless its machine hangs or has another time of day.
+            result = running.popleft().result(deadline + _LAST_ANSWER_S - time.time())
+        except TimeoutError:
+            result = Tally(out_of_time=True)
+        tally.add(result)
+    tally.pooled = True
+
+
+def confirm_crash(failure: Failure, referee: Referee, deadline: float) -> None:
+    """A program may lack a file on another machine, or fail when run twice at once. That is no fault of a spec."""
+    if failure.finding.rule != CRASH:
+        return
+    with suppress(OutOfTime), until(deadline):
+        if not faults_in(referee.judge(load_scenario(failure.spec))):
+            advice = "The same spec passes here, run alone. Check the target on each machine, or hunt with --jobs 1."
+            raise TargetError("\n".join([failure.finding.message, *failure.finding.context, advice]))
 
 
 def run_batch(plan: Plan, number: int, deadline: float) -> Tally:

@@ -11,6 +11,8 @@ from tests.hunt.support import REGISTRY, TARGETS, registered
 def _named_targets(monkeypatch):
     for name, home in registered().items():
         monkeypatch.setitem(REGISTRY, name, home)
+    # Other processes do not know these names.
+    monkeypatch.setattr("harness.executors.local.cores", lambda: 1)
 
 
 @pytest.fixture

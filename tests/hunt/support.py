@@ -1,5 +1,6 @@
 """Gives each faulty target a name that the commands accept."""
 
+from harness.hunt.search import run_batch
 from harness.targets import registry
 from tests.faulty import FAULTY, HONEST
 
@@ -9,6 +10,12 @@ TARGETS = {**FAULTY, "honest": HONEST}
 
 def registered():
     return {name: (__name__, name) for name in TARGETS}
+
+
+def run_named_batch(*arguments):
+    """Stands in for `run_batch`, to teach a pool's process the names."""
+    REGISTRY.update(registered())
+    return run_batch(*arguments)
 
 
 def __getattr__(name):

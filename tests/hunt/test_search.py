@@ -1,9 +1,7 @@
 """What is generated, and what a search makes of a target's answers."""
 
-import pickle
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -103,15 +101,3 @@ def test_a_crash_on_some_specs_is_a_finding_and_on_all_an_error(add_target):
     assert searched(add_target("frail", crashing_above(2)))[1].failure.finding.rule == "target-error"
     with pytest.raises(TargetError, match="it broke"):
         searched(add_target("broken", crashing_above(0)))
-
-
-def test_an_executor_gives_the_same_result():
-    plan, alone = searched("hits-never-used", batches=6)
-    with ThreadPoolExecutor(1) as executor, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            executor, "submit", lambda *call, submit=executor.submit: submit(*pickle.loads(pickle.dumps(call)))
-        )
-        _, spread = searched("hits-never-used", batches=6, executor=executor, ahead=3)
-    assert alone.failure
-    assert alone.judged > len(CLUSTERS) + len(plan.scope.features)
-    assert pickle.loads(pickle.dumps(spread)) == alone

@@ -7,14 +7,19 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from harness.cli import cli
 from harness.errors import MissingTargetError
 from harness.executors import open_pool
 from harness.executors.pool import CallFailedError
 from harness.sweep.measuring import measure
+from tests.hunt.support import REGISTRY, registered, run_named_batch
 from tests.real.dask_cluster import LOOPBACK, ROOT, Cluster
 from tests.sweep.support import PATIENCE_S, die, has_closed, listener, read_file, report, spec_with_files
 
@@ -50,6 +55,20 @@ def next_call(server, cluster):
     return connection, [worker.pid for worker in cluster.workers].index(int(parent))
 
 
+@contextmanager
+def interfering(interfere):
+    """Runs `interfere` beside the block, and gives the port on which it takes calls."""
+    with listener() as server, ThreadPoolExecutor(1) as thread:
+        address, future = server.getsockname(), thread.submit(interfere, server)
+        future.add_done_callback(lambda _: server.close())
+        try:
+            yield address[1]
+        finally:
+            with suppress(ConnectionError):
+                socket.create_connection(address).close()
+        future.result()
+
+
 def test_a_sweep_that_loses_a_worker_midway_equals_the_local_one(cluster, tmp_path, monkeypatch):
     spec = spec_with_files(tmp_path / "client" / "input")
     arguments = (spec, "--vary", "num-workers=2..5", "--vary", "max_num_seqs=1,8", "--sla-ttft-ms", 500, "--fresh")
@@ -74,16 +93,34 @@ def test_a_sweep_that_loses_a_worker_midway_equals_the_local_one(cluster, tmp_pa
         # Six points were left, the doomed one among them. A seventh result may have died with its worker.
         assert later in ([(1 - victim, 3)] * 6, [(1 - victim, 3)] * 7)
 
-    with listener() as server, ThreadPoolExecutor(1) as thread:
-        address = server.getsockname()
-        monkeypatch.setattr("harness.sweep.running.measure", partial(when_let, address[1], measure))
-        interfering = thread.submit(interfere, server)
-        interfering.add_done_callback(lambda _: server.close())
+    with interfering(interfere) as port:
+        monkeypatch.setattr("harness.sweep.running.measure", partial(when_let, port, measure))
         remote = report(*arguments, "--cluster", cluster.address)
-        if not interfering.done():
-            socket.create_connection(address).close()
-        interfering.result()
     assert remote == local
+
+
+def test_a_hunt_that_loses_a_worker_midway_finds_the_local_case(cluster, monkeypatch):
+    for name, home in registered().items():
+        monkeypatch.setitem(REGISTRY, name, home)
+    hunt = ["hunt", "--against", "hits-never-used", "--max-seconds", "600"]
+    local = CliRunner().invoke(cli, [*hunt, "--jobs", "1"], catch_exceptions=False)
+    (case,) = Path("fixtures/found").iterdir()
+    text = case.read_text()
+    for folder in ("fixtures", "golden"):
+        shutil.rmtree(folder)
+
+    def interfere(server):
+        doomed, victim = next_call(server, cluster)
+        cluster.workers[victim].kill()
+        assert has_closed(doomed)
+        while call := next_call(server, cluster):
+            call[0].close()
+
+    with interfering(interfere) as port:
+        monkeypatch.setattr("harness.hunt.search.run_batch", partial(when_let, port, run_named_batch))
+        remote = CliRunner().invoke(cli, [*hunt, "--cluster", cluster.address], catch_exceptions=False)
+    assert [worker.poll() for worker in cluster.workers].count(None) == 1
+    assert (local.exit_code, remote.exit_code, remote.output, case.read_text()) == (1, 1, local.output, text)
 
 
 def test_a_call_that_kills_its_process_spares_the_workers(cluster):
