@@ -16,6 +16,7 @@ from harness.hunt.generating import CLUSTERS, Range, plainest
 from harness.hunt.judging import CRASH, Failure, Match
 from harness.hunt.search import Plan, Tally, search
 from tests.hunt.support import run_named_batch
+from tests.sweep.support import listener
 
 FAILURE = Failure(plainest(CLUSTERS[0]).spec, Verdict([]), Finding(CRASH, None, "no such file"), real_clock=False)
 
@@ -87,5 +88,6 @@ def test_a_crash_that_happens_only_in_the_pool_is_no_finding(harness, monkeypatc
 
 
 def test_a_server_is_not_hunted_in_parallel(harness):
-    result = harness("hunt", "--against", "http://127.0.0.1:1", "--jobs", "2")
+    with listener() as server:
+        result = harness("hunt", "--against", f"http://127.0.0.1:{server.getsockname()[1]}", "--jobs", "2")
     assert (result.exit_code, "one server" in result.stderr) == (2, True)
