@@ -84,7 +84,8 @@ class DaskPool(Pool):
         self._address, self._name = address, f"harness-{uuid.uuid4().hex}"
         self._tasks: set[Any] = set()
         # Dask logs tracebacks for what we report in a line.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         with self._explaining("cannot be reached"):
             try:
                 self._client: Any = _CLIENT(address, timeout=_CONNECT_S, set_as_default=False)
