@@ -12,7 +12,8 @@ from harness.workload.trace_file import TraceFile
 JSON_START = re.compile(r'^[ \t]*(\{\s*("|$)|\[\s*(\{|\]?[ \t]*$))', re.MULTILINE)
 
 _REMARK = re.compile(r"^[ \t]*(```|//|#).*", re.MULTILINE)
-_STRING = re.compile(r'"([^"\\\n]*(?:\\.[^"\\\n]*)*)"(\s*:)?')
+# A string that is never closed matches too, or each quote inside it would start a new search.
+_STRING = re.compile(r'"([^"\\\n]*(?:\\.[^"\\\n]*)*)(?:"(\s*:)?)?')
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]+")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()

@@ -104,9 +104,10 @@ def known(folder, dice):
 
 
 def trace(folder, dice):
-    sample = _sample(dice, "tests/workload/samples/*", "fixtures/workloads/*.jsonl")
+    sample = _sample(dice, "tests/workload/samples/*", "tests/calibrate/samples/*", "fixtures/workloads/*.jsonl")
     path = _damaged(folder / f"trace{sample.suffix}", sample.read_bytes(), dice)
-    return _command("replay", path, *dice.choice(((), ("--replay-concurrency", 2))), *_OUTPUTS)
+    flags = dice.choice(((), ("--replay-concurrency", 2), ("--trace-duration-seconds", 5)))
+    return _command("replay", path, *flags, *_OUTPUTS)
 
 
 def log(folder, dice):

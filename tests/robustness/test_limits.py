@@ -169,6 +169,13 @@ def test_generated_workloads_and_fleets(flags, message):
     assert message in refusal("replay", *small.split(), *flags.split())
 
 
+@pytest.mark.parametrize(
+    "written", ['{"Timestamp": 1}\n"' + '\\"' * 100_000, "a," * 40 + ":"], ids=["quotes", "commas"]
+)
+def test_no_search_takes_long_over_a_damaged_trace(written):
+    assert "trace.jsonl" in refusal_of("trace", written.encode())
+
+
 def test_a_repeated_axis_value_makes_no_more_work(tmp_path):
     axes = {"engine_type": ["vllm"] * 300, "timing_mode": ["full_prompt"] * 300}
     (tmp_path / "a.case.yaml").write_text(case_text(extra=f"axes: {axes}", handoff=True))
