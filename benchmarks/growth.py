@@ -31,8 +31,10 @@ def session(with_plugin):
     sys.modules.pop("_replay_harness_plugin", None)
     gc.collect()
     start = time.process_time()
+    # Not with -p, which would search all entry points once more.
+    plugins = [importlib.import_module("_replay_harness_plugin")] if with_plugin else []
     with contextlib.redirect_stdout(io.StringIO()):
-        status = pytest.main(["-p", "no:cacheprovider", *["-p", "_replay_harness_plugin"] * with_plugin])
+        status = pytest.main(["-p", "no:cacheprovider"], plugins)
     assert status == 0
     return time.process_time() - start
 
@@ -54,7 +56,7 @@ class Cost(NamedTuple):
 
 
 def environment() -> dict[str, str]:
-    """An installed package has its bytecode, and pytest keeps that of the modules which it rewrites."""
+    """An installed package has its bytecode, so the first turn may write what is missing."""
     return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
