@@ -90,8 +90,8 @@ def _first_lapse(text: str, file: str, first_line: int) -> Problem:
     for path, line, token in _places(text, first_line):
         if path in seen:
             return Problem("this key is given twice", file, line, dotted(path))
-        if token in _NOT_FINITE:
-            return Problem(f"must be a finite number, not {token}", file, line, dotted(path))
+        if token.startswith(_NOT_FINITE):
+            return Problem(f"must be a finite number, not {token:.20}", file, line, dotted(path))
         seen.add(path)
     raise AssertionError("the parser refused text in which the scanner finds no fault")
 
