@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+_LARGEST_COUNT = 2**63 - 1
+
 
 class ShapeError(Exception):
     """A value has the wrong shape. `path` leads to it from the outermost object."""
@@ -39,14 +41,19 @@ def _guess(word: Any, known: Collection[str]) -> str:
 
 
 def integer(minimum: int | None = None) -> Shape:
+    """With a minimum it is a count, which judges turn into floats; without one, a hash of any size."""
+    maximum = None if minimum is None else _LARGEST_COUNT
+
     def read(value: Any) -> int:
         whole = int(value) if type(value) is float and value.is_integer() else value
+        if maximum and type(whole) is int and whole > maximum:
+            raise _expected(f"at most {maximum:,}", value)
         if type(whole) is int and (minimum is None or whole >= minimum):
             return whole
         raise _expected("a whole number" if minimum is None else f"a whole number of at least {minimum}", value)
 
-    schema = {"type": "integer"} | ({} if minimum is None else {"minimum": minimum})
-    return Shape(schema, read, Annotated[int, Meta(ge=minimum)])
+    schema = {"type": "integer"} | ({} if minimum is None else {"minimum": minimum, "maximum": maximum})
+    return Shape(schema, read, Annotated[int, Meta(ge=minimum, le=maximum)])
 
 
 def non_negative_number() -> Shape:

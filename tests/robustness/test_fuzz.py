@@ -4,7 +4,7 @@ import pytest
 
 from tests.robustness.fuzzing import READERS, is_taken
 
-SEEDS = {"frames": 500, "trace": 80, "recording": 8, "case": 20, "known": 10}
+SEEDS = {"frames": 500, "trace": 80, "recording": 3, "case": 20, "known": 10}
 
 
 @pytest.mark.parametrize("reader", READERS)

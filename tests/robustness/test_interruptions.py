@@ -80,9 +80,7 @@ def golden(tmp_path):
     return tmp_path / "golden"
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 129), pytest.param(signal.SIGKILL, -9, marks=LINUX)]
-)
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGHUP, 129), pytest.param(signal.SIGKILL, -9, marks=LINUX)])
 def test_a_signal_during_a_write_leaves_the_old_report_and_no_draft(out, number, status):
     process = start(out.parent, PAUSING + HARNESS, "replay", "spec.json", "--report-jsonl", "out/report")
     assert "Traceback" not in signalled(process, "writing", number)

@@ -18,7 +18,7 @@ from harness.spec.documents import parse_document
 from harness.testing.golden import explain_mismatch, write_golden
 from tests.builders import aggregated
 from tests.plugin.support import case_text
-from tests.robustness.fuzzing import PROFILE, cpu_limit
+from tests.robustness.fuzzing import PROFILE, ROOT, cpu_limit
 
 SPEC = aggregated([(0, 8, 2)], workers=2)
 ROUTED = ("--router-mode", "kv_router")
@@ -95,6 +95,18 @@ def test_an_escape_must_be_a_whole_character(file, form):
     assert parse_document(form.replace("X", r"\ud83d\ude00\\ud800"), file).data == {"a": "\U0001f600\\ud800"}
     with pytest.raises(InputError, match=f"{file}:2: .*without its pair"):
         parse_document(form.replace("X", r"\ud83d"), file)
+
+
+def test_a_word_that_starts_like_nan_is_named():
+    with pytest.raises(InputError, match=r"a\.json:1: a: must be a finite number, not NaN0"):
+        parse_document('{"a": NaN0}', "a.json")
+
+
+@pytest.mark.parametrize("field", ["bytes_per_token", "tokens"])
+def test_a_count_in_a_log(field):
+    log = (ROOT / "golden/handoff/lifecycle.vllm.full_prompt.jsonl").read_text()
+    log = log.replace(f'"{field}":', f'"{field}":{10**400}')
+    assert f"{field}: expected at most 9,223,372,036,854,775,807" in refusal_of("log", log.encode())
 
 
 @pytest.mark.parametrize("kind", TAKES)
