@@ -49,7 +49,7 @@ def test_a_faulty_target_is_caught_by_its_rule(name, cells):
             # The case itself must say what is wrong: a comparison would miss a bug that `offline` shared.
             complaints = hold_to(trial.log, cell.expectations).broken
             assert complaints, cell.id
-            assert set(complaints) <= set(trial.failures)
+            assert {f"[expect] {complaint}" for complaint in complaints} <= set(trial.failures)
             assert not broken, cell.id
         else:
             assert target.rule in broken, cell.id
@@ -82,7 +82,7 @@ def make_target(options):
 def test_pytest_fails_a_faulty_target_and_names_the_rule(pytester, monkeypatch):
     monkeypatch.setitem(registry._BUILT_IN, "suspect", (__name__, "make_target"))
     case = built_in("fixtures") / "handoff" / f"lifecycle{SUFFIX}"
-    pytester.makefile(SUFFIX, lifecycle=case.read_text())
-    result = pytester.runpytest_inprocess("--conformance", "--conformance-target=suspect")
+    copy = pytester.makefile(SUFFIX, lifecycle=case.read_text())
+    result = pytester.runpytest_inprocess("--conformance", "--conformance-target=suspect", copy)
     result.assert_outcomes(failed=4)
     result.stdout.fnmatch_lines(["[[]release-needs-activation[]]*", "suspect  vllm *full_prompt *0 *1 *0"])
