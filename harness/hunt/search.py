@@ -82,6 +82,9 @@ def search(
     A pool runs several batches at once. They are counted in their order, so the result is the same. Runs on a real
     clock would slow each other down, so they use the pool only with `on_any_clock`.
     """
+    if pool is not None:
+        for _ in range(pool.slots):
+            pool.submit(_warm_up)
     survey = _Survey(plan, deadline)
     plan, tally = survey.run(), survey.tally
     if tally.is_final or not plan.scope.clusters:
@@ -95,6 +98,10 @@ def search(
         if tally.is_final:
             break
     return plan, tally
+
+
+def _warm_up() -> None:
+    """To call this, a pool's process must start and import the search. It can do so during the survey."""
 
 
 def _spread(plan: Plan, deadline: float, numbers: Iterator[int], pool: Pool, tally: Tally) -> None:

@@ -29,7 +29,7 @@ class ScriptedPool(Pool):
     def __init__(self, tallies):
         self._tallies = tallies
 
-    def submit(self, fn, plan, number, deadline):
+    def submit(self, fn, plan=None, number=None, deadline=None):
         future = Future()
         if number in self._tallies:
             future.set_result(self._tallies[number])
