@@ -39,7 +39,7 @@ _TRANSFER_KEY_OF = {
 def read_recording(path: StrPath) -> tuple[Recording, Cluster | None, list[str]]:
     """The requests, the cluster if the file describes it, and what the file shows that a replay of it will lack."""
     file = TraceFile(display_name(path), read_text(path))
-    first = _first_object(file)
+    first = _first_object(file) if file.text.lstrip().startswith("{") else {}
     if "format" in first and "version" in first:
         log = parse_log(file.text.split("\n"), file.name)
         return _from_log(log, file.name), _cluster(log.header), _not_replayed(log)
@@ -59,8 +59,7 @@ def _first_object(file: TraceFile) -> dict[str, Any]:
     if not text:
         raise InputError(Problem("the file is empty", file.name))
     if not text.startswith("{"):
-        advice = "; `jq -c '.[]'` converts a list" if text.startswith("[") else ""
-        raise InputError(Problem(f"must begin with a JSON object{advice}. Give {_KINDS}", file.name))
+        raise InputError(Problem(f"must begin with a JSON object. Give {_KINDS}", file.name))
     try:
         first: dict[str, Any] = json.JSONDecoder().raw_decode(text)[0]
     except (ValueError, RecursionError):

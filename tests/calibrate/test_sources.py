@@ -49,7 +49,6 @@ def test_vllm_statistics(tmp_path):
     ("rows", "message"),
     [
         ([], "the file is empty"),
-        ([[ROW]], "converts a list"),
         ([{"timestamp": 0, "input_length": 5, "output_length": 5}], "not a recorded run"),
         ([{"request_latency": {"avg": 3}}], "AIPerf's summary"),
         ([{"num_prompts": 4, "completed": 4}], "--save-detailed"),
