@@ -94,10 +94,6 @@ class Comparable:
         return event | {"blocks": [f"{at[1]}[{block + at[2]}]" if at else "unknown" for block, at in origins]}
 
 
-def comparable(history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> list[Event]:
-    return list(Comparable(history, shared, cohorts)(history.events))
-
-
 def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
     groups = defaultdict(list)
     for event in events:

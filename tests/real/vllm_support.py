@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from harness.checks.history import History
-from harness.checks.tracks import comparable
+from harness.checks.tracks import Comparable
 from harness.events.observation import common
 from harness.testing.strategies import seeded_spec
 
@@ -34,7 +34,8 @@ class Parting:
         histories = History(ours), History(theirs)
         shared = common(*(history.declared for history in histories))
         shared.pop("time_limit", None)
-        sides = [comparable(history, shared, list(histories[0].stories)) for history in histories]
+        cohorts = [list(histories[0].stories)]
+        sides = [list(Comparable(history, shared, cohorts)(history.events)) for history in histories]
         a, b = (Counter(json.dumps(event, sort_keys=True) for event in side) for side in sides)
         only = [list(map(json.loads, extra)) for extra in (a - b, b - a)]
         first = min(only[0] + only[1], key=lambda event: (event["t_ms"], event.get("pool") != "decode"), default=None)
