@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness.targets.children import Children
+from harness.children import Children
 
 SELECTION = "--conformance -n 2 --conformance-target dynamo --conformance-known builtin fixtures/wire"
 

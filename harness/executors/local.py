@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+from harness.children import Children, describe_exit, last_words_in
 from harness.errors import TargetError
 from harness.executors.pool import CallFailedError, Files, Pool
-from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 
 T = TypeVar("T")
 
@@ -95,8 +95,7 @@ class Processes:
         with self._lock:
             if self._closed:
                 return CancelledError()
-            errors.seek(max(errors.seek(0, os.SEEK_END) - ERROR_TAIL_BYTES, 0))
-            said = last_words(errors.read())
+            said = last_words_in(errors)
             # A sweep may lose more processes than we may have files open.
             for stream in filter(None, (program.stdin, program.stdout, errors)):
                 with suppress(BrokenPipeError):

@@ -10,11 +10,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from harness.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog
 from harness.targets.base import TargetOptions, make_header
-from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.targets.offline import simulate
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.targets.children import Children
+from harness.children import Children
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "127.0.0.1"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from harness.children import NO_TELEMETRY, last_words
 from harness.errors import TargetError
-from harness.targets.children import NO_TELEMETRY, last_words
 from harness.targets.environments import missing
 
 _SCRIPT = Path(__file__).with_name("launcher.py")

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from harness.children import Children, describe_exit, last_words_in
 from harness.errors import TargetError
 from harness.events.log import EventLog
 from harness.targets.base import TargetOptions
-from harness.targets.children import Children, describe_exit, last_words
 from harness.targets.dynamo.isolation import namespace_prefix
 from harness.targets.dynamo.settings import settings_of
 from harness.targets.environments import interpreter
@@ -60,8 +60,7 @@ class _Host:
             answer: EventLog | TargetError = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = describe_exit(process.wait())
-            self._errors.seek(0)
-            raise TargetError(f"the process that runs Dynamo {status}.{last_words(self._errors.read())}") from None
+            raise TargetError(f"the process that runs Dynamo {status}.{last_words_in(self._errors)}") from None
         if isinstance(answer, TargetError):
             raise answer
         return answer

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
+from harness.children import NO_TELEMETRY, describe_exit, last_words_in
 from harness.errors import MissingTargetError, TargetError
-from harness.targets.children import NO_TELEMETRY, describe_exit, last_words
 from harness.targets.environments import built_python, missing
 
 Row = dict[str, Any]
@@ -123,8 +123,7 @@ class Child:
             if line.startswith(b'{"harness": '):
                 return dict(json.loads(line)["harness"])
         status = self._process.wait()
-        self._stderr.seek(0)
-        said = last_words(self._stderr.read())
+        said = last_words_in(self._stderr)
         raise TargetError(f"{self._python} {describe_exit(status)} instead of running Dynamo.{said}")
 
 

@@ -10,22 +10,14 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
-import harness
+from harness.children import describe_exit, last_words_in
 from harness.errors import TargetError
 from harness.targets.live.forkserver import NUMBER, SPAWN
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from harness.targets.live.forkserver import serve; serve()"
 _ANSWER_WITHIN_S = 120.0
 _EXIT_WITHIN_S = 0.5
-_TAIL_BYTES = 2000
-
-
-def _with_tail(message: str, errors: IO[bytes]) -> str:
-    size = os.fstat(errors.fileno()).st_size
-    tail = os.pread(errors.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0)).decode(errors="replace").strip()
-    return f"{message}. Its error output ends:\n{tail}" if tail else message
 
 
 class ForkServer:
@@ -37,7 +29,7 @@ class ForkServer:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_ANSWER_WITHIN_S)
-        path = [*filter(os.path.isabs, sys.path), str(Path(harness.__file__).resolve().parents[1])]
+        path = [*filter(os.path.isabs, sys.path), str(Path(__file__).resolve().parents[3])]
         with theirs:
             # In a session of its own, so that Ctrl-C reaches only the caller, which then ends the workers in order.
             self.process = subprocess.Popen(
@@ -63,7 +55,7 @@ class ForkServer:
                     socket.send_fds(self._socket, [NUMBER.pack(request)], descriptors)
                     answer = self._socket.recv(NUMBER.size)
                 if not answer:
-                    raise TargetError(_with_tail("the process that starts live workers failed", self._errors))
+                    raise TargetError(f"the process that starts live workers failed.{last_words_in(self._errors)}")
             except BaseException:
                 self.close()  # A late answer would be taken for that of the next request.
                 raise
@@ -132,8 +124,8 @@ class WorkerProcess:
 
     def post_mortem(self, name: str) -> str:
         code = self.end()
-        how = "ended" if code is None else f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return _with_tail(f"the live {name} {how}", self._errors)
+        how = "ended" if code is None else describe_exit(code)
+        return f"the live {name} {how}.{last_words_in(self._errors)}"
 
     def close(self) -> None:
         self.control.close()

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.children import Children, describe_exit, last_words_in
 from harness.errors import HarnessError, TargetError, UnsupportedError
-from harness.targets.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.targets.environments import missing
 
 NAME = "vllm-scheduler"
@@ -114,9 +114,7 @@ class Child:
             how = describe_exit(self._process.wait(timeout=5))
         except subprocess.TimeoutExpired:
             how = "closed its output"
-        size = os.fstat(self._errors.fileno()).st_size
-        said = os.pread(self._errors.fileno(), ERROR_TAIL_BYTES, max(size - ERROR_TAIL_BYTES, 0))
-        return TargetError(f"{self._python}, which runs vLLM's scheduler, {how}.{last_words(said)}")
+        return TargetError(f"{self._python}, which runs vLLM's scheduler, {how}.{last_words_in(self._errors)}")
 
 
 _children: dict[tuple[int, str], Child] = {}

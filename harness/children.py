@@ -5,7 +5,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from harness.errors import MissingTargetError
 
@@ -68,6 +68,12 @@ def last_words(error_output: bytes) -> str:
     said = error_output[-ERROR_TAIL_BYTES:].decode(errors="replace").strip()
     lines = ["".join(c if c.isprintable() or c == "\t" else "?" for c in line) for line in said.splitlines()]
     return "\nIts error output ends with:\n" + "\n".join(f"  {line}" for line in lines) if said else ""
+
+
+def last_words_in(errors: IO[bytes]) -> str:
+    """The same, from a file. Its position stays, since a program that still runs writes there."""
+    start = max(os.fstat(errors.fileno()).st_size - ERROR_TAIL_BYTES, 0)
+    return last_words(os.pread(errors.fileno(), ERROR_TAIL_BYTES, start))
 
 
 def describe_exit(status: int) -> str:
