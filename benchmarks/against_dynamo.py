@@ -155,13 +155,14 @@ def unnamed_rows(output: str, keys: list[str]) -> Counter[bytes]:
         return Counter(encode([row[key] for key in keys], order="sorted") for row in map(decode, file))
 
 
+def is_close(actual: Any, expected: Any) -> bool:
+    """Where there is nothing to measure, Dynamo has 0 and we have null."""
+    return actual == expected or math.isclose(actual or 0, expected, rel_tol=1e-9, abs_tol=1e-9)
+
+
 def differences(ours: str, theirs: str) -> list[str]:
     actual, expected = (json.loads(Path(f"{output}.json").read_text()) for output in (ours, theirs))
-    found = [
-        key
-        for key, value in expected.items()
-        if key not in WALL_CLOCK and not math.isclose(actual[key] or 0, value or 0, rel_tol=1e-9, abs_tol=1e-9)
-    ]
+    found = [key for key, value in expected.items() if key not in WALL_CLOCK and not is_close(actual[key], value)]
     with open(f"{theirs}.jsonl", encoding="utf-8") as file:
         keys = [key for key in json.loads(next(file, "{}")) if key != "uuid"]
     our_rows, their_rows = unnamed_rows(ours, keys), unnamed_rows(theirs, keys)
