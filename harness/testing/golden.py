@@ -2,21 +2,20 @@
 
 import os
 from collections import defaultdict
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from harness.checks import compare_logs
 from harness.errors import InputError, Problem
-from harness.events.files import log_lines, parse_log
+from harness.events.files import log_lines, parse_log, read_log
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
 from harness.files import write_atomically
 from harness.testing import layout
 from harness.testing.cells import load_cells
+from harness.testing.golden_match import difference, narrow
 from harness.text import read_text
 
 
@@ -45,21 +44,22 @@ def _refuse_special(golden: str) -> None:
 
 
 def explain_mismatch(golden: str, text: str) -> str | None:
-    """Where `text` first departs from the file `golden`, or None if it does not. The first line sums it up."""
+    """Where `text` first departs from what the file `golden` records, or None. The first line sums it up."""
     try:
         _refuse_special(golden)
-        stored, fresh = read_text(golden).splitlines(), text.splitlines()
-        if stored == fresh:
+        if (stored := read_text(golden)) == text:
             return None
-        logs = parse_log(stored, golden), parse_log(fresh, "offline")
+        log = parse_log(stored.splitlines(), golden)
+        return difference(golden, log, narrow(log, text)[0])
     except InputError as error:
         return str(error)
-    verdict = compare_logs(*logs, "exact", names=("golden", "offline"))
-    if verdict.findings:
-        return f"{golden}: {verdict.findings[0].message}\n{verdict.render()}"
-    # A comparison passes over the header, and over whatever one log does not observe.
-    number, old, new = next((n, a, b) for n, (a, b) in enumerate(zip_longest(stored, fresh), start=1) if a != b)
-    return f"{golden}:{number}: the line differs\n  golden:  {old}\n  offline: {new}"
+
+
+def additions(golden: str, text: str) -> list[str] | None:
+    """What `text` has beyond a golden that it matches. None if the file is that very text."""
+    if Path(golden).read_text(encoding="utf-8", errors="replace") == text:
+        return None
+    return narrow(read_log(golden), text)[1]
 
 
 def orphans(golden_folder: Path) -> list[Path]:

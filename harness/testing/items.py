@@ -21,7 +21,7 @@ from harness.targets.base import Target
 from harness.testing import evidence
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
-from harness.testing.golden import GoldenExtension, explain_mismatch, golden_text, orphans, write_golden
+from harness.testing.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
 from harness.testing.matrix import PROPERTY, Row
 from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
 from harness.text import is_url
@@ -187,12 +187,17 @@ class CellItem(pytest.Function):
         golden, text = as_typed(self.cell.golden), golden_text(trial.log)
         existed = self.cell.golden.exists()
         mismatch = explain_mismatch(golden, text) if existed else f"{golden} does not exist."
+        added = None if mismatch else additions(golden, text)
         if trial.failures:
             # syrupy would write whatever it is shown, so it never sees a wrong log.
             if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
                 trial.failures.append(f"{golden} was not written, because the log is wrong.")
             elif mismatch:
                 trial.fail("golden", mismatch)
+        elif added is not None and not snapshot.update_snapshots:
+            # It matches, though not as text, which is how syrupy compares.
+            if added:
+                self._note("advice", f"Not compared, until --snapshot-update adds it to a golden: {', '.join(added)}")
         elif snapshot != text:
             accept = f"To accept this log: {self._command('--snapshot-update')}"
             trial.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
@@ -203,6 +208,8 @@ class CellItem(pytest.Function):
                 self._fail(str(error))
             if mismatch:
                 self._note("golden", f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}")
+            elif added:
+                self._note("golden", f"updated {golden}: added {', '.join(added)}")
 
     def _command(self, *flags: str) -> str:
         words = ["pytest", "--conformance", f"--conformance-target={self.target}", *flags]

@@ -7,7 +7,7 @@ from harness.checks import check
 from harness.data import built_in
 from harness.errors import TargetError
 from harness.events.files import read_log
-from tests.plugin.support import BOTH_MODES, finishes_twice, raises, slower
+from tests.plugin.support import BOTH_MODES, finishes_twice, hides, raises, slower
 
 
 def test_a_missing_golden_fails_and_the_printed_command_writes_it(project):
@@ -41,6 +41,22 @@ def test_a_mismatch_names_the_first_divergence_and_an_update_reports_it(project)
 
     project.update().stdout.fnmatch_lines(["*= conformance =*", "updated golden/a.vllm.jsonl: *12.0*24.0*"])
     assert project.goldens() != before
+
+
+def test_a_golden_that_records_less_passes_and_an_update_completes_it(project):
+    project.case()
+    project.target("offline", hides("token"))
+    project.update()
+    before = project.goldens()
+    project.stand_ins.clear()
+
+    result = project.run()
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["Not compared, until --snapshot-update adds it to a golden: token"])
+    assert project.goldens() == before
+
+    project.update().stdout.fnmatch_lines(["updated golden/a.vllm.jsonl: added token"])
+    assert '"kind":"token"' in project.goldens()["a.vllm.jsonl"]
 
 
 @pytest.mark.parametrize(
