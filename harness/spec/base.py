@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS, UNLIMITED
 
+UPGRADE = "upgrade replay-harness"
+
 
 def _whole(value: object) -> object:
     # JSON Schema counts 4.0 as an integer, and strict pydantic does not.
@@ -16,6 +18,12 @@ def _unrounded(value: object) -> object:
     if isinstance(value, float) and 2**53 <= value < 2**64:
         raise ValueError(f"must be written without a point or an exponent: {value!r} may have lost digits")
     return _whole(value)
+
+
+def _readable(value: object) -> object:
+    if type(version := _whole(value)) is int and version > 1:
+        raise ValueError(f"this release reads version 1, not version {version}; {UPGRADE}")
+    return version
 
 
 Whole = BeforeValidator(_whole)
@@ -29,7 +37,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Duration = Annotated[float, Field(ge=0, le=MAX_TIME_MS)]
 AboveZero = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
-Version1 = Annotated[int, Field(ge=1, le=1), Whole]
+Version1 = Annotated[int, Field(ge=1, le=1), BeforeValidator(_readable)]
 
 
 class Model(BaseModel):

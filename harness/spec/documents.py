@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from harness.errors import InputError, Problem
+from harness.spec.base import UPGRADE
 from harness.spec.json_text import json_lines, parse_json
 from harness.spec.shape_errors import explain
 from harness.spec.wording import MOST_PROBLEMS, FieldPath, dotted
@@ -96,6 +97,8 @@ def validate(model: type[M], document: Document, at: Sequence[str | int] = ()) -
         return model.model_validate(data)
     except ValidationError as error:
         faults = explain(error, model, data)
+    # The rest of a later version means nothing to us.
+    faults = [fault for fault in faults if fault[1].endswith(UPGRADE)] or faults
     raise InputError(*locate([((*at, *path), message) for path, message in faults], document))
 
 

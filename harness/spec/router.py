@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag
 
-from harness.spec.base import Count, Model, Name, NonNegative, Positive, UInt32, UInt64
+from harness.spec.base import Count, Model, Name, NonNegative, Positive, UInt32, UInt64, Version1
 
 QueuePolicy = Literal["fcfs", "lcfs", "wspt"]
 
@@ -54,6 +54,7 @@ class WorkerSelection(Model):
 class PolicyFile(Model):
     """The file that `router_policy_config` names: a `PolicyConfig`, others by model name, or both."""
 
+    version: Version1 = 1
     default_policy_family: Name | None = None
     uncached_isl_buckets: list[Bucket] | None = None
     policy_classes: list[PolicyClass] | None = None

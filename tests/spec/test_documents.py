@@ -71,7 +71,7 @@ def test_a_bad_field_has_its_line(file):
         (spec(topology=4), "topology: must be an object, not 4"),
         (spec(topology={"kind": "aggregated", "wokers": {}}), "workers: required, but missing; is `wokers` a misspell"),
         (spec(requests=[request(output_tokens=10**12)]), "requests[0].output_tokens: must be at most 10,000,000"),
-        (spec(version=2), "version: must be at most 1, not 2"),
+        (spec(version=2), "version: this release reads version 1, not version 2; upgrade replay-harness"),
         ([], "must be an object, not a list"),
     ],
 )
