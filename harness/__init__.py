@@ -66,3 +66,7 @@ def __getattr__(name: str) -> object:
             if hasattr(module := import_module(f"harness.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'harness' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

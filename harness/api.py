@@ -122,7 +122,7 @@ def replay(
     given = {"placement": placement, "prefill_load_estimator": prefill_load_estimator, "scaling_policy": scaling_policy}
     objects = [name for name, value in given.items() if value is not None]
     if not objects:
-        return run(load_scenario(source, **flags), target, TargetOptions(target_python, target_timeout))
+        return run(_load(source, flags), target, TargetOptions(target_python, target_timeout))
     if target != "offline":
         target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
@@ -130,14 +130,21 @@ def replay(
         raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
     policies = Policies(placement, prefill_load_estimator, scaling=scaling_policy)
     # These objects may keep state, so the run cannot be repeated to make its log.
-    return Replay(simulate(load_scenario(source, objects=objects, **flags), policies, log=True), target)
+    return Replay(simulate(_load(source, flags, objects), policies, log=True), target)
+
+
+def _load(source: Input, flags: Mapping[str, Any], objects: Sequence[str] = ()) -> Scenario:
+    # The loader's own arguments must not become public by way of `**flags`.
+    if private := next((name for name in ("at", "objects") if name in flags), None):
+        raise InputError(f"unknown option `{private}`")
+    return load_scenario(source, objects=objects, **flags)
 
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":
     """Run on one worker, and record its requests, output signals and KV events, with Dynamo's block hashes."""
     from harness.artifacts.run import record
 
-    return record(load_scenario(source, **flags), visibility)
+    return record(_load(source, flags), visibility)
 
 
 def compare(
@@ -159,9 +166,7 @@ def compare(
     from harness.checks.compare import standard_of
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    return compare_on(
-        load_scenario(source, **flags), target, against, standard, TargetOptions(target_python, target_timeout)
-    )
+    return compare_on(_load(source, flags), target, against, standard, TargetOptions(target_python, target_timeout))
 
 
 def compare_on(
