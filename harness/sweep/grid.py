@@ -25,6 +25,14 @@ _ABOUT_THE_DEMAND = (
     *("session_metadata", "faults", "sla", *GENERATOR_FLAGS),
 )
 
+# Those that a spec calls by another name.
+_ENGINE_ARGUMENTS = {
+    "engine_type": "`backend`",
+    "aic_tp_size": "`tensor_parallel_size`",
+    "aic_attention_dp_size": "`dp_size`",
+    "startup_time": "a pool's `startup_delay_ms`, as in `topology.workers.startup_delay_ms`",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Axis:
@@ -81,6 +89,8 @@ def _axis(text: str) -> Axis:
     path = field_path(key)
     if path[0] == "requests":
         raise _refusal(name, "cannot be varied; put the requests in traces, and vary `trace.path`")
+    if key in _ENGINE_ARGUMENTS:
+        raise _refusal(name, f"is an engine argument; vary the spec's field for it, {_ENGINE_ARGUMENTS[key]}")
     for model, at in ((ReplaySpec, ()), (Role, ("engine",)), (Rank, ("engine", "rank"))):
         if path[0] in model.model_fields:
             return Axis(name, None, (*at, *path), values)

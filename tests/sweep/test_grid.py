@@ -34,6 +34,8 @@ def test_values(text, values):
         (["num-workers=1..999999999999"], "more than 10,000 values"),
         (["num-workers=1..200", "max_num_seqs=1..200"], "40,000 points"),
         (["num-worker=1"], "did you mean `num_workers`"),
+        (["engine-type=vllm,sglang"], "vary the spec's field for it, `backend`"),
+        (["startup_time=1,10"], "`topology.workers.startup_delay_ms`"),
         (["max_num_seqs=1", "engine.rank.max_num_seqs=2"], "varied twice"),
         (["requests[0].input_tokens=1"], "cannot be varied"),
     ],
