@@ -121,10 +121,17 @@ def command(
     for path, write in reports:
         with write_atomically(path) as stream:
             write(stream, rows, goal, found)
-    if failed := [row for row in rows if row.figures is None]:
+    if failed := [row for row in rows if row.figures is None and not _has_nothing_to_route(row)]:
         raise click.exceptions.Exit((InputError if all(row.is_invalid for row in failed) else TargetError).exit_status)
     if not all(answer.is_met for answer in found):
         raise click.exceptions.Exit(_SLA_MISSED)
+
+
+def _has_nothing_to_route(row: "Row") -> bool:
+    """A grid of workers and routers cannot leave out the KV router on one worker, so that point is no mistake."""
+    from harness.spec.router_rules import NOTHING_TO_ROUTE
+
+    return all(problem.endswith(NOTHING_TO_ROUTE) for problem in (row.error or "").split("\n"))
 
 
 def _refuse_if_all_invalid(rows: Sequence["Row"]) -> None:

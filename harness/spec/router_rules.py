@@ -11,6 +11,7 @@ from harness.spec.rules import Faults, role_path
 from harness.spec.workload import RequestSpec
 
 AT = ("adapters", "placement", "config")
+NOTHING_TO_ROUTE = "the KV router needs a choice: more than one worker (--num-workers) or rank (`dp_size`), or scaling"
 
 _PREFILL_TERM = ("overlap_score_credit", "overlap_score_credit_decay", "prefill_load_scale", "overlap_score_weight")
 _EXCLUSIONS = (
@@ -40,8 +41,7 @@ def broken_router_rules(spec: ReplaySpec, objects: Collection[str]) -> Faults:
     first, *others = spec.pools
     scales = spec.adapters.scaling.provider != "none" or "scaling_policy" in objects
     if not others and not scales and first.workers.initial_workers * first.role.dp_size == 1:
-        message = "the KV router needs a choice: more than one worker (--num-workers) or rank (`dp_size`), or scaling"
-        yield ("adapters", "placement", "provider"), message
+        yield ("adapters", "placement", "provider"), NOTHING_TO_ROUTE
 
 
 def unsupported_router_settings(spec: ReplaySpec, objects: Collection[str]) -> Faults:

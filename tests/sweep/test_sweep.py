@@ -159,6 +159,23 @@ def test_an_invalid_point_names_its_cause_and_the_rest_run(tmp_path, trace):
     assert gone["error"].startswith("--vary: trace.path: cannot read gone.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("workers", "routers", "ttft_ms", "status"),
+    [
+        ("1,2", "round_robin,kv_router", 10_000, 0),
+        ("1,2", "kv_router", 10_000, 0),
+        ("1,2", "kv_router", 1, 1),
+        ("1,2", "kv_router,misspelled", 10_000, 2),
+        ("1", "kv_router", 10_000, 2),
+    ],
+)
+def test_the_kv_router_on_one_worker_does_not_fail_a_grid(trace, workers, routers, ttft_ms, status):
+    axes = "--vary", f"num-workers={workers}", "--vary", f"router-mode={routers}"
+    result = invoke(trace, *axes, "--sla-ttft-ms", ttft_ms)
+    assert result.exit_code == status
+    assert "the KV router needs a choice" in result.output
+
+
 def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
     lines = ["topology: {kind: aggregated, workers: {initial_workers: 1}}", "engine:", "  rank: {max_model_len: 900}"]
     (tmp_path / "spec.yaml").write_text("\n".join([*lines, f"trace: {{path: {EXAMPLES / 'chat.jsonl'}}}"]))
