@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schemas/spec.schema.json
 # One prefill worker hands each request's KV to one of two decode workers.
 version: 1
 topology:

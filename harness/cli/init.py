@@ -11,7 +11,9 @@ from harness.testing.scaffold import write_first_case
 @click.command()
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
 def command(folder: Path) -> None:
-    """Give a repository its first conformance case and golden. No file is overwritten.
+    """Give a repository its first conformance case, its golden, and the schema for editors.
+
+    No file is overwritten.
 
     \b
     Example:

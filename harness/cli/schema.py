@@ -20,6 +20,11 @@ def command(name: str | None, output_dir: Path | None) -> None:
     """Print a JSON Schema (draft 2020-12); with no name, the spec's.
 
     A schema checks shape. `harness validate` also checks the rules that span fields.
+
+    \b
+    Examples:
+      harness schema case
+      harness schema --output-dir schemas
     """
     if output_dir is None:
         click.echo(schema_text(name or "spec"), nl=False)

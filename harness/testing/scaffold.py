@@ -9,6 +9,7 @@ from harness.testing.layout import FIXTURES, GOLDEN
 
 _CASE = "first.case.yaml"
 _GOLDEN = "first.vllm.jsonl"
+_SCHEMA = "case.schema.json"
 
 
 def write_first_case(folder: Path) -> dict[Path, bool]:
@@ -19,6 +20,9 @@ def write_first_case(folder: Path) -> dict[Path, bool]:
     # Our golden is not the golden of a case that the user has changed.
     if case.is_file() and case.read_text(encoding="utf-8", errors="replace") == case_text:
         written[golden] = _write_new(golden, (built_in("golden") / _GOLDEN).read_text(encoding="utf-8"))
+    # The case's first line names it, for editors.
+    schema = folder / "schemas" / _SCHEMA
+    written[schema] = _write_new(schema, (built_in("schemas") / _SCHEMA).read_text(encoding="utf-8"))
     return written
 
 

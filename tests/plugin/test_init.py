@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from harness.cli import cli
 from harness.data import built_in
+from harness.schemas import schema_text
 
 
 def init(*arguments):
@@ -18,6 +19,13 @@ def init(*arguments):
 def test_the_first_case_passes(project):
     assert "pytest --conformance" in init()
     project.run().assert_outcomes(passed=2)
+
+
+def test_the_first_case_names_a_schema_that_editors_find(project):
+    init()
+    case = project.root / "fixtures/first.case.yaml"
+    path = case.read_text().splitlines()[0].removeprefix("# yaml-language-server: $schema=")
+    assert (case.parent / path).read_text() == schema_text("case")
 
 
 def test_the_next_step_goes_to_the_folder(project):
