@@ -2,6 +2,8 @@
 
 It follows Dynamo's model of SGLang, in which one pass is a prefill batch and then a decode step. `docs/dynamo.md` lists
 the quirks.
+
+A block is a page. SGLang has no `batch` like ours: that is the front of its `running_batch`, moved as one.
 """
 
 from collections import deque
@@ -55,26 +57,26 @@ class SglangScheduler(Scheduler):
     def step(self, tick: int) -> Pass:
         result = Pass()
         self.batch.tick = tick
-        while self.ready and self._slots():
+        while self.ready and self._free_slots():
             result.admitted.append((self.ready[0], 0))
-            self._run(self.ready.popleft())
+            self._join_running(self.ready.popleft())
         refused: list[Sequence] = []
         admitted: list[tuple[Sequence, int]] = []
         if self._favoured:
             admitted = self._admit_favoured(result, self._favoured)
         elif self.waiting:
-            self._sort()
+            self._calc_priority()
             if not self.pending:
-                admitted = self._admit(refused)
+                admitted = self._get_new_batch_prefill(refused)
         if admitted:
-            self._prefill(result, admitted)
+            self._run_prefill(result, admitted)
         if self._measures:
             computing = [(s, hit, s.computed) for s, hit in admitted if s.computed > hit]
             result.load = self._measure(computing, self.running)
         retracted: list[Sequence] = []
         if self.running or self.batch.members:
             result.worked = True
-            self._decode(result, tick, retracted, refused)
+            self._run_decode(result, tick, retracted, refused)
         if retracted:
             self.waiting.extendleft(reversed(retracted))
             result.preempted += retracted
@@ -91,22 +93,22 @@ class SglangScheduler(Scheduler):
     def rest(self) -> None:
         self.new_token_ratio.settle()
 
-    def _slots(self) -> int:
+    def _free_slots(self) -> int:
         return self.max_num_seqs - len(self.batch.members) - len(self.running)
 
-    def _run(self, sequence: Sequence) -> None:
+    def _join_running(self, sequence: Sequence) -> None:
         sequence.state, sequence.serial = State.RUNNING, self.memory.serial()
         self.running.append(sequence)
 
-    def _sort(self) -> None:
+    def _calc_priority(self) -> None:
         if self.lpm and sorts(self.waiting):
             self.waiting = longest_prefix_first(self.waiting, self.cache, self.block_size)
 
-    def _admit(self, refused: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """Take from the head of the queue while the budgets last. Cache hits are charged in full."""
+    def _get_new_batch_prefill(self, refused: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """SGLang's `PrefillAdder`: take from the head of the queue while the budgets last. Hits count in full."""
         admitted: list[tuple[Sequence, int]] = []
-        waiting, size, slots = self.waiting, self.block_size, self._slots()
-        tokens, prefilled = self.cache.room * size, 0
+        waiting, size, slots = self.waiting, self.block_size, self._free_slots()
+        room_tokens, prefilled = self.cache.room * size, 0
         # Adding up the reserve for running requests takes a loop, and a bound on it usually settles the matter.
         bound = (self.max_num_seqs - slots) * self.clip_max_new_tokens * self.new_token_ratio.value + 1
         reserve: float | None = None
@@ -119,13 +121,13 @@ class SglangScheduler(Scheduler):
             cost = self._cost(sequence, prefilled)
             if cost is None or (sequence in self._starved and not self._next_token_fits(sequence)):
                 break
-            take, charge, extra = cost
-            if charge + extra >= tokens - bound:
+            take, charge, max_new_tokens = cost
+            if charge + max_new_tokens >= room_tokens - bound:
                 reserve = self._reserve_for_running(0) if reserve is None else reserve
-                if charge + extra >= tokens - reserve:
+                if charge + max_new_tokens >= room_tokens - reserve:
                     break
             admitted.append((waiting.popleft(), self._allocate(sequence, sequence.computed + take)))
-            tokens -= charge + extra
+            room_tokens -= charge + max_new_tokens
             prefilled += charge
         return admitted
 
@@ -176,35 +178,35 @@ class SglangScheduler(Scheduler):
         self.memory.announce(sequence)
         return reused
 
-    def _prefill(self, result: Pass, admitted: list[tuple[Sequence, int]]) -> None:
+    def _run_prefill(self, result: Pass, admitted: list[tuple[Sequence, int]]) -> None:
         ends = reused = 0
         for sequence, hit in admitted:
             ends += sequence.computed
             reused += hit
             if sequence.computed < sequence.length:
                 self.memory.publish(sequence, self.memory.now())
-                self.waiting.appendleft(sequence)
+                self.waiting.appendleft(sequence)  # SGLang's `chunked_req`.
             else:
-                self._run(sequence)
+                self._join_running(sequence)
         result.admitted += admitted
         tokens = len(admitted) * (ends // len(admitted) - reused // len(admitted))
         if tokens and self.role != "decode":
             result.prefill_ms = self.timing.prefill(tokens)
 
-    def _decode(self, result: Pass, tick: int, retracted: list[Sequence], refused: list[Sequence]) -> None:
+    def _run_decode(self, result: Pass, tick: int, retracted: list[Sequence], refused: list[Sequence]) -> None:
         batch, running, memory = self.batch, self.running, self.memory
         finished, growth = [], batch.blocks_needed(1)
         for sequence in running:
             if sequence.length == sequence.limit:
                 finished.append(sequence)
             else:
-                growth += self._growth(sequence)
+                growth += self._pages_to_decode(sequence)
         for sequence in finished:
             running.remove(sequence)
             result.outputs.append(sequence)
         if growth > self.cache.room:
             relief = bool(finished or (self.ready and self.max_num_seqs > 1))
-            growth = self._retract(result, growth, retracted, refused, spare_last=relief)
+            growth = self._retract_decode(result, growth, retracted, refused, spare_last=relief)
             if growth > (room := self.cache.room):
                 # Dynamo evicts all that it can, in vain, and tries again in the next pass.
                 self.cache.take(room)
@@ -232,10 +234,10 @@ class SglangScheduler(Scheduler):
             for sequence in self._batch_up(tick):
                 memory.joined(sequence)
 
-    def _growth(self, sequence: Sequence) -> int:
+    def _pages_to_decode(self, sequence: Sequence) -> int:
         return -(-self._tokens_to_go_on(sequence) // self.block_size) - sequence.blocks
 
-    def _retract(
+    def _retract_decode(
         self, result: Pass, growth: int, retracted: list[Sequence], refused: list[Sequence], spare_last: bool
     ) -> int:
         """Send back those that have generated least, until the rest can grow. Returns the pages that they need.
@@ -246,7 +248,7 @@ class SglangScheduler(Scheduler):
         while growth > self.cache.room and len(self.running) > spare_last:
             victim = min(self.running, key=lambda sequence: sequence.generated)
             self.running.remove(victim)
-            growth -= self._growth(victim)
+            growth -= self._pages_to_decode(victim)
             if reason := self._outgrown(victim):
                 self._refuse(victim, reason, admitted=True)
                 refused.append(victim)
@@ -263,7 +265,7 @@ class SglangScheduler(Scheduler):
     def _emit_each(self, result: Pass, tick: int) -> list[Sequence]:
         finished = []
         for sequence in self.running:
-            generated, spare = sequence.generated, self._growth(sequence)
+            generated, spare = sequence.generated, self._pages_to_decode(sequence)
             for _ in range(self.speculator.burst(sequence.limit - sequence.length) if self.speculator else 1):
                 if sequence.length % self.block_size == 0:
                     sequence.blocks += 1
@@ -300,13 +302,13 @@ class SglangScheduler(Scheduler):
         batch = self.batch
         if not batch.members or self.running or (self.pending and not self._head_tried):
             return 0
-        slots = self._slots()
+        slots = self._free_slots()
         if self.ready and slots:
             return 0
         passes = batch.passes_within(self.cache.room)
         if self.lpm and sorts(self.waiting):
             # The next pass would begin with this sort, and sorting again changes nothing until something is evicted.
-            self._sort()
+            self._calc_priority()
             passes = min(passes, batch.passes_within(self.cache.free) + 1)
         return self._passes_head_waits(passes) if self.waiting and slots and not self.pending else passes
 
@@ -375,7 +377,7 @@ class SglangScheduler(Scheduler):
         return Unblocked(blocked, holder)
 
     def _next_token_fits(self, sequence: Sequence) -> bool:
-        return self._growth(sequence) <= self.cache.room
+        return self._pages_to_decode(sequence) <= self.cache.room
 
     def _admit_favoured(self, result: Pass, sequence: Sequence) -> list[tuple[Sequence, int]]:
         """Prefill all that it lacks. Other part-prefilled requests give up their pages if it needs them."""

@@ -22,7 +22,7 @@ class TrtllmScheduler(VllmScheduler):
             return f"prompt and output need {needed} blocks, and the worker has {self.num_blocks}"
         return None
 
-    def _gate(self, sequence: Sequence) -> list[Hit] | None:
+    def _hits_if_it_fits(self, sequence: Sequence) -> list[Hit] | None:
         size, tick = self.block_size, self.batch.tick
         promised = sum(self._footprint(other) - other.blocks for other in self.running)
         promised += sum(self._footprint(other) + -(tick + other.offset) // size for other in self.batch.members)
@@ -34,7 +34,7 @@ class TrtllmScheduler(VllmScheduler):
         return None
 
     def _blocks_behind_blocked_head(self) -> int:
-        # Evicting an idle copy can uncover an active one, and that could open the gate in mid-leap.
+        # Evicting an idle copy can uncover an active one, and that could admit the head in mid-leap.
         pool, head = self.pool, self.waiting[0]
         hits = pool.lookup(head, head.length // self.block_size)
         return pool.free if any(not e.holders and pool.has_copies(e) for e, _, _ in hits) else pool.available

@@ -1,6 +1,9 @@
 """The vLLM-type scheduler: one token budget a pass, running requests first, and preemption by recompute.
 
 It follows Dynamo's model of vLLM, including the quirks that `docs/dynamo.md` lists.
+
+`step` is vLLM's `schedule` and `update_from_output` in one. A sequence's `length` is `num_tokens`, and its `computed`
+is `num_computed_tokens`. vLLM has no `batch`: that is the front of the running list, which only decodes, moved as one.
 """
 
 from typing import ClassVar
@@ -16,7 +19,7 @@ _FRUITLESS_PASSES = 16
 """Passes that preempt everyone who could emit, beyond two for each waiting request, before it counts as a livelock."""
 
 
-def _count(hits: list[Hit], *, active: bool) -> int:
+def _blocks_among(hits: list[Hit], *, active: bool) -> int:
     blocks = 0
     for extent, first, end in hits:
         if (extent.holders > 0) == active:
@@ -29,9 +32,9 @@ class VllmScheduler(Scheduler):
 
     # With more than 30 attributes in an object's dict, CPython looks up all of them, and its methods, the slow way.
     __slots__ = (
-        "_budget", "_cursor", "_fruitless", "_head_blocked", "_may_chunk", "_one_at_a_time", "_pass", "_preempted",
-        "_refused", "_too_long_unchunked", "_turns", "chunked_prefill", "max_model_len", "max_num_batched_tokens",
-        "pool", "preempt_first",
+        "_fruitless", "_head_blocked", "_may_chunk", "_one_at_a_time", "_pass", "_preempted", "_refused", "_req_index",
+        "_scheduled", "_token_budget", "_too_long_unchunked", "chunked_prefill", "max_model_len",
+        "max_num_batched_tokens", "pool", "preempt_first",
     )  # fmt: skip
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
@@ -47,14 +50,15 @@ class VllmScheduler(Scheduler):
         """The waiting head was just refused, and only decoding, which frees nothing, has happened since."""
         self._too_long_unchunked: Sequence | None = None
         self._may_chunk: Sequence | None = None
+        """May be chunked although chunked prefill is off, to end a deadlock."""
         self._fruitless = 0
         self._one_at_a_time = False
 
         # The pass under construction.
         self._pass = Pass()
-        self._budget = 0
-        self._cursor = 0
-        self._turns: dict[Sequence, tuple[int, int]] = {}
+        self._token_budget = 0
+        self._req_index = 0
+        self._scheduled: dict[Sequence, tuple[int, int]] = {}
         """For each scheduled sequence outside the batch: the tokens it computes, first and end."""
         self._refused: list[Sequence] = []
         self._preempted = False
@@ -78,21 +82,21 @@ class VllmScheduler(Scheduler):
     def step(self, tick: int) -> Pass:
         result = self._pass = Pass()
         self.batch.tick = tick
-        self._budget = self.max_num_batched_tokens
+        self._token_budget = self.max_num_batched_tokens
         self._preempted = False
         self._head_blocked = True
         self._schedule_running()
-        if self.waiting and (self._budget or self._needs_no_budget()):
+        if self.waiting and (self._token_budget or self._needs_no_budget()):
             self._schedule_waiting()
         if self._measures:
-            turns = self._turns.items()
+            scheduled = self._scheduled.items()
             result.load = self._measure(
-                ((s, first, end) for s, (first, end) in turns if first < s.prompt_length),
-                (s for s, (first, _) in turns if first >= s.prompt_length),
+                ((s, first, end) for s, (first, end) in scheduled if first < s.prompt_length),
+                (s for s, (first, _) in scheduled if first >= s.prompt_length),
             )
-        if self._turns:
+        if self._scheduled:
             self._time_prefill()
-        self._emit(tick)
+        self._update_from_output(tick)
         if result.load:
             result.load = self._with_queues(result.load)
         if self._refused:
@@ -109,20 +113,20 @@ class VllmScheduler(Scheduler):
         batch, running = self.batch, self.running
         if batch.members:
             needed = batch.blocks_needed(1)
-            if len(batch.members) > self._budget or needed > self.pool.available:
+            if len(batch.members) > self._token_budget or needed > self.pool.available:
                 self._dissolve()
             else:
-                self._budget -= len(batch.members)
+                self._token_budget -= len(batch.members)
                 if needed:
                     self.pool.take(needed)
         if running:
             self._head_blocked = False
-        # The cursor is a bare position, as in Dynamo: a victim in front of it makes someone miss this pass.
-        self._cursor = 0
-        while self._cursor < len(running) and self._budget > 0:
-            sequence = running[self._cursor]
-            if self._turn(sequence, []):
-                self._cursor += 1
+        # As in Dynamo, the index is not moved back for a victim in front of it, so someone misses this pass.
+        self._req_index = 0
+        while self._req_index < len(running) and self._token_budget > 0:
+            sequence = running[self._req_index]
+            if self._allocate_slots(sequence, []):
+                self._req_index += 1
             elif sequence.state == State.RUNNING:
                 break
 
@@ -136,11 +140,11 @@ class VllmScheduler(Scheduler):
             reason = self._rejection(sequence)
             hits: list[Hit] | None = []
             if reason is None and sequence.state != State.LOADED:
-                hits = self._gate(sequence)
+                hits = self._hits_if_it_fits(sequence)
             if hits is None:
                 return
             reused = hits[-1][2] * self.block_size if hits else 0
-            if reason is None and not self._turn(sequence, hits):
+            if reason is None and not self._allocate_slots(sequence, hits):
                 if self._too_long_unchunked is not sequence or self.role == "decode" or running or self.batch.members:
                     return
                 reason = (
@@ -155,8 +159,8 @@ class VllmScheduler(Scheduler):
             sequence.state = State.RUNNING
             running.append(sequence)
             self._pass.admitted.append((sequence, reused))
-            first, end = self._turns[sequence]
-            if first == end and not self._budget:
+            first, end = self._scheduled[sequence]
+            if first == end and not self._token_budget:
                 return
 
     def _needs_no_budget(self) -> bool:
@@ -180,13 +184,13 @@ class VllmScheduler(Scheduler):
             return f"the prompt needs {needed} blocks, and the worker has {self.num_blocks}"
         return None
 
-    def _gate(self, sequence: Sequence) -> list[Hit] | None:
-        """The cache hits of a waiting sequence, or None if all its known tokens would not fit."""
+    def _hits_if_it_fits(self, sequence: Sequence) -> list[Hit] | None:
+        """vLLM's `get_computed_blocks` for a waiting sequence, or None if all its known tokens would not fit."""
         size = self.block_size
         hits = self.pool.lookup(sequence, sequence.length // size)
         active = 0
         if hits:
-            active = _count(hits, active=True)
+            active = _blocks_among(hits, active=True)
             keep = hits[-1][2]
             if sequence.length < sequence.limit:
                 # The last token must be computed to get the next one, and a draft model needs one block more.
@@ -201,23 +205,23 @@ class VllmScheduler(Scheduler):
             tokens = self._tokens_to_go_on(sequence)
         return hits if -(-tokens // size) - active <= self.pool.available else None
 
-    def _turn(self, sequence: Sequence, hits: list[Hit]) -> bool:
+    def _allocate_slots(self, sequence: Sequence, hits: list[Hit]) -> bool:
         """Schedule as many of its tokens as the budget allows. False if it is blocked, or preempts itself."""
         pool, size = self.pool, self.block_size
         cached = hits[-1][2] if hits else 0
         first = sequence.computed + cached * size
         if not self.chunked_prefill:
-            too_long = sequence.prompt_length - first > self._budget and sequence is not self._may_chunk
+            too_long = sequence.prompt_length - first > self._token_budget and sequence is not self._may_chunk
             self._too_long_unchunked = sequence if too_long else None
             if too_long:
                 return False
-        end = first + self._budget
+        end = first + self._token_budget
         if end > sequence.length:
             end = sequence.length
         if end == first < sequence.length:
             return False
         needed = -(-end // size) - cached - sequence.blocks
-        while needed > pool.available - (_count(hits, active=False) if hits else 0):
+        while needed > pool.available - (_blocks_among(hits, active=False) if hits else 0):
             if self._preempt() in (None, sequence):
                 return False
         if hits:
@@ -226,12 +230,12 @@ class VllmScheduler(Scheduler):
             pool.take(needed)
             sequence.blocks += needed
         sequence.computed = end
-        self._publish(sequence)
-        self._budget -= end - first
-        self._turns[sequence] = (first, end)
+        self._cache_blocks(sequence)
+        self._token_budget -= end - first
+        self._scheduled[sequence] = (first, end)
         return True
 
-    def _publish(self, sequence: Sequence) -> None:
+    def _cache_blocks(self, sequence: Sequence) -> None:
         """Publish its complete blocks. Generated ones can wait for its release, unless someone might see them."""
         tokens = sequence.computed
         if tokens > sequence.prompt_length and not (self.stepwise or sequence.output_is_shared):
@@ -241,6 +245,7 @@ class VllmScheduler(Scheduler):
             self.pool.publish(sequence, blocks)
 
     def _preempt(self) -> Sequence | None:
+        """Free the newest running request (under `fifo`, the oldest), and put it at the head of the queue."""
         running = self.running
         if self.batch.members and (self.preempt_first or not running):
             self._dissolve_scheduled()
@@ -248,8 +253,8 @@ class VllmScheduler(Scheduler):
             return None
         victim = running.pop(0 if self.preempt_first else -1)
         self._preempted = True
-        first, end = self._turns.pop(victim, (0, 0))
-        self._budget += end - first
+        first, end = self._scheduled.pop(victim, (0, 0))
+        self._token_budget += end - first
         if reason := self._outgrown(victim):
             self._refuse(victim, reason, admitted=True)
             self._refused.append(victim)
@@ -263,18 +268,18 @@ class VllmScheduler(Scheduler):
         return victim
 
     def _dissolve_scheduled(self) -> None:
-        """Dissolve the batch in mid-pass, when its members have had their turns."""
+        """Dissolve the batch in mid-pass, when its members have been scheduled."""
         members = self.batch.dissolve()
         for sequence in members:
             sequence.computed = sequence.length
             sequence.blocks = -(-sequence.length // self.block_size)
-            self._turns[sequence] = (sequence.length - 1, sequence.length)
+            self._scheduled[sequence] = (sequence.length - 1, sequence.length)
         self.running[:0] = members
-        self._cursor += len(members)
+        self._req_index += len(members)
 
     def _time_prefill(self) -> None:
         prefills = before = after = 0
-        for sequence, (first, end) in self._turns.items():
+        for sequence, (first, end) in self._scheduled.items():
             charged = sequence.prompt_length
             if sequence.preempted and self.timing.charges_generated:
                 charged = max(charged, sequence.length - 1)
@@ -286,9 +291,9 @@ class VllmScheduler(Scheduler):
             # Dynamo rounds both means down, so this is not quite the number of new tokens.
             self._pass.prefill_ms = self.timing.prefill(prefills * (after // prefills - before // prefills))
         self._pass.worked = True
-        self._turns.clear()
+        self._scheduled.clear()
 
-    def _emit(self, tick: int) -> None:
+    def _update_from_output(self, tick: int) -> None:
         result, batch = self._pass, self.batch
         ready = []
         for sequence in self.running:
@@ -299,7 +304,7 @@ class VllmScheduler(Scheduler):
                     self._complete(sequence)
                     result.outputs.append(sequence)
         if result.outputs:
-            self._sweep()
+            self._remove_finished()
         spare = self._reserve_bursts(ready) if self.speculator and ready else 0
         emitting = result.emitted = len(batch.members) + len(ready)
         if not emitting:
@@ -337,11 +342,11 @@ class VllmScheduler(Scheduler):
         if spare:
             self.pool.give_back(spare)
         if completed:
-            self._sweep()
+            self._remove_finished()
         if self.running:
             self._batch_up(tick)
 
-    def _sweep(self) -> None:
+    def _remove_finished(self) -> None:
         self.running[:] = [sequence for sequence in self.running if sequence.status is None]
 
     # Speculative decoding
@@ -362,7 +367,7 @@ class VllmScheduler(Scheduler):
         return 0
 
     def _watch_for_livelock(self, blocked: Sequence) -> None:
-        """The gate ignores the burst, so Dynamo can admit and preempt the same requests for ever."""
+        """Admission ignores the burst, so Dynamo can admit and preempt the same requests for ever."""
         holders = [sequence for sequence in self.owned if sequence.blocks]
         if self._pass.prefill_ms and any(sequence.state == State.HELD for sequence in holders):
             return  # Time passes, so the release will come.
@@ -377,12 +382,12 @@ class VllmScheduler(Scheduler):
             if self.stepwise:
                 # Each block that a burst fills is a KV event of its own.
                 sequence.computed = sequence.length
-                self._publish(sequence)
+                self._cache_blocks(sequence)
             sequence.emit(tick)
         used = -(-sequence.length // self.block_size) - sequence.blocks
         sequence.blocks += used
         sequence.computed = sequence.length - 1
-        self._publish(sequence)
+        self._cache_blocks(sequence)
         return used
 
     # Leaps
@@ -431,7 +436,7 @@ class VllmScheduler(Scheduler):
         blocks = -(-sequence.computed // self.block_size)
         self.pool.take(blocks - sequence.blocks)
         sequence.blocks = blocks
-        self._publish(sequence)
+        self._cache_blocks(sequence)
         self._head_blocked = False
         return self.run_decodes(passes)
 
@@ -457,7 +462,7 @@ class VllmScheduler(Scheduler):
     def _reserve(self, sequence: Sequence) -> bool:
         hits = self.pool.lookup(sequence, sequence.prompt_length // self.block_size)
         fresh = -(-sequence.prompt_length // self.block_size) - (hits[-1][2] if hits else 0)
-        if fresh > self.pool.available - _count(hits, active=False):
+        if fresh > self.pool.available - _blocks_among(hits, active=False):
             return False
         if hits:
             self.pool.hold(sequence, hits)
@@ -468,7 +473,7 @@ class VllmScheduler(Scheduler):
 
     def _load(self, sequence: Sequence) -> None:
         self._limit_output(sequence)
-        self._publish(sequence)
+        self._cache_blocks(sequence)
         self.waiting.append(sequence)
         self._head_blocked = False
 

@@ -15,7 +15,7 @@ from tests.faulty.planting import EXPECTATION, bug
 def vllm_store_before_activation(rank, original, sequence):
     if reserved := original(rank, sequence):
         sequence.computed = sequence.prompt_length
-        rank._publish(sequence)
+        rank._cache_blocks(sequence)
     return reserved
 
 
@@ -88,14 +88,14 @@ def reuse_off_by_one_block(rank, original, sequence, end):
     return reused + rank.block_size if 0 < reused <= end - rank.block_size else reused
 
 
-@bug(VllmScheduler, "_gate", EXPECTATION, "engine/fully-cached-prompt.vllm")
+@bug(VllmScheduler, "_hits_if_it_fits", EXPECTATION, "engine/fully-cached-prompt.vllm")
 def last_block_reused(rank, original, sequence):
     if original(rank, sequence) is None:
         return None
     return rank.pool.lookup(sequence, sequence.length // rank.block_size)
 
 
-@bug(TrtllmScheduler, "_gate", EXPECTATION, "engine/prefix-reuse.trtllm")
+@bug(TrtllmScheduler, "_hits_if_it_fits", EXPECTATION, "engine/prefix-reuse.trtllm")
 def hits_never_used(rank, original, sequence):
     return None if original(rank, sequence) is None else []
 
@@ -126,7 +126,7 @@ def destination_caches_regardless(rank, original, *settings):
     rank.prefix_caching |= rank.role == "decode"
 
 
-@bug(VllmScheduler, "_publish", "stores-own-blocks", "handoff/partial-block.vllm.*")
+@bug(VllmScheduler, "_cache_blocks", "stores-own-blocks", "handoff/partial-block.vllm.*")
 def partial_block_stored(rank, original, sequence):
     computed, sequence.computed = sequence.computed, sequence.blocks * rank.block_size
     original(rank, sequence)

@@ -74,10 +74,10 @@ def vllm_deadlock_stands(rank, original):
     return None
 
 
-@bug(TrtllmScheduler, "_gate", "admission-alternates", "trtllm/reservation.*")
+@bug(TrtllmScheduler, "_hits_if_it_fits", "admission-alternates", "trtllm/reservation.*")
 def trtllm_overcommits_and_preempts(rank, original, sequence):
     rank._preempt = lambda: VllmScheduler._preempt(rank)
-    return VllmScheduler._gate(rank, sequence)
+    return VllmScheduler._hits_if_it_fits(rank, sequence)
 
 
 @bug(TrtllmScheduler, "_limit_output", EXPECTATION, "trtllm/output-cut.*")
@@ -85,13 +85,13 @@ def trtllm_output_not_cut(rank, original, sequence):
     pass
 
 
-@bug(SglangScheduler, "_decode", "no-stall", "handoff/deadlock.sglang.*")
+@bug(SglangScheduler, "_run_decode", "no-stall", "handoff/deadlock.sglang.*")
 def sglang_spins_for_a_page(rank, original, *outputs):
-    if len(rank.running) != 1 or rank.batch.members or rank._growth(rank.running[0]) <= rank.cache.room:
+    if len(rank.running) != 1 or rank.batch.members or rank._pages_to_decode(rank.running[0]) <= rank.cache.room:
         original(rank, *outputs)
 
 
-@bug(SglangScheduler, "_retract", EXPECTATION, "sglang/retraction.*")
+@bug(SglangScheduler, "_retract_decode", EXPECTATION, "sglang/retraction.*")
 def wrong_retraction_victim(rank, original, *arguments, **options):
     rank._dissolve()
     rank.running.reverse()
