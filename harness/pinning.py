@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from harness.checks.choices import CHOICE, Judgement, bad_choice, judge_choices
 from harness.checks.history import History
-from harness.checks.verdict import Verdict, counted
+from harness.checks.verdict import Verdict
 from harness.cluster.policies import Policies
 from harness.cluster.router.choice import Pins
 from harness.events.log import EventLog
 from harness.spec.replay import KvRouterPlacement
 from harness.spec.router import RouterConfig
 from harness.targets.offline import simulate
+from harness.words import counted
 from harness.workload.request import Scenario
 
 

@@ -11,8 +11,8 @@ from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
 from harness.checks.turns import batches, in_turn
-from harness.checks.verdict import counted
 from harness.events.log import Event
+from harness.words import counted
 
 _WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _OVERLAP = "overlap could have changed it"

@@ -8,11 +8,12 @@ from typing import Any
 
 from harness.checks.books import Booking, Books, Load, last_step
 from harness.checks.history import History
-from harness.checks.verdict import Finding, counted
+from harness.checks.verdict import Finding
 from harness.events.log import Event
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import PoolSpec
 from harness.spec.router import RouterConfig
+from harness.words import counted
 
 CHOICE, OVERLAP, QUEUE = "router-choice", "router-overlap", "router-queue"
 

@@ -11,12 +11,13 @@ from harness.checks.invariants import check_history
 from harness.checks.timing import Tolerance, with_timing
 from harness.checks.tracks import Comparable, Divergence, Track, abridged_tracks, explain, first_divergence, paired
 from harness.checks.turns import in_turn
-from harness.checks.verdict import Finding, Verdict, counted, shown, targets_of
+from harness.checks.verdict import Finding, Verdict, shown, targets_of
 from harness.errors import InputError
 from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
 from harness.events.observation import Observation, common
 from harness.events.schema import WITHOUT_REQUEST
+from harness.words import counted
 
 Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)

@@ -6,8 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 from harness.checks.history import TOLERANCE_MS, History, Story
-from harness.checks.verdict import Finding, Verdict, counted, excerpt
+from harness.checks.verdict import Finding, Verdict, excerpt
 from harness.errors import InputError
+from harness.words import counted
 
 _SPANS = {
     "time to first token": ("arrived", "first_token"),

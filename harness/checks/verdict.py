@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from textwrap import fill
 
 from harness.events.log import Event, Header
+from harness.words import counted
 
 BEFORE, AFTER = 4, 1
 """The events that an excerpt shows on each side."""
@@ -104,10 +105,6 @@ def targets_of(*headers: Header) -> list[str]:
         if "target" in header or "target_version" in header
     )
     return list(dict.fromkeys(named))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shown(value: object) -> str:

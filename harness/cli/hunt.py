@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from harness.checks.compare import Level, standard_of
-from harness.checks.verdict import counted
 from harness.cli.judging import level_option
 from harness.cli.options import checked_seconds
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
 from harness.targets.base import TargetOptions
 from harness.text import is_url, target_label
+from harness.words import counted
 
 if TYPE_CHECKING:
     from harness.executors.pool import Pool

@@ -139,7 +139,7 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
 
 
 def warn(warnings: list[str]) -> None:
-    from harness.report.terminal import printable
+    from harness.words import printable
 
     for warning in warnings[:_WARNINGS_SHOWN]:
         click.echo(f"warning: {printable(warning)}", err=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from harness.checks.verdict import counted
 from harness.cli.options import scenario_flags
 from harness.errors import InputError
 from harness.spec.case import SUFFIX
 from harness.spec.documents import read_document
 from harness.spec.known import KEY, known_in
 from harness.text import display_name
+from harness.words import counted
 from harness.workload.reading import NoStartTimesError
 from harness.workload.scenario import load_scenario
 

@@ -37,12 +37,6 @@ def common(a: Observation, b: Observation) -> Observation:
     return {kind: a[kind] & b[kind] for kind in FIELDS if kind in a and kind in b}
 
 
-def restrict(log: EventLog, observation: Observation) -> EventLog:
-    """The log that a target with only this observation would have written. Unchanged events are shared."""
-    observes = {kind: [name for name in FIELDS[kind] if name in fields] for kind, fields in observation.items()}
-    return EventLog(log.header | {"observes": observes}, list(restricted(log.events, observation)))
-
-
 def restricted(events: Iterable[Event], observation: Observation) -> Iterator[Event]:
     hidden = {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
     for event in events:

@@ -7,13 +7,13 @@ from pathlib import Path
 from textwrap import fill
 
 from harness.checks.timing import Tolerance
-from harness.checks.verdict import counted
 from harness.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
 from harness.hunt.judging import Match
 from harness.hunt.search import Plan, Tally
 from harness.hunt.shrinking import Shrunk
 from harness.testing.trial import REFERENCE
 from harness.text import target_label
+from harness.words import counted
 
 _MOST_REFUSALS = 8
 

@@ -7,6 +7,7 @@ from harness.report.notes import notes
 from harness.report.result import Result
 from harness.report.summary import Summary
 from harness.spec.replay import PoolSpec
+from harness.words import counted, printable
 from harness.workload.request import Scenario
 
 _LOSSES = {
@@ -37,11 +38,6 @@ def render(result: Result, summary: Summary) -> str:
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def printable(text: str) -> str:
-    """Text from an input, with nothing in it that a terminal would obey."""
-    return text if text.isprintable() else text.encode("unicode_escape").decode()
-
-
 def _pool(pool: PoolSpec) -> str:
     count, rank = pool.workers.initial_workers, pool.rank
     role = "" if pool.name == "agg" else f" {pool.name}"
@@ -64,7 +60,7 @@ def _workload(scenario: Scenario) -> str:
         parts.append("a graph of dependent requests")
     elif turns:
         sessions, extending = len(scenario.requests) - len(turns), sum(turn.extends_prompt for turn in turns)
-        parts.append(f"{len(scenario.requests):,} turns in {sessions:,} session{'s' * (sessions > 1)}")
+        parts.append(f"{len(scenario.requests):,} turns in {counted(sessions, 'session')}")
         if not extending:
             parts.append("each turn gives its whole prompt")
         else:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from harness.report.terminal import printable
 from harness.sweep.choosing import Answer, Goal
 from harness.sweep.figures import Figures, Row
 from harness.version import __version__
+from harness.words import printable
 
 VERSION = 1
 

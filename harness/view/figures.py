@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.checks.history import History, Story
-from harness.checks.verdict import counted
 from harness.events.kinds import LIFECYCLE
 from harness.view.memory import shows_holds
 from harness.view.phases import Phases
+from harness.words import counted
 
 NOT_OBSERVED = "not observed"
 

@@ -9,6 +9,7 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.wording import FieldPath
 from harness.spec.workload import Trace
 from harness.spec.workload_rules import idle_sharing
+from harness.words import counted
 from harness.workload.formats import format_of
 from harness.workload.graph import first_requests
 from harness.workload.json_rows import tidied
@@ -83,7 +84,7 @@ def _origin(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> s
         parts.append(f"blocks of {reading.block_size or spec.trace_block_size:,} tokens")
     if total := reading.left_out.total():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in reading.left_out.items())
-        parts.append(f"{total:,} row{'s' * (total > 1)} left out ({reasons})")
+        parts.append(f"{counted(total, 'row')} left out ({reasons})")
     if reading.last_line:
         parts.append(f"the lines after {reading.last_line:,} were not used")
     elif len(reading.requests) == trace.max_requests and not (total or form.streams):

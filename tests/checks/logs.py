@@ -6,6 +6,7 @@ from copy import deepcopy
 from harness.events.files import parse_log
 from harness.events.kinds import FIELDS
 from harness.events.log import EventLog
+from harness.events.observation import restricted
 
 POOL = {
     "engine_type": "vllm",
@@ -18,6 +19,12 @@ POOL = {
     "prefix_caching": True,
 }
 LINK = {"timing_mode": "destination_missing", "bytes_per_token": 10**6, "bandwidth_gb_s": 1, "fallback_ms": 0}
+
+
+def restrict(log, observation):
+    """The log that a target with only this observation would have written."""
+    observes = {kind: [name for name in FIELDS[kind] if name in fields] for kind, fields in observation.items()}
+    return EventLog(log.header | {"observes": observes}, list(restricted(log.events, observation)))
 
 
 def log_of(text, pools=("agg",), pool=None, **header):

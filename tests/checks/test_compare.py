@@ -4,7 +4,7 @@ import harness
 from harness.checks import compare_logs, default_level, judge
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
-from harness.events.observation import observed, restrict
+from harness.events.observation import observed
 from tests.builders import aggregated
 from tests.checks.logs import (
     AGG,
@@ -18,6 +18,7 @@ from tests.checks.logs import (
     dropped,
     log_of,
     moved,
+    restrict,
     retimed,
     with_header,
     with_pools,

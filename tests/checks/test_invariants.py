@@ -9,7 +9,7 @@ from harness.checks import check
 from harness.checks.invariants import INVARIANTS
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
-from harness.events.observation import observed, restrict
+from harness.events.observation import observed
 from tests.checks.logs import (
     AGG,
     CUT,
@@ -24,6 +24,7 @@ from tests.checks.logs import (
     dropped,
     log_of,
     moved,
+    restrict,
     retimed,
     with_header,
     with_pools,

@@ -9,9 +9,10 @@ import harness
 from harness.checks.handoff_summary import fixture, flat, judge_handoff
 from harness.checks.history import HANDOFF_KINDS
 from harness.cli import cli
-from harness.events.observation import observed, restrict
+from harness.events.observation import observed
 from harness.targets.live import LiveTarget
 from harness.targets.offline import OfflineTarget
+from tests.checks.logs import restrict
 from tests.parity.support import needs_dynamo
 
 every_engine = pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -3,9 +3,10 @@
 import harness
 from harness.checks.history import History
 from harness.events.log import EventLog
-from harness.events.observation import observed, restrict
+from harness.events.observation import observed
 from harness.view.phases import Phases
 from tests.builders import aggregated, disaggregated
+from tests.checks.logs import restrict
 
 HOSTILE = ["</script><script>window.ran=1</script>", '<img src=x onerror="window.ran=1">', "<!--", "$data", "__proto__"]
 

@@ -6,8 +6,9 @@ from math import inf
 from harness.checks.history import History, history_of, worker_of
 from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
-from harness.checks.verdict import Finding, Verdict, counted, excerpt_at, targets_of
+from harness.checks.verdict import Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
+from harness.words import counted
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_history"]
 

@@ -7,9 +7,10 @@ from math import inf
 from harness.checks.history import History
 from harness.checks.holders import describe_holders
 from harness.checks.invariants.rule import Breaches, invariant, repeats
-from harness.checks.verdict import counted, shown
+from harness.checks.verdict import shown
 from harness.checks.waits import Waits
 from harness.events.log import Event
+from harness.words import counted
 
 _CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
 

@@ -13,8 +13,8 @@ from harness.checks.history import History, Story, Worker, worker_of
 from harness.checks.invariants.cache import KV_EVENTS
 from harness.checks.invariants.handoff import handoff_invariant
 from harness.checks.invariants.rule import Breaches, invariant
-from harness.checks.verdict import counted
 from harness.events.log import Event
+from harness.words import counted
 
 _REUSE = "admitted.pool admitted.reused_input_tokens"
 _MISSING = "destination_reserved.missing_tokens arrived.input_length pools.block_size pools.prefix_caching"

@@ -4,8 +4,9 @@ from math import inf
 
 from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, invariant
-from harness.checks.verdict import counted, shown
+from harness.checks.verdict import shown
 from harness.events.kinds import LIFECYCLE
+from harness.words import counted
 
 _EVIDENCE = " ".join(["pools.workers pools.dp_size", *(f"{kind}.pool {kind}.worker" for kind in LIFECYCLE)])
 _NEXT_STATE = {

@@ -9,7 +9,8 @@ from operator import itemgetter
 from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, invariant
 from harness.checks.invariants.scaling import hides_workers
-from harness.checks.verdict import counted, shown
+from harness.checks.verdict import shown
+from harness.words import counted
 
 _POOLS_OF_KIND = {
     **dict.fromkeys(("first_token", "token"), ("agg", "decode")),

@@ -2,7 +2,7 @@
 
 from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
-from harness.checks.verdict import counted
+from harness.words import counted
 
 _LENGTHS = "arrived.input_length arrived.requested_output_length terminal.status terminal.output_length"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from harness.checks.verdict import counted
+from harness.words import counted
 
 _NAMES = {
     "dynamo_component_inflight_requests": "in_flight",
