@@ -71,7 +71,8 @@ class Verdict:
             lines.append("")
         if self.targets:
             lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
-        lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
+        if self.passed:
+            lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
         rules_lacking = defaultdict(list)
         for rule, evidence in self.not_observable.items():
             rules_lacking[evidence].append(rule)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -55,7 +56,7 @@ def difference(file: str, golden: EventLog, fresh: EventLog) -> str | None:
         return "\n".join(in_header) or None
     verdict = compare_logs(golden, parse_log(log_lines(fresh), "offline"), "exact", names=("golden", "offline"))
     if verdict.findings:
-        return "\n".join([f"{file}: {verdict.findings[0].message}", verdict.render(), *in_header])
+        return "\n".join([f"{file}: {verdict.findings[0].message}", replace(verdict, targets=[]).render(), *in_header])
     # A comparison passes over the last digits of a time, and over whatever one log does not observe.
     lines = enumerate(zip_longest(*(list(log_lines(log))[1:] for log in (golden, fresh)), fillvalue="(nothing)"), 2)
     number, old, new = next((number, old, new) for number, (old, new) in lines if old != new)
