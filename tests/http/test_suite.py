@@ -71,4 +71,4 @@ def test_a_replay_fails_if_the_server_did(serve, script, status):
     spec = json.dumps(aggregated([(0, 8, 4)]))
     result = CliRunner().invoke(cli, ["replay", "-", "--target", serve(script).url], input=spec, catch_exceptions=False)
     assert result.exit_code == status
-    assert ("figures are not valid" in result.output) == (script is stops_early)
+    assert ("ended 1 of the replies early" in result.output) == (script is stops_early)

@@ -27,7 +27,8 @@ def no_stall(history: History) -> Breaches:
 @invariant("header.observes", across=True)
 def as_declared(history: History) -> Breaches:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
-    for kind, fields in history.carried.items():
+    # Sorted, so that a log read in parts gives the same first breach.
+    for kind, fields in sorted(history.carried.items()):
         if kind in ("stalled", "time_limit"):
             continue
         if kind not in history.declared:
