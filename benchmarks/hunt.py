@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from harness.hunt.judging import DEADLOCK, Match, refereeing, troubles
+from harness.hunt.judging import Match, refereeing, troubles
 from harness.hunt.reporting import coverage
 from harness.hunt.search import Plan, Tally, search
 from harness.hunt.shrinking import Shrunk, shrink
@@ -63,7 +63,7 @@ def dynamo(seeds: list[int], seconds: float) -> bool:
         cause = sorted(troubles(scenario)) if scenario else []
         engine = scenario.spec.pools[0].rank.backend if scenario else ""
         print(f"| {seed} | {' '.join([engine, *cause])}: {run} |", flush=True)
-        met &= cause == [DEADLOCK] and run.requests <= 3
+        met &= cause == ["decode deadlock"] and run.requests <= 3
     return met
 
 

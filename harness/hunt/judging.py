@@ -18,7 +18,6 @@ from harness.testing.trial import REFERENCE
 from harness.workload.request import Scenario
 
 CRASH = "target-error"
-DEADLOCK = "deadlock"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +106,7 @@ def offline_log(scenario: Scenario) -> EventLog:
 
 
 def troubles(scenario: Scenario) -> frozenset[str]:
-    """What the replayer runs into: a deadlock, and each status but `completed`. It tells the causes of stalls apart."""
+    """What the replayer runs into: each pool's deadlock, and each status but `completed`. It tells stalls apart."""
     return frozenset(first_in_trouble(offline_log(scenario)))
 
 
@@ -115,7 +114,7 @@ def first_in_trouble(log: EventLog) -> dict[str, str]:
     """Each trouble, with the first request that has it."""
     requests: dict[str, str] = {}
     for event in log.events:
-        trouble = DEADLOCK if event["kind"] == "unblocked" else event.get("status", "completed")
+        trouble = f"{event['pool']} deadlock" if event["kind"] == "unblocked" else event.get("status", "completed")
         if trouble != "completed":
             requests.setdefault(trouble, event["request"])
     return requests

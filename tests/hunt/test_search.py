@@ -38,7 +38,7 @@ def test_specs_are_valid_and_have_every_feature():
 def test_the_first_specs_can_be_served():
     for number in range(SOUND_SPECS):
         scenario = load_scenario(draw(3, number, EVERYTHING).spec)
-        assert scenario.spec.faults or troubles(scenario) <= {"deadlock"}
+        assert scenario.spec.faults or all(trouble.endswith("deadlock") for trouble in troubles(scenario))
 
 
 def test_a_spec_follows_from_its_seed_and_number():

@@ -64,7 +64,7 @@ def test_requests_that_only_take_turns_go_with_their_workers():
 
 def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
     def stalls_on_both(scenario):
-        bug = "vllm-deadlock-stands" if "deadlock" in troubles(scenario) else "oversized-prompt-blocks-the-queue"
+        bug = "vllm-deadlock-stands" if "decode deadlock" in troubles(scenario) else "oversized-prompt-blocks-the-queue"
         return FAULTY[bug].run(scenario)
 
     rank = {"block_size": 4, "timing_model": {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}}
@@ -74,7 +74,7 @@ def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
     spec["requests"].append(request("c", arrival_time_ms=500))
     failure = shrunk(add_target("stalling", stalls_on_both), spec).failure
     assert len(failure.spec["requests"]) == 2
-    assert troubles(load_scenario(failure.spec)) == {"deadlock"}
+    assert troubles(load_scenario(failure.spec)) == {"decode deadlock"}
 
 
 def test_a_smaller_spec_that_breaks_another_rule_is_not_taken(add_target):
@@ -95,3 +95,23 @@ def test_an_interruption_keeps_the_best_so_far(add_target):
     spec = {"topology": ONE_WORKER, "requests": [request(name) for name in "abcdefgh"]}
     result = shrunk(add_target("slow", slow_on_small_specs), spec)
     assert (result.finished, len(result.failure.spec["requests"])) == (False, 4)
+
+
+def test_a_deadlock_on_a_prefill_worker_is_another_trouble_than_one_on_a_decode_worker():
+    rank = {
+        "num_gpu_blocks": 2,
+        "block_size": 16,
+        "aic_nextn": 1,
+        "preemption_mode": "fifo",
+        "timing_model": {"type": "fixed", "prefill_ms": 0, "decode_ms": 2},
+    }
+    spec = {
+        "version": 1,
+        "topology": {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}},
+        "engine": {"rank": rank},
+        "requests": [
+            {"id": "long", "arrival_time_ms": 0, "input_tokens": 16, "output_tokens": 1},
+            {"id": "short", "arrival_time_ms": 0, "input_tokens": 1, "output_tokens": 1},
+        ],
+    }
+    assert troubles(load_scenario(spec)) == {"prefill deadlock"}
