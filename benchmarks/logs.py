@@ -69,6 +69,19 @@ def write_shifted(log: Path, copy: Path) -> int:
     return events
 
 
+def write_altered(log: Path, copy: Path, after: int) -> None:
+    """A copy in which the first request to end after this many events has one token too many."""
+    with log.open() as lines, copy.open("w") as stream:
+        stream.writelines(islice(lines, after + 1))
+        for line in lines:
+            event = json.loads(line)
+            if event["kind"] == "terminal":
+                stream.write(json.dumps(event | {"output_length": event["output_length"] + 1}) + "\n")
+                break
+            stream.write(line)
+        stream.writelines(lines)
+
+
 def main(trace: str, *names: str) -> None:
     for name in names or ("short", "captured"):
         with tempfile.TemporaryDirectory() as scratch:
@@ -77,10 +90,13 @@ def main(trace: str, *names: str) -> None:
             print(name)
             measure("replay, with no log", "replay", spec)
             measure("replay --events", "replay", spec, "--events", log)
-            print(f"  ({write_shifted(log, other):,} events, {log.stat().st_size / 1e6:.0f} MB)")
+            events, altered = write_shifted(log, other), folder / "c.jsonl"
+            write_altered(log, altered, after=events * 9 // 10)
+            print(f"  ({events:,} events, {log.stat().st_size / 1e6:.0f} MB)")
             measure("check", "check", log)
             for level in ("exact", "causal"):
                 measure(f"diff {level}, the same lines", "diff", log, log, "--level", level)
+                measure(f"diff {level}, one event differs", "diff", log, altered, "--level", level, status=1)
                 measure(f"diff {level}, no line the same", "diff", log, other, "--level", level)
 
 

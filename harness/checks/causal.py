@@ -15,6 +15,7 @@ from harness.events.log import Event
 from harness.words import counted
 
 _WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
+_OPEN_ONLY_IN_WORKER = frozenset({"arrived", "first_token", "token", "terminal"})
 _OVERLAP = "overlap could have changed it"
 _REASONS = {
     "worker choice": "the order of placement could have raced",
@@ -49,10 +50,11 @@ class CausalTracks:
     def of_requests(self, stories: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
         """`stories` has all the comparable events of each request of these parts."""
         self._sides = parts
+        cut = any(side.cut for side in parts)
         for story in stories:
             request, ours, theirs = story.request, list(story.expected), list(story.actual)
             assert request is not None
-            if any(_cut_short(side, request) for side in self._sides):
+            if cut and any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
                 continue
             if request in self._races.by_chance:
@@ -60,11 +62,12 @@ class CausalTracks:
                 if ours and theirs:
                     yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
-            if all(_died_with_worker(side, request) for side in self._sides):
+            completed = self._completed(request)
+            if not completed and all(_died_with_worker(side, request) for side in self._sides):
                 self._left_out["progress"].add(request)
                 yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
-            if any(_turned_away(side, request) for side in self._sides):
+            if not completed and any(_turned_away(side, request) for side in self._sides):
                 self._left_out["outcome"].add(request)
                 continue
             if request in self._races.overrunning:
@@ -73,10 +76,16 @@ class CausalTracks:
             if request in self._races.reserving:
                 self._left_out["reservation"].add(request)
                 ours, theirs = ([e for e in side if e["kind"] != "destination_reserved"] for side in (ours, theirs))
-            if self._stopped_by_chance(request):
+            if not completed and self._stopped_by_chance(request):
                 self._left_out["token count"].add(request)
                 ours, theirs = _without_token_count(ours), _without_token_count(theirs)
-            yield Track(request, self._protocol(ours), self._protocol(theirs))
+            protocol = self._protocol(ours)
+            if story.expected is story.actual and protocol:
+                # No track of equal stories can part, but the verdict must still say what is left out.
+                self._note_open_placements_and_stores(request, ours)
+                yield Track(request, protocol, protocol)
+                continue
+            yield Track(request, protocol, self._protocol(theirs))
             yield Track(request, *(_faults(side) for side in (ours, theirs)))
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
@@ -87,10 +96,21 @@ class CausalTracks:
         self._sides = self._sides[0].entire, self._sides[1].entire
         yield from self._workers(list(self._settled_evictions(expected, 0)), list(self._settled_evictions(actual, 1)))
         self._count_left_out()
-        if all(side.sees("placed.pool", "placed.worker") for side in self._sides):
-            for batch in batches(*self._sides):
+        a, b = self._sides
+        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_kinds_of(a, "placed"):
+            for batch in batches(a, b):
                 if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))
+
+    def _note_open_placements_and_stores(self, request: str, events: list[Event]) -> None:
+        stores = False
+        for event in events:
+            if event["kind"] == "placed":
+                self._without_open_fields(event, (request, event.get("pool")), False)
+            elif event["kind"] == "kv_stored":
+                stores = True
+        if stores:
+            list(self._stores(request, events, events))
 
     def _count_left_out(self) -> None:
         self._counts.update({fact: len(who) for fact, who in self._left_out.items()})
@@ -129,6 +149,9 @@ class CausalTracks:
         for event in events:
             kind = event["kind"]
             place = event["request"], event.get("pool")
+            if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._settled.worker):
+                kept.append(event)
+                continue
             if kind in ("queued", "placed", "kv_stored", "fault"):
                 continue
             again = kind == "admitted" and place in admitted
@@ -221,7 +244,8 @@ class CausalTracks:
                 yield Track(None, *([{k: v for k, v in e.items() if k != "worker"} for e in side] for side in sides))
 
     def _completed(self, request: str) -> bool:
-        return all(request in side.stories and side.stories[request].completed for side in self._sides)
+        ours, theirs = self._sides[0].stories.get(request), self._sides[1].stories.get(request)
+        return ours is not None and theirs is not None and ours.completed and theirs.completed
 
 
 def _cut_short(history: History, request: str) -> bool:

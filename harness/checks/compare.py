@@ -7,9 +7,19 @@ from typing import Literal, get_args
 
 from harness.checks.causal import CausalTracks
 from harness.checks.history import HANDOFF_KINDS, History, history_of, paired_parts, worker_of
-from harness.checks.invariants import check_history
+from harness.checks.invariants import check_both
 from harness.checks.timing import Tolerance, with_timing
-from harness.checks.tracks import Comparable, Divergence, Track, abridged_tracks, explain, first_divergence, paired
+from harness.checks.tracks import (
+    GIVERS,
+    Comparable,
+    Divergence,
+    Track,
+    abridged_tracks,
+    explain,
+    first_divergence,
+    grouped,
+    paired,
+)
 from harness.checks.turns import in_turn
 from harness.checks.verdict import Finding, Verdict, shown, targets_of
 from harness.errors import InputError
@@ -65,9 +75,7 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
     findings: list[Finding] = []
     passed: list[str] = []
     lacks: dict[str, dict[str, list[str]]] = {}
-    first = check_history(histories[0])
-    second = first if _one_run(*histories) else check_history(histories[1])
-    for name, verdict in zip(names, (first, second), strict=True):
+    for name, verdict in zip(names, check_both(*histories), strict=True):
         findings += [replace(finding, log=name) for finding in verdict.findings]
         passed += verdict.passed
         for rule, lack in verdict.not_observable.items():
@@ -84,12 +92,6 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
         passed=[*held, *comparison.passed],
         not_observable=not_observable,
     )
-
-
-def _one_run(a: History, b: History) -> bool:
-    """Whether the logs differ in nothing but who wrote them, which no invariant asks."""
-    anonymous = dict.fromkeys(("target", "target_version"))
-    return a.has_events_of(b) and a.header | anonymous == b.header | anonymous
 
 
 def judge_stored(expected: Log, actual: Log, level: Standard, names: Names) -> Verdict:
@@ -131,9 +133,14 @@ def _compare_events(
         tally.requests = expected.count_requests(*shared)
     else:
         ours, theirs = _comparables(expected, actual, shared)
-        for parts in paired_parts(expected, actual):
-            stories = paired(ours(parts[0].events), theirs(parts[1].events), lambda event: event.get("request"))
-            tracks = [Track(request, *sides) for request, sides in stories.items() if request is not None]
+        # The same lines are the same events only if both logs give their blocks the same names.
+        skip_same = timed and theirs is ours and actual.resembles(expected)
+        if skip_same:
+            tally.requests = expected.count_requests(*shared)
+        for parts in paired_parts(expected, actual, skip_same=skip_same):
+            if skip_same:
+                tally.requests -= parts[0].count_requests(*shared)
+            tracks = _stories(parts, ours, theirs)
             tally.take(causal.of_requests(tracks, parts) if causal else tracks)
         if causal:
             tally.take(causal.of_workers(ours(expected.of(*WITHOUT_REQUEST)), theirs(actual.of(*WITHOUT_REQUEST))))
@@ -141,7 +148,8 @@ def _compare_events(
         else:
             # With equal times, each request's events and each worker's KV events fix every order that counts.
             kinds = (*WITHOUT_REQUEST, "kv_stored")
-            tally.take(abridged_tracks(ours(expected.of(*kinds)), theirs(actual.of(*kinds)), worker_of))
+            if not (skip_same and actual.has_kinds_of(expected, *kinds)):
+                tally.take(abridged_tracks(ours(expected.of(*kinds)), theirs(actual.of(*kinds)), worker_of))
 
     scope = f"{names[1]} against {names[0]} at the {title}, on {counted(tally.requests, 'request')}"
     targets = targets_of(expected.header, actual.header)
@@ -161,7 +169,18 @@ def _comparables(expected: History, actual: History, shared: Observation) -> tup
     in_both = [request for request in expected.stories if request in actual.stories]
     cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.stories if r not in b.stories)
     ours = Comparable(expected, shared, cohorts)
-    return ours, ours if actual.has_events_of(expected) else Comparable(actual, shared, cohorts)
+    theirs = ours if actual.has_kinds_of(expected, *GIVERS) else Comparable(actual, shared, cohorts)
+    return ours, ours if theirs is ours or theirs.names_as(ours) else theirs
+
+
+def _stories(parts: tuple[History, History], ours: Comparable, theirs: Comparable) -> list[Track]:
+    """Each request's comparable events. Sides that are known to be equal are one list."""
+    a, b = parts
+    if theirs is ours and b.has_events_of(a):
+        alike = grouped(ours(a.events), lambda event: event.get("request"))
+        return [Track(request, events, events) for request, events in alike.items() if request is not None]
+    stories = paired(ours(a.events), theirs(b.events), lambda event: event.get("request"))
+    return [Track(request, *sides) for request, sides in stories.items() if request is not None]
 
 
 class _Tally:

@@ -5,7 +5,7 @@ leave in its cache. So each request's *visit* to a worker is judged on both side
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import inf
@@ -40,6 +40,9 @@ class _Visit:
     def place(self) -> Place:
         return self.request, self.worker[0]
 
+    def fresh_copy(self) -> "_Visit":
+        return _Visit(self.request, self.worker, self.from_ms, self.until_ms, self.completed, self.prompt, self.stored)
+
 
 class Settled:
     """The facts that no race, on either side, could have changed. Each set holds places."""
@@ -56,8 +59,7 @@ class Settled:
         self.workers: dict[Worker, tuple[float, float]] = {}
         """For each worker, the time on each side before which everything on it is settled."""
 
-        visits_a = _visits(a)
-        visits_b = visits_a if b.has_events_of(a) and b.observes == a.observes else _visits(b)
+        visits_a, visits_b = _visits_of_both(a, b)
         for worker in visits_a.keys() | visits_b.keys():
             self._follow(worker, visits_a.get(worker, []), visits_b.get(worker, []))
         twins = {v.place: v for visits in visits_b.values() for v in visits if v.alone or v.hits is not None}
@@ -117,14 +119,31 @@ def _place(event: Event) -> Place:
     return intern(event["request"]), event.get("pool")
 
 
-def _visits(history: History) -> dict[Worker, list[_Visit]]:
+def _visits_of_both(a: History, b: History) -> tuple[dict[Worker, list[_Visit]], dict[Worker, list[_Visit]]]:
+    if not b.resembles(a):
+        visits = _by_worker(a, _visits(a))
+        return visits, visits if b.has_events_of(a) and b.observes == a.observes else _by_worker(b, _visits(b))
+    ours: list[_Visit] = []
+    theirs: list[_Visit] = []
+    for one, other in b.parts_beside(a):
+        found = list(_visits(one)) if one else []
+        ours += found
+        if other:
+            theirs += map(_Visit.fresh_copy, found) if one and other.has_events_of(one) else _visits(other)
+    return _by_worker(a, ours), _by_worker(b, theirs)
+
+
+def _visits(history: History) -> Iterator[_Visit]:
+    return chain.from_iterable(map(_visits_of, history.stories.values()))
+
+
+def _by_worker(history: History, unjudged: Iterable[_Visit]) -> dict[Worker, list[_Visit]]:
     """Each worker's visits, in order of their start."""
     by_worker = defaultdict(list)
     workers: dict[Worker, Worker] = {}
-    for story in history.stories.values():
-        for visit in _visits_of(story):
-            visit.worker = workers.setdefault(visit.worker, visit.worker)
-            by_worker[visit.worker].append(visit)
+    for visit in unjudged:
+        visit.worker = workers.setdefault(visit.worker, visit.worker)
+        by_worker[visit.worker].append(visit)
     evictions: dict[Worker, dict[int, float]] = defaultdict(dict)
     for event in reversed(history.of("kv_removed")):
         evictions[worker_of(event)].update(dict.fromkeys(event.get("blocks", ()), event["t_ms"]))

@@ -16,7 +16,8 @@ from harness.events.observation import Observation, restricted
 
 Key = TypeVar("Key", bound=Hashable)
 
-_GIVERS = ("arrived", "kv_stored")
+GIVERS = ("arrived", "kv_stored")
+"""The kinds from which blocks get their names."""
 _KEPT = 32
 
 
@@ -64,12 +65,12 @@ class Comparable:
         self._origins: dict[int, tuple[int, str, int]] = {}
         """For each block: its giver's precedence, the giver, and its position less its number. A run shares one."""
         if self._has_blocks:
-            order = (key for cohort in cohorts for key in product(_GIVERS, cohort))
+            order = (key for cohort in cohorts for key in product(GIVERS, cohort))
             self._find_origins(history, {key: precedence for precedence, key in enumerate(order)})
 
     def _find_origins(self, history: History, precedences: dict[tuple[str, str], int]) -> None:
         origins, unplaced = self._origins, Counter[int]()
-        for event in restricted(history.of(*_GIVERS), self._shared):
+        for event in restricted(history.of(*GIVERS), self._shared):
             request, blocks = event["request"], event.get("blocks")
             precedence = precedences.get((event["kind"], request))
             if not blocks or precedence is None:
@@ -84,6 +85,9 @@ class Comparable:
                     if origin[2] != position - block:
                         origin = precedence, request, position - block
                     origins[block] = origin
+
+    def names_as(self, other: "Comparable") -> bool:
+        return self._origins == other._origins
 
     def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
         events = restricted(events, self._shared)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice, repeat
 from operator import attrgetter, is_
 from sys import intern
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import msgspec
 import numpy as np
@@ -26,6 +26,29 @@ _AT_A_TIME = 512
 """Lines. Few enough for the processor's cache, and for memory even if each names thousands of blocks."""
 _NEARBY = 256
 """Lines within this distance are fetched with one read."""
+_COPIED_BYTES = 1 << 20
+
+
+class _Mark(NamedTuple):
+    """How far a spool had got after a batch of lines."""
+
+    events: int
+    requests: int
+    carried: Observation
+
+
+def spooled(lines: Iterator[str], file: str, first_number: int, like: "Spool | None") -> "Spool":
+    """The lines after the header. As far as they are those of `like`, they are not parsed again. Raises InputError."""
+    spool = Spool()
+    if like:
+        shared, rest = like.follow(lines)
+        if shared == len(like.times) and not rest:
+            return like
+        if shared:
+            spool.begin_as(like, shared, file)
+        lines, first_number = chain(rest, lines), first_number + shared
+    spool.fill(lines, file, first_number)
+    return spool
 
 
 class Spool:
@@ -44,9 +67,40 @@ class Spool:
         self._of_kind = {kind: array("I") for kind in FIELDS}
         self._by_request: Sequence[int] = ()
         self._request_starts: Sequence[int] = ()
+        self._marks: list[_Mark] = []
+        self.like: Spool | None = None
+        """The spool whose first `_shared` lines this one has too."""
+        self._shared = 0
+
+    def follow(self, lines: Iterator[str]) -> tuple[int, list[str]]:
+        """Take lines while they are ours, batch by batch. Returns their number, and the others that were taken."""
+        shared = 0
+        for mark in self._marks:
+            batch = list(islice(lines, mark.events - shared))
+            if _joined(batch) != self.text(range(shared, mark.events)):
+                return shared, batch
+            shared = mark.events
+        return shared, list(islice(lines, 1))
+
+    def begin_as(self, like: "Spool", shared: int, file: str) -> None:
+        """Start with the lines that `like.follow` has counted."""
+        self.like, self._shared = like, shared
+        self._marks = [mark for mark in like._marks if mark.events <= shared]
+        self.times, self._owners, self._offsets = (
+            like.times[:shared],
+            like._owners[:shared],
+            like._offsets[: shared + 1],
+        )
+        self._of_kind = {kind: at[: bisect_left(at, shared)] for kind, at in like._of_kind.items()}
+        self.carried = dict(self._marks[-1].carried)
+        for request in islice(like.requests, self._marks[-1].requests):
+            self.requests[request]
+        like._file.seek(0)
+        while (left := self._offsets[-1] - self._file.tell()) > 0:
+            self._write(like._file.read(min(left, _COPIED_BYTES)), file)
 
     def fill(self, lines: Iterator[str], file: str, first_number: int) -> None:
-        """Take all the lines after the header. Raises InputError."""
+        """Take all the remaining lines. Raises InputError."""
         while batch := list(islice(lines, _AT_A_TIME)):
             number, first_number = first_number, first_number + len(batch)
             try:
@@ -58,6 +112,7 @@ class Spool:
             if batch:
                 self._index(rows)
                 self._store(batch, file)
+                self._mark()
         self.requests = {request and intern(request): number for request, number in self.requests.items()}
         owners = np.asarray(self._owners)
         self._by_request = np.argsort(owners, kind="stable").astype(np.uint32).data
@@ -78,10 +133,19 @@ class Spool:
         self.times.fromlist([row.t_ms for row in rows])
         self._owners.fromlist([self.requests[row.request] for row in rows])
 
+    def _mark(self) -> None:
+        carried = self._marks[-1].carried if self._marks else {}
+        if carried != self.carried:
+            carried = dict(self.carried)
+        self._marks.append(_Mark(len(self.times), len(self.requests), carried))
+
     def _store(self, lines: list[str], file: str) -> None:
-        text = ("\n".join(lines) + "\n").encode()
+        text = _joined(lines)
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + (self._offsets[-1] + 1)
         self._offsets.frombytes(ends.astype(np.int64).tobytes())
+        self._write(text, file)
+
+    def _write(self, text: bytes, file: str) -> None:
         try:
             while text:
                 text = text[self._file.write(text) :]
@@ -100,8 +164,18 @@ class Spool:
             return ()
         return self._by_request[self._request_starts[number] : self._request_starts[number + 1]]
 
+    def of_requests(self, requests: Iterable[str]) -> Sequence[int]:
+        return sorted(chain.from_iterable(map(self.of_request, requests)))
+
+    def events_at(self, positions: Sequence[int]) -> list[Event]:
+        return decode_events(self.text(positions))
+
     def events_of(self, requests: Iterable[str]) -> list[Event]:
-        return decode_events(self.text(sorted(chain.from_iterable(map(self.of_request, requests)))))
+        return self.events_at(self.of_requests(requests))
+
+    def without_request(self) -> Iterator[Sequence[int]]:
+        """The positions of the events that have no request, a few at a time."""
+        return _in_pieces(self.of_request(None))
 
     def select(self, positions: Sequence[int]) -> "Selection":
         return Selection(self, positions)
@@ -125,13 +199,23 @@ class Spool:
             done += len(near)
         return b"".join(lines)
 
-    def holds(self, lines: Iterator[str]) -> bool:
-        """Whether these are just the lines that it has."""
-        for start in range(0, len(self.times), _AT_A_TIME):
-            ours = range(start, min(start + _AT_A_TIME, len(self.times)))
-            if ("\n".join(islice(lines, len(ours))) + "\n").encode() != self.text(ours):
+    def same_lines(self, ours: Sequence[int], other: "Spool", theirs: Sequence[int]) -> bool:
+        """Whether our lines at some positions are, byte for byte, the other's at its own."""
+        if len(ours) != len(theirs):
+            return False
+        for a, b in zip(_in_pieces(ours), _in_pieces(theirs), strict=True):
+            known = other is self.like and a[-1] < self._shared and a == b
+            if not known and self.text(a) != other.text(b):
                 return False
-        return next(lines, None) is None
+        return True
+
+
+def _in_pieces(positions: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (positions[at : at + _AT_A_TIME] for at in range(0, len(positions), _AT_A_TIME))
+
+
+def _joined(lines: list[str]) -> bytes:
+    return ("\n".join(lines) + "\n").encode()
 
 
 _KINDS = {row_type: kind for kind, row_type in ROW_TYPES.items()}
@@ -159,10 +243,7 @@ class Selection(Sequence[Event]):
         return decode_events(self._spool.text([self._positions[index]]))[0]
 
     def __iter__(self) -> Iterator[Event]:
-        return chain.from_iterable(self.batches())
-
-    def batches(self) -> Iterator[list[Event]]:
-        return (self[at : at + _AT_A_TIME] for at in range(0, len(self), _AT_A_TIME))
+        return chain.from_iterable(map(self._spool.events_at, _in_pieces(self._positions)))
 
     def __reversed__(self) -> Iterator[Event]:
         starts = reversed(range(0, len(self), _AT_A_TIME))

@@ -14,7 +14,7 @@ from harness.errors import InputError
 from harness.events import spool
 from harness.events.files import log_lines, read_log, write_log
 from harness.events.log import EventLog
-from tests.checks.logs import AGG, SOURCE_FIRST
+from tests.checks.logs import AGG, SCALED, SOURCE_FIRST, changed, dropped, log_of, with_header
 from tests.checks.test_invariants import BROKEN, SOUND
 
 
@@ -48,6 +48,12 @@ def test_the_invariants_find_the_same(both, rule):
         assert check(long) == check(short)
 
 
+def test_undeclared_kinds_are_met_in_the_order_of_the_log_under_any_hash_seed(both):
+    short, long = both(SOURCE_FIRST)
+    kinds = list(dict.fromkeys(event["kind"] for event in SOURCE_FIRST.events))
+    assert list(history.History(short).carried) == list(long.carried) == kinds
+
+
 @pytest.mark.parametrize("level", ["exact", "causal", "timing"])
 def test_a_comparison_finds_the_same(both, level):
     logs = [AGG, SOURCE_FIRST, on_a_real_clock(SOURCE_FIRST), *(broken[0] for broken in BROKEN.values())]
@@ -59,6 +65,71 @@ def test_a_comparison_finds_the_same(both, level):
         assert judge(long, other_long, level) == verdict
         if expected.events == actual.events:
             assert judge(short, other_long, level) == verdict
+
+
+@pytest.mark.parametrize("clock", ["virtual", "real"])
+def test_equal_logs_list_all_that_the_causal_level_leaves_out(both, clock):
+    for log in [*SOUND.values(), *(broken[0] for broken in BROKEN.values())]:
+        short, long = both(with_header(log, clock=clock))
+        other_short, other_long = both(with_header(log, clock=clock), like=long)
+        assert other_long.has_events_of(long)
+        assert judge(long, other_long, "causal") == judge(short, other_short, "causal")
+
+
+def judged_as_strangers_are(both, expected, actual, level):
+    """The verdict on logs that begin alike, which must be the one that they get without any short cut."""
+    first = both(expected)[1]
+    second, stranger = both(actual, like=first)[1], both(actual)[1]
+    assert second.resembles(first)
+    assert not stranger.resembles(first)
+    assert (list(second.events), second.carried) == (list(stranger.events), stranger.carried)
+    verdict = judge(first, second, level)
+    assert verdict == judge(first, stranger, level)
+    return verdict
+
+
+@pytest.mark.parametrize("level", ["exact", "causal"])
+def test_no_late_change_hides_among_lines_that_are_the_same(both, level):
+    for at, event in list(enumerate(AGG.events))[5:]:
+        last = list(event)[-1]
+        value = event[last]
+        other = value + 1 if isinstance(value, int) else [*value, "a" if last == "requests" else 99]
+        for instead in ([], [event | {last: other}]):
+            log = replace(AGG, events=[*AGG.events[:at], *instead, *AGG.events[at + 1 :]])
+            verdict = judged_as_strangers_are(both, AGG, log, level)
+            assert level == "causal" or not verdict.ok
+
+
+def test_a_breach_in_lines_that_are_the_same_is_found_in_both_logs(both):
+    broken = changed(AGG, "token", "a", 1, index=5)
+    verdict = judged_as_strangers_are(both, broken, changed(broken, "terminal", "d", output_length=0), "exact")
+    assert [finding.log for finding in verdict.findings if finding.rule == "token-order"] == ["a", "b"]
+
+
+def test_a_request_with_the_same_lines_is_checked_again_if_the_workers_differ(both):
+    early = changed(SCALED, "worker_removed", t_ms=6.0)
+    findings = judged_as_strangers_are(both, SCALED, early, "exact").findings
+    assert ("drain-loses-nothing", "b", "b") in [(finding.rule, finding.log, finding.request) for finding in findings]
+
+
+def test_a_request_with_the_same_lines_diverges_if_its_blocks_are_another_requests(both):
+    log = log_of("\n".join(f"{n} arrived r{n} 4 1 [{n}]" for n in range(9)))
+    for level in ("exact", "causal"):
+        verdict = judged_as_strangers_are(both, log, changed(log, "arrived", "r7", blocks=[8]), level)
+        assert [finding.request for finding in verdict.findings if finding.rule == level] == ["r8"]
+
+
+def test_logs_that_begin_alike_are_each_held_to_their_own_header(both):
+    small = with_header(dropped(AGG, "token", "d"), pools={"agg": AGG.header["pools"]["agg"] | {"block_size": 8}})
+    findings = judged_as_strangers_are(both, AGG, small, "exact").findings
+    assert ("reuse-whole-blocks", "b") in [(finding.rule, finding.log) for finding in findings]
+
+
+def test_a_bad_line_after_lines_that_are_the_same_is_named(both, tmp_path):
+    lines = list(log_lines(AGG))
+    (tmp_path / "bad").write_text("".join([*lines[:22], "{}\n", *lines[22:]]))
+    with pytest.raises(InputError, match="bad:23"):
+        read_history(tmp_path / "bad", like=both(AGG)[1])
 
 
 def test_logs_with_the_same_events_are_each_held_to_their_own_header(both):

@@ -1,7 +1,8 @@
 """Holding one log to the invariants. Each module here registers the rules of one concern."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import inf
+from typing import Any
 
 from harness.checks.history import History, history_of, worker_of
 from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
@@ -10,7 +11,7 @@ from harness.checks.verdict import Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 from harness.words import counted
 
-__all__ = ["INVARIANTS", "Invariant", "check", "check_history"]
+__all__ = ["INVARIANTS", "Invariant", "check", "check_both", "check_history"]
 
 _CONCERNS = [
     module.__name__ for module in (lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse)
@@ -22,8 +23,42 @@ def check(log: EventLog | History) -> Verdict:
     return check_history(history_of(log))
 
 
-def check_history(history: History, visit: Callable[[History], None] = lambda _: None) -> Verdict:
-    """`visit` is shown each part of the log too, which saves a comparison reading them again."""
+def check_history(history: History) -> Verdict:
+    trials, not_observable = _trials(history)
+    for part in history.parts():
+        for trial in trials:
+            trial.take(trial.look_at(part), part)
+    return _verdict(history, trials, not_observable)
+
+
+def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
+    """What `check_history` says of each. What the logs are known to share is looked at once."""
+    # No invariant asks who wrote a log.
+    anonymous = dict.fromkeys(("target", "target_version"))
+    one_set_up = a.header | anonymous == b.header | anonymous and a.carried == b.carried
+    if one_set_up and b.has_events_of(a):
+        verdict = check_history(a)
+        return verdict, verdict
+    if not (one_set_up and b.resembles(a)):
+        return check_history(a), check_history(b)
+    (ours, not_observable), (theirs, _) = _trials(a), _trials(b)
+    for one, other in b.parts_beside(a):
+        for first, second in zip(ours, theirs, strict=True):
+            found = first.look_at(one) if one else []
+            if one:
+                first.take(found, one)
+            if other:
+                second.take(found if one and _looks_alike(one, other) else second.look_at(other), other)
+    return _verdict(a, ours, not_observable), _verdict(b, theirs, not_observable)
+
+
+def _looks_alike(seen: History, other: History) -> bool:
+    """Whether the rule that has just looked at one part would learn just the same from the other."""
+    return other.has_events_of(seen) and all(seen.derived(asked) == other.derived(asked) for asked in seen.consulted)
+
+
+def _trials(history: History) -> tuple[list["_Trial"], dict[str, str]]:
+    """The rules that can be tried, and what the others lack."""
     trials, not_observable = [], {}
     # The most basic concerns come first, since what they find is often the cause of the rest.
     for rule in sorted(INVARIANTS.values(), key=lambda rule: _CONCERNS.index(rule.checker.__module__)):
@@ -33,10 +68,10 @@ def check_history(history: History, visit: Callable[[History], None] = lambda _:
             not_observable[rule.id] = lack
         else:
             trials.append(_Trial(rule))
-    for part in history.parts():
-        visit(part)
-        for trial in trials:
-            trial.take(part)
+    return trials, not_observable
+
+
+def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str, str]) -> Verdict:
     findings = [finding for trial in trials if (finding := trial.conclude(history))]
     passed = [trial.rule.id for trial in trials if not trial.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
@@ -68,11 +103,18 @@ class _Trial:
         self._gathered: list[object] = []
         self._first: tuple[float, Event | None, str, History] | None = None
 
-    def take(self, part: History) -> None:
+    def look_at(self, part: History) -> list[Any]:
+        """What the rule gathers from a part, or its breaches there."""
+        part.consulted.clear()
         if self.rule.gathers:
-            self._gathered += self.rule.gathers(part)
-        elif not self.rule.across:
-            self._note(self.rule.checker(part), part)
+            return list(self.rule.gathers(part))
+        return [] if self.rule.across else list(self.rule.checker(part))
+
+    def take(self, found: list[Any], part: History) -> None:
+        if self.rule.gathers:
+            self._gathered += found
+        else:
+            self._note(iter(found), part)
 
     def conclude(self, history: History) -> Finding | None:
         rule = self.rule
