@@ -14,9 +14,9 @@ def _judged(kind: str, fields: Iterable[str]) -> frozenset[str]:
 
 
 def carried(events: Iterable[Event]) -> Observation:
-    """The kinds that occur, each with the fields that all its events have."""
+    """The kinds in the order in which they first occur, each with the fields that all its events have."""
     seen: Observation = {}
-    for kind, *keys in {(event["kind"], *event) for event in events}:
+    for kind, *keys in dict.fromkeys((event["kind"], *event) for event in events):
         fields = _judged(kind, keys)
         seen[kind] = seen.get(kind, fields) & fields
     return seen
