@@ -125,6 +125,13 @@ def test_logs_that_begin_alike_are_each_held_to_their_own_header(both):
     assert ("reuse-whole-blocks", "b") in [(finding.rule, finding.log) for finding in findings]
 
 
+def test_a_stall_in_one_log_does_not_excuse_the_same_lines_in_the_other(both):
+    unfinished = dropped(AGG, "terminal", "a")
+    stalled = replace(unfinished, events=[*unfinished.events, {"t_ms": 50.0, "kind": "stalled"}])
+    findings = judged_as_strangers_are(both, stalled, unfinished, "exact").findings
+    assert [finding.log for finding in findings if finding.rule == "all-end"] == ["b"]
+
+
 def test_a_bad_line_after_lines_that_are_the_same_is_named(both, tmp_path):
     lines = list(log_lines(AGG))
     (tmp_path / "bad").write_text("".join([*lines[:22], "{}\n", *lines[22:]]))
