@@ -25,11 +25,11 @@ def short_requests() -> Iterator[Row]:
         yield {"timestamp": number * 10, **lengths, "hash_ids": [number]}
 
 
-def workload(name: str, trace: Path) -> tuple[list[Row], list[str]]:
+def workload(name: str, trace: Path) -> tuple[Iterator[Row], list[str]]:
     """The requests that make about a million events, and what is captured."""
     if name == "short":
-        return list(islice(short_requests(), 200_000)), []
-    return [json.loads(line) for line in trace.read_text().splitlines()[:2_750]], ["tokens", "blocks"]
+        return islice(short_requests(), 200_000), []
+    return map(json.loads, trace.read_text().splitlines()[:2_750]), ["tokens", "blocks"]
 
 
 def measure(label: str, *arguments: object, status: int = 0) -> None:
@@ -46,7 +46,9 @@ def measure(label: str, *arguments: object, status: int = 0) -> None:
 
 def write_spec(folder: Path, name: str, trace: Path) -> Path:
     rows, capture = workload(name, trace)
-    (folder / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    # Row by row, since a child's peak memory is never reported as less than its parent's.
+    with (folder / "trace.jsonl").open("w") as stream:
+        stream.writelines(json.dumps(row) + "\n" for row in rows)
     spec = {
         "version": 1,
         "topology": {"kind": "aggregated", "workers": {"initial_workers": 8}},
