@@ -25,11 +25,11 @@ def short_requests() -> Iterator[Row]:
         yield {"timestamp": number * 10, **lengths, "hash_ids": [number]}
 
 
-def workload(name: str, trace: Path) -> tuple[list[Row], list[str]]:
+def workload(name: str, trace: Path) -> tuple[Iterator[Row], list[str]]:
     """The requests that make about a million events, and what is captured."""
     if name == "short":
-        return list(islice(short_requests(), 200_000)), []
-    return [json.loads(line) for line in trace.read_text().splitlines()[:2_750]], ["tokens", "blocks"]
+        return islice(short_requests(), 200_000), []
+    return map(json.loads, trace.read_text().splitlines()[:2_750]), ["tokens", "blocks"]
 
 
 def measure(label: str, *arguments: object, status: int = 0) -> None:
@@ -46,7 +46,9 @@ def measure(label: str, *arguments: object, status: int = 0) -> None:
 
 def write_spec(folder: Path, name: str, trace: Path) -> Path:
     rows, capture = workload(name, trace)
-    (folder / "trace.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    # Row by row, since a child's peak memory is never reported as less than its parent's.
+    with (folder / "trace.jsonl").open("w") as stream:
+        stream.writelines(json.dumps(row) + "\n" for row in rows)
     spec = {
         "version": 1,
         "topology": {"kind": "aggregated", "workers": {"initial_workers": 8}},
@@ -69,6 +71,19 @@ def write_shifted(log: Path, copy: Path) -> int:
     return events
 
 
+def write_altered(log: Path, copy: Path, after: int) -> None:
+    """A copy in which the first request to end after this many events has one token too many."""
+    with log.open() as lines, copy.open("w") as stream:
+        stream.writelines(islice(lines, after + 1))
+        for line in lines:
+            event = json.loads(line)
+            if event["kind"] == "terminal":
+                stream.write(json.dumps(event | {"output_length": event["output_length"] + 1}) + "\n")
+                break
+            stream.write(line)
+        stream.writelines(lines)
+
+
 def main(trace: str, *names: str) -> None:
     for name in names or ("short", "captured"):
         with tempfile.TemporaryDirectory() as scratch:
@@ -77,10 +92,13 @@ def main(trace: str, *names: str) -> None:
             print(name)
             measure("replay, with no log", "replay", spec)
             measure("replay --events", "replay", spec, "--events", log)
-            print(f"  ({write_shifted(log, other):,} events, {log.stat().st_size / 1e6:.0f} MB)")
+            events, altered = write_shifted(log, other), folder / "c.jsonl"
+            write_altered(log, altered, after=events * 9 // 10)
+            print(f"  ({events:,} events, {log.stat().st_size / 1e6:.0f} MB)")
             measure("check", "check", log)
             for level in ("exact", "causal"):
                 measure(f"diff {level}, the same lines", "diff", log, log, "--level", level)
+                measure(f"diff {level}, one event differs", "diff", log, altered, "--level", level, status=1)
                 measure(f"diff {level}, no line the same", "diff", log, other, "--level", level)
 
 
