@@ -1,5 +1,6 @@
 """Writing files so that an interruption leaves the old content or the new, never half of it."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -31,6 +32,11 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
         if name == "-":
             raise
         raise InputError(Problem(f"cannot write: {error.strerror or error}", name)) from None
+
+
+def write_json(path: str | os.PathLike[str], document: object) -> None:
+    with write_atomically(path) as stream:
+        stream.write(json.dumps(document, indent=2) + "\n")
 
 
 @contextmanager

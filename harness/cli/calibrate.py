@@ -7,7 +7,7 @@ import click
 
 from harness.cli.options import engine_flags
 from harness.cli.replay import refuse_clashes, warn
-from harness.files import write_atomically
+from harness.files import write_atomically, write_json
 
 
 @click.command("calibrate")
@@ -37,8 +37,7 @@ def command(log: str, output: str | None, report_json: str | None, report_jsonl:
     report = as_json(calibration)
     for path, document in ((output, report["timing_model"]), (report_json, report)):
         if path is not None:
-            with write_atomically(path) as stream:
-                stream.write(json.dumps(document, indent=2) + "\n")
+            write_json(path, document)
     if report_jsonl is not None:
         with write_atomically(report_jsonl) as stream:
             stream.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows(calibration.result))

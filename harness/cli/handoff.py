@@ -15,6 +15,7 @@ from harness.cli.options import target_options
 from harness.errors import UnsupportedError
 from harness.spec.engine import EngineType, TimingMode
 from harness.text import target_label
+from harness.words import columns
 
 Reports = dict[tuple[EngineType, TimingMode], HandoffReport]
 
@@ -95,14 +96,12 @@ def _verdicts(reports: Reports, options: dict[str, str | float | None]) -> Itera
 
 def _table(reports: Reports) -> Iterator[str]:
     """A column for each report, and a line for each milestone of the lifecycle."""
-    columns = [{"(timing mode)": mode, **dict(flat(report.summary))} for (_, mode), report in reports.items()]
+    summaries = [{"(timing mode)": mode, **dict(flat(report.summary))} for (_, mode), report in reports.items()]
     rows: list[tuple[str, ...]] = []
-    for name in columns[0]:
-        cells = (_lines(column[name]) for column in columns)
+    for name in summaries[0]:
+        cells = (_lines(summary[name]) for summary in summaries)
         rows += zip_longest([_LONG_LABELS.get(name, name)], *cells, fillvalue="")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    return columns(rows)
 
 
 def _lines(value: object) -> list[str]:

@@ -12,7 +12,7 @@ from harness.cli.options import scenario_from, scenario_options, target_options
 from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
-from harness.files import write_atomically
+from harness.files import write_atomically, write_json
 from harness.text import is_url, target_label
 
 if TYPE_CHECKING:
@@ -86,9 +86,9 @@ def command(
             replay = run(scenario, target, TargetOptions(target_python, target_timeout), progress=progress)
     _write(replay, report_json, report_jsonl, None if target == "offline" else events)
     if report_lifecycle is not None:
-        _write_json(report_lifecycle, {"version": 1, "lifecycle_operations": replay.lifecycle_operations})
+        write_json(report_lifecycle, {"version": 1, "lifecycle_operations": replay.lifecycle_operations})
     if placement_state is not None:
-        _write_json(placement_state, {"version": 1, "pools": replay.placement_state})
+        write_json(placement_state, {"version": 1, "pools": replay.placement_state})
     warn(replay.warnings[len(scenario.warnings) :])
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
@@ -122,7 +122,7 @@ def _spec_text(spec: dict[str, Any]) -> str:
 
 def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, events: str | None) -> None:
     if report_json is not None:
-        _write_json(report_json, replay.summary)
+        write_json(report_json, replay.summary)
     if report_jsonl is not None:
         from harness.api import row_lines
 
@@ -132,11 +132,6 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         from harness.events.files import write_log
 
         write_log(replay.log, events)
-
-
-def _write_json(path: str, report: dict[str, Any]) -> None:
-    with write_atomically(path) as stream:
-        stream.write(json.dumps(report, indent=2) + "\n")
 
 
 def warn(warnings: list[str]) -> None:
