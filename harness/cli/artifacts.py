@@ -4,13 +4,14 @@ from typing import Any
 
 import click
 
-from harness.cli.options import scenario_options
+from harness.cli.flags import AGGREGATED, LOAD, SYNTHETIC, TRACE, InSections, flags_of, source_argument
+from harness.cli.output import refuse_clashes, warn
 from harness.cli.progress import ProgressLine
-from harness.cli.replay import refuse_clashes, warn
 
 
-@click.command("artifacts")
-@scenario_options
+@click.command("artifacts", cls=InSections)
+@source_argument
+@flags_of(AGGREGATED, LOAD, TRACE, SYNTHETIC)
 @click.option("-o", "--output", default="-", metavar="FILE", help="Where to write. Default: standard output.")
 @click.option(
     "--visibility",

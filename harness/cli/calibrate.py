@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from harness.cli.options import engine_flags
-from harness.cli.replay import refuse_clashes, warn
+from harness.cli.flags import AGGREGATED, DISAGGREGATED, ROUTING, InSections, flags_of
+from harness.cli.output import refuse_clashes, warn
 from harness.files import write_atomically, write_json
 
 
-@click.command("calibrate")
+@click.command("calibrate", cls=InSections)
 @click.argument("log", metavar="LOG")
-@engine_flags
+@flags_of(AGGREGATED, DISAGGREGATED, ROUTING)
 @click.option("-o", "--output", metavar="FILE", help="Write the timing model, for a `linear_file` to name.")
 @click.option("--report-json", metavar="FILE", help="Write the model, its errors and the warnings.")
 @click.option("--report-jsonl", metavar="FILE", help="Write the predicted row of each request, by the recording's id.")

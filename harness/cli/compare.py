@@ -7,27 +7,23 @@ import click
 
 from harness.api import compare_on
 from harness.checks.compare import Level, Standard, standard_of
+from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
 from harness.cli.judging import conclude, level_option
-from harness.cli.options import checked_seconds, scenario_from, scenario_options, target_options
+from harness.cli.options import SECONDS, target_options
 from harness.targets.base import TargetOptions
 from harness.workload.request import Scenario
 
 _SHRINK_S = 600
 
 
-@click.command("compare")
+@click.command("compare", cls=InSections)
 @click.option("--against", required=True, metavar="TARGET", help="The target whose behaviour is expected.")
 @target_options
 @level_option
 @click.option("--shrink", is_flag=True, help="Cut a failure down to a few requests, and write it as a case.")
-@click.option(
-    "--max-seconds",
-    type=float,
-    callback=checked_seconds,
-    metavar="N",
-    help=f"Stop shrinking after this long. Default: {_SHRINK_S}.",
-)
-@scenario_options
+@click.option("--max-seconds", type=SECONDS, metavar="N", help=f"Stop shrinking after this long. Default: {_SHRINK_S}.")
+@source_argument
+@scenario_flags
 def command(
     source: tuple[str, ...],
     against: str,

@@ -8,7 +8,8 @@ import click
 
 from harness.checks.compare import Level, standard_of
 from harness.cli.judging import level_option
-from harness.cli.options import checked_seconds
+from harness.cli.options import SECONDS, target_settings
+from harness.cli.output import warn
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
 from harness.targets.base import TargetOptions
@@ -23,23 +24,15 @@ if TYPE_CHECKING:
 @click.option("--against", required=True, metavar="TARGET", help="The target to compare with the offline replay.")
 @click.option(
     "--max-seconds",
-    type=float,
+    type=SECONDS,
     default=60,
     show_default=True,
-    callback=checked_seconds,
     metavar="N",
     help="Stop after this long, shrinking included.",
 )
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Another seed gives other specs.")
 @click.option("--known", multiple=True, metavar="FILE", help="Skip these known divergences; `builtin` for ours.")
-@click.option("--target-python", metavar="PATH", help="The interpreter that has the target's system.")
-@click.option(
-    "--target-timeout",
-    type=float,
-    callback=checked_seconds,
-    metavar="SECONDS",
-    help="A run that takes longer is a stall.",
-)
+@target_settings
 @level_option
 @pool_options
 def command(
@@ -80,7 +73,7 @@ def command(
     skips = load_skips(known, target_label(against))
     for skip in skips:
         if skip.situations is not None and not skip.situations:
-            click.echo(f"warning: {skip.place}: no case here has these cells, so the entry skips nothing", err=True)
+            warn([f"{skip.place}: no case here has these cells, so the entry skips nothing"])
     with _pool_for(against, jobs, cluster, deadline) as pool:
         plan, tally = search(Plan(match, seed, skips), deadline, pool=pool, on_any_clock=bool(jobs or cluster))
     if tally.failure is None:
@@ -90,7 +83,7 @@ def command(
 
     passed = counted(tally.judged, "spec")
     if tally.out_of_time:
-        click.echo("warning: some earlier specs were not judged in time, so a longer hunt may find another", err=True)
+        warn(["some earlier specs were not judged in time, so a longer hunt may find another"])
     with refereeing(plan.match) as referee:
         if tally.pooled:
             confirm_crash(tally.failure, referee, deadline)

@@ -1,18 +1,15 @@
 """What the commands that judge logs have in common."""
 
 import shlex
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import click
 
 from harness.checks.compare import LEVELS
 from harness.checks.timing import Tolerance
 from harness.checks.verdict import Verdict
+from harness.cli.options import F
 from harness.errors import TargetError
 from harness.text import target_label
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def level_option(command: F) -> F:

@@ -2,13 +2,14 @@
 
 import gc
 import json
-import os
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from harness.cli import OWN_PROCESS
-from harness.cli.options import scenario_from, scenario_options, target_options
+from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
+from harness.cli.options import target_options
+from harness.cli.output import refuse_clashes, warn
 from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
@@ -18,11 +19,10 @@ from harness.text import is_url, target_label
 if TYPE_CHECKING:
     from harness.api import Replay
 
-_WARNINGS_SHOWN = 10
 
-
-@click.command("replay")
-@scenario_options
+@click.command("replay", cls=InSections)
+@source_argument
+@scenario_flags
 @target_options
 @click.option("--report-json", metavar="FILE", help="Write the summary, with Dynamo's keys.")
 @click.option("--report-jsonl", metavar="FILE", help="Write one row for each request.")
@@ -104,15 +104,6 @@ def _never_free(replay: "Replay") -> None:
     gc.freeze()
 
 
-def refuse_clashes(source: tuple[str, ...], outputs: list[str]) -> None:
-    taken = {os.path.realpath(path) for path in source if path != "-"}
-    for path in outputs:
-        place = path if path == "-" else os.path.realpath(path)
-        if place in taken and place != os.devnull:
-            raise InputError(f"{path} is named twice, so one use would overwrite the other")
-        taken.add(place)
-
-
 def _spec_text(spec: dict[str, Any]) -> str:
     """Indented JSON, but with each request on one line."""
     requests = ",\n".join(f"    {json.dumps(request)}" for request in spec["requests"])
@@ -132,15 +123,6 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         from harness.events.files import write_log
 
         write_log(replay.log, events)
-
-
-def warn(warnings: list[str]) -> None:
-    from harness.words import printable
-
-    for warning in warnings[:_WARNINGS_SHOWN]:
-        click.echo(f"warning: {printable(warning)}", err=True)
-    if len(warnings) > _WARNINGS_SHOWN:
-        click.echo(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more like these", err=True)
 
 
 def _judge(replay: "Replay", *, at_url: bool) -> None:

@@ -1,14 +1,15 @@
 """`harness sweep`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from harness.cli.options import scenario_options
+from harness.cli.flags import InSections, scenario_flags, source_argument
+from harness.cli.options import Between
+from harness.cli.output import refuse_clashes, warn
 from harness.cli.progress import ProgressLine
-from harness.cli.replay import refuse_clashes, warn
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
 from harness.files import write_atomically
@@ -19,17 +20,7 @@ if TYPE_CHECKING:
 _SLA_MISSED = 1
 
 
-def _within(low: float, high: float) -> Callable[[click.Context, click.Parameter, float | None], float | None]:
-    def check(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
-        # click's FloatRange lets NaN through.
-        if value is not None and not low <= value <= high:
-            raise click.BadParameter(f"must be from {low:g} to {high:g}")
-        return value
-
-    return check
-
-
-@click.command("sweep")
+@click.command("sweep", cls=InSections)
 @click.option(
     "--vary",
     multiple=True,
@@ -38,22 +29,19 @@ def _within(low: float, high: float) -> Callable[[click.Context, click.Parameter
 )
 @click.option(
     "--percentile",
-    type=float,
-    callback=_within(1, 100),
+    type=Between(1, 100),
     metavar="P",
     help="Show this percentile, and hold it to each --sla bound. Default: 99.",
 )
 @click.option(
     "--attainment",
-    type=float,
-    callback=_within(0.01, 1),
+    type=Between(0.01, 1),
     metavar="SHARE",
     help="Judge instead by the share of requests that keep all the bounds, as in 0.95.",
 )
 @click.option(
     "--max-lost",
-    type=float,
-    callback=_within(0, 1),
+    type=Between(0, 1),
     metavar="SHARE",
     help="The share of requests that may be rejected, cut short or unfinished. Default: 0.",
 )
@@ -63,7 +51,8 @@ def _within(low: float, high: float) -> Callable[[click.Context, click.Parameter
 @click.option("--journal", metavar="DIR", help="Keep finished points here. Default: in the user's cache.")
 @click.option("--fresh", is_flag=True, help="Run the points that the journal has, too.")
 @pool_options
-@scenario_options
+@source_argument
+@scenario_flags
 def command(
     source: tuple[str, ...],
     vary: tuple[str, ...],

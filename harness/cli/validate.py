@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from harness.cli.options import scenario_flags
+from harness.cli.flags import InSections, scenario_flags
+from harness.cli.output import warn
 from harness.errors import InputError
 from harness.spec.case import SUFFIX
 from harness.spec.documents import read_document
@@ -16,7 +17,7 @@ from harness.workload.reading import NoStartTimesError
 from harness.workload.scenario import load_scenario
 
 
-@click.command("validate")
+@click.command("validate", cls=InSections)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @scenario_flags
 def command(files: Sequence[str], **flags: Any) -> None:
@@ -39,8 +40,7 @@ def command(files: Sequence[str], **flags: Any) -> None:
             click.echo(f"{display_name(file)}: invalid")
             status = error.exit_status
             continue
-        for warning in warnings:
-            click.echo(f"warning: {warning}", err=True)
+        warn(warnings)
         click.echo(f"{display_name(file)}: ok, {contents}")
     click.get_current_context().exit(status)
 

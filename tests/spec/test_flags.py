@@ -1,7 +1,7 @@
 import click
 import pytest
 
-from harness.cli.options import scenario_flags
+from harness.cli.flags import scenario_flags
 from harness.spec.flags import FLAGS
 from harness.spec.foreign import FOREIGN_FLAGS
 from harness.spec.limits import UNLIMITED

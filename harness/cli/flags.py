@@ -1,0 +1,149 @@
+"""INPUT and the flags that describe a run, in the sections in which `--help` shows them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from harness.cli.options import F
+from harness.cli.output import warn
+from harness.spec.foreign import FOREIGN_FLAGS
+
+if TYPE_CHECKING:
+    from harness.workload.request import Scenario
+
+
+class Section(NamedTuple):
+    title: str
+    flags: tuple[tuple[str, type, str, str], ...]
+    """Name, type, metavar and help. None has a default: one that is not given must leave a spec's own value alone."""
+
+
+AGGREGATED = Section(
+    "Workers",
+    (
+        ("--num-workers", int, "N", "Aggregated workers. Default: 1."),
+        ("--extra-engine-args", str, "JSON", "Their engine arguments, with Dynamo's names, or a file of them."),
+    ),
+)
+DISAGGREGATED = Section(
+    "Disaggregated workers",
+    (
+        ("--prefill-engine-args", str, "JSON", "Engine arguments of prefill workers, or a file of them."),
+        ("--decode-engine-args", str, "JSON", "The same for decode workers. Giving both disaggregates the run."),
+        ("--num-prefill-workers", int, "N", "Prefill workers. Default: 1."),
+        ("--num-decode-workers", int, "N", "Decode workers. Default: 1."),
+    ),
+)
+ROUTING = Section(
+    "Routing",
+    (
+        ("--router-mode", str, "MODE", "How requests are placed: round_robin, the default, or kv_router."),
+        ("--router-config", str, "JSON", "The KV router's settings, as in Dynamo's KvRouterConfig, or a file of them."),
+        ("--router-policy-config", str, "FILE", "Several queues for the KV router, in YAML."),
+        ("--model-name", str, "NAME", "Which of that file's `models` applies."),
+    ),
+)
+SCALING = Section(
+    "Scaling",
+    (("--planner-config", str, "JSON", "Scale the pools with Dynamo's planner rules; '{}' for its defaults."),),
+)
+LOAD = Section(
+    "Load",
+    (
+        ("--replay-concurrency", int, "N", "Keep N sessions in flight, and ignore their start times."),
+        ("--arrival-speedup-ratio", float, "RATIO", "Divide arrival times and waits by this. Default: 1."),
+        ("--max-requests", int, "N", "Use only the first N requests."),
+        ("--max-sim-time-seconds", float, "SECONDS", "Stop at this simulated time."),
+        ("--session-metadata", bool, "on|off", "Label requests with session and turn. Default: where Dynamo does."),
+    ),
+)
+TRACE = Section(
+    "Reading a trace",
+    (
+        (
+            "--trace-format",
+            str,
+            "FORMAT",
+            "mooncake, mooncake-delta, agentic_mooncake, applied_compute_agentic, dynamo, azure, burstgpt, vidur, "
+            "qwen-bailian, aiperf or vllm-bench. Default: by content.",
+        ),
+        ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: 512, or the format's own."),
+        ("--trace-time-unit", str, "s|ms|us|ns", "Unit of the trace's timestamps. Default: the format's own."),
+        ("--trace-start-seconds", float, "SECONDS", "Leave out what starts in the trace's first SECONDS."),
+        ("--trace-duration-seconds", float, "SECONDS", "Use only what starts in this long a window of the trace."),
+        ("--trace-shared-prefix-ratio", float, "SHARE", "applied_compute_agentic: what a group's first prompts share."),
+        ("--trace-num-prefix-groups", int, "N", "applied_compute_agentic: how many such groups."),
+    ),
+)
+SYNTHETIC = Section(
+    "A synthetic workload, in place of INPUT",
+    (
+        ("--input-tokens", int, "TOKENS", "The length of each prompt."),
+        ("--output-tokens", int, "TOKENS", "The length of each output."),
+        ("--request-count", int, "N", "The number of sessions."),
+        ("--arrival-interval-ms", float, "MS", "Start sessions this far apart."),
+        ("--request-rate", float, "RATE", "Start this many sessions a second, at random (Poisson)."),
+        ("--arrival-seed", int, "N", "The seed of those starts. Default: 42."),
+        ("--turns-per-session", int, "N", "Turns in each session. Default: 1."),
+        ("--inter-turn-delay-ms", float, "MS", "The wait after a turn. Default: 0."),
+        ("--shared-prefix-ratio", float, "SHARE", "The share of a prompt that its group has in common."),
+        ("--num-prefix-groups", int, "N", "How many such groups."),
+    ),
+)
+SLA = Section(
+    "SLA",
+    (
+        ("--sla-ttft-ms", float, "MS", "Bound on the time to first token."),
+        ("--sla-itl-ms", float, "MS", "Bound on a request's mean gap between tokens."),
+        ("--sla-e2e-ms", float, "MS", "Bound on end-to-end latency, in place of the other two."),
+    ),
+)
+
+source_argument = click.argument("source", metavar="INPUT", nargs=-1)
+
+
+class _Flag(click.Option):
+    def __init__(self, *arguments: Any, section: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.section = section
+
+
+class InSections(click.Command):
+    """Its help lists its own options first, and then the flags by section."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: defaultdict[str, list[tuple[str, str]]] = defaultdict(list, Options=[])
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                sections[getattr(parameter, "section", "Options")].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def flags_of(*sections: Section) -> Callable[[F], F]:
+    def add(command: F) -> F:
+        for title, flags in reversed(sections):
+            for flag, kind, metavar, text in reversed(flags):
+                command = click.option(flag, cls=_Flag, section=title, type=kind, metavar=metavar, help=text)(command)
+        return command
+
+    return add
+
+
+def scenario_flags(command: F) -> F:
+    """Add every flag of `load_scenario`."""
+    for name in FOREIGN_FLAGS:
+        command = click.option("--" + name.replace("_", "-"), hidden=True)(command)
+    return flags_of(AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
+
+
+def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any]) -> "Scenario":
+    """Load the scenario, and print its warnings to standard error."""
+    from harness.workload.scenario import load_scenario
+
+    scenario = load_scenario(source, **flags)
+    warn(scenario.warnings)
+    return scenario

@@ -1,0 +1,32 @@
+"""What the commands share in writing: warnings, and care not to overwrite what they read."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+import click
+
+from harness.errors import InputError
+from harness.words import printable
+
+_WARNINGS_SHOWN = 10
+
+
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:_WARNINGS_SHOWN]:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    if len(warnings) > _WARNINGS_SHOWN:
+        click.echo(f"warning: and {len(warnings) - _WARNINGS_SHOWN:,} more", err=True)
+
+
+def refuse_clashes(inputs: Iterable[str], outputs: Iterable[str]) -> None:
+    read = {os.path.realpath(path) for path in inputs if path != "-"}
+    written = set()
+    for path in outputs:
+        place = path if path == "-" else os.path.realpath(path)
+        if place == os.devnull:
+            continue
+        if place in read:
+            raise InputError(f"{path} is named twice: the output would replace this input")
+        if place in written:
+            raise InputError(f"{path} is named twice, so one use would overwrite the other")
+        written.add(place)
