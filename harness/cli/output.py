@@ -19,14 +19,9 @@ def warn(warnings: Sequence[str]) -> None:
 
 
 def refuse_clashes(inputs: Iterable[str], outputs: Iterable[str]) -> None:
-    read = {os.path.realpath(path) for path in inputs if path != "-"}
-    written = set()
+    taken = {os.path.realpath(path) for path in inputs if path != "-"}
     for path in outputs:
         place = path if path == "-" else os.path.realpath(path)
-        if place == os.devnull:
-            continue
-        if place in read:
-            raise InputError(f"{path} is named twice: the output would replace this input")
-        if place in written:
+        if place in taken and place != os.devnull:
             raise InputError(f"{path} is named twice, so one use would overwrite the other")
-        written.add(place)
+        taken.add(place)
