@@ -5,7 +5,6 @@
 
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +13,10 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from harness.children import Children, describe_exit, last_words_in
-from harness.errors import TargetError
+from harness.executors.folder import Folder
 from harness.executors.pool import CallFailedError, Files, Pool
 
 T = TypeVar("T")
@@ -44,16 +42,7 @@ class Processes:
     """One process for each thread that calls at the same time. They are started on demand, and used again."""
 
     def __init__(self, files: Files) -> None:
-        try:
-            self._folder = tempfile.TemporaryDirectory(prefix="harness-")
-            for name, content in files.items():
-                if isinstance(content, Path):
-                    # Not a link, or an edit in the middle of a sweep would reach its later points.
-                    shutil.copyfile(content, Path(self._folder.name, name))
-                else:
-                    Path(self._folder.name, name).write_bytes(content)
-        except OSError as error:
-            raise TargetError(f"cannot copy the input to a temporary folder: {error.strerror}") from None
+        self._folder = Folder(files)
         self._children, self._lock = Children(), threading.Lock()
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
@@ -84,7 +73,7 @@ class Processes:
                 if (process := self._idle.pop()).program.poll() is None:
                     return process
             errors = tempfile.TemporaryFile()  # noqa: SIM115
-            command = [sys.executable, "-c", _PROGRAM, self._folder.name, *sys.path]
+            command = [sys.executable, "-c", _PROGRAM, str(self._folder.path), *sys.path]
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
             self._all.append(_Process(self._children.start(command, {"OPENBLAS_NUM_THREADS": "1"}, **streams), errors))
             return self._all[-1]
@@ -115,7 +104,7 @@ class Processes:
                     program.wait(max(deadline - time.monotonic(), 0))
         finally:
             self._children.close()
-            self._folder.cleanup()
+            self._folder.remove()
 
 
 class LocalPool(Pool):

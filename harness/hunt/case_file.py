@@ -1,8 +1,11 @@
 """Writing a failure as a conformance case, with its golden."""
 
+import fcntl
 import io
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -71,7 +74,6 @@ def _styled(value: Any, key: str | None) -> Any:
 
 
 def write_case(text: str, name: str) -> Path:
-    """Under the first name that is free, or that this very case has already."""
     path = _write_new(text, name, SUFFIX)
     (cell,) = load_cells(path)
     log = offline_log(cell.scenario)
@@ -88,26 +90,36 @@ def write_spec(spec: Json, name: str) -> Path:
 
 def _write_new(text: str, name: str, suffix: str) -> Path:
     try:
-        path = _reserve(text, name, suffix)
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with _locked(FOLDER):
+            path = _free_name(text, name, suffix)
+            if not path.exists():
+                with write_atomically(path) as stream:
+                    stream.write(text)
     except OSError as error:
         raise InputError(Problem(f"cannot write: {error.strerror}", os.fspath(FOLDER))) from None
-    if not path.stat().st_size:
-        with write_atomically(path) as stream:
-            stream.write(text)
     return path
 
 
-def _reserve(text: str, name: str, suffix: str) -> Path:
-    FOLDER.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps two hunts from choosing one name, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _free_name(text: str, name: str, suffix: str) -> Path:
+    """The first that neither a file nor a golden has, or that this very text has already."""
     goldens = set(layout.goldens_in(layout.locate(FOLDER / name)[0]).values())
-    for number in count(1):
-        path = FOLDER / f"{name}{f'-{number}' * (number > 1)}{suffix}"
-        if path.is_file() and path.read_bytes() == text.encode():
-            break
-        if layout.locate(path)[1] not in goldens:
-            try:
-                path.touch(exist_ok=False)
-                break
-            except FileExistsError:
-                pass
-    return path
+
+    def will_do(path: Path) -> bool:
+        if os.path.lexists(path):
+            return path.is_file() and path.read_bytes() == text.encode()
+        return layout.locate(path)[1] not in goldens
+
+    return next(filter(will_do, (FOLDER / f"{name}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))))

@@ -1,12 +1,16 @@
 """`harness hunt` and `harness compare --shrink`, as a user meets them."""
 
 import json
+import resource
 import shlex
 from pathlib import Path
 
+import pytest
+
 from harness.checks.verdict import Finding
 from harness.data import built_in
-from harness.errors import UnsupportedError
+from harness.errors import InputError, UnsupportedError
+from harness.hunt.case_file import write_case
 from harness.hunt.judging import Match, faults_in, refereeing
 from harness.hunt.skipping import Skip, load_skips, sift
 from harness.spec.known import Divergence
@@ -56,6 +60,17 @@ def test_a_case_that_cannot_be_written_is_printed(harness):
     assert result.exit_code == 1
     assert "cannot write" in result.stderr
     assert "input_tokens: 1" in result.stdout
+
+
+def test_a_full_disk_leaves_no_empty_case(pytester):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        with pytest.raises(InputError, match="File too large"):
+            write_case("version: 1", "exact")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(FOUND.iterdir())
 
 
 def test_a_hunt_that_judged_nothing_is_no_pass(harness, add_target):

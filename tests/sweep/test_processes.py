@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -62,10 +63,11 @@ main()
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_an_interruption_leaves_no_child_and_loses_no_finished_point(trace, tmp_path, runs, ending, status):
+def test_an_interruption_leaves_no_child_or_folder_and_loses_no_finished_point(trace, tmp_path, runs, ending, status):
     arguments = [str(trace), "--vary", "num-workers=1..3", "--jobs", "1"]
+    (scratch := tmp_path / "scratch").mkdir()
     with listener() as server:
-        env = os.environ | {"HOLD_PORT": str(server.getsockname()[1]), "PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
+        env = os.environ | {"HOLD_PORT": str(server.getsockname()[1]), "PYTHONPATH": str(ROOT), "TMPDIR": str(scratch)}
         with subprocess.Popen([sys.executable, "-c", SWEEP_THAT_HANGS, "sweep", *arguments], env=env) as sweep:
             try:
                 connection, _ = server.accept()
@@ -74,5 +76,9 @@ def test_an_interruption_leaves_no_child_and_loses_no_finished_point(trace, tmp_
             finally:
                 sweep.kill()
     assert has_closed(connection)
+    deadline = time.monotonic() + PATIENCE_S
+    while any(scratch.iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     assert report(*arguments)[0] == 0
     assert len(runs) == 2
