@@ -19,6 +19,7 @@ def as_json(calibration: Calibration) -> dict[str, Any]:
         return {"requests": judgement.requests, **errors}
 
     return {
+        "format": "harness.calibration",
         "version": 1,
         "timing_model": calibration.fit.model.model_dump(),
         "unidentified": calibration.fit.unidentified,

@@ -1,6 +1,5 @@
 """`harness calibrate`."""
 
-import json
 from typing import Any
 
 import click
@@ -28,7 +27,7 @@ def command(log: str, output: str | None, report_json: str | None, report_jsonl:
     """
     from harness.calibrate.report import as_json, render
     from harness.calibrate.run import calibrate
-    from harness.report.rows import rows
+    from harness.report.rows import json_lines
 
     outputs = [path for path in (output, report_json, report_jsonl) if path is not None]
     settings = [value for flag, value in flags.items() if value and flag.endswith(("_args", "_config"))]
@@ -40,6 +39,6 @@ def command(log: str, output: str | None, report_json: str | None, report_jsonl:
             write_json(path, document)
     if report_jsonl is not None:
         with write_atomically(report_jsonl) as stream:
-            stream.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows(calibration.result))
+            stream.writelines(json_lines(calibration.result))
     click.echo(render(calibration), err="-" in outputs)
     warn(calibration.warnings)

@@ -12,7 +12,7 @@ from harness.cli.output import refuse_clashes, warn
 from harness.cli.progress import ProgressLine
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
-from harness.files import write_atomically
+from harness.files import write_json
 
 if TYPE_CHECKING:
     from harness.sweep.figures import Row
@@ -83,15 +83,12 @@ def command(
     from harness.sweep.grid import read_axes
     from harness.sweep.jobs import Planner
     from harness.sweep.journal import Journal
-    from harness.sweep.reporting import table, write_csv, write_json
+    from harness.sweep.reporting import as_json, table, write_csv
     from harness.sweep.running import Sweep
     from harness.targets.environments import cache_folder
 
     check_pool_options(jobs, cluster)
-    reports = [
-        (path, write) for path, write in ((report_csv, write_csv), (report_json, write_json)) if path is not None
-    ]
-    outputs = [path for path, _ in reports]
+    outputs = [path for path in (report_csv, report_json) if path is not None]
     axes, goal = read_axes(vary), Goal(percentile or 99.0, attainment, max_lost or 0.0, cost or "gpus")
     planner = Planner(source, flags, axes, goal.percentile)
     sweep = Sweep(planner, axes, Journal(journal or cache_folder() / "sweeps"), fresh=fresh)
@@ -107,9 +104,10 @@ def command(
     warn(list(dict.fromkeys(warning for row in rows for warning in row.warnings)))
     found = answers(rows, axes, goal)
     click.echo(table(rows, goal, found), err="-" in outputs)
-    for path, write in reports:
-        with write_atomically(path) as stream:
-            write(stream, rows, goal, found)
+    if report_csv is not None:
+        write_csv(report_csv, rows, goal, found)
+    if report_json is not None:
+        write_json(report_json, as_json(rows, goal, found))
     if failed := [row for row in rows if row.figures is None and not _has_nothing_to_route(row)]:
         raise click.exceptions.Exit((InputError if all(row.is_invalid for row in failed) else TargetError).exit_status)
     if not all(answer.is_met for answer in found):

@@ -19,7 +19,7 @@ from harness.sweep.measuring import Job
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    format: Literal["replay-harness-sweep-point"]
+    format: Literal["harness.sweep-point"]
     version: Literal[1]
     figures: Figures
 
@@ -47,4 +47,4 @@ class Journal:
 
     def put(self, key: str, figures: Figures) -> None:
         with write_atomically(self.folder / f"{key}.json") as stream:
-            stream.write(json.dumps(asdict(_Entry("replay-harness-sweep-point", 1, figures))) + "\n")
+            stream.write(json.dumps(asdict(_Entry("harness.sweep-point", 1, figures))) + "\n")

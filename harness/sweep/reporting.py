@@ -5,14 +5,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, TextIO
+from typing import Any
 
+from harness.files import write_atomically
 from harness.sweep.choosing import Answer, Goal
 from harness.sweep.figures import Figures, Row
+from harness.sweep.format import FORMAT, VERSION
 from harness.version import __version__
-from harness.words import printable
-
-VERSION = 1
+from harness.words import columns, counted, printable
 
 _LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -23,12 +23,16 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def described(settings: Mapping[str, Any]) -> str:
+def _described(settings: Mapping[str, Any]) -> str:
     return printable(" ".join(f"{name}={_text(value)}" for name, value in settings.items()))
 
 
 def _ms(value: float | None) -> str:
     return "lost" if value is None else f"{value:,.1f}"
+
+
+def _hours(value: float) -> str:
+    return f"{value:,.2f}" if value >= 1 else f"{value:.3g}"
 
 
 def _share(value: float) -> str:
@@ -39,7 +43,7 @@ def _share(value: float) -> str:
 def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
     cells = {
         "GPUs": f"{figures.gpus:,}",
-        "GPU hours": f"{figures.gpu_hours:,.2f}" if figures.gpu_hours >= 1 else f"{figures.gpu_hours:.3g}",
+        "GPU hours": _hours(figures.gpu_hours),
         **{f"p{goal.percentile:g} {label} ms": _ms(figures.latencies[name]) for name, label in _LATENCIES.items()},
         "out tok/s": f"{figures.summary['output_throughput_tok_s']:,.0f}",
         "lost": f"{figures.lost_requests:,}",
@@ -52,17 +56,16 @@ def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
 def table(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> str:
     names = list(rows[0].settings)
     cells = [_cells(row.figures, goal) if row.figures else {"GPUs": "failed"} for row in rows]
-    columns = max(map(list, cells), key=len)
-    lines = [[*names, *columns]]
+    titles = max(map(list, cells), key=len)
+    lines = [[*names, *titles]]
     for row, own in zip(rows, cells, strict=True):
-        lines.append([*(printable(_text(row.settings[name])) for name in names), *(own.get(c, "") for c in columns)])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    grid = "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in lines)
+        lines.append([*(printable(_text(row.settings[name])) for name in names), *(own.get(t, "") for t in titles)])
+    grid = "\n".join(columns(lines, labels=0))
     verdicts = "\n".join(_verdict(answer, rows[answer.index], goal) for answer in answers)
-    return "\n\n".join(filter(None, (grid, "\n".join(failures(rows)), verdicts)))
+    return "\n\n".join(filter(None, (grid, "\n".join(_failures(rows)), verdicts)))
 
 
-def failures(rows: Sequence[Row]) -> Iterator[str]:
+def _failures(rows: Sequence[Row]) -> Iterator[str]:
     by_error: defaultdict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if row.error is not None:
@@ -70,9 +73,9 @@ def failures(rows: Sequence[Row]) -> Iterator[str]:
     for error, alike in list(by_error.items())[:_ERRORS_SHOWN]:
         more = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
         message = "\n  ".join(map(printable, error.split("\n")))
-        yield f"{described(alike[0].settings) or 'The point'}{more} failed: {message}"
+        yield f"{_described(alike[0].settings) or 'The point'}{more} failed: {message}"
     if len(by_error) > _ERRORS_SHOWN:
-        yield f"--report-json has {len(by_error) - _ERRORS_SHOWN:,} more errors."
+        yield f"--report-json has {counted(len(by_error) - _ERRORS_SHOWN, 'more error')}."
 
 
 def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
@@ -89,10 +92,9 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
     if figures.lost_requests:
         allowed = f" (--max-lost is {goal.max_lost:g})" * (goal.shortfall(figures)[0] > 0)
         reached.append(f"{figures.lost_requests:,} of {figures.requests:,} requests lost{allowed}")
-    cells = _cells(figures, goal)
-    cost = f"{cells['GPUs']} GPU{'s' * (figures.gpus != 1)}, {cells['GPU hours']} GPU hours"
-    point = described({name: value for name, value in row.settings.items() if name not in answer.demand})
-    where = f" at {described(answer.demand)}" * bool(answer.demand)
+    cost = f"{counted(figures.gpus, 'GPU')}, {_hours(figures.gpu_hours)} GPU hours"
+    point = _described({name: value for name, value in row.settings.items() if name not in answer.demand})
+    where = f" at {_described(answer.demand)}" * bool(answer.demand)
     head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
     doubt = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
     return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{doubt}"
@@ -114,9 +116,10 @@ def _record(row: Row, goal: Goal) -> dict[str, Any]:
     }
 
 
-def write_json(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> None:
-    report = {
-        "format": "replay-harness-sweep",
+def as_json(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> dict[str, Any]:
+    """A `format.SweepReport`."""
+    return {
+        "format": FORMAT,
         "version": VERSION,
         "harness_version": __version__,
         "goal": asdict(goal),
@@ -130,10 +133,9 @@ def write_json(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequenc
             for row in rows
         ],
     }
-    stream.write(json.dumps(report, indent=2) + "\n")
 
 
-def write_csv(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> None:
+def write_csv(path: str, rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> None:
     cheapest = {answer.index for answer in answers if answer.is_met}
     records = [
         {"status": None, "error": None, "cheapest": index in cheapest, "percentile": goal.percentile}
@@ -142,11 +144,12 @@ def write_csv(stream: TextIO, rows: Sequence[Row], goal: Goal, answers: Sequence
         | {"sweep_version": VERSION}
         for index, row in enumerate(rows)
     ]
-    columns = list(dict.fromkeys(key for record in sorted(records, key=len, reverse=True) for key in record))
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow([*map(_csv_cell, rows[0].settings), *columns])
-    for row, record in zip(rows, records, strict=True):
-        writer.writerow(map(_csv_cell, (*row.settings.values(), *map(record.get, columns))))
+    keys = list(dict.fromkeys(key for record in sorted(records, key=len, reverse=True) for key in record))
+    with write_atomically(path) as stream:
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerow([*map(_csv_cell, rows[0].settings), *keys])
+        for row, record in zip(rows, records, strict=True):
+            writer.writerow(map(_csv_cell, (*row.settings.values(), *map(record.get, keys))))
 
 
 def _csv_cell(value: Any) -> str:

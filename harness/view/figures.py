@@ -87,8 +87,8 @@ def _total(history: History, stories: list[Story], kind: str, name: str) -> int 
 
 def _pool(history: History, name: str) -> str:
     pool = history.pools.get(name, {})
-    words = [pool.get("workers"), pool.get("engine_type"), name != "agg" and name, "worker"]
-    text = " ".join(str(word) for word in words if word) + "s" * (pool.get("workers") != 1)
+    noun = " ".join(filter(None, (pool.get("engine_type"), None if name == "agg" else name, "worker")))
+    text = counted(pool["workers"], noun) if "workers" in pool else f"{noun}s"
     if "num_blocks" not in pool or "block_size" not in pool:
         return text
     ranks = f"{pool['dp_size']} ranks of " if pool.get("dp_size", 1) > 1 else ""

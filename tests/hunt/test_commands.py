@@ -136,7 +136,7 @@ def test_the_events_that_a_known_stall_lost_are_no_new_finding():
 def test_a_long_trace_that_was_not_shrunk_in_time_becomes_a_spec(harness):
     workload = "--input-tokens=3", "--output-tokens=1", "--request-count=201", "--arrival-interval-ms=50"
     result = harness(
-        "compare", *workload, "--target=partial-block-leaks", "--against=offline", "--shrink", "--max-seconds=1e-9"
+        "compare", *workload, "--target=partial-block-leaks", "--against=offline", "--shrink", "--max-seconds=.001"
     )
     assert "cut short" in result.stdout
     assert [path.name for path in FOUND.iterdir()] == ["workers-drained.json"]
