@@ -35,6 +35,7 @@ OWN_PROCESS = object()
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_TEMPORARY_FOLDER = "No usable temporary directory"  # How `tempfile` reports a full disk.
 _NO_MEMORY = "out of memory; use fewer requests (--max-requests) or workers, or capture no tokens and blocks"
 
 
@@ -66,7 +67,7 @@ class _Commands(click.Group):
             _drop_output()
             ctx.exit(_PIPE_CLOSED)
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if error.errno not in _NO_ROOM and _NO_TEMPORARY_FOLDER not in str(error):
                 raise
             _drop_output()
             message = f"cannot write: {error.strerror}"

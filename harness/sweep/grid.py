@@ -1,5 +1,6 @@
 """`--vary NAME=VALUES`: the axes of a grid, and its points."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -105,6 +106,10 @@ def _values(name: str, text: str) -> tuple[Any, ...]:
         values = [value for item in text.split(",") for value in _item(name, item.strip())]
     if not values:
         raise _refusal(name, "has no values")
+    try:
+        json.dumps(values, allow_nan=False)
+    except ValueError:
+        raise _refusal(name, "has a number that is too large") from None
     # By their text, since 1 equals true and an object has no hash.
     return tuple({repr(value): value for value in values}.values())
 

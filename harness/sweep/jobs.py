@@ -31,7 +31,13 @@ class _Varied(Overlay):
     """The varied fields go over the flags, as those go over the spec."""
 
     def vary(self, field: FieldPath, value: Any) -> None:
-        for path in self._places(field):
+        try:
+            places = self._places(field)
+        except (ValueError, TypeError, AttributeError):
+            # Another axis has spoilt the engine, and checking the spec says how.
+            self.spec()
+            raise
+        for path in places:
             try:
                 _put(self.data, path, deepcopy(value))
             except (LookupError, TypeError, AttributeError):

@@ -187,6 +187,9 @@ def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
     ("arguments", "message"),
     [
         (["--vary", "topology.workers.initial_worker=1,2"], "did you mean `initial_workers`"),
+        (["--vary", "num-workers=[1e999, 2]"], "too large"),
+        (["--vary", "engine=3", "--vary", "max_num_seqs=1"], "engine: must be an object"),
+        (["--vary", "engine.prefill.dp_size=0", "--vary", "engine.prefill.rank.block_size=4"], "dp_size: must be"),
         (["--vary", "faults[3].kind=cancel"], "no such field"),
         (["--vary", "num-workers=1,2", "--num-workers", "2"], "is given as a flag too"),
         (["--attainment", "0.9"], "need an SLA"),
