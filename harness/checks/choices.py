@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.checks.books import Booking, Books, Load, last_step
 from harness.checks.history import History
-from harness.checks.verdict import Finding
+from harness.checks.verdict import Finding, shown
 from harness.events.log import Event
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import PoolSpec
@@ -17,7 +17,10 @@ from harness.words import counted
 
 CHOICE, OVERLAP, QUEUE = "router-choice", "router-overlap", "router-queue"
 
-_EVIDENCE = ("router_heard.until_ms", "placed.overlap_blocks", "kv_stored.blocks", "kv_removed.blocks", "queued")
+_EVIDENCE = (
+    *("router_heard.pool", "router_heard.worker", "router_heard.until_ms"),
+    *("arrived.input_length", "placed.overlap_blocks", "kv_stored.blocks", "kv_removed.blocks", "queued"),
+)
 _ROUNDING = 1 + 1e-12
 
 
@@ -48,8 +51,8 @@ def bad_choice(request: str, pool: str, at_ms: float, chosen: int, costs: Mappin
         message = f"{place} at a cost of {costs[chosen]:.10g}, but worker {cheapest} cost {costs[cheapest]:.10g}"
     else:
         message = f"{place}, which was not usable"
-    shown = sorted({*sorted(costs, key=costs.__getitem__)[:16], chosen} & costs.keys())
-    lines = [f"{'>' if rank == chosen else ' '} worker {rank}: {costs[rank]:.10g}" for rank in shown]
+    listed = sorted({*sorted(costs, key=costs.__getitem__)[:16], chosen} & costs.keys())
+    lines = [f"{'>' if rank == chosen else ' '} worker {rank}: {costs[rank]:.10g}" for rank in listed]
     return Finding(CHOICE, request, message, ["costs:", *lines])
 
 
@@ -215,7 +218,7 @@ class _Router:
         if least > self._busy_above:
             self._breach(QUEUE, event, f"placed, though every worker had {least} tokens or more to prefill")
         elif ahead := next(self._ahead_of(standing), None):
-            self._breach(QUEUE, event, f"placed before {ahead}, which stood ahead of it in the queue")
+            self._breach(QUEUE, event, f"placed before {shown(ahead)}, which stood ahead of it in the queue")
 
     def _ahead_of(self, standing: tuple[float, ...] | None) -> Iterator[str]:
         return (other for other, (_, theirs) in self._waiting.items() if standing is None or theirs > standing)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
+from harness.checks.history import History
 from harness.checks.invariants import check
 from harness.checks.verdict import Finding, Verdict, targets_of
-from harness.events.log import Event, EventLog
-from harness.events.observation import observed
+from harness.events.log import EventLog
 
 Summary = dict[str, Any]
 Fields = dict[str, Any]
@@ -67,41 +67,29 @@ def fixture(engine_type: str, timing_mode: str, rendezvous_first: str | None = N
     }
 
 
-def _of(log: EventLog, *kinds: str) -> list[Event]:
-    return [event for event in log.events if event["kind"] in kinds]
+def _order(history: History) -> str | None:
+    return next((_ORDERS[event["kind"]] for event in history.of(*_ORDERS)), None)
 
 
-def _sees(log: EventLog, need: str) -> bool:
-    kind, _, field = need.partition(".")
-    if kind == "header":
-        return field in log.header
-    seen = observed(log)
-    return kind in seen and (not field or field in seen[kind])
-
-
-def _order(log: EventLog) -> str | None:
-    return next((_ORDERS[event["kind"]] for event in _of(log, *_ORDERS)), None)
-
-
-def _lifecycle(log: EventLog) -> list[str]:
+def _lifecycle(history: History) -> list[str]:
     return [
         "Canceled" if event.get("outcome") == "canceled" else _MILESTONES[event["kind"]]
-        for event in _of(log, *_MILESTONES)
+        for event in history.of(*_MILESTONES)
     ]
 
 
-def _destination_tokens(log: EventLog) -> int:
-    if _sees(log, "token.pool"):
-        return sum(event["pool"] == "decode" for event in _of(log, "token"))
-    return sum(event["output_length"] for event in _of(log, "terminal"))
+def _destination_tokens(history: History) -> int:
+    if history.sees("token.pool"):
+        return sum(event["pool"] == "decode" for event in history.of("token"))
+    return sum(event["output_length"] for event in history.of("terminal"))
 
 
-def _stored(log: EventLog) -> tuple[int, int, int]:
+def _stored(history: History) -> tuple[int, int, int]:
     """The destination's blocks before its activation, by it, and again. The activation is over when a pass starts."""
     before = repeated = 0
     activated = decoding = False
     by_activation: set[int] = set()
-    for event in _of(log, "destination_activated", "admitted", "kv_stored"):
+    for event in history.of("destination_activated", "admitted", "kv_stored"):
         if event["kind"] == "destination_activated":
             activated = True
         elif event["pool"] != "decode":
@@ -118,53 +106,52 @@ def _stored(log: EventLog) -> tuple[int, int, int]:
     return before, len(by_activation), repeated
 
 
-def _drained(log: EventLog, pool: str) -> bool:
-    finals = [event for event in _of(log, "worker_final") if event["pool"] == pool]
+def _drained(history: History, pool: str) -> bool:
+    finals = [event for event in history.of("worker_final") if event["pool"] == pool]
     return bool(finals) and not any(event["used_blocks"] or event["requests"] for event in finals)
 
 
-def _driver_drained(log: EventLog) -> bool:
+def _driver_drained(history: History) -> bool:
     def requests(kind: str) -> set[str]:
-        return {event["request"] for event in _of(log, kind)}
+        return {event["request"] for event in history.of(kind)}
 
-    return requests("arrived") <= requests("terminal") & requests("handoff_completed") and not _of(log, "stalled")
+    return requests("arrived") <= requests("terminal") & requests("handoff_completed") and not history.of("stalled")
 
 
 _KV: Final = ("kv_stored.pool", "kv_stored.blocks", "destination_activated", "admitted.pool")
 _FINAL: Final = ("worker_final.pool", "worker_final.used_blocks", "worker_final.requests")
 
-_READERS: Final[dict[str, tuple[tuple[str, ...], Callable[[EventLog], Any]]]] = {
-    "engine_type": (("header.pools",), lambda log: log.header["pools"].get("prefill", {}).get("engine_type")),
+_READERS: Final[dict[str, tuple[tuple[str, ...], Callable[[History], Any]]]] = {
+    "engine_type": (("header.pools",), lambda history: history.header["pools"].get("prefill", {}).get("engine_type")),
     "order": (tuple(_ORDERS), _order),
     "lifecycle": (tuple(_MILESTONES), _lifecycle),
     "source_output_tokens": (
         ("source_held.output_length",),
-        lambda log: sum(event["output_length"] for event in _of(log, "source_held")),
+        lambda history: sum(event["output_length"] for event in history.of("source_held")),
     ),
     "destination_output_tokens": (("terminal.output_length",), _destination_tokens),
     "completed_requests": (
         ("terminal.status",),
-        lambda log: sum(event["status"] == "completed" for event in _of(log, "terminal")),
+        lambda history: sum(event["status"] == "completed" for event in history.of("terminal")),
     ),
-    "destination_stored.before_activation": (_KV, lambda log: _stored(log)[0]),
-    _ON_ACTIVATION: (_KV, lambda log: _stored(log)[1]),
-    "destination_stored.repeated_activation_hashes_after_activation": (_KV, lambda log: _stored(log)[2]),
-    "source_drained": (_FINAL, lambda log: _drained(log, "prefill")),
-    "destination_drained": (_FINAL, lambda log: _drained(log, "decode")),
+    "destination_stored.before_activation": (_KV, lambda history: _stored(history)[0]),
+    _ON_ACTIVATION: (_KV, lambda history: _stored(history)[1]),
+    "destination_stored.repeated_activation_hashes_after_activation": (_KV, lambda history: _stored(history)[2]),
+    "source_drained": (_FINAL, lambda history: _drained(history, "prefill")),
+    "destination_drained": (_FINAL, lambda history: _drained(history, "decode")),
     "driver_drained": (("arrived", "handoff_completed"), _driver_drained),
 }
 """Each field, with the evidence that it needs and how it is read."""
 
 
-def _read(log: EventLog) -> tuple[Fields, dict[str, str]]:
+def _read(history: History) -> tuple[Fields, dict[str, str]]:
     """The fields that the log shows, and for each of the others what it lacks."""
     fields, lacks = {}, {}
     for name, (needs, reader) in _READERS.items():
-        if lack := next((need for need in needs if not _sees(log, need)), None):
-            kind = lack.partition(".")[0]
-            lacks[name] = f"no {lack if kind == 'header' or _sees(log, kind) else kind}"
+        if lack := history.lack(needs):
+            lacks[name] = lack
         else:
-            fields[name] = reader(log)
+            fields[name] = reader(history)
     return fields, lacks
 
 
@@ -217,13 +204,14 @@ def _breaches(fields: Fields, engine_type: str, offline: Fields) -> Iterator[Fin
 
 def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: str) -> HandoffReport:
     """Each named run of the fixture must keep the invariants, and give a valid summary that equals offline's."""
-    reference, _ = _read(offline)
+    reference, _ = _read(History(offline))
     findings: list[Finding] = []
     passed: list[str] = []
     not_observable: dict[str, str] = {}
     shown: list[Fields] = []
     for name, log in runs.items():
-        (fields, lacks), invariants = _read(log), check(log)
+        history = History(log)
+        (fields, lacks), invariants = _read(history), check(history)
         breaches = list(_breaches(fields, engine_type, reference))
         shown.insert(0 if breaches else len(shown), fields)
         findings += (replace(finding, log=name) for finding in (*breaches, *invariants.findings))

@@ -200,6 +200,14 @@ class History:
         """Whether the log shows each of `kind`, `kind.field`, `header.key`, `transfer.key` and `pools.key`."""
         return all(map(self._sees, evidence))
 
+    def lack(self, evidence: Iterable[str]) -> str | None:
+        """The first of these that the log does not show, in words."""
+        for need in evidence:
+            if not self._sees(need):
+                kind = need.partition(".")[0]
+                return f"no {need if kind in ('header', 'pools', 'transfer') or self._sees(kind) else kind}"
+        return None
+
     def _sees(self, evidence: str) -> bool:
         where, _, name = evidence.partition(".")
         if where == "header":

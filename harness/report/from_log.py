@@ -15,15 +15,16 @@ _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "desti
 
 
 def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> Result:
-    """Events about requests that the scenario lacks, or that never arrived, are left to the invariants."""
+    """Events about a request that never arrived, or a request or pool that the scenario lacks, are left out."""
     requests = {request.id: request for request in scenario.requests}
-    pools = scenario.spec.pools
+    pools, observes = scenario.spec.pools, observed(log)
+    pool_names = [pool.name for pool in pools]
     records: dict[str, Record] = {}
     tokens: dict[str, array[float]] = {}
     warnings = []
     queued: dict[tuple[str, str], float] = {}
     for event in log.events:
-        kind, name = event["kind"], event.get("request", "")
+        kind, name, pool = event["kind"], event.get("request", ""), event.get("pool", pool_names[0])
         if kind == "arrived" and name in requests:
             request = requests[name]
             if request.follows and request.follows.extends_prompt:
@@ -33,20 +34,19 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         elif kind == "token":
             tokens.setdefault(name, array("d")).append(event["t_ms"])
         elif kind == "unblocked":
-            warnings.append(deadlock_warning(event["pool"], event["worker"], event["t_ms"], name, event.get("holder")))
+            warnings.append(deadlock_warning(pool, event.get("worker", "?"), event["t_ms"], name, event.get("holder")))
         elif kind == "queued":
-            queued[name, event.get("pool", pools[0].name)] = event["t_ms"]
-        elif name in records:
+            queued[name, pool] = event["t_ms"]
+        elif name in records and pool in pool_names:
             if kind == "placed" and "worker" in event:
-                pool = event.get("pool", pools[0].name)
                 records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
-            _apply(records[name], event, pools[0].name)
+            _apply(records[name], event, pool)
     for name, record in records.items():
         if name in tokens:
             record.set_tokens(tokens[name], (0, len(tokens[name])))
         elif record.first_token_ms is not None and record.status == "completed":
             record.last_token_ms = record.terminal_ms
-    if scenario.spec.faults and "fault" in observed(log).get("fault", ()):
+    if scenario.spec.faults and "fault" in observes.get("fault", ()):
         struck = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
         warnings += missed_fault_warnings(scenario.spec.faults, struck)
     end: Any = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
@@ -58,10 +58,11 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         count[name] += change
         most[name] = max(most[name], count[name])
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
-    result.has_token_times, result.has_preemptions = bool(tokens), "preempted" in observed(log)
+    result.has_token_times = bool(tokens) and all(r.spans or r.output_length < 2 for r in result.records)
+    result.has_preemptions = "preempted" in observes
     result.stopped_early = frozenset(r.request.index for r in result.records if _stopped_early(r, pools[-1].rank))
-    result.has_reuse = "reused_input_tokens" in observed(log).get("admitted", ())
-    if "worker_ready" in observed(log):
+    result.has_reuse = "reused_input_tokens" in observes.get("admitted", ())
+    if "worker_ready" in observes:
         result.fleet = {name: (most[name], count[name]) for name in count}
     return result
 
@@ -79,8 +80,8 @@ def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:
     return Routing(pool, event["worker"], *overlaps, queued_ms, None if queued_ms is None else event["t_ms"])
 
 
-def _apply(record: Record, event: Event, first_pool: str) -> None:
-    kind, now, pool = event["kind"], event["t_ms"], event.get("pool", first_pool)
+def _apply(record: Record, event: Event, pool: str) -> None:
+    kind, now = event["kind"], event["t_ms"]
     if kind == "admitted":
         record.admissions.append((pool, now, event.get("reused_input_tokens", 0)))
     elif kind == "preempted":

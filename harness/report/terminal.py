@@ -39,11 +39,14 @@ def render(result: Result, summary: Summary) -> str:
 
 
 def _pool(pool: PoolSpec) -> str:
-    count, rank = pool.workers.initial_workers, pool.rank
-    role = "" if pool.name == "agg" else f" {pool.name}"
+    rank = pool.rank
+    workers = counted(pool.workers.initial_workers, f"{rank.backend} {_worker(pool.name)}")
     ranks = f"{pool.role.dp_size} ranks of " if pool.role.dp_size > 1 else ""
-    memory = f"{ranks}{rank.num_gpu_blocks:,} blocks of {rank.block_tokens} tokens"
-    return f"{count} {rank.backend}{role} worker{'s' * (count > 1)} ({memory})"
+    return f"{workers} ({ranks}{counted(rank.num_gpu_blocks, 'block')} of {counted(rank.block_tokens, 'token')})"
+
+
+def _worker(pool: str) -> str:
+    return "worker" if pool == "agg" else f"{pool} worker"
 
 
 def _placement(result: Result) -> str:
@@ -74,9 +77,8 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
     yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items():
-        workers = f"{'' if name == 'agg' else name + ' '}worker{'s' * (most > 1)}"
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"
-        yield "Scaling", f"up to {most:,} {workers}, {last:,} at the end; {paid}"
+        yield "Scaling", f"up to {counted(most, _worker(name))}, {last:,} at the end; {paid}"
     if workload := _workload(result.scenario):
         yield "Workload", workload
     completed = f"{summary['completed_requests']:,} of {len(result.scenario.requests):,} completed"

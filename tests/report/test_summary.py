@@ -80,3 +80,25 @@ def test_the_log_alone_gives_the_same_report_and_it_fits_the_schema(spec):
     validator = jsonschema.Draft202012Validator(report_schema())
     for document in (replay.summary, *replay.rows()):
         validator.validate(document)
+
+
+def report_of(events):
+    spec = EXAMPLE | {"capture": {"tokens": True}}
+    log = harness.replay(spec).log
+    result = result_from_log(load_scenario(spec), harness.EventLog(log.header, events(log.events)), 1.0)
+    return result, summarize(result), list(rows(result))
+
+
+def test_a_placement_in_a_pool_that_the_spec_lacks_is_left_to_the_invariants():
+    _, _, found = report_of(lambda events: [e | {"pool": "decode"} if e["kind"] == "placed" else e for e in events])
+    assert [row["routing_history"] for row in found] == [[], [], []]
+
+
+def test_the_gaps_are_null_if_one_request_lacks_its_tokens():
+    _, summary, _ = report_of(lambda events: [e for e in events if (e["kind"], e.get("request")) != ("token", "r0")])
+    assert (summary["mean_itl_ms"], summary["p75_ttft_ms"]) == (None, 13)
+
+
+def test_a_deadlock_is_reported_by_a_target_that_does_not_show_its_workers():
+    result, _, _ = report_of(lambda events: [{"t_ms": 0.0, "kind": "unblocked", "request": "r0"}, *events])
+    assert "deadlocked on r0" in result.warnings[0]

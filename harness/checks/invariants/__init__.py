@@ -11,7 +11,7 @@ from harness.checks.verdict import Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 from harness.words import counted
 
-__all__ = ["INVARIANTS", "Invariant", "check", "check_both", "check_history"]
+__all__ = ["INVARIANTS", "Invariant", "check", "check_both"]
 
 _CONCERNS = [
     module.__name__ for module in (lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse)
@@ -20,10 +20,7 @@ _CONCERNS = [
 
 def check(log: EventLog | History) -> Verdict:
     """Hold a log to every invariant. A log that gives them nothing to check does not pass."""
-    return check_history(history_of(log))
-
-
-def check_history(history: History) -> Verdict:
+    history = history_of(log)
     trials, not_observable = _trials(history)
     for part in history.parts():
         for trial in trials:
@@ -32,15 +29,15 @@ def check_history(history: History) -> Verdict:
 
 
 def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
-    """What `check_history` says of each. What the logs are known to share is looked at once."""
+    """What `check` says of each. What the logs are known to share is looked at once."""
     # No invariant asks who wrote a log.
     anonymous = dict.fromkeys(("target", "target_version"))
     one_set_up = a.header | anonymous == b.header | anonymous and a.carried == b.carried
     if one_set_up and b.has_events_of(a):
-        verdict = check_history(a)
+        verdict = check(a)
         return verdict, verdict
     if not (one_set_up and b.resembles(a)):
-        return check_history(a), check_history(b)
+        return check(a), check(b)
     (ours, not_observable), (theirs, _) = _trials(a), _trials(b)
     for one, other in b.parts_beside(a):
         for first, second in zip(ours, theirs, strict=True):
@@ -85,10 +82,8 @@ def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str,
 
 
 def _lack(rule: Invariant, history: History) -> str | None:
-    for need in rule.needs:
-        if not history.sees(need):
-            kind = need.partition(".")[0]
-            return f"no {need if history.sees(kind) or kind in ('header', 'pools', 'transfer') else kind}"
+    if lack := history.lack(rule.needs):
+        return lack
     if rule.whole_run and not history.whole:
         return "the run stalled" if "stalled" in history.carried else "the time limit cut the run"
     return None
