@@ -39,6 +39,9 @@ def parse_log(lines: Iterable[str], file: str) -> EventLog:
 def parse_header(numbered: Iterator[tuple[int, str]], file: str) -> tuple[int, Header]:
     """Take the lines up to the first that is not blank. Returns its number too."""
     for number, line in numbered:
+        if line.lstrip().startswith("[") or line.strip() == "{":
+            why = "an event log is JSON Lines, one object on each line, with no array around them and no indenting"
+            raise InputError(Problem(why, file, number))
         if line and not line.isspace():
             return number, _parse(read_header, line, file, number)
     raise InputError(Problem("empty: an event log begins with a header line", file))

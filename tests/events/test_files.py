@@ -40,6 +40,8 @@ def test_equal_logs_give_equal_bytes():
     ("lines", "error"),
     [
         ([], "log: empty"),
+        (["[", HEADER, "]"], "log:1: an event log is JSON Lines"),
+        (["", "{", HEADER[1:]], "log:2: an event log is JSON Lines"),
         (['{"t_ms":0}'], "log:1: not an event log"),
         (['{"format":"harness.events","version":2,"pools":7}'], "log:1: version: this release reads version 1"),
         (['{"format":"harness.events"}'], "log:1: version: missing"),
