@@ -3,15 +3,16 @@
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 from harness.errors import MissingTargetError
 
-NO_TELEMETRY = {
+_NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
     "OTEL_EXPORT_ENABLED": "0",
     "OTEL_SDK_DISABLED": "true",
     "VLLM_DO_NOT_TRACK": "1",
@@ -27,23 +28,36 @@ class Children:
         self._leader = subprocess.Popen(
             ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             process_group=0,
         )
         self._members: list[subprocess.Popen[bytes]] = []
+        self._sweepers: list[subprocess.Popen[bytes]] = []
 
     def start(
-        self, command: Sequence[str], env: Mapping[str, str] | None = None, **streams: Any
+        self, command: Sequence[str], env: Mapping[str, str | None] | None = None, **streams: Any
     ) -> subprocess.Popen[bytes]:
-        """`env` is added to our own environment. `streams` go to `Popen`."""
-        environment = {**os.environ, **NO_TELEMETRY, **(env or {})}
+        """`env` changes our own environment; None takes a variable out. `streams` go to `Popen`."""
+        changed = {**os.environ, **_NO_TELEMETRY, **(env or {})}
+        environment = {name: value for name, value in changed.items() if value is not None}
         try:
             child = subprocess.Popen(command, env=environment, process_group=self._leader.pid, **streams)
         except OSError as error:
             raise MissingTargetError(f"cannot run {command[0]}: {error.strerror}") from None
         self._members.append(child)
         return child
+
+    def scratch_folder(self, prefix: str) -> Path:
+        """A temporary folder that lasts as long as the group."""
+        folder = tempfile.mkdtemp(prefix=prefix)
+        # A shell outside the group removes it when the leader has died, whatever became of us. A member that is
+        # dying too may add one last file, hence the second attempt.
+        command = ["/bin/sh", "-c", 'read _; for _ in 1 2; do command -p rm -rf -- "$0" && break; done', folder]
+        quiet = subprocess.DEVNULL
+        sweeper = subprocess.Popen(command, stdin=self._leader.stdout, stdout=quiet, stderr=quiet, process_group=0)
+        self._sweepers.append(sweeper)
+        return Path(folder)
 
     def close(self) -> None:
         if self._leader.returncode is None:
@@ -55,6 +69,14 @@ class Children:
             for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
                 with suppress(BrokenPipeError):
                     stream.close()
+        for sweeper in self._sweepers:
+            sweeper.wait()
+
+    def disown(self) -> None:
+        """In a fork of ours: let go of the group, which is the parent's, without ending it."""
+        for process in (*self._members, self._leader, *self._sweepers):
+            process.poll()  # It is no child of the fork, so it counts as ended and is sent no signal.
+        self.close()
 
     def __enter__(self) -> "Children":
         return self

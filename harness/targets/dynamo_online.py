@@ -28,7 +28,7 @@ class DynamoOnlineTarget:
         translation = _translation(scenario)
         plain = translation.plain_job()
         job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
-        with closing(Child(self._options.python)) as child:
+        with closing(Child(self._options.python, "dynamo-online")) as child:
             wall_s = self._options.timeout_s or self._patience_s(scenario)
             outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
         named = scenario.spec.max_in_flight is not None or scenario.has_turns

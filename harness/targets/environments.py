@@ -13,12 +13,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from harness.children import Children, describe_exit, last_words
 from harness.errors import MissingTargetError, TargetError
 from harness.targets.base import TargetOptions
 
 _TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COMPLETE = "complete"
-_LAST_LINES = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,19 +121,15 @@ def _install(python: str, step: Step, progress: Callable[[str], None]) -> None:
 
 
 def _run(command: list[str], progress: Callable[[str], None]) -> None:
-    # Packages on our own path would look installed to pip.
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    lines = []
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", env=environment
-    ) as child:
-        try:
-            for line in child.stdout or ():
-                lines.append(line)
-                if line.endswith("MB)\n") or line.startswith("Installing collected"):
-                    progress(f"      {line.split(':')[0].strip()}")
-        except BaseException:
-            child.kill()
-            raise
-    if child.returncode:
-        raise TargetError(f"{' '.join(command)} failed:\n{''.join(lines[-_LAST_LINES:]).rstrip()}")
+    output = b""
+    with Children() as children:
+        # Packages on our own path would look installed to pip.
+        child = children.start(
+            command, {"PYTHONPATH": None}, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        for line in child.stdout or ():
+            output += line
+            if line.endswith(b"MB)\n") or line.startswith(b"Installing collected"):
+                progress(f"      {line.decode(errors='replace').split(':')[0].strip()}")
+        if status := child.wait():
+            raise TargetError(f"{' '.join(command)} {describe_exit(status)}.{last_words(output)}")

@@ -30,7 +30,7 @@ def shared_length(a, b):
 class Server:
     """It caches every prompt in blocks of 4. A script gives a whole response, or chunks, bytes and coroutines."""
 
-    def __init__(self, script=honest, *, models=("tiny",), key=None, pages=None):
+    def __init__(self, script=honest, *, models=("tiny",), key=None, pages=None, tls=None):
         self.bodies, self.requests = [], []
         self._script, self._key = script, key
         listing = {"/v1/models": {"data": [{"id": name} for name in models]}} if models else {}
@@ -40,8 +40,8 @@ class Server:
         app.router.add_route("*", "/{path:.*}", self._answer)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         self._loop.run_until_complete(self._runner.setup())
-        self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0, backlog=512).start())
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0, backlog=512, ssl_context=tls).start())
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._runner.addresses[0][1]}"
         self._thread = Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 

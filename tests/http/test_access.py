@@ -1,7 +1,10 @@
 """URLs, models, keys, and servers that cannot be used."""
 
 import json
+import re
 import socket
+import ssl
+import subprocess
 from base64 import b64encode
 
 import pytest
@@ -58,6 +61,32 @@ def test_an_unreachable_server_could_not_run(listens, message):
             ours.listen()
         result = run(f"http://127.0.0.1:{ours.getsockname()[1]}", *["--target-timeout", "0.1"] * listens)
     assert (result.exit_code, message in result.stderr) == (3, True)
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server's context, whose certificate for 127.0.0.1 nobody trusts yet."""
+    monkeypatch.chdir(tmp_path)
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out certificate.pem"
+    subprocess.run([*make.split(), "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("certificate.pem", "key.pem")
+    return context
+
+
+def test_https_needs_a_trusted_certificate(serve, tls, monkeypatch):
+    server = serve(tls=tls)
+    refused = run(server.url)
+    assert (refused.exit_code, server.requests) == (3, [])
+    assert re.search(r"its certificate is refused \(self.signed certificate\).*SSL_CERT_FILE", refused.stderr)
+    monkeypatch.setenv("SSL_CERT_FILE", "certificate.pem")
+    assert "1 of 1 completed" in run(server.url).output
+
+
+def test_the_wrong_scheme_is_explained(serve, tls):
+    for url in (serve().url.replace("http:", "https:"), serve(tls=tls).url.replace("https:", "http:")):
+        result = run(url)
+        assert (result.exit_code, "check whether the URL needs http:// or https://" in result.stderr) == (3, True)
 
 
 def test_the_key_comes_from_the_environment(serve, monkeypatch):

@@ -155,6 +155,15 @@ def test_it_runs_in_threads_and_inside_an_event_loop():
     assert [statuses(log) for log in logs] == [["completed"]] * 4
 
 
+def test_a_fork_of_the_caller_leaves_its_fork_server_alone():
+    server = fork_server.get()
+    if (pid := os.fork()) == 0:
+        os._exit(server.usable)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert statuses(run(SMALL)) == ["completed"]
+    assert fork_server.get() is server
+
+
 def test_a_dead_fork_server_is_replaced():
     process = fork_server.get().process
     process.kill()

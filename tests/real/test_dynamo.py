@@ -154,7 +154,7 @@ def test_dynamo_sees_only_loopback_and_ends_with_us(tmp_path, how):
             process.send_signal(how)
     assert process.returncode != 0
     eventually(lambda: all((status(pid) or "Z")[0] == "Z" for pid in family))
-    assert not list(tmp_path.glob("harness-dynamo-*"))
+    assert [path.name for path in tmp_path.iterdir()] == ["spec.json"]
 
 
 def test_the_url_target_against_dynamos_frontend(tmp_path):

@@ -195,7 +195,7 @@ class TestInterpreter:
 
     def test_one_without_dynamo_gets_advice(self, tmp_path):
         venv.create(tmp_path, symlinks=True)
-        with pytest.raises(TargetError, match=r"(?s)has no Dynamo.*--target-python.*harness setup dynamo$"):
+        with pytest.raises(TargetError, match=r"(?s)No module named 'dynamo'.*--target-python.*harness setup dynamo$"):
             self.run_under(tmp_path / "bin" / "python")
 
     def test_the_one_of_harness_setup_stands_in_if_ours_lacks_dynamo(self, tmp_path, monkeypatch):
@@ -260,11 +260,11 @@ class TestEndlessRuns:
         command = [sys.executable, "-c", program, json.dumps(ENDLESS)]
         with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.DEVNULL) as user:
             try:
-                (runner,) = eventually(lambda: children(user.pid))
-                (fork,) = eventually(lambda: children(runner))
+                forks = eventually(lambda: [fork for child in children(user.pid) for fork in children(child)])
+                family = children(user.pid) + forks
             finally:
                 user.send_signal(how)
-        eventually(lambda: not running(runner) and not running(fork))
+        eventually(lambda: not any(map(running, family)))
         assert list(tmp_path.iterdir()) == []
 
 

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -43,6 +44,22 @@ def test_a_failed_build_is_quoted_and_does_not_count(calls):
     assert (result.exit_code, "no matching distribution" in result.stderr) == (3, True)
     assert environments.built_python("dynamo") is None
     assert set_up("dynamo").exit_code == 0
+
+
+def test_an_interrupted_build_ends_what_pip_has_started(calls, tmp_path):
+    def interrupt(line):
+        if "Installing" in line:
+            raise KeyboardInterrupt
+
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    (tmp_path / "python").write_text(f"{PYTHON}exec 3>{tmp_path}/pipe; sleep 999 & echo Installing collected; wait")
+    with pytest.raises(KeyboardInterrupt):
+        environments.build("dynamo", interrupt)
+    os.set_blocking(reader, True)
+    with open(reader) as pipe:
+        assert pipe.read() == ""  # It ends only when every process that has it open is gone.
+    assert environments.built_python("dynamo") is None
 
 
 def test_pytorchs_own_index_is_only_a_fallback(calls):

@@ -9,7 +9,7 @@ from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.workload.scenario import load_scenario
 
-GREETS = """echo '{"harness": {"result": "9.9"}}'; read _; echo '{"harness": {"result": null}}'; read _"""
+GREETS = """echo '{"harness": {"version": "9.9"}}'; read _; echo '{"harness": {"result": null}}'; read _"""
 
 
 def run(python, rank=None, output_tokens=2, timeout_s=None):

@@ -1,37 +1,37 @@
-"""The process inside the namespace. It answers each pickled scenario on standard input with a log or an error."""
+"""The process inside the namespace. It answers each spec with a log or an error, as `conversation.py` describes."""
 
 import asyncio
-import pickle
+import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 from harness.errors import TargetError
-from harness.events.log import EventLog
 from harness.targets.dynamo.isolation import raise_loopback
+from harness.targets.dynamo.launcher import send
 from harness.targets.dynamo.processes import Launcher
 from harness.targets.dynamo.run import run
+from harness.workload.scenario import load_scenario
 
 
 async def serve(python: str, folder: Path) -> None:
-    launcher: Launcher | None = None
-    while True:
+    try:
+        launcher = await Launcher.start(python, folder)
+    except TargetError as error:
+        send({"missing": str(error)})
+        return
+    send({"version": launcher.version})
+    for question in map(json.loads, sys.stdin):
         try:
-            scenario, timeout_s = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        answer: EventLog | TargetError
-        try:
-            launcher = launcher or await Launcher.start(python, folder)
             with tempfile.TemporaryDirectory(dir=folder) as own:
-                answer = await run(scenario, launcher, Path(own), timeout_s)
+                log = await run(load_scenario(question["spec"]), launcher, Path(own), question["timeout_s"])
+            send({"header": log.header, "events": log.events})
         except TargetError as error:
-            answer = error
-        pickle.dump(answer, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+            send({"error": str(error)})
 
 
 if __name__ == "__main__":
-    if sys.argv[3] == "isolated":
+    if sys.argv[2] == "isolated":
         raise_loopback()
-    asyncio.run(serve(sys.argv[1], Path(sys.argv[2])))
+    asyncio.run(serve(sys.argv[1], Path(os.environ["TMPDIR"])))

@@ -1,7 +1,7 @@
 """Starts Dynamo's programs for the harness. A standalone script: its interpreter has Dynamo, but maybe not us.
 
-Importing them takes seconds, so it imports them once and forks for each process. It greets with one JSON line, and
-answers each order on standard input with one line.
+Importing them takes seconds, so it imports them once and forks for each process. It speaks as `conversation.py`
+describes.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def obey(order: dict[str, Any], running: set[int]) -> dict[str, Any]:
 
 def send(message: dict[str, Any]) -> None:
     # The line starts afresh in case an import has printed something.
-    os.write(1, b"\n" + json.dumps({"harness": message}).encode() + b"\n")
+    print("\n" + json.dumps({"harness": message}), flush=True)
 
 
 def main() -> None:

@@ -7,15 +7,15 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from harness.children import NO_TELEMETRY, last_words
+from harness.children import last_words
 from harness.errors import TargetError
-from harness.targets.environments import missing
+from harness.targets.conversation import Json, answer_in
 
 _SCRIPT = Path(__file__).with_name("launcher.py")
 _IMPORT_S = 300
-_ENVIRONMENT = NO_TELEMETRY | {
+_ENVIRONMENT = {
     "DYN_DISCOVERY_BACKEND": "file",
     "DYN_REQUEST_PLANE": "tcp",
     "DYN_EVENT_PLANE": "zmq",
@@ -88,10 +88,10 @@ class Process:
 
 
 class Launcher:
-    """All that it starts stays in our process group."""
+    """Unlike a `Conversation`, it lets the event loop run meanwhile, and all that it starts stays in our group."""
 
-    def __init__(self, python: str, process: asyncio.subprocess.Process, errors: Path) -> None:
-        self._python, self._process, self._errors = python, process, errors
+    def __init__(self, process: asyncio.subprocess.Process, errors: Path) -> None:
+        self._process, self._errors = process, errors
         self._turn = asyncio.Lock()
         self.version = ""
 
@@ -105,11 +105,11 @@ class Launcher:
                     python, _SCRIPT, stdin=pipe, stdout=pipe, stderr=stderr, env=inherited | _ENVIRONMENT
                 )
         except OSError as error:
-            raise missing("dynamo", python, str(error.strerror)) from None
-        launcher = cls(python, process, errors)
+            raise TargetError(error.strerror) from None
+        launcher = cls(process, errors)
         greeting = await launcher._receive()
         if "missing" in greeting:
-            raise missing("dynamo", python, greeting["missing"])
+            raise TargetError(greeting["missing"])
         launcher.version = greeting["version"]
         return launcher
 
@@ -120,12 +120,15 @@ class Launcher:
         answer = await self._ask(program=program, arguments=arguments, folder=str(folder), log=str(log), env=env)
         return Process(name, answer["pid"], log)
 
-    async def kill(self, *processes: Process) -> set[int]:
-        """Returns, once they are dead, the ids of those that still run."""
-        return set((await self._ask(kill=[process.pid for process in processes]))["running"])
+    async def kill(self, *processes: Process) -> None:
+        """Returns once they are dead."""
+        await self._ask(kill=[process.pid for process in processes])
 
-    async def _ask(self, **order: object) -> dict[str, Any]:
-        async def exchange() -> dict[str, Any]:
+    async def running(self) -> list[int]:
+        return list((await self._ask(kill=[]))["running"])
+
+    async def _ask(self, **order: object) -> Json:
+        async def exchange() -> Json:
             assert self._process.stdin is not None
             async with self._turn:
                 self._process.stdin.write(json.dumps(order).encode() + b"\n")
@@ -134,11 +137,11 @@ class Launcher:
         # An answer that nobody read would be taken for the next one.
         return await asyncio.shield(exchange())
 
-    async def _receive(self) -> dict[str, Any]:
+    async def _receive(self) -> Json:
         assert self._process.stdout is not None
         with suppress(TimeoutError, ValueError):
             async with asyncio.timeout(_IMPORT_S):
                 async for line in self._process.stdout:
-                    if line.startswith(b'{"harness": '):
-                        return dict(json.loads(line)["harness"])
-        raise TargetError(f"{self._python} did not start Dynamo.{last_words(self._errors.read_bytes())}")
+                    if (answer := answer_in(line)) is not None:
+                        return answer
+        raise TargetError(f"the launcher of Dynamo's programs gave no answer.{last_words(self._errors.read_bytes())}")

@@ -35,19 +35,6 @@ class Worker:
     metrics_port: int
 
 
-class _Named(Client):
-    """Gives Dynamo the id by which its logs and handoff frames are to know the request."""
-
-    def __init__(self, endpoint: Endpoint, uuid: str) -> None:
-        super().__init__(endpoint)
-        self._uuid = uuid
-
-    async def __aenter__(self) -> Self:
-        await super().__aenter__()
-        self._session.headers["x-dynamo-request-id"] = self._uuid
-        return self
-
-
 class Stack:
     """Use it with `async with`."""
 
@@ -75,7 +62,9 @@ class Stack:
         await self._launcher.kill(*self._alive)
 
     async def stream(self, body: Mapping[str, Any], uuid: str) -> AsyncGenerator[Chunk | None]:
-        async with _Named(self.endpoint, uuid) as client, aclosing(client.stream(body)) as chunks:
+        """Dynamo's logs and handoff frames will know the request by `uuid`."""
+        headers = {"x-dynamo-request-id": uuid}
+        async with Client(self.endpoint, headers) as client, aclosing(client.stream(body)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -87,7 +76,7 @@ class Stack:
         }
 
     async def require_alive(self) -> None:
-        running = await self._launcher.kill()
+        running = await self._launcher.running()
         for process in self._alive:
             if process.pid not in running:
                 raise TargetError(f"Dynamo's {process.name} ended by itself.{process.last_words()}")

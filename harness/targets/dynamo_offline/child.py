@@ -1,12 +1,7 @@
 """Our end of `runner.py`: starts it, hands it jobs and reads what Dynamo made of them."""
 
-import json
-import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -14,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from harness.children import NO_TELEMETRY, describe_exit, last_words_in
-from harness.errors import MissingTargetError, TargetError
-from harness.targets.environments import built_python, missing
+from harness.errors import TargetError
+from harness.targets.conversation import START_S, Conversation
+from harness.targets.environments import built_python
 
 Row = dict[str, Any]
 
@@ -58,73 +53,28 @@ class Outcome:
     """Both of a run with scaling: its lifecycle operations, and what the policy was shown."""
 
 
-class Child:
-    """A running `runner.py`. It ends when closed, or when this process does."""
+class Child(Conversation):
+    """A running `runner.py`."""
 
-    def __init__(self, python: str | None) -> None:
-        self._python = python or _interpreter()
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - lives until `close`
-        try:
-            self._process = subprocess.Popen(
-                [self._python, os.fspath(_RUNNER)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._stderr,
-                env=os.environ | NO_TELEMETRY,
-                # Signals for our group pass it by, so it is always there to clean up after us.
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._stderr.close()
-            raise MissingTargetError(f"cannot run {self._python}: {error.strerror}. Check --target-python.") from None
-        assert self._process.stdin is not None
-        assert self._process.stdout is not None
-        self._jobs, self._answers = self._process.stdin, self._process.stdout
-        try:
-            greeting = self._receive()
-            if "missing" in greeting:
-                raise missing("dynamo-offline", self._python, f"it has no Dynamo ({greeting['missing']})")
-        except BaseException:
-            self.close()
-            raise
-        self.version: str = greeting["version"]
-        self._folder = Path(greeting["folder"])
+    def __init__(self, python: str | None, target: str = "dynamo-offline") -> None:
+        python = python or _interpreter()
+        super().__init__(target, python, [python, str(_RUNNER)])
 
     def replay(self, job: Job, limits: Limits) -> Outcome:
-        arguments = {**job.arguments, "report_jsonl_path": _ROWS}
         try:
             for name, content in job.files.items():
-                (self._folder / name).write_bytes(content)
-            self._jobs.write(json.dumps({"arguments": arguments, **asdict(limits)}).encode() + b"\n")
-            self._jobs.flush()
+                (self.folder / name).write_bytes(content)
         except OSError as error:
             raise TargetError(f"cannot hand the workload to Dynamo: {error.strerror}") from None
-        answer = self._receive()
+        arguments = {**job.arguments, "report_jsonl_path": _ROWS}
+        # The runner enforces the limits. Our own deadline is only for a runner that has frozen.
+        answer = self.ask({"arguments": arguments, **asdict(limits)}, limits.wall_s + START_S)
         if "exceeded" in answer:
             return Outcome({}, [], f"Dynamo gave no result within {limits.describe(answer['exceeded'])}")
         if "error" in answer:
             return Outcome({}, [], f"Dynamo aborted: {answer['error']}")
-        rows = msgspec.json.Decoder().decode_lines((self._folder / _ROWS).read_bytes())
+        rows = msgspec.json.Decoder().decode_lines((self.folder / _ROWS).read_bytes())
         return Outcome(answer["summary"], rows, None, answer.get("operations", ()), answer.get("snapshots", ()))
-
-    def close(self) -> None:
-        with suppress(BrokenPipeError):
-            self._jobs.close()
-        try:
-            self._process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        self._answers.close()
-        self._stderr.close()
-
-    def _receive(self) -> dict[str, Any]:
-        for line in self._answers:
-            if line.startswith(b'{"harness": '):
-                return dict(json.loads(line)["harness"])
-        status = self._process.wait()
-        said = last_words_in(self._stderr)
-        raise TargetError(f"{self._python} {describe_exit(status)} instead of running Dynamo.{said}")
 
 
 def _interpreter() -> str:

@@ -1,8 +1,7 @@
 """Runs Dynamo's replays for the harness. A standalone script: its interpreter has Dynamo, but maybe not us.
 
-It greets with one JSON line, then answers each job on standard input with one line. Every job runs in a fork, which
-the kernel ends at its limits, so a replay that spins or aborts costs no restart. When standard input closes, however
-the harness ended, the fork is killed and the working folder removed.
+It speaks as `conversation.py` describes. Every job runs in a fork, which the kernel ends at its limits, so a replay
+that spins or aborts costs no restart.
 """
 
 from __future__ import annotations
@@ -10,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import resource
-import select
 import signal
 import sys
 import tempfile
@@ -60,9 +58,10 @@ def work(core: Any, job: dict[str, Any], output: int) -> NoReturn:
         os.dup2(output, 2)
         lower_limit(resource.RLIMIT_CORE, 0)
         lower_limit(resource.RLIMIT_DATA, job["memory_bytes"])
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_PROF, job["cpu_s"])
+        signal.setitimer(signal.ITIMER_REAL, job["wall_s"])
         answer = replay(core, job["arguments"])
         with open(_ANSWER, "w", encoding="utf-8") as file:
             json.dump(answer, file)
@@ -79,27 +78,17 @@ def lower_limit(kind: int, value: int) -> None:
 
 def supervise(core: Any, job: dict[str, Any]) -> dict[str, Any]:
     """Run one job in a fork, and say how it ended."""
-    ended, alive = os.pipe()
     with tempfile.TemporaryFile() as output:
         pid = os.fork()
         if pid == 0:
             work(core, job, output.fileno())
-        os.close(alive)
-        ready = []
-        try:
-            # The harness sends nothing during a job, so readable input means that it has gone.
-            ready = select.select([ended, 0], [], [], job["wall_s"])[0]
-        finally:
-            if ended not in ready:
-                os.kill(pid, signal.SIGKILL)
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            os.close(ended)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         output.seek(0)
         last_words = output.read()[-2000:].decode(errors="replace").strip()
     if status == 0:
         with open(_ANSWER, encoding="utf-8") as file:
             return dict(json.load(file))
-    if not ready:
+    if status == -signal.SIGALRM:
         return {"exceeded": "wall_s"}
     if status == -signal.SIGPROF:
         return {"exceeded": "cpu_s"}
@@ -110,11 +99,10 @@ def supervise(core: Any, job: dict[str, Any]) -> dict[str, Any]:
 
 def send(message: dict[str, Any]) -> None:
     # The line starts afresh in case the interpreter's start-up has printed something.
-    os.write(1, b"\n" + json.dumps({"harness": message}).encode() + b"\n")
+    print("\n" + json.dumps({"harness": message}), flush=True)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         import dynamo._core as core
 
@@ -122,11 +110,10 @@ def main() -> None:
     except ImportError as error:
         send({"missing": str(error)})
         return
-    with tempfile.TemporaryDirectory(prefix="harness-dynamo-") as folder:
-        os.chdir(folder)
-        send({"version": version, "folder": folder})
-        for line in sys.stdin:
-            send(supervise(core, json.loads(line)))
+    os.chdir(os.environ["TMPDIR"])
+    send({"version": version})
+    for line in sys.stdin:
+        send(supervise(core, json.loads(line)))
 
 
 if __name__ == "__main__":

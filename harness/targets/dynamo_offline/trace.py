@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
-from harness.targets.dynamo_offline.arguments import cluster_arguments, unsupported
+from harness.targets.dynamo_offline.arguments import InexpressibleError, cluster_arguments
 from harness.targets.dynamo_offline.child import Job, Outcome, Row
 from harness.targets.dynamo_offline.timestamps import encode_times
 from harness.targets.dynamo_offline.waits import graph_header, graph_keys, members, places_in_sessions, trace_format
@@ -144,13 +144,13 @@ class Translation:
 
 def _refuse_what_a_trace_lacks(spec: ReplaySpec, requests: Sequence[Request]) -> None:
     if not requests:
-        raise unsupported("Dynamo refuses a trace with no requests")
+        raise InexpressibleError("Dynamo refuses a trace with no requests")
     several_ranks = any(pool.role.dp_size > 1 for pool in spec.pools)
     for request in requests:
         if request.input_length == 0:
-            raise unsupported(f"request {request.id!r} has an empty prompt, which Dynamo's traces cannot hold")
+            raise InexpressibleError(f"request {request.id!r} has an empty prompt, which Dynamo's traces cannot hold")
         if request.dp_rank is not None and several_ranks:
-            raise unsupported(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
+            raise InexpressibleError(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
 
 
 def _anchors(spec: ReplaySpec) -> list[Request]:
@@ -164,7 +164,7 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     # Anchors leave the round robin where it began only while the number of workers stays the same.
     scales = spec.adapters.scaling.provider != "none"
     if scales or (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
-        raise unsupported("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
+        raise InexpressibleError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * -(-length // spec.trace_block_size)
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
 

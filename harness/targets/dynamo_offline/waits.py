@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from harness.targets.dynamo_offline.arguments import unsupported
+from harness.targets.dynamo_offline.arguments import InexpressibleError
 from harness.workload.request import Request, Scenario
 
 
@@ -15,25 +15,27 @@ def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
         first, number = places[request.follows.turn] if request.follows else (request, -1)
         places.append((first, number + 1))
         if request.arrival_ms > first.arrival_ms and not scenario.spec.max_in_flight:
-            raise unsupported(f"the turn {request.id!r} has an arrival time of its own, which Dynamo's turns cannot")
+            raise InexpressibleError(
+                f"the turn {request.id!r} has an arrival time of its own, which Dynamo's turns cannot"
+            )
     return places
 
 
 def trace_format(scenario: Scenario) -> str:
     name = _format_of(scenario)
     if name != "mooncake" and scenario.spec.adapters.scaling.provider != "none":
-        raise unsupported(f"Dynamo cannot scale a workload of the kind {name}")
+        raise InexpressibleError(f"Dynamo cannot scale a workload of the kind {name}")
     return name
 
 
 def _format_of(scenario: Scenario) -> str:
     if scenario.is_graph:
         if min(request.arrival_ms for request in scenario.requests):
-            raise unsupported("Dynamo would move the graph to time 0; give some request an arrival time of 0")
+            raise InexpressibleError("Dynamo would move the graph to time 0; give some request an arrival time of 0")
         return "agentic_mooncake"
     extends = {request.follows.extends_prompt for request in scenario.requests if request.follows}
     if len(extends) > 1:
-        raise unsupported("in Dynamo either every later turn extends the prompt, or none does")
+        raise InexpressibleError("in Dynamo either every later turn extends the prompt, or none does")
     return "mooncake-delta" if True in extends else "mooncake"
 
 

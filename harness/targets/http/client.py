@@ -1,6 +1,7 @@
 """Talking to one server: its models, its version, and streamed completions."""
 
 import json
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ _MOST_BYTES = 1 << 24
 """Of one event, or of a body that is no stream."""
 _VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/get_server_info", "version"))
 """Where vLLM, llama.cpp and SGLang give theirs."""
+_SCHEME_HINT = "; check whether the URL needs http:// or https://"
 
 
 class StreamError(Exception):
@@ -33,16 +35,20 @@ class UnreachableError(StreamError):
 class Client:
     """Use it with `async with`. It follows no redirect and no proxy setting, so secrets go to one host only."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, headers: Mapping[str, str] | None = None) -> None:
         self.endpoint = endpoint
+        self._headers = {"Accept-Encoding": "identity", **(headers or {})}
+        if endpoint.authorization:
+            self._headers["Authorization"] = endpoint.authorization
 
     async def __aenter__(self) -> Self:
-        authorization = self.endpoint.authorization
+        # aiohttp's own context would read SSL_CERT_FILE only once, as it is imported.
+        tls = ssl.create_default_context() if self.endpoint.base.startswith("https:") else True
         self._session = aiohttp.ClientSession(
             # A limit would queue requests here, and on a reused connection tokens come late and in clumps.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
             timeout=aiohttp.ClientTimeout(total=None),
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": authorization} if authorization else {}),
+            headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         return self
@@ -87,6 +93,8 @@ class Client:
 
     def unusable(self, error: StreamError) -> TargetError:
         hint = f"; put its API key in {KEY_VARIABLE}" if error.status in (401, 403) else ""
+        if error.status is None and not isinstance(error, UnreachableError):
+            hint = _SCHEME_HINT
         return TargetError(f"the server at {self.endpoint.base} cannot be used: {error}{hint}")
 
     async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
@@ -148,6 +156,11 @@ class Client:
         return self.endpoint.quoted(said if isinstance(said, str) else json.dumps(said))
 
     def _broken(self, error: Exception) -> StreamError:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            cause = getattr(error.certificate_error, "verify_message", "unknown cause").rstrip(".")
+            return UnreachableError(f"its certificate is refused ({cause}); SSL_CERT_FILE names the ones to trust")
+        if isinstance(error, aiohttp.ClientSSLError):
+            return UnreachableError(self.endpoint.quoted(f"no TLS connection ({error.os_error})") + _SCHEME_HINT)
         if isinstance(error, aiohttp.ClientConnectorError):
             return UnreachableError(self.endpoint.quoted(f"no connection ({error.os_error})"))
         return StreamError(self.endpoint.quoted(f"the connection broke ({type(error).__name__})"))

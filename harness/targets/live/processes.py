@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.children import describe_exit, last_words_in
+from harness.children import Children, describe_exit, last_words_in
 from harness.errors import TargetError
 from harness.targets.live.forkserver import NUMBER, SPAWN
 
@@ -31,14 +31,10 @@ class ForkServer:
         self._socket.settimeout(_ANSWER_WITHIN_S)
         path = [*filter(os.path.isabs, sys.path), str(Path(__file__).resolve().parents[3])]
         with theirs:
-            # In a session of its own, so that Ctrl-C reaches only the caller, which then ends the workers in order.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, *path],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=self._errors,
-                cwd="/",
-                start_new_session=True,
+            self._children = Children()
+            command = [sys.executable, "-P", "-c", _BOOT, *path]
+            self.process = self._children.start(
+                command, stdin=theirs, stdout=subprocess.DEVNULL, stderr=self._errors, cwd="/"
             )
 
     @property
@@ -63,15 +59,16 @@ class ForkServer:
             return int(NUMBER.unpack(answer)[0])
 
     def close(self) -> None:
-        self.abandon()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_EXIT_WITHIN_S if self._has_answered else 0)
-        self.process.kill()
-        self.process.wait()
-
-    def abandon(self) -> None:
         self._socket.close()
         self._errors.close()
+        # Given a moment, it reaps its workers itself.
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_WITHIN_S if self._has_answered else 0)
+        self._children.close()
+
+    def disown(self) -> None:
+        self._children.disown()
+        self.close()
 
 
 class _Shared:
@@ -95,8 +92,7 @@ class _Shared:
     def after_fork(self) -> None:
         """A forked copy of the caller must neither talk to its parent's server nor keep it alive."""
         if self._server is not None:
-            self._server.abandon()
-            self._server.process.poll()  # Finds that it is no child of ours, and so does not warn that it still runs.
+            self._server.disown()
         self._lock, self._server = threading.Lock(), None
 
 

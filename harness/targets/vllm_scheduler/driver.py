@@ -18,8 +18,8 @@ from harness.engine.timing import make_timing
 from harness.events.log import Event
 from harness.handoff.transfer import TransferCost
 from harness.targets.base import time_limit
-from harness.targets.vllm_scheduler.child import Stall
-from harness.targets.vllm_scheduler.ranks import Json, Rank, Step
+from harness.targets.conversation import Json, Stall
+from harness.targets.vllm_scheduler.ranks import Rank, Step
 from harness.targets.vllm_scheduler.settings import check_request
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario

@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.engine.timing import Timing
-
-Json = dict[str, Any]
+from harness.targets.conversation import Json
 
 
 @dataclass(frozen=True, slots=True)

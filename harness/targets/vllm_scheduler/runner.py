@@ -1,7 +1,7 @@
 """Holds vLLM's schedulers for the harness. A standalone script: its interpreter has vLLM, but maybe not us.
 
-It greets with one JSON line, then answers each call on standard input with one line. It has no clock and decides
-nothing: it plays the model and the workers' side of the connector, and reports what the schedulers did.
+It speaks as `conversation.py` describes. It has no clock and decides nothing: it plays the model and the workers' side
+of the connector, and reports what the schedulers did.
 """
 
 from __future__ import annotations
@@ -251,7 +251,7 @@ def main() -> None:
     except ImportError as error:
         send({"missing": str(error)})
         return
-    send({"result": version})
+    send({"version": version})
     cluster: dict[str, list[Rank]] = {}
     for line in sys.stdin:
         call = json.loads(line)

@@ -1,19 +1,33 @@
 """Running a scenario on vLLM's own scheduler."""
 
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+from harness.errors import UnsupportedError
 from harness.events.log import EventLog
 from harness.spec.replay import ReplaySpec
 from harness.targets.base import TargetOptions, full_observation, make_header
+from harness.targets.conversation import START_S, Conversation, Json, Stall, kept
 from harness.targets.environments import interpreter
-from harness.targets.vllm_scheduler.child import NAME, child_of
 from harness.targets.vllm_scheduler.driver import Driver
 from harness.targets.vllm_scheduler.settings import check_request, check_spec, pool_settings
 from harness.workload.request import Scenario
 
-_SET_UP_S = 600.0
+_NAME = "vllm-scheduler"
+_RUNNER = Path(__file__).with_name("runner.py")
 _ANSWER_S = 120.0
 _NOT_IN_VLLM = ("unblocked", "source_canceled", "destination_canceled")
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": None,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "VLLM_PLUGINS": "",
+    "VLLM_TARGET_DEVICE": "cpu",
+}
 
 
 class VllmSchedulerTarget:
@@ -26,10 +40,23 @@ class VllmSchedulerTarget:
         check_spec(spec)
         for request in scenario.requests:
             check_request(spec, request)
-        with child_of(interpreter(NAME, self._options)) as child:
-            child.call({"pools": [pool_settings(spec, pool) for pool in spec.pools]}, _SET_UP_S)
-            events = Driver(scenario, partial(child.call, timeout_s=self._options.timeout_s or _ANSWER_S)).run()
-        return EventLog(make_header(scenario, NAME, "virtual", _observation(spec), child.version), events)
+        with kept(_NAME, interpreter(_NAME, self._options), _start) as runner:
+            _call(runner, START_S, {"pools": [pool_settings(spec, pool) for pool in spec.pools]})
+            events = Driver(scenario, partial(_call, runner, self._options.timeout_s or _ANSWER_S)).run()
+        return EventLog(make_header(scenario, _NAME, "virtual", _observation(spec), runner.version), events)
+
+
+def _start(python: str) -> Conversation:
+    return Conversation(_NAME, python, [python, str(_RUNNER)], _ENVIRONMENT)
+
+
+def _call(runner: Conversation, timeout_s: float, message: Json) -> Any:
+    answer = runner.ask(message, timeout_s)
+    if "refused" in answer:
+        raise UnsupportedError(f"vLLM does not accept these settings: {answer['refused']}")
+    if "error" in answer:
+        raise Stall(f"vLLM {runner.version} raised {answer['error']}")
+    return answer["result"]
 
 
 def _observation(spec: ReplaySpec) -> dict[str, list[str]]:
