@@ -9,17 +9,19 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import ceil
 
 from harness.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog
+from harness.spec.replay import Disaggregated
 from harness.targets.base import TargetOptions, make_header
-from harness.targets.offline import simulate
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained
 
-_PATIENCE_S = 60.0
+_PATIENCE_MS = 60_000.0
+_MS_AN_OUTPUT_TOKEN, _MS_A_PROMPT_TOKEN = 100.0, 1.0
 _LOOK_EVERY_S = 0.05
 _REFUSED = 2
 _SPARE_BYTES = 32 << 20
@@ -45,10 +47,11 @@ class CommandTarget:
         self._name, self._timeout_s = shlex.join(self._command), options.timeout_s
 
     def run(self, scenario: Scenario) -> EventLog:
-        limit_s = self._timeout_s or _time_needed_s(scenario)
+        limit_s = self._timeout_s or _longest_silence_s(scenario)
         output = self._execute(scenario, limit_s)
         if output.status is None:
-            what = f"did not end within the timeout of {limit_s:.3g} s"
+            what = "did not end within the timeout of" if self._timeout_s else "wrote nothing to its log for"
+            what += f" {limit_s:g} s"
             del output.log[output.log.rfind(b"\n") + 1 :]
             return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
         if output.status == _REFUSED and (reason := _refusal(output.log)):
@@ -79,6 +82,8 @@ class CommandTarget:
                         pipes.unregister(key.fileobj)
                     elif key.fileobj is child.stdout:
                         output.log += chunk
+                        if not self._timeout_s:  # A user's limit is for the whole run.
+                            deadline = time.monotonic() + limit_s
                     else:
                         output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
                 if len(output.log) > most_bytes:
@@ -129,10 +134,16 @@ def _most_bytes(scenario: Scenario) -> int:
     return _SPARE_BYTES + _BYTES_A_REQUEST * len(scenario.requests) + _BYTES_A_TOKEN_OR_BLOCK * items
 
 
-def _time_needed_s(scenario: Scenario) -> float:
-    """The program may run in real time, so it gets some times as long as the workload lasts."""
-    last_ms = max((record.terminal_ms or record.arrival_ms for record in simulate(scenario).records), default=0.0)
-    return _PATIENCE_S + 3 * last_ms / 1000
+def _longest_silence_s(scenario: Scenario) -> int:
+    """Enough for a slow server to take the requests one by one in real time, and write its log only at the end."""
+    spec, requests = scenario.spec, scenario.requests
+    ms = _PATIENCE_MS + (0.0 if spec.max_in_flight else max((request.arrival_ms for request in requests), default=0.0))
+    for request in requests:
+        ms += _MS_AN_OUTPUT_TOKEN * request.output_length + _MS_A_PROMPT_TOKEN * request.input_length
+        ms += sum(wait.delay_ms for wait in (request.follows, *request.dependencies) if wait)
+    if isinstance(spec.topology, Disaggregated):
+        ms += len(spec.faults) * spec.topology.handoff_session_timeout_ms
+    return ceil(ms / 1000)
 
 
 def _refusal(output: bytearray) -> str | None:

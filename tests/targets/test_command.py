@@ -4,7 +4,9 @@ import shlex
 import signal
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -12,9 +14,12 @@ from click.testing import CliRunner
 import harness
 from harness.cli import cli
 from harness.data import built_in
+from harness.targets import command
 from harness.targets.registry import find_target
 from harness.testing.cells import load_cells
 from harness.testing.trial import Trial
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated
 
 ROOT = Path(__file__).parents[2]
 CHAT, HANDOFF, ADAPTER = (str(ROOT / "examples" / name) for name in ("chat.jsonl", "handoff.yaml", "adapter.py"))
@@ -100,6 +105,18 @@ def test_a_bad_command_is_explained(target, status, complaint):
 def test_a_silent_hang_ends_at_the_timeout(script):
     result = replay(shell(script), "--target-timeout", "0.1")
     assert (result.exit_code, "did not end within the timeout of 0.1 s" in result.stderr) == (3, True)
+
+
+def test_by_default_only_silence_is_a_stall(monkeypatch):
+    """On this clock, 10 s pass between two looks at the program."""
+    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+    monkeypatch.setattr(command, "_LOOK_EVERY_S", 600)
+    header_and_lines = shell(HEADER, "head -c 3000000 /dev/zero | tr '\\0' ' '", "echo", ARRIVAL)
+    log = find_target(header_and_lines).run(load_scenario(aggregated([(0, 4, 1)])))
+    assert [event["kind"] for event in log.events] == ["arrived"]
+    monkeypatch.setattr(command, "_LOOK_EVERY_S", 0)
+    with pytest.raises(harness.TargetError, match="wrote nothing to its log for 77 s"):
+        find_target(shell("sleep 999")).run(load_scenario(aggregated([(0, 1000, 50), (5000, 1000, 50)])))
 
 
 def test_a_hang_after_some_events_is_a_stall():
