@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import signal
+import threading
 from itertools import combinations
 
 import pytest
@@ -100,22 +102,40 @@ def test_it_runs_inside_an_event_loop(serve):
     assert asyncio.run(notebook()).summary["completed_requests"] == 1
 
 
-def test_a_driver_adds_fields_and_hangs_up_on_a_chunk(serve):
-    server = serve(lambda *_: [text(), text(), HANG])
+def test_ctrl_c_ends_a_run_inside_an_event_loop(serve):
+    def interrupt(*_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return [HANG]
+
+    url = serve(interrupt).url
+
+    async def notebook():
+        with pytest.raises(KeyboardInterrupt):
+            harness.replay(aggregated([(0, 4, 1)]), target=url, target_timeout=1e6)
+
+    # A notebook turns SIGINT into KeyboardInterrupt, where `asyncio.run` would only cancel its task.
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        asyncio.run(notebook())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_driver_adds_fields_and_hangs_up_when_told(serve):
+    server = serve(lambda *_: [text(), HANG])
 
     async def drive():
         async with Client(parse_endpoint(server.url)) as client:
-            driver = Driver(
-                load_scenario(aggregated([(0, 4, 9)])),
-                client,
-                "tiny",
-                extra_body=lambda request: {"user": request.id},
-                on_chunk=lambda exchange, _: driver.cancel(exchange.request.id),
-            )
-            await driver.run()
+            scenario = load_scenario(aggregated([(0, 4, 9)]))
+            driver = Driver(scenario, client, "tiny", extra_body=lambda request: {"user": request.id})
+            running = asyncio.create_task(driver.run())
+            while not any(exchange.reply.pieces for exchange in driver.exchanges.values()):
+                await asyncio.sleep(0.001)
+            driver.cancel("r0")
+            await running
         return driver
 
     driver = asyncio.run(drive())
     end = client_events(driver)[0][-1]
     assert (end["status"], end["output_length"]) == ("canceled", 1)
-    assert (server.bodies[0]["user"], driver.exchanges["r0"].reply.id) == ("r0", "cmpl-1")
+    assert server.bodies[0]["user"] == "r0"

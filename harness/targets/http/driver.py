@@ -12,7 +12,7 @@ from harness.engine.sequence import Status
 from harness.targets.http.client import Client, StreamError
 from harness.targets.http.lateness import Lateness
 from harness.targets.http.prompts import PromptTokens
-from harness.targets.http.reply import Chunk, Reply
+from harness.targets.http.reply import Reply
 from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
@@ -41,7 +41,7 @@ class Exchange:
 
 
 class Driver:
-    """One run. The callbacks are called on the event loop, and may call `cancel`."""
+    """One run. The callbacks are called on the event loop."""
 
     def __init__(
         self,
@@ -51,8 +51,6 @@ class Driver:
         *,
         timeout_s: float | None = None,
         extra_body: Callable[[Request], Mapping[str, Any]] | None = None,
-        on_send: Callable[[Exchange], None] | None = None,
-        on_chunk: Callable[[Exchange, Chunk], None] | None = None,
         on_end: Callable[[Exchange], None] | None = None,
     ) -> None:
         self.scenario = scenario
@@ -63,13 +61,12 @@ class Driver:
         self.cut = False
         """Whether `max_sim_time_ms` ended it."""
         self.lateness = Lateness()
-        self.started_s = time.monotonic()
-        """Time zero, on the clock of `time.monotonic`. `run` sets it anew."""
+        self._started_s = time.monotonic()
         self._client, self._model = client, model
         self._timeout_s = PATIENCE_S if timeout_s is None else timeout_s
         self._excuses_queueing = timeout_s is None
         self._heard_ms = 0.0
-        self._extra_body, self._on_send, self._on_chunk, self._on_end = extra_body, on_send, on_chunk, on_end
+        self._extra_body, self._on_end = extra_body, on_end
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
         self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
@@ -81,11 +78,11 @@ class Driver:
         self._limit_ms = inf if limit_ms is None else limit_ms
 
     def now(self) -> float:
-        return (time.monotonic() - self.started_s) * 1000
+        return (time.monotonic() - self._started_s) * 1000
 
     async def run(self) -> None:
         """Until every request has ended, a stream has stalled, or the time limit has come."""
-        self.started_s = time.monotonic()
+        self._started_s = time.monotonic()
         try:
             async with self._tasks:
                 await self._serve()
@@ -152,8 +149,6 @@ class Driver:
         }
         exchange = self.exchanges[request.id] = Exchange(request, route, now, heard_ms=now)
         self._flights[exchange] = self._tasks.create_task(self._converse(exchange, body))
-        if self._on_send:
-            self._on_send(exchange)
 
     async def _converse(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
         reply = exchange.reply
@@ -175,10 +170,6 @@ class Driver:
                     break
                 if reply.take(chunk, now := self.now()):
                     exchange.heard_ms = self._heard_ms = now
-                if self._on_chunk:
-                    self._on_chunk(exchange, chunk)
-                if exchange.status is not None:
-                    return
                 if len(reply.pieces) > 4 * wanted + _SPARE_CHUNKS:
                     raise StreamError(f"the stream did not end: {len(reply.pieces)} chunks for {wanted} tokens")
         finish = reply.finish_reason

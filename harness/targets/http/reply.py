@@ -18,7 +18,6 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    id: str | None = None
     pieces: list[Piece] = field(default_factory=list)
     finish_reason: str | None = None
     prompt_tokens: int | None = None
@@ -27,8 +26,6 @@ class Reply:
 
     def take(self, chunk: Chunk, now: float) -> bool:
         """Whether the chunk brought any output or ended it."""
-        if self.id is None and isinstance(chunk.get("id"), str):
-            self.id = chunk["id"]
         if isinstance(usage := chunk.get("usage"), dict):
             self.prompt_tokens = _count(usage.get("prompt_tokens"), self.prompt_tokens)
             self.completion_tokens = _count(usage.get("completion_tokens"), self.completion_tokens)

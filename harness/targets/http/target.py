@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.errors import UnsupportedError
@@ -34,10 +35,7 @@ class HttpTarget:
             raise UnsupportedError("a URL target cannot inject faults: a client does not see the steps of a handoff")
         if not all(request.output_length for request in scenario.requests):
             raise UnsupportedError("a URL target needs output lengths of at least 1: servers differ on max_tokens 0")
-        if not _in_event_loop():
-            return asyncio.run(self._run(scenario))
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, self._run(scenario)).result()
+        return _in_thread(self._run(scenario)) if _in_event_loop() else asyncio.run(self._run(scenario))
 
     async def _run(self, scenario: Scenario) -> EventLog:
         async with Client(self._endpoint) as client:
@@ -72,6 +70,19 @@ def _in_event_loop() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def _in_thread(work: Coroutine[None, None, EventLog]) -> EventLog:
+    """For a caller such as a notebook, whose own event loop is running."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    task = loop.create_task(work)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # Ctrl-C reaches only the caller.
+            thread.submit(runner.close)
 
 
 def _cache_place(scenario: Scenario) -> tuple[str, int | None] | None:

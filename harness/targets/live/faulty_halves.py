@@ -1,33 +1,25 @@
 """The two sides of a handoff that a fault names: what must happen inside a worker. `injector` does the rest."""
 
-from collections.abc import Callable
 from typing import Final
 
 from harness.engine.sequence import Sequence, State, Status
 from harness.handoff import frames
-from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
+from harness.handoff.protocol import Action, Fact, Outcome, Phase
 from harness.handoff.strikes import WAITS_FOR_A_FACT, is_awaited, take_at_message, take_at_state
 from harness.spec.faults import Delay, Fault, FullDestination, Kill, Stop
 from harness.targets.live.clock import Timer
-from harness.targets.live.control import HalfJob, HandoffTerms, Resting, Struck
+from harness.targets.live.control import Resting, Struck
 from harness.targets.live.destination import Destination
-from harness.targets.live.half import Link, Listener
-from harness.targets.live.passes import PassRunner
 from harness.targets.live.source import REMOTE_ACTIONS, Source
 
 _AFTER_ACTIVATION: Final = ("activating", "releasing")
 
 
 class FaultySource(Source):
-    def __init__(
-        self, work: HalfJob, terms: HandoffTerms, runner: PassRunner, order: Order, on_over: Callable[[], None]
-    ) -> None:
-        super().__init__(work, terms, runner, order, on_over)
-        self._faults = list(work.faults)
-        self._heard = 1  # The rendezvous has taken `Register`.
-        self._frozen = False
-        """A kill or a cut has been asked for. Nothing moves until it comes."""
-        self._late_notice = Timer()
+    _heard = 1  # The rendezvous has taken `Register`.
+    _frozen = False
+    """A kill or a cut has been asked for. Nothing moves until it comes."""
+    _late_notice = Timer()
 
     def resting(self) -> Resting | None:
         coordinator = self._coordinator
@@ -112,18 +104,8 @@ class FaultySource(Source):
 
 
 class FaultyDestination(Destination):
-    def __init__(
-        self,
-        work: HalfJob,
-        terms: HandoffTerms,
-        runner: PassRunner,
-        registration: frames.Register,
-        connect: Callable[[Listener], Link],
-    ) -> None:
-        super().__init__(work, terms, runner, registration, connect)
-        self._faults = work.faults
-        self._heard = 0
-        self._paused = False
+    _heard = 0
+    _paused = False
 
     def resting(self) -> Resting | None:
         decoding = self._activated and not self._ended and not self._paused

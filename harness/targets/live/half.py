@@ -37,6 +37,8 @@ class Half(ABC):
         self._rank = runner.ranks[work.job.rank]
         self._sequence = runner.sequence_for(work.job, self)
         self._link: Link | None = None
+        self._faults = list(work.faults)
+        """Those that have yet to strike."""
         self._sent = 0
         self._over = False
         """The session has ended, though its cancel may still be waiting for the end of a pass."""
