@@ -6,8 +6,8 @@ import pytest
 
 from harness.handoff import coordinator
 from harness.handoff.coordinator import GOOD_OUTCOMES, TRANSITIONS, Coordinator
-from harness.handoff.diagram import mermaid
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
+from tests.handoff.diagram import mermaid
 from tests.handoff.explorer import explore, explored, require_no_cycle
 from tests.handoff.model import Violation
 
