@@ -7,6 +7,8 @@ from typing import Final
 
 import numpy as np
 
+from harness.engine.factory import make_leaper
+from harness.engine.leaper import Leaper
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Pass, Sequence
 
@@ -24,8 +26,8 @@ class Worker:
     """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
 
     __slots__ = (
-        "_timeline", "end", "first_pass", "id", "leaping", "order", "passes", "planned", "ranks", "results",
-        "start_ms", "times",
+        "_leapers", "_timeline", "end", "first_pass", "id", "leaping", "order", "passes", "planned", "ranks",
+        "results", "start_ms", "times",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, order: int, ranks: list[Scheduler]) -> None:
@@ -33,6 +35,7 @@ class Worker:
         self.order = order
         """Within one instant, workers start their passes in this order."""
         self.ranks = ranks
+        self._leapers = [make_leaper(rank) for rank in ranks]
         self.times = array("d")
         """The end of every pass. Sequences refer to their tokens by position in it."""
         self._timeline = np.empty(0)
@@ -43,7 +46,7 @@ class Worker:
         """During a leap: how many will be when it ends."""
         self.results: list[tuple[Scheduler, Pass]] = []
         """What the single pass under way did."""
-        self.leaping: list[Scheduler] = []
+        self.leaping: list[Leaper] = []
         """The ranks in the leap under way."""
         self.start_ms = 0.0
         self.first_pass = 0
@@ -65,28 +68,30 @@ class Worker:
         start = self.times[self.passes - 2] if self.passes - 1 > self.first_pass else self.start_ms
         return start, self.times[self.passes - 1]
 
-    def busy_ranks(self) -> list[Scheduler]:
+    def busy(self) -> list[Leaper]:
+        """The ranks that have work, each by its leaper."""
         ranks = self.ranks
         if len(ranks) == 1:
-            return ranks if ranks[0].has_work else []
-        return [rank for rank in ranks if rank.has_work]
+            return self._leapers if ranks[0].has_work else []
+        return [leaper for leaper in self._leapers if leaper.rank.has_work]
 
-    def start(self, ranks: list[Scheduler], now: float) -> bool:
-        """Start a pass or a leap of the busy ranks. False if none could do anything."""
+    def start(self, busy: list[Leaper], now: float) -> bool:
+        """Start a pass or a leap. False if no rank could do anything."""
         self.start_ms, self.first_pass = now, self.passes
-        passes = _leap_length(ranks, now)
+        passes = _leap_length(busy, now)
         if not passes:
-            return self.step(ranks, now)
-        for rank in ranks:
-            rank.begin_leap()
-        self._plan(ranks, now, passes, inf)
-        self.leaping = ranks
+            return self.step(busy, now)
+        for leaper in busy:
+            leaper.begin()
+        self._plan(busy, now, passes, inf)
+        self.leaping = busy
         return True
 
-    def step(self, ranks: list[Scheduler], now: float) -> bool:
+    def step(self, busy: list[Leaper], now: float) -> bool:
         """Start a single pass."""
         tick, end, worked = self.passes, now, False
-        for rank in ranks:
+        for leaper in busy:
+            rank = leaper.rank
             result = rank.step(tick)
             self.results.append((rank, result))
             if result.worked:
@@ -99,43 +104,43 @@ class Worker:
             self.results.clear()
         return worked
 
-    def leap_until(self, ranks: list[Scheduler], until: float) -> list[Sequence] | None:
+    def leap_until(self, busy: list[Leaper], until: float) -> list[Sequence] | None:
         """Go on from `end` with a whole leap, none of whose passes starts at or after `until`, if one is possible.
 
         It is for a driver that knows when it will next disturb the worker. Returns the sequences that completed.
         """
-        rank, first = ranks[0], self.passes
-        if rank.running:
-            passes = rank.chunk_leap_length() if len(self.ranks) == 1 else 0
+        leaper, first = busy[0], self.passes
+        if leaper.rank.running:
+            passes = leaper.chunk_length() if len(self.ranks) == 1 else 0
             if not passes:
                 return None
-            self._plan_one_by_one(rank, self.end, passes, until, rank.chunk_ms())
+            self._plan_one_by_one(leaper.rank, self.end, passes, until, leaper.chunk_ms())
             self.passes = self.planned
-            return rank.run_chunks(self.planned - first)
-        passes = _leap_length(ranks, self.end)
+            return leaper.run_chunks(self.planned - first)
+        passes = _leap_length(busy, self.end)
         if not passes:
             return None
-        self._plan(ranks, self.end, passes, until)
+        self._plan(busy, self.end, passes, until)
         self.passes = self.planned
-        completed = rank.run_decodes(self.planned - first)
-        for number in range(1, len(ranks)):
-            completed += ranks[number].run_decodes(self.planned - first)
+        completed = leaper.run_decodes(self.planned - first)
+        for other in busy[1:]:
+            completed += other.run_decodes(self.planned - first)
         return completed
 
-    def _plan(self, ranks: list[Scheduler], now: float, passes: int, until: float) -> None:
+    def _plan(self, busy: list[Leaper], now: float, passes: int, until: float) -> None:
         """Enter the ends of decode passes in the timeline."""
-        rank, first = ranks[0], self.passes
+        rank, first = busy[0].rank, self.passes
         if passes > _SHORT_LEAP and until < inf:
             # Only a guess, to save work: passes tend to grow longer.
             each_ms = rank.timing.decode(rank.batch.context(), len(rank.batch.members))
             if until - now < passes * each_ms:
                 passes = int((until - now) / each_ms) + 1
-        if passes <= _SHORT_LEAP and len(ranks) == 1:
+        if passes <= _SHORT_LEAP and len(busy) == 1:
             self._plan_one_by_one(rank, now, passes, until, 0.0)
             return
-        ends = rank.decode_durations(passes)
-        for number in range(1, len(ranks)):
-            np.maximum(ends, ranks[number].decode_durations(passes), out=ends)
+        ends = busy[0].durations(passes)
+        for other in busy[1:]:
+            np.maximum(ends, other.durations(passes), out=ends)
         planned = first + passes
         if planned > len(self.times):
             self._make_room(passes)
@@ -159,6 +164,9 @@ class Worker:
             times[tick] = now
             tick += 1
         self.planned, self.end = tick, now
+
+    def leap_survives_submit(self, rank: Scheduler) -> bool:
+        return self._leapers[rank.id % len(self._leapers)].survives_submit()
 
     def last_leapt_end(self, limit: float) -> float:
         """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""
@@ -196,8 +204,8 @@ class Worker:
     def _apply(self, count: int) -> list[tuple[Scheduler, Pass]]:
         self.passes += count
         results = []
-        for rank in self.leaping:
-            results.append((rank, rank.leap(count)))
+        for leaper in self.leaping:
+            results.append((leaper.rank, leaper.leap(count)))
         return results
 
     def _make_room(self, passes: int) -> None:
@@ -207,12 +215,12 @@ class Worker:
         self._timeline = np.frombuffer(self.times)
 
 
-def _leap_length(ranks: list[Scheduler], now: float) -> int:
+def _leap_length(busy: list[Leaper], now: float) -> int:
     """The decode passes that all these ranks can leap; 0 unless they are several."""
     passes = _LONGEST_LEAP
-    for rank in ranks:
-        length = rank.leap_length()
+    for leaper in busy:
+        length = leaper.length()
         if length < passes:
             passes = length
     # Every pass of a leap must move the clock, or its ends could not be told apart.
-    return passes if passes > 1 and ranks[0].timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0
+    return passes if passes > 1 and busy[0].rank.timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0

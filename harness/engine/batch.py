@@ -30,7 +30,7 @@ class DecodeBatch:
 
     def join(self, sequence: Sequence) -> None:
         """Take in a sequence that emitted in the pass just ended."""
-        offset = sequence.offset = sequence.length - self.tick
+        offset = sequence.offset = sequence.num_tokens - self.tick
         self._joined += 1
         self.members[sequence] = self._joined
         self._offsets += offset
@@ -92,7 +92,7 @@ class DecodeBatch:
         offset = sequence.offset
         self._offsets -= offset
         self._due[(self._lag - offset) % self._block_size] -= 1
-        sequence.length = self.tick + offset
-        sequence.computed = sequence.length - self._lag
-        sequence.blocks = -(-sequence.computed // self._block_size)
+        sequence.num_tokens = self.tick + offset
+        sequence.num_computed_tokens = sequence.num_tokens - self._lag
+        sequence.blocks = -(-sequence.num_computed_tokens // self._block_size)
         sequence.spans[-1] = self.tick

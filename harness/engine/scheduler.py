@@ -1,21 +1,16 @@
-"""What all engine types share: the queues, and both sides of a handoff."""
-
-from __future__ import annotations
+"""What all engine types share: the queues, the ends of a request, and both sides of a handoff."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from harness.engine.batch import DecodeBatch
 from harness.engine.sequence import KvEvent, Load, Pass, Sequence, State, Status, Unblocked
 from harness.engine.speculation import Speculator
 from harness.engine.timing import Timing
 from harness.spec.replay import PoolSpec
-
-if TYPE_CHECKING:
-    from harness.engine.timing import Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +40,6 @@ class Scheduler(ABC):
         self.block_size = rank.block_tokens
         self.num_blocks = rank.num_gpu_blocks
         self.max_num_seqs = rank.max_num_seqs
-        self.prefix_caching = rank.enable_prefix_caching
         self.timing = timing
         self.stepwise = detail.stepwise
         self.speculator = Speculator(rank, scheduler_id) if rank.aic_nextn else None
@@ -60,11 +54,11 @@ class Scheduler(ABC):
         """Every sequence that this rank has taken on and not let go, in any state."""
         self.denied: set[Sequence] = set()
         """An injected fault: these never find memory."""
-        self._head_tried = False
+        self.pending_blocked = False
         """The pending head did not fit, and no memory has come back since."""
-        self._measures = detail.load
-        self._leap_load: Load | None = None
-        self._kv_events: list[KvEvent] | None = [] if detail.kv_events else None
+        self.measures = detail.load
+        self.kv_events: list[KvEvent] | None = [] if detail.kv_events else None
+        """Those that have not been taken yet."""
 
     # Passes
 
@@ -94,69 +88,26 @@ class Scheduler(ABC):
     def unblock(self) -> Unblocked | None:
         """After a pass that did nothing, break a deadlock, if there is one, so that the next pass can work."""
 
-    # Leaps: many passes at once, in which the same batch decodes and nothing else happens.
+    # Load, for a scaling policy
 
-    def leap_survives_submit(self) -> bool:
-        """Whether the sequence just submitted has no chance of admission during the leap under way."""
-        # A measured leap needs the same queue in all its passes.
-        return not self._measures and (len(self.waiting) > 1 or len(self.batch.members) >= self.max_num_seqs)
-
-    @abstractmethod
-    def leap_length(self) -> int:
-        """How many passes can be leapt from here; the last may complete sequences."""
-
-    def decode_durations(self, passes: int) -> Floats:
-        return self.timing.decodes(self.batch.context(), len(self.batch.members), passes)
-
-    def begin_leap(self) -> None:
-        if self._measures:
-            self._leap_load = self._with_queues(self._measure((), ()))._replace(passes_since=-1)
-
-    def leap(self, passes: int) -> Pass:
-        """Apply up to `leap_length` passes. A leap may be applied in parts."""
-        result = Pass()
-        if load := self._leap_load:
-            result.load = self._leap_load = load._replace(passes_since=load.passes_since + passes, passes=passes)
-            result.emitted = len(load.decoding) * passes
-        result.outputs = self.run_decodes(passes)
-        if self._kv_events:
-            result.kv = self.take_kv_events()
-        return result
-
-    @abstractmethod
-    def run_decodes(self, passes: int) -> list[Sequence]:
-        """`leap`, for a driver that asked for no detail. Returns those that completed."""
-
-    # Chunk leaps, for the same driver: in each pass the batch decodes, and one prompt takes the rest of the budget.
-
-    def chunk_leap_length(self) -> int:
-        return 0
-
-    def chunk_ms(self) -> float:
-        """The prefill time of each pass."""
-        raise NotImplementedError
-
-    def run_chunks(self, passes: int) -> list[Sequence]:
-        """Apply up to `chunk_leap_length` passes. Returns those that completed."""
-        raise NotImplementedError
-
-    # Load
-
-    def _measure(self, prefills: Iterable[tuple[Sequence, int, int]], decoding: Iterable[Sequence]) -> Load:
+    def measure(self, prefills: Iterable[tuple[Sequence, int, int]], decoding: Iterable[Sequence]) -> Load:
         """`prefills` has the prompt tokens computed, first and end. The batch's members count as decoding."""
         prefills, tick = list(prefills), self.batch.tick
         return Load(
             tuple(sequence.prompt_length for sequence, _, _ in prefills),
             sum(end - first for _, first, end in prefills),
             sum(first for _, first, _ in prefills),
-            (*(s.offset + tick for s in self.batch.members), *(s.length for s in decoding if s.length < s.limit)),
+            (
+                *(s.offset + tick for s in self.batch.members),
+                *(s.num_tokens for s in decoding if s.num_tokens < s.limit),
+            ),
         )
 
     def idle_load(self) -> Load:
         """Of a pass that could schedule nothing."""
-        return self._with_queues(Load())
+        return self.with_queues(Load())
 
-    def _with_queues(self, load: Load) -> Load:
+    def with_queues(self, load: Load) -> Load:
         """Add those that wait, once the pass has preempted whom it must."""
         prefill, decode = [], []
         for sequence in self.owned:
@@ -191,11 +142,11 @@ class Scheduler(ABC):
 
         Due after every pass, activation and cancel, and after `request_memory` unless a pass is under way.
         """
-        if not self.pending or self._head_tried:
+        if not self.pending or self.pending_blocked:
             return None
         sequence = self.pending[0]
-        self._head_tried = sequence in self.denied or not self._reserve(sequence)
-        if self._head_tried:
+        self.pending_blocked = sequence in self.denied or not self._reserve(sequence)
+        if self.pending_blocked:
             return None
         self.pending.popleft()
         sequence.state = State.RESERVED
@@ -207,7 +158,7 @@ class Scheduler(ABC):
         if sequence.state != State.RESERVED:
             return False
         sequence.state = State.LOADED
-        sequence.computed = sequence.prompt_length
+        sequence.num_computed_tokens = sequence.prompt_length
         self._load(sequence)
         return True
 
@@ -215,7 +166,7 @@ class Scheduler(ABC):
         """Let go of a held source; its blocks stay cached. False if it is not held."""
         if sequence.state != State.HELD:
             return False
-        self._retire(sequence)
+        self._free(sequence)
         self._disown(sequence)
         return True
 
@@ -232,16 +183,16 @@ class Scheduler(ABC):
         elif state != State.RESERVED:
             self._queue_of(sequence).remove(sequence)
         sequence.status = "canceled"
-        self._drop(sequence)
+        self._free(sequence)
         self._disown(sequence)
         return True
 
     def take_kv_events(self) -> list[KvEvent]:
         """The KV events since the last call. A pass takes its own; those of handoff calls are fetched here."""
-        if not self._kv_events:
+        if not self.kv_events:
             return []
-        events = self._kv_events[:]
-        self._kv_events.clear()
+        events = self.kv_events[:]
+        self.kv_events.clear()
         return events
 
     @abstractmethod
@@ -252,44 +203,39 @@ class Scheduler(ABC):
     def _load(self, sequence: Sequence) -> None:
         """Publish a reserved prompt, and queue the sequence."""
 
-    @abstractmethod
-    def _retire(self, sequence: Sequence) -> None:
-        """Give up the memory of a completed sequence."""
-
-    @abstractmethod
-    def _drop(self, sequence: Sequence) -> None:
-        """Give up the memory of an unfinished sequence."""
-
     def _queue_of(self, sequence: Sequence) -> deque[Sequence]:
         return self.waiting
 
-    def _dissolve(self) -> None:
-        self.running[:0] = self.batch.dissolve()
+    # The end of a request
 
-    def _complete(self, sequence: Sequence) -> None:
+    @abstractmethod
+    def _free(self, sequence: Sequence) -> None:
+        """Give up the sequence's memory. It has a `status`, unless it is being preempted."""
+
+    def complete(self, sequence: Sequence) -> None:
         sequence.status = "completed"
         if self.role == "prefill":
             sequence.state = State.HELD
         else:
-            self._retire(sequence)
+            self._free(sequence)
             self._disown(sequence)
 
     def _refuse(self, sequence: Sequence, reason: str, admitted: bool) -> None:
         """End a sequence, already off the queues, that this rank could not serve even alone."""
         status: Status = "failed" if admitted else "rejected"
         sequence.status, sequence.reason = status, reason
-        self._drop(sequence)
+        self._free(sequence)
         self._disown(sequence)
 
     def _disown(self, sequence: Sequence) -> None:
         sequence.state = State.ABSENT
         del self.owned[sequence]
-        self._head_tried = False
+        self.pending_blocked = False
 
     def _tokens_to_go_on(self, sequence: Sequence) -> int:
         """The tokens that need memory for the sequence to emit once more."""
         more = self.speculator.longest_burst if self.speculator else 1 - self.token_lag
-        return min(sequence.length + more, sequence.limit)
+        return min(sequence.num_tokens + more, sequence.limit)
 
     def _outgrown(self, sequence: Sequence) -> str | None:
         """Why the sequence could not go on even alone, if that is so."""
@@ -297,6 +243,11 @@ class Scheduler(ABC):
             return None
         needed = -(-(sequence.limit - (0 if self.speculator else self.token_lag)) // self.block_size)
         return f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
+
+    # The decode batch
+
+    def _dissolve(self) -> None:
+        self.running[:0] = self.batch.dissolve()
 
     def _batch_up(self, tick: int) -> list[Sequence]:
         """Move to the batch the front of the running list, as far as it emitted in pass `tick`."""

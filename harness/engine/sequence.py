@@ -54,9 +54,9 @@ class Sequence:
     """One request on one scheduler. A handoff has two: the source's and the destination's."""
 
     __slots__ = (
-        "anchor", "announced", "blocks", "computed", "id", "length", "limit", "missing_tokens", "offset",
-        "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason", "serial",
-        "spans", "state", "status",
+        "announced", "blocks", "id", "last_node", "limit", "missing_tokens", "num_computed_tokens", "num_tokens",
+        "offset", "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason",
+        "serial", "spans", "state", "status",
     )  # fmt: skip
 
     def __init__(
@@ -70,10 +70,10 @@ class Sequence:
     ) -> None:
         self.id = request_id
         self.prompt_length = prompt_length
-        self.length = prompt_length
+        self.num_tokens = prompt_length
         """Prompt plus the tokens generated so far. Stale while the sequence is in a `DecodeBatch`."""
         self.limit = prompt_length + output_length
-        """The length at which it completes."""
+        """The `num_tokens` at which it completes."""
         self.path = path
         self.output_is_shared = output_is_shared
         """Others can hit its generated blocks while it runs, so they must be published as they fill."""
@@ -83,14 +83,14 @@ class Sequence:
         self.status: Status | None = None
         self.reason: str | None = None
         self.preempted = False
-        self.computed = 0
+        self.num_computed_tokens = 0
         """Tokens that have KV."""
         self.blocks = 0
         """Blocks that it holds, of which the first `published` are findable and the rest private."""
         self.published = 0
         self.pins: list[Any] = []
         """vLLM: the pool's handles on the published blocks."""
-        self.anchor: Any = None
+        self.last_node: Any = None
         """SGLang: the locked node that ends the published blocks."""
         self.announced = 0
         """SGLang: the blocks that KV events know of, which can be more than are published."""
@@ -99,17 +99,17 @@ class Sequence:
         self.missing_tokens = 0
         """What a reservation found missing, in whole blocks."""
         self.offset = 0
-        """In a `DecodeBatch`: its length minus the number of the coming pass."""
+        """In a `DecodeBatch`: its `num_tokens` minus the number of the coming pass."""
         self.spans: list[int] = []
         """The passes that gave its tokens: first, end, first, end, ..."""
 
     @property
     def generated(self) -> int:
-        return self.length - self.prompt_length
+        return self.num_tokens - self.prompt_length
 
     def emit(self, tick: int) -> None:
         """Gain one token in pass number `tick`."""
-        self.length += 1
+        self.num_tokens += 1
         spans = self.spans
         if spans and spans[-1] == tick:
             spans[-1] = tick + 1

@@ -124,9 +124,9 @@ def session_timeout_setting_ignored(loop, original, handoff, transfer_ms):
 
 @bug(Scheduler, "cancel", "no-stall", "faults/cancel-wakes-waiter.*")
 def cancel_wakes_nobody(rank, original, sequence):
-    tried = rank._head_tried and sequence.state == State.RESERVED
+    tried = rank.pending_blocked and sequence.state == State.RESERVED
     canceled = original(rank, sequence)
-    rank._head_tried = tried
+    rank.pending_blocked = tried
     return canceled
 
 
@@ -139,8 +139,8 @@ def leak_on_cancel_while_decoding(rank, original, sequence):
 
 @bug(Scheduler, "cancel", "workers-drained", "faults/timeout-between-chunks.*")
 def leak_on_cancel_between_chunks(rank, original, sequence):
-    if 0 < sequence.computed < sequence.prompt_length:
-        rank._drop = lambda _: vars(rank).pop("_drop")
+    if 0 < sequence.num_computed_tokens < sequence.prompt_length:
+        rank._free = lambda _: vars(rank).pop("_free")
     return original(rank, sequence)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import State
-from harness.engine.vllm import VllmScheduler
+from harness.engine.vllm.scheduler import VllmScheduler
 from harness.handoff.coordinator import Coordinator
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
 from harness.handoff.transfer import TransferCost
@@ -131,7 +131,7 @@ def last_block_is_always_sent(rank, original):
 @bug(Scheduler, "attempt", EXPECTATION, "handoff/waits-for-memory.*")
 def reservation_overtakes(rank, original):
     for _ in range(len(rank.pending)):
-        rank._head_tried = False
+        rank.pending_blocked = False
         if sequence := original(rank):
             return sequence
         rank.pending.rotate(-1)
@@ -143,12 +143,12 @@ def reserves_without_a_slot(rank, original):
     return Scheduler.attempt(rank)
 
 
-@bug(Scheduler, "_complete", EXPECTATION, "handoff/held-memory.*")
+@bug(Scheduler, "complete", EXPECTATION, "handoff/held-memory.*")
 def hold_keeps_no_memory(rank, original, sequence):
     original(rank, sequence)
     if sequence.state == State.HELD:
-        rank._retire(sequence)
-        sequence.computed = 0
+        rank._free(sequence)
+        sequence.num_computed_tokens = 0
 
 
 @bug(DisaggregatedLoop, "_carry_out", EXPECTATION, "handoff/activation-waits-for-pass.*")

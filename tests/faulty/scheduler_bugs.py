@@ -1,9 +1,9 @@
 """Bugs in whom a scheduler runs, and for how long."""
 
 from harness.engine.scheduler import Scheduler
-from harness.engine.sglang import SglangScheduler
-from harness.engine.trtllm import TrtllmScheduler
-from harness.engine.vllm import VllmScheduler
+from harness.engine.sglang.scheduler import SglangScheduler
+from harness.engine.vllm.scheduler import VllmScheduler
+from harness.engine.vllm.trtllm import TrtllmScheduler
 from tests.faulty.planting import EXPECTATION, bug
 
 
@@ -76,7 +76,7 @@ def vllm_deadlock_stands(rank, original):
 
 @bug(TrtllmScheduler, "_hits_if_it_fits", "admission-alternates", "trtllm/reservation.*")
 def trtllm_overcommits_and_preempts(rank, original, sequence):
-    rank._preempt = lambda: VllmScheduler._preempt(rank)
+    rank._preempt_request = lambda: VllmScheduler._preempt_request(rank)
     return VllmScheduler._hits_if_it_fits(rank, sequence)
 
 
@@ -87,7 +87,7 @@ def trtllm_output_not_cut(rank, original, sequence):
 
 @bug(SglangScheduler, "_run_decode", "no-stall", "handoff/deadlock.sglang.*")
 def sglang_spins_for_a_page(rank, original, *outputs):
-    if len(rank.running) != 1 or rank.batch.members or rank._pages_to_decode(rank.running[0]) <= rank.cache.room:
+    if len(rank.running) != 1 or rank.batch.members or rank._next_token_fits(rank.running[0]):
         original(rank, *outputs)
 
 
@@ -103,7 +103,7 @@ def wrong_retraction_victim(rank, original, *arguments, **options):
 @bug(SglangScheduler, "__init__", EXPECTATION, "sglang/[fl][ip][fm]*")
 def wrong_schedule_policy(rank, original, *settings):
     original(rank, *settings)
-    rank.lpm = not rank.lpm
+    rank.policy.lpm = not rank.policy.lpm
 
 
 @bug(SglangScheduler, "__init__", EXPECTATION, "sglang/chunk*")

@@ -36,6 +36,7 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
         caching=st.booleans(),
     )
     def start(self, blocks, slots, chunk, caching):
+        self.caching = caching
         rank = {"num_gpu_blocks": blocks, "max_num_seqs": slots, "enable_prefix_caching": caching}
         rank |= (
             {"sglang": {"chunked_prefill_size": chunk}}
@@ -94,7 +95,7 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
     def blocks_are_accounted_for(self):
         for rank in self.cluster.ranks.values():
             held = [sequence.blocks for sequence in rank.owned]
-            fewest = max(held, default=0) if rank.prefix_caching else sum(held)
+            fewest = max(held, default=0) if self.caching else sum(held)
             assert fewest <= rank.used_blocks <= min(sum(held), rank.num_blocks)
 
     @invariant()
@@ -124,10 +125,10 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
         assert handoff.endings == 1
         assert handoff.completions <= 1
         assert handoff.source.generated <= 1
-        assert destination.length <= destination.limit
+        assert destination.num_tokens <= destination.limit
         if not handoff.disturbed:
             assert (handoff.coordinator.phase, handoff.completions) == (Phase.SUCCEEDED, 1)
-            assert destination.length == destination.limit
+            assert destination.num_tokens == destination.limit
             if self.mode == "full_prompt":
                 assert handoff.moved_tokens == destination.prompt_length
             else:
@@ -148,8 +149,7 @@ def test_the_machine_finds_a_cancel_that_leaks(engine, leaky, monkeypatch):
         if sequence.state != leaky:
             return cancel(rank, sequence)
         with monkeypatch.context() as patch:
-            patch.setattr(rank, "_drop", lambda sequence: None)
-            patch.setattr(rank, "_retire", lambda sequence: None)
+            patch.setattr(rank, "_free", lambda sequence: None)
             return cancel(rank, sequence)
 
     monkeypatch.setattr(Scheduler, "cancel", leak)

@@ -10,8 +10,9 @@ import pytest
 
 from harness.cluster.policies import Policies
 from harness.cluster.worker import Worker
-from harness.engine.sglang import SglangScheduler
-from harness.engine.vllm import VllmScheduler
+from harness.engine.sglang.scheduler import SglangScheduler
+from harness.engine.vllm.leaper import VllmLeaper
+from harness.engine.vllm.scheduler import VllmScheduler
 from harness.report.rows import rows
 from harness.targets.offline import simulate
 from harness.targets.offline.independent import has_independent_workers
@@ -71,7 +72,7 @@ def calls(monkeypatch):
     count(VllmScheduler, "step", "passes")
     count(SglangScheduler, "step", "passes")
     count(Worker, "_plan", "leaps")
-    count(VllmScheduler, "run_chunks", "leaps")
+    count(VllmLeaper, "run_chunks", "leaps")
     count(Loop, "_schedule", "events")
     return counts
 

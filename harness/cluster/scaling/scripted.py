@@ -14,5 +14,6 @@ class Scripted:
         return self._steps[0].at_ms
 
     def on_tick(self, snapshot: dict[str, Any]) -> Mapping[str, Any]:
-        step, *later = self._steps[snapshot["tick_ordinal"] :][:2]
+        tick = snapshot["tick_ordinal"]
+        step, *later = self._steps[tick : tick + 2]
         return step.model_dump(exclude={"at_ms"}) | {"next_tick_ms": later[0].at_ms if later else None}

@@ -54,7 +54,7 @@ class AggregatedLoop(Loop):
         rank.submit(sequence)
         if not worker.leaping:
             self._wake(worker)
-        elif not rank.leap_survives_submit():
+        elif not worker.leap_survives_submit(rank):
             self._interrupt(worker)
 
     def _deliver(self, worker: Worker) -> None:

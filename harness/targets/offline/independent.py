@@ -70,11 +70,11 @@ class IndependentLoop(AggregatedLoop):
 
     def _catch_up(self, worker: Worker, until: float) -> None:
         """Run every pass that starts before `until`."""
-        while worker.end < until and (ranks := worker.busy_ranks()):
+        while worker.end < until and (busy := worker.busy()):
             self.now = worker.end
-            if (completed := worker.leap_until(ranks, until)) is not None:
+            if (completed := worker.leap_until(busy, until)) is not None:
                 self._end_all(completed, worker)
-            elif worker.step(ranks, self.now):
+            elif worker.step(busy, self.now):
                 for rank, result in worker.results:
                     self._pass_started(rank, result)
                 for _, result in worker.finish():

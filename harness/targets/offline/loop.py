@@ -219,8 +219,8 @@ class Loop(ABC):
 
     def _run_worker(self, worker: Worker) -> None:
         now = self.now
-        while ranks := worker.busy_ranks():
-            if not worker.start(ranks, now):
+        while busy := worker.busy():
+            if not worker.start(busy, now):
                 if self._on_empty_pass(worker):
                     continue
                 return
@@ -314,7 +314,7 @@ class Loop(ABC):
 
     def _end_with_tokens(self, record: Record, sequence: Sequence, worker: Worker, status: Status) -> None:
         if sequence.spans and record.status is None:
-            record.output_length = sequence.length - sequence.prompt_length
+            record.output_length = sequence.num_tokens - sequence.prompt_length
             record.set_tokens(worker.times, sequence.spans)
         self._end(record, status, sequence.reason)
 

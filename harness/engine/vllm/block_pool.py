@@ -12,7 +12,7 @@ from harness.engine.sequence import KvEvent, Sequence, stretches
 class Extent:
     """Consecutive published blocks of one chain that have the same holders."""
 
-    __slots__ = ("chain", "end", "first", "holders", "newer", "older", "upper")
+    __slots__ = ("chain", "end", "first", "newer", "older", "ref_cnt", "upper")
 
     newer: Extent
     older: Extent
@@ -20,11 +20,11 @@ class Extent:
     upper: Extent
     """The half that was split off above it. A holder finds its pieces this way, so a split need not find holders."""
 
-    def __init__(self, chain: int, first: int, end: int, holders: int) -> None:
+    def __init__(self, chain: int, first: int, end: int, ref_cnt: int) -> None:
         self.chain = chain
         self.first = first
         self.end = end
-        self.holders = holders
+        self.ref_cnt = ref_cnt
 
 
 Pin = tuple[Extent, int]
@@ -37,7 +37,7 @@ Hit = tuple[Extent, int, int]
 class BlockPool:
     """The KV blocks of one rank."""
 
-    __slots__ = ("_chains", "_queue", "available", "events", "free")
+    __slots__ = ("_chains", "_free_block_queue", "available", "events", "free")
 
     def __init__(self, blocks: int, events: list[KvEvent] | None) -> None:
         self.free = blocks
@@ -46,10 +46,11 @@ class BlockPool:
         self.events = events
         self._chains: dict[int, list[Extent]] = {}
         """Each chain's extents in order of publishing, so that a lookup meets the oldest copy first."""
-        queue = self._queue = Extent(-1, 0, 0, 0)
+        queue = self._free_block_queue = Extent(-1, 0, 0, 0)
+        """The head of a ring of the extents that nobody holds, least recently used first."""
         queue.newer = queue.older = queue
 
-    def lookup(self, sequence: Sequence, blocks: int) -> list[Hit]:
+    def find_longest_cache_hit(self, sequence: Sequence, blocks: int) -> list[Hit]:
         """The longest cached prefix among the sequence's first blocks. Changes nothing."""
         hits: list[Hit] = []
         position = 0
@@ -82,7 +83,7 @@ class BlockPool:
             for other in self._chains[extent.chain]
         )
 
-    def hold(self, sequence: Sequence, hits: list[Hit]) -> None:
+    def touch(self, sequence: Sequence, hits: list[Hit]) -> None:
         """Give the hits to a sequence that has no blocks yet."""
         for extent, first, end in hits:
             while extent.end <= first:
@@ -91,11 +92,11 @@ class BlockPool:
                 extent = self._split(extent, first)
             if extent.end > end:
                 self._split(extent, end)
-            if not extent.holders:
+            if not extent.ref_cnt:
                 extent.older.newer = extent.newer
                 extent.newer.older = extent.older
                 self.available -= end - first
-            extent.holders += 1
+            extent.ref_cnt += 1
             sequence.pins.append((extent, end))
         sequence.blocks = sequence.published = hits[-1][2]
 
@@ -111,7 +112,7 @@ class BlockPool:
         self.available += blocks
         self.free += blocks
 
-    def publish(self, sequence: Sequence, blocks: int) -> None:
+    def cache_full_blocks(self, sequence: Sequence, blocks: int) -> None:
         """Make the sequence's private blocks findable, up to this many from its start."""
         pins: list[Pin] = sequence.pins
         runs = stretches(sequence.path, sequence.published, blocks)
@@ -121,7 +122,7 @@ class BlockPool:
             extents = self._chains.get(chain)
             if extents is None:
                 extents = self._chains[chain] = []
-            elif pins and (last := extents[-1]) is pins[-1][0] and last.end == first and last.holders == 1:
+            elif pins and (last := extents[-1]) is pins[-1][0] and last.end == first and last.ref_cnt == 1:
                 last.end = end
                 pins[-1] = (last, end)
                 continue
@@ -130,36 +131,38 @@ class BlockPool:
             pins.append((extent, end))
         sequence.published = blocks
 
-    def release(self, sequence: Sequence) -> None:
+    def free_blocks(self, sequence: Sequence) -> None:
         """Let go of all its blocks, last first, so that tails are evicted before heads."""
-        self.give_back(sequence.blocks - sequence.published)
-        queue = self._queue
+        private = sequence.blocks - sequence.published
+        self.available += private
+        self.free += private
+        queue = self._free_block_queue
         pins: list[Pin] = sequence.pins
         while pins:
             extent, end = pins.pop()
             if extent.end < end:
                 pins += ((extent, extent.end), (extent.upper, end))
                 continue
-            extent.holders -= 1
-            if not extent.holders:
+            extent.ref_cnt -= 1
+            if not extent.ref_cnt:
                 extent.older, extent.newer = queue.older, queue
                 queue.older.newer = queue.older = extent
                 self.available += extent.end - extent.first
         sequence.blocks = sequence.published = 0
 
     def _split(self, extent: Extent, at: int) -> Extent:
-        upper = Extent(extent.chain, at, extent.end, extent.holders)
-        upper.upper = getattr(extent, "upper", self._queue)
+        upper = Extent(extent.chain, at, extent.end, extent.ref_cnt)
+        upper.upper = getattr(extent, "upper", self._free_block_queue)
         extent.upper, extent.end = upper, at
         extents = self._chains[extent.chain]
         extents.insert(extents.index(extent) + 1, upper)
-        if not extent.holders:
+        if not extent.ref_cnt:
             upper.older, upper.newer = extent.older, extent
             extent.older.newer = extent.older = upper
         return upper
 
     def _evict(self, blocks: int) -> None:
-        queue, events = self._queue, self.events
+        queue, events = self._free_block_queue, self.events
         removed: list[tuple[int, int, int]] = []
         while blocks:
             extent = queue.newer

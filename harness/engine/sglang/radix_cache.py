@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from heapq import heappop, heappush
 
-from harness.engine.census import Census
 from harness.engine.sequence import Path
+from harness.engine.sglang.census import Census
 
 
 def chain_at(path: Path, page: int) -> int:
@@ -31,12 +31,12 @@ def common_pages(one: Path, other: Path) -> int:
     return common
 
 
-class Node:
+class TreeNode:
     """Pages `first` to `end` of `path`."""
 
-    __slots__ = ("children", "end", "first", "key", "locks", "parent", "path", "stamp")
+    __slots__ = ("children", "end", "first", "key", "lock_ref", "parent", "path", "stamp")
 
-    def __init__(self, parent: Node | None, key: int, path: Path, first: int, end: int, stamp: int) -> None:
+    def __init__(self, parent: TreeNode | None, key: int, path: Path, first: int, end: int, stamp: int) -> None:
         self.parent = parent or self
         self.key = key
         """The chain of its first page, under which its parent finds it."""
@@ -45,8 +45,8 @@ class Node:
         self.end = end
         self.stamp = stamp
         """When it was last used. Any rising numbers will do."""
-        self.locks = 0
-        self.children: dict[int, Node] = {}
+        self.lock_ref = 0
+        self.children: dict[int, TreeNode] = {}
 
 
 class RadixCache:
@@ -57,10 +57,10 @@ class RadixCache:
     def __init__(self, pages: int, census: Census | None) -> None:
         self.free = pages
         self.room = pages
-        """Free pages plus those on unlocked nodes."""
-        self.root = Node(None, -1, [], 0, 0, 0)
+        """Free pages plus those on unlocked nodes: SGLang's available size plus its evictable size."""
+        self.root = TreeNode(None, -1, [], 0, 0, 0)
         self._census = census
-        self._leaves: list[tuple[int, int, Node]] = []
+        self._leaves: list[tuple[int, int, TreeNode]] = []
         """Every unlocked leaf, by stamp, among entries that have gone stale."""
         self._pushes = 0
 
@@ -74,47 +74,47 @@ class RadixCache:
             node = child
         return min(node.end, pages)
 
-    def match(self, path: Path, pages: int, stamp: int) -> Node:
+    def match_prefix(self, path: Path, pages: int, stamp: int) -> TreeNode:
         """Lock and return the node that ends the longest cached prefix."""
         node = self._descend(self.root, path, pages, stamp)
-        self._lock(node, self.root)
+        self._inc_lock_ref(node, self.root)
         return node
 
-    def insert(self, anchor: Node, path: Path, pages: int, stamp: int) -> tuple[Node, int]:
-        """Add a sequence's private pages beyond its anchor, and move its lock to their end.
+    def insert(self, last_node: TreeNode, path: Path, pages: int, stamp: int) -> tuple[TreeNode, int]:
+        """Add a sequence's private pages beyond its last node, and move its lock to their end.
 
-        Returns the new anchor, and how many of the pages were duplicates, which are now free.
+        Returns its new last node, and how many of the pages were duplicates, which are now free.
         """
-        first = anchor.end
-        self.touch(anchor, stamp)
-        if anchor is not self.root and anchor.locks == 1 and not anchor.children:
-            anchor.path, anchor.end = path, pages
-            return anchor, 0
-        node = self._descend(anchor, path, pages, stamp)
+        first = last_node.end
+        self.touch(last_node, stamp)
+        if last_node is not self.root and last_node.lock_ref == 1 and not last_node.children:
+            last_node.path, last_node.end = path, pages
+            return last_node, 0
+        node = self._descend(last_node, path, pages, stamp)
         duplicates = node.end - first
         self.give_back(duplicates)
-        self._lock(node, anchor)
-        if node.end < pages and node is not anchor and node.locks == 1 and not node.children:
+        self._inc_lock_ref(node, last_node)
+        if node.end < pages and node is not last_node and node.lock_ref == 1 and not node.children:
             node.path, node.end = path, pages
         elif node.end < pages:
             key = chain_at(path, node.end)
-            parent, node = node, Node(node, key, path, node.end, pages, stamp)
+            parent, node = node, TreeNode(node, key, path, node.end, pages, stamp)
             parent.children[key] = node
-            node.locks = 1
+            node.lock_ref = 1
         return node, duplicates
 
-    def touch(self, node: Node, stamp: int) -> None:
+    def touch(self, node: TreeNode, stamp: int) -> None:
         """Mark a locked node and its ancestors as used, unless they were used later."""
         while node is not self.root:
             if node.stamp < stamp:
                 node.stamp = stamp
             node = node.parent
 
-    def unlock(self, node: Node) -> None:
+    def dec_lock_ref(self, node: TreeNode) -> None:
         last, root = node, self.root
         while node is not root:
-            node.locks -= 1
-            if not node.locks:
+            node.lock_ref -= 1
+            if not node.lock_ref:
                 self.room += node.end - node.first
             node = node.parent
         self._offer(last)
@@ -131,34 +131,34 @@ class RadixCache:
         self.room += pages
         self.free += pages
 
-    def _descend(self, node: Node, path: Path, pages: int, stamp: int) -> Node:
+    def _descend(self, node: TreeNode, path: Path, pages: int, stamp: int) -> TreeNode:
         """Follow the path, stamping the nodes that match whole. One that matches in part is split, and not stamped."""
         while node.end < pages and (child := node.children.get(chain_at(path, node.end))):
             common = pages if child.path is path else min(common_pages(path, child.path), pages)
             if common < child.end:
-                return self._split(child, common)
+                return self._split_node(child, common)
             child.stamp = stamp
             node = child
         return node
 
-    def _split(self, lower: Node, at: int) -> Node:
-        upper = lower.parent.children[lower.key] = Node(
+    def _split_node(self, lower: TreeNode, at: int) -> TreeNode:
+        upper = lower.parent.children[lower.key] = TreeNode(
             lower.parent, lower.key, lower.path, lower.first, at, lower.stamp
         )
-        upper.locks = lower.locks
+        upper.lock_ref = lower.lock_ref
         lower.parent, lower.key, lower.first = upper, chain_at(lower.path, at), at
         upper.children[lower.key] = lower
         return upper
 
-    def _lock(self, node: Node, below: Node) -> None:
+    def _inc_lock_ref(self, node: TreeNode, below: TreeNode) -> None:
         while node is not below:
-            if not node.locks:
+            if not node.lock_ref:
                 self.room -= node.end - node.first
-            node.locks += 1
+            node.lock_ref += 1
             node = node.parent
 
-    def _offer(self, node: Node) -> None:
-        if not node.locks and not node.children and node is not self.root:
+    def _offer(self, node: TreeNode) -> None:
+        if not node.lock_ref and not node.children and node is not self.root:
             self._pushes += 1
             heappush(self._leaves, (node.stamp, self._pushes, node))
 
@@ -167,7 +167,7 @@ class RadixCache:
         while pages:
             stamp, _, node = leaves[0]
             end = node.end
-            if node.stamp != stamp or node.locks or node.children or end == node.first:
+            if node.stamp != stamp or node.lock_ref or node.children or end == node.first:
                 heappop(leaves)
                 continue
             node.end = end - pages if end - pages > node.first else node.first

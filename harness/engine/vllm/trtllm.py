@@ -1,8 +1,9 @@
 """The TensorRT-LLM-type scheduler: vLLM's, admitting a request only when its whole output is sure to fit."""
 
-from harness.engine.block_pool import Hit
 from harness.engine.sequence import Sequence
-from harness.engine.vllm import VllmScheduler
+from harness.engine.vllm.block_pool import Hit
+from harness.engine.vllm.kv_cache_manager import blocks_among
+from harness.engine.vllm.scheduler import VllmScheduler
 
 
 class TrtllmScheduler(VllmScheduler):
@@ -26,15 +27,9 @@ class TrtllmScheduler(VllmScheduler):
         size, tick = self.block_size, self.batch.tick
         promised = sum(self._footprint(other) - other.blocks for other in self.running)
         promised += sum(self._footprint(other) + -(tick + other.offset) // size for other in self.batch.members)
-        hits = self.pool.lookup(sequence, sequence.length // size)
-        active = sum(end - first for extent, first, end in hits if extent.holders)
-        return hits if self._footprint(sequence) - active <= self.pool.available - promised else None
+        hits = self.block_pool.find_longest_cache_hit(sequence, sequence.num_tokens // size)
+        needed = self._footprint(sequence) - blocks_among(hits, in_use=True)
+        return hits if needed <= self.block_pool.available - promised else None
 
-    def _preempt(self) -> Sequence | None:
+    def _preempt_request(self) -> Sequence | None:
         return None
-
-    def _blocks_behind_blocked_head(self) -> int:
-        # Evicting an idle copy can uncover an active one, and that could admit the head in mid-leap.
-        pool, head = self.pool, self.waiting[0]
-        hits = pool.lookup(head, head.length // self.block_size)
-        return pool.free if any(not e.holders and pool.has_copies(e) for e, _, _ in hits) else pool.available

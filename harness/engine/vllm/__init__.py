@@ -1,0 +1,1 @@
+"""The vLLM-type engine, and the TensorRT-LLM-type one that is built on it."""

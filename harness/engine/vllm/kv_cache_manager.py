@@ -1,0 +1,72 @@
+"""The blocks of each sequence on a vLLM-type rank: finding its cached prefix, growing it, caching it and freeing it."""
+
+from harness.engine.sequence import KvEvent, Sequence
+from harness.engine.vllm.block_pool import BlockPool, Hit
+from harness.spec.engine import Rank
+
+
+def blocks_among(hits: list[Hit], *, in_use: bool) -> int:
+    blocks = 0
+    for extent, first, end in hits:
+        if (extent.ref_cnt > 0) == in_use:
+            blocks += end - first
+    return blocks
+
+
+class KvCacheManager:
+    __slots__ = ("_block_size", "_drafts", "_stepwise", "block_pool", "enable_caching")
+
+    def __init__(self, rank: Rank, stepwise: bool, events: list[KvEvent] | None) -> None:
+        self.block_pool = BlockPool(rank.num_gpu_blocks, events)
+        self.enable_caching = rank.enable_prefix_caching
+        self._block_size = rank.block_tokens
+        self._drafts = bool(rank.aic_nextn)
+        self._stepwise = stepwise
+
+    def get_computed_blocks(self, sequence: Sequence, must_fit: int) -> list[Hit] | None:
+        """The cached prefix that a waiting sequence can reuse. None if there is no room for `must_fit` tokens."""
+        pool, size = self.block_pool, self._block_size
+        hits = pool.find_longest_cache_hit(sequence, sequence.num_tokens // size)
+        in_use = 0
+        if hits:
+            in_use = blocks_among(hits, in_use=True)
+            keep = hits[-1][2]
+            if sequence.num_tokens < sequence.limit:
+                # The last token must be computed to get the next one, and a draft model needs one block more.
+                keep = max(min(keep, (sequence.num_tokens - 1) // size) - self._drafts, 0)
+            if keep < hits[-1][2]:
+                hits = [(extent, first, min(end, keep)) for extent, first, end in hits if first < keep]
+                in_use = min(in_use, keep)
+        return hits if -(-must_fit // size) - in_use <= pool.available else None
+
+    def allocate_slots(self, sequence: Sequence, num_tokens: int, hits: list[Hit]) -> bool:
+        """Give it blocks for its first `num_tokens`, hits first. False, with no change, if too few are left."""
+        pool = self.block_pool
+        needed = -(-num_tokens // self._block_size) - sequence.blocks
+        if hits:
+            needed -= hits[-1][2]
+            if needed > pool.available - blocks_among(hits, in_use=False):
+                return False
+            pool.touch(sequence, hits)
+        elif needed > pool.available:
+            return False
+        if needed > 0:
+            pool.take(needed)
+            sequence.blocks += needed
+        return True
+
+    def cache_blocks(self, sequence: Sequence) -> None:
+        """Publish its full blocks. Generated ones can wait until it is freed, unless someone might see them."""
+        tokens = sequence.num_computed_tokens
+        if tokens > sequence.prompt_length and not (self._stepwise or sequence.output_is_shared):
+            tokens = sequence.prompt_length
+        blocks = tokens // self._block_size
+        if blocks > sequence.published and self.enable_caching:
+            self.block_pool.cache_full_blocks(sequence, blocks)
+
+    def free(self, sequence: Sequence) -> None:
+        """Take back its blocks. The full ones stay cached until they are evicted."""
+        blocks = sequence.num_computed_tokens // self._block_size
+        if blocks > sequence.published and self.enable_caching:
+            self.block_pool.cache_full_blocks(sequence, blocks)
+        self.block_pool.free_blocks(sequence)
