@@ -22,8 +22,9 @@ from harness.workload.combinations import first_beyond_limits, unsupported_combi
 from harness.workload.formats import is_trace
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
-from harness.workload.reading import Reading, TraceFile
+from harness.workload.reading import Reading
 from harness.workload.request import Request, Scenario
+from harness.workload.trace_file import TraceFile
 from harness.workload.traces import read_trace
 
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
