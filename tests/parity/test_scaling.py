@@ -64,6 +64,11 @@ def test_an_arrival_at_an_empty_aggregated_pool_ends_dynamos_run():
     assert ("no-stall", "dynamo-offline") in [(finding.rule, finding.log) for finding in verdict.findings]
 
 
+def test_a_run_that_is_lost_to_a_stall_keeps_the_scaling_before_it():
+    spec = scripted(aggregated([(0, 4, 1), (25, 4, 1), (90, 8, 4)], backend="sglang", num_gpu_blocks=3), (1, 2))
+    assert [finding.rule for finding in harness.compare(spec, against="dynamo-offline").findings] == ["no-stall"]
+
+
 def test_a_prefill_worker_removed_as_it_rejects_a_request_ends_dynamos_run():
     spec = scripted(disaggregated([(0, 4, 9), (20, 99, 1)]), (20, None, 0))
     (finding, *_) = harness.compare(spec, against="dynamo-offline").findings

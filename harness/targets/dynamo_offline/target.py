@@ -155,17 +155,17 @@ class _Replays:
         survived, stalled = _EARLIEST_STALL_MS, _LATEST_STALL_MS
         if spec.max_sim_time_ms is not None:
             stalled = min(stalled, spec.max_sim_time_ms)
-        rows: list[Row] = []
+        longest = Outcome({}, [])
         for _ in range(_PROBES):
             limit_ms = min(math.sqrt(survived * stalled), stalled)
             probe = self._translation.restore(self._child.replay(self._translation.job_until(limit_ms), limits))
             if probe.failure:
                 stalled = limit_ms
             else:
-                survived, rows = limit_ms, probe.rows
+                survived, longest = limit_ms, probe
         # In a closed loop any request may have been let in at the very instant of the stall.
         arrived = sum(bool(spec.max_in_flight) or r.arrival_ms <= stalled for r in self._translation.requests)
-        return replace(lost, summary={"num_requests": arrived} if arrived else {}, rows=rows)
+        return replace(longest, summary={"num_requests": arrived} if arrived else {}, failure=lost.failure)
 
     def _named(self, job: Job) -> Outcome:
         return self._translation.restore(self._child.replay(job, self._limits))
