@@ -11,6 +11,7 @@ from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
 from harness.checks.turns import batches, in_turn
+from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
 from harness.words import counted
 
@@ -22,6 +23,8 @@ _REASONS = {
     "all events": "the time limit cut them",
     "readmissions": "a client sees only the first admission",
     "token count": "speculation's draws, which depend on batching, decide how far they got",
+    "queueing": "a race decides who finds every worker busy",
+    "scaling": "a policy decides by the load at a given time",
     "router overlaps": "a router may hear of a cache late",
     "outcome": "a race decides who meets a full router queue",
     "progress": "a worker's death may meet them at any step",
@@ -129,7 +132,7 @@ class CausalTracks:
 
     def not_compared(self) -> list[str]:
         return ["times"] + [
-            f"{fact} of {counted(number, 'worker' if fact == 'evictions' else 'request')}: "
+            f"{fact} of {counted(number, 'worker' if fact in ('evictions', 'scaling') else 'request')}: "
             + _REASONS.get(fact, _OVERLAP)
             for fact, number in sorted(self._counts.items())
         ]
@@ -152,6 +155,8 @@ class CausalTracks:
             if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._settled.worker):
                 kept.append(event)
                 continue
+            if kind == "queued":
+                self._left_out["queueing"].add(place[0])
             if kind in ("queued", "placed", "kv_stored", "fault"):
                 continue
             again = kind == "admitted" and place in admitted
@@ -225,6 +230,8 @@ class CausalTracks:
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
             if kind in ("stalled", "worker_lost") or (kind == "worker_final" and not cut):
                 yield Track(None, *sides)
+            elif kind in LIFECYCLE:
+                self._left_out["scaling"].add(worker)
             elif kind == "kv_removed":
                 limits = self._settled.workers.get(worker, (0.0, 0.0))
                 a, b = (

@@ -38,6 +38,9 @@ Standard = Level | Tolerance
 Names = tuple[str, str]
 Log = EventLog | History
 
+_NEVER_COMPARED = ("time_limit", "router_heard")
+"""Evidence for the judges, about where a run was cut and what a router knew. Neither is a step of the run."""
+
 
 def standard_of(level: Level | None, relative: float | None, absolute_ms: float | None) -> Standard | None:
     """What a user's options ask for, if anything. A tolerance implies `timing`."""
@@ -123,9 +126,11 @@ def _compare_events(
     expected: History, actual: History, level: Level, title: str, names: Names, stall_known: bool
 ) -> Verdict:
     shared = common(expected.declared, actual.declared)
-    shared.pop("time_limit", None)
-    shared.pop("router_heard", None)
+    for kind in _NEVER_COMPARED:
+        shared.pop(kind, None)
     not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
+    if level == "exact" and (expected.cut or actual.cut):
+        not_compared.append("time_limit.last_active_ms: some targets can only estimate it")
     timed, causal = level == "exact", None if level == "exact" else CausalTracks(expected, actual)
     stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
     tally = _Tally(stalls, timed=timed)
@@ -242,9 +247,7 @@ def _unshared(expected: History, actual: History, names: Names) -> list[str]:
     for kind, fields in FIELDS.items():
         if kind in ("fault", "worker_lost", "queued", *LIFECYCLE) and kind not in a and kind not in b:
             continue
-        if kind in ("time_limit", "router_heard") or (
-            kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)
-        ):
+        if kind in _NEVER_COMPARED or (kind in HANDOFF_KINDS and not (expected.may_hand_off or actual.may_hand_off)):
             continue
         if kind not in a or kind not in b:
             unseen.setdefault((kind in a, kind in b), []).append(kind)

@@ -64,7 +64,7 @@ class Verdict:
         word = "PASS" if self.ok else "NO VERDICT" if self.undecided and not self.findings else "FAIL"
         lines = [f"{word}: {self.scope}".removesuffix(": ")]
         if self.undecided:
-            lines.append(fill(f"Undecided: {self.undecided}.", 110, subsequent_indent="  ", break_on_hyphens=False))
+            lines.append(_wrapped(f"Undecided: {self.undecided}."))
         for finding in self.findings:
             lines += ["", *_finding_lines(finding)]
         if self.findings:
@@ -73,10 +73,8 @@ class Verdict:
             lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
         if self.passed:
             lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
-        rules_lacking = defaultdict(list)
-        for rule, evidence in self.not_observable.items():
-            rules_lacking[evidence].append(rule)
-        lines += _section("Not observable", [f"{', '.join(ids)}: {why}" for why, ids in rules_lacking.items()])
+        if self.not_observable:
+            lines += (_lacks_in_brief if self.findings else _lacks_by_rule)(self.not_observable)
         lines += _section("Not compared", self.not_compared)
         if reproduce and not self.ok:
             lines += ["", f"Reproduce: {reproduce}"]
@@ -92,9 +90,29 @@ def _finding_lines(finding: Finding) -> Iterator[str]:
         yield f"  and {counted(finding.others, 'more place')}"
 
 
+def _lacks_by_rule(not_observable: Mapping[str, str]) -> list[str]:
+    rules = defaultdict(list)
+    for rule, why in not_observable.items():
+        rules[why].append(rule)
+    return _section("Not observable", [f"{', '.join(ids)}: {why}" for why, ids in rules.items()])
+
+
+def _lacks_in_brief(not_observable: Mapping[str, str]) -> list[str]:
+    """Beside a finding, which the rules' ids would bury: only what is missing, and from which log."""
+    lacks = defaultdict(list)
+    for why in dict.fromkeys(part for whys in not_observable.values() for part in whys.split("; ")):
+        lack, _, logs = why.partition(" in ")
+        lacks[logs].append(lack)
+    reasons = "; ".join((logs and f"in {logs}: ") + ", ".join(what) for logs, what in lacks.items())
+    return [_wrapped(f"Not observable: {counted(len(not_observable), 'rule')} ({reasons}).")]
+
+
 def _section(title: str, entries: Sequence[str]) -> list[str]:
-    wrapped = [fill(e, 110, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False) for e in entries]
-    return [f"{title}:", *wrapped] if entries else []
+    return [f"{title}:", *(_wrapped(entry, "  - ") for entry in entries)] if entries else []
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    return fill(text, 110, initial_indent=bullet, subsequent_indent=" " * (len(bullet) or 2), break_on_hyphens=False)
 
 
 def targets_of(*headers: Header) -> list[str]:
@@ -145,5 +163,7 @@ def excerpt_at(events: Iterable[Event], event: Event) -> list[str]:
 
 
 def _event_line(event: Event) -> str:
-    fields = (f"{key}={shown(value)}" for key, value in event.items() if key not in ("t_ms", "kind"))
+    # A stall's reason is long, and its finding has it already.
+    left_out = ("t_ms", "kind", "reason") if event["kind"] == "stalled" else ("t_ms", "kind")
+    fields = (f"{key}={shown(value)}" for key, value in event.items() if key not in left_out)
     return f"{event['t_ms']:14.6f} ms  {' '.join((event['kind'], *fields))}"

@@ -218,6 +218,16 @@ def test_causal_leaves_out_requests_that_the_time_limit_cut():
     assert divergence(AGG, CUT, "causal").rule == "nothing-compared"
 
 
+def test_what_a_level_passes_over_is_listed():
+    queued = EventLog(AGG.header, [AGG.events[0], {"t_ms": 0.0, "kind": "queued", "request": "a"}, *AGG.events[1:]])
+    for expected, actual, level, note in [
+        (AGG, queued, "causal", "queueing of 1 request"),
+        (SOUND["scaled"], dropped(SOUND["scaled"], "startup_canceled"), "causal", "scaling of 2 workers"),
+        (CUT, changed(CUT, "time_limit", last_active_ms=1.0), "exact", "time_limit.last_active_ms"),
+    ]:
+        assert note in [entry.partition(":")[0] for entry in compare_logs(expected, actual, level).not_compared]
+
+
 def test_judge_fails_two_equal_logs_that_break_a_rule():
     log = with_pools(AGG, max_num_seqs=1)
     verdict = judge(log, log, "exact", names=("old", "new"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.checks import check
+from harness.checks import check, judge
 from harness.checks.invariants import INVARIANTS
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
@@ -68,6 +68,7 @@ BROKEN = {
     "token-count": [dropped(AGG, "token", "a", 1)],
     "output-bounded": [changed(AGG, "terminal", "a", output_length=3), changed(AGG, "terminal", "c", output_length=1)],
     "output-complete": [changed(AGG, "arrived", "a", requested_output_length=3), with_pools(AGG, max_model_len=9)],
+    "full-output-completes": [changed(AGG, "terminal", "a", status=status) for status in ("failed", "canceled")],
     "prompt-fits": [with_pools(AGG, max_model_len=8), with_pools(AGG, num_blocks=1)],
     "worker-exists": [changed(AGG, "placed", worker=1), changed(SOURCE_FIRST, "token", pool="prefill")],
     "stays-where-placed": [changed(AGG, "token", worker=1), doubled(AGG, "placed"), dropped(AGG, "placed")],
@@ -240,6 +241,12 @@ def test_a_rule_without_its_evidence_is_not_observable_and_has_not_passed():
     assert verdict.not_observable["destination-let-go"] == "no destination_canceled"
     assert "destination-let-go" not in verdict.passed
     assert "destination-let-go" in verdict.render()
+
+
+def test_a_failure_says_what_evidence_is_missing_but_not_for_which_rules():
+    blind = restrict(doubled(AGG, "terminal"), {k: v for k, v in observed(AGG).items() if k not in ("token", "placed")})
+    assert check(blind).render().endswith("\nNot observable: 5 rules (no token, no placed).")
+    assert "\nNot observable: 5 rules (in b: no token, no placed).\n" in judge(AGG, blind, "exact").render()
 
 
 def test_the_end_of_a_cut_run_is_not_judged():

@@ -1,4 +1,4 @@
-"""Pinned comparison of logs on a virtual clock."""
+"""Pinned comparison of logs that the replayer wrote."""
 
 import pytest
 
@@ -6,10 +6,12 @@ import harness
 from harness.cluster.policies import Policies
 from harness.cluster.router.choice import Pins
 from harness.events.log import EventLog
+from harness.events.observation import observed
 from harness.pinning import against_replayer
 from harness.targets.offline import simulate
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated
+from tests.checks.logs import restrict
 
 # A tie, then a request that worker 0 would have to share its prefill with, then one that has its prefix on both.
 ROWS = [(0, 14, 30, [1, 2, 3, 4]), (5, 10, 30, [1, 2, 5]), (30, 18, 2, [1, 2, 3, 6, 7])]
@@ -52,3 +54,15 @@ def test_a_worker_that_does_not_exist_is_never_followed():
 def test_everything_else_must_still_be_equal():
     [finding] = judged((1, 0, 1), lambda e: e | {"overlap_blocks": 0} if e["kind"] == "placed" else e).findings
     assert (finding.rule, finding.request) == ("exact", "r2")
+
+
+@pytest.mark.parametrize(("kind", "field"), [("router_heard", "pool"), ("arrived", "input_length")])
+def test_choices_on_a_real_clock_are_left_out_if_a_field_is_not_observed(kind, field):
+    spec = aggregated(ROWS, workers=2) | {"adapters": {"placement": {"provider": "kv_router"}}}
+    spec["capture"] = {"blocks": True}
+    log = harness.replay(spec).log
+    heard = {"t_ms": 0.0, "kind": "router_heard", "pool": "agg", "worker": 0, "until_ms": 0.0}
+    seen = observed(log) | {"router_heard": {"pool", "worker", "until_ms"}}
+    log = restrict(EventLog(log.header | {"clock": "real"}, [heard, *log.events]), seen | {kind: seen[kind] - {field}})
+    verdict = against_replayer(load_scenario(spec), log, "other", lambda ours: harness.diff(ours, log))
+    assert any(entry.startswith("whether 3 placements were the cheapest") for entry in verdict.not_compared)

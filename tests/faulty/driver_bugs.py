@@ -41,6 +41,11 @@ def failure_reported_as_completion(loop, original, record, status, reason):
     original(loop, record, "completed" if status == "failed" else status, reason)
 
 
+@bug(Loop, "_end", "full-output-completes", "engine/single-request.*")
+def completion_reported_as_failure(loop, original, record, status, reason):
+    original(loop, record, "failed", reason)
+
+
 @bug(Loop, "_end", "token-count", "handoff/lifecycle.*")
 def source_token_counted(loop, original, record, status, reason):
     record.output_length += bool(record.handoff and record.output_length)

@@ -73,6 +73,18 @@ def output_complete(history: History) -> Breaches:
                 yield end, f"completed with {counted(end['output_length'], 'token')}, but {due} were due"
 
 
+@invariant(
+    "arrived.requested_output_length terminal.status terminal.output_length", applies=lambda history: history.virtual
+)
+def full_output_completes(history: History) -> Breaches:
+    """On a virtual clock, a request that got all its tokens completes, unless a fault struck it or a worker died."""
+    for end in history.of("terminal") if "worker_lost" not in history.carried else ():
+        story = history.stories[end["request"]]
+        got_all = 0 < end["output_length"] == story.value("arrived", "requested_output_length")
+        if got_all and end["status"] in ("failed", "canceled") and "fault" not in story.positions:
+            yield end, f"{end['status']}, although it got the {counted(end['output_length'], 'token')} it asked for"
+
+
 @invariant("arrived.input_length terminal.status pools.max_model_len pools.block_size pools.num_blocks")
 def prompt_fits(history: History) -> Breaches:
     """No request completes whose prompt reaches a pool's `max_model_len` or exceeds its memory."""
