@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,11 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
         if name == "-":
             yield sys.stdout
             sys.stdout.flush()
+        elif (descriptor := _descriptor(name)) is not None:
+            # The shell may have sent it to a file, as with `>> log`, which must be neither replaced nor emptied.
+            sys.stdout.flush()
+            with _open(os.dup(descriptor)) as stream:
+                yield stream
         elif os.path.exists(path) and not os.path.isfile(path):
             # A pipe or a device such as /dev/null must be written to, not replaced.
             with _open(path) as stream:
@@ -37,6 +43,11 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
 def write_json(path: str | os.PathLike[str], document: object) -> None:
     with write_atomically(path) as stream:
         stream.write(json.dumps(document, indent=2) + "\n")
+
+
+def _descriptor(name: str) -> int | None:
+    numbered = re.fullmatch(rf"(?:/dev/fd|{_OWN_DESCRIPTORS})/([0-9]{{1,9}})", name)
+    return int(numbered[1]) if numbered else {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
 
 
 @contextmanager

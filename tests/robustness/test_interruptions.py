@@ -123,6 +123,12 @@ def test_a_full_disk_fails_the_cell_and_leaves_the_old_golden(golden):
     assert (process.returncode, contents(golden)) == (1, {"a.vllm.jsonl": "old"})
 
 
+def test_a_file_behind_a_descriptor_is_added_to(out):
+    with open(out / "report", "a") as log, files.write_atomically(f"/dev/fd/{log.fileno()}") as stream:
+        stream.write(", new")
+    assert contents(out) == {"report": "old, new"}
+
+
 @pytest.mark.parametrize("nameless", [True, False])
 def test_a_file_is_replaced_whole_and_keeps_its_permissions(tmp_path, monkeypatch, nameless):
     def write(text, then=lambda: None):
