@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
@@ -64,5 +65,10 @@ def schema(name: str) -> dict[str, Any]:
     return header | _SOURCES[name]() | header
 
 
+@cache
 def schema_text(name: str) -> str:
-    return json.dumps(schema(name), indent=2) + "\n"
+    """Checked against its dialect, since it is partly the work of whichever pydantic is installed."""
+    from jsonschema import Draft202012Validator
+
+    Draft202012Validator.check_schema(made := schema(name))
+    return json.dumps(made, indent=2) + "\n"

@@ -1,5 +1,4 @@
 import copy
-import json
 from functools import cache
 from pathlib import Path
 
@@ -80,7 +79,6 @@ def mutants(draw, name):
 def test_the_stored_schema_has_not_drifted(name):
     stored = (SCHEMAS / file_name(name)).read_text(encoding="utf-8")
     assert stored == schema_text(name), "run `harness schema --output-dir schemas`"
-    Draft202012Validator.check_schema(json.loads(stored))
 
 
 @pytest.mark.parametrize("name", MODELS)
