@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from harness.words import columns
+
 PROPERTY = "conformance_"
 """Prefix of the user properties that carry an item's results to the xdist controller and into JUnit XML."""
 
 KNOWN, NOT_OBSERVABLE = "known", "not observable"
+_LABELS = ("target", "engine type", "timing mode")
 _COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
 _NOTICES = "conformance_notices"
 _MOST_REASONS = 12
+_NEEDS_MORE = "A case passes only on a target that runs it, and reports all that its `expect` names."
 
 
 class Row(NamedTuple):
@@ -75,10 +79,10 @@ class Matrix:
         if not self._results:
             advice = "Cases are *.case.yaml files; `harness init` writes a first one."
             self._complaints = [f"no conformance case was judged. {advice}"]
-        elif not judged:
-            self._complaints = ["no conformance case was judged."]
         else:
-            self._complaints = [f"no conformance case was judged on {t}." for t in self._required if t not in judged]
+            unjudged = [target for target in self._required if target not in judged]
+            places = [f" on {target}" for target in unjudged] if judged else [""]
+            self._complaints = [f"no conformance case was judged{place}. {_NEEDS_MORE}" for place in places]
         if self._complaints:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -113,13 +117,8 @@ class Matrix:
         counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
         for result in self._results.values():
             counts[result.row][result.outcome] += 1
-        if not counts:
-            return
-        labels = [Row("target", "engine type", "timing mode"), *sorted(counts)]
-        figures = [_COLUMNS, *([str(counts[row][title]).rjust(len(title)) for title in _COLUMNS] for row in labels[1:])]
-        widths = [max(map(len, column)) for column in zip(*labels, strict=True)]
-        for label, figure in zip(labels, figures, strict=True):
-            yield "  ".join([*map(str.ljust, label, widths), *figure])
+        rows = [(*row, *(str(counts[row][title]) for title in _COLUMNS)) for row in sorted(counts)]
+        return columns([(*_LABELS, *_COLUMNS), *rows], labels=len(_LABELS)) if rows else ()
 
     def _versions(self) -> Iterator[str]:
         versions: defaultdict[str, set[str]] = defaultdict(set)

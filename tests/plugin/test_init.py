@@ -3,11 +3,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from click.testing import CliRunner
 
 from harness.cli import cli
 from harness.data import built_in
 from harness.schemas import schema_text
+from tests.plugin.support import hides
 
 
 def init(*arguments):
@@ -19,6 +21,18 @@ def init(*arguments):
 def test_the_first_case_passes(project):
     assert "pytest --conformance" in init()
     project.run().assert_outcomes(passed=2)
+
+
+@pytest.mark.parametrize(("first_token_ms", "outcome"), [(26, {"passed": 1}), (27, {"failed": 1})])
+def test_the_first_case_judges_a_simulator_that_reports_the_least(project, first_token_ms, outcome):
+    def least(log):
+        for kind in log.header["observes"].keys() - {"arrived", "first_token", "terminal"}:
+            hides(kind)(log)
+        log.events[-2]["t_ms"] = first_token_ms
+
+    init()
+    project.target("mine", least)
+    project.run("fixtures", targets=["mine"]).assert_outcomes(**outcome)
 
 
 def test_the_first_case_names_a_schema_that_editors_find(project):
