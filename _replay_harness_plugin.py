@@ -51,9 +51,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _seconds(text: str) -> float:
     with suppress(ValueError):
-        if 0 < float(text) < float("inf"):
+        # The system's timers overflow on weeks.
+        if 0 < float(text) <= 1e6:
             return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and at most 1,000,000")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -77,7 +78,7 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption(option := f"--conformance-{name}"):
             raise pytest.UsageError(f"{option} needs --conformance")
     for argument in config.args:
-        if argument.partition("::")[0].endswith(".case.yaml"):
+        if argument.partition("::")[0].lower().endswith((".case.yaml", ".case.yml")):
             raise pytest.UsageError(f"{argument} is a conformance case: add --conformance to run it")
 
 

@@ -8,9 +8,9 @@ import click
 from harness.cli.flags import InSections, scenario_flags
 from harness.cli.output import warn
 from harness.errors import InputError
-from harness.spec.case import SUFFIX
+from harness.spec.case import is_case
 from harness.spec.documents import read_document
-from harness.spec.known import KEY, known_in
+from harness.spec.known import KEY, KnownDivergences, known_in
 from harness.text import display_name
 from harness.words import counted
 from harness.workload.reading import NoStartTimesError
@@ -46,10 +46,10 @@ def command(files: Sequence[str], **flags: Any) -> None:
 
 
 def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
-    if file.endswith(SUFFIX):
+    if is_case(file):
         return _check_case(file)
-    if file.endswith((".yaml", ".yml")):
-        document = read_document(file)
+    if file.lower().endswith((".yaml", ".yml")):
+        document = read_document(file, KnownDivergences)
         if isinstance(document.data, dict) and KEY in document.data:
             return counted(len(known_in(document)), "known divergence"), ()
     return _check_input(file, flags)

@@ -1,5 +1,6 @@
 """The conformance case document. The models check shape; `harness.testing.cells` checks a case against its spec."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from harness.spec.engine import EngineType, TimingMode
 from harness.spec.replay import PoolName, ReplaySpec
 
 SUFFIX = ".case.yaml"
+_ANY_SUFFIX = re.compile(r"\.case\.ya?ml$", re.IGNORECASE)
 
 Status = Literal["completed", "rejected", "failed", "canceled"]
 
@@ -17,6 +19,15 @@ if TYPE_CHECKING:
     Kind = str
 else:
     Kind = Literal[tuple(FIELDS)]
+
+
+def is_case(file: str) -> bool:
+    """By its name, which may also end in `.yml` or have capitals."""
+    return bool(_ANY_SUFFIX.search(file))
+
+
+def without_suffix(file: str) -> str:
+    return _ANY_SUFFIX.sub("", file)
 
 
 class Axes(Model):

@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from harness.spec.engine import Rank, Role
 from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.spec.rules import Faults, role_path
+from harness.spec.rules import role_path
 from harness.spec.scaling_rules import scaling_cautions
-from harness.spec.wording import MOST_PROBLEMS, FieldPath, did_you_mean
+from harness.spec.wording import MOST_PROBLEMS, Faults, FieldPath, did_you_mean
 from harness.spec.workload import RequestSpec
 
 ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `harness artifacts`"

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from harness.errors import InputError, Problem
 from harness.spec.base import UPGRADE
-from harness.spec.json_text import json_lines, parse_json
+from harness.spec.json_text import as_strict_json, json_lines, parse_json
+from harness.spec.keys import respell
 from harness.spec.shape_errors import explain
 from harness.spec.wording import MOST_PROBLEMS, FieldPath, dotted
 from harness.text import STDIN, StrPath, display_name, read_text
@@ -21,9 +22,8 @@ M = TypeVar("M", bound=BaseModel)
 
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
 _OPENING_FENCE = re.compile(r"\s*```")
-_SLASHED_LINE = re.compile(r"^[ \t]*//.*", re.MULTILINE)
-_OPENING_SLASHES = re.compile(r"\s*//")
-_QUOTED_FIRST_KEY = re.compile(r'\s*\{\s*"')
+_JSON_START = re.compile(r"\s*([{\[]|//)")
+_SURE_JSON_START = re.compile(r'\s*(\{\s*"|//)')
 
 
 @dataclass(eq=False)
@@ -57,20 +57,33 @@ class Document:
         return found.absolute() if str(found) == "-" else found
 
 
-def read_document(path: StrPath) -> Document:
-    """Read a YAML 1.2 or JSON file. `-` is standard input."""
-    return parse_document(read_text(path), display_name(path))
+def read_document(path: StrPath, model: type[BaseModel] | None = None) -> Document:
+    """Read a YAML 1.2 or JSON file. `-` is standard input. The keys of `model` may be in any letter case."""
+    return parse_document(read_text(path), display_name(path), model)
 
 
-def parse_document(text: str, file: str) -> Document:
-    text = _without_wrapping(text)
-    if file.endswith(".json") or text.lstrip().startswith(("{", "[")):
+def parse_document(text: str, file: str, model: type[BaseModel] | None = None) -> Document:
+    written = _parse(_FENCE.sub("", text) if _OPENING_FENCE.match(text) else text, file)
+    if written.data is None:
+        raise InputError(Problem("the file is empty", file))
+    if model is None or not (keys := respell(written.data, model)):
+        return written
+
+    def moved(path: FieldPath) -> FieldPath:
+        return tuple(keys.get(path[:length], part) for length, part in enumerate(path, 1))
+
+    return Document(written.data, file, lambda: {moved(path): line for path, line in written.find_lines().items()})
+
+
+def _parse(text: str, file: str) -> Document:
+    suffix = file.lower().removesuffix(".gz").rpartition(".")[2]
+    if _JSON_START.match(text) or (suffix == "json" and text.strip()):
         try:
-            return Document(parse_json(text, file), file, lambda: json_lines(text))
+            return _parse_as_json(text, file)
         except InputError as error:
             # YAML's flow style starts with a bracket too.
-            is_json = file.endswith(".json") or _QUOTED_FIRST_KEY.match(text)
-            if error.problems[0].field or (is_json and not file.endswith((".yaml", ".yml"))):
+            is_json = suffix == "json" or _SURE_JSON_START.match(text)
+            if error.problems[0].field or (is_json and suffix not in ("yaml", "yml")):
                 raise
     from harness.spec.yaml_text import parse_yaml
 
@@ -78,11 +91,13 @@ def parse_document(text: str, file: str) -> Document:
     return Document(data, file, lambda: lines)
 
 
-def _without_wrapping(text: str) -> str:
-    """Blank out a code fence that was copied along, and the comment lines of JSON that opens with one."""
-    if _OPENING_FENCE.match(text):
-        text = _FENCE.sub("", text)
-    return _SLASHED_LINE.sub("", text) if _OPENING_SLASHES.match(text) else text
+def _parse_as_json(text: str, file: str) -> Document:
+    try:
+        data = parse_json(text, file)
+    except InputError:
+        text = as_strict_json(text)
+        data = parse_json(text, file)
+    return Document(data, file, lambda: json_lines(text))
 
 
 def validate(model: type[M], document: Document, at: Sequence[str | int] = ()) -> M:

@@ -6,20 +6,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.errors import InputError, UnsupportedError
-from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, UInt64, Whole
+from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, Share, UInt64, Whole
 from harness.spec.documents import Document, locate, validate
 from harness.spec.engine import EngineType, SglangOptions, TimingMode, TrtllmOptions
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import PoolName
 from harness.spec.router import QueuePolicy
-from harness.spec.rules import Faults
-from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.spec.wording import Faults, FieldPath, did_you_mean, shown
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DefaultIsPolynomial = BeforeValidator(
     lambda value: {"type": "polynomial"} if value in (None, {"type": "default"}) else value
 )
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
 
@@ -60,9 +58,9 @@ class _RankArgs(Model):
 class _IdleArgs(Model):
     """Arguments that Dynamo accepts, and that change nothing in a replay."""
 
-    gpu_memory_utilization: _Fraction | None = None
-    mem_fraction_static: _Fraction | None = None
-    free_gpu_memory_fraction: _Fraction | None = None
+    gpu_memory_utilization: Share | None = None
+    mem_fraction_static: Share | None = None
+    free_gpu_memory_fraction: Share | None = None
     reasoning: dict[str, JsonValue] | None = None
     enable_local_indexer: bool = False
     has_perf_model: JsonValue = None

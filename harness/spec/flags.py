@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from harness.errors import InputError, Problem
 from harness.spec.documents import Document, locate, read_document, validate
-from harness.spec.dynamo_args import idle_arguments, read_engine_args, role_settings
+from harness.spec.dynamo_args import EngineArgs, idle_arguments, read_engine_args, role_settings
 from harness.spec.engine import Role
 from harness.spec.foreign import FOREIGN_OPTIONS, screen_foreign
 from harness.spec.json_text import parse_json
 from harness.spec.replay import PoolName, ReplaySpec
-from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.spec.router import RouterConfig
+from harness.spec.scaling import PlannerConfig
+from harness.spec.wording import FieldPath, as_flag, did_you_mean, shown
 from harness.spec.workload import Synthetic
 
 _FIELD_OF: dict[str, FieldPath] = {
@@ -56,19 +60,15 @@ FLAGS = (
 )
 
 
-def _spelt(flag: str) -> str:
-    return "--" + flag.replace("_", "-")
-
-
 def _refusal(flag: str, message: str) -> InputError:
-    return InputError(Problem(message, _spelt(flag)))
+    return InputError(Problem(message, as_flag(flag)))
 
 
 class _FlagValue(Document):
     """A value given on the command line: it has no lines, and its paths are relative to the working folder."""
 
     def __init__(self, flag: str, data: Any = None) -> None:
-        super().__init__(data, _spelt(flag))
+        super().__init__(data, as_flag(flag))
 
     def resolve(self, field: Sequence[str | int], path: str) -> Path:
         return Path(path)
@@ -148,7 +148,7 @@ class Overlay(Document):
                 raise _refusal("max_sim_time_seconds", f"must be a finite number, at least 0, not {shown(seconds)}")
             self._set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
         if "planner_config" in self._flags:
-            config = self._json_flag("planner_config")
+            config = self._json_flag("planner_config", PlannerConfig)
             self._set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
             self._set(("adapters", "scaling", "config"), config.data, config)
             self._verbatim.add(("adapters", "scaling", "config"))
@@ -161,7 +161,7 @@ class Overlay(Document):
         at, value = ("adapters", "placement", "config"), self._flags[flag]
         placement = self.data.setdefault("adapters", {}).setdefault("placement", {"provider": "round_robin"})
         if flag == "router_config":
-            origin = self._json_flag(flag)
+            origin = self._json_flag(flag, RouterConfig)
             if not isinstance(settings := origin.data, dict):
                 raise InputError(origin.problem((), f"must be an object, not {shown(settings)}"))
         else:
@@ -179,7 +179,7 @@ class Overlay(Document):
             if spec.trace:
                 self._set(("trace", field), value, _FlagValue(flag))
             elif flag != "max_requests":
-                self.warnings.append(Problem("has no effect: the spec names no trace", _spelt(flag)))
+                self.warnings.append(Problem("has no effect: the spec names no trace", as_flag(flag)))
             elif type(value) is int and value >= 1:
                 self.request_limit = value
             else:
@@ -196,8 +196,8 @@ class Overlay(Document):
             elif flag in _GENERATOR_SIZES:
                 raise _refusal(flag, "makes a synthetic workload, which cannot be combined with a trace or `requests`")
             else:
-                other = f"; for a trace there is {_spelt('trace_' + flag)}" if "trace_" + flag in FLAGS else ""
-                self.warnings.append(Problem(f"has no effect: the workload is not synthetic{other}", _spelt(flag)))
+                other = f"; for a trace there is {as_flag('trace_' + flag)}" if "trace_" + flag in FLAGS else ""
+                self.warnings.append(Problem(f"has no effect: the workload is not synthetic{other}", as_flag(flag)))
         if given and not has_other_workload:
             for flag in _GENERATOR_SIZES:
                 if flag not in self.data["synthetic"]:
@@ -222,7 +222,7 @@ class Overlay(Document):
             if self._flags.get(count, 1) != 1:
                 raise _refusal(count, advice)
             if count in self._flags:
-                self.warnings.append(Problem(advice, _spelt(count)))
+                self.warnings.append(Problem(advice, as_flag(count)))
         return pools
 
     def _apply_pool_flags(self, pool: PoolName) -> None:
@@ -232,7 +232,7 @@ class Overlay(Document):
             self._set((*workers, "initial_workers"), self._flags[count_flag], _FlagValue(count_flag))
         if args_flag not in self._flags:
             return
-        document = self._json_flag(args_flag)
+        document = self._json_flag(args_flag, EngineArgs)
         role_path, role = self._own_role(pool)
         args = read_engine_args(document, pool, role.rank.backend)
         self.warnings += locate(list(idle_arguments(args)), document)
@@ -243,7 +243,7 @@ class Overlay(Document):
         timeout = "handoff_session_timeout_ms"
         if timeout in args.model_fields_set and pool != "agg":
             self._set(("topology", timeout), args.handoff_session_timeout_ms, document, (timeout,))
-        elif args.handoff_session_timeout_ms != type(args).model_fields[timeout].default:
+        elif args.handoff_session_timeout_ms != EngineArgs.model_fields[timeout].default:
             self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
 
     def _own_role(self, pool: PoolName) -> tuple[FieldPath, Role]:
@@ -258,13 +258,13 @@ class Overlay(Document):
                 self.data["engine"] = {side: engine[side] for side in ("prefill", "decode")}
         return ("engine", pool), Role.model_validate(engine[pool])
 
-    def _json_flag(self, flag: str) -> Document:
+    def _json_flag(self, flag: str, model: type[BaseModel]) -> Document:
         """A mapping, JSON text, or the path of a file."""
         value = self._flags[flag]
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-            return _FlagValue(flag, parse_json(value, _spelt(flag)))
+            return _FlagValue(flag, parse_json(value, as_flag(flag)))
         if not isinstance(value, str | os.PathLike):
             return _FlagValue(flag, dict(value) if isinstance(value, Mapping) else value)
         if not os.path.exists(value):
             raise _refusal(flag, f"must be a JSON object or the path of a file; there is no file {shown(value)}")
-        return read_document(value)
+        return read_document(value, model)

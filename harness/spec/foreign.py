@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
+from harness.spec.wording import as_flag
 
 _AIC = """backend system backend_version tp_size model_path moe_tp_size moe_ep_size attention_dp_size gemm_dtype
     moe_dtype fmha_dtype kv_cache_dtype comm_dtype nextn nextn_accept_rates"""
@@ -24,7 +25,7 @@ def screen_foreign(options: Mapping[str, Any]) -> list[Problem]:
     for name in FOREIGN_OPTIONS:
         if (value := options.get(name)) is None:
             continue
-        place = "--" + name.replace("_", "-") if name in FOREIGN_FLAGS else name
+        place = as_flag(name) if name in FOREIGN_FLAGS else name
         if name.startswith("aic_"):
             raise UnsupportedError(Problem(_NO_AIC, place))
         if name != "replay_mode":

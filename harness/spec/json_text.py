@@ -10,6 +10,9 @@ from harness.spec.limits import MAX_NESTING
 from harness.spec.wording import FieldPath, dotted
 
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\],\n]|[^\s{}\[\],:"]+')
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|//.*")
+_LAST_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*+,)|,(?=\s*+[\]}}])")
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOO_DEEP = f"nested too deeply; the limit is {MAX_NESTING} levels"
@@ -41,6 +44,11 @@ def parse_json(text: str, file: str, first_line: int = 1) -> Any:
     if _SURROGATE_ESCAPE.search(text):
         _refuse_half_characters(text, file, first_line)
     return data
+
+
+def as_strict_json(text: str) -> str:
+    """Without `//` comments and commas after a last item. Everything else keeps its line and its column."""
+    return _LAST_COMMA.sub(lambda match: match[1] or " ", _COMMENT.sub(r"\1", text))
 
 
 def joined_surrogates(text: str) -> str:

@@ -53,7 +53,7 @@ def matches(cell: str, pattern: str) -> bool:
 
 def load_known(path: StrPath) -> dict[str, Divergence]:
     """The entries, by the file and line where they stand."""
-    return known_in(read_document(path))
+    return known_in(read_document(path, KnownDivergences))
 
 
 def known_in(document: Document) -> dict[str, Divergence]:

@@ -10,8 +10,7 @@ from harness.spec.flags import Overlay
 from harness.spec.replay import ReplaySpec
 from harness.spec.router import PolicyConfig, PolicyFile
 from harness.spec.router_rules import AT, router_config
-from harness.spec.rules import Faults
-from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.spec.wording import Faults, FieldPath, did_you_mean, shown
 
 _FIELD, _MODEL_NAME = (*AT, "router_policy_config"), (*AT, "model_name")
 
@@ -26,7 +25,7 @@ def with_policy_classes(spec: ReplaySpec, overlay: Overlay) -> tuple[ReplaySpec,
         path = overlay.resolve_field(_FIELD, classes)
         if not os.path.exists(path):
             raise InputError(overlay.problem(_FIELD, f"there is no file {path}"))
-        by_model = _read(read_document(path))
+        by_model = _read(read_document(path, PolicyFile))
         classes, models = by_model.get(name, by_model.get(None)), {model for model in by_model if model is not None}
     elif classes and (faults := [((*_FIELD, *path), message) for path, message in _broken_rules(classes)]):
         raise InputError(*locate(faults, overlay))

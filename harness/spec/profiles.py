@@ -11,7 +11,7 @@ from harness.spec.rules import broken_profile_rules
 
 
 def read_linear(path: Path) -> LinearTiming:
-    return validate(LinearTiming, read_document(path))
+    return validate(LinearTiming, read_document(path, LinearTiming))
 
 
 def read_profile(path: Path) -> ProfileTiming:

@@ -4,11 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag
 
-from harness.spec.base import Count, Model, Name, NonNegative, Positive, UInt32, UInt64, Version1
+from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt32, UInt64, Version1
 
 QueuePolicy = Literal["fcfs", "lcfs", "wspt"]
-
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Bucket(Model):
@@ -74,9 +72,9 @@ class IdleRouterSettings(Model):
 
     use_kv_events: bool = True
     router_track_output_blocks: bool = False
-    host_cache_hit_weight: _Fraction = 0.75
-    disk_cache_hit_weight: _Fraction = 0.25
-    shared_cache_multiplier: _Fraction = 0.0
+    host_cache_hit_weight: Share = 0.75
+    disk_cache_hit_weight: Share = 0.25
+    shared_cache_multiplier: Share = 0.0
     shared_cache_type: Literal["none", "hicache"] = "none"
     router_ttl_secs: NonNegative = 120.0
     router_predicted_ttl_secs: NonNegative | None = None
@@ -88,7 +86,7 @@ class IdleRouterSettings(Model):
     conditional_disagg_enabled: bool = False
     conditional_disagg_policy: Literal["isl_bounding", "prefill_load", "isl_or_load"] = "isl_bounding"
     conditional_disagg_eff_isl_threshold: Count = 2048
-    conditional_disagg_eff_isl_ratio_threshold: _Fraction = 0.7
+    conditional_disagg_eff_isl_ratio_threshold: Share = 0.7
     conditional_disagg_prefill_busy_threshold: NonNegative | None = None
     conditional_disagg_decode_busy_threshold: NonNegative | None = None
     router_tracking_hash: Literal["public-xxh3-v1", "keyed-xxh3-v1"] = "public-xxh3-v1"

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.spec.router import IdleRouterSettings, RouterConfig
-from harness.spec.rules import Faults, role_path
+from harness.spec.rules import role_path
+from harness.spec.wording import Faults
 from harness.spec.workload import RequestSpec
 
 AT = ("adapters", "placement", "config")

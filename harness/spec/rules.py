@@ -1,16 +1,15 @@
 """The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
 from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MAX_TIME_MS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
+from harness.spec.wording import Faults as Faults
 from harness.spec.wording import FieldPath, did_you_mean, shown
 from harness.spec.workload import RequestSpec
-
-Faults = Iterator[tuple[FieldPath, str]]
 
 _MOST_GUESSES = 1000
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}

@@ -1,14 +1,12 @@
 """What is wrong with, or idle in, the `adapters.scaling` of a spec."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 from harness.spec.limits import MAX_POOL_RANKS
 from harness.spec.replay import ReplaySpec
 from harness.spec.scaling import PlannerConfig, PlannerScaling, ScriptedScaling, load_keys, side_of
-from harness.spec.wording import FieldPath
+from harness.spec.wording import Faults
 
-_Faults = Iterator[tuple[FieldPath, str]]
 _CONFIG = ("adapters", "scaling", "config")
 
 
@@ -17,7 +15,7 @@ def _planner(spec: ReplaySpec) -> PlannerConfig | None:
     return (scaling.config or PlannerConfig()) if isinstance(scaling, PlannerScaling) else None
 
 
-def unsupported_scaling(spec: ReplaySpec) -> _Faults:
+def unsupported_scaling(spec: ReplaySpec) -> Faults:
     advice = "is not built in; pass Dynamo's own planner as `scaling_policy` (docs/scaling.md)"
     if config := _planner(spec):
         if config.optimization_target == "sla":
@@ -26,7 +24,7 @@ def unsupported_scaling(spec: ReplaySpec) -> _Faults:
             yield (*_CONFIG, "min_gpu_budget"), f"a lower bound on GPUs {advice}"
 
 
-def broken_scaling_rules(spec: ReplaySpec) -> _Faults:
+def broken_scaling_rules(spec: ReplaySpec) -> Faults:
     if isinstance(scaling := spec.adapters.scaling, ScriptedScaling):
         steps = scaling.config.steps
         for index, (before, step) in enumerate(pairwise(steps), 1):
@@ -42,7 +40,7 @@ def broken_scaling_rules(spec: ReplaySpec) -> _Faults:
         yield from _broken_planner_rules(spec, config)
 
 
-def _broken_planner_rules(spec: ReplaySpec, config: PlannerConfig) -> _Faults:
+def _broken_planner_rules(spec: ReplaySpec, config: PlannerConfig) -> Faults:
     mode = "agg" if len(spec.pools) == 1 else "disagg"
     if config.mode not in (None, mode):
         yield (*_CONFIG, "mode"), f"must be {mode}, as the topology is {spec.topology.kind}"
@@ -58,7 +56,7 @@ def _broken_planner_rules(spec: ReplaySpec, config: PlannerConfig) -> _Faults:
             yield (*_CONFIG, up), f"must be above `{down}`"
 
 
-def scaling_cautions(spec: ReplaySpec) -> _Faults:
+def scaling_cautions(spec: ReplaySpec) -> Faults:
     aggregated = len(spec.pools) == 1
     if isinstance(scaling := spec.adapters.scaling, ScriptedScaling) and aggregated:
         idle = [index for index, step in enumerate(scaling.config.steps) if step.target_prefill is not None]

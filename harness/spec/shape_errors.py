@@ -1,12 +1,12 @@
 """pydantic's errors, reworded for the author of a document."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from harness.spec.keys import keys_at
 from harness.spec.wording import MOST_PROBLEMS, FieldPath, closest, did_you_mean, shown
 
 _EXPECTED = {
@@ -63,7 +63,7 @@ def _reword(details: ErrorDetails, path: FieldPath, model: type[BaseModel]) -> t
         if tag in value:
             return path, _one_of(context.get("expected_tags", ""), value[tag])
     if kind in ("missing", "union_tag_not_found"):
-        strangers = set(map(str, value)) - _keys_at(model, path[:-1]) if isinstance(value, dict) else set()
+        strangers = set(map(str, value)) - keys_at(model, path[:-1]) if isinstance(value, dict) else set()
         typo = closest(path[-1], sorted(strangers))
         return path, "required, but missing" + (f"; is `{typo}` a misspelling of it?" if typo else "")
     if kind == "literal_error":
@@ -81,23 +81,8 @@ def _one_of(expected: str, value: object) -> str:
 
 def _suggestion(model: type[BaseModel], path: FieldPath) -> str:
     parent, key = path[:-1], path[-1]
-    keys = sorted(_keys_at(model, parent))
+    keys = sorted(keys_at(model, parent))
     if key in keys:  # Another branch of a union has it.
         return " for this `kind`" if "kind" in keys else " here"
-    home = next((name for name in keys if key in _keys_at(model, (*parent, name))), None)
+    home = next((name for name in keys if key in keys_at(model, (*parent, name))), None)
     return f"; it belongs under `{home}`" if home else did_you_mean(key, keys)
-
-
-def _keys_at(model: type[BaseModel], path: FieldPath) -> set[str]:
-    models = [model]
-    for part in path:
-        fields = [m.model_fields[part] for m in models if isinstance(part, str) and part in m.model_fields]
-        models = [inner for field in fields for inner in _models_in(field.annotation)] if fields else models
-    return {field.alias or name for m in models for name, field in m.model_fields.items()}
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _models_in(argument)

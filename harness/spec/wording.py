@@ -1,10 +1,12 @@
 """Phrases that messages about input share."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 
 FieldPath = tuple[str | int, ...]
+Faults = Iterator[tuple[FieldPath, str]]
+"""Fields, each with what is wrong with it."""
 
 MOST_PROBLEMS = 20
 """How many faults of one document are shown."""
@@ -15,6 +17,10 @@ _LONGEST_VALUE = 60
 def dotted(path: Sequence[str | int]) -> str:
     """`("requests", 2, "id")` as `requests[2].id`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def shown(value: object) -> str:

@@ -13,6 +13,7 @@ from harness.spec.base import (
     NonNegative,
     OpenModel,
     Positive,
+    Share,
     Tokens,
     UInt32,
     UInt64,
@@ -21,7 +22,6 @@ from harness.spec.base import (
 from harness.spec.limits import MAX_TOKENS
 
 SomeTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), Whole]
-Share = Annotated[float, Field(ge=0, le=1)]
 Trigger = Literal["completion", "dispatch"]
 TraceFormat = Literal[
     "mooncake",

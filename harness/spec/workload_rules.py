@@ -2,7 +2,7 @@
 
 from harness.spec.limits import MAX_GENERATED_HASH_IDS, MAX_GENERATED_REQUESTS
 from harness.spec.replay import ReplaySpec
-from harness.spec.rules import Faults
+from harness.spec.wording import Faults
 from harness.spec.workload import Synthetic, Trace
 
 
@@ -27,7 +27,7 @@ def broken_generator_rules(spec: ReplaySpec) -> Faults:
 
 def idle_workload_options(spec: ReplaySpec) -> Faults:
     if options := spec.synthetic:
-        if options.request_rate is None and options.arrival_seed != 42:
+        if options.request_rate is None and options.arrival_seed != Synthetic.model_fields["arrival_seed"].default:
             yield ("synthetic", "arrival_seed"), "has no effect without a request rate"
         if options.turns_per_session == 1 and options.inter_turn_delay_ms:
             yield ("synthetic", "inter_turn_delay_ms"), "has no effect with one turn to a session"

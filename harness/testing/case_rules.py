@@ -6,11 +6,10 @@ from harness.events.kinds import FIELDS
 from harness.events.schema import WITHOUT_REQUEST
 from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
 from harness.spec.engine import EngineType, TimingMode
-from harness.spec.wording import FieldPath, did_you_mean
+from harness.spec.wording import Faults, FieldPath, did_you_mean
 from harness.testing.expectations import REQUEST_CLAIMS, wanted_values
 from harness.workload.request import Scenario
 
-Mistakes = Iterator[tuple[FieldPath, str]]
 Scenarios = Mapping[tuple[EngineType, TimingMode | None], Scenario]
 
 
@@ -24,7 +23,7 @@ def applies(expectation: Expectation, engine_type: EngineType, timing_mode: Timi
     return expectation.only.engine_type in (None, engine_type) and expectation.only.timing_mode in (None, timing_mode)
 
 
-def mistakes(case: Case, scenarios: Scenarios) -> Mistakes:
+def mistakes(case: Case, scenarios: Scenarios) -> Faults:
     yield from _in_axes(case)
     # The axes change neither the requests nor the pools.
     scenario = next(iter(scenarios.values()))
@@ -41,7 +40,7 @@ def mistakes(case: Case, scenarios: Scenarios) -> Mistakes:
             yield ("expect",), f"no expectation applies to {' with '.join(filter(None, values))}"
 
 
-def _in_axes(case: Case) -> Mistakes:
+def _in_axes(case: Case) -> Faults:
     for axis, values in case.axes:
         if values and len(set(values)) < len(values):
             yield ("axes", axis), "has a value twice"
@@ -49,7 +48,7 @@ def _in_axes(case: Case) -> Mistakes:
         yield ("axes", "timing_mode"), "needs a disaggregated topology"
 
 
-def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario) -> Mistakes:
+def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario) -> Faults:
     if isinstance(expectation, RequestExpectation):
         yield from _unknown_request((*at, "id"), expectation.id, scenario)
         if all(getattr(expectation, claim) is None for claim in REQUEST_CLAIMS):
@@ -63,7 +62,7 @@ def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario)
             yield from _in_pattern((*at, "sequence", position), pattern, scenario)
 
 
-def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> Mistakes:
+def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> Faults:
     fields = ("kind", *(() if pattern.kind in WITHOUT_REQUEST else ("request",)), *FIELDS[pattern.kind])
     for key, value in wanted_values(pattern).items():
         if key not in fields:
@@ -79,7 +78,7 @@ def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> Mistakes
         yield (*at, "worker"), f"the spec has no worker {pattern.worker}"
 
 
-def _unknown_request(at: FieldPath, request: str, scenario: Scenario) -> Mistakes:
+def _unknown_request(at: FieldPath, request: str, scenario: Scenario) -> Faults:
     known = [r.id for r in scenario.requests]
     if request not in known:
         yield at, f"the spec has no request {request!r}{did_you_mean(request, known)}"

@@ -41,7 +41,7 @@ class Cell:
 
 def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
     """Raises InputError, with file, line and field, if the case is wrong in any of its cells."""
-    document = read_document(path)
+    document = read_document(path, Case)
     case = validate(Case, document)
     golden_folder, name = layout.locate(Path(path))
     if len(twins := layout.cases_named(golden_folder, name)) > 1:
@@ -83,7 +83,9 @@ def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMo
     if timing_mode and axes.get("timing_mode"):
         settings["kv_transfer_timing_mode"] = timing_mode
     engine = spec["engine"] = spec.get("engine") or {}
-    for role in [engine.get(pool) or engine for pool in ("prefill", "decode")] if timing_mode else [engine]:
+    # `prefill: {}` is an engine of its own, with every default.
+    roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
+    for role in roles if timing_mode else [engine]:
         role["rank"] = role.get("rank", {}) | settings
     return load_scenario(replace(document, data=data), at=("spec",))
 

@@ -10,7 +10,7 @@ from harness.errors import InputError
 from harness.events.files import read_log, write_log
 from harness.events.log import EventLog
 from harness.files import write_atomically
-from harness.spec.case import SUFFIX
+from harness.spec.case import without_suffix
 from harness.testing.trial import REFERENCE, Trial
 from harness.view.page import page
 
@@ -21,7 +21,7 @@ EXPECTED, ACTUAL, PAGE, REPORT = _FILES = ("expected.jsonl", "actual.jsonl", "vi
 
 def folder_name(case: str, test: str) -> str:
     """One name that any CI's store of artifacts takes: `fixtures.a.b.vllm-live` for `fixtures/a/b.case.yaml`."""
-    return re.sub(r"[^\w.-]", "_", f"{case.removesuffix(SUFFIX).replace('/', '.')}.{test}").lstrip(".")
+    return re.sub(r"[^\w.-]", "_", f"{without_suffix(case).replace('/', '.')}.{test}").lstrip(".")
 
 
 def discard(folder: Path) -> None:

@@ -10,8 +10,6 @@ from harness.spec.engine import EngineType, TimingMode
 from harness.spec.faults import FaultState, MessageName
 from harness.testing.strategies import Json, specs
 
-__all__ = ["specs_with_faults"]
-
 _STATES: Final = get_args(FaultState)
 _MESSAGES: Final = get_args(MessageName)
 _STARTS_CLEANUP: Final = ("cancel", "fail")

@@ -15,10 +15,9 @@ from harness.checks.compare import Standard
 from harness.checks.verdict import shown
 from harness.data import built_in
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
-from harness.spec.case import SUFFIX
 from harness.spec.known import load_known
 from harness.targets.base import Target
-from harness.testing import evidence
+from harness.testing import evidence, layout
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
 from harness.testing.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
@@ -40,7 +39,7 @@ class BuiltInSuite(pytest.Collector):
 
     def collect(self) -> Iterator[pytest.Collector]:
         folder = built_in("fixtures")
-        for path in sorted(folder.rglob(f"*{SUFFIX}")):
+        for path in sorted(layout.cases_in(folder)):
             if _identity(path) not in self.config.stash.get(_COLLECTED, ()):
                 name = f"{BUILT_IN}/{path.relative_to(folder).as_posix()}"
                 yield CaseFile.from_parent(self, path=path, name=name, nodeid=name)
@@ -51,8 +50,8 @@ def _identity(case: Path) -> tuple[str, bytes]:
 
 
 @cache
-def _cases_in(folder: Path) -> set[tuple[str, bytes]]:
-    return {_identity(path) for path in folder.rglob(f"*{SUFFIX}")}
+def _identities_in(folder: Path) -> set[tuple[str, bytes]]:
+    return {_identity(path) for path in layout.cases_in(folder)}
 
 
 class CaseFile(pytest.File):
@@ -121,7 +120,7 @@ class CellItem(pytest.Function):
         try:
             target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
             # A user's own case describes their server. One of ours cannot.
-            if is_url(self.target) and _identity(self.path) in _cases_in(built_in("fixtures")):
+            if is_url(self.target) and _identity(self.path) in _identities_in(built_in("fixtures")):
                 from harness.testing.any_server import try_any_server
 
                 trial = try_any_server(self.cell, self.target, target, standard)

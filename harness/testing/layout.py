@@ -4,12 +4,14 @@ A case outside any `fixtures` folder has its `golden` folder beside it. Only the
 answer is the same from every working folder.
 """
 
+import glob
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from harness.spec.case import SUFFIX
+from harness.spec.case import is_case, without_suffix
 from harness.spec.engine import EngineType, TimingMode
 
 FIXTURES = "fixtures"
@@ -28,15 +30,24 @@ def locate(case: Path) -> tuple[Path, str]:
         if any((folder / mark).exists() for mark in _PROJECT_MARKS):
             break
         if folder.name == FIXTURES:
-            return folder.with_name(GOLDEN), case.relative_to(folder).as_posix().removesuffix(SUFFIX)
-    return case.with_name(GOLDEN), case.name.removesuffix(SUFFIX)
+            return folder.with_name(GOLDEN), without_suffix(case.relative_to(folder).as_posix())
+    return case.with_name(GOLDEN), without_suffix(case.name)
 
 
 def cases_named(golden_folder: Path, name: str) -> list[Path]:
     """The case files that `locate` gives this answer for. More than one is a clash."""
     home = golden_folder.parent
-    candidates = home / FIXTURES / f"{name}{SUFFIX}", home / f"{name}{SUFFIX}"
-    return [case for case in candidates if case.is_file() and locate(case) == (golden_folder, name)]
+    stems = home / FIXTURES / name, home / name
+    candidates = (path for stem in stems for path in sorted(stem.parent.glob(f"{glob.escape(stem.name)}.*")))
+    return [path for path in candidates if _is_case_file(path) and locate(path) == (golden_folder, name)]
+
+
+def cases_in(folder: Path) -> Iterator[Path]:
+    return filter(_is_case_file, folder.rglob("*.*.*"))
+
+
+def _is_case_file(path: Path) -> bool:
+    return is_case(path.name) and path.is_file()
 
 
 def goldens_in(golden_folder: Path) -> dict[Path, str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from harness import checks
@@ -83,7 +84,7 @@ def _check(placement: PolicyFactory, spec: Spec) -> None:
     if (verdict := checks.check(log)).findings:
         raise InputError(verdict.render())
     # Without the audit's extra calls, so that these must change nothing either.
-    for first, second in zip(log.events, _run(placement, spec).events, strict=False):
+    for first, second in zip_longest(log.events, _run(placement, spec).events):
         if first != second:
             raise InputError(
                 f"two runs differ: {first} against {second}. Seed every generator, keep all state in the instance, "

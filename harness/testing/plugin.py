@@ -9,7 +9,7 @@ import pytest
 from harness.checks.compare import standard_of
 from harness.data import built_in
 from harness.errors import HarnessError
-from harness.spec.case import SUFFIX
+from harness.spec.case import is_case
 from harness.spec.known import load_known
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
@@ -88,9 +88,9 @@ def _known(config: pytest.Config) -> Known:
 # Last, so that pytest has already ruled out virtual environments and `norecursedirs`.
 @pytest.hookimpl(trylast=True)
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    if not config.stash[_CASES_ONLY] or collection_path.name.endswith(SUFFIX):
+    if not config.stash[_CASES_ONLY] or is_case(collection_path.name):
         return None
-    if collection_path.is_dir() and (_has_goldens(collection_path) or any(collection_path.rglob(f"*{SUFFIX}"))):
+    if collection_path.is_dir() and (_has_goldens(collection_path) or any(layout.cases_in(collection_path))):
         return None
     return True
 
@@ -112,7 +112,7 @@ def pytest_make_collect_report(
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    return CaseFile.from_parent(parent, path=file_path) if file_path.name.endswith(SUFFIX) else None
+    return CaseFile.from_parent(parent, path=file_path) if is_case(file_path.name) else None
 
 
 # First, so that `-k` has not yet chosen.

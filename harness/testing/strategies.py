@@ -15,8 +15,6 @@ from hypothesis import strategies as st
 
 from harness.spec.engine import EngineType, TimingMode
 
-__all__ = ["specs"]
-
 Json = dict[str, Any]
 Topology = Literal["aggregated", "disaggregated"]
 T = TypeVar("T")
@@ -186,9 +184,8 @@ def _options(dice: _Dice, first_arrival_ms: float) -> Json:
     if dice.chance(15):
         options["arrival_speedup_ratio"] = dice.pick(2.0, 0.5, 3.0, 0.7)
     if dice.chance(10):
-        options["max_sim_time_ms"] = first_arrival_ms / options.get("arrival_speedup_ratio", 1) + 2.0 * dice.between(
-            0, 200
-        )
+        start_ms = first_arrival_ms / options.get("arrival_speedup_ratio", 1)
+        options["max_sim_time_ms"] = start_ms + 2.0 * dice.between(0, 200)
     if dice.chance(20):
         options["sla"] = dict(dice.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
     return options

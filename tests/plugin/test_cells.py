@@ -100,3 +100,10 @@ def test_a_fixtures_folder_above_the_project_is_not_the_projects(tmp_path):
 def test_the_case_in_the_manual_is_valid(tmp_path):
     manual = (built_in("fixtures").parent / "docs" / "conformance.md").read_text()
     assert len(cells_of(tmp_path, re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])) == 2
+
+
+def test_an_axis_reaches_a_pool_whose_engine_is_all_defaults(tmp_path):
+    path = tmp_path / "a.case.yaml"
+    path.write_text(case_text(extra=BOTH_MODES, handoff=True).replace("  engine:\n", "  engine:\n    prefill: {}\n"))
+    modes = [cell.scenario.spec.pools[0].rank.kv_transfer_timing_mode for cell in load_cells(path)]
+    assert modes == ["full_prompt", "destination_missing"]

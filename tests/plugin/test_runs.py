@@ -2,12 +2,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.errors import TargetError, UnsupportedError
+from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import read_log
+from harness.testing.cells import load_cells
+from harness.testing.golden import orphans
 from tests.plugin.support import (
     BOTH_MODES,
     EXPECT_LINE,
     RACY,
+    case_text,
     finishes_twice,
     hides,
     raises,
@@ -39,6 +42,16 @@ def test_no_path_runs_the_cases_and_only_the_cases(project):
     project.write(".venv/fixtures/c.case.yaml", "not ours")
     project.update().assert_outcomes(passed=2)
     assert (project.root / "elsewhere/golden/b.vllm.jsonl").exists()
+
+
+def test_a_case_may_end_in_yml_or_in_capitals(project):
+    for name in ("A.CASE.YAML", "b[1].case.yml"):
+        project.write(f"fixtures/{name}", case_text())
+    project.update().assert_outcomes(passed=2)
+    assert project.goldens().keys() == {"A.vllm.jsonl", "b[1].vllm.jsonl"}
+    assert orphans(project.root / "golden") == []
+    with pytest.raises(InputError, match="would share their goldens"):
+        load_cells(project.case("b[1]"))
 
 
 def test_the_default_targets_are_offline_and_live_and_nothing_is_a_skip(project):

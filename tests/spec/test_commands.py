@@ -18,6 +18,8 @@ def test_validate_reports_every_file(tmp_path, monkeypatch):
     files = {
         "bad.yaml": "requests: []\ntopology:\n  kind: aggregated\n  workers: {initial_workers: 0}\n",
         "good.case.yaml": CASE,
+        "LOUD.CASE.YML": CASE.replace("spec", "Spec").replace("status", "STATUS"),
+        "KNOWN.YAML": "Version: 1\nDivergences: []",
         "bad.case.yaml": CASE.replace("completed", "done"),
         "good.jsonl": '{"timestamp": 0, "output_length": 1, "hash_ids": [1]}\n',
     }
@@ -28,6 +30,8 @@ def test_validate_reports_every_file(tmp_path, monkeypatch):
     assert result.stdout.splitlines() == [
         "bad.yaml: invalid",
         "good.case.yaml: ok, 1 cell",
+        "LOUD.CASE.YML: ok, 1 cell",
+        "KNOWN.YAML: ok, 0 known divergences",
         "bad.case.yaml: invalid",
         "good.jsonl: ok, 1 request",
     ]

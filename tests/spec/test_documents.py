@@ -5,6 +5,7 @@ import pytest
 from harness.errors import InputError
 from harness.spec.documents import Document, parse_document, validate
 from harness.spec.replay import ReplaySpec
+from harness.spec.router import PolicyFile
 from tests.spec.support import request, spec, with_rank
 
 
@@ -23,6 +24,30 @@ def test_yaml_flow_style_and_merges():
     assert parse_document("{a: &a {x: 1, y: 2}, b: {<<: *a, y: 3}}", "f").data["b"] == {"x": 1, "y": 3}
 
 
+@pytest.mark.parametrize("file", ["f.json", "F.JSON", "f.yaml", "<stdin>"])
+def test_json_may_have_comments_and_a_comma_after_the_last_item(file):
+    document = parse_document('// title\n{"a": ["//,]", "\\",}",], // why\n"b": 1, // last\n}', file)
+    assert (document.data, document.line_of(["b"])) == ({"a": ["//,]", '",}'], "b": 1}, 3)
+
+
+def test_known_keys_may_be_in_any_letter_case():
+    text = "MaxInFlight: 2\nEngine:\n  RANK:\n    Block_Size: 0\nRequests: [{ID: a, Metadata: {ID: 1, Priority: 2}}]"
+    document = parse_document(text, "f", ReplaySpec)
+    requests = [{"id": "a", "metadata": {"ID": 1, "Priority": 2}}]
+    assert document.data == {"max_in_flight": 2, "engine": {"rank": {"block_size": 0}}, "requests": requests}
+    assert "f:4: engine.rank.block_size: must be at least 1, not 0" in problems(document)
+
+
+@pytest.mark.parametrize("data", [{"max_inflight": 1}, {"version": 1, "Version": 2}, {"Notes": {"Version": 2}}])
+def test_other_keys_stay_as_written(data):
+    assert parse_document(json.dumps(data), "f", ReplaySpec).data == data
+
+
+def test_the_names_of_models_keep_their_case():
+    document = parse_document("Models: {Policy_Classes: {Policy_Classes: [{Name: Gold}]}}", "f", PolicyFile)
+    assert document.data == {"models": {"Policy_Classes": {"policy_classes": [{"name": "Gold"}]}}}
+
+
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
@@ -37,6 +62,9 @@ def test_yaml_flow_style_and_merges():
         ("f.json", '{"a": [{}, {"b": "}",\n"b": 2}]}', "f.json:2: a[1].b: this key is given twice"),
         ("f.json", '{"a": [],\n"b": [1,\nNaN]}', "f.json:3: b[1]: must be a finite number"),
         ("f.json", '{"a": 1,\n"b": }', "f.json:2: not valid JSON: Expecting value at column 6"),
+        ("f.json", '{"a": [1,],\n"b": [,]}', "f.json:2: not valid JSON"),
+        ("f.json", "\n", "f.json: the file is empty"),
+        ("f.yaml", "# nothing", "f.yaml: the file is empty"),
         ("<stdin>", '{"a": 1,\n"b": "cut sho', "<stdin>:2: not valid JSON"),
         pytest.param("f.json", "[" * 100_000, "f.json:1: nested too deeply", id="deep"),
     ],
