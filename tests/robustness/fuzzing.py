@@ -5,7 +5,7 @@ import json
 import random
 import signal
 import struct
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tests.routing.test_settings import MODELS, QUEUES
 
 ROOT = Path(__file__).parents[2]
 MOST_CPU_SECONDS = 10
+MOST_SECONDS = 300
 
 PROFILE = {
     "prefill_isl": [1, 100],
@@ -43,19 +44,24 @@ def cpu_limit():
     def give_up(*_):
         raise HangError
 
-    before = signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
-    try:
+    # A reader that waits, as on a pipe, uses no CPU.
+    timers = {
+        signal.SIGPROF: (signal.ITIMER_PROF, MOST_CPU_SECONDS),
+        signal.SIGALRM: (signal.ITIMER_REAL, MOST_SECONDS),
+    }
+    with ExitStack() as stack:
+        for number, (timer, seconds) in timers.items():
+            stack.callback(signal.signal, number, signal.signal(number, give_up))
+            stack.callback(signal.setitimer, timer, 0)
+            signal.setitimer(timer, seconds)
         yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
 
 
 def _command(*arguments, stdin=None):
     """Whether the input was taken."""
     result = CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
-    assert result.exit_code in (0, 1, 2, 3)
+    # Only a log can be found wanting. The replayer ends every run that it takes.
+    assert result.exit_code in ((0, 1, 2) if arguments[0] in ("check", "diff") else (0, 2)), result.stderr
     assert result.exit_code != 2 or result.stderr.strip(), "refused without a word"
     assert "out of memory" not in result.stderr
     return result.exit_code != 2
