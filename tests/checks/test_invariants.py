@@ -245,8 +245,8 @@ def test_a_rule_without_its_evidence_is_not_observable_and_has_not_passed():
 
 def test_a_failure_says_what_evidence_is_missing_but_not_for_which_rules():
     blind = restrict(doubled(AGG, "terminal"), {k: v for k, v in observed(AGG).items() if k not in ("token", "placed")})
-    assert check(blind).render().endswith("\nNot observable: 5 rules (no token, no placed).")
-    assert "\nNot observable: 5 rules (in b: no token, no placed).\n" in judge(AGG, blind, "exact").render()
+    assert check(blind).render().endswith("\nNot observable: 7 rules (no token, no placed).")
+    assert "\nNot observable: 7 rules (in b: no token, no placed).\n" in judge(AGG, blind, "exact").render()
 
 
 def test_the_end_of_a_cut_run_is_not_judged():
