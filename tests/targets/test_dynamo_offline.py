@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.errors import TargetError, UnsupportedError
+from harness.errors import MissingTargetError, TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo_offline import DynamoOfflineTarget
 from harness.targets.dynamo_offline.child import Child, Limits
@@ -266,6 +267,19 @@ class TestEndlessRuns:
                 user.send_signal(how)
         eventually(lambda: not any(map(running, family)))
         assert list(tmp_path.iterdir()) == []
+
+
+@needs_dynamo
+def test_a_full_disk_is_not_blamed_on_dynamo():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    one_request = scenario([(0, 4, 1, [1])])
+    # Room for the workload, but not for its row.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(MissingTargetError, match="File too large"):
+            DynamoOfflineTarget().run(one_request)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def eventually(probe):

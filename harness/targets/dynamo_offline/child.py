@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from harness.errors import TargetError
+from harness.errors import MissingTargetError
 from harness.targets.conversation import START_S, Conversation
 from harness.targets.environments import built_python
 
@@ -17,6 +17,7 @@ Row = dict[str, Any]
 
 _RUNNER = Path(__file__).with_name("runner.py")
 _ROWS = "rows.jsonl"
+_PROBE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,20 +62,26 @@ class Child(Conversation):
         super().__init__(target, python, [python, str(_RUNNER)])
 
     def replay(self, job: Job, limits: Limits) -> Outcome:
-        try:
-            for name, content in job.files.items():
-                (self.folder / name).write_bytes(content)
-        except OSError as error:
-            raise TargetError(f"cannot hand the workload to Dynamo: {error.strerror}") from None
+        for name, content in job.files.items():
+            self._put_file(name, content)
         arguments = {**job.arguments, "report_jsonl_path": _ROWS}
         # The runner enforces the limits. Our own deadline is only for a runner that has frozen.
         answer = self.ask({"arguments": arguments, **asdict(limits)}, limits.wall_s + START_S)
         if "exceeded" in answer:
             return Outcome({}, [], f"Dynamo gave no result within {limits.describe(answer['exceeded'])}")
         if "error" in answer:
+            # A full disk makes Dynamo abort too, and is no fault of its own.
+            self._put_file(_ROWS, bytes(_PROBE_BYTES), "ab")
             return Outcome({}, [], f"Dynamo aborted: {answer['error']}")
         rows = msgspec.json.Decoder().decode_lines((self.folder / _ROWS).read_bytes())
         return Outcome(answer["summary"], rows, None, answer.get("operations", ()), answer.get("snapshots", ()))
+
+    def _put_file(self, name: str, content: bytes, mode: str = "wb") -> None:
+        try:
+            with (self.folder / name).open(mode) as file:
+                file.write(content)
+        except OSError as error:
+            raise MissingTargetError(f"cannot write Dynamo's files in {self.folder}: {error.strerror}") from None
 
 
 def _interpreter() -> str:
