@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any, Final
 
+from harness.spec.replay import ReplaySpec
 from harness.spec.wording import FieldPath
 from harness.workload.listed import written_out
 from harness.workload.request import Scenario
@@ -13,7 +14,7 @@ Json = dict[str, Any]
 DROP: Final = object()
 """In place of a value: remove the key."""
 
-_DEFAULT_TRACE_BLOCK = 512
+_DEFAULT_TRACE_BLOCK = ReplaySpec.model_fields["trace_block_size"].default
 
 
 def document_of(scenario: Scenario) -> Json:

@@ -21,7 +21,7 @@ _DETAIL = ("token", "kv_stored")
 _MOST_STEPS = 5000
 
 
-def first_divergence(verdict: Verdict) -> Finding | None:
+def _first_divergence(verdict: Verdict) -> Finding | None:
     """Where two logs part or, if they do not, the first rule that one of them breaks."""
     return min(verdict.findings, key=lambda finding: finding.log is not None, default=None)
 
@@ -34,7 +34,7 @@ def places(finding: Finding, names: Sequence[str]) -> list[Event | None]:
 
 
 def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
-    first = first_divergence(verdict)
+    first, text = _first_divergence(verdict), verdict.render()
     findings = sorted(verdict.findings, key=lambda finding: finding is not first)
     marked = [places(finding, names) for finding in findings]
     return {
@@ -43,9 +43,9 @@ def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdi
             _run(history, name, [events[side] for events in marked])
             for side, (history, name) in enumerate(zip(histories, names, strict=True))
         ],
-        "verdict": verdict.render().partition(":")[0].partition("\n")[0],
+        "verdict": text.partition(":")[0].partition("\n")[0],
         "scope": verdict.scope,
-        "text": verdict.render(),
+        "text": text,
         "report": report,
         "findings": [
             {
