@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from tests.builders import POLYNOMIAL, aggregated, column
+from tests.builders import FLAT, POLYNOMIAL, aggregated, column
 
 
 def sglang(rows, pages, rank=None, **options):
@@ -55,6 +55,14 @@ def test_a_retracted_request_waits_and_then_hits_its_own_output():
 def test_a_partial_hit_does_not_protect_its_pages():
     rows = [(0, 8, 1, [1, 2]), (100, 8, 1, [3, 4]), (200, 4, 1, [1]), (300, 12, 1, [5, 6, 7]), (400, 4, 1, [1])]
     assert first_reuse(sglang(rows, 6)) == [0, 0, 4, 0, 0]
+
+
+def test_a_request_that_ends_in_a_pass_without_a_decode_step_has_just_used_its_pages():
+    """At 27 ms the long request has no room for a burst. Of the two prompts of that pass, the one that hit is older."""
+    rows = [(0, 1, 8, [50]), (15, 1, 0, [30]), (15, 2, 0, [10, 11]), (27, 2, 0, [20, 21]), (27, 2, 0, [10, 11])]
+    rank = {"block_size": 1, "timing_model": FLAT, "aic_nextn": 5, "aic_nextn_accept_rates": "0"}
+    spec = sglang([*rows, (127, 2, 0, [10, 11])], 11, rank, clip_max_new_tokens=0) | {"trace_block_size": 1}
+    assert first_reuse(spec) == [0, 0, 0, 0, 2, 0]
 
 
 def test_lpm_puts_hits_first_and_twins_last():

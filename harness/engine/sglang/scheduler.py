@@ -217,6 +217,7 @@ class SglangScheduler(Scheduler):
                 # Dynamo evicts all that it can, in vain, and tries again in the next pass.
                 self.tree_cache.take(room)
                 self.tree_cache.give_back(room)
+                batch.tick = tick + 1  # Or those that finish would be stamped as of the pass before.
                 self.finish(finished)
                 return
         if emitting := len(batch.members) + len(running):
