@@ -1,7 +1,7 @@
 """Faults that users of replayers have reported, at the command line and on every engine that has the setting.
 
-Requests that can never fit or be scheduled are cases in fixtures/limits and fixtures/handoff. A wrong unit or block
-size is in tests/workload/test_mooncake.py, and Ctrl-C in test_interruptions.py.
+Requests that can never fit or be scheduled are cases in fixtures/limits and fixtures/handoff. A wrong block size
+is in tests/workload/test_mooncake.py, and Ctrl-C in test_interruptions.py.
 """
 
 import json
@@ -49,16 +49,27 @@ def test_a_prompt_that_the_prefill_worker_can_never_schedule_names_the_limit():
     assert "max_num_batched_tokens" in result.stdout
 
 
-@pytest.mark.parametrize("notice", ["drop", "delay"])
-@pytest.mark.parametrize("state", ["starting", "transferring"])
+CANCEL = {"kind": "cancel", "state": "transferring"}
+ABORTS = {
+    "canceled": ([CANCEL], 0),
+    "the cancel is lost": ([CANCEL, {"kind": "drop", "message": "cancel"}], 1032),
+    "the cancel comes after the deadline": ([CANCEL, {"kind": "delay", "message": "cancel", "delay_ms": 2000}], 1032),
+    "its answer is lost": ([CANCEL, {"kind": "drop", "message": "canceled"}], 0),
+    "the notice of the transfer is lost": ([{"kind": "drop", "message": "transfer_completed"}], 1032),
+    "that notice comes late": ([{"kind": "delay", "message": "transfer_completed", "delay_ms": 2000}], 1032),
+}
+
+
+@pytest.mark.parametrize(("faults", "deadline_ms"), ABORTS.values(), ids=ABORTS)
 @pytest.mark.parametrize("engine", HANDOFF_ENGINES)
-def test_an_abort_frees_the_reservation_once(engine, state, notice):
+def test_an_abort_frees_the_reservation_once(engine, faults, deadline_ms):
+    """At once, or else at the deadline: the session's 1,000 ms and the transfer's 32."""
     spec = disaggregated([(0, 32, 2), (5000, 32, 2)], backend=engine, decode={"num_gpu_blocks": 10})
-    faults = [{"kind": "cancel", "state": state}, {"kind": notice, "message": "transfer_completed"}]
+    spec["topology"]["handoff_session_timeout_ms"] = 1000
     run = harness.replay(spec | {"faults": [fault | {"request": "r0"} for fault in faults]})
-    [reserved], [freed] = events(run, "destination_reserved", "r0"), events(run, "destination_canceled", "r0")
-    assert reserved["t_ms"] <= freed["t_ms"] == events(run, "fault", "r0")[0]["t_ms"]
-    assert ends(run) == {"r0": "canceled", "r1": "completed"}
+    struck, [freed] = events(run, "fault", "r0"), events(run, "destination_canceled", "r0")
+    assert (len(struck), freed["t_ms"]) == (len(faults), deadline_ms or struck[0]["t_ms"])
+    assert ends(run) == {"r0": "canceled" if CANCEL in faults else "failed", "r1": "completed"}
     assert harness.check(run.log).ok
 
 
@@ -104,6 +115,14 @@ def test_the_reading_of_turns_is_stated_and_a_whole_prompt_that_shrinks_draws_a_
     result = replay(first, second, flags=["--trace-block-size=4"])
     assert "each turn gives its whole prompt" in result.stdout
     assert "shorter than that of the turn before" in result.stderr
+
+
+@pytest.mark.parametrize(("unit", "step", "rate"), [("s", 0.5, "2,010"), ("ns", 500_000_000, "2.01e-06")])
+def test_a_wrong_unit_draws_a_warning_with_the_rate_and_the_option(unit, step, rate):
+    rows = [{"timestamp": number * step, "input_length": 900, "output_length": 1} for number in range(200)]
+    rows = [row | {"hash_ids": [1, 2]} for row in rows]
+    warning = " ".join(replay(*rows).stderr.split())
+    assert (f"or {rate} requests/s" in warning, f"--trace-time-unit {unit} " in warning) == (True, True), warning
 
 
 @pytest.mark.parametrize("whole", [0, 15])
