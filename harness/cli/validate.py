@@ -64,7 +64,7 @@ def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str
             raise
         contents, warnings = _check_input(file, {**flags, "replay_concurrency": 1})
         return contents, [str(error), *warnings]
-    return counted(len(scenario.requests), "request"), scenario.warnings
+    return "; ".join(filter(None, (counted(len(scenario.requests), "request"), scenario.origin))), scenario.warnings
 
 
 def _check_case(file: str) -> tuple[str, Sequence[str]]:

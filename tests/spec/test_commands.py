@@ -33,7 +33,7 @@ def test_validate_reports_every_file(tmp_path, monkeypatch):
         "LOUD.CASE.YML: ok, 1 cell",
         "KNOWN.YAML: ok, 0 known divergences",
         "bad.case.yaml: invalid",
-        "good.jsonl: ok, 1 request",
+        "good.jsonl: ok, 1 request; mooncake trace; times in ms; blocks of 512 tokens",
     ]
     assert "error: bad.yaml:4: topology.workers.initial_workers: must be at least 1, not 0" in result.stderr
     assert "error: bad.case.yaml:4: expect.requests[0].status: must be" in result.stderr
@@ -59,7 +59,8 @@ def test_a_trace_without_start_times_is_valid_but_a_spec_must_limit_it(tmp_path,
     (tmp_path / "agents.jsonl").write_text(json.dumps(row))
     (tmp_path / "spec.json").write_text(json.dumps({"topology": spec()["topology"], "trace": {"path": "agents.jsonl"}}))
     result = run("validate", "agents.jsonl")
-    assert (result.exit_code, result.stdout) == (0, "agents.jsonl: ok, 1 request\n")
+    assert result.exit_code == 0
+    assert result.stdout == "agents.jsonl: ok, 1 request; applied_compute_agentic trace; blocks of 512 tokens\n"
     assert "--replay-concurrency" in result.stderr
     assert run("validate", "spec.json").exit_code == 2
 
