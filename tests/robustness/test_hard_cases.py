@@ -117,7 +117,7 @@ def test_the_reading_of_turns_is_stated_and_a_whole_prompt_that_shrinks_draws_a_
     assert "shorter than that of the turn before" in result.stderr
 
 
-@pytest.mark.parametrize(("unit", "step", "rate"), [("s", 0.5, "2,010"), ("ns", 500_000_000, "2.01e-06")])
+@pytest.mark.parametrize(("unit", "step", "rate"), [("s", 0.5, "2,000"), ("ns", 500_000_000, "2e-06")])
 def test_a_wrong_unit_draws_a_warning_with_the_rate_and_the_option(unit, step, rate):
     rows = [{"timestamp": number * step, "input_length": 900, "output_length": 1} for number in range(200)]
     rows = [row | {"hash_ids": [1, 2]} for row in rows]
