@@ -44,6 +44,12 @@ def _artifacts() -> dict[str, Any]:
     return artifacts_schema()
 
 
+def _sweep() -> dict[str, Any]:
+    from harness.sweep.format import sweep_schema
+
+    return sweep_schema()
+
+
 _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "spec": _spec,
     "case": _case,
@@ -51,6 +57,7 @@ _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "event-log": _event_log,
     "report": _report,
     "artifacts": _artifacts,
+    "sweep": _sweep,
 }
 
 NAMES = tuple(_SOURCES)

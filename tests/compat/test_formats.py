@@ -104,7 +104,8 @@ def test_journal_entry():
 
 
 @pytest.mark.parametrize(
-    ("name", "file"), [("report", "report.json"), ("report", "rows.jsonl"), ("artifacts", "artifacts.json")]
+    ("name", "file"),
+    [("report", "report.json"), ("report", "rows.jsonl"), ("artifacts", "artifacts.json"), ("sweep", "sweep.json")],
 )
 def test_stored_results_fit_the_schema(name, file):
     stored = load(V1 / file)

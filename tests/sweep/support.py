@@ -8,11 +8,13 @@ import socket
 import time
 from concurrent.futures import Future
 
+import msgspec
 from click.testing import CliRunner
 
 from harness.cli import cli
 from harness.executors.child import files_folder
 from harness.executors.pool import Pool
+from harness.sweep.format import SweepReport
 
 PATIENCE_S = 120
 
@@ -68,7 +70,10 @@ def invoke(*arguments):
 def report(*arguments):
     result = invoke(*arguments, "--report-json", "-")
     assert result.stdout, result.stderr
-    return result.exit_code, json.loads(result.stdout)
+    found = json.loads(result.stdout)
+    # A key that the schema lacks would be dropped.
+    assert msgspec.convert(found, SweepReport) == found
+    return result.exit_code, found
 
 
 def write_trace(path, lengths, gap_ms=10):
