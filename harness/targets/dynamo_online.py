@@ -101,10 +101,11 @@ def _story(row: Row, observes: dict[str, list[str]]) -> Iterator[Event]:
     first_ms, admitted_ms = row["first_token_ms"], row["first_admit_ms"]
     if admitted_ms is not None:
         admitted_ms = min(admitted_ms, inf if first_ms is None else first_ms, row["terminal_time_ms"])
+    # The worker was chosen at some time up to then.
+    placed_ms = row["terminal_time_ms"] if admitted_ms is None else admitted_ms
     times = {
         "arrived": row["arrival_time_ms"],
-        # The worker was chosen at some time up to then.
-        "placed": None if values["worker"] is None else admitted_ms or row["terminal_time_ms"],
+        "placed": None if values["worker"] is None else placed_ms,
         "admitted": admitted_ms,
         "first_token": first_ms,
         "terminal": row["terminal_time_ms"],
