@@ -120,6 +120,33 @@ def test_a_part_prefilled_request_that_lpm_has_passed_over_goes_first():
     assert harness.check(replay.log).ok
 
 
+UNCHUNKED = {"enable_chunked_prefill": False, "max_num_batched_tokens": 4, "enable_prefix_caching": False}
+SPECULATING = {"aic_nextn": 3, "preemption_mode": "fifo", "max_num_batched_tokens": 8, "enable_prefix_caching": False}
+OTHER_DEAD_ENDS = {
+    "bursts preempt each other": (
+        aggregated([(0, 6, 8), (0, 2, 10)], num_gpu_blocks=4, **SPECULATING),
+        "deadlocked on r1 at 238.000 ms; r0 held the memory and went first",
+    ),
+    "a preempted prompt is too long unchunked": (
+        disaggregated([(0, 1, 8), (0, 6, 2)], decode={"num_gpu_blocks": 3} | UNCHUNKED),
+        "deadlocked on r1 at 27.000 ms; it was let through",
+    ),
+    "a retracted request fails the admission test": (
+        disaggregated([(0, 5, 5), (0, 3, 2)], backend="sglang", decode={"num_gpu_blocks": 3}),
+        "deadlocked on r0 at 19.000 ms; it was let through",
+    ),
+}
+
+
+@pytest.mark.parametrize(("spec", "message"), OTHER_DEAD_ENDS.values(), ids=OTHER_DEAD_ENDS)
+def test_a_request_that_was_sent_back_gets_to_its_end(spec, message):
+    replay = harness.replay(spec)
+    assert [row["terminal_status"] for row in replay.rows()] == ["completed", "completed"]
+    (warning,) = replay.warnings
+    assert message in warning
+    assert harness.check(replay.log).ok
+
+
 def test_a_deadlock_that_a_later_arrival_resolves_is_left_to_it_as_in_dynamo():
     spec = disaggregated([(0, 4, 2), (0, 12, 1), (500, 5, 1)], decode={"num_gpu_blocks": 4})
     assert column(spec, "first_token_ms")[1] == 512

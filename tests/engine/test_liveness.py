@@ -31,7 +31,7 @@ def test_all_complete(cell, data):
     assert_all_complete(without_time_limit(data.draw(specs(*cell, fits_alone=True))))
 
 
-# Aggregated vLLM and TensorRT-LLM have no such dead end: a request that waits there holds no memory.
+# On aggregated vLLM and TensorRT-LLM a waiting request holds no memory, so these seeds reach no dead end there.
 @pytest.mark.parametrize("cell", [("vllm", "disaggregated"), ("sglang", "aggregated"), ("sglang", "disaggregated")])
 def test_all_complete_beyond_dead_ends(cell):
     reached = 0
