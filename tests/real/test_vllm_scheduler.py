@@ -7,7 +7,7 @@ import harness
 from harness.checks import check, compare_logs
 from harness.cli import cli
 from harness.data import built_in
-from harness.engine.vllm import VllmScheduler
+from harness.engine.vllm.scheduler import VllmScheduler
 from harness.events.files import log_lines
 from harness.targets.environments import built_python
 from harness.targets.registry import find_target
@@ -93,7 +93,7 @@ def test_each_kind_of_difference_has_its_case(case):
         ("preempt_first", lambda value: True),
         ("max_num_batched_tokens", lambda value: value + 1),
         ("max_num_seqs", lambda value: value + 1),
-        ("prefix_caching", lambda value: False),
+        ("enable_caching", lambda value: False),
     ],
 )
 def test_a_bug_in_our_engine_is_caught(monkeypatch, setting, wrong):
@@ -101,7 +101,8 @@ def test_a_bug_in_our_engine_is_caught(monkeypatch, setting, wrong):
 
     def planted(rank, *arguments):
         original(rank, *arguments)
-        setattr(rank, setting, wrong(getattr(rank, setting)))
+        owner = rank if hasattr(rank, setting) else rank.kv_cache_manager
+        setattr(owner, setting, wrong(getattr(owner, setting)))
 
     monkeypatch.setattr(VllmScheduler, "__init__", planted)
     assert not all(agrees(seed).ok for seed in SEEDS)
