@@ -1,5 +1,8 @@
 """Choosing the classes of an engine type."""
 
+from collections.abc import Callable
+from typing import Any
+
 from harness.engine.leaper import Leaper
 from harness.engine.scheduler import Detail, Scheduler
 from harness.engine.sglang.leaper import SglangLeaper
@@ -11,6 +14,11 @@ from harness.engine.vllm.trtllm import TrtllmScheduler
 from harness.spec.replay import PoolSpec
 
 _SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": VllmScheduler, "sglang": SglangScheduler, "trtllm": TrtllmScheduler}
+_LEAPERS: dict[type[Scheduler], Callable[[Any], Leaper]] = {
+    VllmScheduler: VllmLeaper,
+    SglangScheduler: SglangLeaper,
+    TrtllmScheduler: TrtllmLeaper,
+}
 
 
 def make_ranks(pool: PoolSpec, worker_id: int, timing: Timing, detail: Detail) -> list[Scheduler]:
@@ -20,7 +28,4 @@ def make_ranks(pool: PoolSpec, worker_id: int, timing: Timing, detail: Detail) -
 
 
 def make_leaper(rank: Scheduler) -> Leaper:
-    if isinstance(rank, SglangScheduler):
-        return SglangLeaper(rank)
-    assert isinstance(rank, VllmScheduler)
-    return TrtllmLeaper(rank) if isinstance(rank, TrtllmScheduler) else VllmLeaper(rank)
+    return _LEAPERS[type(rank)](rank)
