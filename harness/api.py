@@ -26,7 +26,7 @@ from harness.targets.registry import find_target
 from harness.text import target_label
 from harness.version import __version__
 from harness.workload.request import Scenario
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import load_scenario, load_with_flags
 
 if TYPE_CHECKING:
     from harness.artifacts.format import Visibility
@@ -122,7 +122,7 @@ def replay(
     given = {"placement": placement, "prefill_load_estimator": prefill_load_estimator, "scaling_policy": scaling_policy}
     objects = [name for name, value in given.items() if value is not None]
     if not objects:
-        return run(_load(source, flags), target, TargetOptions(target_python, target_timeout))
+        return run(load_with_flags(source, flags), target, TargetOptions(target_python, target_timeout))
     if target != "offline":
         target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
@@ -130,21 +130,14 @@ def replay(
         raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
     policies = Policies(placement, prefill_load_estimator, scaling=scaling_policy)
     # These objects may keep state, so the run cannot be repeated to make its log.
-    return Replay(simulate(_load(source, flags, objects), policies, log=True), target)
-
-
-def _load(source: Input, flags: Mapping[str, Any], objects: Sequence[str] = ()) -> Scenario:
-    # The loader's own arguments must not become public by way of `**flags`.
-    if private := next((name for name in ("at", "objects") if name in flags), None):
-        raise InputError(f"unknown option `{private}`")
-    return load_scenario(source, objects=objects, **flags)
+    return Replay(simulate(load_with_flags(source, flags, objects=objects), policies, log=True), target)
 
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":
     """Run on one worker, and record its requests, output signals and KV events, with Dynamo's block hashes."""
     from harness.artifacts.run import record
 
-    return record(_load(source, flags), visibility)
+    return record(load_with_flags(source, flags), visibility)
 
 
 def compare(
@@ -166,7 +159,8 @@ def compare(
     from harness.checks.compare import standard_of
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    return compare_on(_load(source, flags), target, against, standard, TargetOptions(target_python, target_timeout))
+    options = TargetOptions(target_python, target_timeout)
+    return compare_on(load_with_flags(source, flags), target, against, standard, options)
 
 
 def compare_on(

@@ -11,7 +11,7 @@ from harness.errors import InputError
 from harness.spec.case import is_case
 from harness.spec.documents import read_document
 from harness.spec.known import KEY, KnownDivergences, known_in
-from harness.text import display_name
+from harness.text import display_name, read_text
 from harness.words import counted
 from harness.workload.reading import NoStartTimesError
 from harness.workload.scenario import load_scenario
@@ -48,7 +48,8 @@ def command(files: Sequence[str], **flags: Any) -> None:
 def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
     if is_case(file):
         return _check_case(file)
-    if file.lower().endswith((".yaml", ".yml")):
+    # The search spares a long spec from being parsed twice.
+    if file.lower().endswith((".yaml", ".yml")) and KEY in read_text(file).lower():
         document = read_document(file, KnownDivergences)
         if isinstance(document.data, dict) and KEY in document.data:
             return counted(len(known_in(document)), "known divergence"), ()

@@ -22,6 +22,9 @@ from harness.spec.base import (
 from harness.spec.limits import MAX_TOKENS
 
 SomeTokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), Whole]
+# One mistake, such as quotes, is usually made in every id, and an error for each could fill the memory.
+_HashIds = Annotated[list[UInt64], Field(fail_fast=True)]
+_TokenIds = Annotated[list[UInt32], Field(fail_fast=True)]
 Trigger = Literal["completion", "dispatch"]
 TraceFormat = Literal[
     "mooncake",
@@ -65,11 +68,11 @@ class RequestSpec(OpenModel):
     arrival_time_ms: NonNegative
     input_tokens: Tokens
     output_tokens: Tokens
-    hash_ids: list[UInt64] | None = Field(
+    hash_ids: _HashIds | None = Field(
         default=None, description="One id for each `trace_block_size` tokens of the prompt."
     )
-    input_token_ids: list[UInt32] | None = None
-    output_token_ids: list[UInt32] | None = Field(default=None, description="Its length replaces `output_tokens`.")
+    input_token_ids: _TokenIds | None = None
+    output_token_ids: _TokenIds | None = Field(default=None, description="Its length replaces `output_tokens`.")
     dp_rank: Count | None = None
     session_id: str | None = None
     turn_index: Count | None = None

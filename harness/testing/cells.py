@@ -16,7 +16,7 @@ from harness.spec.replay import Disaggregated
 from harness.testing import layout
 from harness.testing.case_rules import applies, located_expectations, mistakes
 from harness.workload.request import Scenario
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import load_with_flags
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,7 @@ def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMo
     roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
     for role in roles if timing_mode else [engine]:
         role["rank"] = role.get("rank", {}) | settings
-    return load_scenario(replace(document, data=data), at=("spec",))
+    return load_with_flags(replace(document, data=data), {}, at=("spec",))
 
 
 def _present(*values: str | None) -> tuple[str, ...]:

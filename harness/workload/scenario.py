@@ -32,8 +32,12 @@ Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document
 _ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
 
 
-def load_scenario(
-    source: Source, *, at: Sequence[str | int] = (), objects: Collection[str] = (), **flags: Any
+def load_scenario(source: Source, /, **flags: Any) -> Scenario:
+    return load_with_flags(source, flags)
+
+
+def load_with_flags(
+    source: Source, flags: Mapping[str, Any], *, at: Sequence[str | int] = (), objects: Collection[str] = ()
 ) -> Scenario:
     """Read and check a spec, a trace in one file or several, or with None a synthetic workload that flags describe.
 
@@ -96,9 +100,12 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
     if len(files) > 1 or is_trace(files[0]):
         trace = {"path": file, "more_paths": [other.name for other in files[1:]]}
         return Document({"topology": _ONE_WORKER, "trace": trace}), files
-    if file.endswith(".case.yaml"):
-        raise InputError(Problem("this is a case, not a spec; `pytest --conformance` runs it", file))
-    return parse_document(files[0].text, file), None
+    document = parse_document(files[0].text, file, ReplaySpec)
+    keys = set(document.data) if isinstance(document.data, dict) else set()
+    if keys >= {"spec", "expect"} or file.endswith(".case.yaml"):
+        message = "this is a case, not a spec; `pytest --conformance` runs it, if its name ends in .case.yaml"
+        raise InputError(Problem(message, file))
+    return document, None
 
 
 def _refuse_wrapper(document: Document) -> None:

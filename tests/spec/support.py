@@ -3,7 +3,7 @@
 import pytest
 
 from harness.errors import InputError
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import load_with_flags
 
 AGGREGATED = {"kind": "aggregated", "workers": {"initial_workers": 1}}
 DISAGGREGATED = {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 2}}
@@ -21,8 +21,8 @@ def with_rank(**keys):
     return spec(engine={"rank": keys})
 
 
-def refusal(source, **flags):
+def refusal(source, at=(), **flags):
     """The error that loading raises."""
     with pytest.raises(InputError) as caught:
-        load_scenario(source, **flags)
+        load_with_flags(source, flags, at=at)
     return caught.value

@@ -1,4 +1,5 @@
 import json
+import re
 
 from click.testing import CliRunner
 
@@ -37,6 +38,17 @@ def test_validate_reports_every_file(tmp_path, monkeypatch):
     ]
     assert "error: bad.yaml:4: topology.workers.initial_workers: must be at least 1, not 0" in result.stderr
     assert "error: bad.case.yaml:4: expect.requests[0].status: must be" in result.stderr
+
+
+def test_a_spec_with_its_keys_in_capitals_is_the_same_spec():
+    clean = json.dumps(spec(max_in_flight=1, engine={"rank": {"block_size": 4}}))
+    loud = re.sub(r'"\w+":', lambda key: key[0].upper(), clean)
+    first, second = (run("replay", "-", "--print-spec", stdin=text) for text in (clean, loud))
+    assert (second.exit_code, second.output) == (0, first.output)
+
+
+def test_a_case_under_another_name_is_recognised():
+    assert "if its name ends in .case.yaml" in run("validate", "-", stdin=CASE).stderr
 
 
 def test_a_warning_is_not_a_failure():
