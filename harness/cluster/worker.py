@@ -123,8 +123,9 @@ class Worker:
         self._plan(busy, self.end, passes, until)
         self.passes = self.planned
         completed = leaper.run_decodes(self.planned - first)
-        for other in busy[1:]:
-            completed += other.run_decodes(self.planned - first)
+        if len(busy) > 1:
+            for other in busy[1:]:
+                completed += other.run_decodes(self.planned - first)
         return completed
 
     def _plan(self, busy: list[Leaper], now: float, passes: int, until: float) -> None:
@@ -139,8 +140,9 @@ class Worker:
             self._plan_one_by_one(rank, now, passes, until, 0.0)
             return
         ends = busy[0].durations(passes)
-        for other in busy[1:]:
-            np.maximum(ends, other.durations(passes), out=ends)
+        if len(busy) > 1:
+            for other in busy[1:]:
+                np.maximum(ends, other.durations(passes), out=ends)
         planned = first + passes
         if planned > len(self.times):
             self._make_room(passes)
