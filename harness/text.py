@@ -8,7 +8,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import TextIO
 
 from harness.errors import InputError, Problem
@@ -24,14 +23,21 @@ MAX_LINE_CHARACTERS = 250_000_000
 """High, because JSON is often saved as one line."""
 
 _PIECE = 1 << 22
+_LINES_PIECE = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
 _URL_SETTINGS = re.compile("#(model|tokens|seed)=.*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NARROW = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 
 
 def display_name(path: StrPath) -> str:
     """What messages call the file."""
     return STDIN if os.fspath(path) == "-" else os.fspath(path)
+
+
+def narrowed(text: str) -> str:
+    """With ASCII for the full-width digits and signs that East Asian keyboards type."""
+    return text if text.isascii() else text.translate(_NARROW)
 
 
 def is_url(target: str) -> bool:
@@ -68,11 +74,16 @@ def read_text(path: StrPath) -> str:
 def read_lines(path: StrPath) -> Iterator[str]:
     """Each line in turn, blank ones too, without its line end."""
     with _open(path) as stream:
-        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+        number = 1
+        while piece := stream.read(_LINES_PIECE):
+            begun = len(piece) - piece.rfind("\n") - 1
+            rest = stream.readline(max(MAX_LINE_CHARACTERS + 1 - begun, 0))
+            if begun + len(rest) - rest.endswith("\n") > MAX_LINE_CHARACTERS:
                 message = f"the line is too long: the limit is {MAX_LINE_CHARACTERS:,} characters"
-                raise InputError(Problem(message, display_name(path), number))
-            yield _checked(line, path, number).removesuffix("\n")
+                raise InputError(Problem(message, display_name(path), number + piece.count("\n")))
+            lines = _checked(piece + rest, path, number).removesuffix("\n").split("\n")
+            number += len(lines)
+            yield from lines
 
 
 @contextmanager

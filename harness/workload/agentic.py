@@ -1,6 +1,5 @@
 """`agentic_mooncake`: Mooncake rows that form a graph. Version 2 has a header; the older form has none."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -14,13 +13,16 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import Trace, Trigger
 from harness.workload.graph import Edge, link, name_plays
-from harness.workload.mooncake import TO_MS, requests_of
+from harness.workload.json_rows import document, parse_row, row_texts
+from harness.workload.mooncake import requests_of
 from harness.workload.mooncake_rows import Delay, Row, Rows
 from harness.workload.plausibility import block_size_doubt
-from harness.workload.reading import Format, Reading, TraceFile
+from harness.workload.reading import Format, Reading
 from harness.workload.request import Request
+from harness.workload.trace_file import TraceFile
+from harness.workload.units import TO_MS
 
-_OLDER_KEY = re.compile(r'"(wait_for|tool_wait_ms)"\s*:')
+_OLDER_KEYS = {"wait_for", "tool_wait_ms"}
 
 
 class _Source(OpenModel):
@@ -69,19 +71,21 @@ def _recognises(row: Mapping[str, Any], file: TraceFile) -> bool:
     if row.get("schema") == "dynamo.agentic_mooncake" or "hash_id_scope" in row:
         return True
     # Scanning a large plain trace is slow, and every row of the older form has an id.
-    return "request_id" in row and bool(_OLDER_KEY.search(file.text))
+    if "request_id" not in row:
+        return False
+    suspects = (parse_row(file, line, text) for line, text in row_texts(file) if "wait" in text.lower())
+    return any(isinstance(other, dict) and _OLDER_KEYS & other.keys() for other in suspects)
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
-    first = next(files[0].documents(), None)
-    if first and _is_header(first[1].data):
-        return _read_newer(
-            Rows(files[0], shape=_NewerRow, after_line=first[0]), validate(_Header, first[1]), trace, spec
-        )
-    return _read_older(Rows(files[0], shape=_OlderRow), trace, spec)
+    file = files[0]
+    texts = list(row_texts(file, whole=True))
+    if texts and _is_header((first := document(file, *texts[0])).data):
+        return _read_newer(Rows(file, texts[1:], _NewerRow), validate(_Header, first), trace, spec)
+    return _read_older(Rows(file, texts, _OlderRow), trace, spec)
 
 
-AGENTIC_MOONCAKE = Format("agentic_mooncake", _recognises, _read, ("time_unit",))
+AGENTIC_MOONCAKE = Format("agentic_mooncake", _read, _recognises, ("time_unit",))
 
 
 def _read_newer(rows: Rows, header: _Header, trace: Trace, spec: ReplaySpec) -> Reading:
@@ -96,13 +100,13 @@ def _read_newer(rows: Rows, header: _Header, trace: Trace, spec: ReplaySpec) -> 
         for index, _ in [*rows.given(key)][:1]:
             rows.warnings.append(rows.problem(index, key, "has no effect in version 2, which has `not_before_ms`"))
     if trace.time_unit != "ms":
-        rows.warnings.append(Problem("the time unit has no effect: `not_before_ms` is in ms", rows.file))
+        rows.warnings.append(Problem("the time unit has no effect: `not_before_ms` is in ms", rows.file.name))
     return Reading(requests, rows.warnings, header.block_size)
 
 
 def _edges(rows: Rows, index: int, written: list[Any]) -> list[Edge]:
-    document = Document({"dependencies": written}, rows.file, lambda: {(): rows.line_numbers[index]})
-    dependencies = validate(_Dependencies, document).dependencies
+    listed = Document({"dependencies": written}, rows.file.name, lambda: {(): rows.line_numbers[index]})
+    dependencies = validate(_Dependencies, listed).dependencies
     for position, dependency in enumerate(dependencies):
         if dependency.trigger == "dispatch" and dependency.relation != "spawn":
             rows.fail(index, f"dependencies[{position}].trigger", "only the relation `spawn` may use `dispatch`")
@@ -126,7 +130,7 @@ def _read_older(rows: Rows, trace: Trace, spec: ReplaySpec) -> Reading:
     link(requests, edges, speedup, lambda index, message: rows.fail(index, "wait_for", message))
     name_plays(requests, "legacy-play:")
     doubt = block_size_doubt(requests, spec.trace_block_size)
-    return Reading(requests, rows.warnings + ([Problem(doubt, rows.file)] if doubt else []))
+    return Reading(requests, rows.warnings + ([Problem(doubt, rows.file.name)] if doubt else []))
 
 
 def _requests(rows: Rows, arrivals: Sequence[float], block_size: int) -> list[Request]:

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
-from harness.errors import InputError
+from harness.errors import InputError, Problem
 from harness.spec.base import Count, Duration, Name, OpenModel, Tokens, UInt64
 from harness.spec.documents import validate
+from harness.workload.json_rows import documents, first_row
 from harness.workload.measured import Measured, Recording
-from harness.workload.reading import TraceFile
+from harness.workload.trace_file import TraceFile
 
 _MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 
@@ -52,13 +53,19 @@ class _Row(OpenModel):
 
 
 def recognises(row: Mapping[str, Any]) -> bool:
-    return "metadata" in row and ("metrics" in row or "error" in row)
+    return _is_summary(row) or ("metadata" in row and ("metrics" in row or "error" in row))
+
+
+def _is_summary(row: Mapping[str, Any]) -> bool:
+    return "request_latency" in row and row.keys().isdisjoint(("metadata", "hash_ids"))
 
 
 def read(file: TraceFile) -> Recording:
+    if _is_summary(first_row(file)):
+        raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
     recording = Recording(file.name, "AIPerf export")
     origin_ns = None
-    for line, document in file.documents():
+    for number, (line, document) in enumerate(documents(file), 1):
         row = validate(_Row, document)
         about = row.metadata
         if about.benchmark_phase == "warmup":
@@ -75,7 +82,7 @@ def read(file: TraceFile) -> Recording:
         origin_ns = about.request_start_ns if origin_ns is None else origin_ns
         recording.add(
             Measured(
-                about.x_request_id or f"line-{line}",
+                about.x_request_id or f"request_{number}",
                 (about.request_start_ns - origin_ns) / 1e6,
                 metrics.input_sequence_length.value,
                 metrics.output_sequence_length.value,

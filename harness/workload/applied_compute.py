@@ -9,8 +9,10 @@ from harness.spec.documents import Document, validate
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.reading import Format, Reading, TraceFile, require_concurrency, shared_blocks
+from harness.workload.json_rows import documents, is_json_lines
+from harness.workload.reading import Format, Reading, require_concurrency, shared_blocks
 from harness.workload.request import Follows, Request
+from harness.workload.trace_file import TraceFile
 
 _NAME = "applied_compute_agentic"
 
@@ -30,29 +32,39 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     fresh = count()
     prefixes: dict[int, list[int]] = {}
     requests: list[Request] = []
-    for line, document in islice(files[0].documents(), trace.max_requests):
+    reading = Reading(requests)
+    for number, (line, document) in enumerate(documents(files[0]), 1):
+        # Dynamo numbers a session by its line, so blank lines count.
+        place = line if is_json_lines(files[0]) else number
+        if groups and trace.shared_prefix_ratio and (place - number) % groups and not reading.warnings:
+            message = "as in Dynamo, blank lines above this one count when lines are dealt into prefix groups"
+            reading.warnings.append(document.problem((), message))
         session = validate(_Session, document)
         ids = []
         if groups:
             shared = shared_blocks(session.input_prompt_length, size, trace.shared_prefix_ratio)
-            ids = _grown(prefixes.setdefault((line - 1) % groups, []), shared, fresh)
+            ids = _grown(prefixes.setdefault((place - 1) % groups, []), shared, fresh)
         outputs = [*session.assistant_response_length, session.final_assistant_response_length]
         for turn, (length, output) in enumerate(zip(_prompt_lengths(session, document), outputs, strict=True)):
-            request = Request(len(requests), f"request_{line}_{turn}", 0.0, length, output)
+            request = Request(len(requests), f"request_{number}_{turn}", 0.0, length, output)
             request.hash_ids = _grown(ids, -(-length // size), fresh)
-            request.session_id, request.turn_index = f"{_NAME}_session_{line}", turn
+            request.session_id, request.turn_index = f"{_NAME}_session_{place}", turn
             if turn:
                 request.follows = Follows(request.index - 1, session.tool_call_latency[turn - 1] * 1000)
             requests.append(request)
+        if trace.max_requests and len(requests) > trace.max_requests:
+            del requests[trace.max_requests :]
+            reading.last_line = line
+            break
     if not requests:
         raise files[0].empty()
-    return Reading(requests)
+    return reading
 
 
 APPLIED_COMPUTE = Format(
     _NAME,
-    lambda row, _file: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
     _read,
+    lambda row, _file: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
     ("shared_prefix_ratio", "num_prefix_groups"),
 )
 

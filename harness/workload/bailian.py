@@ -7,21 +7,23 @@ from typing import Annotated
 from pydantic import Field
 
 from harness.errors import InputError, Problem
-from harness.spec.base import OpenModel, Tokens, UInt64, Whole
+from harness.spec.base import Name, OpenModel, Tokens, UInt64
 from harness.spec.documents import validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
+from harness.workload.json_rows import documents
 from harness.workload.plausibility import block_size_doubt, first_short_of_ids
-from harness.workload.reading import Format, Reading, TraceFile
-from harness.workload.streaming import NS_IN, Row, select, unit_of
+from harness.workload.reading import Format, Reading
+from harness.workload.streaming import Row, select
+from harness.workload.trace_file import TraceFile
+from harness.workload.units import NS_IN, unit_of
 
 _BLOCK_SIZE = 16
-_Id = Annotated[int, Whole]
 
 
 class _Chat(OpenModel):
-    chat_id: _Id
-    parent_chat_id: _Id | None = None
+    chat_id: Name
+    parent_chat_id: Name | None = None
     timestamp: Annotated[float, Field(ge=0, le=1e20)]
     input_length: Tokens
     output_length: Tokens
@@ -29,7 +31,7 @@ class _Chat(OpenModel):
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
-    file, unit = files[0], unit_of(trace, None) or "s"
+    file, unit = files[0], unit_of(trace) or "s"
     size = spec.trace_block_size if "trace_block_size" in spec.model_fields_set else _BLOCK_SIZE
     selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
     selection.rows = _in_conversations(selection.rows, file)
@@ -43,15 +45,15 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
 
 
 QWEN_BAILIAN = Format(
-    "qwen-bailian", lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(), _read, ("time_unit",), streams=True
+    "qwen-bailian", _read, lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(), ("time_unit",), windows=True
 )
 
 
 def _rows(file: TraceFile, unit_ns: int) -> Iterator[Row]:
     """With the parent in place of the session."""
-    for line, document in file.documents():
+    for line, document in documents(file):
         chat = validate(_Chat, document)
-        parent = None if chat.parent_chat_id in (None, -1) else f"chat_{chat.parent_chat_id}"
+        parent = None if chat.parent_chat_id in (None, "-1") else f"chat_{chat.parent_chat_id}"
         time_ns = round(Decimal(repr(chat.timestamp)) * unit_ns)
         yield Row(line, f"chat_{chat.chat_id}", time_ns, chat.input_length, chat.output_length, chat.hash_ids, parent)
 

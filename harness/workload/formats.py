@@ -1,13 +1,12 @@
 """Telling a spec from a trace, and one trace format from another."""
 
-import json
 import re
-from typing import Any
 
 from harness.errors import InputError, Problem
-from harness.workload.json_rows import JSON_START
+from harness.workload.json_rows import JSON_START, first_row, is_json
 from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
-from harness.workload.reading import Format, TraceFile
+from harness.workload.reading import Format
+from harness.workload.trace_file import TraceFile
 
 _SPEC_KEYS = "topology|engine|requests|trace|synthetic|spec"
 _SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:', re.IGNORECASE)
@@ -51,23 +50,22 @@ def is_trace(file: TraceFile) -> bool:
 
 def format_of(name: str | None, file: TraceFile) -> Format:
     """The format of that name or, without one, the one that the file looks like."""
-    row = _first_row(file)
-    is_plain = "hash_ids" in row and row.keys().isdisjoint(_NOT_PLAIN_MOONCAKE)
-    if name == "mooncake" or (is_plain and not name):
+    if name == "mooncake":
         return MOONCAKE
     if name:
         return next(known for known in _formats() if known.name.replace("-", "_") == name.replace("-", "_"))
-    if "request_latency" in row and "metadata" not in row:
-        raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
-    if file.head and not any(line.startswith("{") for line in file.head):
+    if file.head and not is_json(file):
         from harness.workload.table_traces import table_format
 
         return table_format(file)
-    return next(known for known in _formats() if known.recognises(row, file))
+    row = first_row(file)
+    if "hash_ids" in row and row.keys().isdisjoint(_NOT_PLAIN_MOONCAKE):
+        return MOONCAKE
+    return next((known for known in _formats() if known.recognises(row, file)), MOONCAKE)
 
 
 def _formats() -> tuple[Format, ...]:
-    """The first that recognises a file reads it, and Mooncake takes what is left. A plain replay imports no other."""
+    """The first that recognises a file reads it. They are imported late, since a plain replay needs none."""
     from harness.workload.agentic import AGENTIC_MOONCAKE
     from harness.workload.applied_compute import APPLIED_COMPUTE
     from harness.workload.bailian import QWEN_BAILIAN
@@ -77,14 +75,6 @@ def _formats() -> tuple[Format, ...]:
 
     from_dynamo = (AGENTIC_MOONCAKE, APPLIED_COMPUTE, REQUEST_TRACE, MOONCAKE_DELTA, MOONCAKE)
     return (*TABLES, QWEN_BAILIAN, AIPERF, VLLM_BENCH, *from_dynamo)
-
-
-def _first_row(file: TraceFile) -> dict[str, Any]:
-    try:
-        row = json.loads(file.head[0])
-    except (IndexError, ValueError, RecursionError):
-        return {}
-    return row if isinstance(row, dict) else {}
 
 
 def _is_table_header(line: str) -> bool:

@@ -1,67 +1,104 @@
-"""JSON as people save it, rewritten as the JSON Lines with lower-case keys that every reader expects."""
+"""JSON traces as people save them: finding the rows, and giving their keys and values the form that readers expect."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from harness.errors import InputError, Problem
-from harness.spec.json_text import parse_json
-from harness.workload.trace_file import TraceFile
+from harness.spec.documents import Document
+from harness.spec.json_text import as_strict_json, parse_json
+from harness.text import narrowed
+from harness.workload.trace_file import CUT_SHORT, TraceFile
 
 JSON_START = re.compile(r'^[ \t]*(\{\s*("|$)|\[\s*(\{|\]?[ \t]*$))', re.MULTILINE)
 
-_REMARK = re.compile(r"^[ \t]*(```|//|#).*", re.MULTILINE)
-# A string that is never closed matches too, or each quote inside it would start a new search.
-_STRING = re.compile(r'"([^"\\\n]*(?:\\.[^"\\\n]*)*)(?:"(\s*:)?)?')
+_NO_ROW = re.compile(r"\s*(```|//|#|$)")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]+")
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_NUMBER = re.compile(r"-?\d{1,30}((?:\.\d{1,30})?(?:[eE][-+]?\d{1,2})?)")
+_TEXT_KEYS = ("model", "policy_class", "format", "digest", "errors", "benchmark_phase")
+"""Besides ids, the keys whose values are text even if they look like numbers."""
+_DEEPEST = 4
+"""No format has a key further down. What lies there, such as a request's payload, is the user's own."""
 _DECODER = json.JSONDecoder()
 
 
+def is_json(file: TraceFile) -> bool:
+    return any(line.startswith("{") or JSON_START.match(line) for line in file.head)
+
+
+def is_json_lines(file: TraceFile) -> bool:
+    """It starts with a whole row, as the files that Dynamo reads do. Only such a file can be streamed."""
+    return bool(file.head) and file.head[0].startswith("{") and file.head[0].endswith("}")
+
+
+def row_texts(file: TraceFile, *, whole: bool = False) -> Iterator[tuple[int, str]]:
+    """Each row, with the line that it starts on. A reader that keeps all says `whole`, so the size limit applies."""
+    if not is_json_lines(file) and any(map(JSON_START.match, file.head)):
+        return _values(file.text, file.name)
+    lines = enumerate(file.text.split("\n") if whole else file.lines(), 1)
+    return (row for row in lines if row[1].startswith("{") or not _NO_ROW.match(row[1]))
+
+
+def parse_row(file: TraceFile, line: int, text: str, *, allow_nan: bool = False) -> Any:
+    try:
+        data = parse_json(text, file.name, line)
+    except InputError:
+        data = _parse_leniently(file, line, as_strict_json(text).rstrip().removesuffix(","), allow_nan)
+    try:
+        return _tidy(data, "", 0)
+    except KeyError as error:
+        raise InputError(Problem("this key is given twice", file.name, line, error.args[0])) from None
+
+
+def document(file: TraceFile, line: int, text: str, *, allow_nan: bool = False) -> Document:
+    return Document(parse_row(file, line, text, allow_nan=allow_nan), file.name, lambda: {(): line})
+
+
+def documents(file: TraceFile) -> Iterator[tuple[int, Document]]:
+    return ((line, document(file, line, text)) for line, text in row_texts(file))
+
+
+def first_row(file: TraceFile) -> dict[str, Any]:
+    """To tell the format by. It is empty if the file has no row, or none that is an object."""
+    first = next(row_texts(file), None) if is_json(file) else None
+    row = parse_row(file, *first, allow_nan=True) if first else None
+    return row if isinstance(row, dict) else {}
+
+
 def tidied(file: TraceFile) -> TraceFile:
-    """The file itself if its first row is tidy, so that it can still be streamed, or if it is not JSON."""
-    if not any(map(JSON_START.match, file.head)):
+    """The same rows as plain JSON Lines. A file that is not JSON is left as it is."""
+    if not is_json(file):
         return file
-    first = file.head[0]
-    is_lines = first.startswith("{") and first.endswith("}")
-    if is_lines and all(key == _plain(key) for line in file.head[:2] for key in _keys(line)):
-        return file
-    text = _STRING.sub(_with_plain_key, _REMARK.sub("", file.text))
-    if is_lines:
-        return TraceFile(file.name, text)
-    rows = list(_objects(text, file.name))
+    rows = [(line, json.dumps(parse_row(file, line, text, allow_nan=True))) for line, text in row_texts(file)]
     return TraceFile(file.name, "\n".join(row for _, row in rows), [line for line, _ in rows])
 
 
-def _keys(line: str) -> list[str]:
-    """Those of the row, and of the objects directly in it."""
+def _parse_leniently(file: TraceFile, line: int, text: str, allow_nan: bool) -> Any:
     try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return []
-    if not isinstance(row, dict):
-        return []
-    return [*row, *(key for value in row.values() if isinstance(value, dict) for key in value)]
+        return parse_json(text, file.name, line)
+    except InputError as error:
+        [problem] = error.problems
+    if allow_nan and problem.field:
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    if text.startswith("{") and text.count("{") > text.count("}") and file.ends_at(line):
+        problem = replace(problem, message=f"{problem.message}; {CUT_SHORT}")
+    raise InputError(problem)
 
 
-@lru_cache(maxsize=1024)
-def _plain(key: str) -> str:
-    return key if "\\" in key else _WORD_BREAK.sub("_", key.strip()).lower()
-
-
-def _with_plain_key(string: re.Match[str]) -> str:
-    return f'"{_plain(string[1])}"{string[2]}' if string[2] else string[0]
-
-
-def _objects(text: str, file: str) -> Iterator[tuple[int, str]]:
-    """Each row of a list, or of values that follow each other, on one line, with the line that it starts on."""
+def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
+    """The items of a list, or values that follow each other, below any title."""
     start = JSON_START.search(text)
     at = start.start() if start else 0
     if "{" in text[:at] or "}" in text[:at]:
         # That is a damaged row, not a title.
         at = 0
-    line, counted, in_list = 1, 0, False
+    line, counted, in_list, is_strict = 1, 0, False, False
     while (at := _BETWEEN_ROWS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         if text[at] == ("]" if in_list else "["):
@@ -70,9 +107,45 @@ def _objects(text: str, file: str) -> Iterator[tuple[int, str]]:
         try:
             end = _DECODER.raw_decode(text, at)[1]
         except (ValueError, RecursionError):
+            if not is_strict:
+                # This is slow, so it waits for a reason.
+                text, is_strict = text[:at] + as_strict_json(text[at:]), True
+                continue
+            if text.count("{", at) > text.count("}", at) and not text.rstrip().endswith(("}", "]", "`")):
+                raise InputError(
+                    Problem("not valid JSON: this row never ends; the file may be cut short", file, line)
+                ) from None
             parse_json(text[at:], file, line)
             raise
-        yield line, text[at:end].replace("\n", " ")
+        yield line, text[at:end]
         at = end
     if in_list:
         raise InputError(Problem("not valid JSON: the list is never closed; the file may be cut short", file, line))
+
+
+def _tidy(value: Any, key: str, depth: int) -> Any:
+    """Keys in lower case with underscores, ids as text, and numbers as numbers. A key that repeats raises KeyError."""
+    if key in _TEXT_KEYS or depth > _DEEPEST:
+        return value
+    if isinstance(value, dict):
+        row: dict[str, Any] = {}
+        for written, item in value.items():
+            if (name := _plain(written)) in row and depth < _DEEPEST:
+                raise KeyError(name)
+            row[name] = _tidy(item, name, depth + 1)
+        return row
+    is_id = key.endswith("_id") or key == "wait_for"
+    if isinstance(value, list):
+        is_tidy = not is_id and set(map(type, value)) == {int}
+        return value if is_tidy else [_tidy(item, key, depth + isinstance(item, list)) for item in value]
+    if isinstance(value, str) and not is_id and (number := _NUMBER.fullmatch(narrowed(value).strip())):
+        value = float(number[0]) if number[1] else int(number[0])
+    # Data frames write 8 as 8.0. Past 2^53 a float may have lost digits, so it is not taken for a whole number.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    return str(value) if is_id and type(value) is int else value
+
+
+@lru_cache(maxsize=1024)
+def _plain(key: str) -> str:
+    return _WORD_BREAK.sub("_", key.strip()).lower()

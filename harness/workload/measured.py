@@ -11,6 +11,7 @@ from pydantic import Field
 from harness.errors import InputError, Problem
 from harness.spec.limits import MAX_TIME_MS
 from harness.spec.wording import shown
+from harness.workload.reading import EMPTY
 
 Seconds = Annotated[float, Field(ge=0, le=MAX_TIME_MS / 1000)]
 
@@ -51,7 +52,7 @@ class Recording:
         if request.input_length and request.output_length:
             self.requests.append(request)
         else:
-            self.left_out["without a prompt or an output"] += 1
+            self.left_out[EMPTY] += 1
 
     def settled(self) -> "Recording":
         """In order of arrival, the first at zero, and with no id twice."""

@@ -2,47 +2,89 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress, count, islice
 
 from harness.errors import Problem
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import Trace
+from harness.workload.json_rows import is_json_lines, row_texts
 from harness.workload.mooncake_rows import EXPECTED, Rows
 from harness.workload.plausibility import block_size_doubt, first_short_of_ids, time_unit_doubt
-from harness.workload.reading import Format, Reading, TraceFile, speedup_of
+from harness.workload.reading import OUTSIDE, PAST_THE_LIMIT, Format, Reading, speedup_of
 from harness.workload.request import Follows, Request
+from harness.workload.trace_file import TraceFile
+from harness.workload.units import TO_MS, unit_of
+from harness.workload.window import inside_window
 
-TO_MS = {"s": (1000, 1), "ms": (1, 1), "us": (1, 1000), "ns": (1, 1_000_000)}
+_ROWS_A_SCAN = 4096
 _METADATA_KEYS = ("priority", "strict_priority", "policy_class")
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec, *, delta: bool = False) -> Reading:
-    rows = Rows(files[0], trace.max_requests)
-    names = [f"request_{line}" for line in rows.line_numbers]
+    file = files[0]
+    texts = row_texts(file, whole=not (trace.has_window or trace.max_requests))
+    inside, time_doubt = _scan_for_window(file, trace) if trace.has_window else (None, None)
+    rows = Rows(file, islice(compress(texts, inside) if inside else texts, trace.max_requests))
+    numbers = list(islice(compress(count(1), inside) if inside else count(1), len(rows)))
     turns = _follow_turns(rows, trace, speedup_of(spec), delta)
     arrivals = [0.0] * len(rows) if spec.max_in_flight else _arrivals(rows, turns, trace, spec.arrival_speedup_ratio)
-    requests = requests_of(rows, _ids(rows, names), arrivals, spec.trace_block_size)
+    requests = requests_of(rows, _ids(rows, numbers), arrivals, spec.trace_block_size)
 
     if turns or spec.max_in_flight or spec.session_metadata:
-        for request, session, name in zip(requests, rows["session_id"], names, strict=True):
-            follows = request.follows = turns.get(request.index)
-            request.session_id = session or name
-            request.turn_index = (requests[follows.turn].turn_index or 0) + 1 if follows else 0
-    doubts = [block_size_doubt(requests, spec.trace_block_size)]
+        # Dynamo names a session without an id by its line, so here blank lines count.
+        _label(requests, rows, turns, rows.line_numbers if is_json_lines(file) else numbers)
     if not delta:
         _doubt_shrinking_prompts(rows, requests, turns)
-    if not spec.max_in_flight and "time_unit" not in trace.model_fields_set:
-        stamped = [(time, requests[index].input_length) for index, time in rows.given("timestamp")] if turns else None
-        times = [time for time, _ in stamped] if stamped else rows["timestamp"]
-        tokens = sum(n for _, n in stamped) if stamped else sum(request.input_length for request in requests)
-        doubts.append(time_unit_doubt(times, tokens))
-    return Reading(requests, rows.warnings + [Problem(doubt, rows.file) for doubt in doubts if doubt])
+    if not (inside or spec.max_in_flight or unit_of(trace)):
+        time_doubt = time_unit_doubt(*_stamps(rows, [request.input_length for request in requests]))
+    doubts = filter(None, (block_size_doubt(requests, spec.trace_block_size), time_doubt))
+    reading = Reading(requests, rows.warnings + [Problem(doubt, file.name) for doubt in doubts])
+    if inside:
+        reading.left_out += {OUTSIDE: inside.count(False), PAST_THE_LIMIT: sum(inside) - len(rows)}
+    elif next(texts, None):
+        reading.last_line = rows.line_numbers[-1]
+    return reading
 
 
-MOONCAKE = Format("mooncake", lambda _row, _text: True, _read, ("time_unit",))
-# Nothing in a file shows that its rows are additions.
-MOONCAKE_DELTA = Format("mooncake-delta", lambda _row, _text: False, partial(_read, delta=True), ("time_unit",))
+# Mooncake takes what no other format recognises, and nothing in a file shows that its rows are additions.
+MOONCAKE = Format("mooncake", _read, options=("time_unit",), windows=True)
+MOONCAKE_DELTA = Format("mooncake-delta", partial(_read, delta=True), options=("time_unit",), windows=True)
+
+
+def _scan_for_window(file: TraceFile, trace: Trace) -> tuple[list[bool], str | None]:
+    """Whether the session of each row starts in the window, and any doubt of the unit. Only times are held."""
+    texts, tokens = row_texts(file), 0
+    starts: list[float] = []
+    stamps: list[float] = []
+    sessions: dict[str, float] = {}
+    while batch := list(islice(texts, _ROWS_A_SCAN)):
+        rows = Rows(file, batch)
+        for index, (time, session) in enumerate(zip(rows["timestamp"], rows["session_id"], strict=True)):
+            starts.append(sessions.setdefault(session, time) if session else time)
+            if starts[-1] is None:
+                rows.fail(index, "timestamp", "required for a time window, but missing")
+        times, their_tokens = _stamps(rows, rows["input_length"])
+        stamps += times
+        tokens += their_tokens
+    if not starts:
+        raise file.empty()
+    doubt = None if unit_of(trace) else time_unit_doubt(stamps, tokens)
+    return inside_window(starts, trace.time_unit, trace, file), doubt
+
+
+def _stamps(rows: Rows, lengths: Sequence[int | None]) -> tuple[list[float], int]:
+    """The timestamps that rows have, and the prompt tokens of those rows."""
+    stamped = [time is not None for time in rows["timestamp"]]
+    return list(compress(rows["timestamp"], stamped)), sum(filter(None, compress(lengths, stamped)))
+
+
+def _label(requests: Sequence[Request], rows: Rows, turns: dict[int, Follows], numbers: Sequence[int]) -> None:
+    for request, session, number in zip(requests, rows["session_id"], numbers, strict=True):
+        follows = request.follows = turns.get(request.index)
+        request.session_id = session or f"request_{number}"
+        request.turn_index = (requests[follows.turn].turn_index or 0) + 1 if follows else 0
 
 
 def requests_of(rows: Rows, ids: Sequence[str], arrivals: Sequence[float], block_size: int) -> list[Request]:
@@ -118,13 +160,14 @@ def _input_lengths(rows: Rows, block_size: int) -> Sequence[int]:
     return lengths
 
 
-def _ids(rows: Rows, names: list[str]) -> list[str]:
+def _ids(rows: Rows, numbers: Sequence[int]) -> list[str]:
+    names = [f"request_{number}" for number in numbers]
     if "request_id" not in rows:
         return names
     ids = [own or name for own, name in zip(rows["request_id"], names, strict=True)]
     if len(set(ids)) == len(ids):
         return ids
-    rows.warnings.append(Problem("ids repeat, so requests are named request_<line>", rows.file, field="request_id"))
+    rows.warnings.append(Problem("ids repeat, so requests are named request_<n>", rows.file.name, field="request_id"))
     return names
 
 

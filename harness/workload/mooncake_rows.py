@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, repeat
 from operator import attrgetter
@@ -12,11 +12,11 @@ import msgspec
 from msgspec import Meta
 
 from harness.errors import InputError, Problem
-from harness.spec.json_text import parse_json
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.wording import closest, did_you_mean, shown
 from harness.workload.foreign_keys import refuse_foreign_keys
-from harness.workload.reading import TraceFile
+from harness.workload.json_rows import parse_row
+from harness.workload.trace_file import TraceFile
 
 _Input = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 _Output = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
@@ -58,7 +58,7 @@ EXPECTED = {
     "output_length": f"a whole number from 0 to {MAX_TOKENS:,}",
     "hash_ids": "a list of whole numbers from 0 to 2^64 - 1",
     **dict.fromkeys(("delay", "not_before_ms", "tool_wait_ms", "recorded_api_time_ms"), "a number, at least 0"),
-    "wait_for": "a list of request ids in quotes",
+    "wait_for": "a list of request ids",
     "dependencies": "a list",
     "source_play_ordinal": "a whole number, at least 0",
     "output_token_ids": "a list of whole numbers from 0 to 2^32 - 1",
@@ -67,13 +67,6 @@ EXPECTED = {
 }
 _MOST_UNKNOWN_KEYS = 10
 _ROWS_A_BATCH = 256
-
-
-def _without_point(value: Any) -> Any:
-    """Data frames write 8 as 8.0. Past 2^53 a float may have lost digits, so it is not taken for a whole number."""
-    if isinstance(value, list):
-        return [item if isinstance(item, list) else _without_point(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _pack_hash_ids(rows: Sequence[Any]) -> None:
@@ -94,16 +87,17 @@ def _values_in(columns: dict[str, list[Any]]) -> int:
 
 
 class Rows:
-    """The first `limit` rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
+    """Rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
 
-    def __init__(self, file: TraceFile, limit: int | None = None, shape: type[Row] = Row, after_line: int = 0) -> None:
-        self.file = file.name
+    def __init__(self, file: TraceFile, texts: Iterable[tuple[int, str]], shape: type[Row] = Row) -> None:
+        self.file = file
         self._shape, self._keys = shape, shape.__struct_fields__
         self.warnings: list[Problem] = []
-        lines = file.text.split("\n")
-        lines[:after_line] = [""] * after_line
-        self.line_numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()][:limit]
-        self._lines = [lines[number - 1] for number in self.line_numbers]
+        self.line_numbers: list[int] = []
+        self._lines: list[str] = []
+        for number, text in texts:
+            self.line_numbers.append(number)
+            self._lines.append(text)
         if not self._lines:
             raise file.empty()
         rows = self._decode()
@@ -113,7 +107,8 @@ class Rows:
         if _values_in(self._columns) != colons:
             self._columns = _columns(rows, self._keys)
             if _values_in(self._columns) != colons:
-                self._inspect_keys()
+                self._inspect_keys(rows)
+                self._columns = _columns(rows, self._keys)
         self._join_spellings()
 
     def __len__(self) -> int:
@@ -131,7 +126,7 @@ class Rows:
         return ((index, value) for index, value in enumerate(self._columns.get(key, ())) if value is not None)
 
     def problem(self, index: int, key: str | None, message: str) -> Problem:
-        return Problem(message, self.file, self.line_numbers[index], key)
+        return Problem(message, self.file.name, self.line_numbers[index], key)
 
     def fail(self, index: int, key: str | None, message: str) -> NoReturn:
         raise InputError(self.problem(index, key, message)) from None
@@ -152,25 +147,24 @@ class Rows:
             try:
                 rows.extend(islice(decoded, _ROWS_A_BATCH))
             except (msgspec.MsgspecError, RecursionError):
-                rows.append(self._decode_with_care(len(rows)))
+                rows.append(self._convert(len(rows), self._parse(len(rows))))
             _pack_hash_ids(rows[done:])
         return rows
 
-    def _decode_with_care(self, index: int) -> Row:
-        row = self._parse(index)
+    def _convert(self, index: int, row: dict[str, Any]) -> Row:
         try:
-            return msgspec.convert({key: _without_point(row[key]) for key in self._keys if key in row}, self._shape)
+            return msgspec.convert(row, self._shape)
         except msgspec.ValidationError as error:
             self._diagnose(index, row, str(error))
 
     def _parse(self, index: int) -> dict[str, Any]:
-        row = parse_json(self._lines[index], self.file, self.line_numbers[index])
+        row = parse_row(self.file, self.line_numbers[index], self._lines[index])
         if not isinstance(row, dict):
             self.fail(index, None, f"a row must be a JSON object, not {shown(row)}")
         return row
 
     def _diagnose(self, index: int, row: dict[str, Any], complaint: str) -> NoReturn:
-        refuse_foreign_keys(row, self._keys, self.file, self.line_numbers[index])
+        refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
         place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", complaint)
         if place is None:
             self.fail(index, None, f"not valid JSON: {complaint}")
@@ -178,16 +172,20 @@ class Rows:
         found = f"not {shown(row[key])}" if item is None else f"but has {shown(row[key][int(item)])}"
         self.fail(index, key, f"must be {EXPECTED.get(_FIRST_NAME.get(key, key), 'text in quotes')}, {found}")
 
-    def _inspect_keys(self) -> None:
-        seen = set(self._keys)
+    def _inspect_keys(self, rows: list[Row]) -> None:
+        """Decode again each row that spells a key in another way, and report the keys that are unknown."""
+        known, seen = set(self._keys), set(self._keys)
         for index in range(len(self)):
             row = self._parse(index)
             if not seen.issuperset(row):
-                refuse_foreign_keys(row, self._keys, self.file, self.line_numbers[index])
+                refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
                 for key in row:
                     if key not in seen and len(self.warnings) < _MOST_UNKNOWN_KEYS:
                         self._unknown_key(index, key, row)
                 seen.update(row)
+            if any(getattr(rows[index], key) is None for key in known.intersection(row)):
+                rows[index] = self._convert(index, row)
+                _pack_hash_ids([rows[index]])
 
     def _unknown_key(self, index: int, key: str, row: dict[str, Any]) -> None:
         near = closest(key, self._keys, cutoff=0.8) or ""

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from harness.workload.request import Request
+from harness.workload.units import epoch_unit
 
 _BLOCK_OPTION = "--trace-block-size (`trace_block_size` in a spec)"
-_EPOCH_UNITS = {"s": 1e9, "ms": 1e12, "us": 1e15, "ns": 1e18}
-"""Unix times from 2001 to 2096 lie between these and four times as much."""
 
 _ENOUGH_ROWS = 10
 _ENOUGH_ROWS_FOR_A_RATE = 50
@@ -71,11 +70,6 @@ def time_unit_doubt(timestamps: Sequence[float], input_tokens: int) -> str | Non
         f"{rate:,.{0 if rate >= 100 else 3}{'f' if rate >= 100 else 'g'}} requests/s; if they are in {unit}, "
         f"pass --trace-time-unit {unit} (`trace.time_unit` in a spec); if not, `ms` turns this warning off"
     )
-
-
-def epoch_unit(time: float) -> str | None:
-    """The unit in which this is a Unix time of our age."""
-    return next((unit for unit, start in _EPOCH_UNITS.items() if start <= time < 4 * start), None)
 
 
 def _unit_by_rate(timestamps: Sequence[float], span_ms: float, input_tokens: int) -> str | None:

@@ -18,7 +18,8 @@ Route = list[tuple[int, int]]
 """Like a `Path`, but in tokens, and so the same for every block size."""
 
 _ROOT = -1
-_LENGTH_ONLY_STRIDE = 1_000_003
+LENGTH_ONLY_STRIDE = 1_000_003
+"""Dynamo starts the tokens of a prompt that is only a length at this times its index."""
 
 
 def to_path(route: Route, block_size: int) -> Path:
@@ -109,7 +110,7 @@ class PromptTree:
             return request.input_token_ids, range(1, length + 1)
         if self._has_token_prompts:
             # Dynamo counts up from here, and a prompt that is written out can match that.
-            first = _LENGTH_ONLY_STRIDE * request.index % 2**32
+            first = LENGTH_ONLY_STRIDE * request.index % 2**32
             return range(first, first + length), range(1, length + 1)
         return None
 

@@ -9,7 +9,11 @@ from harness.errors import Problem, UnsupportedError
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.workload.request import Request
-from harness.workload.trace_file import TraceFile as TraceFile
+from harness.workload.trace_file import TraceFile
+
+EMPTY = "without a prompt or an output"
+OUTSIDE = "outside the time window"
+PAST_THE_LIMIT = "past --max-requests"
 
 
 @dataclass(slots=True)
@@ -33,12 +37,12 @@ class Format:
     """A new format is a module that makes one of these, an entry in `formats.py` and a name in `TraceFormat`."""
 
     name: str
-    recognises: Callable[[Mapping[str, Any], TraceFile], bool]
-    """Given the first row (empty if that is not a JSON object) and the file."""
     read: Callable[[Sequence[TraceFile], Trace, ReplaySpec], Reading]
+    recognises: Callable[[Mapping[str, Any], TraceFile], bool] = lambda _row, _file: False
+    """Given the first row of a JSON file, and the file."""
     options: tuple[str, ...] = ()
     """Those keys of `trace` that only some formats use, and that this one does."""
-    streams: bool = False
+    windows: bool = False
     """It applies the time window itself, as it reads."""
 
 

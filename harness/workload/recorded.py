@@ -7,9 +7,9 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.workload import aiperf, vllm_bench
 from harness.workload.measured import Recording
-from harness.workload.reading import Format, Reading, TraceFile
+from harness.workload.reading import OUTSIDE, Format, Reading
 from harness.workload.streaming import Row, select
-from harness.workload.window import OUTSIDE
+from harness.workload.trace_file import TraceFile
 
 
 def _read(
@@ -28,7 +28,7 @@ def _read(
     return selection.reading(files[0], spec, f"in {unit}")
 
 
-AIPERF = Format("aiperf", lambda row, _file: aiperf.recognises(row), partial(_read, aiperf.read, "ns"), streams=True)
+AIPERF = Format("aiperf", partial(_read, aiperf.read, "ns"), lambda row, _file: aiperf.recognises(row), windows=True)
 VLLM_BENCH = Format(
-    "vllm-bench", lambda row, _file: vllm_bench.recognises(row), partial(_read, vllm_bench.read, "s"), streams=True
+    "vllm-bench", partial(_read, vllm_bench.read, "s"), lambda row, _file: vllm_bench.recognises(row), windows=True
 )

@@ -1,5 +1,6 @@
 """`dynamo`: the request traces that Dynamo's frontend writes, one event to a line, in one file or several."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,10 +12,12 @@ from harness.spec.documents import Document, validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import FieldPath, shown
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.agent_edges import AgentContext, Call, ToolLink, agent_edges
+from harness.workload.agent_edges import AgentContext, Call, ToolLink, Tools, agent_edges
 from harness.workload.graph import link, name_plays
-from harness.workload.reading import Format, Reading, TraceFile, speedup_of
+from harness.workload.json_rows import documents
+from harness.workload.reading import Format, Reading, speedup_of
 from harness.workload.request import Request
+from harness.workload.trace_file import TraceFile
 
 
 class _Kind(OpenModel):
@@ -54,11 +57,12 @@ class _ToolEnd(_Event):
 
 
 def _recognises(row: Mapping[str, Any], file: TraceFile) -> bool:
-    return "hash_ids" not in row and ("event_type" in row or '"dynamo.request.trace.' in file.text)
+    return "hash_ids" not in row and ("event_type" in row or '"dynamo.request.trace.' in "".join(file.head))
 
 
 def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Reading:
-    calls, tools, block_size = _events(files)
+    left_out = Counter[str]()
+    calls, tools, block_size = _events(files, left_out)
     if "trace_block_size" in spec.model_fields_set and spec.trace_block_size != block_size:
         message = f"the trace's block size is {block_size}, not {spec.trace_block_size}; leave --trace-block-size out"
         raise InputError(Problem(message, files[0].name))
@@ -78,19 +82,18 @@ def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Readin
             if request.dependencies:
                 request.arrival_ms = 0.0
         name_plays(requests, "dynamo-play:")
-    return Reading(requests, warnings, block_size)
+    return Reading(requests, warnings, block_size, left_out=left_out)
 
 
-REQUEST_TRACE = Format("dynamo", _recognises, _read, ("more_paths",))
+REQUEST_TRACE = Format("dynamo", _read, _recognises, ("more_paths",))
 
 
-def _events(files: Sequence[TraceFile]) -> tuple[list[Call], list[tuple[ToolLink, Document, FieldPath]], int]:
+def _events(files: Sequence[TraceFile], left_out: Counter[str]) -> tuple[list[Call], Tools, int]:
     calls, tools, block_size = [], [], 0
-    for document in (document for file in files for _, document in file.documents()):
-        if not isinstance(document.data, dict):
-            continue
-        at: FieldPath = ("event",) if "event" in document.data else ()
-        kind = validate(_Kind, document, at).event_type
+    for document in (document for file in files for _, document in documents(file)):
+        is_event = isinstance(document.data, dict)
+        at: FieldPath = ("event",) if is_event and "event" in document.data else ()
+        kind = validate(_Kind, document, at).event_type if is_event else None
         if kind == "request_end":
             event = validate(_RequestEnd, document, at)
             calls.append(_call(event, document, at))
@@ -100,6 +103,8 @@ def _events(files: Sequence[TraceFile]) -> tuple[list[Call], list[tuple[ToolLink
             block_size = size
         elif kind in ("tool_end", "tool_error") and (tool := validate(_ToolEnd, document, at).tool) and tool.claude:
             tools.append((tool.claude, document, (*at, "tool", "claude")))
+        else:
+            left_out["of another kind than `request_end`"] += 1
     if not calls:
         raise InputError(Problem("the trace has no `request_end` event", files[0].name))
     return calls, tools, block_size

@@ -8,12 +8,10 @@ from typing import NamedTuple
 from harness.errors import InputError, Problem
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.reading import Reading, TraceFile
+from harness.workload.reading import EMPTY, OUTSIDE, PAST_THE_LIMIT, Reading
 from harness.workload.request import Request
-from harness.workload.window import OUTSIDE, bounds_ns, empty_window
-
-NS_IN = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-EMPTY = "without a prompt or an output"
+from harness.workload.trace_file import TraceFile
+from harness.workload.window import bounds_ns, empty_window
 
 MOST_ROWS = 3_000_000
 """Kept from one file, unless `max_requests` asks for more."""
@@ -114,12 +112,8 @@ def _scan(
             found.last_line = kept[-1].line
             break
         else:
-            left_out["past --max-requests"] += 1
+            left_out[PAST_THE_LIMIT] += 1
     if outside:
         left_out[OUTSIDE] = outside
     found.earliest_ns, found.latest_ns = earliest, latest
     return found, origin
-
-
-def unit_of(trace: Trace, default: str | None) -> str | None:
-    return trace.time_unit if "time_unit" in trace.model_fields_set else default

@@ -1,9 +1,9 @@
 """The traces that are tables: Azure LLM inference, BurstGPT and Vidur."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, product
 
 import msgspec
 
@@ -12,10 +12,12 @@ from harness.spec.limits import MAX_BLOCK_SIZE
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import Trace
-from harness.workload.cells import CellError, Cells
-from harness.workload.reading import Format, Reading, TraceFile, require_concurrency
-from harness.workload.streaming import EMPTY, Row, Selection, select, unit_of
-from harness.workload.table import Table, find_table, plain
+from harness.workload.cells import DATE_DOUBT, NUMBER_DOUBT, CellError, Cells, Guess
+from harness.workload.reading import EMPTY, Format, Reading, require_concurrency
+from harness.workload.streaming import Row, Selection, select
+from harness.workload.table import Table, find_table
+from harness.workload.trace_file import TraceFile
+from harness.workload.units import unit_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,13 @@ _LAYOUTS = (
 
 
 class _Reader:
-    """One way to read a table's rows: with the day of a date first, or the month."""
+    """Reads a table's rows under one guess."""
 
-    def __init__(self, layout: _Layout, table: Table, trace: Trace, block_size: int, day_first: bool) -> None:
+    def __init__(self, layout: _Layout, table: Table, trace: Trace, block_size: int, guess: Guess) -> None:
         self.layout, self.table, self.trace = layout, table, trace
-        self.cells = Cells(table.separator, unit_of(trace, layout.unit), day_first)
+        at_time = table.column(layout.time)
+        unit = unit_of(trace) or (layout.unit if at_time is None else table.time_unit(at_time, layout.unit))
+        self.cells = Cells(table.separator, unit, guess)
         self.block_size: int | None = None
         self._default_block_size = block_size
 
@@ -68,7 +72,7 @@ class _Reader:
                     self._agree_on(self._default_block_size if (at := at_size) is None else tokens(cells[at]))
                     ids = _ids(cells[at := at_ids])
             except CellError as error:
-                if plain(cells[0]) in ("total", "totals", "sum", "grandtotal"):
+                if table.is_total(cells):
                     yield "with totals"
                 elif not table.is_filler(cells):
                     raise table.error(line, at, str(error)) from None
@@ -91,11 +95,10 @@ def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: Repla
         raise InputError(Problem(f"a {layout.name} trace needs a header with {', '.join(layout.columns)}", file.name))
     if table.column(layout.time) is None:
         require_concurrency(f"a table without `{layout.time}`", file, trace, spec)
-    reader_of = partial(_Reader, layout, table, trace, spec.trace_block_size)
-    reader, selection = _either_date_order(reader_of(day_first=False), reader_of(day_first=True))
+    reader, selection = _only_reading(partial(_Reader, layout, table, trace, spec.trace_block_size))
     reading = selection.reading(file, spec, "as dates" if reader.cells.has_dates else f"in {reader.cells.unit}")
     if reader.cells.lacks_seconds:
-        message = "the times have no seconds, so each minute's requests arrive together; did a spreadsheet cut them?"
+        message = "the times have no seconds, so requests arrive in bunches; did a spreadsheet cut them?"
         reading.warnings.append(Problem(message, file.name, field=layout.time))
     if reader.block_size:
         _fit_ids(reading, selection.rows, reader.block_size, table)
@@ -103,29 +106,31 @@ def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: Repla
     return reading
 
 
-def _either_date_order(month_first: _Reader, day_first: _Reader) -> tuple[_Reader, Selection]:
-    """05/12/2024 is read both ways. That is no matter if only one way fits every row, or both give the same gaps."""
-    fitting, errors = [], []
-    for reader in (month_first, day_first):
+def _only_reading(reader_of: Callable[[Guess], _Reader]) -> tuple[_Reader, Selection]:
+    """1.024 and 05/12/2024 are read both ways. That is no matter if only one way fits every row, or both agree."""
+    fitting: list[tuple[Guess, _Reader, Selection]] = []
+    errors, number, date = [], "", ""
+    for guess in map(Guess._make, product(".,", (False, True))):
+        if (guess.decimal_mark == "," and not number) or (guess.day_first and not date):
+            continue
+        reader = reader_of(guess)
         try:
-            fitting.append((reader, reader.select()))
+            fitting.append((guess, reader, reader.select()))
         except InputError as error:
             errors.append(error)
-        if month_first.cells.open_date is None:
-            break
+        number, date = number or reader.cells.guessed_number, date or reader.cells.guessed_date
     if not fitting:
         raise max(errors, key=lambda error: error.problems[0].line or 0)
-    if len(fitting) == 2 and _gaps(fitting[0][1]) != _gaps(fitting[1][1]):
-        message = (
-            f"{shown(month_first.cells.open_date)} may have the day or the month first, and no row settles it; "
-            "write dates as 2024-05-12"
-        )
-        raise InputError(Problem(message, month_first.table.file.name, field=month_first.layout.time))
-    return fitting[0]
+    guess, reader, selection = fitting[0]
+    for other_guess, _, other in fitting[1:]:
+        if _from_zero(other) != _from_zero(selection):
+            cell, doubt = (number, NUMBER_DOUBT) if other_guess.day_first == guess.day_first else (date, DATE_DOUBT)
+            raise reader.table.error(*reader.table.place_of(cell), f"{shown(cell)} {doubt}")
+    return reader, selection
 
 
-def _gaps(selection: Selection) -> list[tuple[int, int]]:
-    return [(row.line, row.time_ns - selection.earliest_ns) for row in selection.rows]
+def _from_zero(selection: Selection) -> list[Row]:
+    return [row._replace(time_ns=row.time_ns - selection.earliest_ns) for row in selection.rows]
 
 
 def _ids(cell: str) -> list[int]:
@@ -148,10 +153,7 @@ def _fit_ids(reading: Reading, rows: Sequence[Row], size: int, table: Table) -> 
 
 
 # A table is recognised by `table_format`, which can say what a header lacks.
-TABLES = tuple(
-    Format(layout.name, lambda _row, _file: False, partial(_read, layout), ("time_unit",), streams=True)
-    for layout in _LAYOUTS
-)
+TABLES = tuple(Format(each.name, partial(_read, each), options=("time_unit",), windows=True) for each in _LAYOUTS)
 
 
 def table_format(file: TraceFile) -> Format:

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.engine.chacha import StdRng
+from harness.workload.prompts import LENGTH_ONLY_STRIDE
 from harness.workload.request import Request, Scenario
 
 Words = NDArray[np.uint32]
 
 _OUTPUT_SEED = 0xD37A0A7E5EED
-_LENGTH_ONLY_STRIDE = 1_000_003
 
 
 def _by_id(requests: Sequence[Request]) -> list[Request]:
@@ -79,4 +79,4 @@ class Tokens:
             return self._runs[request.index][positions // self._run_length]
         if request.input_token_ids is not None:
             return np.array(request.input_token_ids, np.uint32)
-        return (positions + (self._first_unused + _LENGTH_ONLY_STRIDE * request.index)).astype(np.uint32)
+        return (positions + (self._first_unused + LENGTH_ONLY_STRIDE * request.index)).astype(np.uint32)

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 from harness.errors import InputError, Problem
-from harness.spec.documents import Document
-from harness.spec.json_text import parse_json
 from harness.text import StrPath, display_name, read_lines, read_text
 
-_HEAD_LINES = 50
+HEAD_LINES = 50
+CUT_SHORT = "the file may have been cut short; if so, remove this last line"
 
 
 class TraceFile:
@@ -36,36 +36,24 @@ class TraceFile:
     @cached_property
     def head(self) -> list[str]:
         """The first lines that are not blank, stripped: enough to tell the format by."""
-        lines = filter(None, map(str.strip, self.lines()))
-        return [line for _, line in zip(range(_HEAD_LINES), lines, strict=False)]
+        return list(islice(filter(None, map(str.strip, self.lines())), HEAD_LINES))
 
     def lines(self) -> Iterator[str]:
         return read_lines(self.name) if self._text is None else iter(self._text.split("\n"))
 
-    def rows(self) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, with its number."""
-        return ((number, line) for number, line in enumerate(self.lines(), 1) if line and not line.isspace())
-
-    def documents(self) -> Iterator[tuple[int, Document]]:
-        for number, line in self.rows():
-            yield number, self.document(number, line)
-
-    def document(self, number: int, line: str) -> Document:
-        return Document(parse_json(line, self.name, number), self.name, {(): number}.copy)  # type: ignore[arg-type]
+    def ends_at(self, line: int) -> bool:
+        return not any(map(str.strip, islice(self.lines(), line, None)))
 
     def empty(self) -> InputError:
         return InputError(Problem("the trace has no rows", self.name))
 
 
-def as_saved(problem: Problem, files: Sequence[TraceFile]) -> Problem:
-    """The problem with the line that the user will find it on."""
-    lines = next((file.source_lines for file in files if file.name == problem.file), ())
-    return replace(problem, line=lines[problem.line - 1]) if problem.line and problem.line <= len(lines) else problem
-
-
 @contextmanager
 def lines_as_saved(files: Sequence[TraceFile]) -> Iterator[None]:
+    """Give each problem the line that the user will find it on."""
     try:
         yield
     except InputError as error:
-        raise type(error)(*(as_saved(problem, files) for problem in error.problems)) from None
+        lines = {(file.name, new): old for file in files for new, old in enumerate(file.source_lines, 1)}
+        moved = (replace(p, line=lines.get((p.file or "", p.line or 0), p.line)) for p in error.problems)
+        raise type(error)(*moved) from None

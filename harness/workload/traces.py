@@ -12,9 +12,8 @@ from harness.spec.workload_rules import idle_sharing
 from harness.words import counted
 from harness.workload.formats import format_of
 from harness.workload.graph import first_requests
-from harness.workload.json_rows import tidied
-from harness.workload.reading import Format, Reading
-from harness.workload.trace_file import TraceFile, as_saved, lines_as_saved
+from harness.workload.reading import PAST_THE_LIMIT, Format, Reading
+from harness.workload.trace_file import TraceFile
 
 _FORMAT_OPTIONS = ("more_paths", "time_unit", "shared_prefix_ratio", "num_prefix_groups")
 
@@ -26,15 +25,12 @@ def read_trace(spec: ReplaySpec, overlay: Overlay, files: list[TraceFile] | None
     if files is None:
         files = [_trace_file(overlay, ("trace", "path"), trace.path)]
         files += [_trace_file(overlay, ("trace", "more_paths", n), path) for n, path in enumerate(trace.more_paths)]
-    files = list(map(tidied, files))
     # Of the files of a rotated trace, the first may be empty.
     form = format_of(trace.format, next((file for file in files if file.head), files[0]))
     if trace.more_paths and "more_paths" not in form.options:
         message = f"only a dynamo request trace may be in several files, not {form.name}"
         raise InputError(Problem(message, files[1].name))
-    with lines_as_saved(files):
-        reading = _read(form, files, trace, spec)
-    reading.warnings = [as_saved(problem, files) for problem in reading.warnings]
+    reading = _read(form, files, trace, spec)
     reading.warnings += locate(_idle_options(form, reading, trace, spec), overlay)
     return reading, _origin(form, reading, trace, spec)
 
@@ -47,7 +43,7 @@ def _trace_file(overlay: Overlay, field: FieldPath, written: str) -> TraceFile:
 
 
 def _read(form: Format, files: list[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
-    if trace.has_window and not form.streams:
+    if trace.has_window and not form.windows:
         from harness.workload.window import read_window
 
         reading = read_window(form, files, trace, spec)
@@ -55,7 +51,7 @@ def _read(form: Format, files: list[TraceFile], trace: Trace, spec: ReplaySpec) 
         reading = form.read(files, trace, spec)
     kept = first_requests(reading.requests, trace.max_requests)
     if dropped := len(reading.requests) - len(kept):
-        reading.requests, reading.left_out["past --max-requests"] = kept, dropped
+        reading.requests, reading.left_out[PAST_THE_LIMIT] = kept, dropped
     return reading
 
 
@@ -85,8 +81,8 @@ def _origin(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> s
     if total := reading.left_out.total():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in reading.left_out.items())
         parts.append(f"{counted(total, 'row')} left out ({reasons})")
-    if reading.last_line:
-        parts.append(f"the lines after {reading.last_line:,} were not used")
-    elif len(reading.requests) == trace.max_requests and not (total or form.streams):
+    if reading.last_line and len(reading.requests) == trace.max_requests:
         parts.append(f"cut at {trace.max_requests:,} by --max-requests")
+    elif reading.last_line:
+        parts.append(f"the lines after {reading.last_line:,} were not used")
     return "; ".join(parts)

@@ -1,15 +1,15 @@
 """The result of `vllm bench serve --save-result --save-detailed`: one object of parallel lists, in seconds."""
 
-import json
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from harness.errors import InputError, Problem
 from harness.spec.base import OpenModel, Tokens
 from harness.spec.documents import Document, validate
-from harness.spec.json_text import json_lines, parse_json
+from harness.workload import json_rows
 from harness.workload.measured import Measured, Recording, Seconds
-from harness.workload.reading import TraceFile
+from harness.workload.trace_file import TraceFile
 
 
 class _Lists(OpenModel):
@@ -48,16 +48,10 @@ def read(file: TraceFile) -> Recording:
 
 
 def _document(file: TraceFile) -> Document:
-    text = file.text.strip()
-    try:
-        # Not our strict parser: vLLM's summary keys may hold NaN or Infinity.
-        data, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        data, end = parse_json(file.text, file.name), len(text)
-    if text[end:].lstrip().startswith("{"):
+    # vLLM's summary keys may hold NaN or Infinity.
+    runs = [json_rows.document(file, *row, allow_nan=True) for row in islice(json_rows.row_texts(file), 2)]
+    if len(runs) > 1:
         raise InputError(Problem("there are several runs here, as --append-result writes; give one line", file.name))
-    if end < len(text):
-        parse_json(file.text, file.name)
-    if not isinstance(data, dict):
+    if not (runs and isinstance(runs[0].data, dict)):
         raise InputError(Problem("must be one JSON object", file.name))
-    return Document(data, file.name, lambda: json_lines(file.text))
+    return runs[0]

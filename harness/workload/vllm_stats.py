@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator
+from typing import Any
 
 from harness.errors import InputError
 from harness.spec.base import Name, OpenModel, Tokens
 from harness.spec.documents import validate
+from harness.workload.json_rows import documents
 from harness.workload.measured import Measured, Recording, Seconds
-from harness.workload.reading import TraceFile
+from harness.workload.trace_file import TraceFile
 
 _IN_ORDER = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 
 
 class _Row(OpenModel):
-    request_id: Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+    request_id: Name
     input_toks: Tokens
     output_toks: Tokens
     queued_ts: Seconds
@@ -32,7 +31,7 @@ def recognises(row: Mapping[str, Any]) -> bool:
 def read(file: TraceFile) -> Recording:
     """A request arrives when it is queued: `arrival_time` is on another clock."""
     recording = Recording(file.name, "vLLM request statistics")
-    for line, document in file.documents():
+    for line, document in documents(file):
         row = validate(_Row, document)
         # vLLM leaves a time at zero until it comes.
         if not row.last_token_ts or row.first_token_ts is None or not row.output_toks:

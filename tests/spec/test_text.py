@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from harness import text
 from harness.errors import InputError
 from harness.text import read_lines, read_text
 
@@ -25,6 +26,17 @@ def test_every_way_of_saving_reads_the_same(tmp_path, monkeypatch, form):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(SAVED_AS[form])))
     assert read_text(path) == read_text("-") == TEXT
     assert list(read_lines(path)) == TEXT.split("\n")[:-1]
+
+
+@pytest.mark.parametrize("piece", range(1, 6))
+def test_lines_are_the_same_wherever_a_piece_ends(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(text, "_LINES_PIECE", piece)
+    monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 6)
+    (tmp_path / "file").write_bytes(b"a\r\n\n\n123456\n\xef\xbb\xbfb\n\n")
+    assert list(read_lines(tmp_path / "file")) == ["a", "", "", "123456", "b", ""]
+    (tmp_path / "file").write_bytes(b"a\n\n1234567\n")
+    with pytest.raises(InputError, match="file:3: the line is too long"):
+        list(read_lines(tmp_path / "file"))
 
 
 @pytest.mark.parametrize("read", READERS)

@@ -14,6 +14,7 @@ from tests.workload.support import FLAGS_OF, SAMPLES
 from tests.workload.test_other_formats import RECORDINGS, VIDUR, table
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+SEMICOLONS = VIDUR.replace(",", ";")
 TABLES = sorted(SAMPLES.glob("*.csv"))
 JSON_TRACES = [*sorted(SAMPLES.glob("*.jsonl")), *sorted(RECORDINGS.iterdir())]
 
@@ -34,6 +35,10 @@ TABLE_FORMS = {
     "thousands": lambda text: re.sub(r",(\d)(\d{3}),", r',"\1,\2",', text),
     "header again, and totals": lambda text: text + text.partition("\n")[0] + "\nTotal,1,1\n",
     "reversed": lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.split("\n")),
+    "thousands points": lambda text: re.sub(r";(\d)(\d{3});", r";\1.\2;", text.replace(",", ";").replace(".", ",")),
+    "full width": lambda text: re.sub(r"(?m)^[\d.]+", lambda n: "".join(chr(ord(c) + 0xFEE0) for c in n[0]), text),
+    "units": lambda text: text.replace("\n", "\n\n[s],tokens,-\n", 1),
+    "index": lambda text: "".join(f"{n or ''},{line}" for n, line in enumerate(text.splitlines(keepends=True))),
     "fence": lambda text: f"```csv\n{text}```\n",
 }
 
@@ -48,6 +53,9 @@ JSON_FORMS = {
     "as jq prints": lambda text: "\n".join(json.dumps(row, indent=2) for row in rows_of(text)),
     "upper case": lambda text: re.sub(r'"\w+":', lambda key: key[0].upper(), text),
     "camel case": lambda text: re.sub(r'"\w+":', lambda key: re.sub("_(.)", lambda m: m[1].upper(), key[0]), text),
+    "quoted numbers": lambda text: re.sub(r"(?<=[ \[])-?[\d.]+(?=[,}\]])", r'"\g<0>"', text),
+    "trailing commas": lambda text: re.sub(r"(?<![\[{])([}\]])(?=[,}\]]|$)", r",\1", text, flags=re.M),
+    "trailing commas in a list": lambda text: "[\n" + text.replace("}\n", "\n// end\n,},\n") + "]",
     "title and fence": lambda text: f"My trace\n```json\n// rows\n{text}\n```\n",
     "point": lambda text: re.sub(r"(?<=: )\d{1,9}(?=[,}])", r"\g<0>.0", text),
 }
@@ -94,7 +102,10 @@ def test_date_spellings(saved, first, second):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (AZURE + "05/06/2024 23:59:59,8,1\n05/07/2024 00:00:01,8,1", "day or the month first"),
+        (
+            AZURE + "05/06/2024 23:59:59,8,1\n05/07/2024 00:00:01,8,1",
+            ':2: TIMESTAMP: "05/06/2024 23:59:59" may have the day',
+        ),
         (AZURE + "24/05/12 23:59:59,8,1\n24/05/13 00:00:01,8,1", ':3: TIMESTAMP: "24/05/13" may have the year first'),
         (AZURE + "13/05/2024 1:00:00,8,1\n13/05/2024 1:00:01,x,1", ":3: ContextTokens: must be a whole number"),
         (AZURE + "15:46.7,8,1", ':2: TIMESTAMP: "15:46.7" has no full date'),
@@ -102,10 +113,15 @@ def test_date_spellings(saved, first, second):
         (AZURE + "2024-05-12 10:00:00 IST,8,1", 'the zone "IST"'),
         (AZURE + "45246.76,8,1", "--trace-time-unit"),
         (VIDUR + "0,1.000,1", ':2: num_prefill_tokens: "1.000" may have a thousands separator'),
-        (VIDUR + '"1,250",8,1', ':2: arrived_at: "1,250" may have a thousands separator'),
-        (VIDUR.replace(",", ";") + "0,5;8;1\n1.250;8;1", ':3: arrived_at: "1.250" has `.` for a decimal mark'),
+        (VIDUR + '0,8,1\n"1,250",8,1', ':3: arrived_at: "1,250" may have a thousands separator'),
+        (SEMICOLONS + "0,5;8;1\n1.25;8;1", ':3: arrived_at: "1.25" has `.` for a decimal mark'),
+        (SEMICOLONS + "7;8;1\n1.250;8;1", ':3: arrived_at: "1.250" may have a thousands separator'),
+        (SEMICOLONS + "7;8;2,000", ':2: num_decode_tokens: "2,000" may have a thousands separator'),
+        (VIDUR + "0.5,187.125,1", ":2: num_prefill_tokens: must be a whole number"),
+        (VIDUR + "min,,\n0,8,1", ':2: arrived_at: the unit must be s, ms, us or ns, not "min"'),
+        (VIDUR.replace("\n", ",total\n") + "0,8,52,60\n1,8,5", ":3: has 3 cells, but the header has 4; the file may"),
         (VIDUR + "0,1,024,7", ":2: has 4 cells, but the header has 3"),
-        (VIDUR + "0,8", ":2: num_decode_tokens: must be a whole number from 0 to 10,000,000, not an empty cell"),
+        (VIDUR + "0,8,", ":2: num_decode_tokens: must be a whole number from 0 to 10,000,000, not an empty cell"),
         (VIDUR + "0,8.5,1", ":2: num_prefill_tokens: must be a whole number"),
         (VIDUR + "nan,8,1", ":2: arrived_at: must be a number"),
         (VIDUR + "#REF!,#REF!,#REF!", ":2: arrived_at: must be a number"),
@@ -113,16 +129,22 @@ def test_date_spellings(saved, first, second):
         (VIDUR.replace("\n", ",Arrived At\n0,8,1,5"), ":1: Arrived At: this column is here twice"),
         ('[\n{"timestamp": 0, "output_length": 1,\n "hash_ids": [1]},\n\n{"timestamp": "x"}]', ":5: timestamp: must"),
         ('[\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]},\n', "never closed"),
+        ('[\n{"timestamp": 0,\n "output_len', ":2: not valid JSON: this row never ends"),
         ('[\n{"timestamp": 0,\n "output_length": }]', ":3: not valid JSON"),
         ('{"timestamp": 0, "TimeStamp": 1, "Timestamp": 2, "hash_ids": [1]}', "timestamp: this key is given twice"),
         ('ids": [1]}\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]}', ":1: not valid JSON"),
-        ('{"timestamp": 0, "output_length": 1, "hash_ids": [1],}', "comma"),
-        ('{"Topology": {}}', "is `Topology` a misspelling"),
+        ('{"timestamp": 0, "output_length": 1, "hash_ids": [1]}\n{"timestamp": 1, "out', "may have been cut short"),
         (f"topology:\u00a0{AGGREGATED}\nrequests: []", "no-break space"),
     ],
 )
 def test_where_a_file_is_ambiguous_or_damaged_the_message_names_the_cause(saved, text, message):
     assert message in str(refusal(saved(text)))
+
+
+def test_rows_on_one_line_are_named_apart(saved):
+    text = JSON_FORMS["array"]((RECORDINGS / "aiperf-profile-export.jsonl").read_text())
+    requests = load_scenario(saved(text.replace("x_request_id", "other"))).requests
+    assert [request.id for request in requests] == ["request_3", "request_2", "request_5"]
 
 
 def test_a_recording_is_tidied_for_calibration_too(saved):
@@ -131,8 +153,26 @@ def test_a_recording_is_tidied_for_calibration_too(saved):
     assert [(r.input_length, r.ttft_ms) for r in recording.requests] == [(550, 44.8), (300, 31.5), (640, 27.3)]
 
 
-def test_times_cut_to_the_minute_draw_a_warning(saved):
-    [warning] = load_scenario(saved(AZURE + "11/16/2023 18:15,8,1\n")).warnings
+@pytest.mark.parametrize(
+    ("text", "second"),
+    [
+        (SEMICOLONS + "0;8;1\n2;1.313;1", (2000, 1313, 1)),
+        (SEMICOLONS + "0;8;1\n1.250;2.000;1\n1300,5;8;1", (1_250_000, 2000, 1)),
+        (SEMICOLONS + "0;8;1\n1.250;2.000;1\n1.5;8;1", (1250, 2, 1)),
+        (VIDUR + "0.000,8.000,1.000\n1.250,374.000,2.000", (1250, 374, 2)),
+        (VIDUR + "ms,tokens,tokens\n0,8,1\n3,8,1", (3, 8, 1)),
+        (VIDUR.replace("_at", "_at (µs)") + "0,8,1\n3000,8,1", (3, 8, 1)),
+        (VIDUR.replace("\n", ",session_id\n") + "0,8,1\n3,8,1", (3000, 8, 1)),
+        (AZURE + "yyyy-mm-dd hh:mm:ss,,\n2024-05-12 10:00:00,8,1\n2024-05-12 10:00:02,9,1", (2000, 9, 1)),
+    ],
+)
+def test_the_rest_of_a_table_settles_how_a_cell_is_read(saved, text, second):
+    assert table(load_scenario(saved(text)))[1] == second
+
+
+@pytest.mark.parametrize("time", ["11/16/2023 18:15", "1.70016E+12"])
+def test_times_that_a_spreadsheet_cut_draw_a_warning(saved, time):
+    [warning] = load_scenario(saved(f"{AZURE}{time},8,1\n")).warnings
     assert "no seconds" in warning
 
 

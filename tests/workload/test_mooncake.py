@@ -4,7 +4,9 @@ from itertools import accumulate
 
 import pytest
 
+from harness import text
 from harness.errors import UnsupportedError
+from harness.workload import mooncake
 from harness.workload.scenario import load_scenario
 from tests.spec.support import refusal
 
@@ -39,8 +41,8 @@ def test_rows_keep_file_order_and_are_shifted_then_sped_up(trace):
     requests = scenario.requests
     assert [(r.index, r.id, r.arrival_ms, r.input_length, r.output_length, [*r.hash_ids]) for r in requests] == [
         (0, "request_1", 7.5, 8, 2, [1]),
-        (1, "request_3", 0.0, 3, 0, [2**64 - 1]),
-        (2, "request_4", 2.5, 512, 2, [1]),
+        (1, "request_2", 0.0, 3, 0, [2**64 - 1]),
+        (2, "request_3", 2.5, 512, 2, [1]),
     ]
     assert not scenario.warnings
 
@@ -65,7 +67,7 @@ def test_optional_keys(trace):
     assert (one.session_id, two.id, two.metadata) == (None, "request_2", None)
 
 
-def test_repeated_request_ids_give_way_to_line_numbers(trace):
+def test_repeated_request_ids_give_way_to_row_numbers(trace):
     scenario = load_scenario(trace(row(request_id="a"), row(request_id="a")))
     assert [request.id for request in scenario.requests] == ["request_1", "request_2"]
     assert "ids repeat" in scenario.warnings[0]
@@ -77,7 +79,41 @@ def test_concurrency_mode_needs_no_times_and_names_sessions(trace):
 
 
 def test_rows_past_max_requests_are_not_read(trace):
-    assert len(load_scenario(trace(row(), "", row(), "{cut"), max_requests=2).requests) == 2
+    scenario = load_scenario(trace(row(), "", row(), "{cut"), max_requests=2)
+    assert len(scenario.requests) == 2
+    assert scenario.origin.endswith("cut at 2 by --max-requests")
+    assert "cut" not in load_scenario(trace(row(), row()), max_requests=2).origin
+
+
+@pytest.mark.parametrize(
+    ("flags", "first", "last"),
+    [({"max_requests": 2}, 1, 2), ({"trace_start_seconds": 0.5, "trace_duration_seconds": 0.2}, 6, 7)],
+)
+def test_a_part_may_be_taken_from_a_file_too_large_to_hold(trace, monkeypatch, flags, first, last):
+    monkeypatch.setattr(text, "MAX_TEXT_BYTES", 100)
+    monkeypatch.setattr(mooncake, "_ROWS_A_SCAN", 3)
+    path = trace(*(row(timestamp=100 * n, request_id="") for n in range(10)))
+    found = [(r.id, r.arrival_ms) for r in load_scenario(path, **flags).requests]
+    assert found == [(f"request_{first}", 0), (f"request_{last}", 100)]
+    assert "too large to read whole" in str(refusal(path))
+
+
+def test_a_window_does_not_hide_a_wrong_unit(trace):
+    scenario = load_scenario(trace(*chat(10**6)), trace_duration_seconds=1)
+    assert "--trace-time-unit ns" in scenario.warnings[0]
+    assert scenario.origin.endswith("99 rows left out (99 outside the time window)")
+
+
+def test_a_blank_line_moves_only_the_session_name_that_dynamo_takes_from_the_line(trace):
+    requests = load_scenario(trace(row(), "", row()), replay_concurrency=1).requests
+    assert (requests[1].id, requests[1].session_id) == ("request_2", "request_3")
+
+
+def test_a_later_row_may_be_spelt_otherwise(trace):
+    other = row(Session_ID=7.0, timestamp="１２．５", requestId="007", hash_ids=[str(2**64 - 1)])[:-1] + ", },"  # noqa: RUF001
+    scenario = load_scenario(trace(row(), "# joined", other), session_metadata=True)
+    [_, r] = scenario.requests
+    assert (r.id, r.session_id, r.arrival_ms, [*r.hash_ids], scenario.warnings) == ("007", "7", 12.5, [2**64 - 1], ())
 
 
 @pytest.mark.parametrize(
@@ -93,7 +129,7 @@ def test_rows_past_max_requests_are_not_read(trace):
         (row(output_length=None), "output_length: required"),
         (row(output_length=10**12), "output_length: must be a whole number from 0 to 10,000,000"),
         (row(input_length=0), "input_length: must be a whole number from 1"),
-        (row(input_length="8"), "input_length: must be a whole number"),
+        (row(input_length="1,024"), "input_length: must be a whole number"),
         (row(input_length=8.5), "input_length: must be a whole number"),
         (row(input_length=..., input_lenght=8), "input_lenght: unknown key; did you mean `input_length`?"),
         (row(input_length=..., hash_ids=[]), "hash_ids: imply 0 tokens"),
@@ -105,7 +141,7 @@ def test_rows_past_max_requests_are_not_read(trace):
         (row(hash_ids=[2.0**60]), "hash_ids: must be a list of whole numbers"),
         (row(input_length=513), "hash_ids: 513 tokens need 2 ids of 512 tokens each, but there are 1"),
         (row(output_token_ids=[1]), "output_token_ids: has 1 tokens"),
-        (row(session_id=7), "session_id: must be text"),
+        (row(session_id=7.5), "session_id: must be text"),
         (row(delay=5), "delay: must be 0"),
     ],
 )

@@ -129,7 +129,7 @@ def test_a_window_counts_from_the_earliest_row_in_any_order(saved, order):
 
 def test_a_sorted_file_is_not_read_far_past_what_is_wanted(saved, monkeypatch):
     monkeypatch.setattr(streaming, "LOOK_AHEAD", 3)
-    path = saved(VIDUR + "".join(f"{n},8,1\n" for n in range(60)) + "damaged\n")
+    path = saved(VIDUR + "".join(f"{n},8,1\n" for n in range(60)) + "damaged,8,1\n")
     scenario = load_scenario(path, trace_duration_seconds=2)
     assert table(scenario) == [(0, 8, 1), (1000, 8, 1)]
     assert scenario.origin.endswith("the lines after 7 were not used")
@@ -165,6 +165,25 @@ def test_a_window_keeps_whole_the_sessions_that_start_in_it(tmp_path, flags, arr
     assert [(r.index, r.input_length) for r in requests] == [(0, 2), (1, 4), (2, 6)]
     assert [r.arrival_ms for r in requests] == arrivals
     assert requests[2].follows == (0, wait, False)
+
+
+def test_events_that_are_no_requests_are_counted():
+    assert load_scenario(sample("dynamo-request-trace")).origin.endswith("(1 of another kind than `request_end`)")
+
+
+def test_sessions_of_applied_compute_are_cut_by_requests():
+    scenario = load_scenario(sample("applied-compute-agentic"), replay_concurrency=1, max_requests=4)
+    assert [r.id for r in scenario.requests] == ["request_1_0", "request_1_1", "request_1_2", "request_2_0"]
+    assert scenario.origin.endswith("tokens; cut at 4 by --max-requests")
+
+
+def test_a_blank_line_that_changes_a_prefix_group_draws_a_warning(saved):
+    path = saved(sample("applied-compute-agentic").read_text().replace("\n", "\n\n", 1))
+    flags = {"replay_concurrency": 1, "trace_shared_prefix_ratio": 0.5, "trace_num_prefix_groups": 2}
+    scenario = load_scenario(path, **flags)
+    assert scenario.requests[3].hash_ids[0] == scenario.requests[0].hash_ids[0]
+    [warning] = scenario.warnings
+    assert ":3: as in Dynamo, blank lines" in warning
 
 
 def test_a_window_keeps_whole_plays(tmp_path):

@@ -32,7 +32,7 @@ SIZES = {"input_tokens": 8, "output_tokens": 2, "request_count": 3}
         ),
         (V2, 3, "dependencies.0.request_id", "search", 'dependencies: a cycle: "search" waits for "search"'),
         (V2, 3, "dependencies.0.relation", "join", "dependencies[0].trigger: only the relation `spawn`"),
-        (V2, 3, "dependencies.0.delay_ms", "5", "dependencies[0].delay_ms: must be"),
+        (V2, 3, "dependencies.0.delay_ms", "5 s", "dependencies[0].delay_ms: must be"),
         (V2, 3, "wait_for", ["plan"], "wait_for: belongs to the older form"),
         (OLDER, 1, "wait_for", ["read"], 'wait_for: a cycle: "plan" waits for "read" waits for "plan"'),
         (OLDER, 2, "wait_for", "plan", "wait_for: must be a list of request ids"),
