@@ -3,4 +3,4 @@
   description: Check conformance cases and specs without running them.
   entry: harness validate
   language: python
-  files: '(\.case|(^|[/.])spec)\.yaml$'
+  files: '(?i)(\.case|(^|[/.])spec)\.ya?ml$'
