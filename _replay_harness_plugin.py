@@ -21,7 +21,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--conformance-target",
         action="append",
         metavar="TARGET",
-        help="Run the cases on this target; may be repeated. Default: offline and live.",
+        help="Run the cases on this target: a name such as vllm-scheduler, a server's URL, or command:PROGRAM. With no "
+        "path, the built-in cases run too. May be repeated. Default: offline and live.",
     )
     group.addoption("--conformance-target-python", metavar="PATH", help="The interpreter that has the target's system.")
     group.addoption("--conformance-builtin", action="store_true", help="Run the cases that come with replay-harness.")

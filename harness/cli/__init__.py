@@ -91,8 +91,10 @@ def cli() -> None:
     Exit status: 0 conforms; 1 diverges, stalls or breaks an invariant; 2 bad input; 3 the target could not run.
 
     \b
-    Example:
+    Examples:
       harness replay trace.jsonl --num-workers 8
+      harness replay --input-tokens 2000 --output-tokens 100 --request-count 50 --request-rate 4
+      harness init && pytest --conformance
     """
 
 

@@ -45,6 +45,7 @@ def command(
     \b
     Examples:
       harness compare trace.jsonl --target live --against offline --max-requests 20
+      harness compare trace.jsonl --target http://127.0.0.1:8000 --against offline --replay-concurrency 1
       harness compare trace.jsonl --against dynamo-offline --num-workers 8
       harness compare trace.jsonl --target 'command:./simulator' --against offline --shrink
     """

@@ -24,7 +24,13 @@ AGGREGATED = Section(
     "Workers",
     (
         ("--num-workers", int, "N", "Aggregated workers. Default: 1."),
-        ("--extra-engine-args", str, "JSON", "Their engine arguments, with Dynamo's names, or a file of them."),
+        (
+            "--extra-engine-args",
+            str,
+            "JSON",
+            "Their engine arguments, or a file of them. The main ones, and their defaults: engine_type vllm, "
+            "block_size 64, num_gpu_blocks 16384, max_num_seqs 256, max_num_batched_tokens 8192, max_model_len null.",
+        ),
     ),
 )
 DISAGGREGATED = Section(
@@ -42,7 +48,7 @@ ROUTING = Section(
         ("--router-mode", str, "MODE", "How requests are placed: round_robin, the default, or kv_router."),
         ("--router-config", str, "JSON", "The KV router's settings, as in Dynamo's KvRouterConfig, or a file of them."),
         ("--router-policy-config", str, "FILE", "Several queues for the KV router, in YAML."),
-        ("--model-name", str, "NAME", "Which of that file's `models` applies."),
+        ("--model-name", str, "NAME", "Which of that file's `models` applies. A server's goes in its URL."),
     ),
 )
 SCALING = Section(
@@ -96,12 +102,17 @@ SLA = Section(
     "SLA",
     (
         ("--sla-ttft-ms", float, "MS", "Bound on the time to first token."),
-        ("--sla-itl-ms", float, "MS", "Bound on a request's mean gap between tokens."),
+        ("--sla-itl-ms", float, "MS", "Bound on a request's mean gap between tokens (TPOT)."),
         ("--sla-e2e-ms", float, "MS", "Bound on end-to-end latency, in place of the other two."),
     ),
 )
 
-source_argument = click.argument("source", metavar="INPUT", nargs=-1)
+_SERVER_SETTINGS = {
+    "--model": "A server's model goes in its URL: --target 'http://HOST:PORT#model=NAME'",
+    "--api-key": "A server's key goes in the variable HARNESS_API_KEY.",
+}
+
+source_argument = click.argument("source", metavar="[INPUT]", nargs=-1)
 
 
 class _Flag(click.Option):
@@ -113,6 +124,18 @@ class _Flag(click.Option):
 class InSections(click.Command):
     """Its help lists its own options first, and then the flags by section."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            name = error.option_name
+            if advice := _where_it_goes(name):
+                raise click.NoSuchOption(name, f"No such option {name!r}. {advice}", ctx=ctx) from None
+            # click would suggest the hidden flags too, which are there only to be refused.
+            options = (option for option in self.get_params(ctx) if isinstance(option, click.Option))
+            flags = [flag for option in options if not option.hidden for flag in option.opts]
+            raise click.NoSuchOption(name, possibilities=flags, ctx=ctx) from None
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: defaultdict[str, list[tuple[str, str]]] = defaultdict(list, Options=[])
         for parameter in self.get_params(ctx):
@@ -121,6 +144,18 @@ class InSections(click.Command):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def _where_it_goes(flag: str) -> str | None:
+    """For a flag that the user knows from a server or its clients."""
+    from harness.spec.dynamo_args import EngineArgs
+    from harness.spec.shape_errors import VLLM_NAMES
+
+    key = flag.lstrip("-").replace("-", "_")
+    key = VLLM_NAMES.get(key, key)
+    if key in EngineArgs.model_fields:
+        return f"""Use the engine arguments: --extra-engine-args '{{"{key}": ...}}'"""
+    return _SERVER_SETTINGS.get(flag)
 
 
 def flags_of(*sections: Section) -> Callable[[F], F]:

@@ -41,5 +41,6 @@ def target_options(command: F) -> F:
         show_default=True,
         metavar="TARGET",
         help="What runs the input: offline, live, dynamo-offline, dynamo-online, dynamo, vllm-scheduler, "
-        "a server's URL, command:PROGRAM, or an installed target's name.",
+        "a server's URL (http://HOST:PORT#model=NAME; its key in $HARNESS_API_KEY), command:PROGRAM, "
+        "or an installed target's name.",
     )(target_settings(command))

@@ -57,7 +57,7 @@ def command(
     from harness.api import Replay, run
     from harness.targets.base import TargetOptions
     from harness.targets.offline import simulate_into
-    from harness.workload.scenario import self_contained
+    from harness.workload.scenario import spelled_out
 
     paths = report_json, report_jsonl, report_lifecycle, events, placement_state
     outputs = [path for path in paths if path is not None]
@@ -71,7 +71,7 @@ def command(
     if print_spec:
         if outputs:
             raise InputError("--print-spec runs nothing, so there is no report or log to write")
-        click.echo(_spec_text(self_contained(scenario)))
+        click.echo(_spec_text(spelled_out(scenario)))
         return
     if report_lifecycle is not None and scenario.spec.adapters.scaling.provider == "none":
         warn(["--report-lifecycle: the report is empty without scaling"])

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from harness.sweep.figures import Row
 
 _SLA_MISSED = 1
+_ONLY_THE_COST = "--vary: tensor_parallel_size changes only the number of GPUs, not the times or the memory"
+_DEFAULT_TIMES = "the times are those of a default model, not of your GPUs; `harness calibrate` fits one to them"
 
 
 @click.command("sweep", cls=InSections)
@@ -103,6 +105,10 @@ def command(
     _refuse_if_all_invalid(rows)
     warn(list(dict.fromkeys(warning for row in rows for warning in row.warnings)))
     found = answers(rows, axes, goal)
+    if any(axis.field[-1:] == ("tensor_parallel_size",) for axis in axes):
+        warn([_ONLY_THE_COST])
+    if found and planner.has_default_times:
+        warn([_DEFAULT_TIMES])
     click.echo(table(rows, goal, found), err="-" in outputs)
     if report_csv is not None:
         write_csv(report_csv, rows, goal, found)

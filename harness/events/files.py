@@ -17,6 +17,7 @@ from harness.files import write_atomically
 from harness.text import display_name, read_lines
 
 _KEY_ORDER = {kind: ("t_ms", "kind", "request", *fields) for kind, fields in FIELDS.items()}
+_QUOTED = 60
 _HEADER_START = ("format", "version", "target", "target_version", "clock")
 _EVENTS_A_WRITE = 2048
 
@@ -57,7 +58,7 @@ def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: 
     except ShapeError as error:
         raise InputError(Problem(str(error), file, number, ".".join(error.path) or None)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(Problem(f"not a line of JSON ({error})", file, number)) from None
+        raise InputError(Problem(f"not a line of JSON ({error}): {line.strip()[:_QUOTED]!r}", file, number)) from None
 
 
 def log_lines(log: EventLog) -> Iterator[str]:

@@ -7,6 +7,7 @@ from harness.report.notes import notes
 from harness.report.result import Result
 from harness.report.summary import Summary
 from harness.spec.replay import PoolSpec
+from harness.text import is_url
 from harness.words import counted, printable
 from harness.workload.request import Scenario
 
@@ -74,8 +75,11 @@ def _workload(scenario: Scenario) -> str:
 
 def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Target", printable(f"{summary['target']}, version {summary['target_version'] or 'not reported'}")
-    yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
-    yield "Placement", _placement(result)
+    # The spec did not set a server up, so its cluster says nothing of what ran.
+    is_set_up = not is_url(str(summary["target"]))
+    if is_set_up:
+        yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
+        yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items():
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"
         yield "Scaling", f"up to {counted(most, _worker(name))}, {last:,} at the end; {paid}"
@@ -91,7 +95,8 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     if not summary["completed_requests"]:
         return
     yield "Tokens", f"{summary['total_input_tokens']:,} in, {summary['total_output_tokens']:,} out"
-    yield "Duration", f"{(summary['duration_ms'] or 0) / 1000:,.3f} s, {summary['gpu_hours']:,.4g} GPU hours"
+    cost = f", {summary['gpu_hours']:,.4g} GPU hours" * is_set_up
+    yield "Duration", f"{(summary['duration_ms'] or 0) / 1000:,.3f} s{cost}"
     yield "Throughput", _rates(summary, "")
     if "goodput_completed_requests" in summary:
         yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"

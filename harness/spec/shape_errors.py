@@ -25,6 +25,13 @@ _EXPECTED = {
     "less_than_equal": "at most {le:,}",
 }
 
+# What vLLM calls the keys that have another name here. No search for a misspelling would find them.
+VLLM_NAMES = {
+    "tensor_parallel_size": "aic_tp_size",
+    "data_parallel_size": "dp_size",
+    "gpu_memory_utilization": "num_gpu_blocks",
+}
+
 
 def explain(error: ValidationError, model: type[BaseModel], data: Any) -> list[tuple[FieldPath, str]]:
     """One message for each field at fault."""
@@ -84,5 +91,7 @@ def _suggestion(model: type[BaseModel], path: FieldPath) -> str:
     keys = sorted(keys_at(model, parent))
     if key in keys:  # Another branch of a union has it.
         return " for this `kind`" if "kind" in keys else " here"
+    if (ours := VLLM_NAMES.get(str(key))) in keys:
+        return f"; did you mean `{ours}`?"
     home = next((name for name in keys if key in keys_at(model, (*parent, name))), None)
     return f"; it belongs under `{home}`" if home else did_you_mean(key, keys)

@@ -70,6 +70,8 @@ class Planner:
         self.files: dict[str, Path | bytes] = {}
         self.lacks_bounds = False
         """Whether any point so far has no SLA."""
+        self.has_default_times = False
+        """Whether any point so far has the default timing model."""
         self._names: dict[Path, str] = {}
         varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
         self._document, traces = open_source(source, {**flags, **varied})
@@ -94,6 +96,7 @@ class Planner:
         for axis in self._axes:
             _refuse_unknown(spec, axis.field)
         self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
+        self.has_default_times |= any(pool.rank.timing_model.type == "polynomial" for pool in spec.pools)
         data = spec.model_dump(exclude_unset=True)
         for field, written in _files_named(spec):
             path = Path(written) if written in self._piped else overlay.resolve_field(field, written)

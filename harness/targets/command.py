@@ -18,7 +18,7 @@ from harness.events.log import Event, EventLog
 from harness.spec.replay import Disaggregated
 from harness.targets.base import TargetOptions, make_header
 from harness.workload.request import Scenario
-from harness.workload.scenario import self_contained
+from harness.workload.scenario import spelled_out
 
 _PATIENCE_MS = 60_000.0
 _MS_AN_OUTPUT_TOKEN, _MS_A_PROMPT_TOKEN = 100.0, 1.0
@@ -68,7 +68,7 @@ class CommandTarget:
         output, deadline = _Output(), time.monotonic() + limit_s
         # From a file, the spec cannot block us, however little of it the program reads.
         with tempfile.TemporaryFile() as spec, Children() as children, selectors.DefaultSelector() as pipes:
-            spec.write(json.dumps(self_contained(scenario)).encode() + b"\n")
+            spec.write(json.dumps(spelled_out(scenario)).encode() + b"\n")
             spec.seek(0)
             child = children.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             for pipe in filter(None, (child.stdout, child.stderr)):

@@ -1,5 +1,7 @@
 """Finding a target by the name that the user gave."""
 
+import os
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from importlib import import_module
@@ -47,6 +49,14 @@ def _registered(name: str, options: TargetOptions) -> Target:
     if name in installed.names:
         return PluggedTarget(installed[name], options)
     names = [*_BUILT_IN, *sorted(installed.names)]
-    guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, names, n=1))
+    guess = "".join(f" Did you mean {match!r}?" for match in _guesses(name, names))
     name = target_label(name)
     raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")
+
+
+def _guesses(name: str, names: list[str]) -> list[str]:
+    if re.fullmatch(r"[\w.-]+:\d+[\w/]*", name):
+        return [f"http://{name}"]
+    if any(map(os.path.isfile, name.split())):
+        return [f"command:{name}"]
+    return get_close_matches(name, names, n=1)

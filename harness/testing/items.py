@@ -129,7 +129,8 @@ class CellItem(pytest.Function):
                 trial.judge(standard)
         except UnsupportedError as error:
             self._settle([], [])
-            self._not_observable(f"{self.target} refuses it: {error}")
+            # A server was never asked: the refusal is ours.
+            self._not_observable(str(error) if is_url(self.target) else f"{self.target} refuses it: {error}")
         except MissingTargetError as error:
             self.session.shouldfail = f"{self.target} is not available"
             self._fail(f"{self.target} could not run: {error}")

@@ -77,7 +77,7 @@ class Matrix:
             return
         judged = {result.row.target for result in self._results.values() if result.outcome in ("passed", KNOWN)}
         if not self._results:
-            advice = "Cases are *.case.yaml files; `harness init` writes a first one."
+            advice = "Cases are *.case.yaml files under the working folder or the given paths; `harness init` adds one."
             self._complaints = [f"no conformance case was judged. {advice}"]
         else:
             unjudged = [target for target in self._required if target not in judged]
@@ -142,6 +142,8 @@ class Matrix:
         counts = Counter(reason.partition(": ")[0] for reason, nodes in reasons.items() for _ in nodes)
         yield "Not observable (-v names each cell and says why):"
         yield from (f"{count:5}  {reason}" for reason, count in counts.most_common(_MOST_REASONS))
+        if rest := sum(count for _, count in counts.most_common()[_MOST_REASONS:]):
+            yield f"{rest:5}  for other reasons"
 
 
 def _own_outcome(report: pytest.TestReport) -> str | None:

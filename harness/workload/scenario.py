@@ -9,7 +9,7 @@ from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec import rules
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
-from harness.spec.engine import LinearFileTiming, ProfileFileTiming, Rank
+from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, Rank
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.policy_classes import with_policy_classes
 from harness.spec.profiles import read_linear, read_profile
@@ -80,6 +80,15 @@ def self_contained(scenario: Scenario) -> dict[str, Any]:
     spec = scenario.spec.model_dump(mode="json", exclude_none=True, exclude={"requests", "trace"})
     requests = [written_out(request, scenario.requests) for request in scenario.requests]
     return spec | {"arrival_speedup_ratio": 1.0, "requests": requests}
+
+
+def spelled_out(scenario: Scenario) -> dict[str, Any]:
+    """`self_contained` for another program, which knows neither the default engine nor each type's block size."""
+    spec = self_contained(scenario)
+    engine = spec.setdefault("engine", Engine().model_dump(mode="json", exclude_none=True))
+    for pool in scenario.spec.pools:
+        engine.get(pool.name, engine)["rank"]["block_size"] = pool.rank.block_tokens
+    return spec
 
 
 def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[TraceFile] | None]:

@@ -88,3 +88,23 @@ def test_a_long_run_shows_progress(monkeypatch):
 
 def test_every_exported_name_exists():
     assert [getattr(harness, name).__name__ for name in harness.__all__] == harness.__all__
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["--block-size", "16"], """--extra-engine-args '{"block_size": ...}'"""),
+        (["--data-parallel-size=2"], """--extra-engine-args '{"dp_size": ...}'"""),
+        (["--decode-engine-args", '{"tensor_parallel_size": 2}'], "did you mean `aic_tp_size`?"),
+        (["--model", "small"], "#model=NAME"),
+        (["--api-key", "secret"], "HARNESS_API_KEY"),
+        (["--trace-size", "1"], "--trace-block-size"),
+        (["--target", "localhost:8000"], "Did you mean 'http://localhost:8000'?"),
+        (["--target", "node spec.json"], "Did you mean 'command:node spec.json'?"),
+    ],
+)
+def test_a_habit_from_another_tool_is_told_the_way_here(arguments, advice):
+    result = replay("spec.json", *arguments)
+    assert result.exit_code == 2
+    assert advice in result.stderr
+    assert "--aic" not in result.stderr

@@ -22,7 +22,7 @@ def test_the_readme_has_the_same_hook():
 
 
 def test_the_hook_takes_only_specs_and_cases():
-    ours = ["fixtures/a.case.yaml", "spec.yaml", "runs/spec.yaml", "big.spec.yaml"]
+    ours = ["fixtures/a.case.yaml", "b.case.yml", "spec.yaml", "runs/spec.yaml", "big.spec.yaml"]
     others = ["buildspec.yaml", "case.yaml", "schemas/spec.schema.json", ".pre-commit-config.yaml"]
     assert [name for name in ours + others if re.search(HOOK["files"], name)] == ours
 

@@ -159,3 +159,17 @@ def test_a_stall_is_a_finding(serve, steps, monkeypatch):
     monkeypatch.setattr(Client, "model", lambda *_: asyncio.sleep(0, "tiny"))
     verdict = harness.compare(ONE, target=serve(lambda *_: steps()).url, against="offline", target_timeout=0.1)
     assert rules(verdict) == ["no-stall"]
+
+
+@pytest.mark.parametrize("described", [8, 16, 32, 64])
+def test_a_repeated_prompt_tells_the_block_size(serve, described):
+    server = serve(lambda body, cached: honest(body, cached // 16 * 16))
+    workload = {"input_tokens": 255, "output_tokens": 2, "request_count": 2, "replay_concurrency": 1}
+    workload |= {"shared_prefix_ratio": 1, "num_prefix_groups": 1, "extra_engine_args": {"block_size": described}}
+    assert harness.compare(None, target=server.url, against="offline", **workload).ok == (described == 16)
+
+
+def test_the_summary_does_not_give_a_server_the_specs_cluster(serve):
+    summary = str(harness.replay(IN_TURN, target=serve().url))
+    assert "Duration" in summary
+    assert not any(word in summary for word in ("Cluster", "Placement", "GPU hours"))

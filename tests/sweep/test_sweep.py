@@ -228,3 +228,11 @@ def test_text_stays_text_and_numbers_stay_numbers(trace):
     )
     assert rows[-1]["error"].startswith("'--model-name")
     assert "\x1b" not in result.stderr
+
+
+def test_it_warns_of_an_answer_that_is_not_about_the_users_gpus(trace, tmp_path):
+    warnings = invoke(trace, "--vary", "tensor_parallel_size=1,2", "--sla-ttft-ms", 9000).stderr
+    assert "default model" in warnings
+    assert "only the number of GPUs" in warnings
+    fitted = invoke(spec_with_files(tmp_path / "fitted"), "--vary", "num-workers=2", "--sla-ttft-ms", 9000)
+    assert (fitted.exit_code, "warning" in fitted.stderr) == (0, False)

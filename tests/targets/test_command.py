@@ -200,3 +200,25 @@ def test_a_target_registered_by_entry_point(tmp_path, monkeypatch):
         harness.replay(CHAT, target="mine", num_workers=2)
     with pytest.raises(harness.InputError, match="Did you mean 'mine'"):
         find_target("mines")
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ([], {None: 64}),
+        (["--extra-engine-args", '{"engine_type": "sglang"}'], {None: 1}),
+        (["--prefill-engine-args", "{}", "--decode-engine-args", '{"max_num_seqs": 4}'], {"prefill": 64, "decode": 64}),
+    ],
+)
+def test_a_program_is_told_the_defaults_of_the_engine(tmp_path, flags, sizes):
+    given = tmp_path / "given.json"
+    replay(shell(f"cat > {shlex.quote(str(given))}"), *flags)
+    printed = json.loads(replay("offline", *flags, "--print-spec").stdout)
+    engine = json.loads(given.read_text())["engine"]
+    assert engine == printed["engine"]
+    assert {pool: engine.get(pool, engine)["rank"]["block_size"] for pool in sizes} == sizes
+    assert load_scenario(printed).warnings == ()
+
+
+def test_a_stray_line_is_quoted():
+    assert "'starting up'" in replay(shell("echo starting up")).stderr

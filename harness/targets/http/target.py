@@ -109,7 +109,7 @@ def _warn(exchanges: list[Exchange], *, reuse_wanted: bool) -> None:
         "no token count for %d of %d replies, so output lengths are unknown": [
             exchange.reply.length is None for exchange in completed
         ],
-        "no cached_tokens for %d of %d replies, so reuse is unknown": [
+        "no cached_tokens for %d of %d replies, so reuse is unknown (vLLM needs --enable-prompt-tokens-details)": [
             reuse_wanted and exchange.reply.cached_tokens is None for exchange in completed
         ],
         "more prompt_tokens than were sent for %d of %d replies, so its blocks may be shifted": [
