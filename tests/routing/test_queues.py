@@ -157,3 +157,11 @@ def test_routing_history_of_a_handoff_that_passes_up_its_cache():
         ["decode", "immediate", 0, 0, 0],
     ]
     assert (reuses["prefill_route_overlap_tokens"], reuses["decode_route_overlap_tokens"]) == (8, 0)
+
+
+def test_a_rejected_prompt_makes_room_in_the_router_only_when_its_handoff_is_complete():
+    """So r2 starts after r1, though on the lower worker, and is the second to reach the decode worker."""
+    spec = disaggregated([(0, 99, 1), (0, 7, 1), (0, 7, 1)], workers=(2, 1), decode={"num_gpu_blocks": 2})
+    spec = routed(spec, router_queue_threshold=0.0)
+    reserved = {event["request"]: event["t_ms"] for event in events(spec, "destination_reserved")}
+    assert reserved["r1"] < reserved["r2"]
