@@ -7,8 +7,7 @@ from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
 from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MAX_TIME_MS, MIN_DIVISOR
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
-from harness.spec.wording import Faults as Faults
-from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.spec.wording import Faults, FieldPath, did_you_mean, shown
 from harness.spec.workload import RequestSpec
 
 _MOST_GUESSES = 1000

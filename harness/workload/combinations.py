@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.replay import ReplaySpec
-from harness.spec.rules import Faults
+from harness.spec.wording import Faults
 from harness.workload.request import Request
 
 
