@@ -1,16 +1,19 @@
 """`harness validate`."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from harness.cli.flags import InSections, scenario_flags
 from harness.cli.output import warn
-from harness.errors import InputError
+from harness.errors import InputError, Problem
 from harness.spec.case import is_case
 from harness.spec.documents import read_document
 from harness.spec.known import KEY, KnownDivergences, known_in
+from harness.testing.layout import cases_in
 from harness.text import display_name, read_text
 from harness.words import counted
 from harness.workload.reading import NoStartTimesError
@@ -23,15 +26,15 @@ from harness.workload.scenario import load_scenario
 def command(files: Sequence[str], **flags: Any) -> None:
     """Check specs, traces, cases (*.case.yaml) and known-divergences files without running them.
 
-    Every file is reported, and the exit status is 2 if any is bad. The flags are those of `harness replay`; they apply
-    to specs and traces.
+    A folder stands for the cases under it. Every file is reported, and the exit status is 2 if any is bad. The flags
+    are those of `harness replay`; they apply to specs and traces.
 
     \b
     Example:
-      harness validate spec.yaml trace.jsonl fixtures/*.case.yaml
+      harness validate spec.yaml trace.jsonl fixtures
     """
     status = 0
-    for file in files:
+    for file in _with_cases_of_folders(files):
         try:
             contents, warnings = _check(file, flags)
         except InputError as error:
@@ -45,7 +48,15 @@ def command(files: Sequence[str], **flags: Any) -> None:
     click.get_current_context().exit(status)
 
 
+def _with_cases_of_folders(paths: Sequence[str]) -> Iterator[str]:
+    for path in paths:
+        cases = sorted(cases_in(Path(path))) if os.path.isdir(path) else []
+        yield from map(str, cases or [path])
+
+
 def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
+    if os.path.isdir(file):
+        raise InputError(Problem("this folder has no case (*.case.yaml); name each spec or trace", file))
     if is_case(file):
         return _check_case(file)
     # The search spares a long spec from being parsed twice.

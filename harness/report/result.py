@@ -113,6 +113,6 @@ def missed_fault_warnings(faults: Iterable[Fault], struck: Iterable[tuple[str, s
     """`struck` has the request and the kind of each fault that did."""
     missed = Counter[tuple[str, str]]((fault.request, fault.kind) for fault in faults) - Counter(struck)
     return [
-        f"a `{kind}` fault of {request} never struck: its handoff did not get there"
+        f"the `{kind}` fault of request {request} never struck: its handoff did not get there"
         for request, kind in missed.elements()
     ]

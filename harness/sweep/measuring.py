@@ -44,6 +44,8 @@ def figures_of(result: Result, percentile: float) -> Figures:
     # A request that was cut short is quick, and the summary's goodput counts it.
     whole: Summary = summarize(replace(result, records=served)) if summary["cut_short_requests"] else summary
     good = whole.get("goodput_completed_requests")
+    # One that asked for no token has no latency to break a bound with, and the summary's goodput leaves it out.
+    silent = sum(record.first_token_ms is None for record in served)
     workers = {pool.name: pool.workers.initial_workers for pool in scenario.spec.pools}
     most = workers | {pool: fleet[0] for pool, fleet in result.fleet.items()}
     sla = scenario.spec.sla
@@ -55,7 +57,7 @@ def figures_of(result: Result, percentile: float) -> Figures:
         lost_requests=lost,
         latencies={name: _at(percentile, samples, lost) for name, samples in _latencies(served).items()},
         bounds={name: bound for name, bound in bounds.items() if bound is not None},
-        attainment=None if good is None else good / max(requests, 1),
+        attainment=None if good is None else (good + silent) / max(requests, 1),
         summary={key: value for key, value in summary.items() if key not in _ABOUT_THIS_MACHINE},
         warnings=[*scenario.warnings, *result.warnings],
     )

@@ -40,6 +40,17 @@ def test_validate_reports_every_file(tmp_path, monkeypatch):
     assert "error: bad.case.yaml:4: expect.requests[0].status: must be" in result.stderr
 
 
+def test_a_folder_stands_for_its_cases_and_one_without_any_is_no_pass(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("fixtures/deep", "empty"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "fixtures/deep/a.case.yaml").write_text(CASE)
+    (tmp_path / "fixtures/users.yaml").write_text("not: ours")
+    result = run("validate", "fixtures", "empty")
+    assert (result.exit_code, result.stdout) == (2, "fixtures/deep/a.case.yaml: ok, 1 cell\nempty: invalid\n")
+    assert "empty: this folder has no case" in result.stderr
+
+
 def test_a_spec_with_its_keys_in_capitals_is_the_same_spec():
     clean = json.dumps(spec(max_in_flight=1, engine={"rank": {"block_size": 4}}))
     loud = re.sub(r'"\w+":', lambda key: key[0].upper(), clean)

@@ -84,6 +84,13 @@ def test_attainment_is_the_share_within_all_bounds(trace):
     assert [report(*sweep, wanted)[0] for wanted in (share, share + 0.01)] == [0, 1]
 
 
+def test_a_request_for_no_token_keeps_every_bound(tmp_path):
+    rows = [{"timestamp": 0, "input_length": 8, "output_length": length, "hash_ids": [length]} for length in (0, 2)]
+    (trace := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    status, found = report(trace, "--vary", "num-workers=1", "--sla-ttft-ms", 1e6, "--attainment", 1)
+    assert (status, found["points"][0]["attainment"]) == (0, 1)
+
+
 def test_gpu_hours_can_choose_otherwise_than_gpus(trace):
     small, large = {"speedup_ratio": 0.1}, {"aic_tp_size": 2}
     sweep = (trace, "--vary", f"extra-engine-args={json.dumps([small, large])}", "--sla-e2e-ms", 1e9, "--cost")
