@@ -44,11 +44,11 @@ def figures_of(result: Result, percentile: float) -> Figures:
     # A request that was cut short is quick, and the summary's goodput counts it.
     whole: Summary = summarize(replace(result, records=served)) if summary["cut_short_requests"] else summary
     good = whole.get("goodput_completed_requests")
-    # One that asked for no token has no latency to break a bound with, and the summary's goodput leaves it out.
-    silent = sum(record.first_token_ms is None for record in served)
+    sla = scenario.spec.sla
+    # A request for no token cannot break a bound on tokens. Goodput counts it only under an end-to-end bound.
+    silent = sum(record.first_token_ms is None for record in served) if sla.e2e_ms is None else 0
     workers = {pool.name: pool.workers.initial_workers for pool in scenario.spec.pools}
     most = workers | {pool: fleet[0] for pool, fleet in result.fleet.items()}
-    sla = scenario.spec.sla
     bounds = {"ttft_ms": sla.ttft_ms, "tpot_ms": sla.itl_ms, "e2e_ms": sla.e2e_ms}
     return Figures(
         gpus=sum(most[pool.name] * pool.gpus_per_worker for pool in scenario.spec.pools),

@@ -84,10 +84,11 @@ def test_attainment_is_the_share_within_all_bounds(trace):
     assert [report(*sweep, wanted)[0] for wanted in (share, share + 0.01)] == [0, 1]
 
 
-def test_a_request_for_no_token_keeps_every_bound(tmp_path):
+@pytest.mark.parametrize("bound", ["--sla-ttft-ms", "--sla-e2e-ms"])
+def test_a_request_for_no_token_keeps_every_bound(tmp_path, bound):
     rows = [{"timestamp": 0, "input_length": 8, "output_length": length, "hash_ids": [length]} for length in (0, 2)]
     (trace := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    status, found = report(trace, "--vary", "num-workers=1", "--sla-ttft-ms", 1e6, "--attainment", 1)
+    status, found = report(trace, "--vary", "num-workers=1", bound, 1e6, "--attainment", 1)
     assert (status, found["points"][0]["attainment"]) == (0, 1)
 
 
