@@ -16,7 +16,8 @@ import harness
 from harness.errors import MissingTargetError, TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo_offline import DynamoOfflineTarget
-from harness.targets.dynamo_offline.child import Child, Limits
+from harness.targets.dynamo_offline.child import Child, Limits, Outcome
+from harness.targets.dynamo_offline.target import _Replays
 from harness.targets.dynamo_offline.trace import Translation
 from harness.targets.environments import folder_of
 from harness.targets.registry import find_target
@@ -313,3 +314,18 @@ def test_its_report_has_dynamos_cost_under_a_time_limit_and_claims_no_preemption
     summary = harness.replay(spec, target="dynamo-offline").summary
     assert summary["decode_worker_seconds"] == pytest.approx(0.030)
     assert summary["preemptions"] is None
+
+
+def test_the_rows_of_two_draws_are_not_mixed_in_a_stall():
+    def row(name, worker):
+        return {"request_id": name, "decode_worker_idx": worker}
+
+    cut, longer = Outcome({"num_requests": 3}, [row("a", 0)]), Outcome({"num_requests": 3}, [row("a", 1), row("b", 0)])
+    router = {"placement": {"provider": "kv_router"}}
+    two = {"kind": "aggregated", "workers": {"initial_workers": 2}}
+    routed = scenario([(0, 4, 1, [1])] * 3, topology=two, adapters=router, max_sim_time_ms=5)
+    replays = _Replays(None, Translation(routed), ROOMY)
+    replays._named = lambda job: longer
+    rows, outcome = replays.beyond_time_limit(cut, routed.spec)
+    assert rows == outcome.rows == longer.rows
+    assert "dead end" in outcome.failure

@@ -49,8 +49,7 @@ class DynamoOfflineTarget:
                 outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
-                rows, failure = replays.beyond_time_limit(outcome)
-                outcome = replace(outcome, failure=failure)
+                rows, outcome = replays.beyond_time_limit(outcome, spec)
         events = events_of(rows, spec)
         limit, all_events = spec.max_sim_time_ms, len(events)
         if limit is not None:
@@ -138,14 +137,18 @@ class _Replays:
         outcome = self._named(self._translation.named_job(first=max(due, 1)))
         return outcome if not outcome.failure and len(outcome.rows) == outcome.summary["num_requests"] else None
 
-    def beyond_time_limit(self, outcome: Outcome) -> tuple[list[Row], str | None]:
+    def beyond_time_limit(self, outcome: Outcome, spec: ReplaySpec) -> tuple[list[Row], Outcome]:
         """Rows for the requests that the limit cut short too, and why not: Dynamo gives them only if they can end."""
         longer = self._named(self._translation.named_job(first=outcome.summary["num_requests"]))
-        rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
         failure = None
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
-        return [rows[request.id] for request in self._translation.requests if request.id in rows], failure
+        outcome = replace(outcome, failure=failure)
+        if failure and longer.rows and isinstance(spec.adapters.placement, KvRouterPlacement):
+            # The two replays drew their own lots, so their rows do not fit into one log.
+            outcome = replace(longer, failure=failure)
+        rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
+        return [rows[request.id] for request in self._translation.requests if request.id in rows], outcome
 
     def up_to_stall(self, lost: Outcome, spec: ReplaySpec) -> Outcome:
         """What had ended before a run was lost with all its rows: the longest time limit that Dynamo survives."""
