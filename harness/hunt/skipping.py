@@ -15,7 +15,7 @@ from harness.errors import InputError
 from harness.hunt.documents import document_of
 from harness.hunt.judging import troubles
 from harness.pinning import draws_lots
-from harness.spec.case import SUFFIX
+from harness.spec.case import is_case
 from harness.spec.engine import EngineType, TimingMode
 from harness.spec.known import Divergence, load_known
 from harness.testing import layout
@@ -110,7 +110,7 @@ def _cases() -> Iterator[Path]:
     for root in (built_in("fixtures"), Path.cwd()):
         for folder, inner, names in os.walk(root):
             inner[:] = [name for name in inner if not any(fnmatchcase(name, pattern) for pattern in _NOT_SEARCHED)]
-            yield from (Path(folder, name) for name in names if name.endswith(SUFFIX))
+            yield from (Path(folder, name) for name in names if is_case(name))
 
 
 def _situations(entry: Divergence, cases: Sequence[Path]) -> Iterator[Situation]:
