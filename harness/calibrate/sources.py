@@ -1,18 +1,16 @@
 """Telling one kind of recording from another, and reading an event log as one."""
 
-import json
 from collections import defaultdict
 from typing import Any
 
 from harness.errors import InputError, Problem
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
-from harness.spec.json_text import parse_json
 from harness.text import StrPath, display_name, read_text
 from harness.workload import aiperf, vllm_bench, vllm_stats
-from harness.workload.json_rows import tidied
+from harness.workload.json_rows import first_row, is_json
 from harness.workload.measured import Measured, Recording
-from harness.workload.trace_file import TraceFile, lines_as_saved
+from harness.workload.trace_file import TraceFile
 
 Cluster = dict[str, Any]
 """A spec without a workload."""
@@ -39,32 +37,18 @@ _TRANSFER_KEY_OF = {
 def read_recording(path: StrPath) -> tuple[Recording, Cluster | None, list[str]]:
     """The requests, the cluster if the file describes it, and what the file shows that a replay of it will lack."""
     file = TraceFile(display_name(path), read_text(path))
-    first = _first_object(file) if file.text.lstrip().startswith("{") else {}
+    if not file.head:
+        raise InputError(Problem("the file is empty", file.name))
+    if not is_json(file):
+        raise InputError(Problem(f"must begin with a JSON object. Give {_KINDS}", file.name))
+    first = first_row(file)
     if "format" in first and "version" in first:
         log = parse_log(file.text.split("\n"), file.name)
         return _from_log(log, file.name), _cluster(log.header), _not_replayed(log)
-    file = tidied(file)
-    with lines_as_saved([file]):
-        first = _first_object(file)
-        for reader in (vllm_stats, aiperf, vllm_bench):
-            if reader.recognises(first):
-                return reader.read(file), None, []
-    if "request_latency" in first:
-        raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
+    for reader in (vllm_stats, aiperf, vllm_bench):
+        if reader.recognises(first):
+            return reader.read(file), None, []
     raise InputError(Problem(f"not a recorded run with measured times; give {_KINDS}", file.name))
-
-
-def _first_object(file: TraceFile) -> dict[str, Any]:
-    text = file.text.lstrip()
-    if not text:
-        raise InputError(Problem("the file is empty", file.name))
-    if not text.startswith("{"):
-        raise InputError(Problem(f"must begin with a JSON object. Give {_KINDS}", file.name))
-    try:
-        first: dict[str, Any] = json.JSONDecoder().raw_decode(text)[0]
-    except (ValueError, RecursionError):
-        first = parse_json(file.text, file.name)
-    return first
 
 
 def _from_log(log: EventLog, file: str) -> Recording:

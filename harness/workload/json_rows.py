@@ -70,14 +70,6 @@ def first_row(file: TraceFile) -> dict[str, Any]:
     return row if isinstance(row, dict) else {}
 
 
-def tidied(file: TraceFile) -> TraceFile:
-    """The same rows as plain JSON Lines. A file that is not JSON is left as it is."""
-    if not is_json(file):
-        return file
-    rows = [(line, json.dumps(parse_row(file, line, text, allow_nan=True))) for line, text in row_texts(file)]
-    return TraceFile(file.name, "\n".join(row for _, row in rows), [line for line, _ in rows])
-
-
 def _parse_leniently(file: TraceFile, line: int, text: str, allow_nan: bool) -> Any:
     try:
         return parse_json(text, file.name, line)

@@ -1,9 +1,7 @@
 """A trace's file. It is read no further than its reader asks, since some hold gigabytes."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
@@ -15,11 +13,10 @@ CUT_SHORT = "the file may have been cut short; if so, remove this last line"
 
 
 class TraceFile:
-    def __init__(self, name: str, text: str | None = None, source_lines: Sequence[int] = ()) -> None:
-        """Without `text`, `name` is the path. A text that was rearranged says where each of its lines came from."""
+    def __init__(self, name: str, text: str | None = None) -> None:
+        """Without `text`, `name` is the path."""
         self.name = name
         self._text = text
-        self.source_lines = source_lines
 
     @classmethod
     def at(cls, path: StrPath) -> "TraceFile":
@@ -46,14 +43,3 @@ class TraceFile:
 
     def empty(self) -> InputError:
         return InputError(Problem("the trace has no rows", self.name))
-
-
-@contextmanager
-def lines_as_saved(files: Sequence[TraceFile]) -> Iterator[None]:
-    """Give each problem the line that the user will find it on."""
-    try:
-        yield
-    except InputError as error:
-        lines = {(file.name, new): old for file in files for new, old in enumerate(file.source_lines, 1)}
-        moved = (replace(p, line=lines.get((p.file or "", p.line or 0), p.line)) for p in error.problems)
-        raise type(error)(*moved) from None
