@@ -11,7 +11,6 @@ from harness.cluster.placement import PolicyFactory
 from harness.cluster.policies import Policies
 from harness.cluster.router.books import PrefillLoadEstimator
 from harness.cluster.scaling.policy import ScalingPolicy
-from harness.collector import collector_paused
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog
 from harness.report.result import Result
@@ -19,11 +18,11 @@ from harness.report.rows import Row, json_lines, rows
 from harness.report.summary import summarize
 from harness.report.terminal import render
 from harness.spec.engine import EngineType, TimingMode
-from harness.targets.base import Target, TargetOptions
-from harness.targets.offline import simulate
+from harness.target_names import target_label
+from harness.targets.base import TargetOptions
+from harness.targets.offline import offline_log, simulate
 from harness.targets.offline.loop import Progress
 from harness.targets.registry import find_target
-from harness.text import target_label
 from harness.version import __version__
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario, load_with_flags
@@ -31,7 +30,6 @@ from harness.workload.scenario import load_scenario, load_with_flags
 if TYPE_CHECKING:
     from harness.artifacts.format import Visibility
     from harness.artifacts.run import WorkerArtifacts
-    from harness.checks.compare import Standard
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.history import History
     from harness.checks.verdict import Verdict
@@ -70,7 +68,7 @@ class Replay:
         """The normalized event log. An offline run keeps none unless asked, and repeats itself to make it."""
         from harness.events.normalize import normalize
 
-        return normalize(self._result.log or find_target("offline").run(self._result.scenario))
+        return normalize(self._result.log or offline_log(self._result.scenario))
 
     @property
     def placement_state(self) -> dict[str, dict[str, Any]]:
@@ -98,7 +96,7 @@ def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Pr
     from harness.report.from_log import result_from_log
 
     # The inter-token figures of other targets can come only from their logs.
-    scenario = _capturing(scenario, tokens=True)
+    scenario = scenario.capturing(tokens=True)
     started = time.perf_counter()
     events = find_target(target, options).run(scenario)
     return Replay(result_from_log(scenario, events, (time.perf_counter() - started) * 1000), target)
@@ -157,59 +155,11 @@ def compare(
     The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise. A tolerance implies `timing`.
     """
     from harness.checks.compare import standard_of
+    from harness.comparing import compare_on
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
     return compare_on(load_with_flags(source, flags), target, against, standard, options)
-
-
-def compare_on(
-    scenario: Scenario, target: str, against: str, level: "Standard | None", options: TargetOptions
-) -> "Verdict":
-    # Both are found first, so that a misspelt name does not cost a whole run.
-    found = find_target(against, options), find_target(target, options)
-    return compare_targets(scenario, target, against, level, found)
-
-
-def compare_targets(
-    scenario: Scenario, target: str, against: str, level: "Standard | None", found: tuple[Target, Target]
-) -> "Verdict":
-    """`found` has the targets of these names, `against` first."""
-    from harness.checks import default_level, judge
-    from harness.pinning import against_replayer, both, draws_lots
-
-    def judged(expected: EventLog, actual: EventLog, names: tuple[str, str]) -> "Verdict":
-        with collector_paused():
-            return judge(expected, actual, level or default_level(expected, actual), names)
-
-    def with_replayer(log: EventLog, name: str, expected: bool) -> "Verdict":
-        # The replayer spares itself the detail that the other side turned out not to show.
-        seen: dict[str, list[str]] = log.header.get("observes") or {"token": [], "kv_stored": []}
-        blocks = "kv_stored" in seen or "blocks" in seen.get("arrived", ())
-        alike = _capturing(scenario, tokens="token" in seen, blocks=blocks)
-        if expected:
-            return against_replayer(alike, log, name, lambda ours: judged(log, ours, (name, "offline")))
-        return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))
-
-    first, second = found
-    against, target = names = target_label(against), target_label(target)
-    labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
-    if names == ("offline", "offline"):
-        return judged(first.run(scenario), second.run(scenario), labels)
-    scenario = _capturing(scenario, tokens=True, blocks=True)
-    if target == "offline":
-        return with_replayer(first.run(scenario), against, expected=True)
-    if against == "offline":
-        return with_replayer(second.run(scenario), target, expected=False)
-    logs = first.run(scenario), second.run(scenario)
-    if draws_lots(scenario):
-        return both(*(with_replayer(log, label, expected=False) for log, label in zip(logs, labels, strict=True)))
-    return judged(*logs, labels)
-
-
-def _capturing(scenario: Scenario, **detail: bool) -> Scenario:
-    capture = scenario.spec.capture.model_copy(update=detail)
-    return replace(scenario, spec=scenario.spec.model_copy(update={"capture": capture}))
 
 
 def handoff_summary(
@@ -241,7 +191,7 @@ def handoff_summary(
             runs[f"{target} (destination early)"] = found.run(scenario("destination"))
         except UnsupportedError as error:
             left_out.append(f"the run with the destination early: {error}")
-    report = judge_handoff(runs, find_target("offline").run(scenario("source")), engine_type)
+    report = judge_handoff(runs, offline_log(scenario("source")), engine_type)
     return replace(report, verdict=replace(report.verdict, not_compared=left_out))
 
 

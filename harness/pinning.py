@@ -12,7 +12,7 @@ from harness.cluster.router.choice import Pins
 from harness.events.log import EventLog
 from harness.spec.replay import KvRouterPlacement
 from harness.spec.router import RouterConfig
-from harness.targets.offline import simulate
+from harness.targets.offline import offline_log
 from harness.words import counted
 from harness.workload.request import Scenario
 
@@ -25,10 +25,10 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     """Replay the scenario, pinned to `log` if it needs to be. `compare` judges the replay's log against `log`."""
     placement = scenario.spec.adapters.placement
     if not isinstance(placement, KvRouterPlacement):
-        return compare(_replay(scenario, None))
+        return compare(offline_log(scenario))
     history = History(log)
     if not history.sees("placed.pool", "placed.worker"):
-        verdict = compare(_replay(scenario, None))
+        verdict = compare(offline_log(scenario))
         note = f"the router's choices: {name} does not report them, so a tie may have gone another way"
         return replace(verdict, not_compared=[*verdict.not_compared, note])
 
@@ -36,7 +36,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     pins = Pins({(event["pool"], event["request"]): event["worker"] for event in history.of("placed")})
     pinned = counted(len(pins.choices), "placement")
     if history.virtual:
-        verdict = compare(_replay(scenario, pins))
+        verdict = compare(offline_log(scenario, Policies(pins=pins)))
         breaches = [bad_choice(o.request_id, o.pool, o.at_ms, o.recorded, o.costs) for o in pins.objections]
         judgement = Judgement(breaches, {CHOICE} if pins.followed else set(), pins.ties)
         if history.of("stalled"):
@@ -44,7 +44,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
             judgement = Judgement(left_out=Counter({why: len(pins.choices)}))
     else:
         # The replay is never in quite the state of a run on a real clock, so its objections prove nothing.
-        verdict = compare(_replay(_arriving_as(scenario, history), pins))
+        verdict = compare(offline_log(_arriving_as(scenario, history), Policies(pins=pins)))
         metadata = {request.id: request.metadata for request in scenario.requests if request.metadata}
         judgement = judge_choices(history, config, list(scenario.spec.pools), metadata)
         pinned = f"arrivals and {pinned}"
@@ -72,12 +72,6 @@ def both(first: Verdict, second: Verdict) -> Verdict:
         list(dict.fromkeys([*first.targets, *second.targets])),
         first.undecided or second.undecided,
     )
-
-
-def _replay(scenario: Scenario, pins: Pins | None) -> EventLog:
-    log = simulate(scenario, Policies(pins=pins), log=True).log
-    assert log is not None
-    return log
 
 
 def _arriving_as(scenario: Scenario, history: History) -> Scenario:

@@ -25,7 +25,6 @@ MAX_LINE_CHARACTERS = 250_000_000
 _PIECE = 1 << 22
 _LINES_PIECE = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
-_URL_SETTINGS = re.compile("#(model|tokens|seed)=.*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NARROW = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 
@@ -38,22 +37,6 @@ def display_name(path: StrPath) -> str:
 def narrowed(text: str) -> str:
     """With ASCII for the full-width digits and signs that East Asian keyboards type."""
     return text if text.isascii() else text.translate(_NARROW)
-
-
-def is_url(target: str) -> bool:
-    return target.lower().startswith(("http://", "https://"))
-
-
-def target_label(target: str) -> str:
-    """What messages and logs call the target: a URL loses its credentials and its query, where secrets may be."""
-    scheme, slashes, rest = target.partition("://")
-    if not (slashes and scheme.isalpha()):
-        return target
-    # A model's name may hold an `@`, and a password that was not escaped may hold anything.
-    settings = _URL_SETTINGS.search(rest)
-    address = rest[: settings.start()] if settings else rest
-    address = re.sub(r"^([^/?@]*/[^?@]*)\?.*", r"\1", address, flags=re.DOTALL).rpartition("@")[2].partition("?")[0]
-    return f"{scheme}://{address}{settings[0] if settings else ''}"
 
 
 def read_text(path: StrPath) -> str:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, get_args
 
 from msgspec.json import encode
@@ -143,8 +142,7 @@ def record(scenario: Scenario, visibility: Visibility, progress: Progress | None
     spec = scenario.spec
     if obstacles := list(_obstacles(spec)):
         raise UnsupportedError(*(f"artifacts describe one engine, so they need {what}" for what in obstacles))
-    capture = spec.capture.model_copy(update={"tokens": True, "blocks": True})
-    scenario = replace(scenario, spec=spec.model_copy(update={"capture": capture}))
+    scenario = scenario.capturing(tokens=True, blocks=True)
     # Every engine type publishes at the end of a pass, so that is what `native` means too.
     recording = Recording(kv_at_pass_start=visibility == "pass-start")
     with collector_paused():

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from harness.api import compare_on
 from harness.checks.compare import Level, Standard, standard_of
 from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
 from harness.cli.judging import conclude, level_option
 from harness.cli.options import SECONDS, target_options
+from harness.comparing import compare_on
 from harness.targets.base import TargetOptions
 from harness.workload.request import Scenario
 

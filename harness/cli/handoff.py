@@ -14,7 +14,7 @@ from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
 from harness.errors import UnsupportedError
 from harness.spec.engine import EngineType, TimingMode
-from harness.text import target_label
+from harness.target_names import target_label
 from harness.words import columns
 
 Reports = dict[tuple[EngineType, TimingMode], HandoffReport]

@@ -12,8 +12,8 @@ from harness.cli.options import SECONDS, target_settings
 from harness.cli.output import warn
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
+from harness.target_names import is_url, target_label
 from harness.targets.base import TargetOptions
-from harness.text import is_url, target_label
 from harness.words import counted
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from harness.checks.timing import Tolerance
 from harness.checks.verdict import Verdict
 from harness.cli.options import F
 from harness.errors import TargetError
-from harness.text import target_label
+from harness.target_names import target_label
 
 
 def level_option(command: F) -> F:

@@ -14,7 +14,7 @@ from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.files import write_atomically, write_json
-from harness.text import is_url, target_label
+from harness.target_names import is_url, target_label
 
 if TYPE_CHECKING:
     from harness.api import Replay

@@ -50,8 +50,8 @@ def command(files: Sequence[str], **flags: Any) -> None:
 
 def _with_cases_of_folders(paths: Sequence[str]) -> Iterator[str]:
     for path in paths:
-        cases = sorted(cases_in(Path(path))) if os.path.isdir(path) else []
-        yield from map(str, cases or [path])
+        cases = sorted(map(str, cases_in(Path(path)))) if os.path.isdir(path) else []
+        yield from cases or [path]
 
 
 def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:

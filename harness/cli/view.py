@@ -1,14 +1,13 @@
 """`harness view`."""
 
-import os
-
 import click
 
 from harness.checks.compare import Level, default_level, judge_stored, standard_of
 from harness.checks.invariants import check
 from harness.cli.judging import level_option
+from harness.cli.output import refuse_clashes
 from harness.collector import collector_paused
-from harness.errors import InputError, Problem
+from harness.errors import InputError
 from harness.events.files import read_log
 from harness.files import write_atomically
 from harness.text import display_name
@@ -53,8 +52,7 @@ def command(
         raise InputError("a level or a tolerance needs a second log to compare with")
     if paths == ["-", "-"]:
         raise InputError("only one of the two logs can come from standard input")
-    if output != "-" and os.path.realpath(output) in map(os.path.realpath, paths):
-        raise InputError(Problem("the output would replace this log; give -o another name", output))
+    refuse_clashes(paths, [output])
     logs, names = [read_log(path) for path in paths], [display_name(path) for path in paths]
     if other is None:
         verdict = check(logs[0])

@@ -17,8 +17,9 @@ from harness.checks import check
 from harness.errors import InputError, Problem
 from harness.files import write_atomically
 from harness.hunt.documents import Json
-from harness.hunt.judging import Failure, offline_log
+from harness.hunt.judging import Failure
 from harness.spec.case import SUFFIX
+from harness.targets.offline import offline_log
 from harness.testing import layout
 from harness.testing.cells import load_cells
 from harness.testing.golden import golden_text

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from harness.api import compare_targets
 from harness.checks.compare import Standard
 from harness.checks.verdict import Finding, Verdict
+from harness.comparing import compare_targets
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.hunt.documents import Json
 from harness.spec.known import NO_EVIDENCE
 from harness.targets.base import Target, TargetOptions
-from harness.targets.offline import simulate
+from harness.targets.offline import offline_log
 from harness.targets.registry import find_target
 from harness.testing.trial import REFERENCE
 from harness.workload.request import Scenario
@@ -97,12 +97,6 @@ def refereeing(match: Match) -> Iterator[Referee]:
 def faults_in(verdict: Verdict) -> Sequence[Finding]:
     """The findings, without those that only say that there was nothing to see."""
     return [finding for finding in verdict.findings if finding.rule not in NO_EVIDENCE]
-
-
-def offline_log(scenario: Scenario) -> EventLog:
-    log = simulate(scenario, log=True).log
-    assert log is not None
-    return log
 
 
 def troubles(scenario: Scenario) -> frozenset[str]:

@@ -11,8 +11,8 @@ from harness.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
 from harness.hunt.judging import Match
 from harness.hunt.search import Plan, Tally
 from harness.hunt.shrinking import Shrunk
+from harness.target_names import target_label
 from harness.testing.trial import REFERENCE
-from harness.text import target_label
 from harness.words import counted
 
 _MOST_REFUSALS = 8

@@ -15,9 +15,9 @@ from harness.hunt.deadline import OutOfTime, require_time, until
 from harness.hunt.generating import CLUSTERS, FEATURES, RACY, Draw, Range, can_have, draw, plainest, samples
 from harness.hunt.judging import CRASH, Failure, Match, Referee, faults_in, refereeing
 from harness.hunt.skipping import Skip, sift
+from harness.target_names import is_url
 from harness.targets.command import CommandTarget
 from harness.targets.registry import find_target
-from harness.text import is_url
 from harness.workload.scenario import load_scenario
 
 BATCH = 32

@@ -8,9 +8,10 @@ from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.hunt.deadline import require_time, until
 from harness.hunt.documents import Json, changed, document_of, with_requests
-from harness.hunt.judging import Failure, Referee, faults_in, first_in_trouble, offline_log, troubles
+from harness.hunt.judging import Failure, Referee, faults_in, first_in_trouble, troubles
 from harness.hunt.reducing import Reducer
 from harness.hunt.skipping import Skip, sift
+from harness.targets.offline import offline_log
 from harness.testing.trial import REFERENCE
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario

@@ -7,7 +7,7 @@ from harness.report.notes import notes
 from harness.report.result import Result
 from harness.report.summary import Summary
 from harness.spec.replay import PoolSpec
-from harness.text import is_url
+from harness.target_names import is_url
 from harness.words import counted, printable
 from harness.workload.request import Scenario
 

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from harness.errors import InputError
+from harness.target_names import is_url, target_label
 from harness.targets.base import Target, TargetOptions
-from harness.text import is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
 

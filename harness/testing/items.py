@@ -16,6 +16,7 @@ from harness.checks.verdict import shown
 from harness.data import built_in
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.spec.known import load_known
+from harness.target_names import is_url
 from harness.targets.base import Target
 from harness.testing import evidence, layout
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
@@ -23,7 +24,6 @@ from harness.testing.cells import Cell, common_warnings, load_cells
 from harness.testing.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
 from harness.testing.matrix import PROPERTY, Row
 from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
-from harness.text import is_url
 
 TARGETS = pytest.StashKey[dict[str, Target]]()
 KNOWN = pytest.StashKey[Known]()

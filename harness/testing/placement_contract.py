@@ -13,7 +13,7 @@ from harness.cluster.policies import Policies
 from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
-from harness.targets.offline import simulate
+from harness.targets.offline import offline_log
 from harness.workload.scenario import load_scenario
 
 Spec = dict[str, Any]
@@ -93,9 +93,7 @@ def _check(placement: PolicyFactory, spec: Spec) -> None:
 
 
 def _run(placement: PolicyFactory, spec: Spec) -> EventLog:
-    log = simulate(load_scenario(spec), Policies(placement), log=True).log
-    assert log is not None
-    return normalize(log)
+    return normalize(offline_log(load_scenario(spec), Policies(placement)))
 
 
 def _specs(disaggregated: bool) -> Iterator[tuple[str, Spec]]:

@@ -11,6 +11,7 @@ from harness.data import built_in
 from harness.errors import HarnessError
 from harness.spec.case import is_case
 from harness.spec.known import load_known
+from harness.target_names import target_label
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.testing import layout
@@ -18,7 +19,6 @@ from harness.testing.accepting import BUILT_IN, Known, built_in_files, idle_patt
 from harness.testing.items import KNOWN, STANDARD, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
 from harness.testing.matrix import Matrix
 from harness.testing.trial import REFERENCE
-from harness.text import target_label
 
 _DEFAULT_TARGETS = (REFERENCE, "live")
 

@@ -1,7 +1,7 @@
 """What every reader produces and every target consumes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -69,6 +69,11 @@ class Scenario:
     @property
     def is_graph(self) -> bool:
         return bool(self.requests) and self.requests[0].play_id is not None
+
+    def capturing(self, **detail: bool) -> "Scenario":
+        """The same run, with these `capture` settings changed."""
+        capture = self.spec.capture.model_copy(update=detail)
+        return replace(self, spec=self.spec.model_copy(update={"capture": capture}))
 
     def hash_id_tokens(self) -> dict[int, int]:
         """The token that each hash id stands for. Dynamo counts them in file order, but in a graph by request id."""

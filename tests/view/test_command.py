@@ -56,7 +56,7 @@ def test_the_level_is_that_of_diff(view):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"output": "./a.jsonl"}, "would replace this log"),
+        ({"output": "./a.jsonl"}, "one use would overwrite the other"),
         ({"flags": ["--level", "exact"]}, "needs a second log"),
         ({"flags": ["missing.jsonl"]}, "missing.jsonl: cannot read"),
         ({"output": "a.jsonl/page.html"}, "cannot write"),

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from harness.errors import UnsupportedError
 from harness.events.log import EventLog
 from harness.spec.replay import Disaggregated
+from harness.target_names import target_label
 from harness.targets.base import TargetOptions, make_header
 from harness.targets.http.client import Client, UnreachableError
 from harness.targets.http.driver import PATIENCE_S, Driver, Exchange
 from harness.targets.http.endpoint import parse_endpoint
 from harness.targets.http.events import client_events
-from harness.text import target_label
 from harness.workload.request import Scenario
 
 _VERSION_TIMEOUT_S = 2.0

@@ -47,6 +47,12 @@ def simulate(
     return result
 
 
+def offline_log(scenario: Scenario, policies: Policies | None = None) -> EventLog:
+    log = simulate(scenario, policies, log=True).log
+    assert log is not None
+    return log
+
+
 def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None = None) -> Result:
     """Replay a scenario, and write its normalized log as it comes about instead of keeping it."""
     from harness.events.files import LogWriter
@@ -80,6 +86,4 @@ class OfflineTarget:
         """There is no outside program to find or to wait for, so the options do not apply."""
 
     def run(self, scenario: Scenario) -> EventLog:
-        log = simulate(scenario, log=True).log
-        assert log is not None
-        return log
+        return offline_log(scenario)
