@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from harness.spec.limits import MAX_TIMEOUT_S
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -21,8 +23,7 @@ class Between(click.types.FloatParamType):
         return number
 
 
-# The system's timers overflow on weeks.
-SECONDS = Between(0.001, 1_000_000)
+SECONDS = Between(0.001, MAX_TIMEOUT_S)
 
 
 def target_settings(command: F) -> F:

@@ -31,3 +31,6 @@ MAX_TIME_MS = 1e15
 
 UNLIMITED = 2**63 - 1
 """Stands for Dynamo's `null` in `max_num_seqs` and `max_num_batched_tokens`, which a spec cannot hold."""
+
+MAX_TIMEOUT_S = 1_000_000
+"""The system's timers overflow on weeks."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal, Protocol
 
 from harness.cluster.policies import Policies
+from harness.errors import InputError
 from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
 from harness.events.log import Event, EventLog, Header
+from harness.spec.limits import MAX_TIMEOUT_S
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.version import __version__
 from harness.workload.request import Scenario
@@ -21,6 +24,13 @@ class TargetOptions:
     """The interpreter that has the outside system; ours if None."""
     timeout_s: float | None = None
     """How long to wait for a sign of life before the run counts as stalled; the target's own estimate if None."""
+
+    def __post_init__(self) -> None:
+        seconds = self.timeout_s
+        is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and 0 < seconds <= MAX_TIMEOUT_S):
+            wanted = f"a number of seconds above 0 and at most {MAX_TIMEOUT_S:,}"
+            raise InputError(f"`target_timeout` must be {wanted}, not {seconds!r}")
 
 
 class Target(Protocol):

@@ -9,7 +9,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 
 from harness.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.errors import InputError, TargetError, UnsupportedError
@@ -22,6 +22,9 @@ from harness.workload.scenario import spelled_out
 
 _PATIENCE_MS = 60_000.0
 _MS_AN_OUTPUT_TOKEN, _MS_A_PROMPT_TOKEN = 100.0, 1.0
+_LONGEST_SILENCE_S = 300
+_SLOWER_WHILE_WRITING = 10
+_IN_EVERY_EVENT = b'"kind"'
 _LOOK_EVERY_S = 0.05
 _REFUSED = 2
 _SPARE_BYTES = 32 << 20
@@ -33,7 +36,8 @@ class _Output:
     log: bytearray = field(default_factory=bytearray)
     errors: bytes = b""
     status: int | None = None
-    """None if the program was still running at the time limit."""
+    """None if the program was still running at a time limit."""
+    fell_silent: bool = False
 
 
 class CommandTarget:
@@ -47,11 +51,13 @@ class CommandTarget:
         self._name, self._timeout_s = shlex.join(self._command), options.timeout_s
 
     def run(self, scenario: Scenario) -> EventLog:
-        limit_s = self._timeout_s or _longest_silence_s(scenario)
-        output = self._execute(scenario, limit_s)
+        limit_s = self._timeout_s or _time_needed_s(scenario, _SLOWER_WHILE_WRITING)
+        silence_s = inf if self._timeout_s else min(_time_needed_s(scenario), _LONGEST_SILENCE_S)
+        output = self._execute(scenario, limit_s, silence_s)
         if output.status is None:
-            what = "did not end within the timeout of" if self._timeout_s else "wrote nothing to its log for"
-            what += f" {limit_s:g} s"
+            what = f"did not end within the timeout of {limit_s:g} s"
+            if output.fell_silent:
+                what = f"wrote no event for {silence_s:g} s (--target-timeout can allow it longer)"
             del output.log[output.log.rfind(b"\n") + 1 :]
             return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
         if output.status == _REFUSED and (reason := _refusal(output.log)):
@@ -63,9 +69,9 @@ class CommandTarget:
         # 1 is also how many programs die of an exception, and only their error output would say so.
         return self._stalled(log, what, output) if output.status and output.errors and _breaks_off(log) else log
 
-    def _execute(self, scenario: Scenario, limit_s: float) -> _Output:
-        most_bytes = _most_bytes(scenario)
-        output, deadline = _Output(), time.monotonic() + limit_s
+    def _execute(self, scenario: Scenario, limit_s: float, silence_s: float) -> _Output:
+        most_bytes, output = _most_bytes(scenario), _Output()
+        started = heard = time.monotonic()
         # From a file, the spec cannot block us, however little of it the program reads.
         with tempfile.TemporaryFile() as spec, Children() as children, selectors.DefaultSelector() as pipes:
             spec.write(json.dumps(spelled_out(scenario)).encode() + b"\n")
@@ -73,7 +79,7 @@ class CommandTarget:
             child = children.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             for pipe in filter(None, (child.stdout, child.stderr)):
                 pipes.register(pipe, selectors.EVENT_READ)
-            while time.monotonic() < deadline:
+            while time.monotonic() < min(started + limit_s, heard + silence_s):
                 # The pipes may outlive the program, in a process that it left behind.
                 output.status = child.poll()
                 ready = pipes.select(_LOOK_EVERY_S if output.status is None else 0) if pipes.get_map() else []
@@ -82,8 +88,9 @@ class CommandTarget:
                         pipes.unregister(key.fileobj)
                     elif key.fileobj is child.stdout:
                         output.log += chunk
-                        if not self._timeout_s:  # A user's limit is for the whole run.
-                            deadline = time.monotonic() + limit_s
+                        # Chatter, such as "still waiting", is no progress.
+                        if _IN_EVERY_EVENT in output.log[1 - len(chunk) - len(_IN_EVERY_EVENT) :]:
+                            heard = time.monotonic()
                     else:
                         output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
                 if len(output.log) > most_bytes:
@@ -93,6 +100,7 @@ class CommandTarget:
                 if not pipes.get_map():
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(_LOOK_EVERY_S)
+        output.fell_silent = heard + silence_s <= started + limit_s
         return output
 
     def _stalled(self, log: EventLog, what: str, output: _Output) -> EventLog:
@@ -134,12 +142,12 @@ def _most_bytes(scenario: Scenario) -> int:
     return _SPARE_BYTES + _BYTES_A_REQUEST * len(scenario.requests) + _BYTES_A_TOKEN_OR_BLOCK * items
 
 
-def _longest_silence_s(scenario: Scenario) -> int:
-    """Enough for a slow server to take the requests one by one in real time, and write its log only at the end."""
+def _time_needed_s(scenario: Scenario, slowdown: int = 1) -> int:
+    """Enough for a slow server to take the requests one by one in real time."""
     spec, requests = scenario.spec, scenario.requests
     ms = _PATIENCE_MS + (0.0 if spec.max_in_flight else max((request.arrival_ms for request in requests), default=0.0))
     for request in requests:
-        ms += _MS_AN_OUTPUT_TOKEN * request.output_length + _MS_A_PROMPT_TOKEN * request.input_length
+        ms += slowdown * (_MS_AN_OUTPUT_TOKEN * request.output_length + _MS_A_PROMPT_TOKEN * request.input_length)
         ms += sum(wait.delay_ms for wait in (request.follows, *request.dependencies) if wait)
     if isinstance(spec.topology, Disaggregated):
         ms += len(spec.faults) * spec.topology.handoff_session_timeout_ms

@@ -107,16 +107,31 @@ def test_a_silent_hang_ends_at_the_timeout(script):
     assert (result.exit_code, "did not end within the timeout of 0.1 s" in result.stderr) == (3, True)
 
 
-def test_by_default_only_silence_is_a_stall(monkeypatch):
-    """On this clock, 10 s pass between two looks at the program."""
+@pytest.mark.parametrize(
+    ("script", "output_tokens", "complaint"),
+    [
+        ("sleep 999", 50, "wrote no event for 77 s"),
+        ("sleep 999", 50_000, "wrote no event for 300 s"),
+        ("yes still waiting", 50, "wrote no event for 77 s"),
+        (f"{HEADER}; while :; do {ARRIVAL}; done", 50, "did not end within the timeout of 185 s"),
+    ],
+)
+def test_without_a_timeout_no_program_keeps_us_waiting(script, output_tokens, complaint, monkeypatch):
+    """On this clock, 10 s pass between two readings."""
     monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=count(step=10).__next__))
-    monkeypatch.setattr(command, "_LOOK_EVERY_S", 600)
-    header_and_lines = shell(HEADER, "head -c 3000000 /dev/zero | tr '\\0' ' '", "echo", ARRIVAL)
-    log = find_target(header_and_lines).run(load_scenario(aggregated([(0, 4, 1)])))
-    assert [event["kind"] for event in log.events] == ["arrived"]
-    monkeypatch.setattr(command, "_LOOK_EVERY_S", 0)
-    with pytest.raises(harness.TargetError, match="wrote nothing to its log for 77 s"):
-        find_target(shell("sleep 999")).run(load_scenario(aggregated([(0, 1000, 50), (5000, 1000, 50)])))
+    monkeypatch.setattr(command, "_LOOK_EVERY_S", 0 if "sleep" in script else 600)
+    scenario = load_scenario(aggregated([(0, 1000, output_tokens), (5000, 1000, output_tokens)]))
+    try:
+        reason = find_target(shell(script)).run(scenario).events[-1]["reason"]
+    except harness.TargetError as error:
+        reason = str(error)
+    assert complaint in reason
+
+
+@pytest.mark.parametrize("seconds", [float("nan"), float("inf"), -1, 0, "5", True])
+def test_python_refuses_the_timeouts_that_the_command_line_does(seconds):
+    with pytest.raises(harness.InputError, match="`target_timeout` must be a number of seconds above 0"):
+        harness.replay(CHAT, target="command:true", target_timeout=seconds)
 
 
 def test_a_hang_after_some_events_is_a_stall():
