@@ -5,6 +5,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,11 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from harness.children import Children, describe_exit, last_words_in
-from harness.executors.folder import Folder
+from harness.errors import TargetError
 from harness.executors.pool import CallFailedError, Files, Pool
 
 T = TypeVar("T")
@@ -42,8 +44,18 @@ class Processes:
     """One process for each thread that calls at the same time. They are started on demand, and used again."""
 
     def __init__(self, files: Files) -> None:
-        self._folder = Folder(files)
         self._children, self._lock = Children(), threading.Lock()
+        try:
+            self._folder = self._children.scratch_folder("harness-")
+            for name, content in files.items():
+                if isinstance(content, Path):
+                    # Not a link, or an edit in the middle of a sweep would reach its later points.
+                    shutil.copyfile(content, self._folder / name)
+                else:
+                    (self._folder / name).write_bytes(content)
+        except OSError as error:
+            self._children.close()
+            raise TargetError(f"cannot copy the input to a temporary folder: {error.strerror}") from None
         self._all: list[_Process] = []
         self._idle: list[_Process] = []
         self._closed = False
@@ -73,7 +85,7 @@ class Processes:
                 if (process := self._idle.pop()).program.poll() is None:
                     return process
             errors = tempfile.TemporaryFile()  # noqa: SIM115
-            command = [sys.executable, "-c", _PROGRAM, str(self._folder.path), *sys.path]
+            command = [sys.executable, "-c", _PROGRAM, str(self._folder), *sys.path]
             streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
             self._all.append(_Process(self._children.start(command, {"OPENBLAS_NUM_THREADS": "1"}, **streams), errors))
             return self._all[-1]
@@ -104,7 +116,6 @@ class Processes:
                     program.wait(max(deadline - time.monotonic(), 0))
         finally:
             self._children.close()
-            self._folder.remove()
 
 
 class LocalPool(Pool):
