@@ -116,15 +116,17 @@ def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
 
 
 def _tidy(value: Any, key: str, depth: int) -> Any:
-    """Keys in lower case with underscores, ids as text, and numbers as numbers. A key that repeats raises KeyError."""
+    """Keys in lower case with underscores, ids as text, and numbers as numbers. A row's repeated key is a KeyError."""
     if key in _TEXT_KEYS or depth > _DEEPEST:
         return value
     if isinstance(value, dict):
         row: dict[str, Any] = {}
         for written, item in value.items():
-            if (name := _plain(written)) in row and depth < _DEEPEST:
+            if (name := _plain(written)) in row and not depth:
                 raise KeyError(name)
-            row[name] = _tidy(item, name, depth + 1)
+            # Inner keys may be the user's own, such as HTTP headers. Of two, a reader gets the one that is spelt right.
+            if name == written or name not in row:
+                row[name] = _tidy(item, name, depth + 1)
         return row
     is_id = key.endswith("_id") or key == "wait_for"
     if isinstance(value, list):

@@ -22,6 +22,7 @@ _UNIT_NAMES = {
     "ns": "ns nsec nanosecond nanoseconds",
 }
 _UNIT_OF = {name: unit for unit, names in _UNIT_NAMES.items() for name in names.split()}
+_SCALES = ("k", "thousand", "thousands", "000s", "1000", "1000s", "x1000", "million", "millions")
 
 
 def _plain(text: str) -> str:
@@ -46,6 +47,8 @@ class Table:
         found = [index for index, written in enumerate(self.header) if _name_and_unit(written)[0] == _plain(name)]
         if len(found) > 1:
             raise self.error(self.header_line, found[1], "this column is here twice")
+        if found and _plain(scale := _name_and_unit(self.header[found[0]])[1]) in _SCALES:
+            raise self.error(self.header_line, found[0], f"the numbers must be written in full, not in {shown(scale)}")
         return found[0] if found else None
 
     def required(self, name: str) -> int:

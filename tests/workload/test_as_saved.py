@@ -120,6 +120,7 @@ def test_date_spellings(saved, first, second):
         (VIDUR + "0.5,187.125,1", ":2: num_prefill_tokens: must be a whole number"),
         (VIDUR + "min,,\n0,8,1", ':2: arrived_at: the unit must be s, ms, us or ns, not "min"'),
         (VIDUR.replace("\n", ",total\n") + "0,8,52,60\n1,8,5", ":3: has 3 cells, but the header has 4; the file may"),
+        (VIDUR.replace("prefill_tokens", "prefill_tokens (k)") + "0,8,1", 'written in full, not in "k"'),
         (VIDUR + "0,1,024,7", ":2: has 4 cells, but the header has 3"),
         (VIDUR + "0,8,", ":2: num_decode_tokens: must be a whole number from 0 to 10,000,000, not an empty cell"),
         (VIDUR + "0,8.5,1", ":2: num_prefill_tokens: must be a whole number"),
@@ -180,3 +181,10 @@ def test_times_that_a_spreadsheet_cut_draw_a_warning(saved, time):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_spec_copied_with_its_fence_or_a_comment(saved, form, indent):
     assert table(load_scenario(saved(form.format(json.dumps(spec(), indent=indent))))) == table(load_scenario(spec()))
+
+
+def test_what_is_the_users_own_in_a_row_stays_as_written(saved):
+    row = '{"timestamp": 0, "input_length": 8, "output_length": 1, "hash_ids": [1], "request_id": "%s", %s}\n'
+    text = row % ("007", '"headers": {"X-Id": 1, "x-id": 2, "x_id": 3}') + row % ("a,]//b,}", '"policy_class": "1.0",')
+    first, second = load_scenario(saved(text)).requests
+    assert (first.id, second.id, second.metadata) == ("007", "a,]//b,}", {"policy_class": "1.0"})
