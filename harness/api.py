@@ -222,5 +222,6 @@ def diff(
 def _read(log: Log, like: "History | None" = None) -> "History":
     from harness.checks.history import History
     from harness.checks.stored import read_history
+    from harness.events.files import validated
 
-    return History(log) if isinstance(log, EventLog) else read_history(log, like)
+    return History(validated(log)) if isinstance(log, EventLog) else read_history(log, like)

@@ -61,6 +61,19 @@ def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: 
         raise InputError(Problem(f"not a line of JSON ({error}): {line.strip()[:_QUOTED]!r}", file, number)) from None
 
 
+def validated(log: EventLog) -> EventLog:
+    """Hold a log that a user's code made to the shape that a file must have. Raises InputError."""
+    events: list[Event] = []
+    header = None
+    try:
+        header = read_header(log.header)
+        events.extend(map(read_event, log.events))
+    except ShapeError as error:
+        place = "header" if header is None else f"events[{len(events)}]"
+        raise InputError(Problem(str(error), field=".".join((place, *error.path)))) from None
+    return EventLog(header, events)
+
+
 def log_lines(log: EventLog) -> Iterator[str]:
     """The lines of a log, each with its newline. Equal logs give equal bytes, however their keys were ordered."""
     yield _header_line(log.header)

@@ -156,6 +156,36 @@ def test_what_we_write_still_has_all_that_was_stored(writer, tmp_path, monkeypat
         assert {at: fresh.get(at, "(absent)") for at in kept} == kept
 
 
+def test_a_program_is_still_given_all_that_it_was(tmp_path):
+    """A `command:` or entry-point target has no defaults of ours to fall back on."""
+    run("replay", V1 / "spec.yaml", f"--target=command:dd of={tmp_path / 'given.json'}")
+    assert leaves(load(V1 / "command-input.json")).items() <= leaves(load(tmp_path / "given.json")).items()
+
+
+def test_a_scaling_policy_is_still_shown_all_that_it_was():
+    shown = []
+
+    class Policy:
+        def initial_tick_ms(self):
+            return 115.0
+
+        def on_tick(self, snapshot):
+            shown.append(snapshot)
+            return {"target_prefill": None, "target_decode": 3, "next_tick_ms": None}
+
+    assert harness.replay(V1 / "spec.yaml", scaling_policy=Policy()).lifecycle_operations
+    assert leaves(load(V1 / "scaling-snapshot.json")).items() <= leaves(shown[0]).items()
+
+
+def test_a_log_made_in_python_is_held_to_the_same_shape():
+    log = harness.read_log(V1 / "events.jsonl")
+    log.events[3]["t_ms"] = float("nan")
+    with pytest.raises(harness.InputError, match=r"events\[3\]\.t_ms: expected a number"):
+        harness.check(log)
+    with pytest.raises(harness.InputError, match="header: not an event log"):
+        harness.diff(V1 / "events.jsonl", harness.EventLog({}, []))
+
+
 def test_handoff_summary():
     assert (
         leaves(load(V1 / "handoff.json")).items()

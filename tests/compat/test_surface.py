@@ -66,6 +66,10 @@ def test_exports(module, snapshot):
     assert {name: describe(name, getattr(module, name)) for name in module.__all__} == snapshot
 
 
+def test_what_users_receive_without_importing_it(snapshot):
+    assert {"an item of InputError.problems": [field.name for field in fields(errors.Problem)]} == snapshot
+
+
 def test_keyword_flags(snapshot):
     assert sorted(FLAGS) == snapshot
 
