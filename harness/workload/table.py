@@ -22,6 +22,7 @@ _UNIT_NAMES = {
     "ns": "ns nsec nanosecond nanoseconds",
 }
 _UNIT_OF = {name: unit for unit, names in _UNIT_NAMES.items() for name in names.split()}
+_MISSING = {"na", "nan", "nat", "none", "null"}
 _SCALES = ("k", "thousand", "thousands", "000s", "1000", "1000s", "x1000", "million", "millions")
 
 
@@ -90,9 +91,12 @@ class Table:
         return _plain(cells[0]) in ("total", "totals", "sum", "grandtotal")
 
     def _units_row(self) -> tuple[int, list[str]] | None:
-        """The first row, if it has neither a digit nor a spreadsheet's error such as #REF!."""
+        """The first row, if it has no digit, no spreadsheet's error such as #REF!, and not only missing values."""
         first = next((row for row in self._rows() if not self.is_filler(row[1])), None)
-        return None if first is None or re.search(r"\d|#\w", "".join(first[1])) else first
+        if first is None or re.search(r"\d|#\w", "".join(first[1])):
+            return None
+        words = set(map(_plain, first[1])) - {""}
+        return None if words and words <= _MISSING else first
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         lines = islice(self.file.lines(), self.header_line, None)

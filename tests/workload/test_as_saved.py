@@ -126,6 +126,7 @@ def test_date_spellings(saved, first, second):
         (VIDUR + "0,8.5,1", ":2: num_prefill_tokens: must be a whole number"),
         (VIDUR + "nan,8,1", ":2: arrived_at: must be a number"),
         (VIDUR + "#REF!,#REF!,#REF!", ":2: arrived_at: must be a number"),
+        (AZURE + "n/a,NaN,null\n2024-05-12 00:00:00,8,1", ":2: TIMESTAMP: must be a number, or a date"),
         (VIDUR + '0,"8,1\n1,8,1', "not valid CSV"),
         (VIDUR.replace("\n", ",Arrived At\n0,8,1,5"), ":1: Arrived At: this column is here twice"),
         ('[\n{"timestamp": 0, "output_length": 1,\n "hash_ids": [1]},\n\n{"timestamp": "x"}]', ":5: timestamp: must"),
