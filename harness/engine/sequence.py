@@ -134,6 +134,8 @@ class Unblocked:
 
     blocked: Sequence
     holder: Sequence | None
+    is_news: bool = True
+    """False for a further step out of a dead end that was reported."""
 
 
 class Load(NamedTuple):

@@ -42,8 +42,8 @@ class SglangScheduler(Scheduler):
         self._stage = SCHEDULING
         self._favoured: Sequence | None = None
         """Goes first in the next pass, whatever the budgets say, to end a deadlock."""
-        self._starved: set[Sequence] = set()
-        """Retracted although they ran alone. They come back only when their next token is sure to fit."""
+        self._starved: dict[Sequence, Sequence | None] = {}
+        """Retracted although they ran alone, and for whom. They come back when their next token is sure to fit."""
 
     @property
     def has_work(self) -> bool:
@@ -265,8 +265,8 @@ class SglangScheduler(Scheduler):
             retracted.append(victim)
             if not self.running:
                 # Dynamo never retracts the last one, and spins.
-                self._starved.add(victim)
-                result.unblocked = Unblocked(victim, next((s for s in self.owned if s.blocks), None))
+                holder = self._starved[victim] = next((s for s in self.owned if s.blocks), None)
+                result.unblocked = Unblocked(victim, holder)
         return growth
 
     def _process_decode_result(self, result: Pass, tick: int) -> list[Sequence]:
@@ -301,7 +301,7 @@ class SglangScheduler(Scheduler):
         if sequence.status == "completed":
             self.memory.cache_req(sequence, self.memory.now(self._stage))
         self.memory.release(sequence)
-        self._starved.discard(sequence)
+        self._starved.pop(sequence, None)
         if sequence is self._favoured:
             self._favoured = None
 
@@ -339,7 +339,7 @@ class SglangScheduler(Scheduler):
         if self.pending and not holder:
             return None
         self._favoured = holder or blocked
-        return Unblocked(blocked, holder)
+        return Unblocked(blocked, holder, is_news=holder is None or self._starved.get(blocked) is not holder)
 
     def _next_token_fits(self, sequence: Sequence) -> bool:
         return self._new_pages_next_decode(sequence) <= self.tree_cache.room

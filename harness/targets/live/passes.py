@@ -177,5 +177,6 @@ class PassRunner:
             return  # The pass to come shows whether the worker is still blocked.
         for rank in self.ranks:
             if unblocked := rank.unblock():
-                self.recorder.unblocked(self.clock.now(), rank, unblocked)
+                if unblocked.is_news:
+                    self.recorder.unblocked(self.clock.now(), rank, unblocked)
                 self._wake()

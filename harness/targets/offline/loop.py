@@ -323,9 +323,10 @@ class Loop(ABC):
         for rank in worker.ranks:
             if unblocked := rank.unblock():
                 changed = True
-                self._warn_of_deadlock(rank, unblocked)
-                if self._recorder:
-                    self._recorder.unblocked(self.now, rank, unblocked)
+                if unblocked.is_news:
+                    self._warn_of_deadlock(rank, unblocked)
+                    if self._recorder:
+                        self._recorder.unblocked(self.now, rank, unblocked)
         return changed
 
     def _break_deadlocks(self) -> bool:
