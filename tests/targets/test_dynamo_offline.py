@@ -316,11 +316,13 @@ def test_its_report_has_dynamos_cost_under_a_time_limit_and_claims_no_preemption
     assert summary["preemptions"] is None
 
 
-def test_the_rows_of_two_draws_are_not_mixed_in_a_stall():
+@pytest.mark.parametrize(("arrived", "stalls"), [(3, True), (2, False)])
+def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
     def row(name, worker):
         return {"request_id": name, "decode_worker_idx": worker}
 
-    cut, longer = Outcome({"num_requests": 3}, [row("a", 0)]), Outcome({"num_requests": 3}, [row("a", 1), row("b", 0)])
+    cut = Outcome({"num_requests": arrived}, [row("a", 0)])
+    longer = Outcome({"num_requests": arrived}, [row("a", 1), row("b", 0)])
     router = {"placement": {"provider": "kv_router"}}
     two = {"kind": "aggregated", "workers": {"initial_workers": 2}}
     routed = scenario([(0, 4, 1, [1])] * 3, topology=two, adapters=router, max_sim_time_ms=5)
@@ -328,4 +330,4 @@ def test_the_rows_of_two_draws_are_not_mixed_in_a_stall():
     replays._named = lambda job: longer
     rows, outcome = replays.beyond_time_limit(cut, routed.spec)
     assert rows == outcome.rows == longer.rows
-    assert "dead end" in outcome.failure
+    assert ("dead end" in (outcome.failure or "")) == stalls

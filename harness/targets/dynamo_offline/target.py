@@ -50,6 +50,7 @@ class DynamoOfflineTarget:
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
                 rows, outcome = replays.beyond_time_limit(outcome, spec)
+                uncut = outcome if _draws_lots(spec) else None
         events = events_of(rows, spec)
         limit, all_events = spec.max_sim_time_ms, len(events)
         if limit is not None:
@@ -124,14 +125,14 @@ class _Replays:
             return outcome
         # Cut short by the time limit, or a dead end: only the plain replay tells which.
         failure = self._child.replay(self._translation.plain_job(), self._limits).failure
-        if not failure and spec.max_sim_time_ms is None and isinstance(spec.adapters.placement, KvRouterPlacement):
+        if not failure and spec.max_sim_time_ms is None and _draws_lots(spec):
             failure = "Dynamo left requests unfinished, though it finished when its router drew other lots"
         return replace(outcome, failure=failure)
 
     def in_one_draw(self, spec: ReplaySpec) -> Outcome | None:
         """A router's ties fall anew in each replay, so under a time limit all rows come from one that ignores it."""
         limit = spec.max_sim_time_ms
-        if limit is None or not isinstance(spec.adapters.placement, KvRouterPlacement):
+        if limit is None or not _draws_lots(spec):
             return None
         due = sum(bool(spec.max_in_flight) or request.arrival_ms <= limit for request in self._translation.requests)
         outcome = self._named(self._translation.named_job(first=max(due, 1)))
@@ -144,7 +145,7 @@ class _Replays:
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
         outcome = replace(outcome, failure=failure)
-        if failure and longer.rows and isinstance(spec.adapters.placement, KvRouterPlacement):
+        if longer.rows and _draws_lots(spec):
             # The two replays drew their own lots, so their rows do not fit into one log.
             outcome = replace(longer, failure=failure)
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
@@ -172,6 +173,10 @@ class _Replays:
 
     def _named(self, job: Job) -> Outcome:
         return self._translation.restore(self._child.replay(job, self._limits))
+
+
+def _draws_lots(spec: ReplaySpec) -> bool:
+    return isinstance(spec.adapters.placement, KvRouterPlacement)
 
 
 def _was_cut(outcome: Outcome, requests: int) -> bool:
