@@ -12,6 +12,7 @@ _SPEC_KEYS = "topology|engine|requests|trace|synthetic|spec"
 _SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:', re.IGNORECASE)
 _YAML_SPEC_KEY = re.compile(rf"""(\{{\s*)?['"]?({_SPEC_KEYS})['"]?\s*:""")
 _ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_?(length|tokens)|hash_?ids)"\s*:', re.IGNORECASE)
+_PYTHON_ROW = re.compile(r"\[?\{" + _ROW_KEY.pattern.replace('"', "'"), re.IGNORECASE)
 _OTHER_TRACE_KEY = re.compile(
     r'"(input_lens|request_start_ns|request_latency|event_type|hash_id_scope|num_turns)"\s*:', re.IGNORECASE
 )
@@ -27,6 +28,9 @@ def is_trace(file: TraceFile) -> bool:
         raise InputError(Problem("the file is empty", file.name))
     first = lines[0] if lines else ""
     head = "\n".join(lines)
+    if _PYTHON_ROW.match(first):
+        message = "these rows are in Python's quotes, which JSON does not have; write them with `json.dumps`"
+        raise InputError(Problem(message, file.name))
     if first.startswith("{") and '"num_prompts"' in head and '"topology"' not in head:
         # `vllm bench --metadata` can add any key, a spec's too.
         return True

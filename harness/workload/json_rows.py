@@ -16,6 +16,7 @@ from harness.workload.trace_file import CUT_SHORT, TraceFile
 
 JSON_START = re.compile(r'^[ \t]*(\{\s*("|$)|\[\s*(\{|\]?[ \t]*$))', re.MULTILINE)
 
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records)"\s*:\s*\[(?=\s*\{)', re.IGNORECASE)
 _NO_ROW = re.compile(r"\s*(```|//|#|$)")
 _BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]+")
@@ -33,7 +34,8 @@ def is_json(file: TraceFile) -> bool:
 
 def is_json_lines(file: TraceFile) -> bool:
     """It starts with a whole row, as the files that Dynamo reads do. Only such a file can be streamed."""
-    return bool(file.head) and file.head[0].startswith("{") and file.head[0].endswith("}")
+    first = file.head[0] if file.head else ""
+    return first.startswith("{") and first.endswith("}") and not _WRAPPER.match(first)
 
 
 def row_texts(file: TraceFile, *, whole: bool = False) -> Iterator[tuple[int, str]]:
@@ -84,15 +86,23 @@ def _parse_leniently(file: TraceFile, line: int, text: str, allow_nan: bool) -> 
 
 
 def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
-    """The items of a list, or values that follow each other, below any title."""
+    """The items of a list, bare or under a key such as `data`, or values that follow each other, below any title."""
     start = JSON_START.search(text)
     at = start.start() if start else 0
     if "{" in text[:at] or "}" in text[:at]:
         # That is a damaged row, not a title.
         at = 0
-    line, counted, in_list, is_strict = 1, 0, False, False
+    line, counted, in_list, in_wrapper, is_strict = 1, 0, False, False, False
     while (at := _BETWEEN_ROWS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
+        if in_wrapper and not in_list:
+            if text[at] != "}":
+                raise InputError(Problem("more follows the list of rows; save that list alone", file, line))
+            at, in_wrapper = at + 1, False
+            continue
+        if not in_list and (wrapper := _WRAPPER.match(text, at)):
+            at, in_list, in_wrapper = wrapper.end(), True, True
+            continue
         if text[at] == ("]" if in_list else "["):
             at, in_list = at + 1, not in_list
             continue

@@ -49,6 +49,9 @@ def rows_of(text):
 
 JSON_FORMS = {
     "array": lambda text: json.dumps(rows_of(text)),
+    "array under a key": lambda text: json.dumps({"data": rows_of(text)}),
+    "indented array under a key": lambda text: json.dumps({"Rows": rows_of(text)}, indent=2),
+    "pages": lambda text: "".join(json.dumps({"records": [row]}) + "\n" for row in rows_of(text)),
     "indented array": lambda text: json.dumps(rows_of(text), indent=2),
     "as jq prints": lambda text: "\n".join(json.dumps(row, indent=2) for row in rows_of(text)),
     "upper case": lambda text: re.sub(r'"\w+":', lambda key: key[0].upper(), text),
@@ -124,6 +127,11 @@ def test_date_spellings(saved, first, second):
         (VIDUR + "0,1,024,7", ":2: has 4 cells, but the header has 3"),
         (VIDUR + "0,8,", ":2: num_decode_tokens: must be a whole number from 0 to 10,000,000, not an empty cell"),
         (VIDUR + "0,8.5,1", ":2: num_prefill_tokens: must be a whole number"),
+        (
+            '{"data": [\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]}],\n"next": 2}',
+            ":3: more follows the list",
+        ),
+        ("{'timestamp': 0, 'output_length': 1, 'hash_ids': [1]}", "rows are in Python's quotes"),
         (VIDUR + "nan,8,1", ":2: arrived_at: must be a number"),
         (VIDUR + "#REF!,#REF!,#REF!", ":2: arrived_at: must be a number"),
         (AZURE + "n/a,NaN,null\n2024-05-12 00:00:00,8,1", ":2: TIMESTAMP: must be a number, or a date"),
