@@ -4,7 +4,8 @@ from harness.checks import Verdict, default_level, judge
 from harness.checks.compare import Standard
 from harness.collector import collector_paused
 from harness.events.log import EventLog
-from harness.pinning import against_replayer, both, draws_lots
+from harness.pinning import against_replayer, both
+from harness.spec.router_rules import draws_lots
 from harness.target_names import target_label
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
@@ -48,6 +49,6 @@ def compare_targets(
     if against == "offline":
         return with_replayer(second.run(scenario), target, expected=False)
     logs = first.run(scenario), second.run(scenario)
-    if draws_lots(scenario):
+    if draws_lots(scenario.spec):
         return both(*(with_replayer(log, label, expected=False) for log, label in zip(logs, labels, strict=True)))
     return judged(*logs, labels)

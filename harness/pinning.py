@@ -17,10 +17,6 @@ from harness.words import counted
 from harness.workload.request import Scenario
 
 
-def draws_lots(scenario: Scenario) -> bool:
-    return isinstance(scenario.spec.adapters.placement, KvRouterPlacement)
-
-
 def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Callable[[EventLog], Verdict]) -> Verdict:
     """Replay the scenario, pinned to `log` if it needs to be. `compare` judges the replay's log against `log`."""
     placement = scenario.spec.adapters.placement

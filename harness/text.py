@@ -34,6 +34,11 @@ def display_name(path: StrPath) -> str:
     return STDIN if os.fspath(path) == "-" else os.fspath(path)
 
 
+def suffix_of(name: str) -> str:
+    """What follows the last dot, in lower case, but for a `.gz` after it."""
+    return name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
 def narrowed(text: str) -> str:
     """With ASCII for the full-width digits and signs that East Asian keyboards type."""
     return text if text.isascii() else text.translate(_NARROW)

@@ -1,10 +1,14 @@
 """Counts, tables and users' text, as messages show them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
 def columns(rows: Sequence[Sequence[str]], *, labels: int | None = None) -> Iterator[str]:

@@ -7,6 +7,7 @@ from harness.calibrate.fit import TERMS
 from harness.calibrate.judging import Judgement
 from harness.calibrate.run import Calibration
 from harness.spec.limits import UNLIMITED
+from harness.words import tally
 
 _LABELS = {"ttft": "time to first token", "tpot": "time per output token", "e2e": "end to end"}
 _MEANINGS = ("each pass", "each prompt token computed", "each request decoding", "each token of their contexts")
@@ -37,7 +38,7 @@ def render(calibration: Calibration) -> str:
 
 def _setting(calibration: Calibration) -> Iterator[str]:
     recording, fitted = calibration.recording, calibration.fitted
-    lost = ", ".join(f"{count:,} {reason}" for reason, count in recording.left_out.items())
+    lost = tally(recording.left_out)
     yield f"Recording  {recording.format}, {len(recording.requests):,} requests" + (lost and f"; left out: {lost}")
     for pool in calibration.result.scenario.spec.pools:
         rank, limits = pool.rank, (pool.rank.max_num_seqs, pool.rank.max_num_batched_tokens)

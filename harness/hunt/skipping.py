@@ -14,10 +14,10 @@ from harness.data import built_in
 from harness.errors import InputError
 from harness.hunt.documents import document_of
 from harness.hunt.judging import troubles
-from harness.pinning import draws_lots
 from harness.spec.case import is_case
 from harness.spec.engine import EngineType, TimingMode
 from harness.spec.known import Divergence, load_known
+from harness.spec.router_rules import draws_lots
 from harness.testing import layout
 from harness.testing.accepting import BUILT_IN, built_in_files
 from harness.testing.cells import load_cells
@@ -93,7 +93,7 @@ def _and_uncut(scenario: Scenario) -> Iterator[Scenario]:
 def _with_other_lots(scenario: Scenario) -> Iterator[Scenario]:
     """The target's router may have drawn its way into a trouble that ours, with the spec's seed, misses."""
     yield scenario
-    if draws_lots(scenario):
+    if draws_lots(scenario.spec):
         spec = document_of(scenario)
         placement = spec["adapters"]["placement"]
         for seed in range(1, _DRAWS):

@@ -16,7 +16,7 @@ from harness.spec.json_text import as_strict_json, json_lines, parse_json
 from harness.spec.keys import respell
 from harness.spec.shape_errors import explain
 from harness.spec.wording import MOST_PROBLEMS, FieldPath, dotted
-from harness.text import STDIN, StrPath, display_name, read_text
+from harness.text import STDIN, StrPath, display_name, read_text, suffix_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -76,7 +76,7 @@ def parse_document(text: str, file: str, model: type[BaseModel] | None = None) -
 
 
 def _parse(text: str, file: str) -> Document:
-    suffix = file.lower().removesuffix(".gz").rpartition(".")[2]
+    suffix = suffix_of(file)
     if _JSON_START.match(text) or (suffix == "json" and text.strip()):
         try:
             return _parse_as_json(text, file)

@@ -31,6 +31,11 @@ def router_config(spec: ReplaySpec, objects: Collection[str] = ()) -> RouterConf
     return placement.config or RouterConfig()
 
 
+def draws_lots(spec: ReplaySpec) -> bool:
+    """Whether two runs of the spec may place a request differently."""
+    return isinstance(spec.adapters.placement, KvRouterPlacement)
+
+
 def broken_router_rules(spec: ReplaySpec, objects: Collection[str]) -> Faults:
     if (config := router_config(spec, objects)) is None:
         return

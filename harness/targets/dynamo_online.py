@@ -13,7 +13,7 @@ from harness.targets.base import TargetOptions, make_header, placement_name
 from harness.targets.dynamo_offline.arguments import InexpressibleError
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.trace import Translation
-from harness.targets.offline import OfflineTarget
+from harness.targets.offline import offline_log
 from harness.workload.request import Request, Scenario
 
 _GRACE_S = 10.0
@@ -45,7 +45,7 @@ class DynamoOnlineTarget:
 
     def _patience_s(self, scenario: Scenario) -> float:
         """Dynamo shows no sign of life before its end."""
-        events = OfflineTarget(self._options).run(scenario).events
+        events = offline_log(scenario).events
         return _GRACE_S + 2 * float(events[-1]["t_ms"]) / 1000
 
 

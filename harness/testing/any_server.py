@@ -8,9 +8,9 @@ from harness.events.log import EventLog
 from harness.targets.base import Target
 from harness.targets.http.prompts import PromptTokens
 from harness.targets.http.target import HttpTarget
-from harness.targets.registry import find_target
+from harness.targets.offline import offline_log
 from harness.testing.cells import Cell
-from harness.testing.trial import REFERENCE, Trial
+from harness.testing.trial import Trial
 from harness.workload.prompts import PromptTree
 from harness.workload.request import Scenario
 
@@ -37,7 +37,7 @@ def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | N
 
 def _meets_a_limit(scenario: Scenario) -> bool:
     """Whether the case's settings keep any request from getting all that it asks for."""
-    ends = (event for event in find_target(REFERENCE).run(scenario).events if event["kind"] == "terminal")
+    ends = (event for event in offline_log(scenario).events if event["kind"] == "terminal")
     served = {end["request"]: end["output_length"] for end in ends if end["status"] == "completed"}
     return served != {request.id: request.output_length for request in scenario.requests}
 

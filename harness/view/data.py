@@ -5,16 +5,14 @@ from typing import Any
 
 from harness.checks.history import History
 from harness.checks.verdict import Finding, Verdict
+from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
 from harness.view import figures, memory
 from harness.view.phases import PHASES, Phases
 
 Json = dict[str, Any]
 
-INCIDENTS = (
-    "fault", "worker_lost", "unblocked", "stalled", "time_limit",
-    "worker_starting", "startup_canceled", "worker_ready", "worker_draining", "worker_removed",
-)  # fmt: skip
+INCIDENTS = ("fault", "worker_lost", "unblocked", "stalled", "time_limit", *LIFECYCLE)
 """The kinds that are marked on the time axis."""
 
 _DETAIL = ("token", "kv_stored")

@@ -23,9 +23,10 @@ def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict
     """One JSON object, in pieces. Each log is a process."""
     encode = json.JSONEncoder(separators=(",", ":")).encode
     histories = [History(log) for log in logs]
+    phases = [Phases(history) for history in histories]
     notes = {
-        f"not observed in {name}": " ".join(figures.blind_spots(history, Phases(history)))
-        for name, history in zip(names, histories, strict=True)
+        f"not observed in {name}": " ".join(figures.blind_spots(history, its_phases))
+        for name, history, its_phases in zip(names, histories, phases, strict=True)
     }
     yield f'{{"displayTimeUnit":"ms","otherData":{encode({"verdict": verdict.render(), **notes})},"traceEvents":['
     separator = "\n"
@@ -35,7 +36,7 @@ def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict
             for finding in verdict.findings
             if (event := places(finding, names)[side])
         ]
-        for entry in (*_entries(history, names[side]), *found):
+        for entry in (*_entries(history, phases[side], names[side]), *found):
             yield separator + encode({"pid": side + 1, **entry})
             separator = ",\n"
     yield "\n]}\n"
@@ -46,8 +47,7 @@ def _ns(t_ms: float) -> int:
     return round(min(t_ms, 9e12) * 1e6)
 
 
-def _entries(history: History, name: str) -> Iterator[Entry]:
-    phases = Phases(history)
+def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
     spans = {story.id: phases.of(story) for story in history.stories.values()}
     yield {"ph": "M", "name": "process_name", "args": {"name": name}}
     yield _lane_name(_EVENTS_LANE, "events")

@@ -3,6 +3,7 @@
 import re
 
 from harness.errors import InputError, Problem
+from harness.text import suffix_of
 from harness.workload.json_rows import JSON_START, first_row, is_json
 from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
 from harness.workload.reading import Format
@@ -23,7 +24,7 @@ _NOT_PLAIN_MOONCAKE = ("request_id", "chat_id", "schema", "hash_id_scope")
 def is_trace(file: TraceFile) -> bool:
     """Judge by the first lines: a trace's hold rows or a table's header, and a spec's its sections."""
     lines = [line for line in file.head if not line.startswith(("#", "//", "```"))]
-    suffix = file.name.lower().removesuffix(".gz").rpartition(".")[2]
+    suffix = suffix_of(file.name)
     if not file.head:
         raise InputError(Problem("the file is empty", file.name))
     first = lines[0] if lines else ""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from harness.errors import InputError, Problem
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
+from harness.words import tally
 from harness.workload.reading import EMPTY, OUTSIDE, PAST_THE_LIMIT, Reading
 from harness.workload.request import Request
 from harness.workload.trace_file import TraceFile
@@ -42,7 +43,7 @@ class Selection:
         if not self.rows:
             if self.left_out[OUTSIDE]:
                 raise empty_window(file, self.latest_ns - self.earliest_ns, whole=self.last_line is None)
-            if reasons := ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items()):
+            if reasons := tally(self.left_out):
                 raise InputError(Problem(f"every row is left out: {reasons}", file.name))
             raise file.empty()
         start, speedup = min(row.time_ns for row in self.rows), spec.arrival_speedup_ratio

@@ -9,7 +9,7 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.wording import FieldPath
 from harness.spec.workload import Trace
 from harness.spec.workload_rules import idle_sharing
-from harness.words import counted
+from harness.words import counted, tally
 from harness.workload.formats import format_of
 from harness.workload.graph import first_requests
 from harness.workload.reading import PAST_THE_LIMIT, Format, Reading
@@ -79,8 +79,7 @@ def _origin(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> s
     else:
         parts.append(f"blocks of {reading.block_size or spec.trace_block_size:,} tokens")
     if total := reading.left_out.total():
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in reading.left_out.items())
-        parts.append(f"{counted(total, 'row')} left out ({reasons})")
+        parts.append(f"{counted(total, 'row')} left out ({tally(reading.left_out)})")
     if reading.last_line and len(reading.requests) == trace.max_requests:
         parts.append(f"cut at {trace.max_requests:,} by --max-requests")
     elif reading.last_line:

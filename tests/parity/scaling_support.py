@@ -8,10 +8,11 @@ from harness.checks import check, judge
 from harness.cluster.policies import Policies
 from harness.cluster.router.choice import Pins
 from harness.cluster.scaling.scripted import Scripted
-from harness.pinning import against_replayer, draws_lots
+from harness.pinning import against_replayer
 from harness.report.from_log import result_from_log
 from harness.report.rows import rows
 from harness.report.summary import summarize
+from harness.spec.router_rules import draws_lots
 from harness.targets.dynamo_offline.child import Limits
 from harness.targets.dynamo_offline.trace import Translation
 from harness.targets.offline import simulate
@@ -110,12 +111,12 @@ def compare(spec, child, dynamo=None):
 def _compare_logs(spec, dynamo, result):
     detailed = load_scenario(spec | {"capture": {"tokens": True, "blocks": True}})
     theirs = dynamo.run(result.scenario)
-    if draws_lots(detailed) and theirs.events[-1]["kind"] == "stalled":
+    if draws_lots(detailed.spec) and theirs.events[-1]["kind"] == "stalled":
         return  # These lots have led Dynamo into a dead end that the first ones avoided.
     verdict = against_replayer(detailed, theirs, "Dynamo", lambda ours: judge(theirs, ours, "exact"))
     assert verdict.ok, verdict.render()
     # With a router, each run of Dynamo draws other lots.
-    for log in () if draws_lots(detailed) else (theirs, simulate(detailed, log=True).log):
+    for log in () if draws_lots(detailed.spec) else (theirs, simulate(detailed, log=True).log):
         paid = result_from_log(result.scenario, log, 1.0).worker_seconds
         assert paid == pytest.approx(result.worker_seconds, abs=1e-9), f"{log.header['target']}: {paid}"
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 from harness.events.log import EventLog
-from harness.targets.base import TargetOptions
 from harness.targets.dynamo.gauges import Gauges
 from harness.targets.dynamo.stack import Stack
 from harness.targets.dynamo_offline.deadlock import explain_deadlock
-from harness.targets.offline import OfflineTarget
+from harness.targets.offline import offline_log
 from harness.workload.request import Scenario
 
 _GRACE_S = 5.0
@@ -18,7 +17,7 @@ class Watch:
     """Counts the waits of a supervisor, not the clock, so a host that freezes for a while raises no alarm."""
 
     def __init__(self, scenario: Scenario, timeout_s: float | None) -> None:
-        self._replay = OfflineTarget(TargetOptions()).run(scenario)
+        self._replay = offline_log(scenario)
         self.patience_s = timeout_s or _GRACE_S + 2 * _longest_silence_ms(self._replay) / 1000
         self._silent_s = 0.0
 

@@ -8,14 +8,15 @@ from typing import Any, Self
 
 from harness.errors import TargetError
 from harness.events.log import Event, EventLog
-from harness.spec.replay import KvRouterPlacement, ReplaySpec
+from harness.spec.replay import ReplaySpec
+from harness.spec.router_rules import draws_lots
 from harness.targets.base import TargetOptions, make_header, time_limit
 from harness.targets.dynamo_offline.child import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo_offline.deadlock import explain_deadlock
 from harness.targets.dynamo_offline.events import events_of, observation
 from harness.targets.dynamo_offline.lifecycle import last_active_ms, with_lifecycle
 from harness.targets.dynamo_offline.trace import Translation
-from harness.targets.offline import OfflineTarget
+from harness.targets.offline import offline_log
 from harness.workload.request import Scenario
 
 _LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
@@ -43,14 +44,14 @@ class DynamoOfflineTarget:
         spec, translation = scenario.spec, Translation(scenario)
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
-            uncut = replays.in_one_draw(spec)
-            outcome = uncut or replays.whole(spec)
+            one_draw = replays.in_one_draw(spec)
+            outcome, ignored_limit = one_draw or replays.whole(spec), one_draw is not None
             if outcome.failure and not outcome.summary and not scenario.is_graph:
                 outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
                 rows, outcome = replays.beyond_time_limit(outcome, spec)
-                uncut = outcome if _draws_lots(spec) else None
+                ignored_limit = draws_lots(spec)
         events = events_of(rows, spec)
         limit, all_events = spec.max_sim_time_ms, len(events)
         if limit is not None:
@@ -63,13 +64,11 @@ class DynamoOfflineTarget:
         )
         events = with_lifecycle(events, outcome, spec, cut=cut)
         if cut and limit is not None:
-            last_ms = last_active_ms(events, outcome, spec) if not uncut else events[-1]["t_ms"] if events else 0.0
+            last_ms = _last_ms(events) if ignored_limit else last_active_ms(events, outcome, spec)
             events.append(time_limit(limit, last_ms))
         if outcome.failure:
-            stall = _stalled(translation, outcome, events[-1]["t_ms"] if events else 0.0)
-            events.append(
-                stall | {"reason": outcome.failure + explain_deadlock(OfflineTarget(self._options).run(scenario))}
-            )
+            stall = _stalled(translation, outcome, _last_ms(events))
+            events.append(stall | {"reason": outcome.failure + explain_deadlock(offline_log(scenario))})
         return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
 
     def report(self, scenario: Scenario) -> tuple[dict[str, Any], list[Row]]:
@@ -125,14 +124,14 @@ class _Replays:
             return outcome
         # Cut short by the time limit, or a dead end: only the plain replay tells which.
         failure = self._child.replay(self._translation.plain_job(), self._limits).failure
-        if not failure and spec.max_sim_time_ms is None and _draws_lots(spec):
+        if not failure and spec.max_sim_time_ms is None and draws_lots(spec):
             failure = "Dynamo left requests unfinished, though it finished when its router drew other lots"
         return replace(outcome, failure=failure)
 
     def in_one_draw(self, spec: ReplaySpec) -> Outcome | None:
         """A router's ties fall anew in each replay, so under a time limit all rows come from one that ignores it."""
         limit = spec.max_sim_time_ms
-        if limit is None or not _draws_lots(spec):
+        if limit is None or not draws_lots(spec):
             return None
         due = sum(bool(spec.max_in_flight) or request.arrival_ms <= limit for request in self._translation.requests)
         outcome = self._named(self._translation.named_job(first=max(due, 1)))
@@ -145,7 +144,7 @@ class _Replays:
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
         outcome = replace(outcome, failure=failure)
-        if longer.rows and _draws_lots(spec):
+        if longer.rows and draws_lots(spec):
             # The two replays drew their own lots, so their rows do not fit into one log.
             outcome = replace(longer, failure=failure)
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
@@ -175,8 +174,9 @@ class _Replays:
         return self._translation.restore(self._child.replay(job, self._limits))
 
 
-def _draws_lots(spec: ReplaySpec) -> bool:
-    return isinstance(spec.adapters.placement, KvRouterPlacement)
+def _last_ms(events: list[Event]) -> float:
+    last_ms: float = events[-1]["t_ms"] if events else 0.0
+    return last_ms
 
 
 def _was_cut(outcome: Outcome, requests: int) -> bool:
