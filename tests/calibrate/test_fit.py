@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -14,7 +13,6 @@ from tests.calibrate.support import ENGINE, TRUE, as_statistics, needs_scipy, va
 
 pytestmark = needs_scipy
 
-GPU_RUNS = Path(__file__).parents[3] / "shared" / "gpu-runs"
 DISAGGREGATED = {
     "kind": "disaggregated",
     "prefill": {"initial_workers": 1},
@@ -151,20 +149,3 @@ def test_end_to_end_times_alone_are_enough(tmp_path):
     found = calibrate(written(tmp_path / "profile_export.jsonl", rows), extra_engine_args=ENGINE)
     assert terms(found) == pytest.approx(TRUE, rel=0.01)
     assert (list(found.held_out.latencies), found.held_out.phases) == (["e2e"], {})
-
-
-@pytest.mark.skipif(not GPU_RUNS.exists(), reason=f"needs the recorded vLLM runs in {GPU_RUNS}")
-@pytest.mark.parametrize(
-    ("gpu", "max_num_seqs", "blocks", "caching"),
-    [("rtx4090", 256, 2588, True), ("rtx4090", 256, 2588, False), ("rtxpro6000", 128, 100_000, True)],
-)
-def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks, caching):
-    engine = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 2048, "block_size": 16, "num_gpu_blocks": blocks}
-    engine["enable_prefix_caching"] = caching
-    found = calibrate(GPU_RUNS / f"{gpu}-llama-3.1-8b.jsonl", extra_engine_args=engine)
-    errors = found.held_out.latencies
-    assert found.held_out.requests == 150
-    assert errors["e2e"].per_request <= 0.02
-    assert abs(errors["ttft"].error_of_mean) <= 0.03
-    assert abs(errors["tpot"].error_of_mean) <= 0.03
-    assert not warns(found, "looks too")

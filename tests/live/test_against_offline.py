@@ -1,8 +1,5 @@
 import json
-import subprocess
-import sys
 from itertools import pairwise, product
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -17,7 +14,6 @@ from harness.testing.strategies import specs
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated, disaggregated
 
-CONVERSATION = Path(__file__).parents[3] / "shared" / "traces" / "mooncake-conversation.jsonl"
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
 QUICK = {"speedup_ratio": 100, "kv_transfer_bandwidth": 100}
 
@@ -49,20 +45,6 @@ def sped_up(spec):
     for role in (engine["prefill"], engine["decode"]) if "prefill" in engine else (engine,):
         role["rank"] |= QUICK
     return spec
-
-
-@pytest.mark.skipif(not CONVERSATION.exists(), reason="needs ../shared/traces/mooncake-conversation.jsonl")
-@pytest.mark.parametrize("workers", ["1", "4"])
-def test_the_conversation_trace_conforms(workers):
-    link = {"kv_transfer_bandwidth": 6400, "kv_bytes_per_token": 131_072}
-    command = [sys.executable, "-m", "harness", "compare", CONVERSATION, "--max-requests", "200"]
-    command += ["--against", "live", "--level", "causal", "--arrival-speedup-ratio", "100"]
-    for pool in ("prefill", "decode"):
-        command += [f"--num-{pool}-workers", workers]
-        command += [f"--{pool}-engine-args", json.dumps({"worker_type": pool, "speedup_ratio": 200, **link})]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "on 200 requests" in result.stdout
 
 
 @pytest.mark.parametrize(

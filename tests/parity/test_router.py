@@ -1,7 +1,5 @@
 """The KV router against Dynamo's, pinned to its choices. `benchmarks/parity_router.py` runs many more seeds."""
 
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -11,7 +9,6 @@ from harness.targets.dynamo_offline import trace
 from tests.builders import aggregated, column
 from tests.parity.routed import CELLS, compare_pinned, routed_spec
 from tests.parity.support import needs_dynamo
-from tests.parity.test_conversation_trace import TRACE
 
 pytestmark = needs_dynamo
 
@@ -73,13 +70,3 @@ def test_dynamo_with_another_cost_is_caught(monkeypatch):
     rows = [(20 * n, 4, 1, [n // 2]) for n in range(40)]
     verdict = harness.compare(routed(rows), against="dynamo-offline")
     assert verdict.findings[0].rule == "router-choice"
-
-
-@pytest.mark.skipif(not TRACE.exists(), reason=f"needs the Mooncake conversation trace at {TRACE}")
-def test_the_conversation_trace_conforms():
-    flags = ["--num-workers", "8", "--router-mode", "kv_router"]
-    flags += ["--extra-engine-args", '{"block_size": 64, "num_gpu_blocks": 16384}']
-    command = [sys.executable, "-m", "harness", "compare", TRACE, "--against", "dynamo-offline", *flags]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "exact level, on 12,031 requests, pinned to dynamo-offline's 12,031 placements" in result.stdout

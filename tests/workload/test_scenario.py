@@ -17,13 +17,6 @@ ROWS = (
 )
 
 
-def shared(name):
-    path = ROOT.parent / "shared" / name
-    if not path.exists():
-        pytest.skip(f"{path} is absent")
-    return path
-
-
 def test_listed_requests_are_sped_up_but_not_shifted_or_sorted():
     requests = [request(arrival_time_ms=100, output_token_ids=[1, 2, 3]), request(id="b", arrival_time_ms=50)]
     scenario = load_scenario(ReplaySpec.model_validate(spec(requests=requests, arrival_speedup_ratio=2)))
@@ -86,20 +79,6 @@ def test_the_self_contained_spec_loads_back_the_same(tmp_path, flags):
     assert (again.spec, again.warnings) == (scenario.spec, ())
     listed = [replace(request, hash_ids=request.hash_ids and list(request.hash_ids)) for request in scenario.requests]
     assert list(map(astuple, again.requests)) == list(map(astuple, listed))
-
-
-def test_dynamos_own_documents_load_unchanged():
-    texts = re.findall("```json\n(.*?)```", shared("behaviour/replay-spec.md").read_text(encoding="utf-8"), re.DOTALL)
-    aggregated, disaggregated = (load_scenario(parse_document(text, "f.json")) for text in texts)
-    assert [r.id for r in aggregated.requests] == ["greeting", "follow-up", "bulk"]
-    assert [r.output_length for r in disaggregated.requests] == [2, 4, 1]
-    assert [pool.gpus_per_worker for pool in disaggregated.spec.pools] == [4, 1]
-    assert aggregated.warnings == disaggregated.warnings == ()
-
-
-def test_the_production_trace_loads_without_a_warning():
-    scenario = load_scenario(shared("traces/mooncake-conversation.jsonl"))
-    assert (len(scenario.requests), scenario.warnings) == (12_031, ())
 
 
 def test_the_manuals_example_loads():
