@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import harness
 from harness.events.log import EventLog
 from harness.testing.strategies import seeded_spec, specs
-from tests.builders import disaggregated
+from tests.builders import POLYNOMIAL, aggregated, disaggregated
 from tests.parity.support import dead_ends, every_cell, seeded, without_time_limit
 
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
@@ -45,6 +45,15 @@ def test_all_complete_beyond_dead_ends(cell):
             if reached == 5:
                 return
     pytest.fail(f"only {reached} dead ends were reached")
+
+
+def test_of_two_part_prefilled_holders_the_one_that_is_named_goes_first():
+    sglang = {"schedule_policy": "lpm", "chunked_prefill_size": 4, "clip_max_new_tokens": 2}
+    rank = {"backend": "sglang", "block_size": 2, "num_gpu_blocks": 13, "timing_model": POLYNOMIAL, "sglang": sglang}
+    events = assert_all_complete(aggregated([(40, 2, 6), (20, 8, 10), (40, 11, 2)], **rank)).log.events
+    [at] = [position for position, event in enumerate(events) if event["kind"] == "unblocked"]
+    assert (events[at]["request"], events[at]["holder"]) == ("r1", "r0")
+    assert next(event["request"] for event in events[at:] if event["kind"] == "admitted") == "r0"
 
 
 def stalled_before(kind, spec):

@@ -335,11 +335,13 @@ class SglangScheduler(Scheduler):
         if not self.waiting or self._favoured or any(s.state not in (State.WAITING, State.PENDING) for s in self.owned):
             return None
         blocked = self.pending[0] if self.pending else self.waiting[0]
-        holder = next((sequence for sequence in self.waiting if sequence.blocks and sequence is not blocked), None)
+        holders = [sequence for sequence in self.waiting if sequence.blocks and sequence is not blocked]
+        reported = self._starved.get(blocked)
+        holder = reported if reported in holders else next(iter(holders), None)
         if self.pending and not holder:
             return None
         self._favoured = holder or blocked
-        return Unblocked(blocked, holder, is_news=holder is None or self._starved.get(blocked) is not holder)
+        return Unblocked(blocked, holder, is_news=holder is None or holder is not reported)
 
     def _next_token_fits(self, sequence: Sequence) -> bool:
         return self._new_pages_next_decode(sequence) <= self.tree_cache.room
