@@ -316,6 +316,23 @@ def test_its_report_has_dynamos_cost_under_a_time_limit_and_claims_no_preemption
     assert summary["preemptions"] is None
 
 
+@pytest.mark.parametrize(
+    ("ends", "kept"), [([5, 9, 9, 9], "r0 r1"), ([1, 5, 9, 9], "r0 r1 r2"), ([1] * 4, "r0 r1 r2 r3")]
+)
+def test_a_second_draw_of_a_closed_loop_has_all_that_it_lets_in(ends, kept):
+    def second_draw(job):
+        count = job.files["trace.jsonl"].count(b"\n")
+        rows = [{"request_id": f"r{n}", "terminal_time_ms": ends[n]} for n in range(count)]
+        return Outcome({"num_requests": count}, rows)
+
+    router = {"adapters": {"placement": {"provider": "kv_router"}}, "max_in_flight": 1, "max_sim_time_ms": 5}
+    routed = load_scenario(builders.aggregated([(0, 4, 1, [1])] * 4, workers=2) | router)
+    replays = _Replays(None, Translation(routed), ROOMY)
+    replays._named = second_draw
+    rows, _ = replays.beyond_time_limit(Outcome({"num_requests": 2}, []), routed.spec)
+    assert [row["request_id"] for row in rows] == kept.split()
+
+
 @pytest.mark.parametrize(("arrived", "stalls"), [(3, True), (2, False)])
 def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
     def row(name, worker):

@@ -139,7 +139,7 @@ class _Replays:
 
     def beyond_time_limit(self, outcome: Outcome, spec: ReplaySpec) -> tuple[list[Row], Outcome]:
         """Rows for the requests that the limit cut short too, and why not: Dynamo gives them only if they can end."""
-        longer = self._named(self._translation.named_job(first=outcome.summary["num_requests"]))
+        longer = self._all_let_in(outcome.summary["num_requests"], spec)
         failure = None
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
@@ -149,6 +149,16 @@ class _Replays:
             outcome = replace(longer, failure=failure)
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
         return [rows[request.id] for request in self._translation.requests if request.id in rows], outcome
+
+    def _all_let_in(self, count: int, spec: ReplaySpec) -> Outcome:
+        """Replay so many without the limit. With other lots, a closed loop may let in more than that before it."""
+        outcome = self._named(self._translation.named_job(first=count))
+        limit = spec.max_sim_time_ms
+        if outcome.failure or limit is None or not spec.max_in_flight or not draws_lots(spec):
+            return outcome
+        ended = sum(row["terminal_time_ms"] <= limit for row in outcome.rows)
+        let_in = min(spec.max_in_flight + ended, len(self._translation.requests))
+        return self._all_let_in(let_in, spec) if let_in > max(count, outcome.summary["num_requests"]) else outcome
 
     def up_to_stall(self, lost: Outcome, spec: ReplaySpec) -> Outcome:
         """What had ended before a run was lost with all its rows: the longest time limit that Dynamo survives."""
