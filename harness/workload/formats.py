@@ -4,7 +4,7 @@ import re
 
 from harness.errors import InputError, Problem
 from harness.text import suffix_of
-from harness.workload.json_rows import JSON_START, first_row, is_json
+from harness.workload.json_rows import JSON_START, WRAPPED_ROWS, first_row, is_json
 from harness.workload.mooncake import MOONCAKE, MOONCAKE_DELTA
 from harness.workload.reading import Format
 from harness.workload.trace_file import TraceFile
@@ -13,7 +13,7 @@ _SPEC_KEYS = "topology|engine|requests|trace|synthetic|spec"
 _SPEC_KEY = re.compile(rf'"({_SPEC_KEYS})"\s*:', re.IGNORECASE)
 _YAML_SPEC_KEY = re.compile(rf"""(\{{\s*)?['"]?({_SPEC_KEYS})['"]?\s*:""")
 _ROW_KEY = re.compile(r'"(timestamp|created_time|(in|out)put_?(length|tokens)|hash_?ids)"\s*:', re.IGNORECASE)
-_PYTHON_ROW = re.compile(r"\[?\{" + _ROW_KEY.pattern.replace('"', "'"), re.IGNORECASE)
+_PYTHON_ROW = re.compile(r"\[?\{(?=')(?:[^{}]*?[ ,])?" + _ROW_KEY.pattern.replace('"', "'"), re.IGNORECASE)
 _OTHER_TRACE_KEY = re.compile(
     r'"(input_lens|request_start_ns|request_latency|event_type|hash_id_scope|num_turns)"\s*:', re.IGNORECASE
 )
@@ -34,6 +34,9 @@ def is_trace(file: TraceFile) -> bool:
         raise InputError(Problem(message, file.name))
     if first.startswith("{") and '"num_prompts"' in head and '"topology"' not in head:
         # `vllm bench --metadata` can add any key, a spec's too.
+        return True
+    rows = WRAPPED_ROWS.search(head) if first.startswith("{") and '"topology"' not in head else None
+    if rows and not _SPEC_KEY.search(head, 0, rows.start()):
         return True
     if first.startswith("{") and first.endswith("}"):
         if re.match(r'\{\s*"format"\s*:', first) and '"version"' in first:

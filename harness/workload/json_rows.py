@@ -15,8 +15,10 @@ from harness.text import narrowed
 from harness.workload.trace_file import CUT_SHORT, TraceFile
 
 JSON_START = re.compile(r'^[ \t]*(\{\s*("|$)|\[\s*(\{|\]?[ \t]*$))', re.MULTILINE)
+WRAPPED_ROWS = re.compile(r'"(?:data|rows|records)"\s*:\s*(?=\[\s*[{\]])', re.IGNORECASE)
 
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records)"\s*:\s*\[(?=\s*\{)', re.IGNORECASE)
+_MEMBER = re.compile(r'[\s,]*("((?:[^"\\]|\\.)*+)")\s*:\s*')
+_OF_A_ROW = re.compile(r"(in|out)put_(length|tokens|lens)|hash_ids|hash_id_scope|metrics|event|event_type|num_turns")
 _NO_ROW = re.compile(r"\s*(```|//|#|$)")
 _BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]+")
@@ -25,7 +27,8 @@ _TEXT_KEYS = ("model", "policy_class", "format", "digest", "errors", "benchmark_
 """Besides ids, the keys whose values are text even if they look like numbers."""
 _DEEPEST = 4
 """No format has a key further down. What lies there, such as a request's payload, is the user's own."""
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(object_pairs_hook=len)
+"""Only finds where a value ends, so it keeps no object."""
 
 
 def is_json(file: TraceFile) -> bool:
@@ -35,7 +38,10 @@ def is_json(file: TraceFile) -> bool:
 def is_json_lines(file: TraceFile) -> bool:
     """It starts with a whole row, as the files that Dynamo reads do. Only such a file can be streamed."""
     first = file.head[0] if file.head else ""
-    return first.startswith("{") and first.endswith("}") and not _WRAPPER.match(first)
+    try:
+        return first.startswith("{") and first.endswith("}") and not _wrapped_list(first, 0, len(first))
+    except (ValueError, RecursionError):
+        return False
 
 
 def row_texts(file: TraceFile, *, whole: bool = False) -> Iterator[tuple[int, str]]:
@@ -92,19 +98,11 @@ def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
     if "{" in text[:at] or "}" in text[:at]:
         # That is a damaged row, not a title.
         at = 0
-    line, counted, in_list, in_wrapper, is_strict = 1, 0, False, False, False
+    line, counted, wrapper_end, in_list, is_strict = 1, 0, 0, False, False
     while (at := _BETWEEN_ROWS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
-        if in_wrapper and not in_list:
-            if text[at] != "}":
-                raise InputError(Problem("more follows the list of rows; save that list alone", file, line))
-            at, in_wrapper = at + 1, False
-            continue
-        if not in_list and (wrapper := _WRAPPER.match(text, at)):
-            at, in_list, in_wrapper = wrapper.end(), True, True
-            continue
         if text[at] == ("]" if in_list else "["):
-            at, in_list = at + 1, not in_list
+            at, in_list = max(at + 1, wrapper_end), not in_list
             continue
         try:
             end = _DECODER.raw_decode(text, at)[1]
@@ -119,10 +117,27 @@ def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
                 ) from None
             parse_json(text[at:], file, line)
             raise
+        if not in_list and (bracket := _wrapped_list(text, at, end)):
+            at, in_list, wrapper_end = bracket + 1, True, end
+            continue
         yield line, text[at:end]
         at = end
     if in_list:
         raise InputError(Problem("not valid JSON: the list is never closed; the file may be cut short", file, line))
+
+
+def _wrapped_list(text: str, start: int, end: int) -> int | None:
+    """Where the one list under a key such as `data` opens, unless the object is itself a row."""
+    if text[start] != "{" or not WRAPPED_ROWS.search(text, start, end):
+        return None
+    at, lists = start + 1, []
+    while member := _MEMBER.match(text, at):
+        if _OF_A_ROW.fullmatch(_plain(member[2])):
+            return None
+        if WRAPPED_ROWS.match(text, member.start(1)):
+            lists.append(member.end())
+        at = _DECODER.raw_decode(text, member.end())[1]
+    return lists[0] if len(lists) == 1 else None
 
 
 def _tidy(value: Any, key: str, depth: int) -> Any:

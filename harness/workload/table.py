@@ -22,7 +22,7 @@ _UNIT_NAMES = {
     "ns": "ns nsec nanosecond nanoseconds",
 }
 _UNIT_OF = {name: unit for unit, names in _UNIT_NAMES.items() for name in names.split()}
-_MISSING = {"na", "nan", "nat", "none", "null"}
+_MISSING = {"n", "na", "nan", "nat", "none", "null"}
 _SCALES = ("k", "thousand", "thousands", "000s", "1000", "1000s", "x1000", "million", "millions")
 
 
@@ -43,6 +43,8 @@ class Table:
     separator: str
     header_line: int
     header: list[str]
+    measures: Collection[str]
+    """The names of the columns of times and lengths."""
 
     def column(self, name: str) -> int | None:
         found = [index for index, written in enumerate(self.header) if _name_and_unit(written)[0] == _plain(name)]
@@ -91,12 +93,13 @@ class Table:
         return _plain(cells[0]) in ("total", "totals", "sum", "grandtotal")
 
     def _units_row(self) -> tuple[int, list[str]] | None:
-        """The first row, if it has no digit, no spreadsheet's error such as #REF!, and not only missing values."""
+        """The first row, if it has no digit, no spreadsheet's error such as #REF!, and a unit or no word at all."""
         first = next((row for row in self._rows() if not self.is_filler(row[1])), None)
         if first is None or re.search(r"\d|#\w", "".join(first[1])):
             return None
-        words = set(map(_plain, first[1])) - {""}
-        return None if words and words <= _MISSING else first
+        words = [_plain(cell) for cell in first[1]]
+        units = {words[at] for at in map(self.column, self.measures) if at is not None} - _MISSING
+        return first if any(units) or not any(words) else None
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         lines = islice(self.file.lines(), self.header_line, None)
@@ -138,4 +141,4 @@ def find_table(file: TraceFile, names: Collection[str]) -> Table | None:
         return None
     while not header[-1]:
         header.pop()
-    return Table(file, separator, number, header)
+    return Table(file, separator, number, header, names)

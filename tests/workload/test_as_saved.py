@@ -51,7 +51,9 @@ JSON_FORMS = {
     "array": lambda text: json.dumps(rows_of(text)),
     "array under a key": lambda text: json.dumps({"data": rows_of(text)}),
     "indented array under a key": lambda text: json.dumps({"Rows": rows_of(text)}, indent=2),
-    "pages": lambda text: "".join(json.dumps({"records": [row]}) + "\n" for row in rows_of(text)),
+    "pages": lambda text: "".join(json.dumps({"records": [r]}) + "\n" for r in rows_of(text)) + '{"records": []}',
+    "among other keys": lambda text: json.dumps({"schema": {"fields": []}, "data": rows_of(text), "has_more": False}),
+    "indented among other keys": lambda text: json.dumps({"name": "x", "data": rows_of(text), "n": [1]}, indent=2),
     "indented array": lambda text: json.dumps(rows_of(text), indent=2),
     "as jq prints": lambda text: "\n".join(json.dumps(row, indent=2) for row in rows_of(text)),
     "upper case": lambda text: re.sub(r'"\w+":', lambda key: key[0].upper(), text),
@@ -127,10 +129,12 @@ def test_date_spellings(saved, first, second):
         (VIDUR + "0,1,024,7", ":2: has 4 cells, but the header has 3"),
         (VIDUR + "0,8,", ":2: num_decode_tokens: must be a whole number from 0 to 10,000,000, not an empty cell"),
         (VIDUR + "0,8.5,1", ":2: num_prefill_tokens: must be a whole number"),
-        (
-            '{"data": [\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]}],\n"next": 2}',
-            ":3: more follows the list",
-        ),
+        ('{"n": 1,\n"data": [\n{"timestamp": "x", "output_length": 1, "hash_ids": [1]}]}', ":3: timestamp: must"),
+        ('{"data": [\n{"timestamp": 0, "output_length": 1, "hash_ids": [1]},\n{"time', "may be cut short"),
+        ("{'id': 7, 'timestamp': 0, 'output_length': 1}", "rows are in Python's quotes"),
+        (AZURE.replace("\n", ",Model\n") + "NaT,NaN,NaN,llama\n2024-05-12,8,1,llama", ":2: TIMESTAMP: must be"),
+        (VIDUR.replace("\n", ",model\n") + ",,,llama\n0,8,1,llama", ":2: arrived_at: must be a number"),
+        (VIDUR + "\\N,\\N,\\N\n0,8,1", ":2: arrived_at: must be a number"),
         ("{'timestamp': 0, 'output_length': 1, 'hash_ids': [1]}", "rows are in Python's quotes"),
         (VIDUR + "nan,8,1", ":2: arrived_at: must be a number"),
         (VIDUR + "#REF!,#REF!,#REF!", ":2: arrived_at: must be a number"),
@@ -149,6 +153,23 @@ def test_date_spellings(saved, first, second):
 )
 def test_where_a_file_is_ambiguous_or_damaged_the_message_names_the_cause(saved, text, message):
     assert message in str(refusal(saved(text)))
+
+
+ROW = {"timestamp": 0, "input_length": 8, "output_length": 1, "hash_ids": [1]}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [{"data": [{"a": 1}]} | ROW] * 2,
+        [ROW | {"rows": [ROW | {"output_length": 9}]}] * 2,
+        [{"data": [ROW | {"engine": "vllm"}] * 2}],
+    ],
+)
+def test_a_row_may_have_the_key_of_a_wrapper_or_of_a_spec(saved, values, indent):
+    text = "\n".join(json.dumps(value, indent=indent) for value in values)
+    assert table(load_scenario(saved(text))) == [(0, 8, 1)] * 2
 
 
 def test_rows_on_one_line_are_named_apart(saved):
@@ -171,6 +192,7 @@ def test_a_recording_is_tidied_for_calibration_too(saved):
         (SEMICOLONS + "0;8;1\n1.250;2.000;1\n1.5;8;1", (1250, 2, 1)),
         (VIDUR + "0.000,8.000,1.000\n1.250,374.000,2.000", (1250, 374, 2)),
         (VIDUR + "ms,tokens,tokens\n0,8,1\n3,8,1", (3, 8, 1)),
+        (VIDUR + "ms,n/a,n/a\n0,8,1\n3,8,1", (3, 8, 1)),
         (VIDUR.replace("_at", "_at (µs)") + "0,8,1\n3000,8,1", (3, 8, 1)),
         (VIDUR.replace("\n", ",session_id\n") + "0,8,1\n3,8,1", (3000, 8, 1)),
         (AZURE + "yyyy-mm-dd hh:mm:ss,,\n2024-05-12 10:00:00,8,1\n2024-05-12 10:00:02,9,1", (2000, 9, 1)),
