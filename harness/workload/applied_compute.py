@@ -33,9 +33,10 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     prefixes: dict[int, list[int]] = {}
     requests: list[Request] = []
     reading = Reading(requests)
+    by_line = is_json_lines(files[0])
     for number, (line, document) in enumerate(documents(files[0]), 1):
         # Dynamo numbers a session by its line, so blank lines count.
-        place = line if is_json_lines(files[0]) else number
+        place = line if by_line else number
         if groups and trace.shared_prefix_ratio and (place - number) % groups and not reading.warnings:
             message = "as in Dynamo, blank lines above this one count when lines are dealt into prefix groups"
             reading.warnings.append(document.problem((), message))

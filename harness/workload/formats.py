@@ -32,11 +32,7 @@ def is_trace(file: TraceFile) -> bool:
     if _PYTHON_ROW.match(first):
         message = "these rows are in Python's quotes, which JSON does not have; write them with `json.dumps`"
         raise InputError(Problem(message, file.name))
-    if first.startswith("{") and '"num_prompts"' in head and '"topology"' not in head:
-        # `vllm bench --metadata` can add any key, a spec's too.
-        return True
-    rows = WRAPPED_ROWS.search(head) if first.startswith("{") and '"topology"' not in head else None
-    if rows and not _SPEC_KEY.search(head, 0, rows.start()):
+    if first.startswith("{") and '"topology"' not in head and _may_hold_spec_keys(head):
         return True
     if first.startswith("{") and first.endswith("}"):
         if re.match(r'\{\s*"format"\s*:', first) and '"version"' in first:
@@ -83,6 +79,14 @@ def _formats() -> tuple[Format, ...]:
 
     from_dynamo = (AGENTIC_MOONCAKE, APPLIED_COMPUTE, REQUEST_TRACE, MOONCAKE_DELTA, MOONCAKE)
     return (*TABLES, QWEN_BAILIAN, AIPERF, VLLM_BENCH, *from_dynamo)
+
+
+def _may_hold_spec_keys(head: str) -> bool:
+    """`vllm bench --metadata` can add any key, a spec's too, and so can the rows under a key such as `data`."""
+    if '"num_prompts"' in head:
+        return True
+    rows = WRAPPED_ROWS.search(head)
+    return rows is not None and not _SPEC_KEY.search(head, 0, rows.start())
 
 
 def _is_table_header(line: str) -> bool:

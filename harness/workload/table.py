@@ -22,7 +22,7 @@ _UNIT_NAMES = {
     "ns": "ns nsec nanosecond nanoseconds",
 }
 _UNIT_OF = {name: unit for unit, names in _UNIT_NAMES.items() for name in names.split()}
-_MISSING = {"n", "na", "nan", "nat", "none", "null"}
+_MISSING = {"n", "na", "nan", "nat", "none", "null"}  # Databases write \N.
 _SCALES = ("k", "thousand", "thousands", "000s", "1000", "1000s", "x1000", "million", "millions")
 
 
