@@ -73,7 +73,7 @@ TRACE = Section(
             str,
             "FORMAT",
             "mooncake, mooncake-delta, agentic_mooncake, applied_compute_agentic, dynamo, azure, burstgpt, vidur, "
-            "qwen-bailian, aiperf or vllm-bench. Default: by content.",
+            "qwen-bailian, aiperf, vllm-bench, sglang-bench, guidellm, llmservingsim or weka. Default: by content.",
         ),
         ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: 512, or the format's own."),
         ("--trace-time-unit", str, "s|ms|us|ns", "Unit of the trace's timestamps. Default: the format's own."),

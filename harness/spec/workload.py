@@ -40,6 +40,10 @@ TraceFormat = Literal[
     "qwen-bailian",
     "aiperf",
     "vllm-bench",
+    "sglang-bench",
+    "guidellm",
+    "llmservingsim",
+    "weka",
 ]
 
 
