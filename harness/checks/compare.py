@@ -1,5 +1,6 @@
 """Comparing two logs on what both observe."""
 
+from bisect import insort
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import permutations
@@ -21,7 +22,7 @@ from harness.checks.tracks import (
     paired,
 )
 from harness.checks.turns import in_turn
-from harness.checks.verdict import Finding, Verdict, shown, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, shown, targets_of
 from harness.errors import InputError
 from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
@@ -158,10 +159,11 @@ def _compare_events(
 
     scope = f"{names[1]} against {names[0]} at the {title}, on {counted(tally.requests, 'request')}"
     targets = targets_of(expected.header, actual.header)
-    if tally.after_stall and not tally.first:
+    if tally.after_stall and not tally.earliest:
         return Verdict(not_compared=[*not_compared, "what would have followed the stall"], scope=scope, targets=targets)
-    if tally.first:
-        findings = [explain(tally.first, level, names, others=tally.divergences - 1)]
+    if tally.earliest:
+        first, *more = (explain(divergence, level, names) for divergence in tally.earliest)
+        findings = [replace(first, others=tally.divergences - 1, more=more)]
     elif not tally.requests:
         findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
     else:
@@ -189,12 +191,12 @@ def _stories(parts: tuple[History, History], ours: Comparable, theirs: Comparabl
 
 
 class _Tally:
-    """What the tracks have come to so far. Of the divergences only the earliest is kept."""
+    """What the tracks have come to so far. Of the divergences only the earliest are kept."""
 
     def __init__(self, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> None:
         self._stalls, self._timed = stalls, timed
         self.requests = self.divergences = self.after_stall = 0
-        self.first: Divergence | None = None
+        self.earliest: list[Divergence] = []
 
     def take(self, tracks: Iterable[Track]) -> None:
         """All the tracks of a request must come in one call."""
@@ -208,8 +210,8 @@ class _Tally:
                 self.after_stall += 1
                 continue
             self.divergences += 1
-            if not self.first or divergence.time_ms(shared_clock=timed) < self.first.time_ms(shared_clock=timed):
-                self.first = divergence
+            insort(self.earliest, divergence, key=lambda found: found.time_ms(shared_clock=timed))
+            del self.earliest[MOST_PLACES:]
         self.requests += len(compared - {None})
 
 

@@ -161,24 +161,28 @@ def _aligned(expected: Event, actual: Event, timed: bool) -> Event:
     return aligned
 
 
-def explain(divergence: Divergence, rule: str, names: tuple[str, str], others: int) -> Finding:
+def explain(divergence: Divergence, rule: str, names: tuple[str, str]) -> Finding:
     """The divergence for people: what differs, and each side's events around it."""
     expected, actual = divergence.events
     if expected and actual and expected["kind"] == actual["kind"]:
         changes = _changes(_aligned(expected, actual, rule == "exact"), actual, names)
-        message = f"{expected['kind']} differs: {'; '.join(changes)}"
+        message = f"{expected['kind']} differs: {'; '.join(changes.values())}"
+        # A different value often moves the time too, and is then the cause.
+        field = f"{expected['kind']}.{min(changes, key=lambda name: name == 't_ms')}"
     else:
         kinds = [event["kind"] if event else "nothing more" for event in (expected, actual)]
         message = f"{names[0]} has {kinds[0]} where {names[1]} has {kinds[1]}"
+        field = (expected or actual or {})["kind"]
     context = []
     for name, events in zip(names, (divergence.track.expected, divergence.track.actual), strict=True):
         context += [f"{name}:", *excerpt(events, divergence.position)]
     request = divergence.track.request or (expected or actual or {}).get("request")
-    return Finding(rule, request, message, context, others=others, events=divergence.events)
+    return Finding(rule, request, message, context, events=divergence.events, field=field)
 
 
-def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> list[str]:
-    from deepdiff import DeepDiff  # Slow to import, and needed only for this one pair.
+def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> dict[str, str]:
+    """Describe each field that differs."""
+    from deepdiff import DeepDiff  # Slow to import, and needed only where logs part.
 
     def value(side: Any) -> str:
         return shown(side) if isinstance(side, str | int | float | list | None) else "absent"
@@ -195,8 +199,8 @@ def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> list[str
         ((c.path(output_format="list"), c) for kind in tree.values() for c in kind), key=itemgetter(0)
     ):
         first_in_field.setdefault(path[0], (path, change))
-    return [
-        f"{path[0]}{''.join(f'[{index}]' for index in path[1:])} is "
+    return {
+        name: f"{name}{''.join(f'[{index}]' for index in path[1:])} is "
         f"{value(change.t1)} in {names[0]} and {value(change.t2)} in {names[1]}"
-        for path, change in first_in_field.values()
-    ]
+        for name, (path, change) in first_in_field.items()
+    }

@@ -1,9 +1,10 @@
 """What a judge concluded, and how that reads."""
 
+import dataclasses
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from textwrap import fill
 
 from harness.events.log import Event, Header
@@ -11,6 +12,8 @@ from harness.words import counted
 
 BEFORE, AFTER = 4, 1
 """The events that an excerpt shows on each side."""
+MOST_PLACES = 200
+"""The places of one rule that a finding keeps. The rest are only counted."""
 _LONGEST_LIST = 8
 
 
@@ -27,8 +30,12 @@ class Finding:
     """The name of the log that breaks an invariant, when two were judged."""
     others: int = 0
     """How many more places break the same rule."""
-    events: Sequence[Event | None] = field(default=(), compare=False, repr=False)
+    events: Sequence[Event | None] = dataclasses.field(default=(), compare=False, repr=False)
     """The place, if there is one: the event that breaks an invariant, or what each of two logs has where they part."""
+    field: str | None = None
+    """What differs between two logs: `kind.field`, or the kind of an event that one of them lacks."""
+    more: Sequence["Finding"] = dataclasses.field(default=(), compare=False, repr=False)
+    """The earliest of the other places."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +45,7 @@ class Verdict:
     findings: Sequence[Finding] = ()
     passed: Sequence[str] = ()
     """Ids of the rules that were checked and held."""
-    not_observable: Mapping[str, str] = field(default_factory=dict)
+    not_observable: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Id of each invariant that could not be checked, with the evidence that is missing."""
     not_compared: Sequence[str] = ()
     """What a comparison left out, and why."""

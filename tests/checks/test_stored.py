@@ -186,4 +186,4 @@ def test_an_abridged_track_shows_the_difference_as_the_whole_one_does(at):
         (abridged,) = tracks.abridged_tracks(*sides, key=lambda event: 0)
         short, whole = (tracks.first_divergence(t, timed=True) for t in (abridged, tracks.Track(None, *sides)))
         assert len(abridged.expected) < 40
-        assert tracks.explain(short, "exact", ("a", "b"), 0) == tracks.explain(whole, "exact", ("a", "b"), 0)
+        assert tracks.explain(short, "exact", ("a", "b")) == tracks.explain(whole, "exact", ("a", "b"))

@@ -1,13 +1,16 @@
 """Holding one log to the invariants. Each module here registers the rules of one concern."""
 
+from bisect import insort
 from collections.abc import Iterable
+from dataclasses import replace
 from math import inf
+from operator import itemgetter
 from typing import Any
 
 from harness.checks.history import History, history_of, worker_of
 from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
-from harness.checks.verdict import Finding, Verdict, excerpt_at, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 from harness.words import counted
 
@@ -24,7 +27,7 @@ def check(log: EventLog | History) -> Verdict:
     trials, not_observable = _trials(history)
     for part in history.parts():
         for trial in trials:
-            trial.take(trial.look_at(part), part)
+            trial.take(trial.look_at(part))
     return _verdict(history, trials, not_observable)
 
 
@@ -43,9 +46,9 @@ def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
         for first, second in zip(ours, theirs, strict=True):
             found = first.look_at(one) if one else []
             if one:
-                first.take(found, one)
+                first.take(found)
             if other:
-                second.take(found if one and _looks_alike(one, other) else second.look_at(other), other)
+                second.take(found if one and _looks_alike(one, other) else second.look_at(other))
     return _verdict(a, ours, not_observable), _verdict(b, theirs, not_observable)
 
 
@@ -90,13 +93,13 @@ def _lack(rule: Invariant, history: History) -> str | None:
 
 
 class _Trial:
-    """One rule on one log. Of its breaches only the earliest is kept."""
+    """One rule on one log. Of its breaches only the earliest are kept."""
 
     def __init__(self, rule: Invariant) -> None:
         self.rule = rule
         self.count = 0
         self._gathered: list[object] = []
-        self._first: tuple[float, Event | None, str, History] | None = None
+        self._earliest: list[tuple[float, Event | None, str]] = []
 
     def look_at(self, part: History) -> list[Any]:
         """What the rule gathers from a part, or its breaches there."""
@@ -105,31 +108,32 @@ class _Trial:
             return list(self.rule.gathers(part))
         return [] if self.rule.across else list(self.rule.checker(part))
 
-    def take(self, found: list[Any], part: History) -> None:
+    def take(self, found: list[Any]) -> None:
         if self.rule.gathers:
             self._gathered += found
         else:
-            self._note(iter(found), part)
+            self._note(iter(found))
 
     def conclude(self, history: History) -> Finding | None:
         rule = self.rule
         if rule.across:
-            self._note(rule.checker(history, self._gathered) if rule.gathers else rule.checker(history), history)
+            self._note(rule.checker(history, self._gathered) if rule.gathers else rule.checker(history))
             self._gathered = []
-        if self._first is None:
+        if not self._earliest:
             return None
-        _, event, message, found_in = self._first
-        if event is None:
-            return Finding(rule.id, None, message, [f"rule: {rule.sentence}"], others=self.count - 1)
-        context = [f"rule: {rule.sentence}", *_around(event, found_in)]
-        return Finding(rule.id, event.get("request"), message, context, others=self.count - 1, events=[event])
+        first, *more = (
+            Finding(rule.id, event.get("request") if event else None, message, events=[event] if event else ())
+            for _, event, message in self._earliest
+        )
+        event = self._earliest[0][1]
+        context = [f"rule: {rule.sentence}", *(_around(event, history) if event else ())]
+        return replace(first, context=context, others=self.count - 1, more=more)
 
-    def _note(self, breaches: Breaches, history: History) -> None:
+    def _note(self, breaches: Breaches) -> None:
         for event, message in breaches:
             self.count += 1
-            t_ms = event["t_ms"] if event else inf
-            if self._first is None or t_ms < self._first[0]:
-                self._first = t_ms, event, message, history
+            insort(self._earliest, (event["t_ms"] if event else inf, event, message), key=itemgetter(0))
+            del self._earliest[MOST_PLACES:]
 
 
 def _around(event: Event, history: History) -> list[str]:
