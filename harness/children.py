@@ -1,6 +1,7 @@
 """Outside programs, which end with everything that they started when we are done with them, or when we die."""
 
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from harness.errors import MissingTargetError
+from harness.target_names import COMMAND, scrub, target_label
 
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -44,7 +46,7 @@ class Children:
         try:
             child = subprocess.Popen(command, env=environment, process_group=self._leader.pid, **streams)
         except OSError as error:
-            raise MissingTargetError(f"cannot run {command[0]}: {error.strerror}") from None
+            raise MissingTargetError(f"cannot run {_program(command)}: {error.strerror}") from None
         self._members.append(child)
         return child
 
@@ -85,9 +87,17 @@ class Children:
         self.close()
 
 
-def last_words(error_output: bytes) -> str:
-    """The end of a program's error output, to append to a message."""
-    said = error_output[-ERROR_TAIL_BYTES:].decode(errors="replace").strip()
+def _program(command: Sequence[str]) -> str:
+    """The first word may be `KEY=value`, or a whole command line."""
+    return target_label(COMMAND + shlex.quote(command[0])).removeprefix(COMMAND)
+
+
+def last_words(error_output: bytes, target: str = "") -> str:
+    """The end of a program's error output, to append to a message. It loses the secrets of `target`."""
+    said = error_output[-ERROR_TAIL_BYTES:].decode(errors="replace")
+    if len(error_output) >= ERROR_TAIL_BYTES:
+        said = said.split(maxsplit=1)[-1] if said.strip() else ""  # Half a secret would not be recognized.
+    said = scrub(said, target).strip()
     lines = ["".join(c if c.isprintable() or c == "\t" else "?" for c in line) for line in said.splitlines()]
     return "\nIts error output ends with:\n" + "\n".join(f"  {line}" for line in lines) if said else ""
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from harness.errors import InputError
-from harness.target_names import is_url, target_label
+from harness.target_names import COMMAND, is_url, target_label
 from harness.targets.base import Target, TargetOptions
 
 ENTRY_POINTS = "replay_harness.targets"
@@ -25,10 +25,10 @@ _BUILT_IN = {
 
 def find_target(name: str, options: TargetOptions | None = None) -> Target:
     options = options or TargetOptions()
-    if name.startswith("command:"):
+    if name.startswith(COMMAND):
         from harness.targets.command import CommandTarget
 
-        return CommandTarget(name.removeprefix("command:"), options)
+        return CommandTarget(name.removeprefix(COMMAND), options)
     if is_url(name):
         from harness.targets.http.target import HttpTarget
 
@@ -49,8 +49,9 @@ def _registered(name: str, options: TargetOptions) -> Target:
     if name in installed.names:
         return PluggedTarget(installed[name], options)
     names = [*_BUILT_IN, *sorted(installed.names)]
+    # It may be a command line whose `command:` was forgotten.
+    name = target_label(COMMAND + name).removeprefix(COMMAND) if " " in name.strip() else target_label(name)
     guess = "".join(f" Did you mean {match!r}?" for match in _guesses(name, names))
-    name = target_label(name)
     raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")
 
 
