@@ -1,5 +1,6 @@
 """Writing files so that an interruption leaves the old content or the new, never half of it."""
 
+import io
 import json
 import os
 import re
@@ -10,18 +11,23 @@ from pathlib import Path
 from typing import TextIO
 
 from harness.errors import InputError, Problem
+from harness.inputs import current_inputs
 
 _OWN_DESCRIPTORS = "/proc/self/fd"
 
 
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    """Open `path` for text; it is replaced only if the block ends without error. `-` is standard output."""
+    """Open `path` for text; it is replaced only if the block ends without error. `-` is standard output.
+
+    A file that the run has read is refused.
+    """
     name = os.fspath(path)
+    current_inputs().protect(name)
     try:
         if name == "-":
-            yield sys.stdout
-            sys.stdout.flush()
+            with _in_utf_8(sys.stdout) as stream:
+                yield stream
         elif (descriptor := _descriptor(name)) is not None:
             # The shell may have sent it to a file, as with `>> log`, which must be neither replaced nor emptied.
             sys.stdout.flush()
@@ -43,6 +49,20 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
 def write_json(path: str | os.PathLike[str], document: object) -> None:
     with write_atomically(path) as stream:
         stream.write(json.dumps(document, indent=2) + "\n")
+
+
+@contextmanager
+def _in_utf_8(stream: TextIO) -> Iterator[TextIO]:
+    """What a program is to read does not depend on the terminal's encoding."""
+    if not isinstance(stream, io.TextIOWrapper):
+        yield stream
+        return
+    encoding, errors = stream.encoding, stream.errors
+    stream.reconfigure(encoding="utf-8", errors=errors)
+    try:
+        yield stream
+    finally:
+        stream.reconfigure(encoding=encoding, errors=errors)  # This flushes too.
 
 
 def _descriptor(name: str) -> int | None:

@@ -7,6 +7,7 @@ import shlex
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import Any
 from urllib.parse import quote, unquote
 
 COMMAND = "command:"
@@ -98,6 +99,15 @@ def scrub(text: str, target: str = "") -> str:
         whole_word = len(form) < _SHORTEST
         text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", HIDDEN, text) if whole_word else text.replace(form, HIDDEN)
     return text
+
+
+def scrubbed(value: Any, target: str) -> Any:
+    """`scrub` for each string in a JSON value."""
+    if isinstance(value, dict):
+        return {scrub(key, target): scrubbed(inner, target) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [scrubbed(inner, target) for inner in value]
+    return scrub(value, target) if isinstance(value, str) else value
 
 
 def _command_values(words: list[str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TextIO
 
 from harness.errors import InputError, Problem
+from harness.inputs import note_read
 from harness.unpacking import borrowed, unpacked
 
 StrPath = str | os.PathLike[str]
@@ -76,6 +77,7 @@ def read_lines(path: StrPath) -> Iterator[str]:
 
 @contextmanager
 def _open(path: StrPath) -> Iterator[TextIO]:
+    note_read(path)
     try:
         with ExitStack() as stack:
             data = borrowed(sys.stdin.buffer) if os.fspath(path) == "-" else stack.enter_context(open(path, "rb"))

@@ -25,6 +25,7 @@ from harness.cluster.policies import Policies
 from harness.collector import collector_paused
 from harness.errors import InputError, UnsupportedError
 from harness.files import write_atomically
+from harness.inputs import current_inputs
 from harness.spec.cautions import ONLY_IN_ARTIFACTS
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
@@ -40,6 +41,7 @@ class WorkerArtifacts:
     def __init__(self, scenario: Scenario, recording: Recording, visibility: Visibility, warnings: list[str]) -> None:
         self.warnings = warnings
         """About the input, and about deadlocks that the run had to break."""
+        self._inputs = current_inputs()
         self._recording = recording
         self._visibility = visibility
         self._rank = scenario.spec.pools[0].rank
@@ -82,6 +84,7 @@ class WorkerArtifacts:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON document atomically, with an entry on each line. `-` is standard output."""
+        self._inputs.protect(path)
         header: Header = {
             "format": FORMAT,
             "version": VERSION,

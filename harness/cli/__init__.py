@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import os
 import signal
 import sys
@@ -9,7 +10,9 @@ from importlib import import_module
 
 import click
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, TargetError
+from harness.inputs import one_command
+from harness.systems import unsupported
 
 # The summaries stand here so that `harness --help` imports none of the commands.
 _COMMANDS = {
@@ -54,8 +57,13 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> object:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # As on standard error, if the terminal lacks a sign.
         try:
-            return super().invoke(ctx)
+            if problem := unsupported():
+                raise TargetError(problem)
+            with one_command():
+                return super().invoke(ctx)
         except HarnessError as error:
             click.echo(f"error: {error}", err=True)
             ctx.exit(error.exit_status)
@@ -100,7 +108,7 @@ def cli() -> None:
 
 def main() -> None:
     # Unwinding on these, as on Ctrl-C, removes draft files and stops child processes.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.

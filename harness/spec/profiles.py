@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.inputs import note_read
 from harness.spec.documents import Document, locate, read_document, validate
 from harness.spec.engine import LinearTiming, ProfileTiming
 from harness.spec.limits import MAX_PROFILE_BYTES
@@ -18,6 +19,7 @@ def read_profile(path: Path) -> ProfileTiming:
     import numpy
 
     names = ProfileTiming.model_fields.keys() - {"type"}
+    note_read(path)
     try:
         with open(path, "rb") as stream, numpy.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
             assert arrays.zip

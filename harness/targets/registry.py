@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from importlib import import_module
+from itertools import pairwise
 
 from harness.errors import InputError
-from harness.target_names import COMMAND, is_url, target_label
+from harness.inputs import current_inputs
+from harness.target_names import COMMAND, command_words, is_url, target_label
 from harness.targets.base import Target, TargetOptions
 
 ENTRY_POINTS = "replay_harness.targets"
@@ -25,6 +28,8 @@ _BUILT_IN = {
 
 def find_target(name: str, options: TargetOptions | None = None) -> Target:
     options = options or TargetOptions()
+    for path in (*_files_of(command_words(name)), *filter(None, [options.python])):
+        current_inputs().add(path)
     if name.startswith(COMMAND):
         from harness.targets.command import CommandTarget
 
@@ -38,6 +43,15 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
         factory: Callable[[TargetOptions], Target] = getattr(import_module(module), attribute)
         return factory(options)
     return _registered(name, options)
+
+
+def _files_of(words: list[str]) -> Iterator[str]:
+    """All that a program may read, as far as its command line tells: itself, a script or module, any file named."""
+    for before, word in pairwise(["", *words]):
+        names = {word, word.partition("=")[2], *re.split(r"[\s'\"=<;&|()]+", word), shutil.which(word) or ""}
+        yield from sorted(names - {"-"})
+        if before == "-m":
+            yield f"{word.replace('.', '/')}.py"
 
 
 def _registered(name: str, options: TargetOptions) -> Target:
