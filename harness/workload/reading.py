@@ -30,6 +30,12 @@ class Reading:
     """How many rows gave no request, by reason."""
     last_line: int | None = None
     """Where reading stopped, if before the end."""
+    max_in_flight: int | None = None
+    """The size of the closed loop that a recording was made in, if it is to be replayed so."""
+    sharing: str | None = None
+    """What says which prefixes prompts share, if not the trace's own hash ids."""
+    notes: list[str] = field(default_factory=list)
+    """What else the summary must say of how the trace was read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,8 @@ class Format:
     """Those keys of `trace` that only some formats use, and that this one does."""
     windows: bool = False
     """It applies the time window itself, as it reads."""
+    keys: tuple[str, ...] = ()
+    """Keys of a row that give this format away."""
 
 
 class NoStartTimesError(UnsupportedError):

@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.collector import collector_paused
 from harness.errors import InputError, Problem, UnsupportedError
+from harness.inputs import loading
 from harness.spec import rules
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
@@ -45,7 +46,7 @@ def load_with_flags(
     nested in a document. `objects` names the policy objects that the run will be given, as `harness.replay` does.
     The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
-    with collector_paused():
+    with collector_paused(), loading():
         # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
         Rank.model_rebuild()
         Adapters.model_rebuild()
@@ -68,7 +69,8 @@ def load_with_flags(
 
             reading, origin = generate(spec.synthetic, spec), "synthetic"
         else:
-            reading, origin = read_listed(listed, spec, overlay), None
+            reading = read_listed(listed, spec, overlay)
+            origin = "; ".join(reading.notes) or None
         requests = first_requests(reading.requests, overlay.request_limit)
         _check_workload(spec, requests, overlay)
         spec = _fitted(spec, reading, overlay)
@@ -156,9 +158,6 @@ def _fitted(spec: ReplaySpec, reading: Reading, overlay: Overlay) -> ReplaySpec:
         reading.warnings.append(overlay.problem(("session_metadata",), "has no effect: requests keep their own labels"))
     if reading.block_size:
         spec = spec.model_copy(update={"trace_block_size": reading.block_size})
-    if spec.max_sim_time_ms is not None and requests and requests[0].play_id:
-        reading.warnings.append(overlay.problem(("max_sim_time_ms",), "has no effect on a graph of requests"))
-        spec = spec.model_copy(update={"max_sim_time_ms": None})
     return spec
 
 

@@ -78,6 +78,7 @@ def _origin(form: Format, reading: Reading, trace: Trace, spec: ReplaySpec) -> s
         parts.append("no hash ids, so no prefix reuse")
     else:
         parts.append(f"blocks of {reading.block_size or spec.trace_block_size:,} tokens")
+    parts += reading.notes
     if total := reading.left_out.total():
         parts.append(f"{counted(total, 'row')} left out ({tally(reading.left_out)})")
     if reading.last_line and len(reading.requests) == trace.max_requests:

@@ -73,7 +73,7 @@ def _drawn(kind, seed, folder):
     spec = {key: model[key] for key in ("topology", "engine", "sla") if key in model}
     if paths:
         spec["trace"] = {"path": paths[0], "more_paths": paths[1:]}
-        if dice.chance(10):
+        if dice.chance(10) and "graph" not in kind and kind != "agent-request-trace":
             spec["max_sim_time_ms"] = 2.0 * dice.between(0, 100)
     return spec, options, paths
 
