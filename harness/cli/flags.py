@@ -75,10 +75,12 @@ TRACE = Section(
             "mooncake, mooncake-delta, agentic_mooncake, applied_compute_agentic, dynamo, azure, burstgpt, vidur, "
             "qwen-bailian, aiperf, vllm-bench, sglang-bench, guidellm, llmservingsim or weka. Default: by content.",
         ),
-        ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: 512, or the format's own."),
+        ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: what the rows imply."),
         ("--trace-time-unit", str, "s|ms|us|ns", "Unit of the trace's timestamps. Default: the format's own."),
+        ("--trace-delay-unit", str, "s|ms|us|ns", "Unit of its waits between turns. Default: the format's own."),
         ("--trace-start-seconds", float, "SECONDS", "Leave out what starts in the trace's first SECONDS."),
         ("--trace-duration-seconds", float, "SECONDS", "Use only what starts in this long a window of the trace."),
+        ("--trace-run", int, "N", "Which run of a result file that holds several, counting from 1."),
         ("--trace-shared-prefix-ratio", float, "SHARE", "applied_compute_agentic: what a group's first prompts share."),
         ("--trace-num-prefix-groups", int, "N", "applied_compute_agentic: how many such groups."),
     ),

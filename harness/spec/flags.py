@@ -34,9 +34,11 @@ _FIELD_OF: dict[str, FieldPath] = {
 _TRACE_FIELD_OF = {
     "trace_format": "format",
     "trace_time_unit": "time_unit",
+    "trace_delay_unit": "delay_unit",
     "trace_start_seconds": "start_seconds",
     "trace_duration_seconds": "duration_seconds",
     "max_requests": "max_requests",
+    "trace_run": "run",
     "trace_shared_prefix_ratio": "shared_prefix_ratio",
     "trace_num_prefix_groups": "num_prefix_groups",
 }

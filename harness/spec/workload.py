@@ -90,14 +90,18 @@ class Trace(Model):
     """A trace file, relative to the spec."""
 
     path: Name
-    more_paths: list[Name] = Field(default_factory=list, description="Further files of a `dynamo` trace.")
+    more_paths: list[Name] = Field(default_factory=list, description="Further files of a `dynamo` or `weka` trace.")
     format: TraceFormat | None = Field(default=None, description="Default: recognised by the content.")
     time_unit: Literal["s", "ms", "us", "ns"] = Field(
-        default="ms", description="Unit of the timestamps. Left out, it is the format's own."
+        default="ms", description="Unit of the timestamps. Left out, it is the format's own, or that of Unix times."
+    )
+    delay_unit: Literal["s", "ms", "us", "ns"] = Field(
+        default="ms", description="Unit of `delay` and `tool_call_latency`. Left out, it is the format's own."
     )
     start_seconds: Duration = Field(default=0.0, description="Where the time window starts, after the earliest row.")
     duration_seconds: Annotated[Duration, Field(gt=0)] | None = Field(default=None, description="The window's length.")
     max_requests: Positive | None = Field(default=None, description="Use only this many requests.")
+    run: Positive | None = Field(default=None, description="Which run of a result file, counting from 1.")
     shared_prefix_ratio: Share = Field(
         default=0.0, description="`applied_compute_agentic`: the share of a first prompt that its group has in common."
     )

@@ -36,7 +36,7 @@ def _synthetic_ids(request: Request, hash_tokens: int, block_size: int) -> Itera
 class Tokens:
     def __init__(self, scenario: Scenario, released: Mapping[int, Request]) -> None:
         """A turn that extends a prompt has its whole length only in `released`."""
-        spec, synthetic = scenario.spec, scenario.origin == "synthetic"
+        spec, synthetic = scenario.spec, (scenario.origin or "").startswith("synthetic")
         self._written, self._released = scenario.requests, released
         requests = _by_id(scenario.requests) if scenario.is_graph else scenario.requests
         self._run_length = spec.pools[0].rank.block_tokens if synthetic else spec.trace_block_size
