@@ -44,6 +44,9 @@ _TRACE_FIELD_OF = {
 }
 GENERATOR_FLAGS = tuple(Synthetic.model_fields)
 _GENERATOR_SIZES = ("input_tokens", "output_tokens", "request_count")
+_PACES = ("arrival_interval_ms", "request_rate")
+_SHAPE_THE_LOAD = _TRACE_FIELD_OF.keys() - {"trace_format", "max_requests"}
+"""To pass over one of these would be to run another load than was asked for."""
 _ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
@@ -180,6 +183,8 @@ class Overlay(Document):
                 continue
             if spec.trace:
                 self._set(("trace", field), value, _FlagValue(flag))
+            elif flag in _SHAPE_THE_LOAD and value not in (0, "ms"):
+                raise _refusal(flag, "applies only to a trace, and the spec names none")
             elif flag != "max_requests":
                 self.warnings.append(Problem("has no effect: the spec names no trace", as_flag(flag)))
             elif type(value) is int and value >= 1:
@@ -199,7 +204,10 @@ class Overlay(Document):
                 raise _refusal(flag, "makes a synthetic workload, which cannot be combined with a trace or `requests`")
             else:
                 other = f"; for a trace there is {as_flag('trace_' + flag)}" if "trace_" + flag in FLAGS else ""
-                self.warnings.append(Problem(f"has no effect: the workload is not synthetic{other}", as_flag(flag)))
+                if flag != "arrival_seed" and self._flags[flag] != Synthetic.model_fields[flag].default:
+                    other = "; to change the pace there is --arrival-speedup-ratio" if flag in _PACES else other
+                    raise _refusal(flag, f"applies only to a synthetic workload{other}")
+                self.warnings.append(Problem("has no effect: the workload is not synthetic", as_flag(flag)))
         if given and not has_other_workload:
             for flag in _GENERATOR_SIZES:
                 if flag not in self.data["synthetic"]:

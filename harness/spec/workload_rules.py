@@ -2,13 +2,14 @@
 
 from harness.spec.limits import MAX_GENERATED_HASH_IDS, MAX_GENERATED_REQUESTS
 from harness.spec.replay import ReplaySpec
-from harness.spec.wording import Faults
+from harness.spec.wording import Faults, as_flag
 from harness.spec.workload import Synthetic, Trace
 
 
 def broken_generator_rules(spec: ReplaySpec) -> Faults:
     if not (options := spec.synthetic):
         return
+    yield from half_given_sharing("synthetic", options)
     given = [name for name in ("arrival_interval_ms", "request_rate") if getattr(options, name) is not None]
     if len(given) + bool(spec.max_in_flight) != 1:
         message = (
@@ -34,6 +35,15 @@ def idle_workload_options(spec: ReplaySpec) -> Faults:
         if "trace_block_size" in spec.model_fields_set:
             yield ("trace_block_size",), "has no effect: a synthetic workload shares the engine's blocks"
         yield from idle_sharing("synthetic", options)
+
+
+def half_given_sharing(at: str, section: Synthetic | Trace) -> Faults:
+    """One asks for shared prefixes, and without the other there would be none. A 0 that is written out means that."""
+    keys = ("shared_prefix_ratio", "num_prefix_groups")
+    for key, other in (keys, keys[::-1]):
+        if getattr(section, key) and other not in section.model_fields_set:
+            flag = as_flag(other if at == "synthetic" else f"{at}_{other}")
+            yield (at, key), f"shares nothing on its own; give {flag} too (`{at}.{other}` in a spec)"
 
 
 def idle_sharing(at: str, section: Synthetic | Trace) -> Faults:

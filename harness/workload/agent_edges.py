@@ -13,6 +13,7 @@ from harness.spec.base import Name, OpenModel
 from harness.spec.documents import Document
 from harness.spec.wording import FieldPath, shown
 from harness.spec.workload import Trigger
+from harness.words import counted
 from harness.workload.graph import Edge
 from harness.workload.request import Request
 
@@ -60,27 +61,26 @@ Sessions = dict[str, list[Call]]
 _Arrow = tuple[Call, Call, Trigger]
 
 
-def agent_edges(calls: Sequence[Call], tools: Tools, warnings: list[Problem]) -> list[list[Edge]]:
+def agent_edges(calls: Sequence[Call], tools: Tools, notes: list[str]) -> list[list[Edge]]:
     """What each call waits for. `calls` are in order of start, and all have a context."""
     sessions: Sessions = defaultdict(list)
     for call in calls:
         assert call.context is not None
         sessions[call.context.session_id].append(call)
     arrows: list[_Arrow] = [(a, b, "completion") for turns in sessions.values() for a, b in pairwise(turns)]
-    arrows += _spawns_and_joins(sessions, _named_ends(calls, tools), warnings)
+    arrows += _spawns_and_joins(sessions, _named_ends(calls, tools), notes)
     edges: list[list[Edge]] = [[] for _ in calls]
-    early = []
+    overlaps = 0
     for cause, call, trigger in arrows:
-        delay = call.start_ms - (cause.end_ms if trigger == "completion" else cause.start_ms)
-        edges[call.request.index].append((cause.request.id, float(max(delay, 0)), trigger))
-        if delay < 0:
-            early.append((cause, call))
-    for cause, call in early[:1]:
-        message = (
-            f"{shown(call.request.id)} overlaps {shown(cause.request.id)}, which it waits for; "
-            f"the wait is taken as 0 (overlaps in all: {len(early):,})"
-        )
-        warnings.append(call.problem((), message))
+        # Times are in whole ms, so one ms of overlap may be rounding.
+        ended = trigger == "completion" and call.start_ms >= cause.end_ms - 1
+        overlaps += trigger == "completion" and not ended
+        if ended:
+            edges[call.request.index].append((cause.request.id, float(max(call.start_ms - cause.end_ms, 0)), trigger))
+        elif call.start_ms >= cause.start_ms:
+            edges[call.request.index].append((cause.request.id, float(call.start_ms - cause.start_ms), "dispatch"))
+    if overlaps:
+        notes.append(f"{counted(overlaps, 'request')} overlapped an earlier one, and will not wait for its end")
     return edges
 
 
@@ -98,15 +98,15 @@ def _named_ends(calls: Sequence[Call], tools: Tools) -> dict[str, tuple[Call, Ca
 
 
 def _spawns_and_joins(
-    sessions: Sessions, named: dict[str, tuple[Call, Call | None]], warnings: list[Problem]
+    sessions: Sessions, named: dict[str, tuple[Call, Call | None]], notes: list[str]
 ) -> Iterator[_Arrow]:
-    orphans = []
+    orphans = 0
     for name, turns in sessions.items():
         parent = _parent_of(turns)
         if parent is None:
             continue
         if parent not in sessions:
-            orphans.append((turns[0], parent))
+            orphans += 1
             continue
         first, last = turns[0], max(reversed(turns), key=attrgetter("end_ms"))
         spawner: Call | None
@@ -121,9 +121,8 @@ def _spawns_and_joins(
             yield spawner, first, "dispatch"
         if joiner:
             yield last, joiner, "completion"
-    for call, parent in orphans[:1]:
-        message = f"the session {shown(parent)} has no request, so this one starts alone (in all: {len(orphans):,})"
-        warnings.append(call.problem(("agent_context", "parent_session_id"), message))
+    if orphans:
+        notes.append(f"{counted(orphans, 'session')} whose parent is not in the trace, started as recorded")
 
 
 def _parent_of(turns: Sequence[Call]) -> str | None:

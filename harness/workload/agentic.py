@@ -12,15 +12,15 @@ from harness.spec.documents import Document, validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import Trace, Trigger
+from harness.workload.block_size import given_size
 from harness.workload.graph import Edge, link, name_plays
 from harness.workload.json_rows import document, parse_row, row_texts
-from harness.workload.mooncake import requests_of
+from harness.workload.mooncake import UNIT_OPTIONS, delays_ms, read_prompts, settled_unit
 from harness.workload.mooncake_rows import Delay, Row, Rows
-from harness.workload.plausibility import block_size_doubt
 from harness.workload.reading import Format, Reading
-from harness.workload.request import Request
+from harness.workload.time_unit import in_words
 from harness.workload.trace_file import TraceFile
-from harness.workload.units import TO_MS
+from harness.workload.units import epoch_unit, in_ms, unit_of
 
 _OLDER_KEYS = {"wait_for", "tool_wait_ms"}
 
@@ -85,23 +85,33 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     return _read_older(Rows(file, texts, _OlderRow), trace, spec)
 
 
-AGENTIC_MOONCAKE = Format("agentic_mooncake", _read, _recognises, ("time_unit",))
+AGENTIC_MOONCAKE = Format(
+    "agentic_mooncake",
+    _read,
+    _recognises,
+    UNIT_OPTIONS,
+    keys=("wait_for", "tool_wait_ms", "dependencies", "not_before_ms", "hash_id_scope"),
+)
 
 
 def _read_newer(rows: Rows, header: _Header, trace: Trace, spec: ReplaySpec) -> Reading:
     speedup, times = spec.arrival_speedup_ratio, rows.required("not_before_ms")
     start = min(times)
-    requests = _requests(rows, [(time - start) / speedup for time in times], header.block_size)
-    for request, play in zip(requests, _names(rows, "play_id"), strict=True):
-        request.play_id = play
+    reading = _prompts(rows, header.block_size, header.block_size)
+    requests = reading.requests
+    for request, time, play in zip(requests, times, _names(rows, "play_id"), strict=True):
+        request.arrival_ms, request.play_id = (time - start) / speedup, play
     edges = [_edges(rows, index, written) if written else [] for index, written in enumerate(rows["dependencies"])]
     link(requests, edges, speedup, lambda index, message: rows.fail(index, "dependencies", message))
-    for key in ("timestamp", "delay"):
-        for index, _ in [*rows.given(key)][:1]:
-            rows.warnings.append(rows.problem(index, key, "has no effect in version 2, which has `not_before_ms`"))
-    if trace.time_unit != "ms":
-        rows.warnings.append(Problem("the time unit has no effect: `not_before_ms` is in ms", rows.file.name))
-    return Reading(requests, rows.warnings, header.block_size)
+    for index, delay in rows.given("delay"):
+        if delay:
+            rows.fail(index, "delay", "would be lost: in version 2, a wait is the `delay_ms` of a dependency")
+    for index, _ in [*rows.given("timestamp")][:1]:
+        rows.warnings.append(rows.problem(index, "timestamp", "has no effect in version 2, which has `not_before_ms`"))
+    if (trace.time_unit, trace.delay_unit) != ("ms", "ms"):
+        rows.warnings.append(Problem("the unit has no effect: version 2 names its own, ms", rows.file.name))
+    reading.times = "in ms"
+    return reading
 
 
 def _edges(rows: Rows, index: int, written: list[Any]) -> list[Edge]:
@@ -114,36 +124,40 @@ def _edges(rows: Rows, index: int, written: list[Any]) -> list[Edge]:
 
 
 def _read_older(rows: Rows, trace: Trace, spec: ReplaySpec) -> Reading:
-    speedup, (multiplier, divisor) = spec.arrival_speedup_ratio, TO_MS[trace.time_unit]
-    waits = rows["wait_for"]
-    # A row that waits counts as stamped 0, so a file with any such row is not shifted.
+    speedup, unit, waits = spec.arrival_speedup_ratio, unit_of(trace) or settled_unit(rows), rows["wait_for"]
     times = [0 if names else time or 0 for names, time in zip(waits, rows["timestamp"], strict=True)]
     start = min(times)
     if start < 0:
         rows.fail(times.index(start), "timestamp", f"must be at least 0 in a graph, not {shown(start)}")
-    arrivals = [(time - start) * multiplier / divisor / speedup for time in times]
-    requests = _requests(rows, arrivals, spec.trace_block_size)
+    # As in Dynamo, a row that waits counts as stamped 0, so such a file is not shifted. But no run began in 1970.
+    if epoch_unit(earliest := min(filter(None, times), default=0)):
+        start = earliest
+    reading = _prompts(rows, given_size(spec), spec.trace_block_size)
+    requests, reading.times = reading.requests, in_words(unit, trace.time_unit)
+    for request, time in zip(requests, times, strict=True):
+        request.arrival_ms = in_ms(max(time - start, 0), unit) / speedup
     edges: list[list[Edge]] = [
         [(name, (delay or 0.0) + (tool_wait or 0.0), "completion") for name in names or ()]
-        for names, delay, tool_wait in zip(waits, rows["delay"], rows["tool_wait_ms"], strict=True)
+        for names, delay, tool_wait in zip(
+            waits, delays_ms(rows, reading, trace, unit), rows["tool_wait_ms"], strict=True
+        )
     ]
     link(requests, edges, speedup, lambda index, message: rows.fail(index, "wait_for", message))
     name_plays(requests, "legacy-play:")
-    doubt = block_size_doubt(requests, spec.trace_block_size)
-    return Reading(requests, rows.warnings + ([Problem(doubt, rows.file.name)] if doubt else []))
+    return reading
 
 
-def _requests(rows: Rows, arrivals: Sequence[float], block_size: int) -> list[Request]:
+def _prompts(rows: Rows, given_size: int | None, usual_size: int) -> Reading:
     ids = _names(rows, "request_id")
     first_use: dict[str, int] = {}
     for index, name in enumerate(ids):
         if first_use.setdefault(name, index) != index:
             rows.fail(index, "request_id", f"{shown(name)} is the id on line {rows.line_numbers[first_use[name]]} too")
     rows.required("input_length")
-    requests = requests_of(rows, ids, arrivals, block_size)
-    for request, session in zip(requests, rows["session_id"], strict=True):
+    reading = read_prompts(rows, ids, given_size, usual_size)
+    for request, session in zip(reading.requests, rows["session_id"], strict=True):
         request.session_id, request.turn_index = session or "agentic-session", 0
-    return requests
+    return reading
 
 
 def _names(rows: Rows, key: str) -> Sequence[str]:

@@ -3,16 +3,20 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, islice
 
-from harness.errors import InputError
+from harness.errors import InputError, Problem
 from harness.spec.base import Count, Duration, OpenModel, Tokens
 from harness.spec.documents import Document, validate
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.replay import ReplaySpec
+from harness.spec.wording import dotted
 from harness.spec.workload import SomeTokens, Trace
+from harness.spec.workload_rules import half_given_sharing
 from harness.workload.json_rows import documents, is_json_lines
 from harness.workload.reading import Format, Reading, require_concurrency, shared_blocks
 from harness.workload.request import Follows, Request
+from harness.workload.time_unit import doubt_of_delays
 from harness.workload.trace_file import TraceFile
+from harness.workload.units import in_ms
 
 _NAME = "applied_compute_agentic"
 
@@ -28,19 +32,27 @@ class _Session(OpenModel):
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
     require_concurrency(_NAME, files[0], trace, spec)
+    for path, message in half_given_sharing("trace", trace):
+        raise InputError(Problem(message, files[0].name, field=dotted(path)))
     size, groups = spec.trace_block_size, trace.num_prefix_groups
     fresh = count()
     prefixes: dict[int, list[int]] = {}
     requests: list[Request] = []
     reading = Reading(requests)
+    unit = trace.delay_unit if "delay_unit" in trace.model_fields_set else None
+    latencies: list[float] = []
     by_line = is_json_lines(files[0])
     for number, (line, document) in enumerate(documents(files[0]), 1):
         # Dynamo numbers a session by its line, so blank lines count.
         place = line if by_line else number
-        if groups and trace.shared_prefix_ratio and (place - number) % groups and not reading.warnings:
-            message = "as in Dynamo, blank lines above this one count when lines are dealt into prefix groups"
-            reading.warnings.append(document.problem((), message))
+        if groups and trace.shared_prefix_ratio and (place - number) % groups and not trace.format:
+            message = (
+                "the blank lines above change this session's prefix group in Dynamo, which counts them; "
+                f"remove them, or count them too with --trace-format {_NAME}"
+            )
+            raise InputError(document.problem((), message))
         session = validate(_Session, document)
+        latencies += session.tool_call_latency
         ids = []
         if groups:
             shared = shared_blocks(session.input_prompt_length, size, trace.shared_prefix_ratio)
@@ -51,7 +63,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
             request.hash_ids = _grown(ids, -(-length // size), fresh)
             request.session_id, request.turn_index = f"{_NAME}_session_{place}", turn
             if turn:
-                request.follows = Follows(request.index - 1, session.tool_call_latency[turn - 1] * 1000)
+                request.follows = Follows(request.index - 1, in_ms(session.tool_call_latency[turn - 1], unit or "s"))
             requests.append(request)
         if trace.max_requests and len(requests) > trace.max_requests:
             del requests[trace.max_requests :]
@@ -59,6 +71,10 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
             break
     if not requests:
         raise files[0].empty()
+    if unit:
+        reading.notes.append(f"delays in {unit}")
+    elif doubt := doubt_of_delays(latencies, "s", None):
+        raise InputError(Problem(doubt, files[0].name, field="tool_call_latency"))
     return reading
 
 
@@ -66,7 +82,8 @@ APPLIED_COMPUTE = Format(
     _NAME,
     _read,
     lambda row, _file: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
-    ("shared_prefix_ratio", "num_prefix_groups"),
+    ("shared_prefix_ratio", "num_prefix_groups", "delay_unit"),
+    keys=("num_turns", "input_prompt_length"),
 )
 
 

@@ -11,10 +11,11 @@ from harness.spec.base import Name, OpenModel, Tokens, UInt64
 from harness.spec.documents import validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
+from harness.workload.block_size import given_size, settle_block_size
 from harness.workload.json_rows import documents
-from harness.workload.plausibility import block_size_doubt, first_short_of_ids
 from harness.workload.reading import Format, Reading
 from harness.workload.streaming import Row, select
+from harness.workload.time_unit import in_words, uses_times
 from harness.workload.trace_file import TraceFile
 from harness.workload.units import NS_IN, unit_of
 
@@ -31,21 +32,29 @@ class _Chat(OpenModel):
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
-    file, unit = files[0], unit_of(trace) or "s"
-    size = spec.trace_block_size if "trace_block_size" in spec.model_fields_set else _BLOCK_SIZE
-    selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
-    selection.rows = _in_conversations(selection.rows, file)
-    reading = selection.reading(file, spec, f"in {unit}")
-    reading.block_size = size
-    if short := first_short_of_ids(reading.requests, size):
-        raise InputError(Problem(short[1], file.name, selection.rows[short[0]].line, "hash_ids"))
-    if doubt := block_size_doubt(reading.requests, size):
-        reading.warnings.append(Problem(doubt, file.name))
+    file = files[0]
+    usual = unit = unit_of(trace) or "s"
+    selection = select(lambda: _rows(file, NS_IN[usual]), file, trace)
+    if uses_times(trace, spec) and not unit_of(trace) and (unit := selection.settle_unit(usual, file)) != usual:
+        selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
+    rows = selection.rows = _in_conversations(selection.rows, file)
+    reading = selection.reading(file, spec, in_words(unit, usual))
+    settle_block_size(
+        reading,
+        given_size(spec),
+        _BLOCK_SIZE,
+        lambda at, message: Problem(message, file.name, rows[at].line, "hash_ids"),
+    )
     return reading
 
 
 QWEN_BAILIAN = Format(
-    "qwen-bailian", _read, lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(), ("time_unit",), windows=True
+    "qwen-bailian",
+    _read,
+    lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(),
+    ("time_unit",),
+    windows=True,
+    keys=("parent_chat_id",),
 )
 
 

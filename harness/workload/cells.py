@@ -15,7 +15,8 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}([,.])\d{3}")
 _YEAR_LAST = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
 _MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d")
-_CLOCK = re.compile(r"\d:\d\d(:\d\d)?")
+_SECONDS = re.compile(r":\d\d:\d")
+_MINUTES_AND_SECONDS = re.compile(r"\d\d?:\d\d([.,]\d+)?")
 _EPOCH = datetime(1970, 1, 1)
 _ZONED_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -43,7 +44,10 @@ class Cells:
     def __init__(self, separator: str, unit: str | None, guess: Guess) -> None:
         self.unit = unit
         """Of times that are numbers. Without one, only Unix times will do."""
-        self.has_dates = self.lacks_seconds = False
+        self.has_dates = False
+        self.cut_times = 0
+        """How many are written without their seconds."""
+        self.times = 0
         self.guessed_number = self.guessed_date = ""
         """The first of each that needed the guess."""
         self._guess = guess
@@ -70,22 +74,26 @@ class Cells:
     def time_ns(self, cell: str) -> int:
         cell = narrowed(cell).strip()
         if ":" in cell:
+            self.times += 1
+            self.cut_times += not _SECONDS.search(cell)
             return self._date_ns(cell)
         number = self._number(cell, usual_mark="," if self._separator == ";" else ".")
         if number is None:
             if _MIDNIGHT.fullmatch(cell):
-                return self._date_ns(f"{cell} 00:00:00")
+                return self.time_ns(f"{cell} 00:00")
             raise CellError(f"must be a number, or a date and a time, not {_shown(cell)}")
         if self.has_dates:
             raise CellError(f"{shown(cell)} is a number, but the rows above have dates")
         self.unit = self.unit or self._unix_unit(cell, number)
+        self.times += 1
+        if "E" in cell or "e" in cell:
+            # A spreadsheet saves a long number as it shows it: 1.70016E+12.
+            self.cut_times += 10 ** int(number.as_tuple().exponent) * NS_IN[self.unit] > NS_IN["s"]
         return round(number * NS_IN[self.unit])
 
     def _unix_unit(self, cell: str, number: Decimal) -> str:
         if (unit := epoch_unit(float(number))) is None:
             raise CellError(f"{shown(cell)} is neither a date nor a Unix time; give its unit with --trace-time-unit")
-        # A spreadsheet saves a long number as it shows it: 1.70016E+12.
-        self.lacks_seconds = 10 ** int(number.as_tuple().exponent) * NS_IN[unit] > NS_IN["s"]
         return unit
 
     def _number(self, cell: str, usual_mark: str | None = None) -> Decimal | None:
@@ -120,12 +128,14 @@ class Cells:
             if self._epoch:
                 raise CellError(f"{shown(cell)} and the rows above must all have a time zone, or all have none")
             self._epoch, self.has_dates = epoch, True
-            self.lacks_seconds = not (clock := _CLOCK.search(cell)) or not clock[1]
         return (date - epoch) // _MICROSECOND * 1000
 
     def _other_date(self, cell: str) -> datetime:
         from dateutil import parser
 
+        no_date = CellError(f"{shown(cell)} has no full date; a spreadsheet may have cut it, so use the original file")
+        if _MINUTES_AND_SECONDS.fullmatch(cell):
+            raise no_date
         try:
             date = parser.parse(_YEAR_LAST.sub(self._year_first, cell, count=1), default=_NO_DATE, tzinfos=_zone)
             date.utcoffset()
@@ -134,7 +144,7 @@ class Cells:
         except (ValueError, ArithmeticError):
             raise CellError(f"must be a date and a time, such as 2024-05-12 23:59:58.2, not {shown(cell)}") from None
         if date.year == _NO_DATE.year:
-            raise CellError(f"{shown(cell)} has no full date; a spreadsheet may have cut it, so use the original file")
+            raise no_date
         return date
 
     def _year_first(self, date: re.Match[str]) -> str:

@@ -8,8 +8,8 @@ from harness.spec.documents import Document
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import RequestSpec
+from harness.workload.block_size import given_size, settle_block_size
 from harness.workload.graph import link
-from harness.workload.plausibility import block_size_doubt, first_short_of_ids
 from harness.workload.reading import Reading, speedup_of
 from harness.workload.request import Follows, Request
 
@@ -34,8 +34,15 @@ def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Docum
         )
         for index, row in enumerate(listed)
     ]
-    if short := first_short_of_ids(requests, spec.trace_block_size):
-        fail(short[0], "hash_ids", short[1])
+    reading = Reading(requests)
+    settle_block_size(
+        reading,
+        given_size(spec),
+        spec.trace_block_size,
+        lambda index, message: document.problem(("requests", index, "hash_ids"), message),
+    )
+    if reading.block_size == spec.trace_block_size:
+        reading.block_size = None
     is_graph = any(row.play_id or row.dependencies for row in listed)
     last_turns: dict[str, int] = {}
     for index, row in enumerate(listed):
@@ -53,8 +60,7 @@ def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Docum
     if is_graph:
         edges = [[(d.request_id, d.delay_ms, d.trigger) for d in row.dependencies or ()] for row in listed]
         link(requests, edges, speedup, lambda index, message: fail(index, "dependencies", message))
-    doubt = block_size_doubt(requests, spec.trace_block_size)
-    return Reading(requests, [document.problem(("requests",), doubt)] if doubt else [])
+    return reading
 
 
 def written_out(request: Request, requests: Sequence[Request]) -> dict[str, Any]:

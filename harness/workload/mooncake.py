@@ -1,60 +1,68 @@
 """The Mooncake trace format: one request to a line, its prompt given as one hash id for each block of tokens."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import compress, count, islice
+from itertools import compress, count, islice, repeat
+from operator import not_
 
-from harness.errors import Problem
+from harness.errors import InputError, Problem
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import shown
 from harness.spec.workload import Trace
+from harness.workload.block_size import given_size, settle_block_size
 from harness.workload.json_rows import is_json_lines, row_texts
 from harness.workload.mooncake_rows import EXPECTED, Rows
-from harness.workload.plausibility import block_size_doubt, first_short_of_ids, time_unit_doubt
 from harness.workload.reading import OUTSIDE, PAST_THE_LIMIT, Format, Reading, speedup_of
 from harness.workload.request import Follows, Request
+from harness.workload.time_unit import SAMPLE_ROWS, doubt_of_delays, in_words, settle_unit
 from harness.workload.trace_file import TraceFile
-from harness.workload.units import TO_MS, unit_of
+from harness.workload.units import TO_MS, in_ms, unit_of
 from harness.workload.window import inside_window
 
 _ROWS_A_SCAN = 4096
+_MOST_STAMPS = 100_000
 _METADATA_KEYS = ("priority", "strict_priority", "policy_class")
 
 
 def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec, *, delta: bool = False) -> Reading:
     file = files[0]
     texts = row_texts(file, whole=not (trace.has_window or trace.max_requests))
-    inside, time_doubt = _scan_for_window(file, trace) if trace.has_window else (None, None)
+    inside, unit = _scan_for_window(file, trace) if trace.has_window else (None, unit_of(trace))
     rows = Rows(file, islice(compress(texts, inside) if inside else texts, trace.max_requests))
     numbers = list(islice(compress(count(1), inside) if inside else count(1), len(rows)))
-    turns = _follow_turns(rows, trace, speedup_of(spec), delta)
-    arrivals = [0.0] * len(rows) if spec.max_in_flight else _arrivals(rows, turns, trace, spec.arrival_speedup_ratio)
-    requests = requests_of(rows, _ids(rows, numbers), arrivals, spec.trace_block_size)
+    is_cut = not inside and next(texts, None) is not None
+    if not unit and (not spec.max_in_flight or rows.bare_delays or _has_stamped_turns(rows)):
+        unit = settled_unit(_sample(rows) if is_cut else rows)
+    reading = read_prompts(rows, _ids(rows, numbers), given_size(spec), spec.trace_block_size)
+    requests, unit = reading.requests, unit or "ms"
+    reading.times = in_words(unit, trace.time_unit)
+    turns = _follow_turns(rows, unit, delays_ms(rows, reading, trace, unit), speedup_of(spec), delta)
+    if not spec.max_in_flight:
+        for request, arrival in zip(requests, _arrivals(rows, turns, unit, spec.arrival_speedup_ratio), strict=True):
+            request.arrival_ms = arrival
 
     if turns or spec.max_in_flight or spec.session_metadata:
         # Dynamo names a session without an id by its line, so here blank lines count.
         _label(requests, rows, turns, rows.line_numbers if is_json_lines(file) else numbers)
-    if not delta:
-        _doubt_shrinking_prompts(rows, requests, turns)
-    if not (inside or spec.max_in_flight or unit_of(trace)):
-        time_doubt = time_unit_doubt(*_stamps(rows, [request.input_length for request in requests]))
-    doubts = filter(None, (block_size_doubt(requests, spec.trace_block_size), time_doubt))
-    reading = Reading(requests, rows.warnings + [Problem(doubt, file.name) for doubt in doubts])
+    if not trace.format:
+        _refuse_possible_additions(rows, requests, turns, reading.block_size or 0)
     if inside:
         reading.left_out += {OUTSIDE: inside.count(False), PAST_THE_LIMIT: sum(inside) - len(rows)}
-    elif next(texts, None):
+    elif is_cut:
         reading.last_line = rows.line_numbers[-1]
     return reading
 
 
-# Mooncake takes what no other format recognises, and nothing in a file shows that its rows are additions.
-MOONCAKE = Format("mooncake", _read, options=("time_unit",), windows=True)
-MOONCAKE_DELTA = Format("mooncake-delta", partial(_read, delta=True), options=("time_unit",), windows=True)
+# Mooncake takes what no other format recognises, and nothing in a file proves that its rows are additions.
+UNIT_OPTIONS = ("time_unit", "delay_unit")
+MOONCAKE = Format("mooncake", _read, options=UNIT_OPTIONS, windows=True)
+MOONCAKE_DELTA = Format("mooncake-delta", partial(_read, delta=True), options=UNIT_OPTIONS, windows=True)
 
 
-def _scan_for_window(file: TraceFile, trace: Trace) -> tuple[list[bool], str | None]:
-    """Whether the session of each row starts in the window, and any doubt of the unit. Only times are held."""
+def _scan_for_window(file: TraceFile, trace: Trace) -> tuple[list[bool], str]:
+    """Whether the session of each row starts in the window, and the unit of time. Only times are held."""
     texts, tokens = row_texts(file), 0
     starts: list[float] = []
     stamps: list[float] = []
@@ -65,19 +73,55 @@ def _scan_for_window(file: TraceFile, trace: Trace) -> tuple[list[bool], str | N
             starts.append(sessions.setdefault(session, time) if session else time)
             if starts[-1] is None:
                 rows.fail(index, "timestamp", "required for a time window, but missing")
-        times, their_tokens = _stamps(rows, rows["input_length"])
-        stamps += times
-        tokens += their_tokens
+        if len(stamps) < _MOST_STAMPS:
+            times, their_tokens = _stamps(rows)
+            stamps += times
+            tokens += their_tokens
     if not starts:
         raise file.empty()
-    doubt = None if unit_of(trace) else time_unit_doubt(stamps, tokens)
-    return inside_window(starts, trace.time_unit, trace, file), doubt
+    unit = unit_of(trace) or settle_unit(stamps, tokens, "ms", file.name)
+    return inside_window(starts, unit, trace, file), unit
 
 
-def _stamps(rows: Rows, lengths: Sequence[int | None]) -> tuple[list[float], int]:
-    """The timestamps that rows have, and the prompt tokens of those rows."""
+def _sample(rows: Rows) -> Rows:
+    """More of the file than --max-requests took, unless it is damaged there."""
+    if len(rows) < SAMPLE_ROWS:
+        with suppress(InputError):
+            return Rows(rows.file, islice(row_texts(rows.file), SAMPLE_ROWS))
+    return rows
+
+
+def settled_unit(rows: Rows) -> str:
+    return settle_unit(*_stamps(rows), "ms", rows.file.name)
+
+
+def _stamps(rows: Rows) -> tuple[list[float], int]:
+    """The timestamps that rows have, and about how many tokens those rows have."""
     stamped = [time is not None for time in rows["timestamp"]]
-    return list(compress(rows["timestamp"], stamped)), sum(filter(None, compress(lengths, stamped)))
+    lengths = zip(rows["input_length"], rows["output_length"], rows["hash_ids"], strict=True)
+    tokens = sum((prompt or 512 * len(ids or ())) + (output or 0) for prompt, output, ids in compress(lengths, stamped))
+    return list(compress(rows["timestamp"], stamped)), tokens
+
+
+def _has_stamped_turns(rows: Rows) -> bool:
+    """Whether a wait comes from timestamps, which then matter in a closed loop too."""
+    first: dict[str, int] = {}
+    times, delays = rows["timestamp"], rows["delay"]
+    later = (at for at, session in rows.given("session_id") if session and first.setdefault(session, at) != at)
+    return any(times[at] is not None and delays[at] is None for at in later)
+
+
+def delays_ms(rows: Rows, reading: Reading, trace: Trace, stamps_unit: str) -> Sequence[float | None]:
+    """The column `delay`, which may be in the unit of the timestamps if that is not the usual one."""
+    bare = rows.bare_delays
+    if "delay_unit" not in trace.model_fields_set:
+        known = stamps_unit if stamps_unit != "ms" or unit_of(trace) else None
+        if doubt := doubt_of_delays(list(bare.values()), "ms", known):
+            rows.fail(next(iter(bare)), "delay", doubt)
+    if bare and (stamps_unit, trace.delay_unit) != ("ms", "ms"):
+        reading.notes.append(f"delays in {trace.delay_unit}")
+        return [in_ms(delay, trace.delay_unit) if at in bare else delay for at, delay in enumerate(rows["delay"])]
+    return rows["delay"]
 
 
 def _label(requests: Sequence[Request], rows: Rows, turns: dict[int, Follows], numbers: Sequence[int]) -> None:
@@ -87,12 +131,18 @@ def _label(requests: Sequence[Request], rows: Rows, turns: dict[int, Follows], n
         request.turn_index = (requests[follows.turn].turn_index or 0) + 1 if follows else 0
 
 
-def requests_of(rows: Rows, ids: Sequence[str], arrivals: Sequence[float], block_size: int) -> list[Request]:
-    """What the Mooncake formats have in common: lengths, prompts and priorities."""
+def read_prompts(rows: Rows, ids: Sequence[str], given_size: int | None, usual_size: int) -> Reading:
+    """What the Mooncake formats have in common: lengths, prompts and priorities. All arrive at 0 so far."""
     outputs, hash_ids = rows.required("output_length"), _hash_ids(rows)
-    requests = list(map(Request, range(len(rows)), ids, arrivals, _input_lengths(rows, block_size), outputs, hash_ids))
-    if short := first_short_of_ids(requests, block_size):
-        rows.fail(short[0], "hash_ids", short[1])
+    lengths = [length or 0 for length in rows["input_length"]]
+    requests = list(map(Request, range(len(rows)), ids, repeat(0.0), lengths, outputs, hash_ids))
+    reading = Reading(requests, rows.warnings)
+    settle_block_size(reading, given_size, usual_size, lambda index, message: rows.problem(index, "hash_ids", message))
+    # A row without a length has a prompt of whole blocks.
+    for request in compress(requests, map(not_, lengths)):
+        length = request.input_length = len(hash_ids[request.index]) * (reading.block_size or 0)
+        if not 1 <= length <= MAX_TOKENS:
+            rows.fail(request.index, "hash_ids", f"imply {length:,} tokens, but a prompt has from 1 to {MAX_TOKENS:,}")
     for index, tokens in rows.given("output_token_ids"):
         if len(tokens) != (length := requests[index].output_length):
             rows.fail(index, "output_token_ids", f"has {len(tokens)} tokens, but `output_length` is {length}")
@@ -100,13 +150,14 @@ def requests_of(rows: Rows, ids: Sequence[str], arrivals: Sequence[float], block
     for key in _METADATA_KEYS:
         for index, value in rows.given(key):
             requests[index].metadata = {**(requests[index].metadata or {}), key: value}
-    return requests
+    return reading
 
 
-def _follow_turns(rows: Rows, trace: Trace, speedup: float, delta: bool) -> dict[int, Follows]:
+def _follow_turns(
+    rows: Rows, unit: str, delays: Sequence[float | None], speedup: float, delta: bool
+) -> dict[int, Follows]:
     """For each row that is not the first of its session."""
-    multiplier, divisor = TO_MS[trace.time_unit]
-    times, delays = rows["timestamp"], rows["delay"]
+    times = rows["timestamp"]
     turns: dict[int, Follows] = {}
     latest: dict[str, tuple[int, float | None]] = {}
     for index, session in rows.given("session_id"):
@@ -122,7 +173,7 @@ def _follow_turns(rows: Rows, trace: Trace, speedup: float, delta: bool) -> dict
                 rows.fail(index, "timestamp", message)
             if time < stamp:
                 rows.fail(index, "timestamp", f"is before {shown(stamp)}, that of an earlier turn of this session")
-            wait = (time - stamp) * multiplier / divisor
+            wait = in_ms(time - stamp, unit)
         turns[index] = Follows(before, (wait or 0.0) / speedup, delta)
     for index, delay in rows.given("delay"):
         if delay and index not in turns:
@@ -130,14 +181,31 @@ def _follow_turns(rows: Rows, trace: Trace, speedup: float, delta: bool) -> dict
     return turns
 
 
-def _doubt_shrinking_prompts(rows: Rows, requests: Sequence[Request], turns: dict[int, Follows]) -> None:
-    shrunk = [at for at, follows in turns.items() if requests[at].input_length < requests[follows.turn].input_length]
-    if shrunk:
+def _refuse_possible_additions(rows: Rows, requests: Sequence[Request], turns: dict[int, Follows], size: int) -> None:
+    """Dynamo reads a turn as a whole prompt, and AIPerf as an addition. Whole prompts mostly extend the one before."""
+    pairs = [(requests[follows.turn], requests[at]) for at, follows in turns.items()]
+    others = [pair for pair in pairs if not _extends(*pair)]
+    # A prompt of less than a block gets another id as it grows, so such a turn shows nothing.
+    against = [turn for before, turn in others if before.input_length >= size or not _has_room_for(before, turn)]
+    if len(against) > len(pairs) - len(others):
         message = (
-            f"this prompt is shorter than that of the turn before ({len(shrunk):,} of {len(turns):,} later turns are); "
-            "each row is read as a whole prompt. If rows hold only what a turn adds, pass --trace-format mooncake-delta"
+            f"this turn does not extend the one before ({len(against):,} of {len(pairs):,} later turns do not), so "
+            "rows may be whole prompts or additions. Say which: --trace-format mooncake for whole prompts, or "
+            "--trace-format mooncake-delta for additions, as AIPerf means them (`trace.format` in a spec)"
         )
-        rows.warnings.append(rows.problem(shrunk[0], "input_length", message))
+        rows.fail(against[0].index, "hash_ids", message)
+
+
+def _extends(before: Request, turn: Request) -> bool:
+    assert before.hash_ids
+    assert turn.hash_ids
+    if turn.input_length == before.input_length:
+        return turn.hash_ids == before.hash_ids
+    return turn.input_length > before.input_length and turn.hash_ids[0] == before.hash_ids[0]
+
+
+def _has_room_for(before: Request, turn: Request) -> bool:
+    return turn.input_length > before.input_length + before.output_length
 
 
 def _hash_ids(rows: Rows) -> Sequence[Sequence[int]]:
@@ -146,18 +214,6 @@ def _hash_ids(rows: Rows) -> Sequence[Sequence[int]]:
         index, found = next((index, n) for index, ids in enumerate(column) for n in ids if n >= 2**64)
         rows.fail(index, "hash_ids", f"must be {EXPECTED['hash_ids']}, but has {shown(found)}")
     return column
-
-
-def _input_lengths(rows: Rows, block_size: int) -> Sequence[int]:
-    """A row without a length has a prompt of whole blocks."""
-    lengths = rows["input_length"]
-    if None not in lengths:
-        return lengths
-    lengths = [length or len(ids) * block_size for length, ids in zip(lengths, rows["hash_ids"], strict=True)]
-    for index, length in enumerate(lengths):
-        if not 1 <= length <= MAX_TOKENS:
-            rows.fail(index, "hash_ids", f"imply {length:,} tokens, but a prompt has from 1 to {MAX_TOKENS:,}")
-    return lengths
 
 
 def _ids(rows: Rows, numbers: Sequence[int]) -> list[str]:
@@ -171,11 +227,11 @@ def _ids(rows: Rows, numbers: Sequence[int]) -> list[str]:
     return names
 
 
-def _arrivals(rows: Rows, turns: dict[int, Follows], trace: Trace, speedup: float) -> list[float]:
+def _arrivals(rows: Rows, turns: dict[int, Follows], unit: str, speedup: float) -> list[float]:
     """Subtract first and divide last, as Dynamo does, so that every bit agrees."""
     times = rows.required("timestamp", unless=turns)
     start = min((time for index, time in enumerate(times) if index not in turns) if turns else times)
     if turns:
         times = [start if index in turns else time for index, time in enumerate(times)]
-    multiplier, divisor = TO_MS[trace.time_unit]
+    multiplier, divisor = TO_MS[unit]
     return [(time - start) * multiplier / divisor / speedup for time in times]

@@ -51,7 +51,6 @@ _OTHER_NAME = {
     "delay": "delay_ms",
 }
 _FIRST_NAME = {other: first for first, other in _OTHER_NAME.items()}
-_ESSENTIAL = ("timestamp", "input_length", "output_length", "hash_ids")
 EXPECTED = {
     "timestamp": "a number",
     "input_length": f"a whole number from 1 to {MAX_TOKENS:,}",
@@ -65,7 +64,10 @@ EXPECTED = {
     "priority": "a whole number that fits 32 bits",
     "strict_priority": "a whole number from 0 to 2^32 - 1",
 }
+_HARMLESS = ("request_id", "model", "source_play_ordinal", "recorded_api_time_ms")
+"""The keys that no result depends on."""
 _MOST_UNKNOWN_KEYS = 10
+_WITH_UNIT = re.compile(r"_([mun]?s|secs?|(milli|micro|nano)?seconds)$")
 _ROWS_A_BATCH = 256
 
 
@@ -109,6 +111,8 @@ class Rows:
             if _values_in(self._columns) != colons:
                 self._inspect_keys(rows)
                 self._columns = _columns(rows, self._keys)
+        self.bare_delays = dict(self.given("delay"))
+        """By row, those whose key does not say their unit."""
         self._join_spellings()
 
     def __len__(self) -> int:
@@ -180,7 +184,7 @@ class Rows:
             if not seen.issuperset(row):
                 refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
                 for key in row:
-                    if key not in seen and len(self.warnings) < _MOST_UNKNOWN_KEYS:
+                    if key not in seen:
                         self._unknown_key(index, key, row)
                 seen.update(row)
             if any(getattr(rows[index], key) is None for key in known.intersection(row)):
@@ -188,12 +192,16 @@ class Rows:
                 _pack_hash_ids([rows[index]])
 
     def _unknown_key(self, index: int, key: str, row: dict[str, Any]) -> None:
-        near = closest(key, self._keys, cutoff=0.8) or ""
-        meant = _FIRST_NAME.get(near, near)
-        if meant in _ESSENTIAL and row.get(meant) is None and row.get(_OTHER_NAME.get(meant, meant)) is None:
+        # Such as `delay_seconds`.
+        stem = _WITH_UNIT.sub("", key)
+        near = stem if stem in self._keys else closest(key, self._keys, cutoff=0.8)
+        meant = _FIRST_NAME.get(near or "", near)
+        is_absent = meant and row.get(meant) is None and row.get(_OTHER_NAME.get(meant, meant)) is None
+        if is_absent and meant not in _HARMLESS and key != "input_token_ids":
             self.fail(index, key, f"unknown key; did you mean `{near}`?")
-        absent = [name for name in self._keys if name not in row]
-        self.warnings.append(self.problem(index, key, "unknown key, ignored" + did_you_mean(key, absent)))
+        if len(self.warnings) < _MOST_UNKNOWN_KEYS:
+            absent = [name for name in self._keys if name not in row]
+            self.warnings.append(self.problem(index, key, "unknown key, ignored" + did_you_mean(key, absent)))
 
     def _join_spellings(self) -> None:
         for first, other in _OTHER_NAME.items():

@@ -68,7 +68,7 @@ def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Readin
         raise InputError(Problem(message, files[0].name))
     _refuse_repeats_and_mixtures(calls)
     calls.sort(key=lambda call: (call.start_ms, call.end_ms, call.request.id))
-    speedup, warnings = speedup_of(spec), list[Problem]()
+    speedup, notes = speedup_of(spec), list[str]()
     requests = [call.request for call in calls]
     for index, call in enumerate(calls):
         call.request.index, call.request.arrival_ms = index, (call.start_ms - calls[0].start_ms) / speedup
@@ -76,16 +76,16 @@ def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Readin
             call.request.session_id = call.context.session_id if call.context else f"request_{index + 1}"
             call.request.turn_index = 0
     if calls[0].context:
-        edges = agent_edges(calls, tools, warnings)
+        edges = agent_edges(calls, tools, notes)
         link(requests, edges, speedup, lambda index, message: calls[index].fail(("agent_context",), message))
         for request in requests:
             if request.dependencies:
                 request.arrival_ms = 0.0
         name_plays(requests, "dynamo-play:")
-    return Reading(requests, warnings, block_size, left_out=left_out)
+    return Reading(requests, block_size=block_size, left_out=left_out, notes=notes)
 
 
-REQUEST_TRACE = Format("dynamo", _read, _recognises, ("more_paths",))
+REQUEST_TRACE = Format("dynamo", _read, _recognises, ("more_paths",), keys=("event_type", "event"))
 
 
 def _events(files: Sequence[TraceFile], left_out: Counter[str]) -> tuple[list[Call], Tools, int]:

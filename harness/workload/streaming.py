@@ -11,7 +11,9 @@ from harness.spec.workload import Trace
 from harness.words import tally
 from harness.workload.reading import EMPTY, OUTSIDE, PAST_THE_LIMIT, Reading
 from harness.workload.request import Request
+from harness.workload.time_unit import SAMPLE_ROWS, doubt_of_cut_times, settle_unit
 from harness.workload.trace_file import TraceFile
+from harness.workload.units import NS_IN
 from harness.workload.window import bounds_ns, empty_window
 
 MOST_ROWS = 3_000_000
@@ -38,6 +40,21 @@ class Selection:
     last_line: int | None = None
     earliest_ns: int = 0
     latest_ns: int = 0
+    sample: list[Row] = field(default_factory=list)
+    """The first rows, inside the window or not."""
+
+    @property
+    def _evidence(self) -> list[Row]:
+        return max(self.sample, self.rows, key=len)
+
+    def doubt_of_cut_times(self) -> str | None:
+        return doubt_of_cut_times([row.time_ns for row in self._evidence], "ns")
+
+    def settle_unit(self, usual: str, file: TraceFile, *, is_quiet: bool = False) -> str:
+        """For times that were read in the `usual` unit of their format."""
+        rows = self._evidence
+        tokens = sum(row.input_length + row.output_length for row in rows)
+        return settle_unit([row.time_ns / NS_IN[usual] for row in rows], tokens, usual, file.name, is_quiet=is_quiet)
 
     def reading(self, file: TraceFile, spec: ReplaySpec, times: str) -> Reading:
         if not self.rows:
@@ -80,7 +97,7 @@ def _scan(
     rows: Iterable[Row | str], file: TraceFile, trace: Trace, empty: str, origin: int | None
 ) -> tuple[Selection, int | None]:
     found = Selection()
-    kept, left_out = found.rows, found.left_out
+    kept, left_out, sample = found.rows, found.left_out, found.sample
     start, end = bounds_ns(trace)
     has_window, most = trace.has_window, trace.max_requests or MOST_ROWS
     in_order, outside, past = origin is None, 0, 0
@@ -89,6 +106,8 @@ def _scan(
         if isinstance(row, str):
             left_out[row] += 1
             continue
+        if len(sample) < SAMPLE_ROWS:
+            sample.append(row)
         time = row.time_ns
         if origin is None:
             origin = earliest = latest = time

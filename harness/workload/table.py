@@ -68,15 +68,15 @@ class Table:
         places = ((line, at, written) for line, cells in self.rows() for at, written in enumerate(cells))
         return next((line, at) for line, at, written in places if narrowed(written).strip() == cell)
 
-    def time_unit(self, column: int, default: str | None) -> str | None:
-        """As the heading, or a row of units below it, gives it. Without a default, times show their own unit."""
+    def time_unit(self, column: int, is_number: bool) -> str | None:
+        """As the heading, or a row of units below it, gives it. Dates may have a pattern there instead."""
         line, written = self.header_line, _name_and_unit(self.header[column])[1]
         if not written and (units := self._units_row()):
             line, written = units[0], units[1][column]
         name = _plain(written)
-        if default and name and name not in _UNIT_OF:
+        if is_number and name and name not in _UNIT_OF:
             raise self.error(line, column, f"the unit must be s, ms, us or ns, not {shown(written)}")
-        return _UNIT_OF.get(name, default)
+        return _UNIT_OF.get(name)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header and its units, with its line, and with at least a cell for each column."""

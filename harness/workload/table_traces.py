@@ -16,6 +16,7 @@ from harness.workload.cells import DATE_DOUBT, NUMBER_DOUBT, CellError, Cells, G
 from harness.workload.reading import EMPTY, Format, Reading, require_concurrency
 from harness.workload.streaming import Row, Selection, select
 from harness.workload.table import Table, find_table
+from harness.workload.time_unit import CUT_TIMES, in_words, uses_times
 from harness.workload.trace_file import TraceFile
 from harness.workload.units import unit_of
 
@@ -30,6 +31,8 @@ class _Layout:
     """Of a time that is a number."""
     empty: str = EMPTY
     """What a length of zero means."""
+    is_quiet: bool = False
+    """Its published files have long gaps between requests."""
 
     @property
     def columns(self) -> tuple[str, str, str]:
@@ -38,7 +41,7 @@ class _Layout:
 
 _LAYOUTS = (
     _Layout("azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", None),
-    _Layout("burstgpt", "Timestamp", "Request tokens", "Response tokens", "s", "failed"),
+    _Layout("burstgpt", "Timestamp", "Request tokens", "Response tokens", "s", "failed", is_quiet=True),
     _Layout("vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
 )
 
@@ -49,8 +52,8 @@ class _Reader:
     def __init__(self, layout: _Layout, table: Table, trace: Trace, block_size: int, guess: Guess) -> None:
         self.layout, self.table, self.trace = layout, table, trace
         at_time = table.column(layout.time)
-        unit = unit_of(trace) or (layout.unit if at_time is None else table.time_unit(at_time, layout.unit))
-        self.cells = Cells(table.separator, unit, guess)
+        self.stated_unit = unit_of(trace) or (None if at_time is None else table.time_unit(at_time, bool(layout.unit)))
+        self.cells = Cells(table.separator, self.stated_unit or layout.unit, guess)
         self.block_size: int | None = None
         self._default_block_size = block_size
 
@@ -96,10 +99,20 @@ def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: Repla
     if table.column(layout.time) is None:
         require_concurrency(f"a table without `{layout.time}`", file, trace, spec)
     reader, selection = _only_reading(partial(_Reader, layout, table, trace, spec.trace_block_size))
-    reading = selection.reading(file, spec, "as dates" if reader.cells.has_dates else f"in {reader.cells.unit}")
-    if reader.cells.lacks_seconds:
-        message = "the times have no seconds, so requests arrive in bunches; did a spreadsheet cut them?"
-        reading.warnings.append(Problem(message, file.name, field=layout.time))
+    times = "as dates" if reader.cells.has_dates else f"in {reader.cells.unit}"
+    if uses_times(trace, spec):
+        if 2 * reader.cells.cut_times > reader.cells.times:
+            raise InputError(Problem(f"the times have no seconds, {CUT_TIMES}", file.name, field=layout.time))
+        if reader.cells.has_dates or not layout.unit:
+            if (doubt := selection.doubt_of_cut_times()) and not unit_of(trace):
+                raise InputError(Problem(doubt, file.name, field=layout.time))
+            times += ", taken as they are" if doubt else ""
+        elif not reader.stated_unit:
+            unit = selection.settle_unit(layout.unit, file, is_quiet=layout.is_quiet)
+            if unit != layout.unit:
+                reading = _read(layout, files, trace.model_copy(update={"time_unit": unit}), spec)
+                return replace(reading, times=in_words(unit, layout.unit))
+    reading = selection.reading(file, spec, times)
     if reader.block_size:
         _fit_ids(reading, selection.rows, reader.block_size, table)
         return replace(reading, block_size=reader.block_size)

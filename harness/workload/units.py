@@ -12,6 +12,11 @@ def unit_of(trace: Trace) -> str | None:
     return trace.time_unit if "time_unit" in trace.model_fields_set else None
 
 
+def in_ms(time: float, unit: str) -> float:
+    multiplier, divisor = TO_MS[unit]
+    return time * multiplier / divisor
+
+
 def epoch_unit(time: float) -> str | None:
     """The unit in which this is a Unix time from 2001 to 2096."""
     return next((unit for unit, ns in NS_IN.items() if 1e18 <= time * ns < 4e18), None)

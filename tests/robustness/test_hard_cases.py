@@ -1,7 +1,7 @@
 """Faults that users of replayers have reported, at the command line and on every engine that has the setting.
 
 Requests that can never fit or be scheduled are cases in fixtures/limits and fixtures/handoff. A wrong block size
-is in tests/workload/test_mooncake.py, and Ctrl-C in test_interruptions.py.
+or unit is in tests/workload/test_readings.py, and Ctrl-C in test_interruptions.py.
 """
 
 import json
@@ -107,22 +107,6 @@ def test_what_waits_for_a_rejected_request_is_counted(engine):
     spec["requests"][1]["dependencies"] = [{"request_id": "r0"}]
     summary = harness.replay(spec).summary
     assert (summary["rejected_requests"], summary["unreleased_requests"]) == (1, 1)
-
-
-def test_the_reading_of_turns_is_stated_and_a_whole_prompt_that_shrinks_draws_a_warning():
-    first = {"session_id": "s", "timestamp": 0, "input_length": 8, "output_length": 4, "hash_ids": [1, 2]}
-    second = {"session_id": "s", "input_length": 4, "output_length": 2, "hash_ids": [3]}
-    result = replay(first, second, flags=["--trace-block-size=4"])
-    assert "each turn gives its whole prompt" in result.stdout
-    assert "shorter than that of the turn before" in result.stderr
-
-
-@pytest.mark.parametrize(("unit", "step", "rate"), [("s", 0.5, "2,000"), ("ns", 500_000_000, "2e-06")])
-def test_a_wrong_unit_draws_a_warning_with_the_rate_and_the_option(unit, step, rate):
-    rows = [{"timestamp": number * step, "input_length": 900, "output_length": 1} for number in range(200)]
-    rows = [row | {"hash_ids": [1, 2]} for row in rows]
-    warning = " ".join(replay(*rows).stderr.split())
-    assert (f"or {rate} requests/s" in warning, f"--trace-time-unit {unit} " in warning) == (True, True), warning
 
 
 @pytest.mark.parametrize("whole", [0, 15])

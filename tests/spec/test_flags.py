@@ -117,7 +117,7 @@ def test_bad_flags_are_named(flags, message):
     [
         ({"arrival_speedup_ratio": 2, "replay_concurrency": 1}, "--arrival-speedup-ratio: has no effect"),
         ({"router_config": '{"router_temperature": 1}'}, "--router-config: has no effect"),
-        ({"trace_time_unit": "s"}, "--trace-time-unit: has no effect"),
+        ({"trace_format": "mooncake"}, "--trace-format: has no effect"),
         ({"trace_block_size": 4}, "--trace-block-size: has no effect"),
         ({"extra_engine_args": {"gpu_memory_utilization": 0.5}}, "--extra-engine-args: gpu_memory_utilization: has no"),
         ({"extra_engine_args": {"startup_time": 1}}, "--extra-engine-args: startup_time: has no effect"),

@@ -202,12 +202,6 @@ def test_the_rest_of_a_table_settles_how_a_cell_is_read(saved, text, second):
     assert table(load_scenario(saved(text)))[1] == second
 
 
-@pytest.mark.parametrize("time", ["11/16/2023 18:15", "1.70016E+12"])
-def test_times_that_a_spreadsheet_cut_draw_a_warning(saved, time):
-    [warning] = load_scenario(saved(f"{AZURE}{time},8,1\n")).warnings
-    assert "no seconds" in warning
-
-
 @pytest.mark.parametrize("form", ["```json\n{}\n```\n", "// mine\n{}"])
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_spec_copied_with_its_fence_or_a_comment(saved, form, indent):

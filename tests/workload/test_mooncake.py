@@ -98,12 +98,6 @@ def test_a_part_may_be_taken_from_a_file_too_large_to_hold(trace, monkeypatch, f
     assert "too large to read whole" in str(refusal(path))
 
 
-def test_a_window_does_not_hide_a_wrong_unit(trace):
-    scenario = load_scenario(trace(*chat(10**6)), trace_duration_seconds=1)
-    assert "--trace-time-unit ns" in scenario.warnings[0]
-    assert scenario.origin.endswith("99 rows left out (99 outside the time window)")
-
-
 def test_a_blank_line_moves_only_the_session_name_that_dynamo_takes_from_the_line(trace):
     requests = load_scenario(trace(row(), "", row()), replay_concurrency=1).requests
     assert (requests[1].id, requests[1].session_id) == ("request_2", "request_3")
@@ -167,18 +161,6 @@ def test_other_kinds_of_trace_are_refused_by_name(trace, lines, name):
 def test_an_unknown_key_is_reported_once(trace):
     scenario = load_scenario(trace(row(engine="e"), row(engine="e")))
     assert scenario.warnings == ("t.jsonl:1: engine: unknown key, ignored",)
-
-
-@pytest.mark.parametrize(
-    ("unit", "scale", "start"), [("s", 0.001, 0), ("s", 1, 1.7e9), ("us", 1000, 0), ("ns", 10**6, 0), ("ns", 1, 1.7e18)]
-)
-def test_a_wrong_unit_draws_a_warning_that_the_option_ends(trace, unit, scale, start):
-    path = trace(*chat(scale, start))
-    [warning] = load_scenario(path).warnings
-    assert "requests/s" in warning
-    assert f"--trace-time-unit {unit} " in warning
-    assert not load_scenario(path, trace_time_unit=unit).warnings
-    assert not load_scenario(path, trace_time_unit="ms").warnings
 
 
 @pytest.mark.parametrize(("unit", "scale"), [("s", 0.001), ("us", 1000), ("ns", 10**6)])

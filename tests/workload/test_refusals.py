@@ -105,13 +105,15 @@ def test_written_links_are_checked(keys, message):
 @pytest.mark.parametrize(
     ("source", "flags", "idle"),
     [
-        (sample(V2), {"max_sim_time_seconds": 0.001}, "--max-sim-time-seconds"),
         (sample(V2), {"trace_block_size": 512}, "--trace-block-size"),
         (sample(PLAIN), {"trace_time_unit": "s"}, "--trace-time-unit"),
         (sample(SESSIONS), {"trace_shared_prefix_ratio": 0.5}, "--trace-shared-prefix-ratio"),
-        (sample(SESSIONS), {"request_rate": 5.0}, "--request-rate"),
-        (sample(APPLIED), {"replay_concurrency": 1, "trace_num_prefix_groups": 2}, "--trace-num-prefix-groups"),
-        (None, SIZES | {"request_rate": 1.0, "shared_prefix_ratio": 0.5}, "--shared-prefix-ratio"),
+        (sample(SESSIONS), {"arrival_seed": 5}, "--arrival-seed"),
+        (
+            None,
+            SIZES | {"request_rate": 1.0, "shared_prefix_ratio": 0.5, "num_prefix_groups": 0},
+            "--shared-prefix-ratio",
+        ),
         (None, SIZES | {"request_rate": 1.0, "inter_turn_delay_ms": 5.0}, "--inter-turn-delay-ms"),
         (None, SIZES | {"replay_concurrency": 1, "arrival_seed": 7}, "--arrival-seed"),
     ],
@@ -124,14 +126,19 @@ def test_an_option_with_no_effect_draws_one_warning(source, flags, idle):
 @pytest.mark.parametrize(
     ("line", "path", "value", "message", "delays"),
     [
-        (3, "request.request_received_ms", 1780000000400, "the wait is taken as 0", [[320], [0]]),
-        (2, "agent_context.parent_session_id", "gone", 'the session "gone" has no request', [[], [30]]),
+        (
+            3,
+            "request.request_received_ms",
+            1780000000400,
+            "1 request overlapped",
+            [[(320, "dispatch")], [(80, "dispatch")]],
+        ),
+        (2, "agent_context.parent_session_id", "gone", "1 session whose parent", [[], [(30, "completion")]]),
     ],
 )
-def test_a_recording_that_dynamo_refuses_runs_with_a_warning(tmp_path, line, path, value, message, delays):
+def test_a_recording_that_dynamo_refuses_is_replayed_as_it_happened(tmp_path, line, path, value, message, delays):
     rows = edited(AGENT, line, path, value)
     del rows[2]["agent_context"]["parent_session_id"]
     scenario = load_scenario(written(tmp_path, rows))
-    [warning] = scenario.warnings
-    assert message in warning
-    assert [[d.delay_ms for d in r.dependencies] for r in scenario.requests if r.session_id == "sub"] == delays
+    assert (message in scenario.origin, scenario.warnings) == (True, ())
+    assert [[d[1:] for d in r.dependencies] for r in scenario.requests if r.session_id == "sub"] == delays

@@ -51,11 +51,11 @@ def test_a_request_trace_may_be_several_files_and_gzipped(tmp_path):
 
 
 def test_the_summary_states_the_reading():
-    whole, added = (harness.replay(sample("mooncake-delta"), trace_format=name) for name in (None, "mooncake_delta"))
+    whole, added = (
+        harness.replay(sample("mooncake-delta"), trace_format=name) for name in ("mooncake", "mooncake_delta")
+    )
     assert "5 turns in 2 sessions; each turn gives its whole prompt" in str(whole)
     assert "each later turn adds to the prompt and output before" in str(added)
-    [warning] = whole.warnings
-    assert "mooncake-delta.jsonl:3: input_length: this prompt is shorter" in warning
 
 
 def test_the_plays_of_a_graph_are_summed_up():
