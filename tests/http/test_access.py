@@ -1,19 +1,25 @@
 """URLs, models, keys, and servers that cannot be used."""
 
+import asyncio
+import errno
+import html
 import json
 import re
 import socket
 import ssl
 import subprocess
+import sys
 from base64 import b64encode
+from urllib.parse import quote_plus
 
 import pytest
-from aiohttp import web
+from aiohttp import ClientOSError, ClientSession, web
 from click.testing import CliRunner
 
 from harness.cli import cli
-from harness.targets.http.endpoint import KEY_VARIABLE
+from harness.targets.http.endpoint import KEY_VARIABLE, parse_endpoint
 from tests.builders import aggregated
+from tests.http.server import honest, text
 
 SECRET = "hunter2-secret"
 
@@ -114,6 +120,55 @@ def test_no_secret_is_shown_even_if_the_server_repeats_it(serve, monkeypatch, ca
     assert "Reproduce" in shown
     assert SECRET not in shown
     assert basic not in shown
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [json.dumps, repr, quote_plus, html.escape, lambda key: json.dumps(key).replace("/", "\\/"), lambda key: key[:9]],
+)
+def test_a_secret_is_hidden_however_the_server_spells_it(monkeypatch, spell):
+    key = 'Zq/7x+Zq"7x<Zq\\7x'
+    monkeypatch.setenv(KEY_VARIABLE, key)
+    said = parse_endpoint("http://host").quoted(f"bad key {spell(key)} given")
+    assert re.fullmatch(r"bad key ['\"]?\*\*\*['\"]? given", said)
+
+
+@pytest.mark.parametrize("url", ["http://host?v=1&key=Zq7x", "http://host?Zq7x&v=1", "http://Zq7x:unused@host"])
+def test_any_value_of_the_url_may_be_the_secret(url):
+    assert parse_endpoint(url).quoted("1 bad key: Zq7x") == "1 bad key: ***"
+
+
+def test_a_secret_in_a_chunk_is_hidden(serve, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, SECRET)
+    shown = run(serve(lambda *_: [text(), text(id=SECRET)]).url, "--events", "-").output
+    assert ("completion *** came" in shown, SECRET in shown) == (True, False)
+
+
+def test_sglang_gives_its_version_in_server_info(serve):
+    shown = run(serve(pages={"/server_info": {"version": "1.0.1"}}).url, "--events", "-").stdout
+    assert json.loads(shown.splitlines()[0])["target_version"] == "1.0.1"
+
+
+@pytest.mark.parametrize(("hard", "status", "words"), [(512, 0, "100 of 100 completed"), (64, 3, "64 open files")])
+def test_the_limit_on_open_files_is_raised_or_named(serve, hard, status, words):
+    everyone = asyncio.Barrier(100)
+    server = serve(lambda body, cached: [everyone.wait(), *honest(body, cached)])
+    limited = ["sh", "-c", f'ulimit -Sn 64; ulimit -Hn {hard}; exec "$@"', "sh", sys.executable, "-m", "harness"]
+    spec = json.dumps(aggregated([(0, 4, 1)] * 100))
+    result = subprocess.run(
+        [*limited, "replay", "-", "--target", server.url], input=spec, capture_output=True, text=True
+    )
+    assert (result.returncode, words in result.stdout + result.stderr) == (status, True)
+
+
+@pytest.mark.parametrize(("code", "words"), [(errno.EADDRNOTAVAIL, "no free local port"), (errno.ENOBUFS, "memory")])
+def test_what_our_host_lacks_is_not_the_servers_failure(serve, monkeypatch, code, words):
+    def post(*_, **__):
+        raise ClientOSError(code, "")
+
+    monkeypatch.setattr(ClientSession, "post", post)
+    result = run(serve().url)
+    assert (result.exit_code, words in result.stderr, "no fault of the server" in result.stderr) == (3, True, True)
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/v1/completions"])

@@ -101,21 +101,17 @@ def test_without_usage_the_length_is_unknown(serve):
 
 
 def test_any_framing_of_events(serve):
-    stream = b': ping\r\n\r\ndata:{"choices":\r\ndata: [{"text":"\xc3\xa9","finish_reason":"length"}]}\r\n\r\ndata: '
+    stream = (
+        b': ping\r\n\r\ndata:{"choices":\r\ndata: [{"text":"\xc3\xa9 a b","finish_reason":"length"}]}\r\n\r\ndata: '
+    )
     stream += json.dumps(usage(4)).encode()
     server = serve(lambda *_: [step for byte in stream for step in (bytes([byte]), asyncio.sleep(0))])
     assert harness.compare(ONE, target=server.url, against="offline")
 
 
-@pytest.mark.parametrize(
-    "steps",
-    [
-        [text(), text(" w", "stop"), usage(2), DONE],
-        [text(" a b", "length", **ids(1, 2)), usage(4), DONE],
-    ],
-    ids=["says so", "claims more than it sent"],
-)
-def test_a_shorter_reply_diverges_and_is_not_timed(serve, steps):
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_a_shorter_reply_diverges_and_is_not_timed(serve, finish):
+    steps = [text(), text(" w", finish), usage(2), DONE]
     verdict = harness.compare(ONE, target=serve(lambda *_: steps).url, against="offline", level="timing")
     assert rules(verdict) == ["output-complete", "causal"]
 

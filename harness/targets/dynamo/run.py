@@ -40,7 +40,10 @@ class _Run(Client):
         super().__init__(self._stack.endpoint)
         self._spec = scenario.spec
         self._watch = Watch(scenario, timeout_s)
-        self._driver = Driver(scenario, self, model.NAME, timeout_s=inf, extra_body=_extra_body, on_end=self._on_end)
+        # The frontend refuses `return_token_ids`, and lists the ids in `nvext`.
+        self._driver = Driver(
+            scenario, self, model.NAME, timeout_s=inf, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end
+        )
         self._ids = {request.uuid: request.id for request in scenario.requests}
         self._faults = {fault.request: fault for fault in self._spec.faults if isinstance(fault, Stop | Kill)}
         self._handoffs: dict[str, Handoff] = {}

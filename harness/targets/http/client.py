@@ -1,8 +1,11 @@
 """Talking to one server: its models, its version, and streamed completions."""
 
+import errno
 import json
+import resource
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import aiohttp
@@ -11,11 +14,14 @@ import msgspec
 from harness.errors import InputError, TargetError
 from harness.targets.http.endpoint import KEY_VARIABLE, Endpoint
 from harness.targets.http.reply import Chunk
+from harness.targets.http.sse import EventParser
 
 _MOST_BYTES = 1 << 24
 """Of one event, or of a body that is no stream."""
-_VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/get_server_info", "version"))
+_VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/server_info", "version"))
 """Where vLLM, llama.cpp and SGLang give theirs."""
+_DONE = b"[DONE]"
+_CHUNK_KEYS = {"choices", "usage", "error"}
 _SCHEME_HINT = "; check whether the URL needs http:// or https://"
 
 
@@ -42,6 +48,7 @@ class Client:
             self._headers["Authorization"] = endpoint.authorization
 
     async def __aenter__(self) -> Self:
+        _raise_open_files_limit()
         # aiohttp's own context would read SSL_CERT_FILE only once, as it is imported.
         tls = ssl.create_default_context() if self.endpoint.base.startswith("https:") else True
         self._session = aiohttp.ClientSession(
@@ -111,7 +118,7 @@ class Client:
                     self._chunk(b"", await _body(response))
                     raise StreamError("the server answered with one JSON document instead of a stream")
                 async for name, data in _events(response.content):
-                    if data.strip() == b"[DONE]":
+                    if data.strip() == _DONE:
                         yield None
                         return
                     yield self._chunk(name, data)
@@ -155,7 +162,9 @@ class Client:
         said = _error_of(document).get("message") or document.get("error") or document.get("detail") or document
         return self.endpoint.quoted(said if isinstance(said, str) else json.dumps(said))
 
-    def _broken(self, error: Exception) -> StreamError:
+    def _broken(self, error: Exception) -> StreamError | TargetError:
+        if own := _own_failure(error):
+            return own
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = getattr(error.certificate_error, "verify_message", "unknown cause").rstrip(".")
             return UnreachableError(f"its certificate is refused ({cause}); SSL_CERT_FILE names the ones to trust")
@@ -168,7 +177,7 @@ class Client:
 
 def _object(data: bytes) -> dict[str, Any] | None:
     try:
-        value = json.loads(data.decode(errors="replace"))
+        value = json.loads(data.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -187,24 +196,42 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[bytes, bytes]]:
-    """The name and data of each server-sent event."""
-    name, data, rest, size = b"", list[bytes](), b"", 0
-    ended = False
+    """The name and data of each event that bears on the completion. One of another type, such as a ping, does not."""
+    parser, ended = EventParser(), False
     while not ended:
         received = await content.readany()
-        ended, size = not received, size + len(received)
-        # Some servers leave out the blank line after their last event.
-        *lines, rest = (rest + (received or b"\n\n")).split(b"\n")
-        for line in lines:
-            field, _, value = line.removesuffix(b"\r").partition(b":")
-            if field == b"event":
-                name = value.strip()
-            elif field in (b"data", b"error"):
-                name = b"error" if field == b"error" else name
-                data.append(value.removeprefix(b" "))
-            elif not line.strip():
-                if any(data) or name == b"error":
-                    yield name, b"\n".join(data)
-                name, data, size = b"", [], 0
-        if size > _MOST_BYTES:
+        ended = not received
+        for name, data in parser.feed(received):
+            if name in (b"message", b"error") or data.strip() == _DONE or _CHUNK_KEYS & (_object(data) or {}).keys():
+                yield name, data
+        if parser.pending_bytes > _MOST_BYTES:
             raise StreamError(f"an event is longer than {_MOST_BYTES >> 20} MiB")
+
+
+def _raise_open_files_limit() -> None:
+    """Each request in flight takes a descriptor, and a shell's soft limit is often 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        # macOS has no hard limit, but refuses an endless soft one.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, 1 << 20) if hard == resource.RLIM_INFINITY else hard, hard)
+        )
+
+
+def _own_failure(error: Exception) -> TargetError | None:
+    """What this host lacked, if the error is none of the server's doing."""
+    match error.errno if isinstance(error, OSError) else None:
+        case errno.EMFILE:
+            lack = f"reached its limit of {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} open files (ulimit -n)"
+        case errno.ENFILE:
+            lack = "reached the system's limit on open files"
+        case errno.EADDRNOTAVAIL | errno.EADDRINUSE:
+            lack = "found no free local port or address"
+        case errno.ENOBUFS | errno.ENOMEM:
+            lack = "ran out of memory for connections"
+        case _:
+            return None
+    return TargetError(
+        f"the harness {lack}, which is no fault of the server. Each request in flight takes a connection: "
+        "raise the limit, or send fewer at once with --replay-concurrency"
+    )

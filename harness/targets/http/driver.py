@@ -12,7 +12,7 @@ from harness.engine.sequence import Status
 from harness.targets.http.client import Client, StreamError
 from harness.targets.http.lateness import Lateness
 from harness.targets.http.prompts import PromptTokens
-from harness.targets.http.reply import Reply
+from harness.targets.http.reply import Reply, ReplyError
 from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
@@ -21,6 +21,7 @@ PATIENCE_S: Final = 60.0
 _TICK_MS = 10.0
 _REFUSALS = (400, 413, 422)
 _SPARE_CHUNKS = 64
+_IDS = {"return_token_ids": True}
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +51,7 @@ class Driver:
         model: str,
         *,
         timeout_s: float | None = None,
+        ask_for_ids: bool = True,
         extra_body: Callable[[Request], Mapping[str, Any]] | None = None,
         on_end: Callable[[Exchange], None] | None = None,
     ) -> None:
@@ -67,6 +69,9 @@ class Driver:
         self._excuses_queueing = timeout_s is None
         self._heard_ms = 0.0
         self._extra_body, self._on_end = extra_body, on_end
+        self._asks_for_ids: bool | None = None if ask_for_ids else False
+        """None until the server has shown whether it takes `return_token_ids`."""
+        self._probing = asyncio.Lock()
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
         self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
@@ -151,37 +156,57 @@ class Driver:
         self._flights[exchange] = self._tasks.create_task(self._converse(exchange, body))
 
     async def _converse(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
-        reply = exchange.reply
         try:
-            await self._listen(exchange, body)
+            await self._ask(exchange, body)
         except StreamError as error:
             exchange.error = error
-            refused = error.status in _REFUSALS and not reply.pieces
-            self._end(exchange, "rejected" if refused else "failed", str(error))
+            self._end(exchange, "rejected" if _is_refusal(error, exchange) else "failed", str(error))
         else:
             self._end(exchange, "completed", None)
 
+    async def _ask(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+        """With token ids, unless the server refuses to be asked for them."""
+        if self._asks_for_ids is not False:
+            try:
+                return await self._listen(exchange, {**body, **_IDS})
+            except StreamError as error:
+                if not (_is_refusal(error, exchange) and await self._refuses_ids(body)):
+                    raise
+            # The time that the refusal took is ours, not the server's.
+            self.lateness.note(exchange.sent_ms, now := self.now())
+            exchange.sent_ms, exchange.heard_ms, exchange.reply = now, now, Reply()
+        return await self._listen(exchange, body)
+
+    async def _refuses_ids(self, body: Mapping[str, Any]) -> bool:
+        """The smallest request tells. Simply to send the refused one again would hide a refusal that had no cause."""
+        async with self._probing:
+            if self._asks_for_ids is None:
+                probe, status = {**body, **_IDS, "prompt": body["prompt"][:1], "max_tokens": 1}, None
+                try:
+                    async with aclosing(self._client.stream(probe)) as chunks:
+                        await anext(chunks, None)
+                except StreamError as error:
+                    status = error.status
+                self._asks_for_ids = self._asks_for_ids or status not in _REFUSALS
+        return not self._asks_for_ids
+
     async def _listen(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
         reply, wanted, done = exchange.reply, exchange.request.output_length, False
-        async with aclosing(self._client.stream(body)) as chunks:
-            async for chunk in chunks:
-                if chunk is None:
-                    done = True
-                    break
-                if reply.take(chunk, now := self.now()):
-                    exchange.heard_ms = self._heard_ms = now
-                if len(reply.pieces) > 4 * wanted + _SPARE_CHUNKS:
-                    raise StreamError(f"the stream did not end: {len(reply.pieces)} chunks for {wanted} tokens")
-        finish = reply.finish_reason
-        if finish is None and not (done and reply.length is not None):
-            raise StreamError("the stream ended without a finish_reason")
-        # With a count, a reply that stopped early is simply a shorter one.
-        if finish not in (None, "length") and (finish != "stop" or reply.length is None):
-            raise StreamError(f"the stream ended with finish_reason {self._client.endpoint.quoted(finish or '')}")
-        if reply.prompt_tokens and reply.prompt_tokens < (sent := exchange.request.input_length):
-            raise StreamError(f"the server cut the prompt: it counts {reply.prompt_tokens} of {sent} tokens")
-        if wanted and not reply.pieces:
-            raise StreamError("the stream ended without any output")
+        try:
+            async with aclosing(self._client.stream(body)) as chunks:
+                async for chunk in chunks:
+                    if chunk is None:
+                        done = True
+                        break
+                    if reply.take(chunk, now := self.now(), body["prompt"]):
+                        exchange.heard_ms = self._heard_ms = now
+                        if self._asks_for_ids is None:
+                            self._asks_for_ids = True
+                    if len(reply.pieces) > 4 * wanted + _SPARE_CHUNKS:
+                        raise ReplyError(f"the stream did not end: {len(reply.pieces)} chunks for {wanted} tokens")
+            reply.require_whole(wanted, done=done)
+        except ReplyError as error:
+            raise StreamError(self._client.endpoint.quoted(str(error))) from None
 
     def _end(self, exchange: Exchange, status: Status, reason: str | None) -> None:
         if self._flights.pop(exchange, None) is None:
@@ -195,3 +220,7 @@ class Driver:
         self._changed.set()
         if self._on_end:
             self._on_end(exchange)
+
+
+def _is_refusal(error: StreamError, exchange: Exchange) -> bool:
+    return error.status in _REFUSALS and not exchange.reply.pieces

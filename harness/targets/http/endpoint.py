@@ -1,9 +1,12 @@
 """A target's URL: where to send, with which secrets, and the settings after its `#`."""
 
+import html
+import json
 import os
+import re
 from base64 import b64encode
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from harness.errors import InputError
 
@@ -13,6 +16,9 @@ DEFAULT_TOKENS = range(300, 1000)
 
 _SETTINGS = ("model", "tokens", "seed")
 _LONGEST_QUOTE = 300
+_SECRET_PART = 8
+_SHORTEST_SECRET = 4
+"""Of a user's name or a value in the query, which may or may not be one. To hide `1` would garble every message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +34,15 @@ class Endpoint:
 
     def quoted(self, text: str) -> str:
         """A server's words, which may repeat what we sent, as one short line without secrets."""
+        text = text[: 8 * _LONGEST_QUOTE]
+        letters = [c if c.isprintable() else " " for c in text]
         for secret in self.secrets:
-            text = text.replace(secret, "***")
-        line = " ".join("".join(c if c.isprintable() else " " for c in text[: 8 * _LONGEST_QUOTE]).split())
+            # A server may cut a secret short, so any long part of one counts.
+            size = min(len(secret), _SECRET_PART)
+            for start in range(len(text) - size + 1):
+                if text[start : start + size] in secret:
+                    letters[start : start + size] = "\0" * size
+        line = " ".join(re.sub("\0+", "***", "".join(letters)).split())
         return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
 
@@ -54,13 +66,14 @@ def parse_endpoint(url: str) -> Endpoint:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} holds a character that an HTTP header cannot")
-    authorization, secrets = f"Bearer {key}" if key else None, [key]
+    authorization, secrets = f"Bearer {key}" if key else None, [key, parts.query]
+    possible = [unquote(parts.username or ""), *(value or name for name, value in parse_qsl(parts.query, True))]
     if parts.username or parts.password:
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         basic = b64encode(f"{user}:{password}".encode()).decode()
         authorization = f"Basic {basic}"
         secrets += [basic, password or user]
-    secrets += [parts.query, *(value for _, value in parse_qsl(parts.query) if len(value) >= 8)]
+    secrets += [value for value in possible if len(value) >= _SHORTEST_SECRET]
     return Endpoint(
         f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}",
         settings.get("model"),
@@ -68,8 +81,15 @@ def parse_endpoint(url: str) -> Endpoint:
         _number(settings["seed"], "seed") if "seed" in settings else None,
         parts.query,
         authorization,
-        tuple(sorted(filter(None, secrets), key=len, reverse=True)),
+        tuple({spelling for secret in secrets if secret for spelling in _spellings(secret)}),
     )
+
+
+def _spellings(secret: str) -> list[str]:
+    """As it may come back in JSON, a traceback, a URL or a page."""
+    in_json = json.dumps(secret)[1:-1]
+    in_urls = [quote(secret), quote_plus(secret)]
+    return [secret, in_json, in_json.replace("/", "\\/"), repr(secret)[1:-1], *in_urls, html.escape(secret)]
 
 
 def _token_range(text: str) -> range:
