@@ -7,13 +7,14 @@ import pytest
 import harness
 from harness.checks.handoff_summary import fixture
 from harness.data import built_in
-from harness.errors import UnsupportedError
+from harness.errors import TargetError, UnsupportedError
 from harness.targets.dynamo.events import _held_ms
 from harness.targets.dynamo.gauges import Gauges, parse
 from harness.targets.dynamo.handoffs import Handoff
 from harness.targets.dynamo.stalls import Watch
 from harness.testing.cells import load_cells
 from harness.workload.scenario import load_scenario
+from tests import builders
 
 HANDOFF = fixture("sglang", "full_prompt")
 
@@ -36,6 +37,18 @@ def test_a_gauge_that_is_absent_is_unknown():
     text = '# HELP x\ndynamo_component_inflight_requests{a="b c"} 0\nsglang:num_queue_reqs{rank="0"} 2\n'
     assert parse(text, 16) == Gauges(in_flight=0, waiting=2)
     assert not Gauges().idle
+
+
+def test_a_samples_timestamp_is_not_its_value():
+    text = '# TYPE vllm:num_preemptions_total counter\nvllm:num_preemptions_total{model="a} 7"} 2 1700000000000\n'
+    assert parse(text + "dynamo_component_inflight_requests\t3 1700000000000\n", 16) == Gauges(3, preemptions=2)
+
+
+@pytest.mark.parametrize("text", ["vllm:num_requests_running NaN", "vllm:num_requests_running many", ""])
+def test_gauges_that_cannot_be_read_are_no_leak(text):
+    watch = Watch(load_scenario(builders.aggregated([(0, 4, 1)])), None)
+    with pytest.raises(TargetError, match="/metrics"):
+        watch.leak({("agg", 0): parse(text, 16)})
 
 
 def test_blocks_in_use_on_an_idle_worker_are_a_leak():

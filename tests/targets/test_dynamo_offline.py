@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 import venv
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import harness
+from harness.data import built_in
 from harness.errors import MissingTargetError, TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo_offline import DynamoOfflineTarget
@@ -348,3 +350,27 @@ def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
     rows, outcome = replays.beyond_time_limit(cut, routed.spec)
     assert rows == outcome.rows == longer.rows
     assert ("dead end" in (outcome.failure or "")) == stalls
+
+
+@needs_dynamo
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"unknown": 1}, "TypeError"),
+        ({"extra_engine_args": {"unknown": 1}}, "unknown field"),
+        ({"trace_files": ["absent.jsonl"]}, "failed to open"),
+    ],
+)
+def test_a_call_that_dynamo_cannot_take_is_no_abort(change, words):
+    job = Translation(scenario([(0, 4, 1, [1])])).plain_job()
+    with closing(Child(None)) as child, pytest.raises(TargetError, match=f"cannot drive Dynamo.*{words}"):
+        child.replay(replace(job, arguments=job.arguments | change), ROOMY)
+
+
+@needs_dynamo
+def test_a_time_limit_cuts_a_graph():
+    graph = built_in("fixtures") / "workloads" / "graph.jsonl"
+    limit_s = harness.replay(graph, trace_block_size=4).log.events[-1]["t_ms"] / 2000
+    options = {"trace_block_size": 4, "max_sim_time_seconds": limit_s}
+    assert harness.replay(graph, target="dynamo-offline", **options).log.events[-1]["kind"] == "time_limit"
+    assert harness.compare(graph, against="dynamo-offline", **options)

@@ -7,16 +7,17 @@ import pytest
 from harness.errors import TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
+from harness.targets.vllm_scheduler import runner
 from harness.workload.scenario import load_scenario
 
 GREETS = """echo '{"harness": {"version": "9.9"}}'; read _; echo '{"harness": {"result": null}}'; read _"""
 
 
-def run(python, rank=None, output_tokens=2, timeout_s=None):
+def run(python, rank=None, input_tokens=8, output_tokens=2, timeout_s=None):
     spec = {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": 1}},
         "engine": {"rank": {"block_size": 4} | (rank or {})},
-        "requests": [{"id": "r", "arrival_time_ms": 0, "input_tokens": 8, "output_tokens": output_tokens}],
+        "requests": [{"id": "r", "arrival_time_ms": 0, "input_tokens": input_tokens, "output_tokens": output_tokens}],
     }
     return find_target("vllm-scheduler", TargetOptions(str(python), timeout_s)).run(load_scenario(spec))
 
@@ -42,6 +43,7 @@ def interpreter(tmp_path):
         ({"rank": {"num_gpu_blocks": 2}}, "the memory allows only 9"),
         ({"rank": {"enable_chunked_prefill": False, "max_num_batched_tokens": 9}}, "the token budget, 9"),
         ({"output_tokens": 0}, "wants no output"),
+        ({"input_tokens": 0}, "empty prompt"),
     ],
 )
 def test_a_refusal_gives_its_reason_before_anything_starts(tmp_path, change, reason):
@@ -73,3 +75,29 @@ def test_a_hang_or_an_exception_is_a_stall(interpreter, script, timeout_s, reaso
     assert log.header["target_version"] == "9.9"
     assert (log.events[-1]["kind"], log.events[-1]["requests"]) == ("stalled", ["r"])
     assert reason in log.events[-1]["reason"]
+
+
+def test_an_error_of_the_adapter_is_no_finding(interpreter):
+    with pytest.raises(TargetError, match=r"cannot drive vLLM 9\.9: TypeError"):
+        run(interpreter(f"""{GREETS}; echo '{{"harness": {{"adapter_error": "TypeError"}}}}'; read _"""))
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [
+        (["/x/vllm/v1/core/sched/scheduler.py"], "error"),
+        (["/x/vllm/v1/core/sched/scheduler.py", "/x/heapq.py"], "error"),
+        (["/x/vllm/v1/core/sched/scheduler.py", runner.__file__], "adapter_error"),
+        (["/x/vllm/sampling_params.py"], "adapter_error"),
+        ([], "adapter_error"),
+    ],
+)
+def test_only_the_schedulers_own_error_is_vllms(files, kind):
+    def call():
+        raise KeyError
+
+    for file in reversed([runner.__file__, *files]):
+        call = eval(compile("lambda: inner()", file, "eval"), {"inner": call})
+    with pytest.raises(KeyError) as raised:
+        call()
+    assert list(runner.describe(raised.value)) == [kind]

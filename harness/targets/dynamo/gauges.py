@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
+from harness.errors import TargetError
 from harness.words import counted
 
 _NAMES = {
@@ -48,10 +50,14 @@ class Gauges:
 
 def parse(text: str, num_blocks: int) -> Gauges:
     sums: dict[str, float] = {}
-    for line in text.splitlines():
-        if name := _NAMES.get(line.partition("{")[0].partition(" ")[0]):
-            sums[name] = sums.get(name, 0) + float(line.split()[-1]) * (num_blocks if name == "used_blocks" else 1)
-    return Gauges(**{name: round(value) for name, value in sums.items()})
+    try:
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                if name := _NAMES.get(sample.name):
+                    sums[name] = sums.get(name, 0) + sample.value * (num_blocks if name == "used_blocks" else 1)
+        return Gauges(**{name: round(value) for name, value in sums.items()})
+    except (ValueError, OverflowError) as error:
+        raise TargetError(f"the /metrics of a Dynamo worker cannot be read: {error}") from None
 
 
 async def scrape(port: int, num_blocks: int) -> Gauges:

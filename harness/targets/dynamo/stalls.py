@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from harness.errors import TargetError
 from harness.events.log import EventLog
 from harness.targets.dynamo.gauges import Gauges
 from harness.targets.dynamo.stack import Stack
@@ -55,6 +56,9 @@ class Watch:
         )
 
     def leak(self, gauges: Mapping[tuple[str, int], Gauges]) -> str | None:
+        for (pool, number), reading in gauges.items():
+            if reading.in_flight is None:
+                raise TargetError(f"{pool} worker {number} gave no gauges on /metrics, so a leak cannot be ruled out")
         busy = [
             f"{pool} worker {number} has {reading}" for (pool, number), reading in gauges.items() if not reading.idle
         ]

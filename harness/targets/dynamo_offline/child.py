@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from harness.errors import MissingTargetError
+from harness.errors import MissingTargetError, TargetError
 from harness.targets.conversation import START_S, Conversation
 from harness.targets.environments import built_python
 
@@ -69,9 +69,12 @@ class Child(Conversation):
         answer = self.ask({"arguments": arguments, **asdict(limits)}, limits.wall_s + START_S)
         if "exceeded" in answer:
             return Outcome({}, [], f"Dynamo gave no result within {limits.describe(answer['exceeded'])}")
-        if "error" in answer:
+        if "summary" not in answer:
             # A full disk makes Dynamo abort too, and is no fault of its own.
             self._put_file(_ROWS, bytes(_PROBE_BYTES), "ab")
+        if "adapter_error" in answer:
+            raise TargetError(f"the harness cannot drive Dynamo {self.version}: {answer['adapter_error']}")
+        if "error" in answer:
             return Outcome({}, [], f"Dynamo aborted: {answer['error']}")
         rows = msgspec.json.Decoder().decode_lines((self.folder / _ROWS).read_bytes())
         return Outcome(answer["summary"], rows, None, answer.get("operations", ()), answer.get("snapshots", ()))

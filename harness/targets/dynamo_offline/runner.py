@@ -16,6 +16,8 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 _ANSWER = "answer.json"
+_UNREAD_INPUT = ("failed to open trace file", "failed to parse line")
+_OUR_STATUS = 70
 
 
 class Scripted:
@@ -35,20 +37,25 @@ class Scripted:
 
 
 def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Only what Dynamo's replay itself raises is its `error`. Anything else that goes wrong here is ours."""
+    for name in arguments:
+        if name.endswith("_engine_args"):
+            arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
+    if "router_config" in arguments:
+        arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
+    policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
     try:
-        for name in arguments:
-            if name.endswith("_engine_args"):
-                arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
-        if "router_config" in arguments:
-            arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
-        policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
         result = core.run_mocker_trace_replay(**arguments)
-        if isinstance(result, dict):  # An online replay gives only its summary.
-            return {"summary": result}
-        scaling = {"operations": result.lifecycle_operations, "snapshots": policy.snapshots} if policy else {}
-        return {"summary": result.summary, **scaling}
+    except (TypeError, AttributeError):  # This version has another interface.
+        raise
     except BaseException as error:  # A Rust panic is not an Exception.
+        if str(error).startswith(_UNREAD_INPUT):
+            raise
         return {"error": str(error) or type(error).__name__}
+    if isinstance(result, dict):  # An online replay gives only its summary.
+        return {"summary": result}
+    scaling = {"operations": result.lifecycle_operations, "snapshots": policy.snapshots} if policy else {}
+    return {"summary": result.summary, **scaling}
 
 
 def work(core: Any, job: dict[str, Any], output: int) -> NoReturn:
@@ -66,8 +73,10 @@ def work(core: Any, job: dict[str, Any], output: int) -> NoReturn:
         with open(_ANSWER, "w", encoding="utf-8") as file:
             json.dump(answer, file)
         os._exit(0)
+    except Exception as error:
+        print(repr(error), flush=True)
     finally:
-        os._exit(1)
+        os._exit(_OUR_STATUS)
 
 
 def lower_limit(kind: int, value: int) -> None:
@@ -94,6 +103,11 @@ def supervise(core: Any, job: dict[str, Any]) -> dict[str, Any]:
         return {"exceeded": "cpu_s"}
     if "memory allocation of" in last_words:
         return {"exceeded": "memory_bytes"}
+    # Dynamo does not kill itself: that is the host, out of memory.
+    if status == -signal.SIGKILL:
+        return {"adapter_error": "its process was killed from outside"}
+    if status == _OUR_STATUS:
+        return {"adapter_error": last_words.rpartition("\n")[2]}
     return {"error": f"the process ended with status {status}. {last_words}".strip()}
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from harness.errors import TargetError
+from harness.errors import TargetError, UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.spec.replay import ReplaySpec
 from harness.spec.router_rules import draws_lots
@@ -44,7 +44,8 @@ class DynamoOfflineTarget:
         spec, translation = scenario.spec, Translation(scenario)
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
-            one_draw = replays.in_one_draw(spec)
+            # Dynamo runs a graph to its end under any limit, so its log is cut here.
+            one_draw = replays.whole(spec) if scenario.is_graph else replays.in_one_draw(spec)
             outcome, ignored_limit = one_draw or replays.whole(spec), one_draw is not None
             if outcome.failure and not outcome.summary and not scenario.is_graph:
                 outcome = replays.up_to_stall(outcome, spec)
@@ -76,6 +77,8 @@ class DynamoOfflineTarget:
 
         Under a script that outlasts the requests, its worker-seconds run on to the last step. The log's do not.
         """
+        if scenario.is_graph and scenario.spec.max_sim_time_ms is not None:
+            raise UnsupportedError("Dynamo's own report of a graph ignores `max_sim_time_ms`")
         translation = Translation(scenario)
         with self._running() as child:
             outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole(scenario.spec)

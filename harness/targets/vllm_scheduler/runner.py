@@ -28,6 +28,7 @@ _MODEL = {
     "max_position_embeddings": 2**62,
     "vocab_size": 4096,
 }
+_SCHEDULER = "/vllm/v1/core/"
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
@@ -236,6 +237,15 @@ def make_cluster(pools: list[Json]) -> dict[str, list[Rank]]:
     return {pool["name"]: [Rank(scheduler, name_of) for scheduler in make_schedulers(pool)] for pool in pools}
 
 
+def describe(error: Exception) -> Json:
+    """It is vLLM's `error` only if it arose in its scheduler. One in this script, or in what we build, is ours."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = frames[-1]
+    owners = [frame.filename for frame in frames if frame.filename == __file__ or _SCHEDULER in frame.filename]
+    kind = "error" if owners[-1] != __file__ and not isinstance(error, MemoryError) else "adapter_error"
+    return {kind: f"{error!r} in {place.name} ({os.path.basename(place.filename)}:{place.lineno})"}
+
+
 def main() -> None:
     # vLLM logs to standard output, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
@@ -265,8 +275,7 @@ def main() -> None:
         except Refused as error:
             send({"refused": str(error)})
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            send({"error": f"{error!r} in {place.name} ({os.path.basename(place.filename)}:{place.lineno})"})
+            send(describe(error))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ def _objections(spec: ReplaySpec) -> Iterator[str]:
 
 def check_request(spec: ReplaySpec, request: Request) -> None:
     """vLLM turns these away before its scheduler sees them, so the scheduler has no answer to compare."""
+    if not request.input_length:
+        raise UnsupportedError(f"request {request.id} has an empty prompt, and vLLM needs at least 1 token")
     if not request.output_length:
         raise UnsupportedError(f"request {request.id} wants no output, and vLLM's max_tokens must be at least 1")
     for pool in spec.pools:

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UnsupportedError
+from harness.errors import TargetError, UnsupportedError
 from harness.events.log import EventLog
 from harness.spec.replay import ReplaySpec
 from harness.targets.base import TargetOptions, full_observation, make_header
@@ -54,6 +54,8 @@ def _call(runner: Conversation, timeout_s: float, message: Json) -> Any:
     answer = runner.ask(message, timeout_s)
     if "refused" in answer:
         raise UnsupportedError(f"vLLM does not accept these settings: {answer['refused']}")
+    if "adapter_error" in answer:
+        raise TargetError(f"the harness cannot drive vLLM {runner.version}: {answer['adapter_error']}")
     if "error" in answer:
         raise Stall(f"vLLM {runner.version} raised {answer['error']}")
     return answer["result"]
