@@ -26,7 +26,7 @@ _COMMANDS = {
     "diff": "Compare two stored event logs.",
     "view": "Draw one event log, or two side by side, as a page or a Perfetto trace.",
     "calibrate": "Fit a timing model to a recorded run, and report its error.",
-    "validate": "Check specs, cases and traces without running them.",
+    "validate": "Check specs, cases, traces and reports without running anything.",
     "schema": "Print a JSON Schema.",
     "init": "Give a repository its first conformance case and golden.",
     "setup": "Install Dynamo or vLLM for the targets that need them.",

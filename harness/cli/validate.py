@@ -18,6 +18,8 @@ from harness.text import display_name, read_text
 from harness.words import counted
 from harness.workload.reading import NoStartTimesError
 from harness.workload.scenario import load_scenario
+from harness.workload.trace_file import TraceFile
+from harness.written import check_written
 
 
 @click.command("validate", cls=InSections)
@@ -26,12 +28,14 @@ from harness.workload.scenario import load_scenario
 def command(files: Sequence[str], **flags: Any) -> None:
     """Check specs, traces, cases (*.case.yaml) and known-divergences files without running them.
 
+    Reports, rows, event logs and the other files that the harness writes are checked against their schemas.
+
     A folder stands for the cases under it. Every file is reported, and the exit status is 2 if any is bad. The flags
     are those of `harness replay`; they apply to specs and traces.
 
     \b
     Example:
-      harness validate spec.yaml trace.jsonl fixtures
+      harness validate spec.yaml trace.jsonl fixtures report.json
     """
     status = 0
     for file in _with_cases_of_folders(files):
@@ -59,6 +63,8 @@ def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         raise InputError(Problem("this folder has no case (*.case.yaml); name each spec or trace", file))
     if is_case(file):
         return _check_case(file)
+    if os.path.isfile(file) and (contents := check_written(TraceFile.at(file))):
+        return contents, ()
     # The search spares a long spec from being parsed twice.
     if file.lower().endswith((".yaml", ".yml")) and KEY in read_text(file).lower():
         document = read_document(file, KnownDivergences)
