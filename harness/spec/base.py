@@ -48,6 +48,13 @@ class Model(BaseModel):
 
 
 class OpenModel(Model):
-    """An object in which Dynamo ignores unknown keys. We accept them too, and the loader warns."""
+    """An object in which Dynamo ignores unknown keys. We accept those that look like no setting."""
 
     model_config = ConfigDict(extra="allow")
+
+
+def changed(model: BaseModel, *names: str) -> list[str]:
+    """Those of the fields that were given another value than their default."""
+    fields = type(model).model_fields
+    given = (name for name in names if name in model.model_fields_set)
+    return [name for name in given if getattr(model, name) != fields[name].get_default(call_default_factory=True)]

@@ -1,14 +1,14 @@
-"""Settings that are valid, but do not do what their author must have meant."""
+"""Settings that do nothing in this run, whose result is right without them. `lost_settings.py` has the others."""
 
 from collections.abc import Collection, Sequence
 
-from pydantic import BaseModel
-
+from harness.spec.base import changed
 from harness.spec.engine import Rank, Role
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.spec.rules import role_path
 from harness.spec.scaling_rules import scaling_cautions
-from harness.spec.wording import MOST_PROBLEMS, Faults, FieldPath, did_you_mean
+from harness.spec.stray_keys import ignored_keys
+from harness.spec.wording import Faults
 from harness.spec.workload import RequestSpec
 
 ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `harness artifacts`"
@@ -17,39 +17,16 @@ _TRANSFER = ("kv_transfer_bytes_per_token", "kv_bytes_per_token", "kv_transfer_b
 
 
 def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> Faults:
-    yield from _unknown_keys(spec, ())
-    reported: set[str] = set()
-    for index, request in enumerate(requests):
-        if not reported.issuperset(request.model_extra or ()):
-            yield from (fault for fault in _unknown_keys(request, ("requests", index)) if fault[0][-1] not in reported)
-            reported.update(request.model_extra or ())
+    yield from ignored_keys(spec, requests)
     for path, reason in (*_idle_settings(spec, objects), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
         yield path, f"has no effect {reason}"
     yield from scaling_cautions(spec)
 
 
-def _unknown_keys(model: BaseModel, at: FieldPath) -> Faults:
-    fields = type(model).model_fields
-    for number, key in enumerate(model.model_extra or ()):
-        yield (*at, key), "unknown key, ignored" + (did_you_mean(key, fields) if number < MOST_PROBLEMS else "")
-    for name in fields:
-        if isinstance(value := getattr(model, name), BaseModel):
-            yield from _unknown_keys(value, (*at, name))
-
-
-def _changed(model: BaseModel, *names: str) -> list[str]:
-    fields = type(model).model_fields
-    given = (name for name in names if name in model.model_fields_set)
-    return [name for name in given if getattr(model, name) != fields[name].get_default(call_default_factory=True)]
-
-
 def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> Faults:
-    if spec.max_in_flight:
+    if spec.max_in_flight and spec.arrival_speedup_ratio != 1:
         reason = "with a concurrency limit, where each request starts as soon as a place is free"
-        if spec.arrival_speedup_ratio != 1:
-            yield ("arrival_speedup_ratio",), reason
-        if spec.trace and spec.trace.time_unit != "ms" and not spec.trace.has_window:
-            yield ("trace", "time_unit"), reason
+        yield ("arrival_speedup_ratio",), reason
     if spec.adapters.placement.provider == "round_robin" and spec.adapters.placement.config:
         yield ("adapters", "placement", "config"), "without the KV router (--router-mode kv_router)"
     if spec.adapters.scaling.provider != "none" or "scaling_policy" in objects:
@@ -65,15 +42,15 @@ def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> Faults:
 def _idle_engine_settings(spec: ReplaySpec) -> Faults:
     if engine := spec.engine:
         if not isinstance(spec.topology, Disaggregated):
-            yield from ((("engine", name), "in an aggregated run") for name in _changed(engine, "prefill", "decode"))
+            yield from ((("engine", name), "in an aggregated run") for name in changed(engine, "prefill", "decode"))
         elif engine.prefill and engine.decode:
-            for name in _changed(engine, *Role.model_fields):
+            for name in changed(engine, *Role.model_fields):
                 yield ("engine", name), "because `prefill` and `decode` replace it; nothing is merged"
     for pool in spec.pools:
         rank, at = pool.rank, (*role_path(spec, pool), "rank")
         others = ("max_num_batched_tokens", "preemption_mode") if rank.backend == "sglang" else ("sglang",)
-        yield from (((*at, name), f"on {rank.backend}") for name in _changed(rank, *others))
-        if not rank.aic_nextn and _changed(rank, "aic_mtp_seed"):
+        yield from (((*at, name), f"on {rank.backend}") for name in changed(rank, *others))
+        if not rank.aic_nextn and changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
         if rank.kv_cache_bytes_per_token:
             yield (*at, "kv_cache_bytes_per_token"), "without offload; a handoff reads `kv_transfer_bytes_per_token`"
@@ -81,14 +58,14 @@ def _idle_engine_settings(spec: ReplaySpec) -> Faults:
             yield (*at, "worker_type"), "on a worker's role, which `topology` decides"
         if pool.role.num_gpu_blocks_is_explicit is False:
             yield (*at[:-1], "num_gpu_blocks_is_explicit"), "without external timing: `num_gpu_blocks` sizes the cache"
-        yield from (((*at, name), ONLY_IN_ARTIFACTS) for name in _changed(rank, "emit_kv_events", "emit_kv_token_ids"))
+        yield from (((*at, name), ONLY_IN_ARTIFACTS) for name in changed(rank, "emit_kv_events", "emit_kv_token_ids"))
 
 
 def _idle_transfer_settings(spec: ReplaySpec) -> Faults:
     source = spec.pools[0]
     at = (*role_path(spec, source), "rank")
     if not isinstance(spec.topology, Disaggregated):
-        yield from (((*at, name), "in an aggregated run") for name in _changed(source.rank, *_TRANSFER))
+        yield from (((*at, name), "in an aggregated run") for name in changed(source.rank, *_TRANSFER))
     elif _times_transfers(source.rank):
         if spec.topology.handoff_latency_ms:
             yield ("topology", "handoff_latency_ms"), "when the prefill engine has a byte size and a bandwidth"
@@ -98,7 +75,7 @@ def _idle_transfer_settings(spec: ReplaySpec) -> Faults:
             if pool.rank.kv_transfer_bandwidth:
                 yield (*role_path(spec, pool), "rank", "kv_transfer_bandwidth"), reason
             elif pool.rank.transfer_bytes_per_token and pool.rank.kv_transfer_bandwidth is None:
-                yield (*role_path(spec, pool), "rank", _changed(pool.rank, *_TRANSFER)[0]), reason
+                yield (*role_path(spec, pool), "rank", changed(pool.rank, *_TRANSFER)[0]), reason
 
 
 def _times_transfers(rank: Rank) -> bool:

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.errors import InputError, UnsupportedError
-from harness.spec.base import Count, Model, Name, NonNegative, OpenModel, Positive, Share, UInt64, Whole
+from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt64, Whole
 from harness.spec.documents import Document, locate, validate
-from harness.spec.engine import EngineType, SglangOptions, TimingMode, TrtllmOptions
+from harness.spec.engine import EngineType, SglangOptions, TimingMode
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import PoolName
 from harness.spec.router import QueuePolicy
-from harness.spec.wording import Faults, FieldPath, did_you_mean, shown
+from harness.spec.wording import Faults, FieldPath
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DefaultIsPolynomial = BeforeValidator(
@@ -21,16 +21,16 @@ _DefaultIsPolynomial = BeforeValidator(
 _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
 
-class _SglangArgs(OpenModel):
+class _SglangArgs(Model):
     page_size: Positive | None = None
-    schedule_policy: str | None = None
+    schedule_policy: Literal["fifo", "fcfs", "lpm"] | None = None
     chunked_prefill_size: Count | None = None
     max_prefill_tokens: Count | None = None
     clip_max_new_tokens: Count | None = None
     schedule_conservativeness: float | None = None
 
 
-class _TrtllmArgs(OpenModel):
+class _TrtllmArgs(Model):
     capacity_scheduler_policy: Literal["guaranteed_no_evict"] | None = None
 
 
@@ -103,6 +103,7 @@ class EngineArgs(_RankArgs, _IdleArgs):
 Setting = tuple[FieldPath, Any, FieldPath]
 """A field of a role, its value, and the argument that gave it."""
 
+_MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static", "free_gpu_memory_fraction")
 _NULL_MEANS = {"num_gpu_blocks": 16384, "max_num_seqs": UNLIMITED, "max_num_batched_tokens": UNLIMITED}
 
 
@@ -114,7 +115,7 @@ def read_engine_args(document: Document, pool: PoolName, engine_type: EngineType
     if args.aic_backend is not None:
         message = "timing from AIConfigurator is not supported; use `planner_profile_data`"
         raise UnsupportedError(document.problem(("aic_backend",), message))
-    if faults := list(_conflicts(args, pool)):
+    if faults := [*_conflicts(args, pool), *_lost(args)]:
         raise InputError(*locate(faults, document))
     return args
 
@@ -138,6 +139,19 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
             yield ("sglang", "page_size"), f"must equal `block_size`, which is {page}"
         if (args.sglang.chunked_prefill_size or 0) % page:
             yield ("sglang", "chunked_prefill_size"), f"must be a multiple of the page size, which is {page}"
+
+
+def _lost(args: EngineArgs) -> Faults:
+    """Arguments that would be passed over, while a default stood in for what they are there to decide."""
+    given = args.model_fields_set
+    for name in () if args.num_gpu_blocks else _MEMORY_SHARES:
+        if getattr(args, name):
+            yield (name,), "cannot size the cache without a model and a GPU; give `num_gpu_blocks` instead"
+    for name in () if args.planner_profile_data or "timing_model" in given else ("aic_system", "aic_model_path"):
+        if getattr(args, name):
+            yield (name,), "sets no times here; give `timing_model` or `planner_profile_data` instead"
+    if "engine_type" not in given and args.sglang and args.sglang.model_dump(exclude_none=True):
+        yield ("sglang",), f"needs `engine_type` to be sglang; without it the engine is {args.engine_type}"
 
 
 def role_settings(args: EngineArgs) -> Iterator[Setting]:
@@ -180,13 +194,8 @@ def idle_arguments(args: EngineArgs) -> Faults:
     """Arguments that reach no field of the spec."""
     for name in _IdleArgs.model_fields:
         if getattr(args, name):
-            hint = "; set `num_gpu_blocks`" if name.endswith(("_utilization", "_fraction", "_static")) else ""
-            yield (name,), f"has no effect on a replay{hint}"
-    for name, known in (("sglang", _SglangArgs.model_fields), ("trtllm", TrtllmOptions.model_fields)):
+            yield (name,), "has no effect on a replay"
+    for name in ("sglang", "trtllm"):
         section = getattr(args, name)
         if section and section.model_fields_set and args.engine_type != name:
             yield (name,), f"has no effect on {args.engine_type}"
-        elif section:
-            yield from (((name, key), "unknown key, ignored" + did_you_mean(key, known)) for key in section.model_extra)
-    if args.sglang and args.sglang.schedule_policy not in (None, "fifo", "fcfs", "lpm"):
-        yield ("sglang", "schedule_policy"), f"{shown(args.sglang.schedule_policy)} means fifo; the other policy is lpm"

@@ -1,5 +1,6 @@
 """The keys that a model knows, and a document's keys in another letter case."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, get_args, get_origin
@@ -24,6 +25,18 @@ def keys_at(model: type[BaseModel], path: FieldPath) -> set[str]:
     return shape.keys() - {_ANY_NAME}
 
 
+def places_of_keys(model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    """The path of every key, at any depth and in any branch of a union, without the indexes of lists."""
+    return _places(_shape_of(model), ())
+
+
+def _places(shape: _Shape, at: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    for key, inner in shape.items():
+        if key != _ANY_NAME:
+            yield (*at, key)
+            yield from _places(inner, (*at, key))
+
+
 def respell(data: Any, model: type[BaseModel]) -> dict[FieldPath, str]:
     """Turn `Block_Size` and `blockSize` into `block_size`, in place. Returns each new key by its path as written."""
     return dict(_respelt(data, _shape_of(model), ()))
@@ -36,9 +49,9 @@ def _respelt(data: Any, shape: _Shape, at: FieldPath) -> Iterator[tuple[FieldPat
     elif isinstance(data, dict):
         for written in list(data):
             key = written
-            # Without a capital it is a misspelling, as in `max_inflight`, which Dynamo ignores.
+            # Without a capital it is a misspelling, as in `max_inflight`.
             if key not in shape and key != key.lower():
-                key = next((name for name in shape if name not in data and _folded(name) == _folded(key)), key)
+                key = next((name for name in shape if name not in data and folded(name) == folded(key)), key)
             if key != written:
                 data[key] = data.pop(written)
                 yield (*at, written), key
@@ -46,8 +59,8 @@ def _respelt(data: Any, shape: _Shape, at: FieldPath) -> Iterator[tuple[FieldPat
                 yield from _respelt(data[key], inner, (*at, written))
 
 
-def _folded(key: str) -> str:
-    return key.lower().replace("_", "")
+def folded(key: str) -> str:
+    return re.sub("[_ -]", "", key.lower())
 
 
 @cache

@@ -7,6 +7,7 @@ from itertools import pairwise
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec.documents import Document, locate, read_document, validate
 from harness.spec.flags import Overlay
+from harness.spec.keys import folded
 from harness.spec.replay import ReplaySpec
 from harness.spec.router import PolicyConfig, PolicyFile
 from harness.spec.router_rules import AT, router_config
@@ -29,13 +30,16 @@ def with_policy_classes(spec: ReplaySpec, overlay: Overlay) -> tuple[ReplaySpec,
         classes, models = by_model.get(name, by_model.get(None)), {model for model in by_model if model is not None}
     elif classes and (faults := [((*_FIELD, *path), message) for path, message in _broken_rules(classes)]):
         raise InputError(*locate(faults, overlay))
+    if models and name not in models and (not classes or folded(name or "") in map(folded, models)):
+        names = ", ".join(sorted(models))
+        message = f"the file's queues do not apply; choose one of its `models` with --model-name: {names}"
+        raise InputError(overlay.problem(_FIELD if name is None else _MODEL_NAME, message))
     warnings = []
     if name is not None and name not in models:
         message = f"has no effect: it is not among the `models` of a `router_policy_config`{did_you_mean(name, models)}"
         warnings.append(overlay.problem(_MODEL_NAME, message))
     elif config.router_policy_config and not classes:
-        advice = "; choose one of its `models` with --model-name" if models else ""
-        warnings.append(overlay.problem(_FIELD, f"has no effect: the file has no queues for this run{advice}"))
+        warnings.append(overlay.problem(_FIELD, "has no effect: the file has no queues"))
     config = config.model_copy(update={"router_policy_config": classes, "model_name": None})
     placement = spec.adapters.placement.model_copy(update={"config": config})
     return spec.model_copy(update={"adapters": spec.adapters.model_copy(update={"placement": placement})}), warnings

@@ -11,6 +11,7 @@ from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import NoScaling, PlannerScaling, ScriptedScaling
+from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec, Synthetic, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
@@ -142,3 +143,8 @@ class ReplaySpec(OpenModel):
             PoolSpec("prefill", topology.prefill, engine.prefill or engine),
             PoolSpec("decode", topology.decode, engine.decode or engine),
         )
+
+
+def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
+    """Where a pool's engine is written."""
+    return ("engine", pool.name) if getattr(spec.engine, pool.name, None) else ("engine",)

@@ -5,6 +5,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from harness.spec.base import changed
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.spec.router import IdleRouterSettings, RouterConfig
 from harness.spec.rules import role_path
@@ -56,6 +57,9 @@ def unsupported_router_settings(spec: ReplaySpec, objects: Collection[str]) -> F
     for name in ("router_prefill_policy", "router_decode_policy"):
         if getattr(config, name) not in (None, "default"):
             yield (*AT, name), "Dynamo's plug-ins cannot run in a replay; pass your own as harness.replay(placement=)"
+    of_disaggregation = ["conditional_disagg_enabled"] if len(spec.pools) > 1 else []
+    for name in changed(config, "use_kv_events", "router_track_output_blocks", *of_disaggregation):
+        yield (*AT, name), "changes where a real router sends requests, but no replay models it; leave it out"
     if config.router_prefill_load_model == "aic" and "prefill_load_estimator" not in objects:
         message = "aic needs NVIDIA's performance data; pass a function as harness.replay(prefill_load_estimator=)"
         yield (*AT, "router_prefill_load_model"), message

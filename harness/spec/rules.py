@@ -5,18 +5,16 @@ from itertools import chain, pairwise
 
 from harness.spec.engine import ExternalTiming, ProfileTiming, Rank
 from harness.spec.limits import MAX_POOL_BLOCK_TOKENS, MAX_POOL_RANKS, MAX_TIME_MS, MIN_DIVISOR
-from harness.spec.replay import PoolSpec, ReplaySpec
+from harness.spec.lost_settings import lost_settings
+from harness.spec.replay import ReplaySpec
+from harness.spec.replay import role_path as role_path
 from harness.spec.scaling_rules import broken_scaling_rules, unsupported_scaling
-from harness.spec.wording import Faults, FieldPath, did_you_mean, shown
+from harness.spec.stray_keys import mistaken_keys
+from harness.spec.wording import Faults, did_you_mean, shown
 from harness.spec.workload import RequestSpec
 
 _MOST_GUESSES = 1000
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
-
-
-def role_path(spec: ReplaySpec, pool: PoolSpec) -> FieldPath:
-    """Where a pool's engine is written."""
-    return ("engine", pool.name) if getattr(spec.engine, pool.name, None) else ("engine",)
 
 
 def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> Faults:
@@ -34,6 +32,8 @@ def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> Faults:
 
 def broken_rules(spec: ReplaySpec) -> Faults:
     """Everything but the requests, which `broken_request_rules` checks."""
+    yield from mistaken_keys(spec)
+    yield from lost_settings(spec)
     if spec.requests is None and spec.trace is None and spec.synthetic is None:
         yield ("requests",), "required, but missing; give `requests`, `trace` or `synthetic`"
     if spec.synthetic and (spec.requests is not None or spec.trace):
@@ -132,6 +132,7 @@ def _disaggregation(spec: ReplaySpec) -> Faults:
 
 
 def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> Faults:
+    yield from mistaken_keys(None, requests)
     first_use: dict[str, int] = {}
     ranks = spec.pools[0].role.dp_size
     for index, request in enumerate(requests):

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from harness.spec.base import changed
 from harness.spec.limits import MAX_POOL_RANKS
 from harness.spec.replay import ReplaySpec
 from harness.spec.scaling import PlannerConfig, PlannerScaling, ScriptedScaling, load_keys, side_of
@@ -30,6 +31,12 @@ def broken_scaling_rules(spec: ReplaySpec) -> Faults:
         for index, (before, step) in enumerate(pairwise(steps), 1):
             if step.at_ms <= before.at_ms:
                 yield (*_CONFIG, "steps", index, "at_ms"), f"must be later than the step before, at {before.at_ms} ms"
+        asked = [index for index, step in enumerate(steps) if step.target_prefill is not None]
+        if asked and len(spec.pools) == 1 and all(step.target_decode is None for step in steps):
+            yield (
+                (*_CONFIG, "steps", asked[0], "target_prefill"),
+                "an aggregated pool follows `target_decode`; use that",
+            )
         for pool in spec.pools:
             key = f"target_{side_of(pool.name)}"
             for index, step in enumerate(steps):
@@ -44,6 +51,9 @@ def _broken_planner_rules(spec: ReplaySpec, config: PlannerConfig) -> Faults:
     mode = "agg" if len(spec.pools) == 1 else "disagg"
     if config.mode not in (None, mode):
         yield (*_CONFIG, "mode"), f"must be {mode}, as the topology is {spec.topology.kind}"
+    if "optimization_target" not in config.model_fields_set:
+        for key in changed(config, *load_keys("prefill"), *load_keys("decode")):
+            yield (*_CONFIG, key), "needs `optimization_target: load`; the default has thresholds of its own"
     needed = sum(config.fewest_workers(pool.name) * pool.gpus_per_worker for pool in spec.pools)
     if 0 <= config.max_gpu_budget < needed:
         message = f"is {config.max_gpu_budget}, but the fewest workers allowed need {needed} GPUs"

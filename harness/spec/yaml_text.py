@@ -1,8 +1,9 @@
 """YAML 1.2, held to what JSON can say: string keys, finite numbers, no dates and no tags."""
 
 import math
+import re
 import warnings
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -16,6 +17,7 @@ from harness.spec.wording import FieldPath, dotted
 
 _TOO_DEEP = f"nested too deeply, or an alias contains itself; the limit is {MAX_NESTING} levels"
 _TOO_LONG = f"the limit for YAML is {MAX_YAML_CHARACTERS:,} characters; put the requests in a trace, or use JSON"
+_NO_COMMA = "write numbers without one, and with a point before decimals"
 
 _MOST_BITS = 14_000
 """Python reads a longer number from hexadecimal, and then refuses to print it."""
@@ -31,7 +33,7 @@ def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
     if len(text) > MAX_YAML_CHARACTERS:
         raise InputError(Problem(f"too long: {_TOO_LONG}", file))
     yaml = YAML(typ="safe", pure=True)
-    builder = _Builder(yaml, file)
+    builder = _Builder(yaml, text, file)
     try:
         with warnings.catch_warnings(action="ignore"):
             root = yaml.compose(text)
@@ -58,8 +60,9 @@ def parse_yaml(text: str, file: str) -> tuple[Any, dict[FieldPath, int]]:
 
 
 class _Builder:
-    def __init__(self, yaml: YAML, file: str) -> None:
+    def __init__(self, yaml: YAML, text: str, file: str) -> None:
         self._yaml = yaml
+        self._source = text
         self._file = file
         self.lines: dict[FieldPath, int] = {}
         self._sizes: dict[int, int] = {}
@@ -83,6 +86,8 @@ class _Builder:
             raise self._error(f"the tag {node.tag} is not allowed", node, path)
         if len(path) >= MAX_NESTING:
             raise self._error(_TOO_DEEP, node, ())
+        if node.flow_style:
+            self._refuse_stray_commas(node, path)
         if isinstance(node, SequenceNode):
             return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
         data = {}
@@ -90,6 +95,28 @@ class _Builder:
             self.lines[(*path, name)] = key.start_mark.line + 1
             data[name] = self.build(value, (*path, name))
         return data
+
+    def _refuse_stray_commas(self, node: Node, path: FieldPath) -> None:
+        """Between brackets a comma ends a value, so `{n: 1,300}` has an `n` of 1 and a key `300` without a value."""
+        if isinstance(node, SequenceNode):
+            for before, item in pairwise(node.value):
+                if self._between(before, item) == "," and re.fullmatch(r"0\d\d", str(item.value)):
+                    message = f"the comma in `{before.value},{item.value}` ends an item; {_NO_COMMA}"
+                    raise self._error(message, item, path)
+            return
+        for index, (key, value) in enumerate(node.value):
+            is_blank = value.tag == _TAG + "null" and not value.value
+            if not is_blank or not isinstance(key.value, str) or ":" in self._between(key, value):
+                continue
+            name, cut = node.value[index - 1]
+            if index and ":" not in key.value and isinstance(name.value, str) and isinstance(cut.value, str):
+                advice = _NO_COMMA if key.value[:1].isdigit() else "quote text that has one"
+                message = f"the comma in `{cut.value}{self._between(cut, key)}{key.value}` ends the value; {advice}"
+                raise self._error(message, key, (*path, name.value))
+            raise self._error(f"`{key.value}` has no value; write `key: value`, with a space", key, path)
+
+    def _between(self, first: Node, second: Node) -> str:
+        return self._source[first.end_mark.index : second.start_mark.index]
 
     def _entries(self, node: Node, path: FieldPath) -> dict[str, tuple[Node, Node]]:
         """A mapping's own entries, over those that it merges with `<<`."""

@@ -111,13 +111,18 @@ def test_the_file_is_found_beside_the_spec_and_written_into_a_self_contained_one
         (QUEUES + MODELS, "tiny", ["rest"], ""),
         (QUEUES + MODELS, None, ["quick", "slow", "batch"], ""),
         (QUEUES + MODELS, "tinny", ["quick", "slow", "batch"], "did you mean `tiny`?"),
-        (MODELS, None, ["default"], "choose one of its `models` with --model-name"),
     ],
 )
 def test_a_model_replaces_the_queues(tmp_path, text, model, queues, warning):
     flags = with_file(tmp_path, text, model_name=model)
     assert queue_names(TWO, **flags) == queues
     assert [found[-len(warning) :] for found in load_scenario(TWO, **flags).warnings] == [warning] * bool(warning)
+
+
+@pytest.mark.parametrize(("text", "model"), [(MODELS, None), (MODELS, "other"), (QUEUES + MODELS, "Tiny")])
+def test_a_file_whose_queues_would_be_passed_over_is_refused(tmp_path, text, model):
+    error = refusal(TWO, **with_file(tmp_path, text, model_name=model))
+    assert str(error).endswith("choose one of its `models` with --model-name: tiny")
 
 
 @pytest.mark.parametrize(

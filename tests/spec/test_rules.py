@@ -96,20 +96,17 @@ def test_valid_settings_draw_no_warning(data):
 @pytest.mark.parametrize(
     ("data", "warning"),
     [
-        (spec(max_inflight=2), "max_inflight: unknown key, ignored; did you mean `max_in_flight`?"),
-        (spec(sla={"ttft": 2}), "sla.ttft: unknown key, ignored; did you mean `ttft_ms`?"),
         (spec(requests=[request(id=name, note=1) for name in "abc"]), "requests[0].note: unknown key, ignored"),
         (spec(max_in_flight=1, arrival_speedup_ratio=2), "arrival_speedup_ratio: has no effect"),
         (spec(engine={"prefill": {"rank": {"block_size": 1}}}), "engine.prefill: has no effect"),
         (with_rank(kv_transfer_bandwidth=1), "engine.rank.kv_transfer_bandwidth: has no effect"),
-        (with_rank(sglang={"schedule_policy": "lpm"}), "engine.rank.sglang: has no effect on vllm"),
+        (with_rank(backend="vllm", sglang={"schedule_policy": "lpm"}), "engine.rank.sglang: has no effect on vllm"),
         (with_rank(kv_cache_bytes_per_token=8), "engine.rank.kv_cache_bytes_per_token: has no effect"),
         (with_rank(worker_type="decode"), "engine.rank.worker_type: has no effect"),
         (with_rank(emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids: has no effect on a replay"),
         (spec(engine={"num_gpu_blocks_is_explicit": False}), "engine.num_gpu_blocks_is_explicit: has no effect"),
         (with_rank(backend="sglang", preemption_mode="fifo"), "engine.rank.preemption_mode: has no effect on sglang"),
-        (disaggregated(rank={"kv_transfer_bandwidth": 1}), "engine.rank.kv_transfer_bandwidth: has no effect unless"),
-        (disaggregated(rank={"block_size": 4}, prefill={}, decode={}), "engine.rank: has no effect"),
+        (disaggregated(rank={"kv_bytes_per_token": 1}), "engine.rank.kv_bytes_per_token: has no effect unless"),
     ],
 )
 def test_a_setting_that_does_nothing_draws_one_warning(data, warning):
