@@ -1,5 +1,6 @@
 """Streams that cannot be true, beside the sound ones that look like them."""
 
+import asyncio
 import json
 from itertools import count
 
@@ -7,6 +8,8 @@ import pytest
 from aiohttp import web
 
 import harness
+from harness.targets.http.client import Client
+from harness.targets.http.endpoint import parse_endpoint
 from harness.targets.http.sse import EventParser
 from tests.builders import aggregated
 from tests.http.server import DONE, honest, text, usage
@@ -114,6 +117,24 @@ def test_a_refusal_without_cause_is_not_hidden_by_asking_again(serve):
     ends = logged(server, spec=BURST | {"max_in_flight": 1})
     assert [end["status"] for end in ends] == ["rejected", *["completed"] * 5]
     assert all(body["return_token_ids"] for body in server.bodies)
+
+
+def test_an_empty_prompt_is_not_taken_for_a_refusal_of_ids(serve):
+    server = serve(lambda body, _: honest(body, 0) if body["prompt"] else web.Response(status=400))
+    logged(server, spec=aggregated([(0, 0, 1), (0, 4, 1)]) | {"max_in_flight": 1})
+    assert server.bodies[-1]["return_token_ids"]
+
+
+@pytest.mark.parametrize(("setting", "limit"), [("", 64), ("#model=a", 64), ("#model=b", None)])
+def test_the_client_keeps_what_the_server_says_of_its_model(serve, setting, limit):
+    server = serve(pages={"/v1/models": {"data": [{"id": "a", "max_model_len": 64}]}})
+
+    async def card():
+        async with Client(parse_endpoint(server.url + setting)) as client:
+            await client.model(60)
+            return client.card
+
+    assert asyncio.run(card()).get("max_model_len") == limit
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r", "\r\n"])

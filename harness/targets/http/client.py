@@ -43,6 +43,8 @@ class Client:
 
     def __init__(self, endpoint: Endpoint, headers: Mapping[str, str] | None = None) -> None:
         self.endpoint = endpoint
+        self.card: dict[str, Any] = {}
+        """What `/v1/models` says of the model, once `model` has chosen it."""
         self._headers = {"Accept-Encoding": "identity", **(headers or {})}
         if endpoint.authorization:
             self._headers["Authorization"] = endpoint.authorization
@@ -63,30 +65,32 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def models(self, timeout_s: float) -> list[str]:
-        """The names that the server lists, if it has such a list. Raises TargetError if it will not talk to us."""
+    async def models(self, timeout_s: float) -> dict[str, dict[str, Any]]:
+        """The entries that the server lists, if any, by name. Raises TargetError if it will not talk to us."""
         url = f"{self.endpoint.base}/models"
         try:
             listing = await self._get(url, timeout_s)
         except StreamError as error:
             if error.status in (404, 405, 501):
-                return []
+                return {}
             raise self.unusable(error) from None
         data = listing.get("data")
         entries = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
-        return [entry["id"] for entry in entries if isinstance(entry.get("id"), str)]
+        return {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), str)}
 
     async def model(self, timeout_s: float) -> str:
         """The model that the URL names, or else the server's only one."""
         names, given, base = await self.models(timeout_s), self.endpoint.model, self.endpoint.base
         if given is not None:
+            self.card = names.get(given, {})
             return given
         if not names:
             raise TargetError(f"{base}/models lists no model; check the URL, or end it with #model=NAME")
         if len(names) > 1:
             listed = self.endpoint.quoted(", ".join(names))
             raise InputError(f"{base} has several models ({listed}); end the URL with #model=NAME")
-        return names[0]
+        [(name, self.card)] = names.items()
+        return name
 
     async def version(self, timeout_s: float) -> str | None:
         for path, key in _VERSIONS:

@@ -181,7 +181,8 @@ class Driver:
         """The smallest request tells. Simply to send the refused one again would hide a refusal that had no cause."""
         async with self._probing:
             if self._asks_for_ids is None:
-                probe, status = {**body, **_IDS, "prompt": body["prompt"][:1], "max_tokens": 1}, None
+                probe = {**body, **_IDS, "prompt": [self._client.endpoint.tokens.start], "max_tokens": 1}
+                status = None
                 try:
                     async with aclosing(self._client.stream(probe)) as chunks:
                         await anext(chunks, None)
