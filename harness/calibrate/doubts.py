@@ -1,11 +1,12 @@
 """Reasons not to trust a fit."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
 
 from harness.calibrate.judging import Judgement
+from harness.errors import InputError, Problem
 from harness.spec.replay import ReplaySpec
-from harness.workload.measured import Measured
+from harness.workload.measured import Measured, Recording
+from harness.workload.recorded_loop import peak
 
 _POOR_FIT = 0.05
 _OTHER_PEAK = 1.2
@@ -24,17 +25,22 @@ def about_terms(unidentified: Iterable[str]) -> Iterator[str]:
 
 
 def about_settings(
-    spec: ReplaySpec, recorded: Sequence[Measured], predicted: Mapping[str, Measured], halves: Sequence[Judgement]
+    spec: ReplaySpec, recording: Recording, predicted: Mapping[str, Measured], halves: Sequence[Judgement]
 ) -> Iterator[str]:
+    """Raises InputError if the recording shows that the settings are not the server's."""
     pool = spec.pools[-1]
-    streamed = [request for request in recorded if request.ttft_ms is not None]
+    streamed = [request for request in recording.served if request.ttft_ms is not None]
     real, ours = _most_decoding(streamed), _most_decoding(predicted[request.id] for request in streamed)
-    peaks = f"the recording has up to {real:,} requests decoding at once, and the replay {ours:,}"
-    if real > ours * _OTHER_PEAK + 2:
-        yield f"{peaks}: max_num_seqs, num_gpu_blocks or the number of workers looks too low"
-    elif ours > real * _OTHER_PEAK + 2:
-        yield f"{peaks}: max_num_seqs, num_gpu_blocks or the number of workers looks too high"
     seen, held_out = (half.latencies["e2e"].per_request or 0.0 for half in halves)
+    if max(real, ours) > min(real, ours) * _OTHER_PEAK + 2:
+        doubt = (
+            f"the recording has up to {real:,} requests decoding at once, and the replay {ours:,}: max_num_seqs, "
+            f"num_gpu_blocks or the number of workers looks too {'low' if real > ours else 'high'}"
+        )
+        if seen > _POOR_FIT:
+            advice = "Give the server's own with --extra-engine-args and --num-workers"
+            raise InputError(Problem(f"{doubt}. {advice}", recording.file))
+        yield doubt
     if seen > _POOR_FIT:
         yield (
             f"the model is off by {seen:.1%} even on the requests that it was fitted to. Check the engine settings, "
@@ -48,7 +54,4 @@ def about_settings(
 
 
 def _most_decoding(requests: Iterable[Measured]) -> int:
-    changes = []
-    for request in requests:
-        changes += [(request.arrival_ms + (request.ttft_ms or 0.0), 1), (request.finish_ms, -1)]
-    return max(accumulate(change for _, change in sorted(changes)), default=0)
+    return peak([(request.arrival_ms + (request.ttft_ms or 0.0), request.finish_ms) for request in requests])

@@ -1,9 +1,8 @@
 """A recording as a scenario, and that scenario's latencies under a timing model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
-from math import gcd
 from typing import Any
 
 from harness.errors import InputError
@@ -12,46 +11,37 @@ from harness.spec.documents import Document
 from harness.spec.engine import Engine, LinearTiming, Role
 from harness.targets.offline import simulate
 from harness.workload.measured import Measured, Recording
-from harness.workload.request import Scenario
+from harness.workload.recorded_reuse import reuse_in_words, share_prefixes
+from harness.workload.request import Follows, Scenario
 from harness.workload.scenario import load_scenario
 
-_SMALLEST_SHARED_RUN = 16
+_ONE_WORKER: dict[str, Any] = {"topology": {"kind": "aggregated", "workers": {"initial_workers": 1}}}
 
 
-def scenario_of(recording: Recording, cluster: Mapping[str, Any], flags: Mapping[str, Any]) -> Scenario:
-    """The recorded arrivals and lengths on `cluster`, a spec without a workload, as the flags change it."""
-    requests = recording.requests
-    rows: list[dict[str, Any]] = [
+def scenario_of(recording: Recording, waits: Sequence[Follows | None], flags: Mapping[str, Any]) -> Scenario:
+    """All that the recording served, on its own cluster as the flags change it. The origin says what is shared."""
+    served, cluster = recording.served, dict(recording.cluster or _ONE_WORKER)
+    size = cluster.pop("trace_block_size", None)
+    rows = [
         {"id": r.id, "arrival_time_ms": r.arrival_ms, "input_tokens": r.input_length, "output_tokens": r.output_length}
-        for r in requests
+        for r in served
     ]
-    spec = {**cluster, "requests": rows}
-    if names_blocks(requests) and "trace_block_size" in cluster:
-        size = cluster["trace_block_size"]
-        prefixes: Iterator[Sequence[int]] | None = (r.blocks or () for r in requests)
+    scenario = load_scenario(Document({**cluster, "requests": rows}, recording.file), **flags)
+    for request, wait in zip(scenario.requests, waits, strict=True):
+        if wait:
+            request.follows, request.arrival_ms = wait, 0.0
+    if size and all(request.blocks is not None for request in served):
+        fresh, ids, origin = count(), dict[int, int](), None
+        for request, measured in zip(scenario.requests, served, strict=True):
+            needed = -(-request.input_length // size)
+            shared = [ids.setdefault(name, next(fresh)) for name in (measured.blocks or ())[:needed]]
+            request.hash_ids = [*shared, *islice(fresh, needed - len(shared))]
+    elif any(request.reused_tokens for request in served):
+        size, unexplained = share_prefixes(scenario.requests, served)
+        origin = reuse_in_words(unexplained)
     else:
-        spec.pop("trace_block_size", None)
-        size = max(gcd(*(r.reused_tokens for r in requests)), _SMALLEST_SHARED_RUN)
-        prefixes = _one_prefix(requests, size) if any(r.reused_tokens for r in requests) else None
-    scenario = load_scenario(Document(spec, recording.file), **flags)
-    if prefixes is None:
         return scenario
-    fresh, ids = count(), dict[int, int]()
-    for request, prefix in zip(scenario.requests, prefixes, strict=True):
-        needed = -(-request.input_length // size)
-        shared = [ids.setdefault(name, next(fresh)) for name in prefix[:needed]]
-        request.hash_ids = [*shared, *islice(fresh, needed - len(shared))]
-    return replace(scenario, spec=scenario.spec.model_copy(update={"trace_block_size": size}))
-
-
-def names_blocks(requests: Sequence[Measured]) -> bool:
-    return all(request.blocks is not None for request in requests)
-
-
-def _one_prefix(requests: Sequence[Measured], size: int) -> Iterator[Sequence[int]]:
-    """Where only the amount of reuse is known, all take it from one prefix, which the first request begins."""
-    yield range(requests[0].input_length // size)
-    yield from (range(request.reused_tokens // size) for request in requests[1:])
+    return replace(scenario, spec=scenario.spec.model_copy(update={"trace_block_size": size}), origin=origin)
 
 
 def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, Measured]]:

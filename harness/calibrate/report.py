@@ -7,7 +7,7 @@ from harness.calibrate.fit import TERMS
 from harness.calibrate.judging import Judgement
 from harness.calibrate.run import Calibration
 from harness.spec.limits import UNLIMITED
-from harness.words import tally
+from harness.words import counted, tally
 
 _LABELS = {"ttft": "time to first token", "tpot": "time per output token", "e2e": "end to end"}
 _MEANINGS = ("each pass", "each prompt token computed", "each request decoding", "each token of their contexts")
@@ -40,15 +40,18 @@ def _setting(calibration: Calibration) -> Iterator[str]:
     recording, fitted = calibration.recording, calibration.fitted
     lost = tally(recording.left_out)
     yield f"Recording  {recording.format}, {len(recording.requests):,} requests" + (lost and f"; left out: {lost}")
+    yield "Load       " + "; ".join(filter(None, (calibration.load, calibration.result.scenario.origin)))
     for pool in calibration.result.scenario.spec.pools:
         rank, limits = pool.rank, (pool.rank.max_num_seqs, pool.rank.max_num_batched_tokens)
         requests, tokens = ("unlimited" if limit == UNLIMITED else f"{limit:,}" for limit in limits)
         if rank.backend == "sglang":
             tokens = f"{rank.sglang.chunked_prefill_size:,}"
+        workers = counted(pool.workers.initial_workers, f"{rank.backend} worker")
+        ranks = f" of {pool.role.dp_size:,} data-parallel ranks, each with" if pool.role.dp_size > 1 else ","
         yield (
-            f"{'Engine' if pool.name == 'agg' else pool.name.title():<11}{pool.workers.initial_workers:,} x "
-            f"{rank.backend}, {rank.num_gpu_blocks:,} blocks of {rank.block_tokens:,}, "
-            f"{requests} requests and {tokens} tokens a pass"
+            f"{'Engine' if pool.name == 'agg' else pool.name.title():<11}{workers}{ranks} "
+            f"{rank.num_gpu_blocks:,} blocks of {rank.block_tokens:,}, {requests} requests and {tokens} tokens a pass"
+            + ("" if calibration.has_settings else " (the defaults; --extra-engine-args gives the server's)")
         )
     yield (
         f"Fitted to  the {fitted.requests:,} that finished first, by {calibration.cutoff_ms / 1000:,.1f} s; "

@@ -1,23 +1,23 @@
-"""Telling one kind of recording from another, and reading an event log as one."""
+"""Reading a recorded run for the fit: the results of a benchmark, or an event log."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from harness.errors import InputError, Problem
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
 from harness.text import StrPath, display_name, read_text
-from harness.workload import aiperf, vllm_bench, vllm_stats
+from harness.workload.formats import recognised
 from harness.workload.json_rows import first_row, is_json
-from harness.workload.measured import Measured, Recording
+from harness.workload.measured import Load, Measured, Recording
 from harness.workload.trace_file import TraceFile
 
 Cluster = dict[str, Any]
 """A spec without a workload."""
 
 _KINDS = (
-    "an event log, AIPerf's profile_export.jsonl, the result of `vllm bench serve --save-detailed`, "
-    "or vLLM's statistics for each request"
+    "an event log, AIPerf's profile_export.jsonl, GuideLLM's benchmarks.json, the detailed result of "
+    "`vllm bench serve` or of SGLang's `bench_serving`, or LLMServingSim's requests.jsonl"
 )
 _RANK_KEY_OF = {
     "engine_type": "backend",
@@ -34,8 +34,7 @@ _TRANSFER_KEY_OF = {
 }
 
 
-def read_recording(path: StrPath) -> tuple[Recording, Cluster | None, list[str]]:
-    """The requests, the cluster if the file describes it, and what the file shows that a replay of it will lack."""
+def read_runs(path: StrPath) -> list[Recording]:
     file = TraceFile(display_name(path), read_text(path))
     if not file.head:
         raise InputError(Problem("the file is empty", file.name))
@@ -44,48 +43,54 @@ def read_recording(path: StrPath) -> tuple[Recording, Cluster | None, list[str]]
     first = first_row(file)
     if "format" in first and "version" in first:
         log = parse_log(file.text.split("\n"), file.name)
-        return _from_log(log, file.name), _cluster(log.header), _not_replayed(log)
-    for reader in (vllm_stats, aiperf, vllm_bench):
-        if reader.recognises(first):
-            return reader.read(file), None, []
+        _refuse_other_clusters(log, file.name)
+        return [_from_log(log, file.name)]
+    if (known := recognised(first, file)) and known.runs:
+        return known.runs(file)
     raise InputError(Problem(f"not a recorded run with measured times; give {_KINDS}", file.name))
 
 
 def _from_log(log: EventLog, file: str) -> Recording:
     firsts: dict[str, dict[str, Event]] = defaultdict(dict)
     last_tokens: dict[str, float] = {}
+    produced = Counter[str]()
     for event in log.events:
         if "request" in event:
             firsts[event["request"]].setdefault(event["kind"], event)
             if event["kind"] == "token":
                 last_tokens[event["request"]] = event["t_ms"]
-    recording = Recording(file, "event log")
+                produced[event["request"]] += 1
+    limit = log.header.get("max_in_flight")
+    recording = Recording(file, "event log", "ms", Load(limit, paced=not limit), cluster=_cluster(log.header))
     for name, events in firsts.items():
         arrived, end = events.get("arrived"), events.get("terminal")
         status = end.get("status", "completed") if end else "unfinished"
-        if arrived is None or end is None or status != "completed":
+        whole = arrived.get("requested_output_length") if arrived and status == "completed" else produced[name]
+        output = end.get("output_length", whole) if end else whole
+        if arrived is None or (status != "completed" and not (output and "input_length" in arrived)):
             recording.left_out[status if arrived else "without an arrival"] += 1
             continue
-        output = end.get("output_length", arrived.get("requested_output_length"))
         if "input_length" not in arrived or output is None:
             raise InputError(Problem(f"the log does not give the lengths of request {name!r}", file))
         since = {kind: event["t_ms"] - arrived["t_ms"] for kind, event in events.items()}
-        e2e = last_tokens.get(name, end["t_ms"]) - arrived["t_ms"]
+        e2e = last_tokens[name] - arrived["t_ms"] if name in last_tokens else since["terminal"]
         if not 0 <= since.get("first_token", 0) <= e2e:
             raise InputError(Problem(f"the times of request {name!r} are out of order; see `harness check`", file))
-        recording.add(
-            Measured(
-                name,
-                arrived["t_ms"],
-                arrived["input_length"],
-                output,
-                e2e,
-                since.get("first_token"),
-                since.get("admitted"),
-                events.get("admitted", {}).get("reused_input_tokens", 0),
-                arrived.get("blocks"),
-            )
+        request = Measured(
+            name,
+            arrived["t_ms"],
+            arrived["input_length"],
+            output,
+            e2e,
+            since.get("first_token"),
+            since.get("admitted"),
+            events.get("admitted", {}).get("reused_input_tokens", 0),
+            arrived.get("blocks"),
         )
+        if status == "completed":
+            recording.add(request)
+        else:
+            recording.add_background(request, status)
     return recording.settled()
 
 
@@ -116,11 +121,13 @@ def _cluster(header: Header) -> Cluster | None:
     return cluster
 
 
-def _not_replayed(log: EventLog) -> list[str]:
+def _refuse_other_clusters(log: EventLog, file: str) -> None:
+    """The fit would take the work of workers that it does not know of for a difference in speed."""
     kinds = {event["kind"] for event in log.events}
     found = {
         "faults": bool(kinds & {"fault", "worker_lost"}),
         "scaling": bool(kinds & {"worker_ready", "worker_draining"}),
         "a placement policy of your own": log.header.get("placement") == "custom",
     }
-    return [feature for feature, occurs in found.items() if occurs]
+    if features := " and ".join(feature for feature, occurs in found.items() if occurs):
+        raise InputError(Problem(f"this run had {features}, which the fit cannot replay; record one without", file))

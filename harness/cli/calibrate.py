@@ -12,14 +12,22 @@ from harness.files import write_atomically, write_json
 @click.command("calibrate", cls=InSections)
 @click.argument("log", metavar="LOG")
 @flags_of(AGGREGATED, DISAGGREGATED, ROUTING)
+@click.option("--trace-run", type=click.IntRange(min=1), metavar="N", help="Fit only this run of a file of several.")
+@click.option(
+    "--replay-concurrency",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The closed loop of a run without start times.",
+)
 @click.option("-o", "--output", metavar="FILE", help="Write the timing model, for a `linear_file` to name.")
 @click.option("--report-json", metavar="FILE", help="Write the model, its errors and the warnings.")
 @click.option("--report-jsonl", metavar="FILE", help="Write the predicted row of each request, by the recording's id.")
 def command(log: str, output: str | None, report_json: str | None, report_jsonl: str | None, **flags: Any) -> None:
     """Fit a timing model to the first half of a recorded run, and report its error on the later half.
 
-    LOG is an event log, AIPerf's profile_export.jsonl, the result of `vllm bench serve --save-detailed`, or vLLM's
-    statistics for each request. Give the settings of the recorded server as engine flags.
+    LOG is an event log, AIPerf's profile_export.jsonl, GuideLLM's benchmarks.json, the detailed result of `vllm bench
+    serve` or of SGLang's `bench_serving`, or LLMServingSim's requests.jsonl. Give the settings of the recorded server
+    as engine flags.
 
     \b
     Example:

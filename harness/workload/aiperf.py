@@ -6,10 +6,11 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from harness.errors import InputError, Problem
-from harness.spec.base import Count, Duration, Name, OpenModel, Tokens, UInt64
+from harness.spec.base import Duration, Name, OpenModel, Tokens, UInt64
 from harness.spec.documents import validate
 from harness.workload.json_rows import documents, first_row
 from harness.workload.measured import Measured, Recording
+from harness.workload.recorded import recorded_format
 from harness.workload.trace_file import TraceFile
 
 _MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
@@ -29,9 +30,11 @@ class _Latency(OpenModel):
 
 
 class _Metrics(OpenModel):
-    input_sequence_length: _Length
-    output_sequence_length: _Length
-    request_latency: _Latency
+    input_sequence_length: _Length | None = None
+    output_sequence_length: _Length | None = None
+    usage_prompt_tokens: _Length | None = None
+    usage_completion_tokens: _Length | None = None
+    request_latency: _Latency | None = None
     time_to_first_token: _Latency | None = None
     ttft: _Latency | None = None
     """The name in early versions."""
@@ -42,7 +45,6 @@ class _Metadata(OpenModel):
     request_start_ns: UInt64
     x_request_id: Name | None = None
     x_correlation_id: Name | None = None
-    turn_index: Count | None = None
     benchmark_phase: str | None = None
     was_cancelled: bool | None = None
 
@@ -52,7 +54,7 @@ class _Row(OpenModel):
     error: JsonValue = None
 
 
-def recognises(row: Mapping[str, Any]) -> bool:
+def _recognises(row: Mapping[str, Any]) -> bool:
     return _is_summary(row) or ("metadata" in row and ("metrics" in row or "error" in row))
 
 
@@ -60,10 +62,10 @@ def _is_summary(row: Mapping[str, Any]) -> bool:
     return "request_latency" in row and row.keys().isdisjoint(("metadata", "hash_ids"))
 
 
-def read(file: TraceFile) -> Recording:
+def _runs(file: TraceFile) -> list[Recording]:
     if _is_summary(first_row(file)):
         raise InputError(Problem("this is AIPerf's summary; give profile_export.jsonl, from beside it", file.name))
-    recording = Recording(file.name, "AIPerf export")
+    recording = Recording(file.name, "AIPerf export", "ns")
     origin_ns = None
     for number, (line, document) in enumerate(documents(file), 1):
         row = validate(_Row, document)
@@ -75,6 +77,12 @@ def read(file: TraceFile) -> Recording:
             recording.left_out["canceled" if about.was_cancelled else "failed"] += 1
             continue
         metrics = validate(_Metrics, document, ("metrics",))
+        # The client's own counts miss the chat template, and tokens that have no text.
+        prompt = _count(metrics.usage_prompt_tokens, metrics.input_sequence_length)
+        output = _count(metrics.usage_completion_tokens, metrics.output_sequence_length)
+        if prompt is None or output is None or metrics.request_latency is None:
+            recording.left_out["without a latency" if prompt and output else "without token counts"] += 1
+            continue
         first, cached = metrics.time_to_first_token or metrics.ttft, metrics.usage_prompt_cache_read_tokens
         if first and first.ms > metrics.request_latency.ms:
             raise InputError(document.problem(("metrics", "request_latency"), "is less than the time to first token"))
@@ -84,14 +92,21 @@ def read(file: TraceFile) -> Recording:
             Measured(
                 about.x_request_id or f"request_{number}",
                 (about.request_start_ns - origin_ns) / 1e6,
-                metrics.input_sequence_length.value,
-                metrics.output_sequence_length.value,
+                prompt,
+                output,
                 metrics.request_latency.ms,
                 first.ms if first else None,
                 reused_tokens=cached.value if cached else 0,
                 session_id=about.x_correlation_id,
-                turn_index=about.turn_index,
                 line=line,
             )
         )
-    return recording.settled()
+    return [recording.settled()]
+
+
+def _count(servers: _Length | None, clients: _Length | None) -> int | None:
+    length = servers if servers and servers.value else clients or servers
+    return length.value if length else None
+
+
+AIPERF = recorded_format("aiperf", _runs, _recognises, "metrics", "request_start_ns", "request_latency")

@@ -4,27 +4,15 @@ from collections.abc import Collection
 
 from harness.errors import Problem, UnsupportedError
 
-_FORMAT_OF_KEY = {
-    "wait_for": "agentic_mooncake",
-    "tool_wait_ms": "agentic_mooncake",
-    "dependencies": "agentic_mooncake",
-    "parent_chat_id": "qwen-bailian",
-    "not_before_ms": "agentic_mooncake",
-}
-_FORMAT_OF_KEY_WITHOUT_HASH_IDS = {
-    "num_turns": "applied_compute_agentic",
-    "event_type": "dynamo",
-    "event": "dynamo",
-    "hash_id_scope": "agentic_mooncake",
-    "metrics": "aiperf",
-    "input_lens": "vllm-bench",
-}
+_WITH_MOONCAKE_ROWS = ("agentic_mooncake", "qwen-bailian")
+"""On a row with `hash_ids`, the key of any other format is only a namesake."""
 
 
 def refuse_foreign_keys(keys: Collection[str], own: Collection[str], file: str, line: int) -> None:
-    signs = _FORMAT_OF_KEY if "hash_ids" in keys else _FORMAT_OF_KEY | _FORMAT_OF_KEY_WITHOUT_HASH_IDS
-    for key, name in signs.items():
-        if key in keys and key not in own:
+    from harness.workload.formats import row_keys
+
+    for key, name in row_keys().items():
+        if key in keys and key not in own and ("hash_ids" not in keys or name in _WITH_MOONCAKE_ROWS):
             if key in ("dependencies", "not_before_ms"):
                 message = f"belongs to version 2 of {name}, which needs its header line and --trace-format {name}"
             elif "dependencies" in own and name == "agentic_mooncake":

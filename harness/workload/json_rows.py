@@ -18,11 +18,13 @@ JSON_START = re.compile(r'^[ \t]*(\{\s*("|$)|\[\s*(\{|\]?[ \t]*$))', re.MULTILIN
 WRAPPED_ROWS = re.compile(r'"(?:data|rows|records)"\s*:\s*(?=\[\s*[{\]])', re.IGNORECASE)
 
 _MEMBER = re.compile(r'[\s,]*("((?:[^"\\]|\\.)*+)")\s*:\s*')
-_OF_A_ROW = re.compile(r"(in|out)put_(length|tokens|lens)|hash_ids|hash_id_scope|metrics|event|event_type|num_turns")
 _NO_ROW = re.compile(r"\s*(```|//|#|$)")
 _BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[ -]+")
 _NUMBER = re.compile(r"-?\d{1,30}((?:\.\d{1,30})?(?:[eE][-+]?\d{1,2})?)")
+_ROUNDED_ID = re.compile(
+    r'"(\w*hash\w*|\w*_id)"\s*:\s*(?:\[[^\]]*?[ ,]|\[)?"?(\d(?:\.\d+)?(?-i:E)\+\d\d)(?=["\s,\]}])', re.IGNORECASE
+)
 _TEXT_KEYS = ("model", "policy_class", "format", "digest", "errors", "benchmark_phase")
 """Besides ids, the keys whose values are text even if they look like numbers."""
 _DEEPEST = 4
@@ -53,6 +55,10 @@ def row_texts(file: TraceFile, *, whole: bool = False) -> Iterator[tuple[int, st
 
 
 def parse_row(file: TraceFile, line: int, text: str, *, allow_nan: bool = False) -> Any:
+    if "+" in text and (rounded := _ROUNDED_ID.search(text)):
+        cause = "a spreadsheet may have rounded it, so use the original file"
+        message = f"{rounded[2]} has lost digits, so different ids may look the same; {cause}"
+        raise InputError(Problem(message, file.name, line, rounded[1]))
     try:
         data = parse_json(text, file.name, line)
     except InputError:
@@ -130,9 +136,11 @@ def _wrapped_list(text: str, start: int, end: int) -> int | None:
     """Where the one list under a key such as `data` opens, unless the object is itself a row."""
     if text[start] != "{" or not WRAPPED_ROWS.search(text, start, end):
         return None
+    from harness.workload.formats import row_keys
+
     at, lists = start + 1, []
     while member := _MEMBER.match(text, at):
-        if _OF_A_ROW.fullmatch(_plain(member[2])):
+        if _plain(member[2]) in row_keys():
             return None
         if WRAPPED_ROWS.match(text, member.start(1)):
             lists.append(member.end())
@@ -153,7 +161,7 @@ def _tidy(value: Any, key: str, depth: int) -> Any:
             if name == written or name not in row:
                 row[name] = _tidy(item, name, depth + 1)
         return row
-    is_id = key.endswith("_id") or key == "wait_for"
+    is_id = key.endswith("_id") or key in ("id", "wait_for")
     if isinstance(value, list):
         is_tidy = not is_id and set(map(type, value)) == {int}
         return value if is_tidy else [_tidy(item, key, depth + isinstance(item, list)) for item in value]

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.errors import Problem, UnsupportedError
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.workload.request import Request
 from harness.workload.trace_file import TraceFile
+
+if TYPE_CHECKING:
+    from harness.workload.measured import Recording
 
 EMPTY = "without a prompt or an output"
 OUTSIDE = "outside the time window"
@@ -52,18 +55,22 @@ class Format:
     """It applies the time window itself, as it reads."""
     keys: tuple[str, ...] = ()
     """Keys of a row that give this format away."""
+    runs: "Callable[[TraceFile], list[Recording]] | None" = None
+    """For a format that holds measured times: reads the runs of a file."""
 
 
 class NoStartTimesError(UnsupportedError):
     """The fault is in the run's settings: the trace may be sound."""
 
 
-def require_concurrency(what: str, file: TraceFile, trace: Trace, spec: ReplaySpec) -> None:
-    """For a trace without start times."""
+def require_concurrency(
+    what: str, file: TraceFile, trace: Trace, spec: ReplaySpec, lack: str = "has no start times"
+) -> None:
+    """For a trace that cannot say when requests arrive."""
     if trace.has_window:
-        raise UnsupportedError(Problem(f"{what} has no start times, so it has no time window", file.name))
+        raise UnsupportedError(Problem(f"{what} {lack}, so it has no time window", file.name))
     if not spec.max_in_flight:
-        message = f"{what} has no start times, so it needs --replay-concurrency (`max_in_flight` in a spec)"
+        message = f"{what} {lack}, so it needs --replay-concurrency (`max_in_flight` in a spec)"
         raise NoStartTimesError(Problem(message, file.name))
 
 

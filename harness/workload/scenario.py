@@ -8,6 +8,7 @@ from harness.collector import collector_paused
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.inputs import loading
 from harness.spec import rules
+from harness.spec.case import Case, is_case
 from harness.spec.cautions import cautions
 from harness.spec.documents import Document, locate, parse_document, validate
 from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, Rank
@@ -16,11 +17,13 @@ from harness.spec.policy_classes import with_policy_classes
 from harness.spec.profiles import read_linear, read_profile
 from harness.spec.replay import Adapters, ReplaySpec
 from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
+from harness.spec.wording import closest
 from harness.spec.workload import RequestSpec
 from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
 from harness.text import StrPath
+from harness.workload.cases import CaseSpec
 from harness.workload.combinations import first_beyond_limits, unsupported_combinations
-from harness.workload.formats import is_trace
+from harness.workload.formats import is_trace, unknown_content
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
 from harness.workload.reading import Reading
@@ -62,6 +65,7 @@ def load_with_flags(
         spec, about_classes = with_policy_classes(spec, overlay)
         idle = [*cautions(spec, listed, objects), *router_cautions(spec, listed, objects), *idle_workload_options(spec)]
         warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(idle)), overlay)
+        origin: str | None
         if spec.trace:
             reading, origin = read_trace(spec, overlay, opened)
         elif spec.synthetic:
@@ -72,8 +76,10 @@ def load_with_flags(
             reading = read_listed(listed, spec, overlay)
             origin = "; ".join(reading.notes) or None
         requests = first_requests(reading.requests, overlay.request_limit)
-        _check_workload(spec, requests, overlay)
         spec = _fitted(spec, reading, overlay)
+        _check_workload(spec, requests, overlay)
+        if isinstance(document, CaseSpec):
+            origin = "; ".join(filter(None, (origin, document.cell_of(spec))))
         return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + reading.warnings)), origin)
 
 
@@ -108,15 +114,25 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
         return Document({"topology": _ONE_WORKER}), None
     files = [TraceFile.at(path) for path in paths]
     file = files[0].name
+    if len(files) == 1 and is_case(file):
+        return CaseSpec(parse_document(files[0].text, file, Case)), None
     if len(files) > 1 or is_trace(files[0]):
         trace = {"path": file, "more_paths": [other.name for other in files[1:]]}
         return Document({"topology": _ONE_WORKER, "trace": trace}), files
     document = parse_document(files[0].text, file, ReplaySpec)
     keys = set(document.data) if isinstance(document.data, dict) else set()
-    if keys >= {"spec", "expect"} or file.endswith(".case.yaml"):
-        message = "this is a case, not a spec; `pytest --conformance` runs it, if its name ends in .case.yaml"
-        raise InputError(Problem(message, file))
+    if keys >= {"spec", "expect"}:
+        return CaseSpec(parse_document(files[0].text, file, Case)), None
+    if not _is_meant_as_spec(keys) and files[0].head[0].startswith(("{", "[")):
+        raise unknown_content(file)
     return document, None
+
+
+def _is_meant_as_spec(keys: Collection[str]) -> bool:
+    """Half of its keys are a spec's, or nearly."""
+    known = (*ReplaySpec.model_fields, "spec", "traffic")
+    own = sum(bool(closest(key, known, cutoff=0.8)) for key in keys if key != "version")
+    return "topology" in keys or own >= max(len(keys) / 2, 1)
 
 
 def _refuse_wrapper(document: Document) -> None:
@@ -156,6 +172,8 @@ def _fitted(spec: ReplaySpec, reading: Reading, overlay: Overlay) -> ReplaySpec:
             request.session_id = request.turn_index = None
     elif spec.session_metadata and spec.requests is not None:
         reading.warnings.append(overlay.problem(("session_metadata",), "has no effect: requests keep their own labels"))
+    if reading.max_in_flight:
+        spec = spec.model_copy(update={"max_in_flight": reading.max_in_flight})
     if reading.block_size:
         spec = spec.model_copy(update={"trace_block_size": reading.block_size})
     return spec

@@ -60,7 +60,7 @@ def test_reused_tokens_are_not_taken_for_fast_prefill(tmp_path, blocks):
             request["hash_ids"] = [1, 2, 100 + n, 200 + n, 300 + n]
     found = from_log(tmp_path, spec)
     assert terms(found) == pytest.approx(TRUE, rel=1e-3)
-    assert warns(found, "one prefix stands for all") != blocks
+    assert found.warnings == []
 
 
 def test_the_fit_does_not_see_the_later_half(tmp_path, statistics):
@@ -95,12 +95,13 @@ def test_requests_one_at_a_time_cannot_tell_a_pass_from_a_request(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recorded", "given", "warning"),
-    [(2, None, "the defaults stand in"), (2, {"max_num_seqs": 64}, "too high"), (8, {"max_num_seqs": 2}, "too low")],
+    ("recorded", "given", "sign"),
+    [(2, None, "too high"), (2, {"max_num_seqs": 64}, "too high"), (8, {"max_num_seqs": 2}, "too low")],
 )
-def test_wrong_settings_draw_a_warning(tmp_path, recorded, given, warning):
+def test_settings_that_the_recording_contradicts_are_refused(tmp_path, recorded, given, sign):
     rows = as_statistics(harness.replay(varied(gap_ms=20, rank={"max_num_seqs": recorded})).rows())
-    assert warns(calibrate(written(tmp_path / "run.jsonl", rows), extra_engine_args=given), warning)
+    with pytest.raises(InputError, match=f"{sign}.*--extra-engine-args"):
+        calibrate(written(tmp_path / "run.jsonl", rows), extra_engine_args=given)
 
 
 def test_settings_that_cannot_serve_the_recording_are_refused(tmp_path, statistics):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from harness.calibrate.run import calibrate
-from harness.calibrate.sources import read_recording
+from harness.calibrate.sources import read_runs
 from harness.errors import InputError
 from tests.calibrate.support import written
 
@@ -14,7 +14,7 @@ ROW = {"request_id": "a", "input_toks": 9, "output_toks": 3, "queued_ts": 5, "fi
 
 
 def table(path):
-    recording = read_recording(path)[0]
+    recording = read_runs(path)[0]
     return recording.left_out, [
         (r.id, r.input_length, r.output_length, *(round(ms, 6) for ms in (r.arrival_ms, r.ttft_ms, r.e2e_ms)))
         for r in recording.requests
@@ -57,7 +57,7 @@ def test_vllm_statistics(tmp_path):
         ([ROW, ROW], 'run:2: the request "a" is here twice'),
         ([ROW, ROW | {"input_toks": "many"}], "run:2: input_toks: must be a whole number"),
         ([ROW | {"last_token_ts": 5.5}], "run:1: last_token_ts: is before `first_token_ts`"),
-        ([{"metadata": {"request_start_ns": 1}, "metrics": {}}], "run:1: metrics.input_sequence_length: required"),
+        ([{"metadata": {"request_start_ns": 1}, "metrics": {}}], "0 completed; 1 without token counts"),
         ([ROW], "none can be held out"),
     ],
 )

@@ -59,13 +59,13 @@ def test_a_spec_with_its_keys_in_capitals_is_the_same_spec():
 
 
 def test_a_case_under_another_name_is_recognised():
-    assert "if its name ends in .case.yaml" in run("validate", "-", stdin=CASE).stderr
+    assert "ok, 1 request; the case's cell vllm" in run("validate", "-", stdin=CASE).stdout
 
 
 def test_a_warning_is_not_a_failure():
-    result = run("validate", "-", stdin=json.dumps(spec(max_inflight=1)))
+    result = run("validate", "-", stdin=json.dumps(spec(owner=1)))
     assert (result.exit_code, result.stdout) == (0, "<stdin>: ok, 1 request\n")
-    assert result.stderr.startswith("warning: <stdin>:1: max_inflight: unknown key")
+    assert result.stderr.startswith("warning: <stdin>:1: owner: unknown key")
 
 
 def test_schema_prints_one_or_writes_all(tmp_path):

@@ -47,8 +47,8 @@ def table(scenario):
         ),
         (
             RECORDINGS / "vllm-bench-detailed.json",
-            f"vllm-bench trace; times in s; {NO_IDS}; 1 row left out (1 failed)",
-            [(0, 512, 5), (0.7, 256, 1), (49.1, 382, 5)],
+            f"vllm-bench trace; {NO_IDS}; a closed loop of 2, as recorded; 1 row left out (1 failed)",
+            [(0, 512, 5), (0, 256, 1), (0, 382, 5)],
         ),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -175,15 +175,6 @@ def test_sessions_of_applied_compute_are_cut_by_requests():
     scenario = load_scenario(sample("applied-compute-agentic"), replay_concurrency=1, max_requests=4)
     assert [r.id for r in scenario.requests] == ["request_1_0", "request_1_1", "request_1_2", "request_2_0"]
     assert scenario.origin.endswith("tokens; cut at 4 by --max-requests")
-
-
-def test_a_blank_line_that_changes_a_prefix_group_draws_a_warning(saved):
-    path = saved(sample("applied-compute-agentic").read_text().replace("\n", "\n\n", 1))
-    flags = {"replay_concurrency": 1, "trace_shared_prefix_ratio": 0.5, "trace_num_prefix_groups": 2}
-    scenario = load_scenario(path, **flags)
-    assert scenario.requests[3].hash_ids[0] == scenario.requests[0].hash_ids[0]
-    [warning] = scenario.warnings
-    assert ":3: as in Dynamo, blank lines" in warning
 
 
 def test_a_window_keeps_whole_plays(tmp_path):

@@ -50,7 +50,7 @@ def test_content_tells_a_spec_from_a_trace(tmp_path, name, text, count):
     [
         ("f", "\n", "empty"),
         ("f", '{"format": "replay-harness-events", "version": 1}\n', "an event log"),
-        ("f.case.yaml", "description: d\n", "a case, not a spec"),
+        ("f.case.yaml", "description: d\n", "spec: required"),
     ],
 )
 def test_other_files_are_recognised(tmp_path, name, text, message):

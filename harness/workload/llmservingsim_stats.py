@@ -1,4 +1,4 @@
-"""vLLM's own statistics for each request, one JSON object to a line, in seconds of one monotonic clock."""
+"""`requests.jsonl` of LLMServingSim's `bench`: the times that vLLM kept for each request, in seconds of one clock."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -9,6 +9,7 @@ from harness.spec.base import Name, OpenModel, Tokens
 from harness.spec.documents import validate
 from harness.workload.json_rows import documents
 from harness.workload.measured import Measured, Recording, Seconds
+from harness.workload.recorded import recorded_format
 from harness.workload.trace_file import TraceFile
 
 _IN_ORDER = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
@@ -24,13 +25,13 @@ class _Row(OpenModel):
     last_token_ts: Seconds | None
 
 
-def recognises(row: Mapping[str, Any]) -> bool:
+def _recognises(row: Mapping[str, Any]) -> bool:
     return any(key in row for key in _IN_ORDER)
 
 
-def read(file: TraceFile) -> Recording:
+def _runs(file: TraceFile) -> list[Recording]:
     """A request arrives when it is queued: `arrival_time` is on another clock."""
-    recording = Recording(file.name, "vLLM request statistics")
+    recording = Recording(file.name, "LLMServingSim request statistics")
     for line, document in documents(file):
         row = validate(_Row, document)
         # vLLM leaves a time at zero until it comes.
@@ -54,4 +55,7 @@ def read(file: TraceFile) -> Recording:
                 line=line,
             )
         )
-    return recording.settled()
+    return [recording.settled()]
+
+
+LLMSERVINGSIM_STATS = recorded_format("llmservingsim", _runs, _recognises, "queued_ts")
