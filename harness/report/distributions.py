@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 STATISTICS = ("mean", "min", "max", "median", "p75", "p90", "p95", "p99", "std")
 _PERCENTILES = (50, 75, 90, 95, 99)
 
+Statistics = dict[str, float]
+"""By the names in `STATISTICS`. Empty without samples."""
+
 _ACCURACY = 0.001
 _STEP = (2 * _ACCURACY) / (1 - _ACCURACY)
 _BUCKETS_PER_E = 1 / math.log1p(_STEP)
@@ -23,18 +26,23 @@ _SLICE = 16_384
 """Gaps handled at a time, few enough to stay in the processor's cache."""
 
 
-def _position(count: int, percentile: int) -> int:
+def position(count: int, percentile: float) -> int:
     """The nearest sample, halves rounding up; there is no interpolation."""
     return math.floor((count - 1) * percentile / 100 + 0.5)
 
 
-def exact(samples: Sequence[float]) -> list[float]:
-    """The values of `STATISTICS`; zeros without samples."""
+def _statistics(mean: float, low: float, high: float, percentiles: Iterable[float], deviation: float) -> Statistics:
+    """A bucket's middle, and a rounded mean, can lie outside the samples."""
+    mean, *percentiles = (min(max(value, low), high) for value in (mean, *percentiles))
+    return dict(zip(STATISTICS, map(float, (mean, low, high, *percentiles, deviation)), strict=True))
+
+
+def exact(samples: Sequence[float]) -> Statistics:
     if not len(samples):
-        return [0.0] * len(STATISTICS)
+        return {}
     ordered = np.sort(np.asarray(samples))
-    percentiles = (ordered[_position(len(ordered), p)] for p in _PERCENTILES)
-    return [float(value) for value in (ordered.mean(), ordered[0], ordered[-1], *percentiles, ordered.std())]
+    percentiles = (ordered[position(len(ordered), p)] for p in _PERCENTILES)
+    return _statistics(ordered.mean(), ordered[0], ordered[-1], percentiles, ordered.std())
 
 
 class Sketch:
@@ -84,17 +92,17 @@ class Sketch:
         self._count, self._min, self._max = total, min(self._min, low), max(self._max, high)
 
     def _percentile(self, percentile: int) -> float:
-        position = _position(self._count, percentile) - self._zeros
-        if self._count == 1 or position < 0:
+        above_zero = position(self._count, percentile) - self._zeros
+        if above_zero < 0:
             return self._min
-        bucket = self._lowest + int(self._counts.cumsum().searchsorted(position, "right"))
+        bucket = self._lowest + int(self._counts.cumsum().searchsorted(above_zero, "right"))
         return math.exp(bucket * (1 / _BUCKETS_PER_E)) * (2 / (2 + _STEP))
 
-    def statistics(self) -> list[float]:
+    def statistics(self) -> Statistics:
         if not self._count:
-            return exact(())
+            return {}
         percentiles = map(self._percentile, _PERCENTILES)
-        return [self._mean, self._min, self._max, *percentiles, math.sqrt(self._squares / self._count)]
+        return _statistics(self._mean, self._min, self._max, percentiles, math.sqrt(self._squares / self._count))
 
 
 def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]:
@@ -124,7 +132,7 @@ def _weighted_gaps(records: Iterable[Record]) -> Iterator[tuple[Floats, Floats]]
             yield times[first + 1 : end + 1] - times[first:end], spanning[low:high].repeat(bounds[1:] - bounds[:-1])
 
 
-def token_gaps(records: Iterable[Record]) -> tuple[list[float], list[float]]:
+def token_gaps(records: Iterable[Record]) -> tuple[Statistics, Statistics]:
     """The statistics of all inter-token gaps, and of the tokens a second that those above zero stand for."""
     latency, throughput = Sketch(), Sketch()
     for gaps, weights in _weighted_gaps(records):

@@ -1,14 +1,17 @@
 """Rebuilding records from an event log, so that every target gets the same report."""
 
 from array import array
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from harness.events.fleet import fleet_changes
-from harness.events.log import Event, EventLog
+from harness.events.log import Event, EventLog, Header
 from harness.events.observation import observed
+from harness.events.replies import reply_of
 from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
-from harness.spec.engine import Rank
+from harness.target_names import is_url
 from harness.workload.request import Scenario
 
 _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")
@@ -20,19 +23,18 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     pools, observes = scenario.spec.pools, observed(log)
     pool_names = [pool.name for pool in pools]
     records: dict[str, Record] = {}
-    tokens: dict[str, array[float]] = {}
+    stories: defaultdict[str, list[Event]] = defaultdict(list)
     warnings = []
     queued: dict[tuple[str, str], float] = {}
     for event in log.events:
         kind, name, pool = event["kind"], event.get("request", ""), event.get("pool", pool_names[0])
+        stories[name].append(event)
         if kind == "arrived" and name in requests:
             request = requests[name]
             if request.follows and request.follows.extends_prompt:
                 request = replace(request, input_length=event.get("input_length", request.input_length))
             records[name] = Record(request, event["t_ms"])
             records[name].handoff = HandoffRecord() if len(pools) > 1 else None
-        elif kind == "token":
-            tokens.setdefault(name, array("d")).append(event["t_ms"])
         elif kind == "unblocked":
             warnings.append(deadlock_warning(pool, event.get("worker", "?"), event["t_ms"], name, event.get("holder")))
         elif kind == "queued":
@@ -41,11 +43,6 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             if kind == "placed" and "worker" in event:
                 records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
             _apply(records[name], event, pool)
-    for name, record in records.items():
-        if name in tokens:
-            record.set_tokens(tokens[name], (0, len(tokens[name])))
-        elif record.first_token_ms is not None and record.status == "completed":
-            record.last_token_ms = record.terminal_ms
     if scenario.spec.faults and "fault" in observes.get("fault", ()):
         struck = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
         warnings += missed_fault_warnings(scenario.spec.faults, struck)
@@ -57,22 +54,38 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
         worker_seconds[name] += change * (end - t_ms) / 1000
         count[name] += change
         most[name] = max(most[name], count[name])
+    if is_url(log.header.get("target", "")):
+        worker_seconds = {}
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
-    result.has_token_times = bool(tokens) and all(r.spans or r.output_length < 2 for r in result.records)
+    _add_replies(result, stories, log.header)
+    result.was_cut = any(event["kind"] == "time_limit" for event in log.events)
     result.has_preemptions = "preempted" in observes
-    result.stopped_early = frozenset(r.request.index for r in result.records if _stopped_early(r, pools[-1].rank))
     result.has_reuse = "reused_input_tokens" in observes.get("admitted", ())
+    # A client learns of an admission only from the reply, and dates it at the arrival.
+    dated = [at_ms == record.arrival_ms for record in result.records for _, at_ms, _ in record.admissions[:1]]
+    result.has_admissions = "admitted" in observes and (log.header.get("clock") == "virtual" or not all(dated))
     if "worker_ready" in observes:
         result.fleet = {name: (most[name], count[name]) for name in count}
     return result
 
 
-def _stopped_early(record: Record, rank: Rank) -> bool:
-    longest = rank.num_gpu_blocks * rank.block_tokens if rank.backend == "trtllm" else rank.max_model_len
-    due = record.request.output_length
-    if longest is not None:
-        due = min(due, longest - record.request.input_length)
-    return record.status == "completed" and record.output_length < due
+def _add_replies(result: Result, stories: Mapping[str, list[Event]], header: Header) -> None:
+    early, uncounted = set(), set()
+    for record in result.records:
+        story = stories[record.request.id]
+        reply = reply_of(story, header)
+        times = array("d", (event["t_ms"] for event in story if event["kind"] == "token"))
+        if times and len(times) == reply.length:
+            record.set_tokens(times, (0, len(times)))
+        elif reply.completed and reply.length not in (0, 1):
+            result.has_token_times = False
+        record.first_token_ms, record.last_token_ms = reply.first_ms, reply.last_ms
+        record.output_length = reply.length or 0
+        if reply.stopped_early:
+            early.add(record.request.index)
+        if reply.length is None and record.status is not None:
+            uncounted.add(record.request.index)
+    result.stopped_early, result.uncounted = frozenset(early), frozenset(uncounted)
 
 
 def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:
@@ -86,13 +99,8 @@ def _apply(record: Record, event: Event, pool: str) -> None:
         record.admissions.append((pool, now, event.get("reused_input_tokens", 0)))
     elif kind == "preempted":
         record.preemptions += 1
-    elif kind == "first_token":
-        record.first_token_ms = now
     elif kind == "terminal" and record.status is None:
         record.status, record.reason, record.terminal_ms = event.get("status"), event.get("reason"), now
-        record.output_length = event.get(
-            "output_length", record.request.output_length if record.status == "completed" else 0
-        )
     if record.handoff:
         _apply_to_handoff(record.handoff, event)
 

@@ -24,15 +24,11 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
     if early := len(result.stopped_early):
         yield f"The target ended {early:,} of the replies early, so the latencies and the goodput leave them out."
     if (summary["cut_short_requests"] or 0) > early:
-        limit = "the size of the KV cache" if serving.rank.backend == "trtllm" else "max_model_len"
-        if serving.rank.backend == "trtllm" or serving.rank.max_model_len is not None:
-            yield f"Requests that were cut short by {limit} count as completed, with the tokens that they got."
-        else:
-            yield "The target cut requests short, which no limit in the spec explains. These figures are not valid."
+        yield "Requests that were cut short count as completed, with the tokens that they got. They meet no SLA."
     if summary["unreleased_requests"] and (lost := _losses_that_stop_others(result)):
         yield (
             f"{lost}, so {summary['unreleased_requests']:,} never ran"
-            f"{' (or lay beyond the time limit)' * (result.scenario.spec.max_sim_time_ms is not None)}. "
+            f"{' (or lay beyond the time limit)' * result.was_cut}. "
             "As in Dynamo, num_requests leaves them out; unreleased_requests counts them."
         )
     rounded_up = sum(

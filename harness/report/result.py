@@ -85,14 +85,20 @@ class Result:
     records: list[Record]
     """In order of arrival."""
     worker_seconds: dict[str, float]
-    """By pool."""
+    """By pool. Empty for a server that the spec did not set up."""
     wall_time_ms: float
     warnings: list[str] = field(default_factory=list)
     log: EventLog | None = None
+    was_cut: bool = False
+    """Whether the time limit ended it."""
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
     stopped_early: frozenset[int] = frozenset()
     """The indexes of requests that completed with fewer tokens than any limit explains. They are not timed."""
+    uncounted: frozenset[int] = frozenset()
+    """The indexes of requests whose number of tokens the target does not show. Their records have 0."""
+    has_admissions: bool = True
+    """False if the target does not show when it admits a request."""
     has_reuse: bool = True
     has_preemptions: bool = True
     lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)

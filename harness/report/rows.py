@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.json import Encoder
 
+from harness.events.replies import latencies
 from harness.report.result import HandoffRecord, Record, Result, Routing
 from harness.report.summary import REPORT_VERSION
 
@@ -57,7 +58,7 @@ class _Row(Struct, gc=False):
     itl_ms: float | None
     input_length: int
     requested_output_length: int
-    output_length: int
+    output_length: int | None
     reused_input_tokens: int | None = 0
     prefill_worker_idx: int | None = None
     decode_worker_idx: int | None = None
@@ -72,8 +73,8 @@ class _Row(Struct, gc=False):
     decode_route_overlap_tokens: int | None = None
     routing_history: list[_Route] = []
     admission_history: list[_Admission] = []
-    admission_count: int = 0
-    readmission_count: int = 0
+    admission_count: int | None = 0
+    readmission_count: int | None = 0
     pressure_record_ordinals: list[int] = []
     terminal_status: str | None = None
     terminal_reason: str | None = None
@@ -111,13 +112,19 @@ def _rows(result: Result) -> Iterator[_Row]:
         elif record.placements:
             row.decode_worker_idx = record.placements[0].scheduler_id
         if not result.has_reuse:
-            row.reused_input_tokens = None
+            row.reused_input_tokens = row.decode_reused_input_tokens = None
+        if not result.has_admissions:
+            row.first_admit_ms = row.prefill_admit_ms = row.decode_admit_ms = None
+            row.admission_history, row.admission_count, row.readmission_count = [], None, None
+        if record.request.index in result.uncounted:
+            row.output_length = None
         yield row
 
 
 def _row(record: Record) -> _Row:
     request, arrival, tokens = record.request, record.arrival_ms, record.output_length
     first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
+    ttft, tpot, e2e = latencies(arrival, first, last, tokens)
     # By position: this many keywords would go through a dict.
     row = _Row(
         request.id,
@@ -130,10 +137,10 @@ def _row(record: Record) -> _Row:
         record.terminal_ms,
         first,
         last,
-        None if first is None else first - arrival,
+        ttft,
         None if first is None or second is None else second - first,
-        None if last is None else last - arrival,
-        None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1),
+        e2e,
+        tpot,
         request.input_length,
         request.output_length,
         tokens,
@@ -154,16 +161,14 @@ def _add_admissions(row: _Row, record: Record) -> None:
     for pool, at_ms, reused in record.admissions:
         ordinal = counts.get(pool, 0)
         counts[pool] = ordinal + 1
-        if ordinal:
-            row.readmission_count += 1
-        elif pool == "prefill":
+        if not ordinal and pool == "prefill":
             row.prefill_admit_ms = at_ms
-        elif pool == "decode":
+        elif not ordinal and pool == "decode":
             row.decode_admit_ms = at_ms
         if not ordinal or reused > most[pool]:
             most[pool] = reused
         history.append(_Admission(len(history), ordinal, pool, at_ms, reused, ordinal > 0))
-    row.admission_count = len(history)
+    row.admission_count, row.readmission_count = len(history), len(history) - len(counts)
     row.reused_input_tokens = most.get("prefill" if record.handoff else "agg", 0)
     row.decode_reused_input_tokens = most.get("decode")
 

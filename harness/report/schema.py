@@ -26,28 +26,29 @@ def _object(description: str, required: Schema, optional: Schema | None = None) 
 
 
 def _summary() -> Schema:
-    counts = """num_requests completed_requests total_input_tokens total_output_tokens prefill_gpus_per_worker
-        decode_gpus_per_worker processed_tokens num_ttft_samples num_tpot_samples num_e2e_latency_samples
-        rejected_requests failed_requests canceled_requests cut_short_requests unfinished_requests
+    counts = """num_requests completed_requests total_input_tokens num_ttft_samples num_tpot_samples
+        num_e2e_latency_samples rejected_requests failed_requests canceled_requests unfinished_requests
         unreleased_requests"""
-    measures = """duration_ms wall_time_ms request_throughput_rps input_throughput_tok_s output_throughput_tok_s
-        total_throughput_tok_s prefill_worker_seconds decode_worker_seconds gpu_hours processed_tokens_per_s
-        processed_output_tokens_per_s"""
+    optional_counts = """total_output_tokens prefill_gpus_per_worker decode_gpus_per_worker processed_tokens
+        cut_short_requests preemptions"""
+    measures = """request_throughput_rps input_throughput_tok_s output_throughput_tok_s total_throughput_tok_s
+        prefill_worker_seconds decode_worker_seconds gpu_hours processed_tokens_per_s processed_output_tokens_per_s
+        prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio"""
     statistics = " ".join(f"{statistic}_{name}" for name in DISTRIBUTIONS for statistic in STATISTICS)
     return _object(
-        "The file of --report-json.",
+        "The file of --report-json. A figure is null if it has no samples, or the target does not show it.",
         _typed("integer", counts)
-        | _typed("integer null", "preemptions")
+        | _typed("integer null", optional_counts)
         | _typed("string", "target")
         | _typed("string null", "target_version")
-        | _typed("number", measures)
-        | _typed("number null", "prefix_cache_reused_ratio first_admission_prefix_cache_reused_ratio")
+        | _typed("number", "duration_ms wall_time_ms")
+        | _typed("number null", measures)
         | _typed("number null", statistics)
         | {"report_version": {"const": REPORT_VERSION}},
-        _typed("integer", "goodput_completed_requests total_trajectories completed_trajectories")
-        | _typed("integer", "incomplete_trajectories")
+        _typed("integer", "total_trajectories completed_trajectories incomplete_trajectories")
+        | _typed("integer null", "goodput_completed_requests")
         | _typed("number null", " ".join(f"{name}_trajectory_e2e_latency_ms" for name in (*STATISTICS, "p50")))
-        | _typed("number", "goodput_request_throughput_rps goodput_output_throughput_tok_s"),
+        | _typed("number null", "goodput_request_throughput_rps goodput_output_throughput_tok_s"),
     )
 
 
@@ -70,9 +71,10 @@ def _row() -> Schema:
         | _typed("number", "at_ms")
         | _typed("boolean", "is_readmission"),
     )
-    counts = "input_length requested_output_length output_length admission_count readmission_count"
+    counts = "input_length requested_output_length"
     optional_counts = """reused_input_tokens turn_index prefill_worker_idx decode_worker_idx decode_reused_input_tokens
-        prefill_route_overlap_tokens decode_route_overlap_tokens transfer_tokens"""
+        prefill_route_overlap_tokens decode_route_overlap_tokens transfer_tokens output_length admission_count
+        readmission_count"""
     optional_times = """dispatched_at_ms first_admit_ms first_token_ms last_token_ms ttft_ms ttst_ms e2e_latency_ms
         itl_ms prefill_admit_ms source_held_ms destination_reserved_ms destination_activated_ms decode_admit_ms
         source_released_ms transfer_started_ms transfer_duration_ms"""

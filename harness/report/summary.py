@@ -1,7 +1,12 @@
-"""The summary of a run: Dynamo's keys with Dynamo's meaning, then the counts of what Dynamo leaves out."""
+"""The summary of a run: Dynamo's keys with Dynamo's meaning, then the counts of what Dynamo leaves out.
+
+A figure that has no samples, or that the target does not show, is None: a zero would pass for a measurement.
+"""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
+from harness.events.replies import latencies
 from harness.report.distributions import STATISTICS, exact, token_gaps
 from harness.report.result import Record, Result
 from harness.spec.replay import Sla
@@ -17,10 +22,13 @@ def summarize(result: Result) -> Summary:
     completed = [record for record in result.records if record.status == "completed"]
     early = result.stopped_early
     timed = [record for record in completed if record.request.index not in early] if early else completed
-    input_tokens, output_tokens, cut_short, first_reuse, most_reuse, duration = _totals(completed)
-    seconds, wall_ms = max(duration / 1000, 1e-9), max(result.wall_time_ms, 1e-9)
+    input_tokens, counted_tokens, cut_short, first_reuse, most_reuse, duration = _totals(completed)
+    is_counted = not result.uncounted or result.uncounted.isdisjoint(record.request.index for record in completed)
+    output_tokens = counted_tokens if is_counted else None
+    all_tokens = input_tokens + counted_tokens if is_counted else None
+    seconds, wall_seconds = duration / 1000, result.wall_time_ms / 1000
     most_ratio, first_ratio = (
-        (n / max(input_tokens, 1) if result.has_reuse else None) for n in (most_reuse, first_reuse)
+        (n / input_tokens if result.has_reuse and input_tokens else None) for n in (most_reuse, first_reuse)
     )
     return {
         "num_requests": len(result.records),
@@ -29,22 +37,29 @@ def summarize(result: Result) -> Summary:
         "total_output_tokens": output_tokens,
         "duration_ms": duration,
         "wall_time_ms": result.wall_time_ms,
-        "request_throughput_rps": len(completed) / seconds,
-        "input_throughput_tok_s": input_tokens / seconds,
-        "output_throughput_tok_s": output_tokens / seconds,
-        "total_throughput_tok_s": (input_tokens + output_tokens) / seconds,
+        "request_throughput_rps": _rate(len(completed), seconds),
+        "input_throughput_tok_s": _rate(input_tokens, seconds),
+        "output_throughput_tok_s": _rate(output_tokens, seconds),
+        "total_throughput_tok_s": _rate(all_tokens, seconds),
         **_cost(result),
-        **_goodput(timed, result.scenario.spec.sla, seconds),
-        "processed_tokens": input_tokens + output_tokens,
-        "processed_tokens_per_s": (input_tokens + output_tokens) / wall_ms * 1000,
-        "processed_output_tokens_per_s": output_tokens / wall_ms * 1000,
+        **_goodput(completed, result.scenario.spec.sla, seconds, is_counted=is_counted),
+        "processed_tokens": all_tokens,
+        "processed_tokens_per_s": _rate(all_tokens, wall_seconds),
+        "processed_output_tokens_per_s": _rate(output_tokens, wall_seconds),
         "prefix_cache_reused_ratio": most_ratio,
         "first_admission_prefix_cache_reused_ratio": first_ratio,
         **_latencies(timed, result.has_token_times),
         **_trajectories(result, completed),
-        **_losses(result, cut_short),
+        **_losses(result, cut_short if is_counted else None),
         "report_version": REPORT_VERSION,
     }
+
+
+def _rate(count: int | None, seconds: float) -> float | None:
+    """None also for what took no time."""
+    if count == 0:
+        return 0.0
+    return count / seconds if count and seconds else None
 
 
 def _totals(completed: list[Record]) -> tuple[int, int, int, int, int, float]:
@@ -68,64 +83,73 @@ def _cost(result: Result) -> Summary:
     seconds, gpus = {"prefill": 0.0}, {"prefill": 0}
     for pool in result.scenario.spec.pools:
         side = "prefill" if pool.name == "prefill" else "decode"
-        seconds[side], gpus[side] = result.worker_seconds[pool.name], pool.gpus_per_worker
-    return {
+        seconds[side], gpus[side] = result.worker_seconds.get(pool.name, 0.0), pool.gpus_per_worker
+    cost: Summary = {
         **{f"{side}_worker_seconds": value for side, value in seconds.items()},
         **{f"{side}_gpus_per_worker": value for side, value in gpus.items()},
         "gpu_hours": sum(seconds[side] * gpus[side] for side in seconds) / 3600,
     }
+    return cost if result.worker_seconds else dict.fromkeys(cost)
 
 
-def _meets(record: Record, sla: Sla) -> bool:
-    if record.first_token_ms is None or record.last_token_ms is None:
-        return sla.e2e_ms is not None and record.terminal_ms - record.arrival_ms <= sla.e2e_ms
-    ttft, e2e = record.first_token_ms - record.arrival_ms, record.last_token_ms - record.arrival_ms
+def _meets(record: Record, sla: Sla) -> bool | None:
+    """Of a completed request. None if the target does not show what that takes."""
+    if record.output_length < record.request.output_length:
+        return False
+    ttft, _, e2e = latencies(record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length)
+    if sla.e2e_ms is not None:
+        return (record.terminal_ms - record.arrival_ms if e2e is None else e2e) <= sla.e2e_ms
+    if ttft is None or e2e is None:
+        return None if record.output_length else False
     gaps = record.output_length - 1
-    return (
-        (sla.ttft_ms is None or ttft <= sla.ttft_ms)
-        and (sla.itl_ms is None or not gaps or (e2e - ttft) / gaps <= sla.itl_ms)
-        and (sla.e2e_ms is None or e2e <= sla.e2e_ms)
+    # Dynamo's arithmetic, which can differ from the time per output token in the last bit.
+    return (sla.ttft_ms is None or ttft <= sla.ttft_ms) and (
+        sla.itl_ms is None or gaps < 1 or (e2e - ttft) / gaps <= sla.itl_ms
     )
 
 
-def _goodput(completed: list[Record], sla: Sla, seconds: float) -> Summary:
+def _goodput(completed: list[Record], sla: Sla, seconds: float, *, is_counted: bool) -> Summary:
     if sla.ttft_ms is None and sla.itl_ms is None and sla.e2e_ms is None:
         return {}
-    good = [record for record in completed if _meets(record, sla)]
-    return {
+    verdicts = [_meets(record, sla) for record in completed]
+    good = [record.output_length for record, meets in zip(completed, verdicts, strict=True) if meets]
+    goodput: Summary = {
         "goodput_completed_requests": len(good),
-        "goodput_request_throughput_rps": len(good) / seconds,
-        "goodput_output_throughput_tok_s": sum(record.output_length for record in good) / seconds,
+        "goodput_request_throughput_rps": _rate(len(good), seconds),
+        "goodput_output_throughput_tok_s": _rate(sum(good), seconds),
     }
+    return goodput if is_counted and None not in verdicts else dict.fromkeys(goodput)
 
 
-def _latencies(completed: list[Record], has_token_times: bool) -> Summary:
-    ttft, ttst, tpot, e2e = [], [], [], []
-    for record in completed:
-        first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
-        if first is not None and last is not None:
-            ttft.append(first - record.arrival_ms)
-            e2e.append(last - record.arrival_ms)
-            if record.output_length > 1:
-                tpot.append((last - first) / (record.output_length - 1))
-            if second is not None:
-                ttst.append(second - first)
-    # Zeros would look like a perfect run, so what is unknown, or of a run that completed nothing, is null.
-    known: dict[str, list[float]] = {}
-    if completed:
-        known = {"ttft_ms": exact(ttft), "tpot_ms": exact(tpot), "e2e_latency_ms": exact(e2e)}
-        if has_token_times:
-            known["ttst_ms"] = exact(ttst)
-            known["itl_ms"], known["output_token_throughput_per_user"] = token_gaps(completed)
-    summary: Summary = {
+def latency_samples(records: Iterable[Record]) -> tuple[list[float], list[float], list[float]]:
+    """The times to first token, per output token, and end to end."""
+    ttfts, tpots, e2es = [], [], []
+    for record in records:
+        ttft, tpot, e2e = latencies(
+            record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length
+        )
+        if ttft is not None:
+            ttfts.append(ttft)
+        if tpot is not None:
+            tpots.append(tpot)
+        if e2e is not None:
+            e2es.append(e2e)
+    return ttfts, tpots, e2es
+
+
+def _latencies(timed: list[Record], has_token_times: bool) -> Summary:
+    ttft, tpot, e2e = latency_samples(timed)
+    known = {"ttft_ms": exact(ttft), "tpot_ms": exact(tpot), "e2e_latency_ms": exact(e2e)}
+    if has_token_times:
+        ttst = [r.second_token_ms - r.timeline[r.spans[0]] for r in timed if r.second_token_ms is not None]
+        known["ttst_ms"] = exact(ttst)
+        known["itl_ms"], known["output_token_throughput_per_user"] = token_gaps(timed)
+    return {
         "num_ttft_samples": len(ttft),
         "num_tpot_samples": len(tpot),
         "num_e2e_latency_samples": len(e2e),
+        **{f"{each}_{name}": known.get(name, {}).get(each) for name in DISTRIBUTIONS for each in STATISTICS},
     }
-    for name in DISTRIBUTIONS:
-        for position, statistic in enumerate(STATISTICS):
-            summary[f"{statistic}_{name}"] = known[name][position] if name in known else None
-    return summary
 
 
 def _trajectories(result: Result, completed: list[Record]) -> Summary:
@@ -136,22 +160,22 @@ def _trajectories(result: Result, completed: list[Record]) -> Summary:
     plays: defaultdict[str | None, list[Record]] = defaultdict(list)
     for record in completed:
         plays[record.request.play_id].append(record)
-    latencies = [
+    spans = [
         max(record.terminal_ms for record in records) - min(record.arrival_ms for record in records)
         for play, records in plays.items()
         if len(records) == sizes[play]
     ]
-    values = dict(zip(STATISTICS, exact(latencies), strict=True)) if latencies else {}
+    values = exact(spans)
     return {
         "total_trajectories": len(sizes),
-        "completed_trajectories": len(latencies),
-        "incomplete_trajectories": len(sizes) - len(latencies),
+        "completed_trajectories": len(spans),
+        "incomplete_trajectories": len(sizes) - len(spans),
         **{f"{name}_trajectory_e2e_latency_ms": values.get(name) for name in STATISTICS},
         "p50_trajectory_e2e_latency_ms": values.get("median"),
     }
 
 
-def _losses(result: Result, cut_short: int) -> Summary:
+def _losses(result: Result, cut_short: int | None) -> Summary:
     statuses = Counter([record.status for record in result.records])
     return {
         "rejected_requests": statuses["rejected"],

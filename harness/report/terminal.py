@@ -7,7 +7,6 @@ from harness.report.notes import notes
 from harness.report.result import Result
 from harness.report.summary import Summary
 from harness.spec.replay import PoolSpec
-from harness.target_names import is_url
 from harness.words import counted, printable
 from harness.workload.request import Scenario
 
@@ -18,13 +17,13 @@ _LOSSES = {
     "unfinished_requests": "unfinished",
     "unreleased_requests": "never sent",
 }
-_LATENCIES = (
-    ("time to first token", "ttft_ms", "num_ttft_samples"),
-    ("time per output token", "tpot_ms", "num_tpot_samples"),
-    ("inter-token gap", "itl_ms", "num_tpot_samples"),
-    ("end to end", "e2e_latency_ms", "num_e2e_latency_samples"),
-    ("whole play", "trajectory_e2e_latency_ms", "completed_trajectories"),
-)
+_LATENCIES = {
+    "time to first token": "ttft_ms",
+    "time per output token": "tpot_ms",
+    "inter-token gap": "itl_ms",
+    "end to end": "e2e_latency_ms",
+    "whole play": "trajectory_e2e_latency_ms",
+}
 _COLUMNS = ("mean", "median", "p90", "p99", "max")
 _EXAMPLES = 5
 
@@ -56,7 +55,7 @@ def _placement(result: Result) -> str:
     return "round robin" if result.scenario.spec.adapters.placement.provider == "round_robin" else "KV router"
 
 
-def _workload(scenario: Scenario) -> str:
+def how_read(scenario: Scenario) -> str:
     """How the input was read, as the same rows can mean different prompts."""
     parts = [scenario.origin] if scenario.origin else []
     turns = [request.follows for request in scenario.requests if request.follows]
@@ -76,43 +75,47 @@ def _workload(scenario: Scenario) -> str:
 def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Target", printable(f"{summary['target']}, version {summary['target_version'] or 'not reported'}")
     # The spec did not set a server up, so its cluster says nothing of what ran.
-    is_set_up = not is_url(str(summary["target"]))
-    if is_set_up:
+    if result.worker_seconds:
         yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
         yield "Placement", _placement(result)
-    for name, (most, last) in result.fleet.items():
+    for name, (most, last) in result.fleet.items() if result.worker_seconds else ():
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"
         yield "Scaling", f"up to {counted(most, _worker(name))}, {last:,} at the end; {paid}"
-    if workload := _workload(result.scenario):
+    if workload := how_read(result.scenario):
         yield "Workload", workload
     completed = f"{summary['completed_requests']:,} of {len(result.scenario.requests):,} completed"
-    completed += f" ({summary['cut_short_requests']:,} cut short)"
+    if summary["cut_short_requests"] is not None:
+        completed += f" ({summary['cut_short_requests']:,} cut short)"
     always = ("rejected", "failed")
     losses = [f"{summary[key]:,} {word}" for key, word in _LOSSES.items() if summary[key] or word in always]
     yield "Requests", ", ".join([completed, *losses])
+    if result.was_cut and (limit_ms := result.scenario.spec.max_sim_time_ms) is not None:
+        yield "Time limit", f"stopped the run at {limit_ms / 1000:,.10g} s"
     if "total_trajectories" in summary:
         yield "Plays", f"{summary['completed_trajectories']:,} of {summary['total_trajectories']:,} completed"
     if not summary["completed_requests"]:
         return
-    yield "Tokens", f"{summary['total_input_tokens']:,} in, {summary['total_output_tokens']:,} out"
-    cost = f", {summary['gpu_hours']:,.4g} GPU hours" * is_set_up
+    yield "Tokens", f"{summary['total_input_tokens']:,} in, {_shown(summary['total_output_tokens'], '{:,} out', 'out')}"
+    cost = "" if summary["gpu_hours"] is None else f", {summary['gpu_hours']:,.4g} GPU hours"
     yield "Duration", f"{(summary['duration_ms'] or 0) / 1000:,.3f} s{cost}"
-    yield "Throughput", _rates(summary, "")
+    yield "Throughput", ", ".join(_rates(summary, "")) or "unknown, as the run took no time"
     if "goodput_completed_requests" in summary:
-        yield "Goodput", f"{_rates(summary, 'goodput_')}; {summary['goodput_completed_requests']:,} met the SLA"
-    reuse = summary["first_admission_prefix_cache_reused_ratio"]
-    preemptions = "not shown by this target" if summary["preemptions"] is None else f"{summary['preemptions']:,}"
-    reused = (
-        "reuse: not shown by this target"
-        if reuse is None
-        else f"{reuse:.1%} of prompt tokens reused at first admission"
-    )
-    yield "Cache", f"{reused}; preemptions: {preemptions}"
+        good = summary["goodput_completed_requests"]
+        met = _shown(good, f"{{:,}} of {len(result.scenario.requests):,} met the SLA", "what the SLA needs")
+        yield "Goodput", "; ".join(filter(None, (", ".join(_rates(summary, "goodput_")), met)))
+    share = summary["first_admission_prefix_cache_reused_ratio"]
+    reused = _shown(share, "{:.1%} of prompt tokens reused at first admission", "reuse")
+    preemptions = _shown(summary["preemptions"], "preemptions: {:,}", "preemptions")
+    yield "Cache", f"{reused if summary['total_input_tokens'] else 'no prompt tokens'}; {preemptions}"
 
 
-def _rates(summary: Summary, prefix: str) -> str:
-    requests, tokens = summary[f"{prefix}request_throughput_rps"], summary[f"{prefix}output_throughput_tok_s"]
-    return f"{requests:,.2f} requests/s, {tokens:,.1f} output tokens/s"
+def _shown(value: float | None, template: str, name: str) -> str:
+    return f"{name}: not shown by this target" if value is None else template.format(value)
+
+
+def _rates(summary: Summary, prefix: str) -> list[str]:
+    texts = {"request_throughput_rps": "{:,.2f} requests/s", "output_throughput_tok_s": "{:,.1f} output tokens/s"}
+    return [text.format(rate) for key, text in texts.items() if (rate := summary[prefix + key]) is not None]
 
 
 def _latency_table(summary: Summary) -> Iterator[str]:
@@ -121,8 +124,8 @@ def _latency_table(summary: Summary) -> Iterator[str]:
         return
     lines = [
         f"{label:<22}" + "".join(f" {summary[f'{column}_{name}']:>12,.2f}" for column in _COLUMNS)
-        for label, name, samples in _LATENCIES
-        if summary.get(samples) and summary[f"mean_{name}"] is not None
+        for label, name in _LATENCIES.items()
+        if summary.get(f"mean_{name}") is not None
     ]
     if lines:
         yield f"{'Latency, ms':<22}" + "".join(f" {column:>12}" for column in _COLUMNS)

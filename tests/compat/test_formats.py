@@ -17,6 +17,7 @@ from harness.targets.registry import find_target
 from harness.testing.cells import load_cells
 from harness.testing.golden import explain_mismatch, golden_text
 from tests.builders import aggregated
+from tests.parity.support import within_range
 
 V1 = Path(__file__).with_name("v1")
 RECORDING = V1.parents[1] / "calibrate/samples/aiperf-profile-export.jsonl"
@@ -139,6 +140,13 @@ WRITERS = {
 FREE = ("target_version", "harness_version", "wall_time", "processed_tokens_per_s", "processed_output_tokens_per_s")
 
 
+def mended(stored):
+    """The release let a percentile lie outside its samples."""
+    if isinstance(stored, list):
+        return list(map(mended, stored))
+    return within_range({key: mended(item) for key, item in stored.items()}) if isinstance(stored, dict) else stored
+
+
 @pytest.mark.parametrize("writer", WRITERS)
 def test_what_we_write_still_has_all_that_was_stored(writer, tmp_path, monkeypatch):
     """Users' programs read these files, so each key must stay where it was, and mean what it did."""
@@ -147,7 +155,7 @@ def test_what_we_write_still_has_all_that_was_stored(writer, tmp_path, monkeypat
     result = run(*command, *(word for option in outputs.items() for word in option))
     assert result.exit_code == 0, result.output
     for file in outputs.values():
-        stored, fresh = leaves(load(V1 / file)), leaves(load(tmp_path / file))
+        stored, fresh = leaves(mended(load(V1 / file))), leaves(load(tmp_path / file))
         if writer == "calibration":
             # A better fit may give other figures and advice.
             stored = {at: type(leaf) for at, leaf in stored.items() if not at.startswith(("/warn", "/unidentified"))}

@@ -18,6 +18,7 @@ from harness.workload.scenario import load_scenario
 from tests import reference
 from tests.builders import disaggregated
 from tests.parity.support import (
+    assert_matches_dynamos_goodput,
     assert_matches_reference,
     assert_same_rows,
     assert_same_summary,
@@ -64,6 +65,7 @@ def test_ours_equals_dynamo(dynamo, cell, data):
     result = simulate(scenario)
     assert_same_rows(by_id(rows(result)), by_id(expected))
     assert_same_summary(summarize(result), summary)
+    assert_matches_dynamos_goodput(summarize(result), summary, expected, scenario.spec.sla)
     verdict = compare_logs(find_target("offline").run(scenario), dynamo.run(scenario), "exact")
     assert verdict.ok, verdict
 

@@ -28,10 +28,10 @@ def test_figures_of_a_run_worked_by_hand():
         "p75_ttft_ms": 13,
         "median_tpot_ms": 16 / 3,
         "mean_itl_ms": 16 / 3,
-        "median_itl_ms": 1.9997051226201907,
-        "p99_itl_ms": 12.001124195202625,
+        "median_itl_ms": 2,
+        "p99_itl_ms": 12,
         "std_itl_ms": 4.714045207910317,
-        "median_output_token_throughput_per_user": 500.1967753331094,
+        "median_output_token_throughput_per_user": 500,
     }
     assert_same_summary(harness.replay(EXAMPLE).summary, expected)
 

@@ -59,6 +59,7 @@ class Loop(ABC):
         self.records: list[Record] = []
         self.warnings: list[str] = []
         self.now = 0.0
+        self.was_cut = False
         self.scaler: Scaler | None = None
 
         self._recorder = recorder
@@ -339,6 +340,7 @@ class Loop(ABC):
         self.warnings.append(deadlock_warning(rank.role, rank.id, self.now, unblocked.blocked.id, holder))
 
     def _stop_at_limit(self) -> None:
+        self.was_cut = True
         self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
         # The router's snapshot must not depend on how far a worker was leaping.
         for worker in self.pools[0].workers.values():
