@@ -7,7 +7,9 @@ from harness.checks.history import History
 from harness.checks.verdict import Finding, Verdict
 from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
+from harness.events.replies import reply_of
 from harness.view import figures, memory
+from harness.view.losses import with_loss
 from harness.view.phases import PHASES, Phases
 
 Json = dict[str, Any]
@@ -31,10 +33,20 @@ def places(finding: Finding, names: Sequence[str]) -> list[Event | None]:
     return [finding.events[0] if finding.events and name == finding.log else None for name in names]
 
 
+def _places_with_twins(finding: Finding, findings: Sequence[Finding], names: Sequence[str]) -> list[Event | None]:
+    """A rule that both logs break, on the same request, is marked in both."""
+    twins = [
+        places(other, names)
+        for other in (finding, *findings)
+        if other.log is not None and (other.rule, _subject(other)) == (finding.rule, _subject(finding))
+    ]
+    return [next(filter(None, side), None) for side in zip(places(finding, names), *twins, strict=True)]
+
+
 def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
     first, text = _first_divergence(verdict), verdict.render()
     findings = sorted(verdict.findings, key=lambda finding: finding is not first)
-    marked = [places(finding, names) for finding in findings]
+    marked = [_places_with_twins(finding, findings, names) for finding in findings]
     return {
         "phases": PHASES,
         "runs": [
@@ -72,6 +84,7 @@ def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
     pools = figures.pools_of(history)
     wanted = {(event.get("request"), event["kind"], event["t_ms"]) for event in marked if event}
     shapes: dict[tuple[str, ...], int] = {}
+    losses = history.of("worker_lost")
 
     def packed(event: Event) -> list[Any]:
         fields = {key: value for key, value in event.items() if key not in ("t_ms", "kind", "request")}
@@ -82,14 +95,19 @@ def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
         [
             story.id,
             figures.status_of(story),
-            list(map(_ms, figures.latencies(story))),
+            list(map(_ms, (reply := reply_of(story.events, history.header)).latencies)),
             [[PHASES.index(phase), _ms(start), _ms(end)] for phase, start, end in phases.of(story)],
             [
                 [pools.index(hold.pool), _ms(hold.start_ms), _ms(hold.end_ms), hold.prompt_tokens, hold.output_tokens]
                 for hold in (memory.holds(story, phases.end_ms) if has_holds else ())
                 if hold.pool in pools
             ],
-            [packed(e) for e in story.events if e["kind"] not in _DETAIL or (story.id, e["kind"], e["t_ms"]) in wanted],
+            [
+                packed(event)
+                for event in with_loss(story, losses)
+                if event["kind"] not in _DETAIL or (story.id, event["kind"], event["t_ms"]) in wanted
+            ],
+            int(reply.completed and not reply.stopped_early),
         ]
         for story in history.stories.values()
     ]

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from harness.checks.history import History, Story
 from harness.events.kinds import LIFECYCLE
+from harness.events.replies import reply_of
 from harness.view.memory import shows_holds
 from harness.view.phases import Phases
 from harness.words import counted
@@ -15,27 +15,8 @@ NOT_OBSERVED = "not observed"
 _PLACEMENTS = {"round_robin": "round robin", "kv_router": "KV router", "custom": "a custom policy"}
 
 
-class Latencies(NamedTuple):
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-    e2e_ms: float | None = None
-
-
 def status_of(story: Story) -> str:
     return (story.value("terminal", "status") or "ended") if "terminal" in story.positions else "unfinished"
-
-
-def latencies(story: Story) -> Latencies:
-    arrival, first = story.value("arrived", "t_ms"), story.value("first_token", "t_ms")
-    if not story.completed or arrival is None:
-        return Latencies()
-    if first is None:
-        no_output = story.value("terminal", "output_length") == 0
-        return Latencies(e2e_ms=None if no_output else story.value("terminal", "t_ms") - arrival)
-    tokens = (event["t_ms"] for event in reversed(story.events) if event["kind"] == "token")
-    last = next(tokens, story.value("terminal", "t_ms"))
-    gaps = (story.value("terminal", "output_length") or 0) - 1
-    return Latencies(first - arrival, (last - first) / gaps if gaps > 0 else None, last - arrival)
 
 
 def summary(history: History) -> Iterator[tuple[str, str]]:
@@ -54,19 +35,24 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     total = max(header.get("request_count", 0), ends.total())
     ends["not in the log" if history.of("stalled") else "never sent"] = total - ends.total()
     losses = [f"{count:,} {status}" for status, count in ends.items() if count and status != "completed"]
-    yield "Requests", ", ".join([f"{ends['completed']:,} of {total:,} completed", *losses])
-
     done = [story for story in stories if story.completed]
+    replies = [reply_of(story.events, header) for story in done]
+    asked = (story.value("arrived", "requested_output_length") or 0 for story in done)
+    short = sum(reply.length is not None and reply.length < n for reply, n in zip(replies, asked, strict=True))
+    completed = f"{len(done):,} of {total:,} completed" + f" ({short:,} cut short)" * bool(short)
+    yield "Requests", ", ".join([completed, *losses])
+
     seconds = max((story.value("terminal", "t_ms") for story in done), default=0.0) / 1000
     prompts = _total(history, done, "arrived", "input_length")
-    outputs = _total(history, done, "terminal", "output_length")
+    lengths = [reply.length for reply in replies if reply.length is not None]
+    outputs = sum(lengths) if len(lengths) == len(done) else None
     sides = (("in", prompts), ("out", outputs))
     yield "Tokens", ", ".join(f"{side}: {NOT_OBSERVED}" if n is None else f"{n:,} {side}" for side, n in sides)
     yield "Duration", f"{seconds:,.3f} s" if done else "nothing completed"
     rates = (("{:,.2f} requests/s", len(done)), ("{:,.1f} output tokens/s", outputs))
     yield "Throughput", ", ".join(text.format(n / seconds) for text, n in rates if seconds and n is not None) or "none"
     reused = _total(history, done, "admitted", "reused_input_tokens")
-    share = f"{(reused or 0) / prompts:.1%} of prompt tokens, at first admission" if prompts else "none"
+    share = f"{(reused or 0) / prompts:.1%} of prompt tokens, at first admission" if prompts else "no samples"
     yield "Prefix reuse", NOT_OBSERVED if reused is None or prompts is None else share
     yield "Preemptions", f"{len(history.of('preempted')):,}" if history.sees("preempted") else NOT_OBSERVED
 
@@ -104,6 +90,8 @@ def alerts(history: History) -> Iterator[str]:
         yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given').rstrip('.')}."
     for event in history.of("time_limit"):
         yield f"The time limit cut the run at {event['t_ms']:,.3f} ms."
+    if early := sum(reply_of(story.events, history.header).stopped_early for story in history.stories.values()):
+        yield f"The target ended {early:,} of the replies early, so the latencies leave them out."
     for kind, noun in (("fault", "injected fault"), ("worker_lost", "lost worker"), ("unblocked", "broken deadlock")):
         if events := history.of(kind):
             yield f"{counted(len(events), noun)}, from {events[0]['t_ms']:,.3f} ms."

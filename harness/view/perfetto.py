@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from harness.checks.history import History, Story
 from harness.checks.verdict import Verdict
 from harness.events.log import Event, EventLog
+from harness.events.replies import reply_of
 from harness.view import figures, memory
 from harness.view.data import INCIDENTS, places
 from harness.view.phases import Phases, Span
@@ -52,7 +53,7 @@ def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
     yield {"ph": "M", "name": "process_name", "args": {"name": name}}
     yield _lane_name(_EVENTS_LANE, "events")
     yield from (_instant(event["kind"], event) for event in history.of(*INCIDENTS, "preempted"))
-    yield from _requests(history.stories.values(), spans)
+    yield from _requests(history, spans)
 
     changes: dict[str, Counter[int]] = defaultdict(Counter)
 
@@ -76,12 +77,12 @@ def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
             yield from (_count(f"{label}: {pool}", _ns(t_ms), value) for t_ms, value in series(history, pool))
 
 
-def _requests(stories: Iterable[Story], spans: dict[str, list[Span]]) -> Iterator[Entry]:
+def _requests(history: History, spans: dict[str, list[Span]]) -> Iterator[Entry]:
     """Slices of one thread must nest, so each request takes the lowest lane that is free."""
     busy: list[tuple[int, int]] = []
     free: list[int] = []
     fresh = count(_EVENTS_LANE + 1)
-    for story in sorted(stories, key=lambda story: story.events[0]["t_ms"]):
+    for story in sorted(history.stories.values(), key=lambda story: story.events[0]["t_ms"]):
         own, start_ms = spans[story.id], story.events[0]["t_ms"]
         end_ms = own[-1].end_ms if own else start_ms
         while busy and busy[0][0] < _ns(start_ms):
@@ -92,19 +93,21 @@ def _requests(stories: Iterable[Story], spans: dict[str, list[Span]]) -> Iterato
             lane = next(fresh)
             yield _lane_name(lane, "requests")
         heappush(busy, (_ns(end_ms), lane))
-        yield _slice(story.id, "request", lane, start_ms, end_ms) | {"args": _facts(story)}
+        yield _slice(story.id, "request", lane, start_ms, end_ms) | {"args": _facts(history, story)}
         yield from (_slice(span.phase, "phase", lane, span.start_ms, span.end_ms) for span in own)
 
 
-def _facts(story: Story) -> Entry:
+def _facts(history: History, story: Story) -> Entry:
+    reply = reply_of(story.events, history.header)
     facts = {
         "status": figures.status_of(story),
         "reason": story.value("terminal", "reason"),
         "input_length": story.value("arrived", "input_length"),
         "output_length": story.value("terminal", "output_length"),
+        "stopped_early": reply.stopped_early or None,
         "reused_input_tokens": story.value("admitted", "reused_input_tokens"),
         **{f"{e['pool']}_worker": e.get("worker") for e in story.events if e["kind"] == "placed" and "pool" in e},
-        **figures.latencies(story)._asdict(),
+        **dict(zip(("ttft_ms", "tpot_ms", "e2e_ms"), reply.latencies, strict=True)),
     }
     return {name: value for name, value in facts.items() if value is not None}
 

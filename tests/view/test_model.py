@@ -7,6 +7,7 @@ from harness.checks.history import History
 from harness.data import built_in
 from harness.events.files import read_log
 from harness.events.log import EventLog
+from harness.events.replies import reply_of
 from harness.view import figures, memory
 from harness.view.phases import Phases
 from tests.builders import aggregated
@@ -68,7 +69,11 @@ def test_latencies_are_those_of_the_report(tokens):
     run = harness.replay(aggregated([(0, 8, 3), (1, 20, 5), (2, 4, 1), (3, 4, 0)]) | {"capture": {"tokens": tokens}})
     stories = History(run.log).stories
     for row in run.rows():
-        assert figures.latencies(stories[row["request_id"]]) == (row["ttft_ms"], row["itl_ms"], row["e2e_latency_ms"])
+        assert reply_of(stories[row["request_id"]].events, run.log.header).latencies == (
+            row["ttft_ms"],
+            row["itl_ms"],
+            row["e2e_latency_ms"],
+        )
 
 
 def test_memory_is_held_from_admission_or_reservation():

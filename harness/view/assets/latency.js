@@ -5,7 +5,7 @@ const LATENCIES = { ttft: "Time to first token", tpot: "Time per output token", 
 function drawLatency() {
   const body = find("#latency .body");
   put(body, columns(Object.entries(LATENCIES).map(([key, title]) => {
-    const samples = view.runs.map((run) => Float64Array.from(run.requests.map((r) => r[key]).filter((v) => v !== null)).sort());
+    const samples = view.runs.map((run) => Float64Array.from(run.requests.filter((r) => r.timed && r[key] !== null), (r) => r[key]).sort());
     const shown = samples.some((values) => values.length);
     return [
       html("h3", {}, title),

@@ -129,9 +129,10 @@ function timeChart(run, chart, layers, top, width) {
   const plot = svg("svg", { width, height: PLOT.height, class: "plot", role: "img", "aria-label": `${chart.title} over time` },
     countAxis(y, x.from, x.to, chart.unit), timeAxis(x, PLOT.top, PLOT.bottom, "time"), shapes,
     box(0, PLOT.bottom, 0, 3, { class: "window", fill: INK }),
-    [...new Map(marks.map((mark) => [`${Math.round(x(mark.t))}${mark.colour}`, mark])).values()].map(({ t, colour }) => [
+    [...new Map(marks.map((mark) => [`${Math.round(x(mark.t))}${mark.colour}`, mark])).values()].map(({ t, colour, depth = 0 }) => [
       line(x(t), PLOT.top, x(t), PLOT.bottom, { stroke: colour, "stroke-dasharray": "2 3" }),
-      svg("path", { d: `M${x(t) - 4},3h8l-4,8z`, fill: colour }),
+      // A death has the time of the fault behind it, so its mark stands lower.
+      svg("path", { d: `M${x(t) - 4},${3 + depth}h8l-4,8z`, fill: colour }),
     ]));
   makeZoomable(plot, x, run, readout);
   const entries = layers.map((l) => (beyond(l) ? { ...l, label: `capacity ${compact(most(l.values))}, above the chart` } : l));
@@ -144,7 +145,8 @@ function incidents(run, x) {
     const event = unpack(run, packed);
     const scaling = /^(worker_(?!lost)|startup)/.test(event.kind);
     const words = describe(event) + (request === null ? "" : ` (${request})`);
-    return { t: event.t, words, label: scaling ? "scaling" : event.kind, colour: scaling ? "#566173" : "#7a5200" };
+    const colour = scaling ? "#566173" : event.kind === "worker_lost" ? INK : "#7a5200";
+    return { t: event.t, words, label: scaling ? "scaling" : event.kind, colour, depth: event.kind === "worker_lost" ? 8 : 0 };
   });
   const at = view.finding?.at[run.side];
   if (at) marks.push({ t: at.t, words: view.finding.message, label: findingName(), colour: BAD });

@@ -26,9 +26,9 @@ function adopt(data) {
   view.phases = data.phases.map((label) => ({ label, ...PHASE_STYLES[label] }));
   view.findings = data.findings;
   view.runs = data.runs.map((run, side) => {
-    const requests = run.requests.map(([id, status, [ttft, tpot, e2e], spans, holds, events]) => {
+    const requests = run.requests.map(([id, status, [ttft, tpot, e2e], spans, holds, events, timed]) => {
       const start = spans[0]?.[1] ?? events[0]?.[0] ?? 0;
-      return { id, status, ttft, tpot, e2e, spans, holds, events, start, end: spans.at(-1)?.[2] ?? start };
+      return { id, status, ttft, tpot, e2e, spans, holds, events, timed, start, end: spans.at(-1)?.[2] ?? start };
     });
     const byId = new Map(requests.map((request) => [request.id, request]));
     return { ...run, side, requests, byId, phaseTotals: phaseTotals(requests) };

@@ -52,12 +52,22 @@ function requestFacts(run, request, width) {
   if (!request) return [html("h3", {}, badge(run), run.name), empty("This request is not in this log.")];
   const figures = [["first token", request.ttft], ["per token", request.tpot], ["end to end", request.e2e]]
     .filter(([, ms]) => ms !== null).map(([name, ms]) => `${name} ${duration(ms)}`);
-  const reason = request.events.map((event) => unpack(run, event).fields.reason).find(Boolean);
+  const reason = reasonOf(request, request.events.map((event) => unpack(run, event)));
   return [
     html("h3", {}, badge(run), request.status, html("small", {}, [`from ${duration(request.start)}`, ...figures].join(" · "))),
     phaseBar(request.spans, width, duration),
     reason && html("p", { class: "alert" }, reason),
   ];
+}
+
+// A golden, and many a target, gives no reason in words. The events may still show it.
+function reasonOf({ status }, events) {
+  const told = events.map(({ fields }) => fields.reason).find(Boolean);
+  const deaths = events.filter(({ kind }) => kind === "worker_lost").map(({ fields }) => [fields.pool, "worker", fields.worker, "died"]);
+  const faults = events.filter(({ kind }) => kind === "fault").map(({ fields }) => ["an injected", fields.fault, "fault struck it"]);
+  const worded = (lists) => lists.map((words) => words.filter((word) => word !== undefined).join(" "));
+  const seen = worded(deaths.length || told || status === "completed" ? deaths : faults).filter((words) => !told?.includes(words));
+  return [...seen, told].filter(Boolean).join("; ") || (/^(rejected|failed|canceled)$/.test(status) && "This log gives no reason.");
 }
 
 // Pairs of events, by the longest common subsequence of kinds and pools. An event without a partner stands alone.
@@ -119,7 +129,7 @@ function diagram(run, request, lines, finding, width) {
 function message({ kind, fields }, x, y, width) {
   const [from, to] = (PARTIES[kind] ?? ["worker"]).map((party) => x(party === "worker" ? fields.pool : party));
   const details = Object.entries(fields).filter(([name]) => Object.hasOwn(BRIEFLY, name)).map(([name, value]) => BRIEFLY[name].replace("#", value));
-  const trouble = /^(fault|preempted|unblocked)$|canceled$/.test(kind) || (fields.status ?? "completed") !== "completed";
+  const trouble = /^(fault|worker_lost|preempted|unblocked)$|canceled$/.test(kind) || (fields.status ?? "completed") !== "completed";
   const colour = trouble ? BAD : kind.startsWith("transfer") ? PHASE_STYLES.transfer.fill : INK;
   const label = (left, top, anchor) =>
     svg("text", { x: left, y: top, "text-anchor": anchor }, svg("tspan", { style: `fill:${colour}` }, kind), details.length > 0 && ` ${details.join(", ")}`);

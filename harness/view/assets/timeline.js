@@ -12,7 +12,7 @@ const ORDERS = {
   ttft: (sides) => -most(sides.map((request) => request?.ttft ?? -1)),
   e2e: (sides) => -most(sides.map((request) => request?.e2e ?? -1)),
   trouble: (sides) => Number(sides.every((request) => request?.status === "completed")),
-  gap: ([a, b]) => (a && b ? -Math.abs(a.end - a.start - (b.end - b.start)) : -Number.MAX_VALUE),
+  gap: ([a, b]) => (a && b ? -Math.abs((a.e2e ?? a.end - a.start) - (b.e2e ?? b.end - b.start)) : -Number.MAX_VALUE),
 };
 
 function arrangeRows() {
