@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from harness.sweep.figures import Row
 
 _SLA_MISSED = 1
-_ONLY_THE_COST = "--vary: tensor_parallel_size changes only the number of GPUs, not the times or the memory"
-_DEFAULT_TIMES = "the times are those of a default model, not of your GPUs; `harness calibrate` fits one to them"
 
 
 @click.command("sweep", cls=InSections)
@@ -82,6 +80,7 @@ def command(
     """
     from harness.executors import open_pool
     from harness.sweep.choosing import Goal, answers
+    from harness.sweep.extent import basis
     from harness.sweep.grid import read_axes
     from harness.sweep.jobs import Planner
     from harness.sweep.journal import Journal
@@ -105,11 +104,8 @@ def command(
     _refuse_if_all_invalid(rows)
     warn(list(dict.fromkeys(warning for row in rows for warning in row.warnings)))
     found = answers(rows, axes, goal)
-    if any(axis.field[-1:] == ("tensor_parallel_size",) for axis in axes):
-        warn([_ONLY_THE_COST])
-    if found and planner.has_default_times:
-        warn([_DEFAULT_TIMES])
-    click.echo(table(rows, goal, found), err="-" in outputs)
+    heading = "\n".join(basis(rows, axes, has_default_times=planner.has_default_times))
+    click.echo(f"{heading}\n\n" * bool(heading) + table(rows, goal, found), err="-" in outputs)
     if report_csv is not None:
         write_csv(report_csv, rows, goal, found)
     if report_json is not None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from harness.sweep.extent import untried
 from harness.sweep.figures import Figures, Row
 from harness.sweep.grid import Axis
 
@@ -31,7 +32,8 @@ class Goal:
         too_many_lost = max(figures.lost_requests / figures.requests - self.max_lost, 0) if figures.requests else 1
         if self.attainment is not None:
             return too_many_lost, self.attainment / figures.attainment if figures.attainment else math.inf
-        reached = ((figures.latencies[name], bound) for name, bound in figures.bounds.items())
+        # A bound on a latency that no request has cannot be broken.
+        reached = ((figures.latencies.get(name, 0.0), bound) for name, bound in figures.bounds.items())
         return too_many_lost, max(math.inf if value is None else value / bound for value, bound in reached)
 
     def price(self, figures: Figures) -> tuple[float, float]:
@@ -49,6 +51,8 @@ class Answer:
     """Of the cheapest row that meets the SLA, or else of the one that comes closest."""
     failed: int
     """Rows that might have been better, had they run."""
+    untried: list[str]
+    """Settings beyond or between those of the grid that might be better."""
 
 
 def answers(rows: Sequence[Row], axes: Sequence[Axis], goal: Goal) -> list[Answer]:
@@ -62,5 +66,7 @@ def answers(rows: Sequence[Row], axes: Sequence[Axis], goal: Goal) -> list[Answe
         met = [(goal.price(f), goal.shortfall(f), index) for index, f in judged.items() if goal.is_met(f)]
         if ranked := met or [(goal.shortfall(f), goal.price(f), index) for index, f in judged.items()]:
             failed = sum(rows[index].figures is None for index in group)
-            found.append(Answer(demands[group[0]], bool(met), min(ranked)[-1], failed))
+            best = min(ranked)[-1]
+            beyond = list(untried(rows[best], axes, is_met=bool(met)))
+            found.append(Answer(demands[group[0]], bool(met), best, failed, beyond))
     return found

@@ -14,13 +14,17 @@ class Figures:
     requests: int
     lost_requests: int
     latencies: dict[str, float | None]
-    """At the sweep's percentile. None where that falls on a lost request."""
+    """At the sweep's percentile. None where that falls on a lost request; absent if no request has one."""
     bounds: dict[str, float]
     """The spec's SLA, by the keys of `latencies`."""
     attainment: float | None
     """The share of all requests that kept every bound."""
     summary: dict[str, int | float | None]
     warnings: list[str]
+    workload: str = ""
+    """How the input was read, in words."""
+    stopped_at_ms: float | None = None
+    """The time limit, if it ended the run."""
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ class AnswerEntry(TypedDict):
     meets_sla: bool
     point: int
     settings: dict[str, Any]
+    untried: NotRequired[list[str]]
 
 
 class PointEntry(TypedDict):
@@ -42,6 +43,8 @@ class PointEntry(TypedDict):
     percentile_tpot_ms: NotRequired[float | None]
     percentile_e2e_ms: NotRequired[float | None]
     attainment: NotRequired[float | None]
+    workload: NotRequired[str]
+    stopped_at_ms: NotRequired[float | None]
     bounds: NotRequired[dict[str, float]]
     summary: NotRequired[dict[str, float | None]]
 

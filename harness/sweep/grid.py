@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count, islice, product, takewhile
@@ -15,6 +15,7 @@ from harness.spec.flags import FLAGS, GENERATOR_FLAGS
 from harness.spec.json_text import parse_json
 from harness.spec.replay import ReplaySpec
 from harness.spec.wording import FieldPath, did_you_mean, shown
+from harness.words import printable
 
 MAX_POINTS = 10_000
 
@@ -24,6 +25,11 @@ _PATH = re.compile(r"\w+(\.\w+|\[\d{1,9}\])*")
 _ABOUT_THE_DEMAND = (
     *("trace", "synthetic", "arrival_", "max_in_flight", "replay_concurrency", "max_requests", "max_sim_time"),
     *("session_metadata", "faults", "sla", *GENERATOR_FLAGS),
+)
+
+_ONLY_THE_COST = (
+    "changes only the number of GPUs, not the times or the memory, so the smallest would always win; vary "
+    "`extra-engine-args` or `engine` over a JSON list, with a `timing_model` and `num_gpu_blocks` for each size"
 )
 
 # Those that a spec calls by another name.
@@ -50,9 +56,21 @@ class Axis:
         """Whether it changes what is asked of a fleet. Costs compare only where that is the same."""
         return (self.flag or str(self.field[0])).startswith(_ABOUT_THE_DEMAND)
 
+    @property
+    def counts_workers(self) -> bool:
+        return (self.flag or str(self.field[-1])).endswith("_workers")
+
 
 Point = tuple[Any, ...]
 """One value of each axis."""
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def described(settings: Mapping[str, Any]) -> str:
+    return printable(" ".join(f"{name}={as_text(value)}" for name, value in settings.items()))
 
 
 def field_path(dotted: str) -> FieldPath:
@@ -92,6 +110,8 @@ def _axis(text: str) -> Axis:
         raise _refusal(name, "cannot be varied; put the requests in traces, and vary `trace.path`")
     if key in _ENGINE_ARGUMENTS:
         raise _refusal(name, f"is an engine argument; vary the spec's field for it, {_ENGINE_ARGUMENTS[key]}")
+    if path[-1] == "tensor_parallel_size" and len(values) > 1:
+        raise _refusal(name, _ONLY_THE_COST)
     for model, at in ((ReplaySpec, ()), (Role, ("engine",)), (Rank, ("engine", "rank"))):
         if path[0] in model.model_fields:
             return Axis(name, None, (*at, *path), values)

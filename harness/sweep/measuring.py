@@ -1,18 +1,20 @@
 """Replaying one point, in a pool's process."""
 
 import json
-import math
-from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.executors.child import files_folder
-from harness.report.result import Record, Result
-from harness.report.summary import Summary, summarize
+from harness.report.distributions import position
+from harness.report.result import Result
+from harness.report.summary import latency_samples, summarize
+from harness.report.terminal import how_read
 from harness.sweep.figures import Figures
 from harness.targets.offline import simulate
+from harness.words import counted
+from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
 _ABOUT_THIS_MACHINE = ("wall_time_ms", "processed_tokens_per_s", "processed_output_tokens_per_s")
@@ -33,17 +35,19 @@ def measure(job: Job) -> Figures:
     with chdir(files_folder()):
         listed = {"requests": json.loads(Path(job.requests).read_bytes())} if job.requests else {}
         scenario = load_scenario(job.spec | listed, max_requests=job.max_requests)
-    return figures_of(simulate(scenario), job.percentile)
+    return figures_of(simulate(scenario), job)
 
 
-def figures_of(result: Result, percentile: float) -> Figures:
+def figures_of(result: Result, job: Job) -> Figures:
     scenario, summary = result.scenario, summarize(result)
     served = [r for r in result.records if r.status == "completed" and r.output_length >= r.request.output_length]
-    requests = len(scenario.requests)
-    lost = requests - len(served)
-    # A request that was cut short is quick, and the summary's goodput counts it.
-    whole: Summary = summarize(replace(result, records=served)) if summary["cut_short_requests"] else summary
-    good = whole.get("goodput_completed_requests")
+    indexes = {record.request.index for record in served}
+    lost = [request.output_length for request in scenario.requests if request.index not in indexes]
+    ttft, tpot, e2e = latency_samples(served)
+    # Each with the fewest tokens that a request needs to have it.
+    samples = {"ttft_ms": (ttft, 1), "tpot_ms": (tpot, 2), "e2e_ms": (e2e, 1)}
+    missing = {name: sum(length >= fewest for length in lost) for name, (_, fewest) in samples.items()}
+    good = summary.get("goodput_completed_requests")
     sla = scenario.spec.sla
     # A request for no token cannot break a bound on tokens. Goodput counts it only under an end-to-end bound.
     silent = sum(record.first_token_ms is None for record in served) if sla.e2e_ms is None else 0
@@ -53,32 +57,36 @@ def figures_of(result: Result, percentile: float) -> Figures:
     return Figures(
         gpus=sum(most[pool.name] * pool.gpus_per_worker for pool in scenario.spec.pools),
         gpu_hours=summary["gpu_hours"] or 0.0,
-        requests=requests,
-        lost_requests=lost,
-        latencies={name: _at(percentile, samples, lost) for name, samples in _latencies(served).items()},
+        requests=len(scenario.requests),
+        lost_requests=len(lost),
+        latencies={
+            name: _at(job.percentile, values, missing[name])
+            for name, (values, _) in samples.items()
+            if values or missing[name]
+        },
         bounds={name: bound for name, bound in bounds.items() if bound is not None},
-        attainment=None if good is None else (good + silent) / max(requests, 1),
+        attainment=None if good is None else (good + silent) / max(len(scenario.requests), 1),
         summary={key: value for key, value in summary.items() if key not in _ABOUT_THIS_MACHINE},
         warnings=[*scenario.warnings, *result.warnings],
+        workload=_workload(scenario, job),
+        stopped_at_ms=scenario.spec.max_sim_time_ms if result.was_cut else None,
     )
 
 
-def _latencies(served: Sequence[Record]) -> dict[str, list[float]]:
-    times = [
-        (record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length - 1)
-        for record in served
-        if record.first_token_ms is not None and record.last_token_ms is not None
-    ]
-    return {
-        "ttft_ms": [first - arrival for arrival, first, _, _ in times],
-        "tpot_ms": [(last - first) / gaps for _, first, last, gaps in times if gaps],
-        "e2e_ms": [last - arrival for arrival, _, last, _ in times],
-    }
+def _workload(scenario: Scenario, job: Job) -> str:
+    """With the pace of the load, by which a reader can tell a wrong unit of time."""
+    load = counted(len(scenario.requests), "request")
+    if job.max_requests == len(scenario.requests):
+        load += " (--max-requests)"
+    if in_flight := scenario.spec.max_in_flight:
+        load += f", at most {in_flight:,} in flight"
+    elif arrivals := [request.arrival_ms for request in scenario.requests]:
+        load += f" that {'start' if scenario.is_graph or scenario.has_turns else 'arrive'}"
+        load += f" over {(max(arrivals) - min(arrivals)) / 1000:,.3f} s"
+    return "; ".join(filter(None, (load, how_read(scenario))))
 
 
 def _at(percentile: float, samples: list[float], lost: int) -> float | None:
     """The nearest sample, as in the summary, but with the lost requests as the slowest. None if it is one of them."""
-    if not (samples or lost):
-        return 0.0
-    position = math.floor((len(samples) + lost - 1) * percentile / 100 + 0.5)
-    return sorted(samples)[position] if position < len(samples) else None
+    at = position(len(samples) + lost, percentile)
+    return sorted(samples)[at] if at < len(samples) else None

@@ -1,9 +1,8 @@
 """A sweep as a table, as CSV and as JSON."""
 
 import csv
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,24 +10,20 @@ from harness.files import write_atomically
 from harness.sweep.choosing import Answer, Goal
 from harness.sweep.figures import Figures, Row
 from harness.sweep.format import FORMAT, VERSION
+from harness.sweep.grid import as_text, described
 from harness.version import __version__
 from harness.words import columns, counted, printable
 
 _LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
+_DETAILS = ("workload", "stopped_at_ms", "bounds", "summary")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _ERRORS_SHOWN = 10
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _described(settings: Mapping[str, Any]) -> str:
-    return printable(" ".join(f"{name}={_text(value)}" for name, value in settings.items()))
-
-
-def _ms(value: float | None) -> str:
-    return "lost" if value is None else f"{value:,.1f}"
+def _ms(figures: Figures, name: str) -> str:
+    if name not in figures.latencies:
+        return "none"
+    return "lost" if (value := figures.latencies[name]) is None else f"{value:,.1f}"
 
 
 def _hours(value: float) -> str:
@@ -41,11 +36,12 @@ def _share(value: float) -> str:
 
 
 def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
+    rate = figures.summary["output_throughput_tok_s"]
     cells = {
         "GPUs": f"{figures.gpus:,}",
         "GPU hours": _hours(figures.gpu_hours),
-        **{f"p{goal.percentile:g} {label} ms": _ms(figures.latencies[name]) for name, label in _LATENCIES.items()},
-        "out tok/s": f"{figures.summary['output_throughput_tok_s']:,.0f}",
+        **{f"p{goal.percentile:g} {label} ms": _ms(figures, name) for name, label in _LATENCIES.items()},
+        "out tok/s": "none" if rate is None else f"{rate:,.0f}",
         "lost": f"{figures.lost_requests:,}",
     }
     if figures.attainment is not None:
@@ -59,7 +55,7 @@ def table(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> str:
     titles = max(map(list, cells), key=len)
     lines = [[*names, *titles]]
     for row, own in zip(rows, cells, strict=True):
-        lines.append([*(printable(_text(row.settings[name])) for name in names), *(own.get(t, "") for t in titles)])
+        lines.append([*(printable(as_text(row.settings[name])) for name in names), *(own.get(t, "") for t in titles)])
     grid = "\n".join(columns(lines, labels=0))
     verdicts = "\n".join(_verdict(answer, rows[answer.index], goal) for answer in answers)
     return "\n\n".join(filter(None, (grid, "\n".join(_failures(rows)), verdicts)))
@@ -73,7 +69,7 @@ def _failures(rows: Sequence[Row]) -> Iterator[str]:
     for error, alike in list(by_error.items())[:_ERRORS_SHOWN]:
         more = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
         message = "\n  ".join(map(printable, error.split("\n")))
-        yield f"{_described(alike[0].settings) or 'The point'}{more} failed: {message}"
+        yield f"{described(alike[0].settings) or 'The point'}{more} failed: {message}"
     if len(by_error) > _ERRORS_SHOWN:
         yield f"--report-json has {counted(len(by_error) - _ERRORS_SHOWN, 'more error')}."
 
@@ -84,8 +80,10 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
     at = f"p{goal.percentile:g} " * (goal.attainment is None)
     sla = " and ".join(f"{at}{_LATENCIES[name]} <= {bound:,.10g} ms" for name, bound in figures.bounds.items())
     if goal.attainment is None:
-        reached = [f"{at}{_LATENCIES[name]} {_ms(figures.latencies[name])} ms" for name in figures.bounds]
-        reached = [text.replace("lost ms", "on a lost request") for text in reached]
+        reached = [f"{at}{_LATENCIES[name]} {_ms(figures, name)} ms" for name in figures.bounds]
+        reached = [
+            text.replace("lost ms", "on a lost request").replace("none ms", "has no samples") for text in reached
+        ]
     else:
         sla += f" for {goal.attainment * 100:g}% of requests"
         reached = [f"{_share(figures.attainment or 0)} attained"]
@@ -93,10 +91,11 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
         allowed = f" (--max-lost is {goal.max_lost:g})" * (goal.shortfall(figures)[0] > 0)
         reached.append(f"{figures.lost_requests:,} of {figures.requests:,} requests lost{allowed}")
     cost = f"{counted(figures.gpus, 'GPU')}, {_hours(figures.gpu_hours)} GPU hours"
-    point = _described({name: value for name, value in row.settings.items() if name not in answer.demand})
-    where = f" at {_described(answer.demand)}" * bool(answer.demand)
+    point = described({name: value for name, value in row.settings.items() if name not in answer.demand})
+    where = f" at {described(answer.demand)}" * bool(answer.demand)
     head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
     doubt = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
+    doubt += f"\n  Not tried: {', '.join(answer.untried)}." * bool(answer.untried)
     return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{doubt}"
 
 
@@ -111,7 +110,7 @@ def _record(row: Row, goal: Goal) -> dict[str, Any]:
         "gpu_hours": figures.gpu_hours,
         "requests": figures.requests,
         "lost_requests": figures.lost_requests,
-        **{f"percentile_{name}": value for name, value in figures.latencies.items()},
+        **{f"percentile_{name}": figures.latencies.get(name) for name in _LATENCIES},
         "attainment": figures.attainment,
     }
 
@@ -125,11 +124,12 @@ def as_json(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> dict[
         "goal": asdict(goal),
         "answers": [
             {"demand": a.demand, "meets_sla": a.is_met, "point": a.index, "settings": rows[a.index].settings}
+            | {"untried": a.untried}
             for a in answers
         ],
         "points": [
             {"settings": row.settings, **_record(row, goal), "warnings": row.warnings}
-            | ({"bounds": row.figures.bounds, "summary": row.figures.summary} if row.figures else {})
+            | {key: getattr(row.figures, key) for key in _DETAILS if row.figures}
             for row in rows
         ],
     }
@@ -156,5 +156,5 @@ def _csv_cell(value: Any) -> str:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
     if value is None:
         return ""
-    text = printable(_text(value))
+    text = printable(as_text(value))
     return "'" + text if isinstance(value, str) and text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 
 from harness.errors import InputError
 from harness.executors.pool import CallFailedError, Files, Pool
@@ -73,5 +74,5 @@ class Sweep:
                 self._fill(row, figures)
 
     def _fill(self, row: Row, figures: Figures) -> None:
-        row.figures = figures
+        row.figures = replace(figures, workload=self._planner.at_home(figures.workload))
         row.warnings += map(self._planner.at_home, figures.warnings)

@@ -74,7 +74,7 @@ def test_when_none_can_it_names_the_closest(trace):
     best = harness.replay(trace, num_workers=4).summary["p99_ttft_ms"]
     assert result.exit_code == 1
     assert "No configuration has p99 TTFT <= 1 ms. The closest:\n  num-workers=4: 4 GPUs" in result.stdout
-    assert result.stdout.endswith(f"p99 TTFT {best:,.1f} ms\n")
+    assert result.stdout.endswith(f"p99 TTFT {best:,.1f} ms\n  Not tried: num-workers above 4.\n")
 
 
 def test_attainment_is_the_share_within_all_bounds(trace):
@@ -200,6 +200,8 @@ def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
         (["--vary", "engine.prefill.dp_size=0", "--vary", "engine.prefill.rank.block_size=4"], "dp_size: must be"),
         (["--vary", "faults[3].kind=cancel"], "no such field"),
         (["--vary", "num-workers=1,2", "--num-workers", "2"], "is given as a flag too"),
+        (["--vary", "tensor_parallel_size=1,2"], "only the number of GPUs"),
+        (["--vary", "engine.decode.tensor_parallel_size=1..8:x2"], "only the number of GPUs"),
         (["--attainment", "0.9"], "need an SLA"),
         (["--attainment", "95"], "must be from 0.01 to 1"),
         (["--percentile", "nan"], "must be from 1 to 100"),
@@ -238,9 +240,7 @@ def test_text_stays_text_and_numbers_stay_numbers(trace):
     assert "\x1b" not in result.stderr
 
 
-def test_it_warns_of_an_answer_that_is_not_about_the_users_gpus(trace, tmp_path):
-    warnings = invoke(trace, "--vary", "tensor_parallel_size=1,2", "--sla-ttft-ms", 9000).stderr
-    assert "default model" in warnings
-    assert "only the number of GPUs" in warnings
+def test_it_says_when_an_answer_is_not_about_the_users_gpus(trace, tmp_path):
+    assert "a default model, not your GPUs" in invoke(trace, "--vary", "num-workers=2", "--sla-ttft-ms", 9000).stdout
     fitted = invoke(spec_with_files(tmp_path / "fitted"), "--vary", "num-workers=2", "--sla-ttft-ms", 9000)
-    assert (fitted.exit_code, "warning" in fitted.stderr) == (0, False)
+    assert (fitted.exit_code, "default model" in fitted.output, "warning" in fitted.stderr) == (0, False, False)
