@@ -164,6 +164,8 @@ class Overlay(Document):
     def _apply_router_flag(self, flag: str) -> None:
         """Each sets keys of the placement's `config`, and leaves the spec's other keys alone."""
         at, value = ("adapters", "placement", "config"), self._flags[flag]
+        if flag != "model_name" and "placement" not in self.data.get("adapters", {}):
+            raise _refusal(flag, "sets up the KV router, so it needs --router-mode kv_router")
         placement = self.data.setdefault("adapters", {}).setdefault("placement", {"provider": "round_robin"})
         if flag == "router_config":
             origin = self._json_flag(flag, RouterConfig)

@@ -44,7 +44,7 @@ def settle_unit(stamps: Sequence[float], tokens: int, usual: str, file: str, *, 
         others = [unit]
     elif usual == "ms" and _is_crowded(steps, len(stamps), tokens):
         others = ["s"]
-    elif _is_sparse(steps, usual, is_quiet):
+    elif _is_sparse(steps, tokens, usual, is_quiet):
         others = [unit for unit in NS_IN if NS_IN[unit] < NS_IN[usual]]
     else:
         return usual
@@ -103,13 +103,15 @@ def _is_crowded(steps: Sequence[float], rows: int, tokens: int) -> bool:
     return rows >= enough and (step < 5 or is_heavy)
 
 
-def _is_sparse(steps: Sequence[float], unit: str, is_quiet: bool) -> bool:
+def _is_sparse(steps: Sequence[float], tokens: int, unit: str, is_quiet: bool) -> bool:
     gap_s = median(steps) * NS_IN[unit] / NS_IN["s"]
     if gap_s > _LONGEST_GAP_S:
         return len(steps) >= 4 or gap_s > 40 * _LONGEST_GAP_S
     # Round milliseconds were made up, or worked out from seconds.
     is_round = unit == "ms" and not any(step % 100 for step in steps)
-    return gap_s > _LONG_GAP_S and len(steps) >= _MANY and not (is_quiet or is_round)
+    # A sample of a busy trace is quiet, and its long prompts would be a flood in the next smaller unit.
+    would_flood = unit == "ms" and 1000 * tokens / sum(steps) > _HEAVY_TOKENS_PER_MS / 2
+    return gap_s > _LONG_GAP_S and len(steps) >= _MANY and not (is_quiet or is_round or would_flood)
 
 
 def _rate(rows: int, span: float, unit: str) -> str:

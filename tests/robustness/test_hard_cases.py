@@ -112,7 +112,7 @@ def test_what_waits_for_a_rejected_request_is_counted(engine):
 @pytest.mark.parametrize("whole", [0, 15])
 def test_a_reply_that_stops_early_diverges_and_is_not_timed(serve, whole):  # noqa: F811
     lengths = iter([64] * whole + [1] * (20 - whole))
-    server = serve(lambda *_: [text(), text("", "stop"), usage(next(lengths)), DONE])
+    server = serve(lambda *_: [text(" w" * (n := next(lengths)), "length" if n == 64 else "stop"), usage(n), DONE])
     spec = aggregated([(0, 8, 64)] * 20, num_gpu_blocks=4096)
     result = replay(spec, flags=["--target", server.url, "--report-json=-"])
     assert (result.exit_code, "output-complete" in result.stderr) == (1, True)

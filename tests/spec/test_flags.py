@@ -57,9 +57,9 @@ def test_dynamos_names_and_nulls():
     rank = pool(max_num_seqs=None, max_num_batched_tokens=None, num_gpu_blocks=None, preemption_mode="FIFO").rank
     assert (rank.max_num_seqs, rank.max_num_batched_tokens, rank.num_gpu_blocks) == (UNLIMITED, UNLIMITED, 16384)
     assert rank.preemption_mode == "fifo"
-    rank = pool(engine_type="sglang", sglang={"page_size": 48, "schedule_policy": "LPM", "max_prefill_tokens": 9}).rank
+    rank = pool(engine_type="sglang", sglang={"page_size": 48, "schedule_policy": "fcfs", "max_prefill_tokens": 9}).rank
     assert (rank.block_tokens, rank.sglang.schedule_policy, rank.sglang.max_prefill_tokens) == (48, "fifo", 9)
-    assert pool(sglang={"page_size": 48}).rank.block_tokens == 64
+    assert pool(engine_type="vllm", sglang={"page_size": 48}).rank.block_tokens == 64
 
 
 @pytest.mark.parametrize(
@@ -116,12 +116,21 @@ def test_bad_flags_are_named(flags, message):
     ("flags", "start"),
     [
         ({"arrival_speedup_ratio": 2, "replay_concurrency": 1}, "--arrival-speedup-ratio: has no effect"),
-        ({"router_config": '{"router_temperature": 1}'}, "--router-config: has no effect"),
+        (
+            {"router_mode": "round_robin", "router_config": '{"router_temperature": 1}'},
+            "--router-config: has no effect",
+        ),
         ({"trace_format": "mooncake"}, "--trace-format: has no effect"),
         ({"trace_block_size": 4}, "--trace-block-size: has no effect"),
-        ({"extra_engine_args": {"gpu_memory_utilization": 0.5}}, "--extra-engine-args: gpu_memory_utilization: has no"),
+        (
+            {"extra_engine_args": {"gpu_memory_utilization": 0.5, "num_gpu_blocks": 8}},
+            "--extra-engine-args: gpu_memory_utilization: has no",
+        ),
         ({"extra_engine_args": {"startup_time": 1}}, "--extra-engine-args: startup_time: has no effect"),
-        ({"extra_engine_args": {"sglang": {"page_size": 4}}}, "--extra-engine-args: sglang: has no effect on vllm"),
+        (
+            {"extra_engine_args": {"engine_type": "vllm", "sglang": {"page_size": 4}}},
+            "--extra-engine-args: sglang: has no effect on vllm",
+        ),
     ],
 )
 def test_a_flag_that_does_nothing_draws_a_warning(flags, start):

@@ -7,7 +7,7 @@ from dataclasses import astuple
 
 import pytest
 
-from harness.calibrate.sources import read_recording
+from harness.calibrate.sources import read_runs
 from harness.workload.scenario import load_scenario
 from tests.spec.support import AGGREGATED, refusal, spec
 from tests.workload.support import FLAGS_OF, SAMPLES
@@ -180,7 +180,7 @@ def test_rows_on_one_line_are_named_apart(saved):
 
 def test_a_recording_is_tidied_for_calibration_too(saved):
     text = JSON_FORMS["indented array"]((RECORDINGS / "aiperf-profile-export.jsonl").read_text())
-    recording, _, _ = read_recording(saved(JSON_FORMS["upper case"](text)))
+    [recording] = read_runs(saved(JSON_FORMS["upper case"](text)))
     assert [(r.input_length, r.ttft_ms) for r in recording.requests] == [(550, 44.8), (300, 31.5), (640, 27.3)]
 
 

@@ -100,6 +100,7 @@ def test_a_trace_in_seconds_is_bad_input(tmp_path, command):
         stamped([500 * (number // 100) + number % 100 for number in range(300)]),
         stamped([time * 1000 for time in poisson(100)]),
         stamped([int(time) * 1000 for time in poisson(0.05)]),
+        stamped([round(time * 1000) for time in poisson(0.04)], length=12_000),
         stamped(range(0, 6_000_000, 60_000)),
         stamped([day * 86_400_000 + 100 * number for day in (0, 1) for number in range(10)]),
     ],
@@ -339,6 +340,7 @@ SYNTHETIC = {"input_tokens": 8, "output_tokens": 1, "request_count": 2, "request
         (sample("mooncake"), {"turns_per_session": 2}, "--turns-per-session: applies only to a synthetic workload"),
         (spec(), {"trace_duration_seconds": 1.0}, "--trace-duration-seconds: applies only to a trace"),
         (spec(), {"trace_time_unit": "s"}, "--trace-time-unit: applies only to a trace"),
+        (spec(), {"router_config": {"router_temperature": 1}}, "needs --router-mode kv_router"),
         (None, SYNTHETIC | {"shared_prefix_ratio": 0.5}, "give --num-prefix-groups too"),
         (
             sample("applied-compute-agentic"),
