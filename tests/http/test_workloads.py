@@ -74,7 +74,9 @@ def test_the_longest_spells_of_lateness_are_kept():
 def test_turns_and_graphs_wait_as_in_the_replay(serve, name):
     trace = built_in("fixtures") / "workloads" / f"{name}.jsonl"
     server = serve(lambda body, _: honest(body, None))
-    verdict = harness.compare(trace, target=server.url, against="offline", trace_block_size=4, arrival_speedup_ratio=10)
+    options = {"trace_block_size": 4, "arrival_speedup_ratio": 10}
+    options |= {"trace_format": "mooncake-delta"} if name == "delta" else {}
+    verdict = harness.compare(trace, target=server.url, against="offline", **options)
     assert verdict
     assert {"all-arrive", "waits-kept"} <= set(verdict.passed)
 
@@ -84,6 +86,12 @@ def test_the_time_limit_cuts_the_run(serve):
     log = harness.replay(spec, target=serve(lambda *_: [HANG]).url).log
     assert log.events[-1]["kind"] == "time_limit"
     assert "terminal" not in {event["kind"] for event in log.events}
+
+
+def test_the_time_limit_cuts_a_graph(serve):
+    graph, url = built_in("fixtures") / "workloads" / "graph.jsonl", serve(lambda *_: [HANG]).url
+    log = harness.replay(graph, target=url, trace_block_size=4, max_sim_time_seconds=0.05).log
+    assert log.events[-1]["kind"] == "time_limit"
 
 
 def test_what_a_client_cannot_do_is_refused(serve):
