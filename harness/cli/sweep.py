@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from harness.sweep.figures import Row
 
 _SLA_MISSED = 1
+_ONLY_THE_COST = (
+    "--vary: tensor_parallel_size changes only the number of GPUs, not the times or the memory, so the smallest would "
+    "always win; vary `extra-engine-args` over a JSON list, with a `timing_model` and `num_gpu_blocks` for each size"
+)
 
 
 @click.command("sweep", cls=InSections)
@@ -96,6 +100,8 @@ def command(
     refuse_clashes((*source, *planner.paths), outputs)
     if planner.lacks_bounds and (attainment, max_lost, cost) != (None, None, None):
         raise InputError("--attainment, --max-lost and --cost need an SLA: --sla-ttft-ms, --sla-itl-ms or --sla-e2e-ms")
+    if planner.varies_cost_alone:
+        raise InputError(_ONLY_THE_COST)
     rows = sweep.rows
     if sweep.recalled:
         click.echo(f"{sweep.recalled:,} of {len(rows):,} points are in the journal already", err=True)

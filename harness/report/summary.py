@@ -5,8 +5,9 @@ A figure that has no samples, or that the target does not show, is None: a zero 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import compress, repeat
 
-from harness.events.replies import latencies
+from harness.events.replies import Latencies, latencies
 from harness.report.distributions import STATISTICS, exact, token_gaps
 from harness.report.result import Record, Result
 from harness.spec.replay import Sla
@@ -26,6 +27,7 @@ def summarize(result: Result) -> Summary:
     is_counted = not result.uncounted or result.uncounted.isdisjoint(record.request.index for record in completed)
     output_tokens = counted_tokens if is_counted else None
     all_tokens = input_tokens + counted_tokens if is_counted else None
+    times = latencies_of(timed)
     seconds, wall_seconds = duration / 1000, result.wall_time_ms / 1000
     most_ratio, first_ratio = (
         (n / input_tokens if result.has_reuse and input_tokens else None) for n in (most_reuse, first_reuse)
@@ -42,13 +44,13 @@ def summarize(result: Result) -> Summary:
         "output_throughput_tok_s": _rate(output_tokens, seconds),
         "total_throughput_tok_s": _rate(all_tokens, seconds),
         **_cost(result),
-        **_goodput(completed, result.scenario.spec.sla, seconds, is_counted=is_counted),
+        **_goodput(timed, times, result.scenario.spec.sla, seconds, is_counted=is_counted),
         "processed_tokens": all_tokens,
         "processed_tokens_per_s": _rate(all_tokens, wall_seconds),
         "processed_output_tokens_per_s": _rate(output_tokens, wall_seconds),
         "prefix_cache_reused_ratio": most_ratio,
         "first_admission_prefix_cache_reused_ratio": first_ratio,
-        **_latencies(timed, result.has_token_times),
+        **_distributions(timed, times, result.has_token_times),
         **_trajectories(result, completed),
         **_losses(result, cut_short if is_counted else None),
         "report_version": REPORT_VERSION,
@@ -92,11 +94,11 @@ def _cost(result: Result) -> Summary:
     return cost if result.worker_seconds else dict.fromkeys(cost)
 
 
-def _meets(record: Record, sla: Sla) -> bool | None:
+def _meets(record: Record, times: Latencies, sla: Sla) -> bool | None:
     """Of a completed request. None if the target does not show what that takes."""
     if record.output_length < record.request.output_length:
         return False
-    ttft, _, e2e = latencies(record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length)
+    ttft, _, e2e = times
     if sla.e2e_ms is not None:
         return (record.terminal_ms - record.arrival_ms if e2e is None else e2e) <= sla.e2e_ms
     if ttft is None or e2e is None:
@@ -108,11 +110,11 @@ def _meets(record: Record, sla: Sla) -> bool | None:
     )
 
 
-def _goodput(completed: list[Record], sla: Sla, seconds: float, *, is_counted: bool) -> Summary:
+def _goodput(timed: list[Record], times: list[Latencies], sla: Sla, seconds: float, *, is_counted: bool) -> Summary:
     if sla.ttft_ms is None and sla.itl_ms is None and sla.e2e_ms is None:
         return {}
-    verdicts = [_meets(record, sla) for record in completed]
-    good = [record.output_length for record, meets in zip(completed, verdicts, strict=True) if meets]
+    verdicts = list(map(_meets, timed, times, repeat(sla)))
+    good = [record.output_length for record in compress(timed, verdicts)]
     goodput: Summary = {
         "goodput_completed_requests": len(good),
         "goodput_request_throughput_rps": _rate(len(good), seconds),
@@ -121,27 +123,20 @@ def _goodput(completed: list[Record], sla: Sla, seconds: float, *, is_counted: b
     return goodput if is_counted and None not in verdicts else dict.fromkeys(goodput)
 
 
-def latency_samples(records: Iterable[Record]) -> tuple[list[float], list[float], list[float]]:
+def latencies_of(records: Iterable[Record]) -> list[Latencies]:
+    return [latencies(r.arrival_ms, r.first_token_ms, r.last_token_ms, r.output_length) for r in records]
+
+
+def samples_of(times: list[Latencies]) -> list[list[float]]:
     """The times to first token, per output token, and end to end."""
-    ttfts, tpots, e2es = [], [], []
-    for record in records:
-        ttft, tpot, e2e = latencies(
-            record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length
-        )
-        if ttft is not None:
-            ttfts.append(ttft)
-        if tpot is not None:
-            tpots.append(tpot)
-        if e2e is not None:
-            e2es.append(e2e)
-    return ttfts, tpots, e2es
+    return [[value for each in times if (value := each[column]) is not None] for column in range(3)]
 
 
-def _latencies(timed: list[Record], has_token_times: bool) -> Summary:
-    ttft, tpot, e2e = latency_samples(timed)
+def _distributions(timed: list[Record], times: list[Latencies], has_token_times: bool) -> Summary:
+    ttft, tpot, e2e = samples_of(times)
     known = {"ttft_ms": exact(ttft), "tpot_ms": exact(tpot), "e2e_latency_ms": exact(e2e)}
     if has_token_times:
-        ttst = [r.second_token_ms - r.timeline[r.spans[0]] for r in timed if r.second_token_ms is not None]
+        ttst = [r.second_token_ms - (r.first_token_ms or 0.0) for r in timed if r.second_token_ms is not None]
         known["ttst_ms"] = exact(ttst)
         known["itl_ms"], known["output_token_throughput_per_user"] = token_gaps(timed)
     return {

@@ -27,11 +27,6 @@ _ABOUT_THE_DEMAND = (
     *("session_metadata", "faults", "sla", *GENERATOR_FLAGS),
 )
 
-_ONLY_THE_COST = (
-    "changes only the number of GPUs, not the times or the memory, so the smallest would always win; vary "
-    "`extra-engine-args` or `engine` over a JSON list, with a `timing_model` and `num_gpu_blocks` for each size"
-)
-
 # Those that a spec calls by another name.
 _ENGINE_ARGUMENTS = {
     "engine_type": "`backend`",
@@ -110,8 +105,6 @@ def _axis(text: str) -> Axis:
         raise _refusal(name, "cannot be varied; put the requests in traces, and vary `trace.path`")
     if key in _ENGINE_ARGUMENTS:
         raise _refusal(name, f"is an engine argument; vary the spec's field for it, {_ENGINE_ARGUMENTS[key]}")
-    if path[-1] == "tensor_parallel_size" and len(values) > 1:
-        raise _refusal(name, _ONLY_THE_COST)
     for model, at in ((ReplaySpec, ()), (Role, ("engine",)), (Rank, ("engine", "rank"))):
         if path[0] in model.model_fields:
             return Axis(name, None, (*at, *path), values)

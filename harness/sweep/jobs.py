@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -72,6 +73,8 @@ class Planner:
         """Whether any point so far has no SLA."""
         self.has_default_times = False
         """Whether any point so far has the default timing model."""
+        self._gpus: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
+        """For each run, the sizes of worker that points have claimed for it."""
         self._names: dict[Path, str] = {}
         varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
         self._document, traces = open_source(source, {**flags, **varied})
@@ -88,6 +91,11 @@ class Planner:
     def paths(self) -> list[str]:
         """Of the files that were read."""
         return list(map(str, self._names))
+
+    @property
+    def varies_cost_alone(self) -> bool:
+        """Whether two points so far differ in nothing but `tensor_parallel_size`."""
+        return any(len(sizes) > 1 for sizes in self._gpus.values())
 
     def job(self, point: Point) -> tuple[Job, list[str]]:
         """The job, and warnings about the flags."""
@@ -107,6 +115,9 @@ class Planner:
                     reason = getattr(error, "strerror", error)
                     raise InputError(overlay.problem(field, f"cannot read {path}: {reason}")) from None
             _put(data, field, self._names[path])
+        roles = [pool.role.model_dump(exclude={"tensor_parallel_size"}) for pool in spec.pools]
+        run = repr((roles, data | {"engine": None}, overlay.request_limit))
+        self._gpus[run].add(tuple(pool.gpus_per_worker for pool in spec.pools))
         job = Job(data, self._requests, overlay.request_limit, self._percentile)
         return job, [str(warning) for warning in overlay.warnings]
 

@@ -9,7 +9,7 @@ from typing import Any
 from harness.executors.child import files_folder
 from harness.report.distributions import position
 from harness.report.result import Result
-from harness.report.summary import latency_samples, summarize
+from harness.report.summary import latencies_of, samples_of, summarize
 from harness.report.terminal import how_read
 from harness.sweep.figures import Figures
 from harness.targets.offline import simulate
@@ -43,7 +43,7 @@ def figures_of(result: Result, job: Job) -> Figures:
     served = [r for r in result.records if r.status == "completed" and r.output_length >= r.request.output_length]
     indexes = {record.request.index for record in served}
     lost = [request.output_length for request in scenario.requests if request.index not in indexes]
-    ttft, tpot, e2e = latency_samples(served)
+    ttft, tpot, e2e = samples_of(latencies_of(served))
     # Each with the fewest tokens that a request needs to have it.
     samples = {"ttft_ms": (ttft, 1), "tpot_ms": (tpot, 2), "e2e_ms": (e2e, 1)}
     missing = {name: sum(length >= fewest for length in lost) for name, (_, fewest) in samples.items()}
