@@ -34,6 +34,8 @@ def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool)
 
 def untried(row: Row, axes: Sequence[Axis], *, is_met: bool) -> Iterator[str]:
     """The numbers of workers that the grid lacks, and that might beat this answer."""
+    if not is_met and row.figures and row.figures.stopped_at_ms is not None:
+        return  # No fleet serves what is due after the time limit.
     for axis in axes:
         value = row.settings[axis.name]
         if not axis.counts_workers or type(value) is not int:

@@ -32,6 +32,8 @@ def test_it_says_where_a_time_limit_stopped_it(trace):
     sweep = (trace, "--vary", "max-sim-time-seconds=0.1,1000")
     assert "Time limit  stopped 1 of 2 points at 0.1 s" in invoke(*sweep).stdout
     assert [point["stopped_at_ms"] for point in report(*sweep)[1]["points"]] == [100, None]
+    cut = invoke(trace, "--max-sim-time-seconds", 0.1, "--vary", "num-workers=24", "--sla-ttft-ms", 1e6)
+    assert (cut.exit_code, "Not tried" in cut.stdout) == (1, False)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tests.sweep.support import invoke, report, spec_with_files, write_trace
 pytestmark = pytest.mark.usefixtures("runs")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SIDES = ("--prefill-engine-args", "{}", "--decode-engine-args", "{}")
 SHORT_CONTEXT = ("--vary", "max_model_len=1000,50000")
 
 
@@ -51,8 +52,7 @@ def test_listed_requests_and_synthetic_ones():
 
 
 def test_an_engine_field_reaches_both_pools_and_a_pools_field_keeps_the_rest(trace):
-    sides = ("--prefill-engine-args", "{}", "--decode-engine-args", "{}")
-    _, found = report(trace, *sides, "--vary", "speedup_ratio=3", "--vary", "engine.decode.tensor_parallel_size=4")
+    _, found = report(trace, *SIDES, "--vary", "speedup_ratio=3", "--vary", "engine.decode.tensor_parallel_size=4")
     fast = {"speedup_ratio": 3}
     assert_equals_replay(
         found["points"][0], trace, prefill_engine_args=fast, decode_engine_args=fast | {"aic_tp_size": 4}
@@ -201,7 +201,7 @@ def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
         (["--vary", "faults[3].kind=cancel"], "no such field"),
         (["--vary", "num-workers=1,2", "--num-workers", "2"], "is given as a flag too"),
         (["--vary", "tensor_parallel_size=1,2"], "only the number of GPUs"),
-        (["--num-decode-workers=1", "--vary=engine.decode.tensor_parallel_size=1,2"], "number of GPUs"),
+        ([*SIDES, "--vary=engine.decode.tensor_parallel_size=1,2"], "number of GPUs"),
         (["--vary", 'extra-engine-args=[{}, {"aic_tp_size": 2}]'], "only the number of GPUs"),
         (["--attainment", "0.9"], "need an SLA"),
         (["--attainment", "95"], "must be from 0.01 to 1"),
