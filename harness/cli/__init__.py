@@ -115,6 +115,10 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         cli(prog_name="harness", obj=OWN_PROCESS)
+    except Exception as error:
+        # A bug of ours. Python would exit with 1, which blames the target.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(TargetError.exit_status)
     finally:
         # Otherwise the interpreter searches a whole run's objects for cycles, only to exit.
         gc.freeze()

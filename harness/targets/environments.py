@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 
 from harness.children import Children, describe_exit, last_words
 from harness.errors import MissingTargetError, TargetError
+from harness.systems import without_wheels
 from harness.targets.base import TargetOptions
 
 _TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -72,6 +73,8 @@ def interpreter(name: str, options: TargetOptions) -> str:
 
 def missing(name: str, python: str, cause: str) -> MissingTargetError:
     """The error for an interpreter that lacks the system."""
+    if python == sys.executable and (problem := without_wheels(name)):
+        return MissingTargetError(problem)
     return MissingTargetError(
         f"{python} cannot run the {name} target: {cause}\n"
         "Name an interpreter that can with --target-python (in pytest, --conformance-target-python), or build one:\n"
@@ -81,6 +84,8 @@ def missing(name: str, python: str, cause: str) -> MissingTargetError:
 
 def build(name: str, progress: Callable[[str], None], *, afresh: bool = False) -> str:
     """Returns the interpreter. An environment counts only once it is whole, so an interruption does no harm."""
+    if problem := without_wheels(name):
+        raise MissingTargetError(problem)
     folder, steps = folder_of(name), RECIPES[name]
     python = str(folder / "bin" / "python")
     try:
