@@ -45,7 +45,8 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
 
 def _losses_that_stop_others(result: Result) -> str | None:
     if result.scenario.is_graph:
-        return "A request that does not complete ends its play"
+        lost = any(record.status not in (None, "completed") for record in result.records)
+        return "A request that does not complete ends its play" if lost else None
     followed = {request.follows.turn for request in result.scenario.requests if request.follows}
     if any(record.status in ("failed", "canceled") and record.request.index in followed for record in result.records):
         return "A turn that fails ends its session"

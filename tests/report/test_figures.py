@@ -122,4 +122,5 @@ def test_a_time_limit_applies_to_a_graph(target):
     counts = [run.summary[key] for key in ("completed_requests", "unreleased_requests", "completed_trajectories")]
     assert (counts, run.warnings) == ([1, 2, 0], [])
     assert "stopped the run at 1.5 s" in str(run)
+    assert "ends its play" not in str(run)
     assert harness.check(run.log).ok
