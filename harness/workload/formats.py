@@ -38,7 +38,7 @@ def is_trace(file: TraceFile) -> bool:
     if first.startswith("{") and '"topology"' not in head and _SPEC_KEY.search(head) and _holds_spec_keys(file, head):
         return True
     if first.startswith("{") and first.endswith("}"):
-        if re.match(r'\{\s*"format"\s*:', first) and '"version"' in first:
+        if re.match(r'\{\s*"format"\s*:\s*"[^"]*events"', first):
             message = "this is an event log, not a spec or a trace; `harness check` reads it"
             raise InputError(Problem(message, file.name))
         if _SPEC_KEY.search(first):

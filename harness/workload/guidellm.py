@@ -1,17 +1,21 @@
 """GuideLLM's report, `benchmarks.json`: a list of benchmarks, each with its strategy and its requests."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, Field, JsonValue
 
 from harness.errors import InputError, Problem
 from harness.spec.base import AboveZero, Count, Name, OpenModel, Positive, Tokens
 from harness.spec.documents import Document, validate
+from harness.spec.limits import MAX_TIME_MS
 from harness.workload.json_rows import document, row_texts
 from harness.workload.measured import Load, Measured, Recording, Seconds
 from harness.workload.recorded import recorded_format
 from harness.workload.trace_file import TraceFile
+
+_Time = Annotated[float, Field(ge=-1, le=MAX_TIME_MS / 1000)]
+"""In seconds. Before version 0.4, a time that never came is -1."""
 
 
 def _at(*paths: str) -> Any:
@@ -25,9 +29,9 @@ class _Request(OpenModel):
     output_tokens: Tokens | None = None
     cached_tokens: Tokens | None = _at("cached_tokens", "input_metrics.cached_tokens")
     conversation_id: Name | None = _at("info.conversation_id")
-    start: Seconds | None = _at("request_start_time", "info.timings.request_start", "start_time")
-    end: Seconds | None = _at("request_end_time", "info.timings.request_end", "end_time")
-    last_token: Seconds | None = _at("info.timings.last_token_iteration", "last_token_time")
+    start: _Time | None = _at("request_start_time", "info.timings.request_start", "start_time")
+    end: _Time | None = _at("request_end_time", "info.timings.request_end", "end_time")
+    last_token: _Time | None = _at("info.timings.last_token_iteration", "last_token_time")
     time_to_first_token_ms: float | None = None
 
 
@@ -85,7 +89,7 @@ def _run(benchmark: _Benchmark, number: int, report: Document) -> Recording:
         else:
             recording.add(_measured(request, str(n)))
     for n, request in enumerate(requests.incomplete or (), len(requests.successful)):
-        if request.start and request.last_token:
+        if 0 < (request.start or 0) <= (request.last_token or 0):
             recording.add_background(_measured(request, str(n)), "unfinished")
         else:
             recording.left_out["unfinished"] += 1

@@ -27,7 +27,7 @@ _ROUNDED_ID = re.compile(
 )
 _TEXT_KEYS = ("model", "policy_class", "format", "digest", "errors", "benchmark_phase")
 """Besides ids, the keys whose values are text even if they look like numbers."""
-_DEEPEST = 4
+_DEEPEST = 5
 """No format has a key further down. What lies there, such as a request's payload, is the user's own."""
 _DECODER = json.JSONDecoder(object_pairs_hook=len)
 """Only finds where a value ends, so it keeps no object."""

@@ -1,6 +1,5 @@
 """LLMServingSim's workloads: on each line a request, or a session of them with tool calls between."""
 
-from array import array
 from collections.abc import Sequence
 from itertools import compress
 from typing import Annotated
@@ -84,8 +83,7 @@ def _request(name: str, call: _Call, document: Document, at: tuple[str | int, ..
             raise InputError(document.problem((*at, f"{side}_tok_ids"), message))
     request = Request(0, name, 0.0, call.input_toks, call.output_toks)
     if call.input_tok_ids:
-        request.input_token_ids = array("I", call.input_tok_ids)
-        request.output_token_ids = array("I", call.output_tok_ids) if call.output_tok_ids else None
+        request.input_token_ids, request.output_token_ids = call.input_tok_ids, call.output_tok_ids or None
     return request
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import harness
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import load_scenario, self_contained
 from tests.spec.support import refusal, spec
 from tests.workload.support import written
 
@@ -102,6 +102,19 @@ def test_weka_without_sub_agents_runs_in_a_closed_loop(tmp_path):
     rows = rows_of(path, replay_concurrency=1)
     assert rows["c/1"]["arrival_time_ms"] == pytest.approx(rows["c/0"]["last_token_ms"] + 2000)
     assert rows["d/0"]["arrival_time_ms"] == rows["c/1"]["last_token_ms"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"arrival_time_ns": 0, "sub_requests": [call(range(40), 2, output_tok_ids=[40, 41]), call(range(90))]},
+        conversation(step(0, [1]), sub_agent(1, step(0, [2])), step(3, [1, 3])),
+    ],
+    ids=["llmservingsim", "weka"],
+)
+def test_the_printed_spec_runs_alike(tmp_path, row):
+    path = written(tmp_path, [row])
+    assert rows_of(json.loads(json.dumps(self_contained(load_scenario(path))))) == rows_of(path)
 
 
 def test_a_bad_weka_request_has_its_place(tmp_path):
