@@ -13,7 +13,7 @@ from harness.spec.base import UPGRADE
 from harness.spec.documents import Document, parse_document, validate
 from harness.spec.engine import LinearTiming
 from harness.spec.json_text import parse_json
-from harness.spec.wording import MOST_PROBLEMS, dotted, shown
+from harness.spec.wording import MOST_PROBLEMS, FieldPath, dotted, shown
 from harness.words import counted
 from harness.workload.trace_file import TraceFile
 
@@ -39,18 +39,21 @@ _BY_KEY = {
     _PLACEMENT: ("pools",),
 }
 _SIGN = re.compile("|".join(f'"{word}"' for word in (*_BY_FORMAT, *(k for keys in _BY_KEY.values() for k in keys))))
+_NO_DATA = ("#", "//", "```")
 _SWEEP_COLUMN = "sweep_version"
 
 
 def check_written(file: TraceFile) -> str | None:
     """What the file holds, or None if it is none of ours. Raises InputError."""
-    head = "\n".join(file.head)
-    if _SWEEP_COLUMN in head.partition("\n")[0].split(","):
+    head = "\n".join(line for line in file.head if not line.startswith(_NO_DATA))
+    first = head.partition("\n")[0]
+    if _SWEEP_COLUMN in first.split(","):
         return _check_table(file)
-    if not head.startswith("{") or '"topology"' in head or not _SIGN.search(head):
+    if not head.startswith(("{", "[")) or '"topology"' in head or not _SIGN.search(head):
         return None
-    is_lines = file.head[0].endswith("}")
-    kind = _kind_of(parse_document(file.head[0] if is_lines else file.text, file.name).data)
+    is_lines = first.endswith("}")
+    data = parse_document(first if is_lines else file.text, file.name).data
+    kind = _kind_of(data[0] if isinstance(data, list) and data else data)
     if kind is None:
         return None
     if kind == _LOG:
@@ -59,7 +62,7 @@ def check_written(file: TraceFile) -> str | None:
         return f"{kind} of {counted(sum(1 for _ in parse_events(numbered, file.name)), 'event')}"
     if kind == _ROWS and is_lines:
         _hold_to(_schema_of(kind), _rows(file))
-        return f"{counted(sum(map(bool, map(str.strip, file.lines()))), 'row')} of a report"
+        return f"{counted(sum(1 for _ in _data_lines(file)), 'row')} of a report"
     document = parse_document(file.text, file.name)
     if kind == _TIMING:
         validate(LinearTiming, document)
@@ -68,15 +71,22 @@ def check_written(file: TraceFile) -> str | None:
     return kind
 
 
-def _kind_of(data: dict[str, Any]) -> str | None:
+def _kind_of(data: Any) -> str | None:
+    if not isinstance(data, dict):
+        return None
     by_key = (kind for kind, keys in _BY_KEY.items() if not data.keys().isdisjoint(keys))
     return _BY_FORMAT.get(str(data.get("format"))) or next(by_key, None)
 
 
 def _rows(file: TraceFile) -> Iterator[Document]:
-    for number, line in enumerate(file.lines(), start=1):
-        if line.strip():
-            yield Document(parse_json(line, file.name, number), file.name, {(): number}.copy)
+    for number, line in _data_lines(file):
+        lines: dict[FieldPath, int] = {(): number}
+        yield Document(parse_json(line, file.name, number), file.name, lines.copy)
+
+
+def _data_lines(file: TraceFile) -> Iterator[tuple[int, str]]:
+    numbered = enumerate(map(str.strip, file.lines()), start=1)
+    return ((number, line) for number, line in numbered if line and not line.startswith(_NO_DATA))
 
 
 def _schema_of(kind: str) -> _Schema:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node, SequenceNode
 
 from harness.errors import InputError, Problem
 from harness.spec.json_text import HALF_A_CHARACTER, joined_surrogates
@@ -86,7 +86,7 @@ class _Builder:
             raise self._error(f"the tag {node.tag} is not allowed", node, path)
         if len(path) >= MAX_NESTING:
             raise self._error(_TOO_DEEP, node, ())
-        if node.flow_style:
+        if isinstance(node, CollectionNode) and node.flow_style:
             self._refuse_stray_commas(node, path)
         if isinstance(node, SequenceNode):
             return [self.build(item, (*path, index)) for index, item in enumerate(node.value)]
