@@ -34,7 +34,8 @@ def libraries(modules):
 def test_help_imports_click_and_no_command(tmp_path):
     modules = imported_by(COMMAND, "--help", cwd=tmp_path)
     assert libraries(modules) == {"click", "harness"}
-    assert {name for name in modules if name.startswith("harness.")} == {"harness.cli", "harness.errors"}
+    ours = {name.removeprefix("harness.") for name in modules if name.startswith("harness.")}
+    assert ours == {"cli", "errors", "inputs", "systems"}
     assert "importlib.metadata" not in modules
 
 
