@@ -142,7 +142,7 @@ def compare(
     source: Input = None,
     *,
     against: str,
-    target: str = "offline",
+    target: str | None = None,
     level: Level | None = None,
     relative_tolerance: float | None = None,
     absolute_tolerance_ms: float | None = None,
@@ -152,13 +152,15 @@ def compare(
 ) -> "Verdict":
     """Run on two targets, hold both logs to the invariants, and compare them.
 
+    `target` defaults to `offline`, unless that would compare it with itself.
     The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise. A tolerance implies `timing`.
     """
     from harness.checks.compare import standard_of
-    from harness.comparing import compare_on
+    from harness.comparing import compare_on, default_target
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
+    target = target or default_target(against)
     return compare_on(load_with_flags(source, flags), target, against, standard, options)
 
 
@@ -197,9 +199,9 @@ def handoff_summary(
 
 def check(log: Log) -> "Verdict":
     """Hold a log, or the file of one, to the invariants."""
-    from harness import checks
+    from harness.checks.alone import check_alone
 
-    return checks.check(_read(log))
+    return check_alone(_read(log))
 
 
 def diff(

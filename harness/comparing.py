@@ -3,13 +3,20 @@
 from harness.checks import Verdict, default_level, judge
 from harness.checks.compare import Standard
 from harness.collector import collector_paused
+from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.pinning import against_replayer, both
 from harness.spec.router_rules import draws_lots
-from harness.target_names import target_label
+from harness.target_names import target_labels
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
 from harness.workload.request import Scenario
+
+
+def default_target(against: str) -> str:
+    if against == "offline":
+        raise InputError("--target is missing: name the system to test, as the replayer always agrees with itself")
+    return "offline"
 
 
 def compare_on(
@@ -39,7 +46,8 @@ def compare_targets(
         return against_replayer(alike, log, name, lambda ours: judged(ours, log, ("offline", name)))
 
     first, second = found
-    against, target = names = target_label(against), target_label(target)
+    named = target_labels([against, target])
+    against, target = names = named[against], named[target]
     labels = names if against != target else (f"{against} (first run)", f"{target} (second run)")
     if names == ("offline", "offline"):
         return judged(first.run(scenario), second.run(scenario), labels)

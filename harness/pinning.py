@@ -67,6 +67,8 @@ def both(first: Verdict, second: Verdict) -> Verdict:
         f"{first.scope};\n  and {second.scope}",
         list(dict.fromkeys([*first.targets, *second.targets])),
         first.undecided or second.undecided,
+        min(first.judged, second.judged),
+        first.requests,
     )
 
 

@@ -11,6 +11,7 @@ from harness.checks.history import History, worker_of
 from harness.checks.overlap import Place, Settled
 from harness.checks.tracks import Track, paired
 from harness.checks.turns import batches, in_turn
+from harness.checks.waits import Waits
 from harness.events.kinds import LIFECYCLE
 from harness.events.log import Event
 from harness.words import counted
@@ -28,6 +29,7 @@ _REASONS = {
     "router overlaps": "a router may hear of a cache late",
     "outcome": "a race decides who meets a full router queue",
     "progress": "a worker's death may meet them at any step",
+    "length": "beyond max_model_len, a server may refuse a request or cut its output",
     "fate": "a race decides whom a fault catches, and so which later turns are sent",
     "reservation": "a race decides whether it comes before the fault that stops them",
     "decoding": "a race decides how far they get before a fault stops them",
@@ -60,6 +62,10 @@ class CausalTracks:
             if cut and any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
                 continue
+            if self._server_chooses(request):
+                self._left_out["length"].add(request)
+                yield Track(request, *[[e for e in theirs if e["kind"] == "terminal"]] * 2)
+                continue
             if request in self._races.by_chance:
                 self._left_out["fate"].add(request)
                 if ours and theirs:
@@ -82,6 +88,9 @@ class CausalTracks:
             if not completed and self._stopped_by_chance(request):
                 self._left_out["token count"].add(request)
                 ours, theirs = _without_token_count(ours), _without_token_count(theirs)
+            if not completed and any(side.server for side in self._sides):
+                # A client hears of an admission only with the output.
+                ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
             protocol = self._protocol(ours)
             if story.expected is story.actual and protocol:
                 # No track of equal stories can part, but the verdict must still say what is left out.
@@ -136,6 +145,17 @@ class CausalTracks:
             + _REASONS.get(fact, _OVERLAP)
             for fact, number in sorted(self._counts.items())
         ]
+
+    def _server_chooses(self, request: str) -> bool:
+        """Whether a server was free to refuse the request or to cut it. `output-complete` says where it may cut."""
+        servers = [side for side in self._sides if side.server]
+        stories = [side.stories[request] for side in self._sides if request in side.stories]
+        for server in servers:
+            if request not in server.stories:
+                return request in server.derived(_stopped_by_a_refusal)
+            if server.stories[request].value("terminal", "status") not in ("completed", "rejected"):
+                return False
+        return any(server.beyond_context(story) for server in servers for story in stories)
 
     def _stopped_by_chance(self, request: str) -> bool:
         """A worker's requests share one source of draws, so bursts are alike only while all else has been."""
@@ -253,6 +273,11 @@ class CausalTracks:
     def _completed(self, request: str) -> bool:
         ours, theirs = self._sides[0].stories.get(request), self._sides[1].stories.get(request)
         return ours is not None and theirs is not None and ours.completed and theirs.completed
+
+
+def _stopped_by_a_refusal(server: History) -> set[str]:
+    refused = (story for story in server.stories.values() if story.value("terminal", "status") == "rejected")
+    return server.derived(Waits).excused() if any(map(server.beyond_context, refused)) else set()
 
 
 def _cut_short(history: History, request: str) -> bool:

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import permutations
+from itertools import chain, permutations
 from typing import Literal, get_args
 
 from harness.checks.causal import CausalTracks
@@ -20,6 +20,7 @@ from harness.checks.tracks import (
     first_divergence,
     grouped,
     paired,
+    regrouped,
 )
 from harness.checks.turns import in_turn
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, shown, targets_of
@@ -28,7 +29,6 @@ from harness.events.kinds import FIELDS, LIFECYCLE
 from harness.events.log import Event, EventLog, Header
 from harness.events.observation import Observation, common
 from harness.events.schema import WITHOUT_REQUEST
-from harness.words import counted
 
 Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -79,13 +79,14 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
     findings: list[Finding] = []
     passed: list[str] = []
     lacks: dict[str, dict[str, list[str]]] = {}
-    for name, verdict in zip(names, check_both(*histories), strict=True):
+    alone = check_both(*histories)
+    for name, verdict in zip(names, alone, strict=True):
         findings += [replace(finding, log=name) for finding in verdict.findings]
         passed += verdict.passed
         for rule, lack in verdict.not_observable.items():
             lacks.setdefault(rule, {}).setdefault(lack, []).append(name)
-    # A rule has passed only if it held on both logs.
-    held = [rule for rule in dict.fromkeys(passed) if passed.count(rule) == 2]
+    # A rule has passed only if it held on each log to which it applies.
+    held = [rule for rule in dict.fromkeys(passed) if rule not in lacks and all(f.rule != rule for f in findings)]
     not_observable = {
         rule: "; ".join(f"{lack} in {' and '.join(logs)}" for lack, logs in reasons.items())
         for rule, reasons in lacks.items()
@@ -95,6 +96,7 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
         findings=[*findings, *comparison.findings],
         passed=[*held, *comparison.passed],
         not_observable=not_observable,
+        undecided=comparison.undecided or next((verdict.undecided for verdict in alone if verdict.undecided), None),
     )
 
 
@@ -134,18 +136,19 @@ def _compare_events(
         not_compared.append("time_limit.last_active_ms: some targets can only estimate it")
     timed, causal = level == "exact", None if level == "exact" else CausalTracks(expected, actual)
     stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
-    tally = _Tally(stalls, timed=timed)
+    tally, ends = _Tally(stalls, timed=timed), shared.keys() & {"terminal"}
     if timed and actual.has_events_of(expected):
-        tally.requests = expected.count_requests(*shared)
+        tally.requests, tally.ends = expected.count_requests(*shared), expected.count_requests(*ends)
     else:
         ours, theirs = _comparables(expected, actual, shared)
         # The same lines are the same events only if both logs give their blocks the same names.
         skip_same = timed and theirs is ours and actual.resembles(expected)
         if skip_same:
-            tally.requests = expected.count_requests(*shared)
+            tally.requests, tally.ends = expected.count_requests(*shared), expected.count_requests(*ends)
         for parts in paired_parts(expected, actual, skip_same=skip_same):
             if skip_same:
                 tally.requests -= parts[0].count_requests(*shared)
+                tally.ends -= parts[0].count_requests(*ends)
             tracks = _stories(parts, ours, theirs)
             tally.take(causal.of_requests(tracks, parts) if causal else tracks)
         if causal:
@@ -155,12 +158,18 @@ def _compare_events(
             # With equal times, each request's events and each worker's KV events fix every order that counts.
             kinds = (*WITHOUT_REQUEST, "kv_stored")
             if not (skip_same and actual.has_kinds_of(expected, *kinds)):
-                tally.take(abridged_tracks(ours(expected.of(*kinds)), theirs(actual.of(*kinds)), worker_of))
+                a, b = regrouped(ours(expected.of(*kinds))), regrouped(theirs(actual.of(*kinds)))
+                tally.take(abridged_tracks(a, b, worker_of))
 
-    scope = f"{names[1]} against {names[0]} at the {title}, on {counted(tally.requests, 'request')}"
-    targets = targets_of(expected.header, actual.header)
+    verdict = Verdict(
+        not_compared=not_compared,
+        scope=f"{names[1]} against {names[0]} at the {title}",
+        targets=targets_of(expected.header, actual.header),
+        judged=tally.ends,
+        requests=max(max(len(side.stories), side.header.get("request_count", 0)) for side in (expected, actual)),
+    )
     if tally.after_stall and not tally.earliest:
-        return Verdict(not_compared=[*not_compared, "what would have followed the stall"], scope=scope, targets=targets)
+        return replace(verdict, not_compared=[*not_compared, "what would have followed the stall"])
     if tally.earliest:
         first, *more = (explain(divergence, level, names) for divergence in tally.earliest)
         findings = [replace(first, others=tally.divergences - 1, more=more)]
@@ -168,7 +177,7 @@ def _compare_events(
         findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
     else:
         findings = []
-    return Verdict(findings, [] if findings else [level], not_compared=not_compared, scope=scope, targets=targets)
+    return replace(verdict, findings=findings, passed=[] if findings else [level])
 
 
 def _comparables(expected: History, actual: History, shared: Observation) -> tuple[Comparable, Comparable]:
@@ -195,15 +204,17 @@ class _Tally:
 
     def __init__(self, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> None:
         self._stalls, self._timed = stalls, timed
-        self.requests = self.divergences = self.after_stall = 0
+        self.requests = self.ends = self.divergences = self.after_stall = 0
         self.earliest: list[Divergence] = []
 
     def take(self, tracks: Iterable[Track]) -> None:
         """All the tracks of a request must come in one call."""
-        compared, timed = set(), self._timed
+        compared, ended, timed = set(), set(), self._timed
         for track in tracks:
             if track.expected or track.actual:
                 compared.add(track.request)
+            if any(event["kind"] == "terminal" for event in chain(reversed(track.expected), track.actual)):
+                ended.add(track.request)
             if not (divergence := first_divergence(track, timed=timed)):
                 continue
             if _follows_from_stall(divergence, self._stalls, timed=timed):
@@ -213,6 +224,7 @@ class _Tally:
             insort(self.earliest, divergence, key=lambda found: found.time_ms(shared_clock=timed))
             del self.earliest[MOST_PLACES:]
         self.requests += len(compared - {None})
+        self.ends += len(ended)
 
 
 def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:

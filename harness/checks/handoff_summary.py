@@ -209,12 +209,14 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: 
     passed: list[str] = []
     not_observable: dict[str, str] = {}
     shown: list[Fields] = []
+    judged = requests = 0
     for name, log in runs.items():
         history = History(log)
         (fields, lacks), invariants = _read(history), check(history)
         breaches = list(_breaches(fields, engine_type, reference))
         shown.insert(0 if breaches else len(shown), fields)
         findings += (replace(finding, log=name) for finding in (*breaches, *invariants.findings))
+        judged, requests = judged + invariants.judged, requests + invariants.requests
         passed += (*fields, *invariants.passed)
         not_observable |= {**lacks, **invariants.not_observable}
     unproven = not_observable.keys() | {finding.rule for finding in findings}
@@ -223,4 +225,5 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: 
     if unseen := len(not_observable.keys() & _READERS.keys()):
         scope += f"; {unseen} of the summary's {len(_READERS)} fields are not observable, and so unproven"
     targets = targets_of(*(log.header for log in runs.values()))
-    return HandoffReport(_nested(shown[0]), Verdict(findings, held, not_observable, scope=scope, targets=targets))
+    verdict = Verdict(findings, held, not_observable, scope=scope, targets=targets, judged=judged, requests=requests)
+    return HandoffReport(_nested(shown[0]), verdict)

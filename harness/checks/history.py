@@ -22,6 +22,11 @@ Worker = tuple[str | None, int | None]
 
 HANDOFF_KINDS = frozenset(k for k in FIELDS if k.startswith(("source_", "destination_", "transfer_", "handoff_")))
 
+_FROM_ARRIVALS = {
+    "lengths": ("arrived.input_length", "arrived.requested_output_length"),
+    "prefixes": ("arrived.blocks", "pools.block_size"),
+}
+
 
 def worker_of(event: Event) -> Worker:
     return event.get("pool"), event.get("worker")
@@ -99,6 +104,12 @@ class History:
         self.header = header
         self.pools: dict[str, dict[str, Any]] = header.get("pools", {})
         self.virtual = header.get("clock") == "virtual"
+        self.specified: dict[str, Any] = header.get("specified", {})
+        self.asked: dict[str, dict[str, Any]] = {one["request"]: one for one in self.specified.get("requests", ())}
+        self.server: dict[str, Any] = self.specified.get("server", {})
+        """Empty unless the log is a client's view of a server that the spec only describes."""
+        self.extending = {wait["request"] for wait in header.get("waits", ()) if "added_tokens" in wait}
+        """The turns whose prompts depend on how much output the turn before got."""
         self.carried = occurring
         self.declared = declared(header, occurring)
         # Rules may index any field that they asked for, so a field that some event lacks does not count as observed.
@@ -197,18 +208,26 @@ class History:
         return self.has_events_of(other)
 
     def sees(self, *evidence: str) -> bool:
-        """Whether the log shows each of `kind`, `kind.field`, `header.key`, `transfer.key` and `pools.key`."""
+        """Whether the log shows each of `kind`, `kind.field`, `header.key`, `transfer.key` and `pools.key`.
+
+        `lengths` and `prefixes` are what was asked for and what prompts share, which the header or arrivals can show.
+        """
         return all(map(self._sees, evidence))
 
     def lack(self, evidence: Iterable[str]) -> str | None:
         """The first of these that the log does not show, in words."""
         for need in evidence:
-            if not self._sees(need):
+            if need in _FROM_ARRIVALS:
+                if not self.specified and (lack := self.lack(_FROM_ARRIVALS[need])):
+                    return lack
+            elif not self._sees(need):
                 kind = need.partition(".")[0]
                 return f"no {need if kind in ('header', 'pools', 'transfer') or self._sees(kind) else kind}"
         return None
 
     def _sees(self, evidence: str) -> bool:
+        if evidence in _FROM_ARRIVALS:
+            return self.lack([evidence]) is None
         where, _, name = evidence.partition(".")
         if where == "header":
             return name in self.header
@@ -217,6 +236,22 @@ class History:
         if where == "pools":
             return bool(self.pools) and all(name in pool for pool in self.pools.values())
         return where in self.observes and (not name or name in self.observes[where])
+
+    def lengths(self, story: Story) -> tuple[int | None, int | None]:
+        """The prompt and the output that were asked for: by the spec's word or, without it, by the log's."""
+        prompt = story.value("arrived", "input_length")
+        if not self.specified:
+            return prompt, story.value("arrived", "requested_output_length")
+        asked = self.asked.get(story.id, {})
+        if story.id not in self.extending:
+            prompt = asked.get("input_length")
+        return prompt, asked.get("output_length")
+
+    def beyond_context(self, story: Story) -> bool:
+        """Whether a server may refuse the request, or cut its output, for its `max_model_len`. Real ones do either."""
+        limit = self.setting(self.last_pool, "max_model_len") if self.server else None
+        tokens = sum(length or 0 for length in self.lengths(story))
+        return limit is not None and tokens > limit - self.server.get("reserved_tokens", 0)
 
     def setting(self, pool: str | None, name: str) -> Any:
         """A pool's entry in the header, or None."""

@@ -1,11 +1,12 @@
 """What the `timing` level adds to `causal`: latencies within a tolerance, if the host let them be measured."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import inf
+from math import ceil, inf
 from statistics import median
 from typing import NamedTuple
 
-from harness.checks.history import TOLERANCE_MS, History, Story
+from harness.checks.history import TOLERANCE_MS, History
 from harness.checks.verdict import Finding, Verdict, excerpt
 from harness.errors import InputError
 from harness.words import counted
@@ -13,8 +14,9 @@ from harness.words import counted
 _SPANS = {
     "time to first token": ("arrived", "first_token"),
     "time from first token to end": ("first_token", "terminal"),
-    "end-to-end latency": ("arrived", "terminal"),
+    "time from arrival to end": ("arrived", "terminal"),
 }
+_TAILS = {"p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "longest": 1.0}
 _MOST_DISTURBED = 0.2
 """The share of the requests that a busy host may spoil before the rest no longer speak for the run."""
 
@@ -39,7 +41,7 @@ class Tolerance:
 
 
 class _Latency(NamedTuple):
-    """One request's, or with no request the median of several."""
+    """One request's, or with no request a percentile of several."""
 
     name: str
     request: str | None
@@ -58,7 +60,7 @@ def with_timing(
     completed = [
         request
         for request in expected.stories
-        if all(request in side.stories and _completed(side.stories[request]) for side in sides)
+        if all(request in side.stories and side.stories[request].completed for side in sides)
     ]
     raced = _raced(expected, actual).intersection(completed)
     latencies = _latencies(expected, actual, completed, raced)
@@ -107,10 +109,6 @@ def _disturbed(side: History, completed: list[str], bearable_ms: float) -> set[s
     }
 
 
-def _completed(story: Story) -> bool:
-    return story.completed or ("terminal" in story.positions and story.value("terminal", "status") is None)
-
-
 def _raced(expected: History, actual: History) -> set[str]:
     """Requests whose own latency a race may have decided: by sharing passes, or by what it left in a cache."""
     if expected.virtual and actual.virtual:
@@ -148,17 +146,18 @@ def _latencies(expected: History, actual: History, completed: list[str], raced: 
             if all(first in story.positions and last in story.positions for story in stories):
                 ours, theirs = (story.value(last, "t_ms") - story.value(first, "t_ms") for story in stories)
                 (pooled[name] if request in raced else single).append(_Latency(name, request, last, ours, theirs))
-    return single + [
-        _Latency(
-            f"median {name} of {counted(len(group), 'overlapping request')}",
-            None,
-            group[0].last_step,
-            median(latency.expected_ms for latency in group),
-            median(latency.actual_ms for latency in group),
-        )
-        for name, group in pooled.items()
-        if group
-    ]
+    return single + [latency for group in pooled.values() for latency in _percentiles(group)]
+
+
+def _percentiles(group: list[_Latency]) -> Iterator[_Latency]:
+    """A race changes who gets which latency, but not how they are distributed."""
+    ours, theirs = sorted(one.expected_ms for one in group), sorted(one.actual_ms for one in group)
+    for one in group[:1]:
+        name = f"{one.name} of {counted(len(group), 'overlapping request')}"
+        yield _Latency(f"median {name}", None, one.last_step, median(ours), median(theirs))
+        # In a small group, several of these are the same request.
+        for rank, title in {ceil(share * len(group)) - 1: title for title, share in _TAILS.items()}.items():
+            yield _Latency(f"{title} {name}", None, one.last_step, ours[rank], theirs[rank])
 
 
 def _left_out(
@@ -172,7 +171,7 @@ def _left_out(
     if all(latency.last_step != "first_token" for latency in latencies):
         notes.append("time to first token: no request has one in both logs")
     if raced:
-        notes.append(f"single latencies of {counted(len(raced), 'request')}: they overlap, so their medians count")
+        notes.append(f"single latencies of {counted(len(raced), 'request')}: they overlap, so their percentiles count")
     if unfinished := len(sides[0].stories) - len(completed):
         notes.append(f"latencies of {counted(unfinished, 'request')}: not completed")
     return notes + [

@@ -8,7 +8,7 @@ from math import inf
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from harness.checks.history import History, close
+from harness.checks.history import History, Worker, close, worker_of
 from harness.checks.verdict import AFTER, BEFORE, Finding, excerpt, shown
 from harness.events.log import Event
 from harness.events.normalize import canonical_order
@@ -133,11 +133,46 @@ def abridged_tracks(expected: Iterable[Event], actual: Iterable[Event], key: Cal
     return (Track(None, kept[0].get(name, []), kept[1].get(name, [])) for name in kept[0] | kept[1])
 
 
+def regrouped(events: Iterable[Event]) -> Iterator[Event]:
+    """Join each worker's consecutive KV events of one instant, since grouping is not behaviour."""
+    held: dict[Worker, Event] = {}
+    for event in events:
+        before = held.get(worker := worker_of(event))
+        if before and (joined := _joined(before, event)):
+            event = joined
+        elif before:
+            yield before
+        held[worker] = event
+    yield from held.values()
+
+
+def _joined_in_place(events: Sequence[Event]) -> list[Event]:
+    kept: list[Event] = []
+    for event in events:
+        if kept and (joined := _joined(kept[-1], event)):
+            kept[-1] = joined
+        else:
+            kept.append(event)
+    return kept
+
+
+def _joined(first: Event, second: Event) -> Event | None:
+    if not (first["kind"] == second["kind"] and first["kind"] in ("kv_stored", "kv_removed")):
+        return None
+    blocks = first.get("blocks", [])
+    alike = all(first.get(name) == second.get(name) for name in ("t_ms", "request", "pool", "worker"))
+    if not alike or (blocks and "first_block" in first and second["first_block"] != first["first_block"] + len(blocks)):
+        return None
+    return first | {"blocks": blocks + second["blocks"]} if "blocks" in first else first
+
+
 def first_divergence(track: Track, *, timed: bool) -> Divergence | None:
     position = _first_difference(track, timed)
     if position is not None and track.request is not None:
         # The order is settled regardless of time, so that times within the tolerance cannot upset it.
-        track = Track(track.request, canonical_order(track.expected), canonical_order(track.actual))
+        track = Track(
+            track.request, *(_joined_in_place(canonical_order(side)) for side in (track.expected, track.actual))
+        )
         position = _first_difference(track, timed)
     return None if position is None else Divergence(track, position)
 

@@ -55,6 +55,10 @@ class Verdict:
     """What wrote the logs, each with its version."""
     undecided: str | None = None
     """Why the level asked for could not be judged, through no fault of the target."""
+    judged: int = 0
+    """The requests whose end was judged."""
+    requests: int = 0
+    """All the requests of the workload."""
 
     @property
     def ok(self) -> bool:
@@ -66,10 +70,17 @@ class Verdict:
     def __str__(self) -> str:
         return self.render()
 
+    @property
+    def coverage(self) -> str:
+        """How much was judged, in words."""
+        rules = {*self.passed, *(finding.rule for finding in self.findings)}
+        checked = f"{len(rules)} of {counted(len(rules | self.not_observable.keys()), 'rule')}"
+        return f"judged {self.judged:,} of {counted(self.requests, 'request')} by {checked}" if self.requests else ""
+
     def render(self, reproduce: str | None = None) -> str:
         """The verdict for people. `reproduce` is a shell command, shown if the verdict is a failure."""
         word = "PASS" if self.ok else "NO VERDICT" if self.undecided and not self.findings else "FAIL"
-        lines = [f"{word}: {self.scope}".removesuffix(": ")]
+        lines = [f"{word}: {'; '.join(filter(None, (self.coverage, self.scope)))}".removesuffix(": ")]
         if self.undecided:
             lines.append(_wrapped(f"Undecided: {self.undecided}."))
         for finding in self.findings:

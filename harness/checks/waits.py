@@ -64,7 +64,7 @@ class Waits:
 
     def excused(self) -> set[str]:
         """The requests that did not arrive, and did not have to."""
-        absent = {name for name in self.of if self.value(name, "arrived", "t_ms") is None}
+        absent = self.of.keys() - self._occurring
         if not self._sees_status:
             return absent
         excused = set()

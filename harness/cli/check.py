@@ -2,7 +2,7 @@
 
 import click
 
-from harness.checks.invariants import check
+from harness.checks.alone import check_alone
 from harness.checks.stored import read_history
 from harness.cli.judging import conclude
 from harness.collector import collector_paused
@@ -16,11 +16,12 @@ def command(log: str) -> None:
 
     A rule whose evidence the log lacks is listed as not observable.
 
-    Exit status: 0 all rules hold; 1 a rule is broken, or none could be checked; 2 the log is unreadable.
+    Exit status: 0 all rules hold; 1 a rule is broken, or none could be checked; 2 the log is unreadable;
+    3 a server does not report the cache hits that it must have had.
 
     \b
     Example:
       harness replay trace.jsonl --events run.jsonl
       harness check run.jsonl
     """
-    conclude(check(read_history(log)))
+    conclude(check_alone(read_history(log)))

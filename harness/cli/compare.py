@@ -4,12 +4,13 @@ import time
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from harness.checks.compare import Level, Standard, standard_of
 from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
 from harness.cli.judging import conclude, level_option
 from harness.cli.options import SECONDS, target_options
-from harness.comparing import compare_on
+from harness.comparing import compare_on, default_target
 from harness.targets.base import TargetOptions
 from harness.workload.request import Scenario
 
@@ -40,7 +41,7 @@ def command(
     """Run a spec or a trace on two targets, hold both logs to the invariants, and find their first divergence.
 
     Exit status: 0 they conform; 1 they diverge, stall or break a rule; 2 bad input; 3 a target could not run,
-    or its host was too busy for a timing verdict.
+    or there is no verdict: the host was too busy for timing, or a server does not report its cache hits.
 
     \b
     Examples:
@@ -49,6 +50,8 @@ def command(
       harness compare trace.jsonl --against dynamo-offline --num-workers 8
       harness compare trace.jsonl --target 'command:./simulator' --against offline --shrink
     """
+    if click.get_current_context().get_parameter_source("target") is ParameterSource.DEFAULT:
+        target = default_target(against)
     options = TargetOptions(python=target_python, timeout_s=target_timeout)
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     if max_seconds and not shrink:

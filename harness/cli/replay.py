@@ -14,10 +14,11 @@ from harness.cli.progress import ProgressLine
 from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.files import write_atomically, write_json
-from harness.target_names import is_url, target_label
+from harness.target_names import target_label
 
 if TYPE_CHECKING:
     from harness.api import Replay
+    from harness.workload.request import Scenario
 
 
 @click.command("replay", cls=InSections)
@@ -92,7 +93,7 @@ def command(
     warn(replay.warnings[len(scenario.warnings) :])
     click.echo(str(replay), err="-" in outputs)
     if target != "offline":
-        _judge(replay, at_url=is_url(target))
+        _judge(replay, scenario)
     elif click.get_current_context().obj is OWN_PROCESS:
         _never_free(replay)
 
@@ -125,19 +126,20 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
         write_log(replay.log, events)
 
 
-def _judge(replay: "Replay", *, at_url: bool) -> None:
-    """A summary of a target that stalled or lost requests must not pass for a result."""
-    from harness.api import check
+def _judge(replay: "Replay", scenario: "Scenario") -> None:
+    """A summary of a target that stalled, lost requests or served none must not pass for a result."""
+    from harness.checks.alone import check_alone
+    from harness.checks.history import History
+    from harness.targets.offline import simulate
 
-    verdict = check(replay.log)
+    history = History(replay.log)
+    served = any(end.get("status") == "completed" for end in history.of("terminal"))
+    servable = not served and any(record.status == "completed" for record in simulate(scenario).records)
+    verdict = check_alone(history, servable=servable)
     if verdict.findings:
         click.echo(f"\n{verdict.render()}", err=True)
         raise SystemExit(1)
-    # A spec can make a request fail on a target that it sets up. It cannot on a server.
-    if at_url and (failed := sum(event.get("status") == "failed" for event in replay.log.events)):
-        click.echo(f"\nFAIL: the server failed {failed:,} of the requests, or broke their replies off", err=True)
+    if not history.sees("arrived"):
+        click.echo("\nFAIL: the summary is empty, because the log has no `arrived` events", err=True)
         raise SystemExit(1)
-    kinds = {event["kind"] for event in replay.log.events}
-    if "time_limit" not in kinds and not {"arrived", "terminal"} <= kinds:
-        click.echo("\nFAIL: the summary is empty, because the log lacks `arrived` or `terminal` events", err=True)
-        raise SystemExit(1)
+    warn([f"reuse is unknown: {verdict.undecided}"] if verdict.undecided else [])

@@ -104,6 +104,27 @@ _WAIT = record(
     {"request": TEXT, "play": TEXT, "not_before_ms": _AMOUNT, "after": list_of(_AFTER), "added_tokens": _COUNT},
     required=("request", "not_before_ms", "after"),
 )
+_ASKED = record(
+    {
+        "request": TEXT,
+        "input_length": _COUNT,
+        "output_length": _COUNT,
+        "arrival_ms": _AMOUNT,
+        "prefix_of": TEXT,
+        "prefix_length": _COUNT,
+        "faults": list_of(_FIELD_SHAPES["fault"]),
+    },
+    required=("request", "input_length", "output_length"),
+)
+_SPECIFIED = record(
+    {
+        "requests": list_of(_ASKED),
+        "scaling": BOOLEAN,
+        "contradicted": list_of(record(dict.fromkeys(("key", "spec", "log"), TEXT), required=("key", "spec", "log"))),
+        "server": record({"chance_tokens": nullable(_COUNT), "reserved_tokens": _COUNT}, required=("chance_tokens",)),
+    },
+    required=("requests", "scaling"),
+)
 _OBSERVES = record({kind: list_of(one_of(*fields)) for kind, fields in FIELDS.items()})
 _IDENTITY = {"format": one_of(FORMAT), "version": Shape({"const": VERSION}, _read_version)}
 _HEADER = record(
@@ -121,6 +142,7 @@ _HEADER = record(
         "waits": list_of(_WAIT),
         "pools": record(dict.fromkeys(POOLS, _POOL)),
         "transfer": _TRANSFER,
+        "specified": _SPECIFIED,
         "observes": _OBSERVES,
     },
     required=tuple(_IDENTITY),

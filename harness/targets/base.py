@@ -13,6 +13,7 @@ from harness.spec.limits import MAX_TIMEOUT_S
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.version import __version__
 from harness.workload.request import Scenario
+from harness.workload.specified import specified
 from harness.workload.waits import waits_of
 
 
@@ -118,5 +119,8 @@ def make_header(
             "bandwidth_gb_s": source.kv_transfer_bandwidth,
             "fallback_ms": spec.topology.handoff_latency_ms,
         }
+    # The replayer is the spec's own reading. Its header stays small, as goldens hold it.
+    if target != "offline":
+        header["specified"] = specified(scenario)
     header["observes"] = {kind: list(fields) for kind, fields in observes.items()}
     return header

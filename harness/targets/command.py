@@ -7,15 +7,18 @@ import shlex
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import ceil, inf
+from typing import Any
 
 from harness.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
-from harness.events.log import Event, EventLog
+from harness.events.log import Event, EventLog, Header
 from harness.spec.replay import Disaggregated
+from harness.target_names import COMMAND, scrub, scrubbed, target_label
 from harness.targets.base import TargetOptions, make_header
 from harness.workload.request import Scenario
 from harness.workload.scenario import spelled_out
@@ -29,6 +32,9 @@ _LOOK_EVERY_S = 0.05
 _REFUSED = 2
 _SPARE_BYTES = 32 << 20
 _BYTES_A_REQUEST, _BYTES_A_TOKEN_OR_BLOCK = 20_000, 300
+_SET_UP = ("request_count", "max_sim_time_ms", "max_in_flight", "placement", "waits", "pools", "transfer")
+_WHEN_ABSENT = {"placement": "round_robin", "speculative": False, "waits": []}
+_QUOTED = 200
 
 
 @dataclass(slots=True)
@@ -42,13 +48,14 @@ class _Output:
 
 class CommandTarget:
     def __init__(self, command_line: str, options: TargetOptions) -> None:
+        self._target = COMMAND + command_line
+        self._name, self._timeout_s = target_label(self._target).removeprefix(COMMAND), options.timeout_s
         try:
             self._command = shlex.split(command_line)
         except ValueError as error:
-            raise InputError(f"cannot split command:{command_line} into words: {error}") from None
+            raise InputError(f"cannot split command:{self._name} into words: {error}") from None
         if not self._command:
             raise InputError("command: needs a program, as in 'command:./simulator --flag'")
-        self._name, self._timeout_s = shlex.join(self._command), options.timeout_s
 
     def run(self, scenario: Scenario) -> EventLog:
         limit_s = self._timeout_s or _time_needed_s(scenario, _SLOWER_WHILE_WRITING)
@@ -61,13 +68,14 @@ class CommandTarget:
             del output.log[output.log.rfind(b"\n") + 1 :]
             return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
         if output.status == _REFUSED and (reason := _refusal(output.log)):
-            raise UnsupportedError(f"{self._name} refused the spec: {reason}")
+            raise UnsupportedError(f"{self._name} refused the spec: {scrub(reason, self._target)}")
         if output.status not in (0, 1):
             raise self._failure(describe_exit(output.status), output)
         what = describe_exit(output.status)
         log = self._parse(scenario, output, f"{what}, but wrote no valid event log")
-        # 1 is also how many programs die of an exception, and only their error output would say so.
-        return self._stalled(log, what, output) if output.status and output.errors and _breaks_off(log) else log
+        # 1 is how most programs die of an exception, even after a whole log.
+        explained = any(event["kind"] == "stalled" for event in log.events)
+        return self._stalled(log, what, output) if output.status and not explained else log
 
     def _execute(self, scenario: Scenario, limit_s: float, silence_s: float) -> _Output:
         most_bytes, output = _most_bytes(scenario), _Output()
@@ -108,7 +116,7 @@ class CommandTarget:
             "t_ms": max((event["t_ms"] for event in log.events), default=0.0),
             "kind": "stalled",
             "requests": _unfinished(log),
-            "reason": f"{self._name} {what}.{last_words(output.errors)}",
+            "reason": f"{self._name} {what}.{last_words(output.errors, self._target)}",
         }
         return EventLog(log.header, [*log.events, stall])
 
@@ -117,13 +125,20 @@ class CommandTarget:
             log = parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
         except InputError as error:
             raise self._failure(f"{otherwise}: {error}", output) from None
-        # We know the set-up, so a program need not repeat it, and cannot escape a rule by leaving it out.
-        set_up = make_header(scenario, self._name, "real", {})
-        del set_up["clock"], set_up["observes"]
-        return EventLog(set_up | log.header, log.events)
+        # The spec says what was asked, so a program can escape no rule by what it leaves out or claims.
+        header = make_header(scenario, self._name, "real", {})
+        del header["clock"], header["observes"]
+        claimed = {key: log.header[key] for key in _SET_UP if key in log.header}
+        if contradicted := list(_contradictions(header, claimed)):
+            header["specified"]["contradicted"] = contradicted
+        for key, value in log.header.items():
+            if key not in (*_SET_UP, "specified"):
+                header[key] = value if key in ("format", "clock", "observes") else scrubbed(value, self._target)
+        events = [e | {"reason": scrub(e["reason"], self._target)} if "reason" in e else e for e in log.events]
+        return EventLog(header, events)
 
     def _failure(self, what: str, output: _Output) -> TargetError:
-        return TargetError(f"{self._name} {what}{last_words(output.errors)}")
+        return TargetError(f"{self._name} {scrub(what, self._target)}{last_words(output.errors, self._target)}")
 
 
 def _unfinished(log: EventLog) -> list[str]:
@@ -131,9 +146,14 @@ def _unfinished(log: EventLog) -> list[str]:
     return [event["request"] for event in log.events if event["kind"] == "arrived" and event["request"] not in ended]
 
 
-def _breaks_off(log: EventLog) -> bool:
-    explained = any(event["kind"] in ("stalled", "time_limit") for event in log.events)
-    return not explained and (not log.events or bool(_unfinished(log)))
+def _contradictions(set_up: Header, claimed: Header, path: str = "") -> Iterator[dict[str, Any]]:
+    for key, value in claimed.items():
+        due = set_up.get(key, _WHEN_ABSENT.get(key))
+        if isinstance(value, dict) and isinstance(due, dict):
+            yield from _contradictions(due, value, f"{path}{key}.")
+        elif value != due:
+            spec, log = ("unset" if side is None else json.dumps(side)[:_QUOTED] for side in (due, value))
+            yield {"key": f"{path}{key}", "spec": spec, "log": log}
 
 
 def _most_bytes(scenario: Scenario) -> int:

@@ -1,35 +1,33 @@
 """What a built-in case may ask of a server at a URL, which was not started with the case's engine settings."""
 
-from collections.abc import Iterator
-
+from harness.checks import check
 from harness.checks.compare import Standard
+from harness.checks.history import History
 from harness.errors import UnsupportedError
 from harness.events.log import EventLog
 from harness.targets.base import Target
-from harness.targets.http.prompts import PromptTokens
-from harness.targets.http.target import HttpTarget
 from harness.targets.offline import offline_log
 from harness.testing.cells import Cell
 from harness.testing.trial import Trial
-from harness.workload.prompts import PromptTree
 from harness.workload.request import Scenario
 
-_CHANCE_TOKENS = 3
-"""A cache of single tokens also finds a start token, and a random id or two that an earlier prompt had."""
+_CACHE_SETTINGS = ("block_size", "num_blocks", "prefix_caching")
 
 
 def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | None) -> Trial:
     """The cell, judged on what holds under any settings. Raises UnsupportedError if that is nothing."""
-    assert isinstance(target, HttpTarget)
     if not cell.scenario.spec.faults and _meets_a_limit(cell.scenario):
         raise UnsupportedError("the case is about a limit of its own engine settings, which a client cannot set")
-    log = target.run(cell.scenario)
+    log = _with_unknown_cache(target.run(cell.scenario))
+    history = History(log)
+    if any(map(history.beyond_context, history.stories.values())):
+        raise UnsupportedError("a request of the case is longer than the server's max_model_len")
     trial = Trial(cell, name, _without_reuse(log))
     trial.judge(standard)
     trial.log = log
-    if target.starts_cold:
-        for complaint in _false_hits(cell.scenario, log):
-            trial.fail("false-hit", complaint)
+    for finding in check(log).findings:
+        if finding.rule == "false-hit":
+            trial.fail(finding.rule, f"request {finding.request}: {finding.message}")
     if trial.not_observable and "admitted" in log.header["observes"] and "admitted" in trial.not_observable:
         trial.not_observable += " (reuse would need the case's own cache)"
     return trial
@@ -48,28 +46,7 @@ def _without_reuse(log: EventLog) -> EventLog:
     return EventLog(log.header | {"observes": observes}, [event for event in log.events if event["kind"] != "admitted"])
 
 
-def _false_hits(scenario: Scenario, log: EventLog) -> Iterator[str]:
-    """Under any settings, a cold cache has only what another request has sent."""
-    tree, tokens = PromptTree(scenario), PromptTokens(range(2**31), 0)
-    requests = {request.id: request for request in scenario.requests}
-    claims = {event["request"]: event["reused_input_tokens"] for event in log.events if event["kind"] == "admitted"}
-    if not claims:
-        return
-    prompts: dict[str, list[int]] = {}
-    sent: dict[str, list[str]] = {}
-    for event in log.events:
-        if event["kind"] == "arrived":
-            request = requests[event["request"]]
-            prompts[request.id] = tokens.of(tree.add(request), request.input_length)
-        elif event["kind"] == "first_token":
-            sent[event["request"]] = list(prompts)
-    for name, reused in claims.items():
-        others = (prompts[other] for other in sent.get(name, prompts) if other != name)
-        shared = max((_shared(prompts[name], other) for other in others), default=0)
-        if reused > min(shared + _CHANCE_TOKENS, len(prompts[name])):
-            yield f"request {name} has cached_tokens {reused}, but shares only {shared} tokens with an earlier prompt"
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+def _with_unknown_cache(log: EventLog) -> EventLog:
+    pools = log.header["pools"].items()
+    unknown = {name: {key: value for key, value in pool.items() if key not in _CACHE_SETTINGS} for name, pool in pools}
+    return EventLog(log.header | {"pools": unknown}, log.events)

@@ -254,7 +254,7 @@ SGLANG_RETRACTION = log_of(
     22 terminal a completed 2
     22 worker_final - agg/0 0 []
     """,
-    pool={"engine_type": "sglang"},
+    pool={"engine_type": "sglang", "num_blocks": 1},
 )
 
 # The limit falls inside the pass in which b hits a's block, so that the store is never seen.
@@ -296,7 +296,20 @@ SCALED = log_of(
     """
 )
 
+ASKED = [
+    {"request": "a", "input_length": 8, "output_length": 2, "arrival_ms": 0},
+    {"request": "b", "input_length": 8, "output_length": 2, "arrival_ms": 0, "prefix_of": "a", "prefix_length": 4},
+    {"request": "c", "input_length": 40, "output_length": 1, "arrival_ms": 20},
+    {"request": "d", "input_length": 8, "output_length": 1, "arrival_ms": 30},
+]
+
+
+def specified(log, requests=ASKED, **entries):
+    return with_header(log, specified={"requests": requests, "scaling": False} | entries)
+
+
 SOUND = {
+    "specified": specified(AGG),
     "scaled": SCALED,
     "aggregated": AGG,
     "source first": SOURCE_FIRST,

@@ -1,14 +1,18 @@
 import json
+import re
 import shlex
 
 import pytest
 from click.testing import CliRunner
 
+import harness
 from harness.cli import cli
 from harness.errors import TargetError
 from harness.events.files import log_lines, write_log
 from harness.targets.offline import OfflineTarget
 from tests.checks.logs import AGG, changed, doubled
+
+ITSELF = "--target", "offline", "--against", "offline"
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +57,7 @@ def test_diff():
         (("check", "trace.jsonl"), "trace.jsonl:1: not an event log"),
         (("diff", "-", "-"), "only one"),
         (("compare", "trace.jsonl", "--against", "ofline"), "Did you mean 'offline'"),
+        (("compare", "trace.jsonl", "--against", "offline"), "--target is missing"),
     ],
 )
 def test_bad_input_exits_with_2(arguments, cause):
@@ -61,15 +66,18 @@ def test_bad_input_exits_with_2(arguments, cause):
     assert cause in result.stderr
 
 
-def test_compare_passes_a_target_against_itself():
-    result = run("compare", "trace.jsonl", "--against", "offline")
-    assert (result.exit_code, "at the exact level, on 1 request" in result.stdout) == (0, True)
+def test_the_replayer_is_compared_with_itself_only_on_request():
+    with pytest.raises(harness.InputError, match="--target"):
+        harness.compare("trace.jsonl", against="offline")
+    result = run("compare", "trace.jsonl", *ITSELF)
+    assert result.exit_code == 0
+    assert re.match(r"PASS: judged 1 of 1 request by \d+ of \d+ rules; .* at the exact level", result.stdout)
 
 
 def test_compare_reproduces_a_failure_with_all_its_flags(monkeypatch):
     monkeypatch.setattr(OfflineTarget, "run", lambda _self, _scenario: doubled(AGG, "terminal"))
     flags = ("--extra-engine-args", '{"block_size": 4}', "--num-workers", "2")
-    output = assert_fails_and_reproduces("compare", "trace.jsonl", "--against", "offline", *flags)
+    output = assert_fails_and_reproduces("compare", "trace.jsonl", *ITSELF, *flags)
     assert """--num-workers 2 --extra-engine-args '{"block_size": 4}'""" in output
 
 
@@ -78,7 +86,7 @@ def test_compare_exits_with_3_if_a_target_cannot_run(monkeypatch):
         raise TargetError("it crashed")
 
     monkeypatch.setattr(OfflineTarget, "run", crash)
-    assert run("compare", "trace.jsonl", "--against", "offline").exit_code == 3
+    assert run("compare", "trace.jsonl", *ITSELF).exit_code == 3
 
 
 @pytest.mark.parametrize("name", ["check", "diff", "compare"])

@@ -12,6 +12,7 @@ from harness.events.normalize import normalize
 from harness.events.observation import observed
 from tests.checks.logs import (
     AGG,
+    ASKED,
     CUT,
     DESTINATION_FIRST,
     LINK,
@@ -26,6 +27,7 @@ from tests.checks.logs import (
     moved,
     restrict,
     retimed,
+    specified,
     with_header,
     with_pools,
 )
@@ -39,6 +41,42 @@ NO_INDEX = [{name: value for name, value in event.items() if name != "index"} fo
 
 BROKEN = {
     **BROKEN_WAITS,
+    "set-up-as-specified": [
+        specified(AGG, contradicted=[{"key": "max_in_flight", "spec": "unset", "log": "2"}]),
+        specified(log_of("0 fault a cancel")),
+        specified(log_of("0 worker_lost - agg/0")),
+        specified(SCALED),
+    ],
+    "request-as-specified": [
+        specified(AGG, ASKED[1:]),
+        *(specified(AGG, [ASKED[0] | {key: 1}, *ASKED[1:]]) for key in ("input_length", "output_length", "arrival_ms")),
+        retimed(specified(AGG, [*ASKED[:3], ASKED[3] | {"arrival_ms": 1000}]), lambda event: event["t_ms"], "real"),
+    ],
+    "ends-shown": [
+        restrict(AGG, {"arrived": set()}),
+        *(restrict(AGG, {"arrived": set(), "terminal": {name}}) for name in ("status", "output_length")),
+    ],
+    "false-hit": [
+        changed(AGG, "admitted", "d", reused_input_tokens=4),
+        changed(specified(AGG), "admitted", "b", reused_input_tokens=5),
+        changed(specified(AGG), "admitted", "a", reused_input_tokens=4),  # Then nobody computed what a and b share.
+    ],
+    "stale-hit": [
+        log_of(
+            """
+            0 arrived a 8 1 [1,2]
+            0 admitted a agg/0 0
+            1 terminal a completed 1
+            2 arrived flood 12 1 [3,4,5]
+            2 admitted flood agg/0 0
+            3 terminal flood completed 1
+            4 arrived again 9 1 [1,2]
+            4 admitted again agg/0 8
+            """
+        )
+    ],
+    "missed-hit": [with_pools(changed(SOURCE_FIRST, "admitted", "b", reused_input_tokens=0), num_blocks=5)],
+    "preemption-needs-pressure": [with_pools(AGG, num_blocks=6)],
     "no-stall": [
         EventLog(AGG.header, [*AGG.events, STALL]),
         EventLog(AGG.header | {"observes": {"arrived": []}}, [AGG.events[0], STALL]),
@@ -226,7 +264,7 @@ def test_a_broken_log_fails_by_the_right_rule_also_when_normalized(rule, log):
 @pytest.mark.parametrize("name", SOUND)
 def test_seeing_less_raises_no_alarm(name):
     log, everything = SOUND[name], observed(SOUND[name])
-    for kind in {event["kind"] for event in log.events} - {"time_limit"}:
+    for kind in {event["kind"] for event in log.events} - {"time_limit", "terminal"}:
         views = [{other: fields for other, fields in everything.items() if other != kind}]
         views += [everything | {kind: everything[kind] - {field}} for field in everything[kind]]
         for view in views:
@@ -245,8 +283,8 @@ def test_a_rule_without_its_evidence_is_not_observable_and_has_not_passed():
 
 def test_a_failure_says_what_evidence_is_missing_but_not_for_which_rules():
     blind = restrict(doubled(AGG, "terminal"), {k: v for k, v in observed(AGG).items() if k not in ("token", "placed")})
-    assert check(blind).render().endswith("\nNot observable: 7 rules (no token, no placed).")
-    assert "\nNot observable: 7 rules (in b: no token, no placed).\n" in judge(AGG, blind, "exact").render()
+    assert check(blind).render().endswith("\nNot observable: 8 rules (no token, no placed).")
+    assert "\nNot observable: 8 rules (in b: no token, no placed).\n" in judge(AGG, blind, "exact").render()
 
 
 def test_the_end_of_a_cut_run_is_not_judged():
@@ -268,7 +306,7 @@ def test_the_output_of_trtllm_is_cut_to_its_pool():
     [
         EventLog(AGG.header | {"request_count": 0, "observes": {"arrived": []}}, []),
         log_of("0 worker_final - agg/0 0 []"),
-        log_of("0 unblocked a", observes={"unblocked": [], "stalled": []}),
+        log_of("0 unblocked a\n0 time_limit - 0", observes={"unblocked": []}, max_sim_time_ms=0),
     ],
 )
 def test_a_log_with_nothing_to_check_does_not_pass(log):

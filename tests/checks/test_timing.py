@@ -10,13 +10,14 @@ from harness.events.files import write_log
 from harness.events.log import EventLog
 from tests.builders import aggregated
 
-SEEN = {"arrived": [], "first_token": [], "terminal": ["status"]}
+SEEN = {"arrived": [], "first_token": [], "terminal": ["status", "output_length"]}
 
 
 def timed(*requests, status="completed", clock="real", **header):
     """Each request is its arrival, its time to first token, and the time from there to its end."""
+    end = {"status": status, "output_length": 2}
     events = [
-        {"t_ms": float(t_ms), "kind": kind, "request": f"r{number}"} | ({"status": status} if SEEN[kind] else {})
+        {"t_ms": float(t_ms), "kind": kind, "request": f"r{number}"} | (end if SEEN[kind] else {})
         for number, (arrival, ttft, rest) in enumerate(requests)
         for kind, t_ms in zip(SEEN, (arrival, arrival + ttft, arrival + ttft + rest), strict=True)
     ]
@@ -39,7 +40,7 @@ def verdict_on(actual, expected=MODEL, **options):
         ((140.1, 400), (1000, 50), "time to first token is 100.000 ms in expected and 140.100 ms in actual"),
         ((59.9, 400), (1000, 50), "off by -40.100 ms, where 20 ms + 20% allows 40.000 ms"),
         ((100, 400), (1000, 81), "time from first token to end is 50.000 ms"),
-        ((140, 500), (1000, 50), "end-to-end latency is 500.000 ms"),
+        ((140, 500), (1000, 50), "time from arrival to end is 500.000 ms"),
     ],
 )
 def test_each_latency_has_its_allowance(first, second, complaint):
@@ -77,6 +78,15 @@ def test_overlapping_requests_are_held_to_their_median_on_a_real_clock():
     assert not verdict_on(timed(*swapped, clock="virtual"), burst)
     slow = timed((0, 100, 900), (0, 500, 900), (0, 500, 900))
     assert "median time to first token of 3 overlapping requests" in str(verdict_on(slow, burst))
+
+
+@pytest.mark.parametrize(("count", "slow", "tail"), [(10, 1, "longest"), (100, 10, "p95"), (200, 1, "longest")])
+def test_the_tail_of_overlapping_requests_counts(count, slow, tail):
+    burst, run = [(0, 100, 900)] * count, [(0, 100, 900)] * (count - slow) + [(0, 100, 9000)] * slow
+    assert verdict_on(timed(*burst), timed(*burst, clock="virtual"))
+    for ours, theirs in ((burst, run), (run, burst)):
+        (finding,) = verdict_on(timed(*theirs), timed(*ours, clock="virtual")).findings
+        assert finding.message.startswith(f"{tail} time from first token to end of {count} overlapping requests")
 
 
 @pytest.mark.parametrize("ttft", [100, 200], ids=["within", "beyond"])

@@ -89,14 +89,14 @@ def reuse_off_by_one_block(rank, original, sequence, tokens):
     return reused + rank.block_size if 0 < reused <= sequence.num_computed_tokens - rank.block_size else reused
 
 
-@bug(VllmScheduler, "_hits_if_it_fits", EXPECTATION, "engine/fully-cached-prompt.vllm")
+@bug(VllmScheduler, "_hits_if_it_fits", "false-hit", "engine/fully-cached-prompt.vllm")
 def last_block_reused(rank, original, sequence):
     if original(rank, sequence) is None:
         return None
     return rank.block_pool.find_longest_cache_hit(sequence, sequence.num_tokens // rank.block_size)
 
 
-@bug(TrtllmScheduler, "_hits_if_it_fits", EXPECTATION, "engine/prefix-reuse.trtllm")
+@bug(TrtllmScheduler, "_hits_if_it_fits", "missed-hit", "engine/prefix-reuse.trtllm")
 def hits_never_used(rank, original, sequence):
     return None if original(rank, sequence) is None else []
 

@@ -204,5 +204,5 @@ def test_a_failure_is_exit_1_with_a_command_that_reproduces_it(monkeypatch):
 def test_a_declared_field_that_an_event_lacks_is_a_finding():
     events = [{name: value for name, value in event.items() if name != "status"} for event in GOOD.events]
     report = judge_handoff({"target": replace(GOOD, events=events)}, GOOD, "vllm")
-    assert [finding.rule for finding in report.verdict.findings] == ["as-declared"]
+    assert [finding.rule for finding in report.verdict.findings] == ["ends-shown", "as-declared"]
     assert report.summary["completed_requests"] is None

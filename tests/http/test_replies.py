@@ -45,10 +45,6 @@ def test_lost_hits_diverge(serve):
     assert "reused_input_tokens is 8 in offline and 0 in" in str(verdict)
 
 
-def test_a_replay_does_not_assume_the_block_size(serve):
-    assert harness.check(harness.replay(ONE, target=serve(lambda body, _: honest(body, 3)).url).log)
-
-
 def test_requests_in_the_servers_queue_do_not_count_as_running(serve):
     both = asyncio.Barrier(2)
     server = serve(lambda body, cached: [both.wait(), *honest(body, cached)])
@@ -59,17 +55,6 @@ def test_a_client_sees_no_later_chunk_admitted(serve):
     spec = aggregated([(0, 20, 2)], backend="sglang", sglang={"chunked_prefill_size": 8})
     assert len(events(harness.replay(spec).log, "admitted")) > 1
     assert harness.compare(spec, target=serve().url, against="offline")
-
-
-@pytest.mark.parametrize("tell", [lambda cached: None, lambda cached: cached or None], ids=["never", "if any"])
-def test_missing_cached_tokens_are_unknown(serve, tell):
-    server = serve(lambda body, cached: honest(body, tell(cached)))
-    verdict = harness.compare(IN_TURN, target=server.url, against="offline")
-    assert verdict
-    assert any("admitted" in note for note in verdict.not_compared)
-    run = harness.replay(IN_TURN, target=server.url)
-    assert {run.summary["prefix_cache_reused_ratio"], *(row["reused_input_tokens"] for row in run.rows())} == {None}
-    assert "reuse: not shown" in str(run)
 
 
 def ids(*tokens):
@@ -93,11 +78,9 @@ def test_a_chunk_is_not_a_token(serve, steps, tokens):
     assert harness.diff(harness.replay(ONE).log, log)
 
 
-def test_without_usage_the_length_is_unknown(serve):
+def test_without_a_length_there_is_no_pass(serve):
     server = serve(lambda *_: [text(), text(" w", "length"), DONE])
-    verdict = harness.compare(ONE, target=server.url, against="offline")
-    assert verdict
-    assert any("terminal.output_length" in note for note in verdict.not_compared)
+    assert rules(harness.compare(ONE, target=server.url, against="offline")) == ["ends-shown"]
 
 
 def test_any_framing_of_events(serve):

@@ -60,7 +60,7 @@ def test_a_seeded_run_may_meet_a_warm_cache(serve):
     ("script", "status"),
     [
         (honest, 0),
-        (lambda *_: web.json_response({"message": "too long"}, status=400), 0),
+        (lambda *_: web.json_response({"message": "too long"}, status=400), 1),
         (stops_early, 1),
         (lambda *_: [text(" w", "stop"), DONE], 1),
         (errs, 1),

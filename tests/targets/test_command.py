@@ -237,3 +237,33 @@ def test_a_program_is_told_the_defaults_of_the_engine(tmp_path, flags, sizes):
 
 def test_a_stray_line_is_quoted():
     assert "'starting up'" in replay(shell("echo starting up")).stderr
+
+
+@pytest.mark.parametrize("command_name", [["replay"], ["compare", "--against", "offline"]])
+@pytest.mark.parametrize(
+    ("script", "first_finding", "quoted"),
+    [
+        (f"{WHOLE_LOG}; echo $((6 * 7))nd key >&2; exit 1", "no-stall", "42nd key"),
+        (f"{WHOLE_LOG}; exit 1", "no-stall", "status 1"),
+        (f"""{WHOLE_LOG} | sed '1s/}}$/, "max_sim_time_ms": 5}}/'""", "set-up-as-specified", "max_sim_time_ms"),
+        (
+            f"""{WHOLE_LOG} | sed '1s/}}$/, "pools": {{"agg": {{"engine_type": "sglang"}}}}}}/'""",
+            "set-up-as-specified",
+            "pools.agg.engine_type",
+        ),
+        (f"""{WHOLE_LOG} | sed 's/"input_length": /&1/'""", "request-as-specified", "input_length"),
+        (f"""{WHOLE_LOG} | sed 's/"output_length": /&1/'""", "output-bounded", "asked for"),
+        (f"""{WHOLE_LOG} | sed 's/"status", //; s/"status": "completed", //'""", "ends-shown", "terminal.status"),
+    ],
+    ids=["crash", "silent crash", "time limit", "engine", "prompt", "output", "no status"],
+)
+def test_the_spec_and_the_exit_status_outrank_the_log(command_name, script, first_finding, quoted):
+    result = CliRunner().invoke(cli, [*command_name, CHAT, "--target", shell(script)])
+    finding = result.output.partition("\n\n[")[2]
+    assert (result.exit_code, finding.partition("]")[0], quoted in finding) == (1, first_finding, True), result.output
+
+
+def test_a_program_that_refuses_what_the_replayer_serves_gives_no_result():
+    refuse = """/"kind": "first_token"/d; s/"completed", "output_length": [0-9]*/"rejected", "output_length": 0/"""
+    result = replay(shell(f"{WHOLE_LOG} | sed '{refuse}'"))
+    assert (result.exit_code, "[nothing-served]" in result.stderr) == (1, True)

@@ -8,16 +8,29 @@ from operator import itemgetter
 from typing import Any
 
 from harness.checks.history import History, history_of, worker_of
-from harness.checks.invariants import cache, handoff, lifecycle, release, reuse, scaling, scheduling, tokens, transfer
+from harness.checks.invariants import (
+    bounds,
+    cache,
+    handoff,
+    lifecycle,
+    release,
+    reuse,
+    scaling,
+    scheduling,
+    specified,
+    tokens,
+    transfer,
+)
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
-from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, shown, targets_of
 from harness.events.log import Event, EventLog
 from harness.words import counted
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_both"]
 
 _CONCERNS = [
-    module.__name__ for module in (lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse)
+    module.__name__
+    for module in (specified, lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse, bounds)
 ]
 
 
@@ -78,9 +91,26 @@ def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str,
     if not findings and not (history.stories and any(kind in history.carried for kind in about_requests)):
         why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
         findings, passed = [Finding("nothing-checked", None, why)], []
-    scope = f"{counted(len(history.events), 'event')} of {counted(len(history.stories), 'request')}"
     return Verdict(
-        findings, passed, not_observable, scope=f"invariants, on {scope}", targets=targets_of(history.header)
+        findings,
+        passed,
+        not_observable,
+        scope=f"invariants, on {counted(len(history.events), 'event')}",
+        targets=targets_of(history.header),
+        undecided=_unreported_hits(history),
+        judged=history.count_requests("terminal"),
+        requests=max(len(history.stories), history.header.get("request_count", 0)),
+    )
+
+
+def _unreported_hits(history: History) -> str | None:
+    """Servers leave `cached_tokens` out if they count no hit, and also if they do not count."""
+    if not history.server or history.sees("admitted") or not (hit := next(bounds.sure_hits(history), None)):
+        return None
+    return (
+        f"request {shown(hit[0].request)} must reuse {counted(hit[1], 'token')}, but no reply has cached_tokens, so "
+        "the cache never hits or is not reported. Start vLLM with --enable-prompt-tokens-details, or SGLang with "
+        "--enable-cache-report. For a server without a cache, set enable_prefix_caching to false"
     )
 
 

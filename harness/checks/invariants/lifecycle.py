@@ -19,9 +19,21 @@ _CLEANUP = frozenset({"source_released", "source_canceled", "destination_cancele
 def no_stall(history: History) -> Breaches:
     """The target neither hangs nor aborts."""
     for event in history.of("stalled"):
-        stuck = f" with {shown(event['requests'])} unfinished" if "requests" in event else ""
+        stuck = f" with {shown(event['requests'])} unfinished" if event.get("requests") else ""
         reason = f": {shown(event['reason'])}" if "reason" in event else ""
-        yield event, f"the target stalled{stuck}{reason}{describe_holders(history)}"
+        yield event, f"the target {'stalled' if stuck else 'hung or aborted'}{stuck}{reason}{describe_holders(history)}"
+
+
+@invariant(applies=lambda history: bool(history.stories), across=True)
+def ends_shown(history: History) -> Breaches:
+    """The log shows how requests end: `terminal` events, each with `status` and `output_length`."""
+    if "terminal" not in history.declared and history.whole:
+        yield None, "the log has no terminal events, and a pass needs each request's end"
+    for name in ("status", "output_length") if "terminal" in history.carried else ():
+        if not history.sees(f"terminal.{name}"):
+            ends = history.of("terminal")
+            end = next((event for event in ends if name not in event), ends[0])
+            yield end, f"the log does not show terminal.{name}, and a pass needs it"
 
 
 @invariant("header.observes", across=True)
@@ -68,10 +80,10 @@ def arrives_first(history: History) -> Breaches:
     yield from repeats(history, "arrived")
 
 
-@invariant("arrived header.request_count", whole_run=True, across=True)
+@invariant("header.request_count", whole_run=True, across=True)
 def all_arrive(history: History) -> Breaches:
     """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
-    arrived = history.count_requests("arrived")
+    arrived = history.count_requests("arrived") if history.sees("arrived") else len(history.stories)
     stopped, count = len(history.derived(Waits).excused()), history.header["request_count"]
     if arrived + stopped != count:
         others = f" and a failure stopped {stopped:,}" if stopped else ""

@@ -1,10 +1,12 @@
 """How many tokens a request gets, and in what order."""
 
+from math import inf
+
 from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
 from harness.words import counted
 
-_LENGTHS = "arrived.input_length arrived.requested_output_length terminal.status terminal.output_length"
+_LENGTHS = "lengths terminal.status terminal.output_length"
 
 
 @invariant("first_token terminal.output_length")
@@ -43,11 +45,11 @@ def token_count(history: History) -> Breaches:
                 yield end, f"output_length is {end['output_length']}, but the log has {counted(count, 'token')}"
 
 
-@invariant("arrived.requested_output_length terminal.status terminal.output_length")
+@invariant(_LENGTHS)
 def output_bounded(history: History) -> Breaches:
     """No request gets more tokens than it asked for, and a rejected one gets none."""
     for end in history.of("terminal"):
-        wanted = history.stories[end["request"]].value("arrived", "requested_output_length")
+        _, wanted = history.lengths(history.stories[end["request"]])
         if end["status"] == "rejected" and end["output_length"]:
             yield end, f"rejected, yet with {counted(end['output_length'], 'token')}"
         elif wanted is not None and end["output_length"] > wanted:
@@ -64,35 +66,34 @@ def output_complete(history: History) -> Breaches:
     if pool["engine_type"] == "trtllm":
         longest = pool["num_blocks"] * pool["block_size"] if pool.keys() >= {"num_blocks", "block_size"} else None
     for story in history.stories.values():
-        arrival, end = story.first("arrived"), story.first("terminal")
-        if arrival and end and story.completed:
-            due = arrival["requested_output_length"]
+        (prompt, due), end = history.lengths(story), story.first("terminal")
+        if end and story.completed and due is not None and (prompt is not None or longest is None):
+            least = due
             if longest is not None:
-                due = min(due, max(0, longest - arrival["input_length"]))
-            if end["output_length"] != due:
+                due = min(due, max(0, longest - prompt))
+                least = min(due, longest - prompt - history.server.get("reserved_tokens", 0))
+            if not least <= end["output_length"] <= due:
                 yield end, f"completed with {counted(end['output_length'], 'token')}, but {due} were due"
 
 
-@invariant(
-    "arrived.requested_output_length terminal.status terminal.output_length", applies=lambda history: history.virtual
-)
+@invariant(_LENGTHS, applies=lambda history: history.virtual)
 def full_output_completes(history: History) -> Breaches:
     """On a virtual clock, a request that got all its tokens completes, unless a fault struck it or a worker died."""
     for end in history.of("terminal") if "worker_lost" not in history.carried else ():
         story = history.stories[end["request"]]
-        got_all = 0 < end["output_length"] == story.value("arrived", "requested_output_length")
+        got_all = 0 < end["output_length"] == history.lengths(story)[1]
         if got_all and end["status"] in ("failed", "canceled") and "fault" not in story.positions:
             yield end, f"{end['status']}, although it got the {counted(end['output_length'], 'token')} it asked for"
 
 
-@invariant("arrived.input_length terminal.status pools.max_model_len pools.block_size pools.num_blocks")
+@invariant("lengths terminal.status pools.max_model_len")
 def prompt_fits(history: History) -> Breaches:
     """No request completes whose prompt reaches a pool's `max_model_len` or exceeds its memory."""
     for name, pool in history.pools.items():
-        longest = pool["num_blocks"] * pool["block_size"]
+        longest = pool.get("num_blocks", inf) * pool.get("block_size", inf)
         if pool["max_model_len"] is not None:
             longest = min(longest, pool["max_model_len"] - 1)
         for story in history.stories.values():
-            length = story.value("arrived", "input_length") or 0
+            length = history.lengths(story)[0] or 0
             if length > longest and story.completed:
                 yield story.first("terminal"), f"its prompt has {length} tokens, and the {name} pool takes {longest}"

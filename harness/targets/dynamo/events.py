@@ -43,7 +43,7 @@ def log_of(evidence: Evidence, version: str) -> EventLog:
     disaggregated = isinstance(spec.topology, Disaggregated)
     # `cached_tokens` is always 0 after a handoff, and the SGLang type has none.
     tells_reuse = not disaggregated and spec.pools[0].rank.backend != "sglang"
-    seen, observes = client_events(driver, reuse_at=("agg", 0) if tells_reuse else None)
+    seen, observes = client_events(driver, reuse_at={"pool": "agg", "worker": 0} if tells_reuse else None)
     last = [seen.pop()] if seen and seen[-1]["kind"] in ("stalled", "time_limit") else []
 
     stories: dict[str, list[Event]] = {}

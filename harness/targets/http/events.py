@@ -10,14 +10,12 @@ from harness.targets.recorder import Recorder
 from harness.workload.prompts import to_path
 
 Observes = dict[str, list[str]]
-Place = tuple[str, int | None]
-"""A pool, and the worker in it if that is known."""
 
 
-def client_events(driver: Driver, *, reuse_at: Place | None = None) -> tuple[list[Event], Observes]:
+def client_events(driver: Driver, *, reuse_at: Mapping[str, object] | None = None) -> tuple[list[Event], Observes]:
     """The events in order of time, and what they observe: only what the server told of every completed request.
 
-    `reuse_at` is the pool and worker whose cache `cached_tokens` speaks of; without it reuse is not observed.
+    `reuse_at` has what is known of the pool and worker that `cached_tokens` speaks of; if None, reuse is not observed.
     """
     spec, exchanges = driver.scenario.spec, driver.exchanges.values()
     replies = [exchange.reply for exchange in exchanges if exchange.status == "completed"]
@@ -31,8 +29,9 @@ def client_events(driver: Driver, *, reuse_at: Place | None = None) -> tuple[lis
         observes["terminal"].insert(1, "output_length")
     if spec.capture.tokens and replies and all(reply.token_times() is not None for reply in replies):
         observes["token"] = ["index"]
-    where = {name: v for name, v in zip(("pool", "worker"), reuse_at or (), strict=False) if v is not None}
-    if where and replies and all(e.reply.cached_tokens is not None for e in exchanges if e.reply.pieces):
+    where = reuse_at or {}
+    # Some servers leave the field out when it is 0.
+    if reuse_at is not None and any(exchange.reply.cached_tokens is not None for exchange in exchanges):
         observes["admitted"] = [*where, "reused_input_tokens"]
 
     recorder, block_size = Recorder(spec.capture), spec.pools[0].rank.block_tokens
@@ -61,7 +60,7 @@ def _story(exchange: Exchange, observes: Observes, where: Mapping[str, object]) 
         times = reply.text_times() or ([reply.pieces[0].t_ms] if reply.length and reply.pieces else [])
     if "admitted" in observes and reply.pieces:
         # A client cannot see when; it was no earlier than this.
-        yield event(exchange.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens)
+        yield event(exchange.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens or 0)
     if times:
         yield event(times[0], "first_token")
     if "token" in observes:

@@ -2,23 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import ceil, log
+from typing import Any
 
 from harness.errors import UnsupportedError
-from harness.events.log import EventLog
+from harness.events.log import EventLog, Header
+from harness.spec.engine import Rank
 from harness.spec.replay import Disaggregated
 from harness.target_names import target_label
 from harness.targets.base import TargetOptions, make_header
 from harness.targets.http.client import Client, UnreachableError
 from harness.targets.http.driver import PATIENCE_S, Driver, Exchange
-from harness.targets.http.endpoint import parse_endpoint
+from harness.targets.http.endpoint import Endpoint, parse_endpoint
 from harness.targets.http.events import client_events
 from harness.workload.request import Scenario
 
 _VERSION_TIMEOUT_S = 2.0
 _WRONG_DOOR = {401, 403, 404, 405, *range(300, 400)}
 """Statuses that are about the URL, the model or the key, and not about the request."""
+_LONG_ODDS = 3e8
+"""A cache of single tokens finds a few random ids that some other prompt had. Against more, the odds are this long."""
+_RESERVED_BY_SGLANG = 6
+"""It refuses a prompt that comes within so many tokens of its context length."""
 
 _log = logging.getLogger("harness")
 
@@ -27,8 +34,6 @@ class HttpTarget:
     def __init__(self, url: str, options: TargetOptions | None = None) -> None:
         self._endpoint, self._name = parse_endpoint(url), target_label(url)
         self._timeout_s = (options or TargetOptions()).timeout_s
-        self.starts_cold = self._endpoint.seed is None
-        """Whether every run has prompts that the server has not seen."""
 
     def run(self, scenario: Scenario) -> EventLog:
         if scenario.spec.faults:
@@ -47,20 +52,16 @@ class HttpTarget:
                 nonlocal served
                 error = exchange.error
                 served = served or error is None
-                if error and (isinstance(error, UnreachableError) or (error.status in _WRONG_DOOR and not served)):
+                # A server that goes away after it has served has crashed, which is a finding.
+                if error and not served and (isinstance(error, UnreachableError) or error.status in _WRONG_DOOR):
                     raise client.unusable(error)
 
             driver = Driver(scenario, client, model, timeout_s=self._timeout_s, on_end=give_up_if_unusable)
             await driver.run()
-        place = _cache_place(scenario)
-        events, observes = client_events(driver, reuse_at=place)
-        _warn(list(driver.exchanges.values()), reuse_wanted=place is not None)
+        events, observes = client_events(driver, reuse_at=_cache_place(scenario))
+        _warn(list(driver.exchanges.values()))
         header = make_header(scenario, self._name, "real", observes, version)
-        for pool in header["pools"].values():
-            # The spec did not set this server up, so its log is not held to the spec's memory.
-            del pool["block_size"], pool["num_blocks"]
-            # An admission is dated at the send, which says nothing of how many ran at once.
-            del pool["max_num_seqs"]
+        _describe_server(header, scenario, self._endpoint, client.card)
         return EventLog(header | driver.lateness.header(), events)
 
 
@@ -85,37 +86,43 @@ def _in_thread(work: Coroutine[None, None, EventLog]) -> EventLog:
             thread.submit(runner.close)
 
 
-def _cache_place(scenario: Scenario) -> tuple[str, int | None] | None:
-    """Whose hits `cached_tokens` counts, if the replay can be expected to have the same."""
+def _describe_server(header: Header, scenario: Scenario, endpoint: Endpoint, card: Mapping[str, Any]) -> None:
+    """The spec did not set this server up, so the log is held to what the spec states, and not to its defaults."""
+    limit = card.get("max_model_len")
+    for pool in scenario.spec.pools:
+        settings = header["pools"][pool.name]
+        if pool.rank.block_size is None:
+            del settings["block_size"]
+        if pool.rank.num_gpu_blocks == Rank().num_gpu_blocks:
+            del settings["num_blocks"]
+        if settings["max_model_len"] is None and type(limit) is int and limit > 0:
+            settings["max_model_len"] = limit
+        # An admission is dated at the send, which says nothing of how many ran at once.
+        del settings["max_num_seqs"]
+    # With a seed, or with one id to make prompts of, an earlier run may have left any prompt in the cache.
+    cold = endpoint.seed is None and len(endpoint.tokens) > 1
+    server = {"chance_tokens": ceil(log(_LONG_ODDS, len(endpoint.tokens))) if cold else None}
+    if card.get("owned_by") == "sglang":
+        server["reserved_tokens"] = _RESERVED_BY_SGLANG
+    header["specified"]["server"] = server
+
+
+def _cache_place(scenario: Scenario) -> dict[str, object]:
+    """Whose hits `cached_tokens` counts. With no pool named, the hits are held to bounds, and not to the replay's."""
     spec = scenario.spec
     # The server picks its own output, so a later prompt cannot repeat it.
     repeats_output = any(r.output_token_ids or (r.follows and r.follows.extends_prompt) for r in scenario.requests)
     if repeats_output or isinstance(spec.topology, Disaggregated):
-        return None
+        return {}
     pool = spec.pools[0]
     alone = pool.workers.initial_workers == pool.role.dp_size == 1 and spec.adapters.scaling.provider == "none"
-    return pool.name, 0 if alone else None
+    return {"pool": pool.name} | ({"worker": 0} if alone else {})
 
 
-def _warn(exchanges: list[Exchange], *, reuse_wanted: bool) -> None:
+def _warn(exchanges: list[Exchange]) -> None:
     if unserved := [exchange for exchange in exchanges if exchange.error]:
         first = unserved[0]
         _log.warning(
             "The server did not serve %d of %d requests. The first was %s: %s",
             *(len(unserved), len(exchanges), first.request.id, first.reason),
         )
-    completed = [exchange for exchange in exchanges if exchange.status == "completed"]
-    doubts = {
-        "no token count for %d of %d replies, so output lengths are unknown": [
-            exchange.reply.length is None for exchange in completed
-        ],
-        "no cached_tokens for %d of %d replies, so reuse is unknown (vLLM needs --enable-prompt-tokens-details)": [
-            reuse_wanted and exchange.reply.cached_tokens is None for exchange in completed
-        ],
-        "more prompt_tokens than were sent for %d of %d replies, so its blocks may be shifted": [
-            (exchange.reply.prompt_tokens or 0) > exchange.request.input_length for exchange in completed
-        ],
-    }
-    for text, flags in doubts.items():
-        if any(flags):
-            _log.warning(f"The server gave {text}.", sum(flags), len(flags))

@@ -1,0 +1,196 @@
+"""Bounds on what batching can move. They hold however requests overlap, so a race excuses no breach."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from math import gcd, inf
+
+from harness.checks.history import History
+from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.prefixes import Lookup, Prefixes
+from harness.checks.verdict import shown
+from harness.words import counted
+
+_NEEDS = "admitted.reused_input_tokens arrived lengths prefixes"
+_ANY_BLOCK, _ANY_CACHE = 64, 32_768
+"""In tokens: the largest block and the smallest cache that are assumed of a server which the spec does not describe."""
+_DRAFT_TOKENS = 5
+_LEAVES, _ARRIVES, _MAY_LOOK, _HAS_LOOKED = range(4)
+"""The steps of a lookup, in their order within an instant."""
+
+
+def _steps(prefixes: Prefixes) -> Iterator[tuple[int, Lookup]]:
+    steps = []
+    for number, one in enumerate(prefixes.lookups):
+        may_ms = max(one.arrived_ms, one.admission["t_ms"] if one.admission else 0.0)
+        steps += [(one.arrived_ms, _ARRIVES, number), (may_ms, _MAY_LOOK, number)]
+        steps.append((max(may_ms, one.latest_ms), _HAS_LOOKED, number))
+        if may_ms < one.left_ms < inf:
+            steps.append((one.left_ms, _LEAVES, number))
+    return ((step, prefixes.lookups[number]) for _, step, number in sorted(steps))
+
+
+class _Computed:
+    """How far along each chain every token has been computed on one worker, by whichever request."""
+
+    def __init__(self) -> None:
+        self._reach: dict[str, int] = {}
+        self._ahead: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        """Heaps of the spans that lie beyond a gap."""
+
+    def add(self, chain: str, start: int, first: int, end: int) -> None:
+        ahead, reach = self._ahead[chain], self.reach(chain, start)
+        heappush(ahead, (first, end))
+        while ahead and ahead[0][0] <= reach:
+            reach = max(reach, heappop(ahead)[1])
+        self._reach[chain] = reach
+
+    def reach(self, chain: str, start: int) -> int:
+        return self._reach.get(chain, start)
+
+
+@invariant(_NEEDS, across=True)
+def false_hit(history: History) -> Breaches:
+    """A first admission reuses only tokens that another request, which had arrived by then, computed on its worker."""
+    prefixes = history.derived(Prefixes)
+    chance = history.server.get("chance_tokens", 0)
+    caching = history.setting(history.first_pool, "prefix_caching") is not False
+    is_vllm = history.setting(history.first_pool, "engine_type") == "vllm"
+    computed: dict[int | None, _Computed] = defaultdict(_Computed)
+    for step, one in _steps(prefixes):
+        cache, unsure = computed[one.worker], chance is None or one.request in prefixes.may_repeat_output
+        if step == _ARRIVES:
+            # What it says that it reused, it cannot have brought. So requests cannot vouch for each other.
+            first = 0 if unsure or one.reused <= chance else one.reused - chance
+            for chain, start, end in prefixes.route(one.request, one.prompt + one.output):
+                if first < end:
+                    cache.add(chain, start, max(first, start), end)
+        elif step == _HAS_LOOKED and one.admission and one.reused:
+            route = prefixes.route(one.request, one.reused)
+            reached = (reach for chain, start, end in route if (reach := cache.reach(chain, start)) < end)
+            most = min(reached, default=one.reused)
+            reused = f"{counted(one.reused, 'token')} reused"
+            if not caching:
+                yield one.admission, f"{reused} although prefix caching is off"
+            elif not unsure and one.reused > most + chance:
+                yield one.admission, f"{reused}, but earlier requests computed only {most:,} of this prompt's"
+            elif one.reused > one.prompt:
+                yield one.admission, f"{reused}, but the prompt has {one.prompt:,}"
+            elif one.reused == one.prompt and one.output and is_vllm:
+                yield one.admission, f"{reused}, but vLLM must compute a prompt's last token"
+
+
+@invariant(f"{_NEEDS} terminal.status pools.block_size pools.num_blocks pools.workers pools.dp_size", across=True)
+def stale_hit(history: History) -> Breaches:
+    """A first admission reuses no more than could stay in memory beside a request that ran since it was last used."""
+    prefixes, pool = history.derived(Prefixes), history.pools.get(history.first_pool)
+    if pool is None or prefixes.may_repeat_output:
+        return
+    if not history.sees("admitted.worker") and (_schedulers(pool) > 1 or _scales(history)):
+        return
+    size, longest = pool["block_size"], max((one.reused for one in prefixes.lookups), default=0)
+    users: dict[tuple[int | None, str], list[tuple[int, Lookup]]] = defaultdict(list)
+    large: dict[int | None, list[tuple[int, Lookup]]] = defaultdict(list)
+    """The finished requests that left little room, with that room in tokens."""
+    for step, one in _steps(prefixes):
+        if step == _ARRIVES:
+            for chain, _, end in prefixes.route(one.request, one.prompt + one.output):
+                users[one.worker, chain].append((end, one))
+        elif step == _LEAVES and (room := (pool["num_blocks"] - one.held // size) * size) < longest:
+            large[one.worker].append((room, one))
+        elif step == _HAS_LOOKED and one.admission and one.reused and large[one.worker]:
+            chain, _, _ = next(prefixes.route(one.request, one.reused))
+            others = (other for end, other in users[one.worker, chain] if end >= one.reused and other is not one)
+            used_ms = max((other.left_ms for other in others), default=inf)
+            since = bisect_right(large[one.worker], used_ms, key=lambda entry: entry[1].left_ms)
+            for room, other in large[one.worker][since:]:
+                between = used_ms <= other.arrived_ms and other.left_ms <= one.admission["t_ms"]
+                if between and one.reused > (most := prefixes.shared(one, other) + room):
+                    beside = f"request {shown(other.request)} left room for only {most:,} of them"
+                    yield one.admission, f"{counted(one.reused, 'token')} reused, but {beside}"
+                    break
+
+
+def _schedulers(pool: dict[str, int]) -> int:
+    return pool["workers"] * pool["dp_size"]
+
+
+def _scales(history: History) -> bool:
+    return history.specified.get("scaling") or "worker_ready" in history.carried
+
+
+def _keeps_its_cache(history: History) -> bool:
+    """Whether only a lack of room can take a block from the first pool."""
+    if history.setting(history.first_pool, "prefix_caching") is False or "worker_lost" in history.carried:
+        return False
+    if any("kill" in request.get("faults", ()) for request in history.asked.values()):
+        return False
+    return not _scales(history) or history.sees("admitted.worker")
+
+
+def sure_hits(history: History) -> Iterator[tuple[Lookup, int]]:
+    """Each request that reused less than it must have found, with that amount.
+
+    If the log does not name the worker, the amount is what every worker has. A request that missed a prefix ran on
+    none of the workers that had it, so after it one more has.
+    """
+    prefixes, pool = history.derived(Prefixes), history.pools.get(history.first_pool, {})
+    if not (_keeps_its_cache(history) and pool.keys() >= {"workers", "dp_size", "prefix_caching"}):
+        return
+    workers = 1 if history.sees("admitted.worker") else _schedulers(pool)
+    # Any true block size divides every hit.
+    size = pool.get("block_size") or gcd(*(one.reused for one in prefixes.lookups)) or _ANY_BLOCK
+    room = pool["num_blocks"] if pool.keys() >= {"num_blocks", "block_size"} else _ANY_CACHE // size
+    drafts = _DRAFT_TOKENS if pool.get("speculative") else 0
+    used: Counter[int | None] = Counter()
+    left: dict[tuple[int | None, str], list[int]] = defaultdict(list)
+    """For a chain, at index k: how far along it at least k + 1 workers have the tokens."""
+    found: dict[str, list[int]] = {}
+    for step, one in _steps(prefixes):
+        if step == _ARRIVES:
+            used[one.worker] += -(-(one.prompt + one.output + drafts) // size) - one.reused // size
+        elif step == _MAY_LOOK:
+            levels: list[int] = []
+            for chain, _, end in prefixes.route(one.request, one.prompt):
+                levels += (min(reach, end) for reach in left.get((one.worker, chain), [])[len(levels) :])
+            # The last token is always computed, and a speculating engine also computes the block before it.
+            usable = (min(reach, one.prompt - 1) // size * size - size * bool(drafts) for reach in levels)
+            counts = one.whole and (one.admission or not history.sees("admitted"))
+            found[one.request] = [tokens for tokens in usable if tokens > one.reused] if counts else []
+        elif step == _HAS_LOOKED:
+            if len(missed := found[one.request]) >= workers and used[one.worker] <= room:
+                yield one, missed[workers - 1]
+        else:
+            for level, tokens in enumerate([one.prompt, *found[one.request]][:workers]):
+                for chain, _, end in prefixes.route(one.request, tokens):
+                    reaches = left[one.worker, chain]
+                    reaches[level : level + 1] = [max([end, *reaches[level : level + 1]])]
+
+
+@invariant(f"{_NEEDS} terminal.status pools.prefix_caching", applies=_keeps_its_cache, across=True)
+def missed_hit(history: History) -> Breaches:
+    """A first admission reuses the whole blocks that finished requests left on its worker, until its cache is full."""
+    hint = ". If the server's cache or workers are not as the spec has them, describe them" * bool(history.server)
+    for one, least in sure_hits(history):
+        yield one.admission, f"{counted(one.reused, 'token')} reused, but finished requests had left {least:,}{hint}"
+
+
+@invariant(
+    "preempted.pool preempted.worker placed.pool placed.worker lengths pools.block_size pools.num_blocks", across=True
+)
+def preemption_needs_pressure(history: History) -> Breaches:
+    """A worker preempts only if the requests placed on it so far cannot all fit its memory at once."""
+    if "preempted" not in history.carried:
+        return
+    needed: Counter[tuple[str, int]] = Counter()
+    events = history.of("placed", "preempted")
+    for event in sorted(events, key=lambda event: (event["t_ms"], event["kind"])):
+        pool, worker = history.pools.get(event["pool"]), (event["pool"], event["worker"])
+        if pool is None:
+            continue
+        if event["kind"] == "placed":
+            tokens = sum(length or 0 for length in history.lengths(history.stories[event["request"]]))
+            needed[worker] += (tokens + _DRAFT_TOKENS * pool.get("speculative", 0)) // pool["block_size"] + 1
+        elif needed[worker] <= pool["num_blocks"]:
+            yield event, f"preempted, but all requests so far need {needed[worker]} of {pool['num_blocks']} blocks"
