@@ -7,6 +7,7 @@ Lies of one workload share a twin.
 import pytest
 
 import harness
+from harness.targets.http.lateness import Lateness
 from tests.liars import program, program_lies, server_lies
 from tests.liars.server import Habits, serving
 from tests.liars.workloads import WORKLOADS
@@ -44,7 +45,9 @@ def overlaps(run):
 
 
 @pytest.mark.parametrize("lie", lies(server_lies))
-def test_lying_server_fails(lie):
+def test_lying_server_fails(lie, monkeypatch):
+    # On a busy host a lie about time would get no verdict. That is no pass either, but it would prove nothing here.
+    monkeypatch.setattr(Lateness, "header", lambda _: {})
     server, verdict = judge_server(lie.twin, lie.bends)
     assert server.lied, "the lie was never told"
     assert not verdict.ok, f"{lie.says}\n{verdict.render()}"

@@ -43,7 +43,7 @@ def sped_up(spec):
     spec = json.loads(json.dumps(spec)) | {"arrival_speedup_ratio": 50.0, "max_sim_time_ms": None}
     engine = spec["engine"]
     for role in (engine["prefill"], engine["decode"]) if "prefill" in engine else (engine,):
-        role["rank"] |= QUICK
+        role["rank"] |= QUICK if "kv_transfer_bandwidth" in role["rank"] else {"speedup_ratio": QUICK["speedup_ratio"]}
     return spec
 
 
