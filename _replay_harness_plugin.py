@@ -63,6 +63,8 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if config.option.conformance:
         _require_our_package()
+        if problem := import_module("harness.systems").unsupported():
+            raise pytest.UsageError(problem)
         config.pluginmanager.register(import_module(_PLUGIN))
         return
     for name in (

@@ -12,7 +12,7 @@ from harness.cli.options import SECONDS, target_settings
 from harness.cli.output import warn
 from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
-from harness.target_names import is_url, target_label
+from harness.target_names import is_url
 from harness.targets.base import TargetOptions
 from harness.words import counted
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     help="Stop after this long, shrinking included.",
 )
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Another seed gives other specs.")
-@click.option("--known", multiple=True, metavar="FILE", help="Skip these known divergences; `builtin` for ours.")
+@click.option("--known", multiple=True, metavar="FILE", help="Accept these known divergences; `builtin` for ours.")
 @target_settings
 @level_option
 @pool_options
@@ -60,6 +60,8 @@ def command(
       harness hunt --against 'command:./simulator' --known known.yaml --max-seconds 300 --seed 7
     """
     started = time.time()
+    if against == "offline":
+        raise click.UsageError("a hunt compares its target with offline, which always agrees with itself: name another")
     # Only now, so that the bound includes the time that these take to load.
     from harness.hunt.judging import Match, refereeing
     from harness.hunt.reporting import coverage
@@ -70,10 +72,10 @@ def command(
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     match = Match(against, standard=standard, options=TargetOptions(target_python, target_timeout))
-    skips = load_skips(known, target_label(against))
+    skips = load_skips(known, against)
     for skip in skips:
         if skip.situations is not None and not skip.situations:
-            warn([f"{skip.place}: no case here has these cells, so the entry skips nothing"])
+            warn([f"{skip.place}: no case here has these cells, so the entry accepts nothing"])
     with _pool_for(against, jobs, cluster, deadline) as pool:
         plan, tally = search(Plan(match, seed, skips), deadline, pool=pool, on_any_clock=bool(jobs or cluster))
     if tally.failure is None:
@@ -81,14 +83,14 @@ def command(
         raise click.exceptions.Exit(0 if tally.judged else TargetError.exit_status)
     from harness.cli.shrunk import conclude_with_case
 
-    passed = counted(tally.judged, "spec")
+    judged = counted(tally.judged + tally.excused + 1, "spec")
     if tally.out_of_time:
         warn(["some earlier specs were not judged in time, so a longer hunt may find another"])
     with refereeing(plan.match) as referee:
         if tally.pooled:
             confirm_crash(tally.failure, referee, deadline)
-        click.echo(f"Found [{tally.failure.finding.rule}] after {passed} that passed. Shrinking it.", err=True)
-        shrunk = shrink(tally.failure, referee, deadline, skips)
+        click.echo(f"Judged {judged}, and found [{tally.failure.finding.rule}] in the last. Shrinking it.", err=True)
+        shrunk = shrink(tally.failure, referee, deadline, plan.skips)
     origin = f"Found by `harness hunt` with seed {seed}."
     conclude_with_case(shrunk, len(tally.failure.spec["requests"]), plan.match, origin)
 

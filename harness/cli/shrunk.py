@@ -1,5 +1,6 @@
 """How `hunt` and `compare --shrink` end."""
 
+from dataclasses import replace
 from typing import NoReturn
 
 import click
@@ -7,14 +8,15 @@ import click
 from harness.errors import InputError
 from harness.hunt.case_file import MOST_REQUESTS, case_text, write_case, write_spec
 from harness.hunt.judging import Match
-from harness.hunt.reporting import progress_made, rerun_command, resume_command, suspects
+from harness.hunt.reporting import known_entry, progress_made, rerun_command, resume_command, suspects
 from harness.hunt.shrinking import Shrunk
 
 
 def conclude_with_case(shrunk: Shrunk, requests: int, match: Match, origin: str) -> NoReturn:
     """Print the failure, write its case and exit with 1. `requests` is how many it had at first."""
     failure = shrunk.failure
-    click.echo(f"{failure.verdict.render()}\n\n{progress_made(shrunk, requests)}")
+    verdict = replace(failure.verdict, findings=failure.unknown or failure.verdict.findings)
+    click.echo(f"{verdict.render()}\n\n{progress_made(shrunk, requests)}")
     if len(failure.spec["requests"]) > MOST_REQUESTS:
         spec = write_spec(failure.spec, failure.finding.rule)
         click.echo(f"Too large for a case. Spec: {spec}\nReproduce: {resume_command(match, spec)}")
@@ -26,5 +28,7 @@ def conclude_with_case(shrunk: Shrunk, requests: int, match: Match, origin: str)
         click.echo(f"error: {error}", err=True)
         click.echo(f"The case:\n{text}")
     else:
+        if entry := known_entry(match, failure, path):
+            click.echo(f"To accept this and hunt on, put under `divergences` in a known file:\n{entry}")
         click.echo(f"Case: {path}\nReproduce: {rerun_command(match, path)}")
     raise click.exceptions.Exit(1)

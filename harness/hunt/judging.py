@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.checks.compare import Standard
 from harness.checks.verdict import Finding, Verdict
@@ -10,10 +10,11 @@ from harness.comparing import compare_targets
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.hunt.documents import Json
-from harness.spec.known import NO_EVIDENCE
+from harness.pinning import against_replayer
 from harness.targets.base import Target, TargetOptions
 from harness.targets.offline import offline_log
 from harness.targets.registry import find_target
+from harness.testing.places import COMPARISONS, Place, all_places, places_of
 from harness.testing.trial import REFERENCE
 from harness.workload.request import Scenario
 
@@ -39,6 +40,10 @@ class Failure:
     finding: Finding
     """The one of the verdict's that this is about."""
     real_clock: bool
+    log: EventLog | None = field(default=None, compare=False, repr=False)
+    """Of the target under test, if it gave one."""
+    unknown: Sequence[Finding] = ()
+    """What to report, where the verdict's findings may be known ones."""
 
 
 class _Watched:
@@ -58,7 +63,7 @@ class Referee:
     """The two targets of a match, ready for many runs."""
 
     def __init__(self, match: Match, against: Target, target: Target) -> None:
-        self._match, self._targets = match, (_Watched(against), _Watched(target))
+        self.match, self._targets = match, (_Watched(against), _Watched(target))
         self.real_clock = False
         """Whether either side has shown one so far."""
 
@@ -68,7 +73,8 @@ class Referee:
         return self._targets[1].log
 
     def compare(self, scenario: Scenario) -> Verdict:
-        match = self._match
+        match = self.match
+        self._targets[1].log = None
         verdict = compare_targets(scenario, match.target, match.against, match.standard, self._targets)
         self.real_clock |= any(side.log and side.log.header.get("clock") != "virtual" for side in self._targets)
         return verdict
@@ -83,6 +89,10 @@ class Referee:
             message, *context = str(error).split("\n")
             return Verdict([Finding(CRASH, None, message, context)], scope="the target crashed")
 
+    def failure(self, spec: Json, verdict: Verdict, unknown: Sequence[Finding]) -> Failure:
+        """Of the last run, which gave this verdict."""
+        return Failure(spec, verdict, unknown[0], self.real_clock, self.log, unknown)
+
 
 @contextmanager
 def refereeing(match: Match) -> Iterator[Referee]:
@@ -96,7 +106,22 @@ def refereeing(match: Match) -> Iterator[Referee]:
 
 def faults_in(verdict: Verdict) -> Sequence[Finding]:
     """The findings, without those that only say that there was nothing to see."""
-    return [finding for finding in verdict.findings if finding.rule not in NO_EVIDENCE]
+    return [finding for finding in verdict.findings if not finding.rule.startswith("nothing-")]
+
+
+def places_in(verdict: Verdict, scenario: Scenario, log: EventLog | None, name: str, *, parted: bool) -> list[Place]:
+    """All that is wrong in a verdict on `log` and the replayer's."""
+    verdict = replace(verdict, findings=faults_in(verdict))
+    if log is None or not any(finding.rule in COMPARISONS for finding in verdict.findings):
+        return places_of(verdict.findings)
+    places: list[Place] = []
+
+    def compare(reference: EventLog) -> Verdict:
+        places.extend(all_places(verdict, reference, log, name, parted=parted))
+        return verdict
+
+    against_replayer(scenario.capturing(tokens=True, blocks=True), log, name, compare)
+    return places
 
 
 def troubles(scenario: Scenario) -> frozenset[str]:

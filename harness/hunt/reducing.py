@@ -180,7 +180,9 @@ class Reducer:
             return
         # If the next number down does not do, it is seldom worth a search.
         low, high = least, -int(-value // 1) - 1
-        if not takes(high) and not takes(high := high // 2):
+        if high <= least:
+            return
+        if not takes(high) and not takes(high := max(high // 2, least)):
             return
         while high - low > 1:
             middle = (low + high) // 2

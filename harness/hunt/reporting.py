@@ -8,10 +8,14 @@ from textwrap import fill
 
 from harness.checks.timing import Tolerance
 from harness.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
-from harness.hunt.judging import Match
+from harness.hunt.judging import Failure, Match, places_in
 from harness.hunt.search import Plan, Tally
 from harness.hunt.shrinking import Shrunk
 from harness.target_names import target_label
+from harness.testing.cells import load_cells
+from harness.testing.entries import entry_for
+from harness.testing.expectations import hold_to
+from harness.testing.places import digest_of
 from harness.testing.trial import REFERENCE
 from harness.words import counted
 
@@ -20,13 +24,16 @@ _MOST_REFUSALS = 8
 
 def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
     """The report of a hunt that found nothing."""
-    target = target_label(plan.match.target)
-    how = f"in {seconds:.0f} s, with seed {plan.seed}"
+    target, against = target_label(plan.match.target), target_label(plan.match.against)
+    judged = tally.judged + tally.excused
+    tried = counted(judged + tally.refusals.total() + tally.no_verdict, "spec")
+    extent = f"judged {judged:,} of {tried} in {seconds:.0f} s, with seed {plan.seed}"
     if tally.judged:
-        specs = f"{counted(tally.judged, 'spec')} with {counted(tally.requests, 'request')}"
-        heading = f"PASS: {target} agrees with {plan.match.against} on {specs}, {how}"
+        agreed = f"{counted(tally.judged, 'spec')} with {counted(tally.requests, 'request')}"
+        known = f", and differs only as is known on {tally.excused:,}" * bool(tally.excused)
+        heading = f"PASS: {extent}. {target} agrees with {against} on {agreed}{known}"
     else:
-        heading = f"NO VERDICT: no spec was judged on {target} {how}"
+        heading = f"NO VERDICT: {extent}, and {target} passed none"
     lines = [fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in _details(plan, tally)]
     return "\n".join([heading, *lines])
 
@@ -56,7 +63,7 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
         yield f"Refused: {counted(tally.refusals.total(), 'spec')}."
         yield from (f"  - {n:,}: {reason}" for reason, n in tally.refusals.most_common(_MOST_REFUSALS))
     if tally.known:
-        yield "Skipped as known:"
+        yield "Known divergences:"
         yield from (f"  - {counted(n, 'spec')}: {place}" for place, n in tally.known.most_common())
     if tally.no_verdict:
         yield f"No verdict: {counted(tally.no_verdict, 'spec')}, with nothing to compare or on too busy a host."
@@ -76,6 +83,17 @@ def suspects(match: Match) -> list[str]:
     """The targets on which a case can fail."""
     names = dict.fromkeys(map(target_label, (match.target, match.against)))
     return [name for name in names if name != REFERENCE] or [REFERENCE]
+
+
+def known_entry(match: Match, failure: Failure, case: Path) -> str | None:
+    """The entry that accepts the failure in its case, and in specs like it."""
+    if match.against != REFERENCE or match.target == REFERENCE or failure.finding.log == REFERENCE:
+        return None
+    (cell,) = load_cells(case)
+    places = places_in(failure.verdict, cell.scenario, failure.log, target_label(match.target), parted=False)
+    if failure.log:
+        places += hold_to(failure.log, cell.expectations).broken
+    return entry_for(places, match.target, cell.id, digest_of(failure.log) if failure.log else None)
 
 
 def rerun_command(match: Match, case: Path) -> str:

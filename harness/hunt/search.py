@@ -14,7 +14,7 @@ from harness.executors.pool import Pool
 from harness.hunt.deadline import OutOfTime, require_time, until
 from harness.hunt.generating import CLUSTERS, FEATURES, RACY, Draw, Range, can_have, draw, plainest, samples
 from harness.hunt.judging import CRASH, Failure, Match, Referee, faults_in, refereeing
-from harness.hunt.skipping import Skip, sift
+from harness.hunt.skipping import Skip, narrowed, sift
 from harness.target_names import is_url
 from harness.targets.command import CommandTarget
 from harness.targets.registry import find_target
@@ -42,6 +42,9 @@ class Tally:
     """What came of some specs. The counters count specs."""
 
     judged: int = 0
+    """Those that passed."""
+    excused: int = 0
+    """Those in which all that was wrong is known."""
     requests: int = 0
     features: Counter[str] = field(default_factory=Counter)
     sights: Counter[str] = field(default_factory=Counter)
@@ -62,6 +65,7 @@ class Tally:
 
     def add(self, later: "Tally") -> None:
         self.judged += later.judged
+        self.excused += later.excused
         self.requests += later.requests
         self.features += later.features
         self.sights += later.sights
@@ -152,10 +156,11 @@ def _examine(drawn: Draw, referee: Referee, skips: Sequence[Skip], tally: Tally)
     except UnsupportedError as refusal:
         tally.refusals[re.sub(r"(?<![\w.-])r?\d[\d,]*\b", "N", str(refusal))] += 1
         return False
-    findings, places = sift(faults_in(verdict), scenario, skips)
+    findings, places = sift(verdict, scenario, referee, skips)
     if findings:
-        tally.failure = Failure(drawn.spec, verdict, findings[0], referee.real_clock)
+        tally.failure = referee.failure(drawn.spec, verdict, findings)
     elif places:
+        tally.excused += 1
         tally.known.update(places)
     elif not verdict.ok:
         tally.no_verdict += 1
@@ -182,11 +187,17 @@ class _Survey:
     def run(self) -> Plan:
         try:
             with until(self._deadline):
+                self._entries()
                 self._clusters()
                 self._features()
         except OutOfTime:
             self.tally.out_of_time = True
         return self._plan
+
+    def _entries(self) -> None:
+        if any(skip.specs for skip in self._plan.skips):
+            with refereeing(self._plan.match) as referee:
+                self._plan = replace(self._plan, skips=tuple(narrowed(skip, referee) for skip in self._plan.skips))
 
     def _clusters(self) -> None:
         match, server = self._plan.match, is_url(self._plan.match.target)

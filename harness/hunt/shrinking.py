@@ -1,18 +1,19 @@
 """Shrinking a failure while it fails for the same reason."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 
+from harness.checks.verdict import Finding
 from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.hunt.deadline import require_time, until
 from harness.hunt.documents import Json, changed, document_of, with_requests
-from harness.hunt.judging import Failure, Referee, faults_in, first_in_trouble, troubles
+from harness.hunt.judging import CRASH, Failure, Referee, first_in_trouble, troubles
 from harness.hunt.reducing import Reducer
 from harness.hunt.skipping import Skip, sift
 from harness.targets.offline import offline_log
-from harness.testing.trial import REFERENCE
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
@@ -92,13 +93,19 @@ class _Shrinker:
             verdict = self._referee.judge(scenario)
         except InputError:
             return False
-        findings, _ = sift(faults_in(verdict), scenario, self._skips)
-        reason = self.best.finding
-        same = next((f for f in findings if (f.rule, f.log) == (reason.rule, reason.log)), None)
-        if same is None or (reason.log != REFERENCE and any(finding.log == REFERENCE for finding in findings)):
+        findings, _ = sift(verdict, scenario, self._referee, self._skips)
+        if not findings or _reason(findings[0]) != _reason(self.best.finding):
             return False
-        self.best, self._troubles = Failure(spec, verdict, same, self.best.real_clock), met
+        self.best = replace(self._referee.failure(spec, verdict, findings), real_clock=self.best.real_clock)
+        self._troubles = met
         return True
+
+
+def _reason(finding: Finding) -> tuple[str | None, ...]:
+    """What a smaller spec must still show first. A crash is told by its last line, without the numbers."""
+    last_line = [finding.message, *filter(str.strip, finding.context)][-1] if finding.rule == CRASH else ""
+    kind = next((event["kind"] for event in finding.events if event), None)
+    return finding.rule, finding.log, finding.field or kind, re.sub(r"\S*\d\S*", "", last_line).partition("[")[0]
 
 
 def _around(culprit: str | None, spec: Json, log: EventLog) -> Iterator[Json]:

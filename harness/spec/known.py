@@ -3,18 +3,31 @@
 from fnmatch import fnmatchcase
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from harness.errors import InputError
 from harness.spec.base import Model, Name, Version1
 from harness.spec.documents import Document, locate, read_document, validate
+from harness.spec.wording import Faults
+from harness.target_names import target_label
 from harness.text import StrPath
 
 KEY = "divergences"
 """The key that tells this document from a spec."""
 
-NO_EVIDENCE = ("nothing-checked", "nothing-compared")
+NO_EVIDENCE = ("nothing-checked", "nothing-compared", "ends-shown")
 """These rules say that a log shows nothing, which no reason makes acceptable."""
+
+
+class Described(Model):
+    """One kind of finding. A key that is left out matches anything."""
+
+    rule: Name = Field(description="As a report has it in brackets.")
+    request: Name | None = None
+    field: Name | None = Field(None, description="A pattern of `kind.field`, or of the kind of an event.")
+    pool: Name | None = None
+    value: JsonValue = Field(None, description="What the target has there.")
+    message_contains: Name | None = Field(None, description="Text that the finding's message includes.")
 
 
 class Divergence(Model):
@@ -25,18 +38,23 @@ class Divergence(Model):
         None,
         description="Patterns of cell ids. Each cell that matches must fail so. Without this key any may, none must.",
     )
-    rules: list[Name] = Field(min_length=1, description="The rules that may fail, as a report has them in brackets.")
-    message_contains: Name | None = Field(None, description="Text that the report of each such failure includes.")
+    findings: Annotated[list[Described], Field(min_length=1)] | None = Field(None, description="How the fault shows.")
+    consequences: list[Described] = Field(default_factory=list, description="Accepted only after one of `findings`.")
+    logs: dict[Name, Name] | None = Field(
+        None, description="The digest of the target's log in each cell. Any other log is another fault."
+    )
+    rules: Annotated[list[Name], Field(min_length=1)] | None = Field(
+        None, description="In place of `findings`: the rules that may fail, each in one way."
+    )
+    message_contains: Name | None = Field(None, description="Text that the message of each accepted finding includes.")
     reason: Annotated[str, Field(pattern=r"\S")] = Field(description="What is wrong, and why it is accepted.")
 
     def is_about(self, target: str) -> bool:
-        return target == self.target or fnmatchcase(target, self.target)
+        """`target` is as it was given. An entry may also name it as reports do."""
+        return any(name == self.target or fnmatchcase(name, self.target) for name in (target, target_label(target)))
 
     def lists(self, cell: str) -> bool:
         return any(matches(cell, pattern) for pattern in self.cells or ())
-
-    def accepts(self, rule: str, message: str) -> bool:
-        return rule in self.rules and (self.message_contains or "") in message
 
 
 class KnownDivergences(Model):
@@ -58,11 +76,21 @@ def load_known(path: StrPath) -> dict[str, Divergence]:
 
 def known_in(document: Document) -> dict[str, Divergence]:
     entries = validate(KnownDivergences, document).divergences
-    if faults := [
-        ((KEY, index, "rules"), f"{rule} cannot be accepted: a target that shows nothing never passes")
-        for index, entry in enumerate(entries)
-        for rule in entry.rules
-        if rule in NO_EVIDENCE
-    ]:
+    if faults := [((KEY, index, *at), fault) for index, entry in enumerate(entries) for at, fault in _mistakes(entry)]:
         raise InputError(*locate(faults, document))
     return {str(document.problem((KEY, index), "")): entry for index, entry in enumerate(entries)}
+
+
+def _mistakes(entry: Divergence) -> Faults:
+    if (entry.findings is None) == (entry.rules is None):
+        yield (), "give either `findings` or `rules`. A failing cell prints the entry that describes it"
+    if entry.consequences and not entry.findings:
+        yield ("consequences",), "needs `findings`"
+    for cell in entry.logs or ():
+        if not entry.lists(cell):
+            yield ("logs", cell), "is not among the entry's `cells`"
+    named = {"findings": entry.findings or [], "consequences": entry.consequences}
+    rules = [("rules", rule) for rule in entry.rules or ()] + [(key, d.rule) for key in named for d in named[key]]
+    for key, rule in rules:
+        if rule in NO_EVIDENCE:
+            yield (key,), f"{rule} cannot be accepted: a target that shows nothing never passes"

@@ -2,17 +2,29 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from harness.data import built_in
-from harness.spec.known import Divergence, matches
-from harness.testing.trial import Failure
+from harness.spec.known import Described, Divergence, matches
+from harness.testing.places import COMPARISONS, Place
 
 BUILT_IN = "builtin"
 """In place of a file's name: the files that come with the package."""
 
 Known = Mapping[str, Divergence]
 """Entries by the place where they are written."""
+
+_CACHE = (
+    "admitted",
+    "preempted",
+    "kv_stored",
+    "kv_removed",
+    "destination_reserved",
+    "transfer_started",
+    "worker_final",
+)
+_OUTPUT = ("first_token", "token", "terminal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +33,7 @@ class Ruling:
 
     accepted: Known
     """The entries that accept one."""
-    unaccepted: Sequence[Failure]
+    unaccepted: Sequence[Place]
     outdated: Known
     """The entries that list the cell and accept none."""
 
@@ -30,14 +42,57 @@ def built_in_files() -> list[Path]:
     return sorted((built_in("fixtures") / "known").glob("*.yaml"))
 
 
-def rule_on(failures: Sequence[Failure], known: Known, target: str, cell: str) -> Ruling:
+def rule_on(places: Sequence[Place], known: Known, target: str, cell: str, digest: str | None = None) -> Ruling:
+    """`target` is as it was given, and `digest` that of its log."""
     entries = {at: e for at, e in known.items() if e.is_about(target) and (e.cells is None or e.lists(cell))}
-    accepted = {at: e for at, e in entries.items() if any(e.accepts(*failure) for failure in failures)}
+    taken = {
+        at: accepted_by(e, places) for at, e in entries.items() if e.logs is None or e.logs.get(cell, "") == digest
+    }
+    accepted = {at: entries[at] for at in taken if taken[at]}
+    pinned = any(entry.logs for entry in accepted.values())
+    explained = set[int]().union(*taken.values())
     return Ruling(
         accepted,
-        [failure for failure in failures if not any(e.accepts(*failure) for e in accepted.values())],
+        [place for n, place in enumerate(places) if n not in explained and not (pinned and place.after_parting)],
         {at: e for at, e in entries.items() if e.cells and at not in accepted},
     )
+
+
+def accepted_by(entry: Divergence, places: Sequence[Place]) -> set[int]:
+    """The positions of the places that an entry describes. Causes come before their consequences."""
+    fitting = {n: place for n, place in enumerate(places) if (entry.message_contains or "") in place.message}
+    if entry.findings is None:
+        fitting = {n: place for n, place in fitting.items() if place.rule in (entry.rules or ())}
+        first = next((place for place in fitting.values() if place.rule in COMPARISONS), None)
+        return {n for n, p in fitting.items() if first is None or p.rule not in COMPARISONS or _may_follow(first, p)}
+    causes = {n for n, place in fitting.items() if any(_describes(d, place) for d in entry.findings)}
+    later = range(min(causes, default=len(places)), len(places))
+    return causes | {n for n in later if any(_describes(d, places[n]) for d in entry.consequences)}
+
+
+def _describes(described: Described, place: Place) -> bool:
+    return (
+        described.rule == place.rule
+        and described.request in (None, place.request)
+        and described.pool in (None, place.pool)
+        and described.value in (None, place.value)
+        and fnmatchcase(place.field or "", described.field or "*")
+        and (described.message_contains or "") in place.message
+    )
+
+
+def _may_follow(first: Place, later: Place) -> bool:
+    """Whether one fault can make both differences. An entry that names only rules stands for one fault."""
+    (kind, _, name), (later_kind, _, later_name) = (str(place.field).partition(".") for place in (first, later))
+    if first.field == later.field or (first.value == "terminal" and first.request == later.request):
+        return True
+    if name == "t_ms":
+        return later.after_parting and later_kind in _CACHE
+    if name == "worker":
+        return later_name in ("worker", "t_ms") or later_kind in _CACHE
+    if kind in _OUTPUT:
+        return later_name == "t_ms" or later_kind in _OUTPUT + _CACHE
+    return later_kind == kind or (kind in _CACHE and (later_name == "t_ms" or later_kind in _CACHE))
 
 
 def idle_patterns(known: Known, targets: Collection[str], cells: Collection[str]) -> Iterator[str]:

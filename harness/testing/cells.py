@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from harness.errors import InputError, Problem
 from harness.spec.case import Case, Expectation
@@ -15,6 +13,7 @@ from harness.spec.engine import EngineType, TimingMode
 from harness.spec.replay import Disaggregated
 from harness.testing import layout
 from harness.testing.case_rules import applies, located_expectations, mistakes
+from harness.workload.cases import in_every_pool
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_with_flags
 
@@ -76,17 +75,12 @@ def _combinations(case: Case) -> list[tuple[EngineType, TimingMode | None]]:
 
 def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMode | None) -> Scenario:
     """The axes are set in the document, so that the spec's rules see them and still name the right lines."""
-    data: Any = deepcopy(document.data)
-    spec, axes = data["spec"], data.get("axes", {})
-    spec["capture"] = {"tokens": True, "blocks": True}
+    axes = document.data.get("axes", {})
     settings: dict[str, str] = {"backend": engine_type} if axes.get("engine_type") else {}
     if timing_mode and axes.get("timing_mode"):
         settings["kv_transfer_timing_mode"] = timing_mode
-    engine = spec["engine"] = spec.get("engine") or {}
-    # `prefill: {}` is an engine of its own, with every default.
-    roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
-    for role in roles if timing_mode else [engine]:
-        role["rank"] = role.get("rank", {}) | settings
+    spec = in_every_pool(document.data["spec"], settings, bool(timing_mode))
+    data = {**document.data, "spec": spec | {"capture": {"tokens": True, "blocks": True}}}
     return load_with_flags(replace(document, data=data), {}, at=("spec",))
 
 

@@ -1,14 +1,18 @@
 """Holding a log to what its case says must happen."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.checks.tracks import regrouped
 from harness.events.log import Event, EventLog
 from harness.spec.case import EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
+from harness.testing.places import Place
 
 _TOLERANCE_MS = 1e-6
 _SHOWN = 6
+_OF_BLOCKS = ("kv_stored", "kv_removed")
 
 # The event kind and field from which each claim about a request is read.
 REQUEST_CLAIMS = {
@@ -23,7 +27,7 @@ REQUEST_CLAIMS = {
 class Outcome:
     """What a log made of the expectations."""
 
-    broken: list[str] = field(default_factory=list)
+    broken: list[Place] = field(default_factory=list)
     """One complaint for each that did not hold, starting with its place."""
     not_observable: set[str] = field(default_factory=set)
     """The kinds and fields that some needed, and the target does not report."""
@@ -33,9 +37,9 @@ class _NotObservable(Exception):
     """The log's target cannot see these kinds or fields."""
 
 
-def hold_to(log: EventLog, expectations: Mapping[str, Expectation]) -> Outcome:
-    """`expectations` are keyed by where they are written."""
-    reader, outcome = _Reader(log), Outcome()
+def hold_to(log: EventLog, expectations: Mapping[str, Expectation], *, timed: bool = True) -> Outcome:
+    """`expectations` are keyed by where they are written. Times count only if `timed`, and on a virtual clock."""
+    reader, outcome = _Reader(log, timed), Outcome()
     for place, expectation in expectations.items():
         for claim in _claims(expectation):
             try:
@@ -44,12 +48,22 @@ def hold_to(log: EventLog, expectations: Mapping[str, Expectation]) -> Outcome:
                 outcome.not_observable.update(unseen.args)
             else:
                 if complaint:
-                    outcome.broken.append(f"{place}: {complaint}")
+                    outcome.broken.append(Place("expect", f"{place}: {complaint}", *_subject(claim)))
     return outcome
 
 
 def wanted_values(pattern: Pattern) -> dict[str, Any]:
     return pattern.model_dump(include=set(Pattern.model_fields), exclude_none=True)
+
+
+def _subject(claim: Expectation) -> tuple[str | None, str]:
+    """The request that a claim is about, if any, and the field or kind."""
+    if isinstance(claim, RequestExpectation):
+        (name,) = claim.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True)
+        return claim.id, ".".join(REQUEST_CLAIMS[name])
+    if isinstance(claim, EventExpectation):
+        return claim.request, claim.kind
+    return None, "order"
 
 
 def _claims(expectation: Expectation) -> Iterator[Expectation]:
@@ -62,9 +76,9 @@ def _claims(expectation: Expectation) -> Iterator[Expectation]:
 
 
 class _Reader:
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: EventLog, timed: bool) -> None:
         self._events = log.events
-        self._exact_times = log.header.get("clock") == "virtual"
+        self._exact_times = timed and log.header.get("clock") == "virtual"
         # A header need not declare every kind that occurs: `time_limit`, for one.
         self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | (log.header.get("observes") or {})
 
@@ -72,9 +86,17 @@ class _Reader:
         if isinstance(claim, RequestExpectation):
             return self._request(claim)
         if isinstance(claim, EventExpectation):
-            return self._event(claim)
+            complaint = self._event(claim)
+            # How a target groups the blocks of one instant is not behaviour.
+            return self._joined()._event(claim) and complaint if complaint and claim.kind in _OF_BLOCKS else complaint
         assert isinstance(claim, OrderExpectation)
         return self._order(claim)
+
+    def _joined(self) -> "_Reader":
+        reader = copy(self)
+        events = regrouped(event for event in self._events if event["kind"] in _OF_BLOCKS)
+        reader._events = sorted(events, key=lambda event: event["t_ms"])
+        return reader
 
     def _request(self, claim: RequestExpectation) -> str | None:
         ((name, wanted),) = claim.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True).items()
@@ -134,6 +156,8 @@ class _Reader:
                 raise _NotObservable(f"{kind}.{key}")
 
     def _find(self, wanted: Mapping[str, Any]) -> list[int]:
+        if not self._exact_times:
+            wanted = {key: value for key, value in wanted.items() if key != "last_active_ms"}
         self._require(wanted["kind"], wanted)
         return [position for position, event in enumerate(self._events) if _matches(event, wanted)]
 

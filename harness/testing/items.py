@@ -12,20 +12,24 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 
 from harness.checks.compare import Standard
-from harness.checks.verdict import shown
+from harness.checks.verdict import Verdict, shown
 from harness.data import built_in
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.spec.known import load_known
-from harness.target_names import is_url
+from harness.target_names import is_url, target_label
 from harness.targets.base import Target
 from harness.testing import evidence, layout
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, rule_on
 from harness.testing.cells import Cell, common_warnings, load_cells
+from harness.testing.entries import entry_for
 from harness.testing.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
 from harness.testing.matrix import PROPERTY, Row
-from harness.testing.trial import REFERENCE, Failure, Trial, needs_virtual_clock
+from harness.testing.places import Place, digest_of
+from harness.testing.trial import REFERENCE, Trial, needs_virtual_clock
 
 TARGETS = pytest.StashKey[dict[str, Target]]()
+GIVEN = pytest.StashKey[dict[str, str]]()
+"""Each target as it was typed, which may hold secrets. Both are keyed by label."""
 KNOWN = pytest.StashKey[Known]()
 STANDARD = pytest.StashKey[Standard | None]()
 _COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
@@ -95,6 +99,7 @@ class CellItem(pytest.Function):
         super().__init__(**arguments)
         self.cell = cell
         self.target = target
+        self._given = self.config.stash[GIVEN][target]
         self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
         self.user_properties += self.row.properties()
 
@@ -114,11 +119,14 @@ class CellItem(pytest.Function):
         if trial.failures or not trial.undecided:
             self._settle(trial.broken, trial.failures, trial)
         if trial.not_observable:
+            self._note("judged", "in part")
             self._not_observable(trial.not_observable)
 
     def _trial(self) -> Trial:
         try:
             target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
+            if self.config.option.update_snapshots and self.target == REFERENCE:
+                standard = None  # A golden has times, so they must be right.
             # A user's own case describes their server. One of ours cannot.
             if is_url(self.target) and _identity(self.path) in _identities_in(built_in("fixtures")):
                 from harness.testing.any_server import try_any_server
@@ -133,30 +141,37 @@ class CellItem(pytest.Function):
             self._not_observable(str(error) if is_url(self.target) else f"{self.target} refuses it: {error}")
         except MissingTargetError as error:
             self.session.shouldfail = f"{self.target} is not available"
+            self._note("judged", "no")
             self._fail(f"{self.target} could not run: {error}")
         except HarnessError as error:
-            self._settle(
-                [Failure("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"]
-            )
+            if not any(e.is_about(self._given) and e.lists(self.cell.id) for e in self.config.stash[KNOWN].values()):
+                self._note("judged", "no")
+            self._settle([Place("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"])
         return trial
 
-    def _settle(self, broken: Sequence[Failure], report: Sequence[str], trial: Trial | None = None) -> None:
+    def _settle(self, broken: Sequence[Place], report: Sequence[str], trial: Trial | None = None) -> None:
         """Returns only if nothing is broken and nothing should be."""
-        ruling = rule_on(broken, self.config.stash[KNOWN], self.target, self.cell.id)
-        remarks = [
-            f"{place} lists {self.cell.id}, which no longer fails in that way. Take it out of the entry."
-            for place in ruling.outdated
-        ]
+        digest = digest_of(trial.log) if trial and broken else None
+        ruling = rule_on(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
+        advice = "Its findings or its log have changed." if ruling.unaccepted else "Take it out of the entry."
+        remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in ruling.outdated]
+        entry = entry_for(broken, self._given, self.cell.id, digest) if broken and self.target != REFERENCE else None
         if ruling.unaccepted:
-            rules = ", ".join(dict.fromkeys(failure.rule for failure in ruling.unaccepted))
+            rules = ", ".join(dict.fromkeys(place.rule for place in ruling.unaccepted))
             remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(ruling.accepted)}: {rules}")
-            remarks += self._known_to_us(ruling.unaccepted)
+            if ruling.accepted:
+                # A report shows only the first place of each rule, which may be the known one.
+                remarks.append(Verdict([ruling.unaccepted[0].finding()], scope="not known").render().strip())
+            if explanations := self._known_to_us(broken, digest, ruling.unaccepted):
+                remarks += explanations
+            elif entry:
+                remarks.append(f"To accept all this and no more, put under `divergences` in a known file:\n{entry}")
         if remarks:
             self._fail(*report, *remarks, *([self._keep(trial, *report, *remarks)] if trial and report else []))
         if ruling.accepted:
             self.add_report_section("call", "known failures", "\n\n".join(report))
-            for place, entry in ruling.accepted.items():
-                self._note("known", f"{place}: {entry.reason.strip()}")
+            for place, accepting in ruling.accepted.items():
+                self._note("known", f"{place}: {accepting.reason.strip()}")
             pytest.xfail(f"known: {', '.join(ruling.accepted)}")
 
     def _folder(self) -> Path:
@@ -172,10 +187,11 @@ class CellItem(pytest.Function):
             return f"The logs could not be kept: {error}"
         return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
 
-    def _known_to_us(self, failures: Sequence[Failure]) -> list[str]:
+    def _known_to_us(self, broken: Sequence[Place], digest: str | None, unaccepted: Sequence[Place]) -> list[str]:
         """Our own files explain a failure even when they are not asked to accept it."""
         ours = {place: entry for path in built_in_files() for place, entry in load_known(path).items()}
-        entries = rule_on(failures, ours, self.target, self.cell.id).accepted.values()
+        ruling = rule_on(broken, ours, self._given, self.cell.id, digest)
+        entries = [] if any(place in ruling.unaccepted for place in unaccepted) else list(ruling.accepted.values())
         if entries:
             self._note("advice", f"To accept the known faults of {self.target}: --conformance-known={BUILT_IN}")
         return [f"A known fault of {self.target}: {entry.reason.strip()}" for entry in entries]
@@ -212,7 +228,7 @@ class CellItem(pytest.Function):
                 self._note("golden", f"updated {golden}: added {', '.join(added)}")
 
     def _command(self, *flags: str) -> str:
-        words = ["pytest", "--conformance", f"--conformance-target={self.target}", *flags]
+        words = ["pytest", "--conformance", f"--conformance-target={target_label(self._given)}", *flags]
         if python := self.config.option.conformance_target_python:
             words.append(f"--conformance-target-python={python}")
         if timeout_s := self.config.option.conformance_timeout:
@@ -221,7 +237,7 @@ class CellItem(pytest.Function):
             if (value := self.config.getoption(f"--conformance-{setting}")) is not None:
                 words.append(f"--conformance-{setting}={value}")
         words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
-        name = "-".join([*self.cell.axis_values, *_labels([self.target]).values()])
+        name = "-".join([*self.cell.axis_values, *_labels([target_label(self._given)]).values()])
         if self.getparent(BuiltInSuite):
             # Its path may lie outside the user's repository, where pytest would not find their settings.
             return shlex.join([*words, "--conformance-builtin", "-k", f"{self.nodeid.partition('::')[0]} and {name}"])

@@ -1,13 +1,16 @@
 """The outcomes of a conformance run, and the table at its end."""
 
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from textwrap import fill
 from typing import Any, NamedTuple
 
 import pytest
+from _pytest.junitxml import xml_key
 
-from harness.words import columns
+from harness.words import columns, counted
 
 PROPERTY = "conformance_"
 """Prefix of the user properties that carry an item's results to the xdist controller and into JUnit XML."""
@@ -37,6 +40,11 @@ class _Result(NamedTuple):
     def values(self, name: str) -> list[str]:
         return [value for key, value in self.properties if key == PROPERTY + name]
 
+    @property
+    def judged(self) -> str:
+        """`in full`, `in part` or `no`."""
+        return next(iter(self.values("judged")), "no" if self.outcome in (NOT_OBSERVABLE, "skipped") else "in full")
+
 
 class Matrix:
     """A pytest plugin that names and counts outcomes, prints them, and fails a run that has shown nothing."""
@@ -48,6 +56,8 @@ class Matrix:
         self._required = required
         self._results: dict[str, _Result] = {}
         self._complaints: list[str] = []
+        self._last_line: str | None = None
+        self._started = time.monotonic()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -66,16 +76,54 @@ class Matrix:
         # The controller collects nothing, and every worker collects the same items.
         self.notices = getattr(node, "workeroutput", {}).get(_NOTICES, self.notices)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[_NOTICES] = self.notices
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Concludes before the JUnit file is written, and sets the exit status after syrupy has."""
+        self._conclude(session)
+        yield
+        if self._complaints:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _conclude(self, session: pytest.Session) -> None:
+        config = session.config
+        if hasattr(config, "workeroutput"):
+            config.workeroutput[_NOTICES] = self.notices
             return
-        if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        if config.option.collectonly or config.option.setuponly:
             return
-        option = session.config.option
-        if option.collectonly or option.setuponly:
-            return
-        judged = {result.row.target for result in self._results.values() if result.outcome in ("passed", KNOWN)}
+        if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            self._require_evidence()
+        self._last_line = self._extent()
+        if junit := config.stash.get(xml_key, None):
+            junit.add_global_property(PROPERTY + "judged", self._last_line)
+            if self._complaints:
+                # A reader of the file alone must see the failure too.
+                text = "\n".join([self._last_line, *self._complaints])
+                report = partial(pytest.TestReport, "conformance::judged", ("conformance", 0, "judged"), {})
+                junit.pytest_runtest_logreport(report("failed", text, "call"))
+                junit.pytest_runtest_logreport(report("passed", None, "teardown"))
+
+    def pytest_unconfigure(self, config: pytest.Config) -> None:
+        """After pytest's own last line, in which a cell that showed nothing looks harmless."""
+        if self._last_line and (reporter := config.pluginmanager.get_plugin("terminalreporter")):
+            counts = ", ".join(text for text, _ in reporter.build_summary_stats_line()[0])
+            reporter.write_line(f"{self._last_line}: {counts} in {time.monotonic() - self._started:.2f}s", bold=True)
+
+    def _extent(self) -> str:
+        """How much was judged on each target."""
+        by_target = defaultdict(list)
+        for result in self._results.values():
+            by_target[result.row.target].append(result)
+        parts = []
+        for target, results in sorted(by_target.items()):
+            judged = Counter(result.judged for result in results)
+            full, part = judged["in full"], judged["in part"]
+            text = f"{full:,} of {counted(len(results), 'cell')} on {target}{f', and {part:,} in part' * bool(part)}"
+            parts.append(f"only {text}" if 0 < 2 * full < len(results) else text)
+        return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self._complaints)}"
+
+    def _require_evidence(self) -> None:
+        judged = {result.row.target for result in self._results.values() if result.judged == "in full"}
         if not self._results:
             advice = "Cases are *.case.yaml files under the working folder or the given paths; `harness init` adds one."
             self._complaints = [f"no conformance case was judged. {advice}"]
@@ -83,8 +131,6 @@ class Matrix:
             unjudged = [target for target in self._required if target not in judged]
             places = [f" on {target}" for target in unjudged] if judged else [""]
             self._complaints = [f"no conformance case was judged{place}. {_NEEDS_MORE}" for place in places]
-        if self._complaints:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         verbose = terminalreporter.verbosity > 0

@@ -11,12 +11,12 @@ from harness.data import built_in
 from harness.errors import HarnessError
 from harness.spec.case import is_case
 from harness.spec.known import load_known
-from harness.target_names import target_label
+from harness.target_names import target_labels
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.testing import layout
 from harness.testing.accepting import BUILT_IN, Known, built_in_files, idle_patterns
-from harness.testing.items import KNOWN, STANDARD, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
+from harness.testing.items import GIVEN, KNOWN, STANDARD, TARGETS, BuiltInSuite, CaseFile, CellItem, NoOrphans, as_typed
 from harness.testing.matrix import Matrix
 from harness.testing.trial import REFERENCE
 
@@ -35,8 +35,9 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--snapshot-update needs the {REFERENCE} target, which writes the goldens")
     _choose_paths(config)
     options = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
+    given = config.stash[GIVEN] = {label: name for name, label in target_labels(names).items()}
     try:
-        config.stash[TARGETS] = {target_label(name): find_target(name, options) for name in names}
+        config.stash[TARGETS] = {label: find_target(name, options) for label, name in given.items()}
     except HarnessError as error:
         raise pytest.UsageError(f"--conformance-target: {error}") from None
     try:
@@ -46,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.stash[KNOWN] = _known(config)
     _share_processes(config)
-    config.stash[_MATRIX] = Matrix(required=list(dict.fromkeys(map(target_label, option.conformance_target or ()))))
+    config.stash[_MATRIX] = Matrix(required=list(given) if option.conformance_target else [])
     config.pluginmanager.register(config.stash[_MATRIX])
 
 
@@ -125,4 +126,4 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cells = {item.cell.id for item in cases}
     for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
         cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
-    config.stash[_MATRIX].notices += idle_patterns(config.stash[KNOWN], config.stash[TARGETS], cells)
+    config.stash[_MATRIX].notices += idle_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from harness.checks import Verdict, check, compare_logs, default_level
 from harness.checks.compare import Standard
@@ -10,16 +9,10 @@ from harness.events.log import EventLog
 from harness.pinning import against_replayer
 from harness.testing.cells import Cell
 from harness.testing.expectations import hold_to
+from harness.testing.places import Place, all_places, places_of
 
 REFERENCE = "offline"
 """The target that writes the goldens, and with which every other is compared."""
-
-
-class Failure(NamedTuple):
-    """One broken rule, as a known divergence is matched against it."""
-
-    rule: str
-    message: str
 
 
 @dataclass(slots=True)
@@ -31,11 +24,12 @@ class Trial:
     log: EventLog
     failures: list[str] = field(default_factory=list)
     """Paragraphs for people."""
-    broken: list[Failure] = field(default_factory=list)
+    broken: list[Place] = field(default_factory=list)
+    """The same for known divergences, causes first."""
     not_observable: str | None = None
     """Why the log cannot pass, even if nothing in it is wrong."""
     undecided: bool = False
-    """Whether a busy host kept latencies from being judged, so that a known fault may have gone unseen."""
+    """Whether a verdict was left open, as on a busy host, so that a known fault may have gone unseen."""
     notes: list[str] = field(default_factory=list)
     """The verdicts that passed. They list what was not checked."""
     reference: EventLog | None = None
@@ -49,23 +43,21 @@ class Trial:
         if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
             self.not_observable = needs_virtual_clock(self.cell)
             return
-        outcome = hold_to(self.log, self.cell.expectations)
-        for complaint in outcome.broken:
-            self.fail("expect", complaint)
+        outcome = hold_to(self.log, self.cell.expectations, timed=standard in (None, "exact"))
+        self.failures += [f"[expect] {place.message}" for place in outcome.broken]
         if outcome.not_observable:
             self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
         if self.target != REFERENCE:
             comparison = against_replayer(
                 self.cell.scenario, self.log, self.target, partial(self._compare_with, standard)
             )
-            if comparison.undecided and not comparison.findings:
-                self.not_observable, self.undecided = comparison.undecided, True
-            elif comparison.ok or comparison.findings or not self.failures:
+            if comparison.ok or comparison.findings or comparison.undecided or not self.failures:
                 self._record(comparison)
+        self.broken += outcome.broken
 
     def fail(self, rule: str, message: str) -> None:
         self.failures.append(f"[{rule}] {message}")
-        self.broken.append(Failure(rule, message))
+        self.broken.append(Place(rule, message))
 
     def _compare_with(self, standard: Standard | None, reference: EventLog) -> Verdict:
         level = standard or default_level(reference, self.log)
@@ -75,10 +67,16 @@ class Trial:
         return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:
-        (self.notes if verdict.ok else self.failures).append(verdict.render())
-        self.broken += [Failure(f.rule, "\n".join([f.message, *f.context])) for f in verdict.findings]
-        if not verdict.ok and not verdict.findings:
-            self.broken.append(Failure("nothing-compared", verdict.scope))
+        if verdict.undecided:
+            self.not_observable, self.undecided = verdict.undecided, True
+        failed = bool(verdict.findings) or not (verdict.ok or verdict.undecided)
+        (self.failures if failed else self.notes).append(verdict.render())
+        if self.reference is None:
+            self.broken += places_of(verdict.findings)
+        else:
+            self.broken += all_places(verdict, self.reference, self.log, self.target)
+        if failed and not verdict.findings:
+            self.broken.append(Place("nothing-compared", verdict.scope))
 
 
 def needs_virtual_clock(cell: Cell) -> str:

@@ -49,7 +49,7 @@ def test_a_faulty_target_is_caught_by_its_rule(name, cells):
             # The case itself must say what is wrong: a comparison would miss a bug that `offline` shared.
             complaints = hold_to(trial.log, cell.expectations).broken
             assert complaints, cell.id
-            assert {f"[expect] {complaint}" for complaint in complaints} <= set(trial.failures)
+            assert {f"[expect] {complaint.message}" for complaint in complaints} <= set(trial.failures)
             assert not broken, cell.id
         else:
             assert target.rule in broken, cell.id

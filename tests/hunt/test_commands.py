@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from harness.checks.verdict import Finding
 from harness.data import built_in
 from harness.errors import InputError, UnsupportedError
 from harness.hunt.case_file import write_case
 from harness.hunt.judging import Match, faults_in, refereeing
-from harness.hunt.skipping import Skip, load_skips, sift
-from harness.spec.known import Divergence
+from harness.hunt.skipping import load_skips, sift
 from harness.testing.cells import load_cells
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated
@@ -108,9 +106,9 @@ def test_an_entry_with_cells_skips_only_specs_like_them(pytester):
     def left(target, case):
         scenario = load_cells(built_in("fixtures") / f"{case}.case.yaml")[0].scenario
         with refereeing(Match(target)) as referee:
-            findings = referee.judge(scenario).findings
-        assert findings[0].rule == "no-stall"
-        return sift(findings[:1], scenario, skips)[0]
+            verdict = referee.judge(scenario)
+        assert verdict.findings[0].rule == "no-stall"
+        return sift(verdict, scenario, referee, skips)[0]
 
     assert not left("vllm-deadlock-stands", "handoff/tight-destination")
     assert left("oversized-prompt-blocks-the-queue", "limits/prompt-never-fits")
@@ -120,17 +118,14 @@ def test_an_entry_with_cells_skips_only_specs_like_them(pytester):
 def test_a_known_stall_beyond_the_time_limit_is_skipped():
     scenario = load_scenario(aggregated([(0, 4, 9)], block_size=4, num_gpu_blocks=2) | {"max_sim_time_ms": 0})
     with refereeing(Match("dynamo-offline")) as referee:
-        (stall,) = faults_in(referee.judge(scenario))
+        (stall,) = faults_in(verdict := referee.judge(scenario))
     assert "cannot finish even without the time limit" in stall.message
-    assert sift([stall], scenario, load_skips(["builtin"], "dynamo-offline"))[0] == []
+    assert sift(verdict, scenario, referee, load_skips(["builtin"], "dynamo-offline"))[0] == []
 
 
-def test_the_events_that_a_known_stall_lost_are_no_new_finding():
-    entry = Divergence(target="*", rules=["no-stall"], reason="Known.")
-    scenario = load_cells(built_in("fixtures") / "first.case.yaml")[0].scenario
-    stall, exact, order = (Finding(rule, None, "") for rule in ("no-stall", "exact", "time-order"))
-    assert sift([stall, order, exact], scenario, [Skip("here", entry, None)]) == ([order], {"here"})
-    assert sift([exact], scenario, [Skip("here", entry, None)]) == ([exact], set())
+def test_a_hunt_of_the_replayer_against_itself_is_refused(harness):
+    result = harness("hunt", "--against", "offline")
+    assert (result.exit_code, "agrees with itself" in result.stderr) == (2, True)
 
 
 def test_a_long_trace_that_was_not_shrunk_in_time_becomes_a_spec(harness):

@@ -57,7 +57,7 @@ def test_an_honest_target_passes_with_a_list_of_what_was_covered():
     plan, tally = searched("honest", batches=3)
     assert (tally.failure, tally.judged) == (None, len(CLUSTERS) + len(FEATURES) + 24)
     report = coverage(plan, tally, 1.0)
-    assert report.startswith(f"PASS: honest agrees with offline on {tally.judged} specs")
+    assert report.startswith(f"PASS: judged {tally.judged} of {tally.judged} specs")
     assert f"faults {tally.features['faults']}," in " ".join(report.split())
     assert "Not covered: oversized requests." in report
 
@@ -71,7 +71,9 @@ def test_what_a_target_refuses_is_not_generated_again(add_target):
     plan, tally = searched(add_target("picky", picky), batches=3)
     assert tally.unsupported == ["sglang aggregated", "sglang disaggregated", "faults"]
     assert tally.refusals == {"not here": 2 + 3}
-    assert "- 5: not here" in coverage(plan, tally, 1.0)
+    report = coverage(plan, tally, 1.0)
+    assert report.startswith(f"PASS: judged {tally.judged} of {tally.judged + 5} specs")
+    assert "- 5: not here" in report
 
 
 def test_a_real_clock_gets_one_request_at_a_time(add_target):

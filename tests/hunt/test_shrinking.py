@@ -2,12 +2,15 @@
 
 import time
 
+from harness.errors import TargetError
 from harness.hunt.documents import with_requests
 from harness.hunt.judging import Failure, Match, refereeing, troubles
 from harness.hunt.reducing import Reducer
 from harness.hunt.shrinking import shrink
 from harness.workload.scenario import load_scenario
 from tests.faulty import FAULTY
+from tests.plugin.bugs import misplaces
+from tests.plugin.support import Altered, slower
 
 ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
 TWO_POOLS = {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}}
@@ -115,3 +118,31 @@ def test_a_deadlock_on_a_prefill_worker_is_another_trouble_than_one_on_a_decode_
         ],
     }
     assert troubles(load_scenario(spec)) == {"prefill deadlock"}
+
+
+def test_a_smaller_spec_that_differs_in_another_field_is_not_taken(add_target):
+    def two_bugs(scenario):
+        return Altered(misplaces if len(scenario.requests) > 2 else slower).run(scenario)
+
+    topology = {"kind": "aggregated", "workers": {"initial_workers": 2}}
+    spec = {"topology": topology, "requests": [request(name) for name in "abcdef"]}
+    failure = shrunk(add_target("twofold", two_bugs), spec).failure
+    assert (failure.finding.field, len(failure.spec["requests"])) == ("placed.worker", 3)
+
+
+def test_no_length_is_lowered_to_zero():
+    def unless_one(spec):
+        return 1 not in (spec["requests"][0]["input_tokens"], spec["requests"][0]["output_tokens"])
+
+    reducer = Reducer({"topology": ONE_WORKER, "requests": [request("a", 9, 9)]}, unless_one)
+    reducer.run()
+    assert reducer.spec["requests"] == [request("a", 2, 2)]
+
+
+def test_a_crash_does_not_become_another(add_target):
+    def crashes(scenario):
+        count = len(scenario.requests)
+        raise TargetError(f"Traceback\n{'KeyError' if count > 2 else 'ZeroDivisionError'}: {count}")
+
+    spec = {"topology": ONE_WORKER, "requests": [request(name) for name in "abcdef"]}
+    assert shrunk(add_target("frail", crashes), spec).failure.finding.context == ["KeyError: 3"]

@@ -31,7 +31,7 @@ def slow_and_twice(log):
         (slower, known("cells: ['*.vllm'], rules: [exact]", "oth*"), KNOWN, "=*1 known in *"),
         (slower, known(target="another"), FAILED, "Cell a.vllm breaks: exact"),
         (slower, known("cells: [b], rules: [exact]"), FAILED, "warning: known.yaml:3: *no cell matches 'b'"),
-        (slow_and_twice, known(), FAILED, "Cell a.vllm breaks, besides what is known: ends-once"),
+        (slow_and_twice, known(), FAILED, "Cell a.vllm breaks, besides what is known: ends-once, exact"),
         (unchanged, known(), FAILED, "known.yaml:3: * lists a.vllm, which no longer fails*"),
         (raises(UnsupportedError("no")), known(), FAILED, "*no longer fails*"),
         (raises(TargetError("crashed")), known("cells: [a], rules: [target-error]"), KNOWN, "=*1 known in *"),

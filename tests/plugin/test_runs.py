@@ -151,7 +151,7 @@ def test_any_target_name_gives_a_usable_id(project):
     names = ["command:run a::b", "command:run a/b"]
     for name in names:
         project.target(name, unchanged)
-    project.run("-k", "command_run_a_b_2", targets=names).assert_outcomes(passed=1)
+    project.run("-k", "command_run_..._2", targets=names).assert_outcomes(passed=1)
 
 
 def test_the_target_gets_the_interpreter(project):
