@@ -49,11 +49,12 @@ def rule_on(places: Sequence[Place], known: Known, target: str, cell: str, diges
         at: accepted_by(e, places) for at, e in entries.items() if e.logs is None or e.logs.get(cell, "") == digest
     }
     accepted = {at: entries[at] for at in taken if taken[at]}
+    # The very log that was accepted differs from the replayer's in no new way.
     pinned = any(entry.logs for entry in accepted.values())
     explained = set[int]().union(*taken.values())
     return Ruling(
         accepted,
-        [place for n, place in enumerate(places) if n not in explained and not (pinned and place.after_parting)],
+        [place for n, place in enumerate(places) if n not in explained and not (pinned and place.rule in COMPARISONS)],
         {at: e for at, e in entries.items() if e.cells and at not in accepted},
     )
 

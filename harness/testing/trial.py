@@ -7,6 +7,7 @@ from harness.checks import Verdict, check, compare_logs, default_level
 from harness.checks.compare import Standard
 from harness.events.log import EventLog
 from harness.pinning import against_replayer
+from harness.targets.offline import offline_log
 from harness.testing.cells import Cell
 from harness.testing.expectations import hold_to
 from harness.testing.places import Place, all_places, places_of
@@ -42,6 +43,7 @@ class Trial:
         self._record(check(self.log))
         if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
             self.not_observable = needs_virtual_clock(self.cell)
+            self._compare_lengths()
             return
         outcome = hold_to(self.log, self.cell.expectations, timed=standard in (None, "exact"))
         self.failures += [f"[expect] {place.message}" for place in outcome.broken]
@@ -58,6 +60,15 @@ class Trial:
     def fail(self, rule: str, message: str) -> None:
         self.failures.append(f"[{rule}] {message}")
         self.broken.append(Place(rule, message))
+
+    def _compare_lengths(self) -> None:
+        """A race may decide whether a request completes, but not how long it then is."""
+        expected = _completed(offline_log(self.cell.scenario))
+        for request, length in _completed(self.log).items():
+            if length is not None and expected.get(request, length) != length:
+                message = f"request {request}: output_length is {expected[request]} in {REFERENCE} and {length} here"
+                self.failures.append(f"[causal] {message}")
+                self.broken.append(Place("causal", message, request, "terminal.output_length", value=length))
 
     def _compare_with(self, standard: Standard | None, reference: EventLog) -> Verdict:
         level = standard or default_level(reference, self.log)
@@ -77,6 +88,10 @@ class Trial:
             self.broken += all_places(verdict, self.reference, self.log, self.target)
         if failed and not verdict.findings:
             self.broken.append(Place("nothing-compared", verdict.scope))
+
+
+def _completed(log: EventLog) -> dict[str, int | None]:
+    return {e["request"]: e.get("output_length") for e in log.events if e.get("status") == "completed"}
 
 
 def needs_virtual_clock(cell: Cell) -> str:

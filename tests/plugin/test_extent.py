@@ -49,3 +49,15 @@ def test_only_the_exact_level_holds_a_case_to_its_times(project, level, counts):
     project.update().assert_outcomes(passed=1)
     project.target("other", slower)
     assert matrix(project.run(f"--conformance-level={level}", targets=["other"])) == {"other vllm -": counts}
+
+
+def test_a_race_excuses_no_short_output(project):
+    def cuts_short(log):
+        real_clock(log)
+        hides("token")(log)
+        for event in log.events:
+            event.update({"output_length": 1} if event["kind"] == "terminal" else {})
+
+    project.case(extra=RACY)
+    project.target("other", cuts_short)
+    project.run(targets=["other"]).stdout.fnmatch_lines(["?causal? request cold: output_length is 2 in offline and 1*"])
