@@ -43,6 +43,7 @@ class _Metrics(OpenModel):
 
 class _Metadata(OpenModel):
     request_start_ns: UInt64
+    request_end_ns: UInt64 | None = None
     x_request_id: Name | None = None
     x_correlation_id: Name | None = None
     benchmark_phase: str | None = None
@@ -73,25 +74,27 @@ def _runs(file: TraceFile) -> list[Recording]:
         if about.benchmark_phase == "warmup":
             recording.left_out["warm-up"] += 1
             continue
+        # Epoch nanoseconds are too large for a float.
+        origin_ns = about.request_start_ns if origin_ns is None else origin_ns
+        name, start_ms = about.x_request_id or f"request_{number}", (about.request_start_ns - origin_ns) / 1e6
         if about.was_cancelled or row.error is not None:
-            recording.left_out["canceled" if about.was_cancelled else "failed"] += 1
+            _leave_out(recording, "canceled" if about.was_cancelled else "failed", about, name, start_ms)
             continue
         metrics = validate(_Metrics, document, ("metrics",))
         # The client's own counts miss the chat template, and tokens that have no text.
         prompt = _count(metrics.usage_prompt_tokens, metrics.input_sequence_length)
         output = _count(metrics.usage_completion_tokens, metrics.output_sequence_length)
         if prompt is None or output is None or metrics.request_latency is None:
-            recording.left_out["without a latency" if prompt and output else "without token counts"] += 1
+            reason = "without a latency" if prompt and output else "without token counts"
+            _leave_out(recording, reason, about, name, start_ms)
             continue
         first, cached = metrics.time_to_first_token or metrics.ttft, metrics.usage_prompt_cache_read_tokens
         if first and first.ms > metrics.request_latency.ms:
             raise InputError(document.problem(("metrics", "request_latency"), "is less than the time to first token"))
-        # Epoch nanoseconds are too large for a float.
-        origin_ns = about.request_start_ns if origin_ns is None else origin_ns
         recording.add(
             Measured(
-                about.x_request_id or f"request_{number}",
-                (about.request_start_ns - origin_ns) / 1e6,
+                name,
+                start_ms,
                 prompt,
                 output,
                 metrics.request_latency.ms,
@@ -102,6 +105,12 @@ def _runs(file: TraceFile) -> list[Recording]:
             )
         )
     return [recording.settled()]
+
+
+def _leave_out(recording: Recording, reason: str, about: _Metadata, name: str, start_ms: float) -> None:
+    recording.left_out[reason] += 1
+    if (held_ns := (about.request_end_ns or 0) - about.request_start_ns) > 0:
+        recording.unserved.append(Measured(name, start_ms, 0, 0, held_ns / 1e6, session_id=about.x_correlation_id))
 
 
 def _count(servers: _Length | None, clients: _Length | None) -> int | None:

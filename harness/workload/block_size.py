@@ -31,6 +31,8 @@ def settle_block_size(reading: Reading, given: int | None, usual: int, place: Pl
     short = [at for at, (length, ids) in enumerate(shapes) if ids * size < length]
     sizes = _fitting_sizes(shapes)
     implied = _implied_size(sizes)
+    if not given and (short or sizes or _is_the_rule(len(spare), shapes)):
+        _refuse_full_blocks_only(shapes, implied, lambda message: place(named[(short or spare)[0]].index, message))
     if implied and not given:
         reading.block_size = implied
         reading.notes.append(f"the ids and lengths imply a block size of {implied:,}")
@@ -45,6 +47,18 @@ def settle_block_size(reading: Reading, given: int | None, usual: int, place: Pl
             f"blocks are of {size:,} tokens, as given, so ids are left over; the ids and lengths imply {implied:,}"
         )
         reading.warnings.append(place(named[spare[0]].index, message))
+
+
+def _refuse_full_blocks_only(shapes: Shapes, implied: int | None, place: Callable[[str], Problem]) -> None:
+    """Some tools give a prompt's last, partial block no id. Their rows can fit a larger size by chance."""
+    if len(shapes) < 2 or not all(ids for _, ids in shapes):
+        return
+    size = 1 << max(min(length // ids for length, ids in shapes).bit_length() - 1, 0)
+    fits = all(length // size == ids for length, ids in shapes)
+    # Lengths that are all whole blocks of the implied size are no chance.
+    if fits and max(ids for _, ids in shapes) > 1 and not (implied and all(n % implied == 0 for n, _ in shapes)):
+        message = f"the ids may cover only the full blocks of {size:,} tokens: add an id for each prompt's last block"
+        raise InputError(place(f"{message}, or set {_OPTION}"))
 
 
 def _too_few_ids(request: Request, size: int) -> str:

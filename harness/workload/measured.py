@@ -72,6 +72,8 @@ class Recording:
     """How many requests are not in `requests`, by reason."""
     background: list[Measured] = field(default_factory=list)
     """Those left out whose work the file gives. They loaded the server, but their latencies are not to be judged."""
+    unserved: list[Measured] = field(default_factory=list)
+    """Those left out of which only the times are known. Each held one of the client's places."""
     cluster: dict[str, Any] | None = None
     """A spec without a workload, if the file describes the server."""
     origin_ms: float | None = None
@@ -103,11 +105,12 @@ class Recording:
                 raise InputError(Problem(f"the request {shown(request.id)} is here twice", self.file, request.line))
             seen.add(request.id)
         first = min((request.arrival_ms for request in self.requests + self.background), default=0.0)
-        requests, background = (
+        requests, background, unserved = (
             [replace(r, arrival_ms=r.arrival_ms - first) for r in sorted(part, key=attrgetter("arrival_ms"))]
-            for part in (self.requests, self.background)
+            for part in (self.requests, self.background, self.unserved)
         )
-        return replace(self, requests=requests, background=background, origin_ms=first if shared_clock else None)
+        origin_ms = first if shared_clock else None
+        return replace(self, requests=requests, background=background, unserved=unserved, origin_ms=origin_ms)
 
 
 def chosen_run(runs: Sequence[Recording], number: int | None) -> Recording:

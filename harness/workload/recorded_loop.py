@@ -26,21 +26,21 @@ def closed_loop_of(recording: Recording) -> int | None:
     if load.paced and not load.limit:
         return None
     if recording.time_unit and not recording.is_sample:
-        return _shown_by_times(recording.served, load.limit)
+        return _shown_by_times(recording.served, recording.unserved, load.limit)
     # Little's law: a rate that the server cannot keep up with leaves the client at its limit.
     busy_ms = sum(request.e2e_ms for request in recording.requests)
     return load.limit if load.limit and load.duration_ms and busy_ms >= _MOST * load.limit * load.duration_ms else None
 
 
-def _shown_by_times(requests: Sequence[Measured], limit: int | None) -> int | None:
+def _shown_by_times(requests: Sequence[Measured], unserved: Sequence[Measured], limit: int | None) -> int | None:
     """In a closed loop of N, the first N start together, and the nth start after them meets the nth end."""
     if not requests:
         return None
     spans: dict[str, tuple[float, float]] = {}
-    for request in requests:
+    for request in (*requests, *unserved):
         session = request.session_id or request.id
-        start, end = spans.get(session, (request.arrival_ms, 0.0))
-        spans[session] = start, max(end, request.finish_ms)
+        start, end = spans.get(session, (request.arrival_ms, request.finish_ms))
+        spans[session] = min(start, request.arrival_ms), max(end, request.finish_ms)
     starts, ends = (sorted(times) for times in zip(*spans.values(), strict=True))
     size = limit or peak([(start, end - _ROUNDING_MS) for start, end in spans.values()])
     typical_ms = median(request.e2e_ms for request in requests)

@@ -91,16 +91,20 @@ def _is_crowded(steps: Sequence[float], rows: int, tokens: int) -> bool:
     """As milliseconds, these would be one long flood."""
     span = sum(steps)
     has_pauses = 2 * sum(step for step in steps if step >= _PAUSE_MS) > span
-    is_toy = tokens < rows * _TOY_TOKENS * (4 if rows < _SOME else 1)
-    if rows < _FEW or is_toy or len(steps) < 2 or has_pauses:
+    if len(steps) < 2 or has_pauses:
         return False
-    step = span / len(steps)
-    if step < 20 and tokens / span > _MOST_TOKENS_PER_MS:
+    step, load, length = span / len(steps), tokens / span, tokens / rows
+    # Milliseconds seldom come with fractions, so less is needed to doubt those that do.
+    if any(step % 1 for step in steps):
+        is_heavy = rows >= _FEW and step < 50 and load > _HEAVY_TOKENS_PER_MS / 5 and span <= _WEEK_S
+        return is_heavy or (step < 5 and (length >= _TOY_TOKENS or rows >= _MANY))
+    if rows < _FEW or length < _TOY_TOKENS * (4 if rows < _SOME else 1):
+        return False
+    if step < 20 and load > _MOST_TOKENS_PER_MS:
         return True
     # Made-up traces often step evenly, by a whole millisecond or a few.
-    enough = _FEW if any(step % 1 for step in steps) else _SOME if len(set(steps)) > 1 else _MANY
-    is_heavy = step < 50 and tokens / span > _HEAVY_TOKENS_PER_MS and span <= _WEEK_S
-    return rows >= enough and (step < 5 or is_heavy)
+    enough, heavy = (_SOME, _HEAVY_TOKENS_PER_MS / 2) if len(set(steps)) > 1 else (_MANY, _HEAVY_TOKENS_PER_MS)
+    return rows >= enough and (step < 5 or (step < 50 and load > heavy and span <= _WEEK_S))
 
 
 def _is_sparse(steps: Sequence[float], tokens: int, unit: str, is_quiet: bool) -> bool:

@@ -80,6 +80,20 @@ def test_long_prompts_give_away_seconds_at_a_low_rate(tmp_path):
     assert "--trace-time-unit s " in str(refusal(written(tmp_path, rows)))
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        stamped([0, 0.5, 1.25]),
+        stamped(poisson(2, count=8), length=100),
+        stamped(poisson(20), length=8),
+        stamped(poisson(0.1), length=2000),
+        stamped([int(time) for time in poisson(0.03)], length=12_000),
+    ],
+)
+def test_short_and_quiet_traces_in_seconds_are_refused_too(tmp_path, rows):
+    assert "--trace-time-unit s " in str(refusal(written(tmp_path, rows)))
+
+
 @pytest.mark.parametrize("command", ["replay", "validate"])
 def test_a_trace_in_seconds_is_bad_input(tmp_path, command):
     result = CliRunner().invoke(cli, [command, str(written(tmp_path, stamped(range(101))))])
@@ -90,7 +104,9 @@ def test_a_trace_in_seconds_is_bad_input(tmp_path, command):
 @pytest.mark.parametrize(
     "rows",
     [
-        stamped([0, 0.5, 1.25]),
+        stamped([0, 0.5, 1.25], length=8),
+        stamped([0, 12.5, 100.25]),
+        stamped([0, 1, 2, 10, 100, 1000], length=30_000),
         stamped(range(40)),
         stamped(range(0, 1000, 5)),
         stamped(range(200), length=8),
@@ -233,6 +249,12 @@ def test_a_block_size_that_the_rows_leave_open_is_refused(tmp_path, rows, messag
         assert message in str(refusal(source))
         assert "--trace-block-size" in str(refusal(source))
         assert load_scenario(source, trace_block_size=2048).spec.trace_block_size == 2048
+
+
+@pytest.mark.parametrize(("size", "lengths"), [(512, (600, 1030, 1530)), (1024, (1500, 2050, 2900)), (64, (700, 999))])
+def test_ids_of_only_the_full_blocks_imply_no_larger_size(tmp_path, size, lengths):
+    rows = [row(length, hash_ids=list(range(length // size))) for length in lengths]
+    assert f"only the full blocks of {size:,} tokens" in str(refusal(written(tmp_path, rows)))
 
 
 def test_a_stored_spec_keeps_the_block_size_that_it_names():

@@ -99,6 +99,16 @@ def test_the_loop_is_the_recorded_one(tmp_path, rows, loop):
     assert (f"a closed loop of {loop}" in scenario.origin) == bool(loop)
 
 
+@pytest.mark.parametrize("loss", [{"error": {"code": 500}}, {"metrics": {}}])
+def test_requests_that_are_left_out_do_not_hide_a_closed_loop(tmp_path, loss):
+    lanes = [Served(n * ms, n * ms + 10, (n + 1) * ms) for ms in (310, 470, 730) for n in range(9000 // ms)]
+    rows = aiperf(lanes)
+    for row, request in list(zip(rows, lanes, strict=True))[::4]:
+        row["metadata"]["request_end_ns"] = row["metadata"]["request_start_ns"] + (request.end - request.start) * 10**6
+        row |= loss
+    assert load_scenario(written(tmp_path, rows)).spec.max_in_flight == 3
+
+
 def test_flags_overrule_the_recorded_loop(tmp_path):
     path = written(tmp_path, [lists(THREE, start_times=starts(THREE), request_rate="inf", max_concurrency=2)])
     assert load_scenario(path, replay_concurrency=3).spec.max_in_flight == 3
