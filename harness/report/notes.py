@@ -14,6 +14,11 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
             f"Dynamo's prefix_cache_reused_ratio is {most:.1%}, because it also counts what a request reuses of its "
             "own earlier work. The first-admission figure is the sharing between requests."
         )
+    if summary["completed_requests"] and (last_ms := summary["duration_ms"] or 0.0) != summary["elapsed_ms"]:
+        yield (
+            f"These rates are over the whole run, elapsed_ms. Dynamo's duration_ms ends at the last completion, "
+            f"at {last_ms / 1000:,.3f} s, so its throughput keys are higher."
+        )
     serving = pools[-1]
     pays = serving.rank.backend == "sglang" or serving.rank.timing_model.type == "linear"
     if summary["preemptions"] and (serving.name == "decode" or not pays):

@@ -53,8 +53,20 @@ def summarize(result: Result) -> Summary:
         **_distributions(timed, times, result.has_token_times),
         **_trajectories(result, completed),
         **_losses(result, cut_short if is_counted else None),
+        "elapsed_ms": _elapsed_ms(result, duration),
         "report_version": REPORT_VERSION,
     }
+
+
+def rate_over_the_run(summary: Summary, key: str) -> float | None:
+    """Dynamo's rates divide by the time to the last completion, however long the run went on after it."""
+    rate, duration, elapsed = summary[key], summary["duration_ms"], summary["elapsed_ms"]
+    return rate * ((duration or 0.0) / elapsed) if rate and elapsed else rate
+
+
+def _elapsed_ms(result: Result, duration: float) -> float:
+    ends = [record.terminal_ms for record in result.records if record.status not in (None, "completed")]
+    return max(duration, (result.was_cut and result.scenario.spec.max_sim_time_ms) or 0.0, *ends)
 
 
 def _rate(count: int | None, seconds: float) -> float | None:

@@ -5,7 +5,7 @@ from textwrap import fill
 
 from harness.report.notes import notes
 from harness.report.result import Result
-from harness.report.summary import Summary
+from harness.report.summary import Summary, rate_over_the_run
 from harness.spec.replay import PoolSpec
 from harness.words import counted, printable
 from harness.workload.request import Scenario
@@ -97,7 +97,7 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
         return
     yield "Tokens", f"{summary['total_input_tokens']:,} in, {_shown(summary['total_output_tokens'], '{:,} out', 'out')}"
     cost = "" if summary["gpu_hours"] is None else f", {summary['gpu_hours']:,.4g} GPU hours"
-    yield "Duration", f"{(summary['duration_ms'] or 0) / 1000:,.3f} s{cost}"
+    yield "Duration", f"{(summary['elapsed_ms'] or 0) / 1000:,.3f} s{cost}"
     yield "Throughput", ", ".join(_rates(summary, "")) or "unknown, as the run took no time"
     if "goodput_completed_requests" in summary:
         good = summary["goodput_completed_requests"]
@@ -115,7 +115,8 @@ def _shown(value: float | None, template: str, name: str) -> str:
 
 def _rates(summary: Summary, prefix: str) -> list[str]:
     texts = {"request_throughput_rps": "{:,.2f} requests/s", "output_throughput_tok_s": "{:,.1f} output tokens/s"}
-    return [text.format(rate) for key, text in texts.items() if (rate := summary[prefix + key]) is not None]
+    rates = {text: rate_over_the_run(summary, prefix + key) for key, text in texts.items()}
+    return [text.format(rate) for text, rate in rates.items() if rate is not None]
 
 
 def _latency_table(summary: Summary) -> Iterator[str]:

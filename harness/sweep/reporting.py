@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from harness.files import write_atomically
+from harness.report.summary import rate_over_the_run
 from harness.sweep.choosing import Answer, Goal
 from harness.sweep.figures import Figures, Row
 from harness.sweep.format import FORMAT, VERSION
@@ -36,7 +37,7 @@ def _share(value: float) -> str:
 
 
 def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
-    rate = figures.summary["output_throughput_tok_s"]
+    rate = rate_over_the_run(figures.summary, "output_throughput_tok_s")
     cells = {
         "GPUs": f"{figures.gpus:,}",
         "GPU hours": _hours(figures.gpu_hours),

@@ -42,7 +42,7 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     completed = f"{len(done):,} of {total:,} completed" + f" ({short:,} cut short)" * bool(short)
     yield "Requests", ", ".join([completed, *losses])
 
-    seconds = max((story.value("terminal", "t_ms") for story in done), default=0.0) / 1000
+    seconds = max((event["t_ms"] for event in history.of("terminal", "time_limit")), default=0.0) / 1000
     prompts = _total(history, done, "arrived", "input_length")
     lengths = [reply.length for reply in replies if reply.length is not None]
     outputs = sum(lengths) if len(lengths) == len(done) else None

@@ -4,10 +4,12 @@ import jsonschema
 import pytest
 
 import harness
+from harness.checks.history import History
 from harness.report.distributions import STATISTICS
 from harness.report.from_log import result_from_log
 from harness.report.schema import report_schema
 from harness.report.summary import DISTRIBUTIONS
+from harness.view.figures import summary as page_summary
 from harness.workload.scenario import load_scenario
 from tests.builders import POLYNOMIAL, aggregated, disaggregated
 from tests.view.support import as_a_client_sees, changed, without
@@ -124,3 +126,20 @@ def test_a_time_limit_applies_to_a_graph(target):
     assert "stopped the run at 1.5 s" in str(run)
     assert "ends its play" not in str(run)
     assert harness.check(run.log).ok
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        aggregated([(0, 8, 3), (0, 8, 5000)], num_gpu_blocks=4096) | {"max_sim_time_ms": 2000},
+        aggregated([(0, 8, 3), (2000, 800, 3)], max_model_len=100),
+    ],
+)
+def test_rates_are_shown_over_the_whole_run_and_not_up_to_its_last_completion(spec):
+    run = harness.replay(spec | {"sla": {"ttft_ms": 1000}})
+    assert run.summary["elapsed_ms"] == 2000
+    assert run.summary["request_throughput_rps"] == pytest.approx(1000 / run.summary["duration_ms"])
+    rates = "0.50 requests/s, 1.5 output tokens/s"
+    assert f"Throughput  {rates}" in str(run)
+    assert f"Goodput     {rates}" in str(run)
+    assert dict(page_summary(History(run.log)))["Throughput"] == rates
