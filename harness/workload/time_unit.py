@@ -93,12 +93,17 @@ def _is_crowded(steps: Sequence[float], rows: int, tokens: int) -> bool:
     has_pauses = 2 * sum(step for step in steps if step >= _PAUSE_MS) > span
     if len(steps) < 2 or has_pauses:
         return False
-    step, load, length = span / len(steps), tokens / span, tokens / rows
+    step, load = span / len(steps), tokens / span
+    is_toy = tokens < rows * _TOY_TOKENS * (4 if rows < _SOME else 1)
     # Milliseconds seldom come with fractions, so less is needed to doubt those that do.
     if any(step % 1 for step in steps):
-        is_heavy = rows >= _FEW and step < 50 and load > _HEAVY_TOKENS_PER_MS / 5 and span <= _WEEK_S
-        return is_heavy or (step < 5 and (length >= _TOY_TOKENS or rows >= _MANY))
-    if rows < _FEW or length < _TOY_TOKENS * (4 if rows < _SOME else 1):
+        if rows < _FEW:
+            # As a person or a clock writes seconds, and not as a division leaves them.
+            is_decimal = all(abs(gap - round(gap, 6)) < 1e-9 for gap in steps)
+            return len(steps) > 2 and step < 5 and is_decimal and not is_toy
+        is_heavy = step < 50 and load > _HEAVY_TOKENS_PER_MS / 5 and span <= _WEEK_S
+        return (step < 5 or is_heavy) and (rows >= _MANY or not is_toy)
+    if rows < _FEW or is_toy:
         return False
     if step < 20 and load > _MOST_TOKENS_PER_MS:
         return True

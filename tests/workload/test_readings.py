@@ -83,8 +83,8 @@ def test_long_prompts_give_away_seconds_at_a_low_rate(tmp_path):
 @pytest.mark.parametrize(
     "rows",
     [
-        stamped([0, 0.5, 1.25]),
-        stamped(poisson(2, count=8), length=100),
+        stamped([0, 0.5, 1.25, 3]),
+        stamped(poisson(2, count=8)),
         stamped(poisson(20), length=8),
         stamped(poisson(0.1), length=2000),
         stamped([int(time) for time in poisson(0.03)], length=12_000),
@@ -104,7 +104,8 @@ def test_a_trace_in_seconds_is_bad_input(tmp_path, command):
 @pytest.mark.parametrize(
     "rows",
     [
-        stamped([0, 0.5, 1.25], length=8),
+        stamped([0, 0.5, 1.25]),
+        stamped([number / 3 for number in range(8)]),
         stamped([0, 12.5, 100.25]),
         stamped([0, 1, 2, 10, 100, 1000], length=30_000),
         stamped(range(40)),
