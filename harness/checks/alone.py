@@ -1,6 +1,8 @@
 """Judging a run that is compared with no other, so that nothing vouches for a refusal or a failure."""
 
+from collections.abc import Callable, Container
 from dataclasses import replace
+from math import inf
 
 from harness.checks.history import History
 from harness.checks.invariants import check
@@ -9,23 +11,43 @@ from harness.events.log import Event
 from harness.words import counted
 
 
-def check_alone(history: History, *, servable: bool = False) -> Verdict:
-    """Hold a log to the invariants, and a server's also to having served.
+def check_alone(history: History, replayed: Callable[[], Container[str]] | None = None) -> Verdict:
+    """Hold a log to the invariants, and to having served.
 
-    A spec can make requests fail on a target that it sets up. `servable` says that it does not make all of them.
+    A spec can make requests fail on a target that it sets up. `replayed` gives the statuses that the replayer has.
     """
-    verdict = check(history)
-    if not (history.server or servable):
-        return verdict
-    ends = history.of("terminal")
+    verdict, ends = check(history), history.of("terminal")
     unserved = [end for end in ends if end.get("status", "completed") != "completed"]
-    if unserved and len(unserved) == len(ends):
+    failed = [end for end in unserved if end["status"] == "failed"]
+    if not ends and history.cut and not verdict.findings:
+        finding = Finding("nothing-checked", None, "no request ended before the time limit")
+    elif unserved and len(unserved) == len(ends) and _servable(history, replayed):
         finding = _finding("nothing-served", unserved, f"the target served none of {counted(len(ends), 'request')}")
-    elif history.server and (failed := [end for end in unserved if end["status"] == "failed"]):
-        finding = _finding("server-error", failed, f"the server failed {counted(len(failed), 'request')}")
+    elif failed and (history.server or (replayed and not _has_faults(history) and "failed" not in replayed())):
+        finding = _finding("server-error", failed, f"the target failed {counted(len(failed), 'request')}")
     else:
         return verdict
     return replace(verdict, findings=[*verdict.findings, finding])
+
+
+def _has_faults(history: History) -> bool:
+    return "fault" in history.carried or any("faults" in request for request in history.asked.values())
+
+
+def _servable(history: History, replayed: Callable[[], Container[str]] | None) -> bool:
+    """Whether a sound target completes some request."""
+    if history.server:
+        return True
+    if replayed:
+        return "completed" in replayed()
+    if _has_faults(history) or (history.virtual and not history.specified):
+        return False
+    limits = (
+        min(pool.get("max_model_len") or inf, pool.get("num_blocks", inf) * pool.get("block_size", inf))
+        for pool in history.pools.values()
+    )
+    longest = min(limits, default=inf)
+    return any(sum(length or 0 for length in history.lengths(story)) < longest for story in history.stories.values())
 
 
 def _finding(rule: str, ends: list[Event], what: str) -> Finding:

@@ -77,7 +77,9 @@ class Prefixes:
             earlier.add(name)
         # A turn that was cut short or refused shifts the prompts that extend it, and the tree no longer fits them.
         if any(lookup.prompt != history.asked[lookup.request]["input_length"] for lookup in self.lookups):
-            self.may_repeat_output = set(history.asked)
+            for name in history.asked:
+                if name in history.extending or self._parents.get(name, ("",))[0] in self.may_repeat_output:
+                    self.may_repeat_output.add(name)
             self._parents = {name: up for name, up in self._parents.items() if name not in history.extending}
 
     def _read_blocks(self, history: History) -> None:

@@ -133,9 +133,7 @@ def _judge(replay: "Replay", scenario: "Scenario") -> None:
     from harness.targets.offline import simulate
 
     history = History(replay.log)
-    served = any(end.get("status") == "completed" for end in history.of("terminal"))
-    servable = not served and any(record.status == "completed" for record in simulate(scenario).records)
-    verdict = check_alone(history, servable=servable)
+    verdict = check_alone(history, lambda: [record.status for record in simulate(scenario).records])
     if verdict.findings:
         click.echo(f"\n{verdict.render()}", err=True)
         raise SystemExit(1)

@@ -34,7 +34,7 @@ from tests.checks.logs import (
 from tests.checks.logs import SOUND as PLAIN_LOGS
 from tests.checks.waiting_logs import BROKEN_WAITS, SOUND_WAITS
 
-SOUND = PLAIN_LOGS | SOUND_WAITS
+SOUND = PLAIN_LOGS | SOUND_WAITS | {"specified and cut": specified(CUT, ASKED[:3])}
 
 STALL = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"], "reason": "no progress"}
 NO_INDEX = [{name: value for name, value in event.items() if name != "index"} for event in AGG.events]
@@ -52,6 +52,7 @@ BROKEN = {
         *(specified(AGG, [ASKED[0] | {key: 1}, *ASKED[1:]]) for key in ("input_length", "output_length", "arrival_ms")),
         retimed(specified(AGG, [*ASKED[:3], ASKED[3] | {"arrival_ms": 1000}]), lambda event: event["t_ms"], "real"),
     ],
+    "arrives-before-cut": [specified(CUT, [*ASKED[:2], ASKED[2] | {"arrival_ms": 1}])],
     "ends-shown": [
         restrict(AGG, {"arrived": set()}),
         *(restrict(AGG, {"arrived": set(), "terminal": {name}}) for name in ("status", "output_length")),

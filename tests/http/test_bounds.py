@@ -70,9 +70,22 @@ def test_a_prefix_may_be_missed_once_on_each_worker(serve, workers, ok):
     assert harness.check(harness.replay(spec, target=serve(reporting(lambda _: 0)).url).log).ok == ok
 
 
-def test_a_full_cache_may_miss(serve):
-    spec = aggregated(SHARING, num_gpu_blocks=12) | {"max_in_flight": 1}
-    assert harness.check(harness.replay(spec, target=serve(reporting(lambda _: 0)).url).log)
+@pytest.mark.parametrize(("prefixes", "ok"), [(1, False), (2, True)])
+def test_a_full_cache_may_miss_what_other_prompts_pushed_out(serve, prefixes, ok):
+    rows = [(0, 40, 3, [50 + n % prefixes, *hashes[1:]]) for n, (*_, hashes) in enumerate(SHARING)]
+    spec = aggregated(rows, num_gpu_blocks=12) | {"max_in_flight": 1}
+    assert harness.check(harness.replay(spec, target=serve(reporting(lambda _: 0)).url).log).ok == ok
+
+
+@pytest.mark.parametrize(
+    ("told", "prefixes", "workers", "status"), [(0, 1, 1, 1), (0, 2, 1, 3), (0, 1, 2, 3), (None, 1, 1, 3)]
+)
+def test_long_prompts_do_not_hide_a_cache_that_never_hits(serve, tmp_path, told, prefixes, workers, status):
+    rows = [(0, 40_000, 1, [n % prefixes, *[100 + n] * 39]) for n in range(3)]
+    spec = aggregated(rows, workers=workers, block_size=1000) | {"max_in_flight": 1, "trace_block_size": 1000}
+    del spec["engine"]["rank"]["num_gpu_blocks"]
+    url = serve(lambda body, _: honest(body, told)).url
+    assert outcomes(url, spec, tmp_path)[0][2] == status
 
 
 @pytest.mark.parametrize(("block_size", "ok"), [(None, True), (4, False)])

@@ -22,7 +22,7 @@ from harness.checks.invariants import (
     transfer,
 )
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
-from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, shown, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 from harness.words import counted
 
@@ -97,20 +97,9 @@ def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str,
         not_observable,
         scope=f"invariants, on {counted(len(history.events), 'event')}",
         targets=targets_of(history.header),
-        undecided=_unreported_hits(history),
+        undecided=bounds.unproven_cache(history),
         judged=history.count_requests("terminal"),
         requests=max(len(history.stories), history.header.get("request_count", 0)),
-    )
-
-
-def _unreported_hits(history: History) -> str | None:
-    """Servers leave `cached_tokens` out if they count no hit, and also if they do not count."""
-    if not history.server or history.sees("admitted") or not (hit := next(bounds.sure_hits(history), None)):
-        return None
-    return (
-        f"request {shown(hit[0].request)} must reuse {counted(hit[1], 'token')}, but no reply has cached_tokens, so "
-        "the cache never hits or is not reported. Start vLLM with --enable-prompt-tokens-details, or SGLang with "
-        "--enable-cache-report. For a server without a cache, set enable_prefix_caching to false"
     )
 
 

@@ -1,6 +1,6 @@
 """Bounds on what batching can move. They hold however requests overlap, so a race excuses no breach."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from heapq import heappop, heappush
@@ -16,6 +16,10 @@ _NEEDS = "admitted.reused_input_tokens arrived lengths prefixes"
 _ANY_BLOCK, _ANY_CACHE = 64, 32_768
 """In tokens: the largest block and the smallest cache that are assumed of a server which the spec does not describe."""
 _DRAFT_TOKENS = 5
+_DESCRIBE = (
+    "If the server has more workers, or a small cache or none, say so with --num-workers, or with block_size and "
+    "num_gpu_blocks or enable_prefix_caching in --extra-engine-args"
+)
 _LEAVES, _ARRIVES, _MAY_LOOK, _HAS_LOOKED = range(4)
 """The steps of a lookup, in their order within an instant."""
 
@@ -74,7 +78,7 @@ def false_hit(history: History) -> Breaches:
             if not caching:
                 yield one.admission, f"{reused} although prefix caching is off"
             elif not unsure and one.reused > most + chance:
-                yield one.admission, f"{reused}, but earlier requests computed only {most:,} of this prompt's"
+                yield one.admission, f"{reused}, but only {most:,} of this prompt had been computed before"
             elif one.reused > one.prompt:
                 yield one.admission, f"{reused}, but the prompt has {one.prompt:,}"
             elif one.reused == one.prompt and one.output and is_vllm:
@@ -90,26 +94,33 @@ def stale_hit(history: History) -> Breaches:
     if not history.sees("admitted.worker") and (_schedulers(pool) > 1 or _scales(history)):
         return
     size, longest = pool["block_size"], max((one.reused for one in prefixes.lookups), default=0)
+    if all((pool["num_blocks"] - one.held // size) * size >= longest for one in prefixes.lookups):
+        return
     users: dict[tuple[int | None, str], list[tuple[int, Lookup]]] = defaultdict(list)
+    """The requests on a chain, with how far they run along it, in the order of their leaving."""
     large: dict[int | None, list[tuple[int, Lookup]]] = defaultdict(list)
     """The finished requests that left little room, with that room in tokens."""
     for step, one in _steps(prefixes):
         if step == _ARRIVES:
             for chain, _, end in prefixes.route(one.request, one.prompt + one.output):
-                users[one.worker, chain].append((end, one))
+                insort(users[one.worker, chain], (end, one), key=_left_ms)
         elif step == _LEAVES and (room := (pool["num_blocks"] - one.held // size) * size) < longest:
             large[one.worker].append((room, one))
         elif step == _HAS_LOOKED and one.admission and one.reused and large[one.worker]:
             chain, _, _ = next(prefixes.route(one.request, one.reused))
-            others = (other for end, other in users[one.worker, chain] if end >= one.reused and other is not one)
-            used_ms = max((other.left_ms for other in others), default=inf)
-            since = bisect_right(large[one.worker], used_ms, key=lambda entry: entry[1].left_ms)
+            last_first = reversed(users[one.worker, chain])
+            used_ms = next((other.left_ms for end, other in last_first if end >= one.reused and other is not one), inf)
+            since = bisect_right(large[one.worker], used_ms, key=_left_ms)
             for room, other in large[one.worker][since:]:
                 between = used_ms <= other.arrived_ms and other.left_ms <= one.admission["t_ms"]
                 if between and one.reused > (most := prefixes.shared(one, other) + room):
                     beside = f"request {shown(other.request)} left room for only {most:,} of them"
                     yield one.admission, f"{counted(one.reused, 'token')} reused, but {beside}"
                     break
+
+
+def _left_ms(entry: tuple[int, Lookup]) -> float:
+    return entry[1].left_ms
 
 
 def _schedulers(pool: dict[str, int]) -> int:
@@ -129,7 +140,43 @@ def _keeps_its_cache(history: History) -> bool:
     return not _scales(history) or history.sees("admitted.worker")
 
 
-def sure_hits(history: History) -> Iterator[tuple[Lookup, int]]:
+class _FirstBlocks:
+    """A cache evicts what was used longest ago, and a prompt from its end.
+
+    So a first block outlasts any load of prompts that begin with it. Only the others can push it out.
+    """
+
+    def __init__(self, prefixes: Prefixes, size: int) -> None:
+        self._prefixes, self._size = prefixes, size
+        self._first: dict[str, str] = {}
+        self._arrived: Counter[str | None] = Counter()
+        self._left: Counter[str | None] = Counter()
+        """The blocks of the requests with each first block, and under None of all."""
+        self._gone_before: dict[str, int] = {}
+        """For a request, the blocks of the others that had left when it arrived."""
+        self._gone_by_last_use: Counter[str] = Counter()
+        self._gone_at_lookup: dict[str, int] = {}
+
+    def take(self, step: int, one: Lookup) -> None:
+        name, blocks = one.request, (one.prompt + one.output + _DRAFT_TOKENS) // self._size + 1
+        if step == _ARRIVES:
+            whole = one.prompt >= self._size
+            self._first[name] = first = next(self._prefixes.route(name, self._size))[0] if whole else ""
+            self._arrived.update({None: blocks, first: blocks})
+            self._gone_before[name] = self._left[None] - self._left[first]
+        elif step == _MAY_LOOK:
+            self._gone_at_lookup[name] = self._gone_by_last_use[self._first[name]]
+        elif step == _LEAVES:
+            first = self._first[name]
+            self._left.update({None: blocks, first: blocks})
+            self._gone_by_last_use[first] = max(self._gone_by_last_use[first], self._gone_before[name])
+
+    def pressure(self, one: Lookup) -> int:
+        """The most blocks that other prompts can have taken since a finished request used this one's first."""
+        return self._arrived[None] - self._arrived[self._first[one.request]] - self._gone_at_lookup[one.request]
+
+
+def sure_hits(history: History, *, endless_cache: bool = False) -> Iterator[tuple[Lookup, int]]:
     """Each request that reused less than it must have found, with that amount.
 
     If the log does not name the worker, the amount is what every worker has. A request that missed a prefix ran on
@@ -147,7 +194,10 @@ def sure_hits(history: History) -> Iterator[tuple[Lookup, int]]:
     left: dict[tuple[int | None, str], list[int]] = defaultdict(list)
     """For a chain, at index k: how far along it at least k + 1 workers have the tokens."""
     found: dict[str, list[int]] = {}
+    first_blocks = _FirstBlocks(prefixes, size) if history.server and _schedulers(pool) == 1 else None
     for step, one in _steps(prefixes):
+        if first_blocks:
+            first_blocks.take(step, one)
         if step == _ARRIVES:
             used[one.worker] += -(-(one.prompt + one.output + drafts) // size) - one.reused // size
         elif step == _MAY_LOOK:
@@ -159,8 +209,10 @@ def sure_hits(history: History) -> Iterator[tuple[Lookup, int]]:
             counts = one.whole and (one.admission or not history.sees("admitted"))
             found[one.request] = [tokens for tokens in usable if tokens > one.reused] if counts else []
         elif step == _HAS_LOOKED:
-            if len(missed := found[one.request]) >= workers and used[one.worker] <= room:
+            if len(missed := found[one.request]) >= workers and (endless_cache or used[one.worker] <= room):
                 yield one, missed[workers - 1]
+            elif missed and not one.reused and first_blocks and first_blocks.pressure(one) < room:
+                yield one, size
         else:
             for level, tokens in enumerate([one.prompt, *found[one.request]][:workers]):
                 for chain, _, end in prefixes.route(one.request, tokens):
@@ -171,9 +223,32 @@ def sure_hits(history: History) -> Iterator[tuple[Lookup, int]]:
 @invariant(f"{_NEEDS} terminal.status pools.prefix_caching", applies=_keeps_its_cache, across=True)
 def missed_hit(history: History) -> Breaches:
     """A first admission reuses the whole blocks that finished requests left on its worker, until its cache is full."""
-    hint = ". If the server's cache or workers are not as the spec has them, describe them" * bool(history.server)
+    hint = f". {_DESCRIBE}" * bool(history.server)
     for one, least in sure_hits(history):
-        yield one.admission, f"{counted(one.reused, 'token')} reused, but finished requests had left {least:,}{hint}"
+        left = f"finished requests had left at least {least:,} of this prompt in the cache"
+        yield one.admission, f"{counted(one.reused, 'token')} reused, but {left}{hint}"
+
+
+def unproven_cache(history: History) -> str | None:
+    """Why a server that shows no hit cannot pass. It leaves `cached_tokens` out if it does not count, too."""
+    if not history.server or any(one.reused for one in history.derived(Prefixes).lookups):
+        return None
+    sized = history.sees("pools.num_blocks", "pools.block_size")
+    if not (hit := next(sure_hits(history, endless_cache=not sized), None)):
+        return None
+    due = f"request {shown(hit[0].request)} shares {counted(hit[1], 'token')} with a finished one"
+    if not history.sees("admitted"):
+        return (
+            f"{due}, but no reply has cached_tokens, so the cache never hits or is not reported. Start vLLM with "
+            "--enable-prompt-tokens-details, or SGLang with --enable-cache-report. For a server without a cache, set "
+            "enable_prefix_caching to false"
+        )
+    if next(sure_hits(history), None):
+        return None  # It is a finding.
+    return (
+        f"{due}, but cached_tokens is always 0, so the cache is broken or too small for this workload. To tell which, "
+        "give its block_size and num_gpu_blocks in --extra-engine-args"
+    )
 
 
 @invariant(

@@ -1,11 +1,13 @@
 """A log against the spec that its target was given. The harness, not the target, writes that into the header."""
 
-from harness.checks.history import History, close
+from harness.checks.history import TOLERANCE_MS, History, close
 from harness.checks.invariants.rule import Breaches, invariant
 from harness.checks.verdict import shown
 
 _CLOCK_START_MS = 250.0
 """A real clock may be started by the first request, which may itself be late."""
+_SENDING_MS = 1000.0
+"""How long a request that is due may take to arrive on a real clock."""
 
 
 def _is_specified(history: History) -> bool:
@@ -42,6 +44,17 @@ def request_as_specified(history: History) -> Breaches:
                     yield arrival, f"{name} is {arrival[name]}, but the spec has {due}"
             if "arrival_ms" in asked and not _on_time(history, arrival["t_ms"], asked["arrival_ms"]):
                 yield arrival, f"arrived at {arrival['t_ms']} ms, but the spec has {asked['arrival_ms']} ms"
+
+
+@invariant("arrived", applies=lambda history: _is_specified(history) and history.cut, across=True)
+def arrives_before_cut(history: History) -> Breaches:
+    """A time limit excuses only the requests that were not yet due."""
+    limit_ms = history.header.get("max_sim_time_ms", 0.0)
+    slack_ms = TOLERANCE_MS if history.virtual else _SENDING_MS + history.header.get("lateness_ms", 0.0)
+    for name, asked in history.asked.items():
+        if asked.get("arrival_ms", limit_ms) < limit_ms - slack_ms and name not in history.stories:
+            due = f"it was due at {asked['arrival_ms']} ms and the run lasted until {limit_ms} ms"
+            yield None, f"request {shown(name)} never arrives, although {due}"
 
 
 def _on_time(history: History, t_ms: float, due_ms: float) -> bool:
