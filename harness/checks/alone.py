@@ -11,7 +11,7 @@ from harness.events.log import Event
 from harness.words import counted
 
 
-def check_alone(history: History, replayed: Callable[[], Container[str]] | None = None) -> Verdict:
+def check_alone(history: History, replayed: Callable[[], Container[str | None]] | None = None) -> Verdict:
     """Hold a log to the invariants, and to having served.
 
     A spec can make requests fail on a target that it sets up. `replayed` gives the statuses that the replayer has.
@@ -34,7 +34,7 @@ def _has_faults(history: History) -> bool:
     return "fault" in history.carried or any("faults" in request for request in history.asked.values())
 
 
-def _servable(history: History, replayed: Callable[[], Container[str]] | None) -> bool:
+def _servable(history: History, replayed: Callable[[], Container[str | None]] | None) -> bool:
     """Whether a sound target completes some request."""
     if history.server:
         return True

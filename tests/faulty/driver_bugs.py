@@ -58,6 +58,14 @@ def time_limit_ignored(loop, original):
     original(loop)
 
 
+@bug(Loop, "run", "arrives-before-cut", "limits/time-limit.*")
+def unfinished_requests_left_out(loop, original):
+    original(loop)
+    events = loop._recorder.events
+    kept = {None, *(event["request"] for event in events if event["kind"] == "terminal")}
+    events[:] = [event for event in events if event.get("request") in kept]
+
+
 @bug(RoundRobin, "place", EXPECTATION, "cluster/round-robin.*")
 def always_the_first_worker(placement, original, *request):
     placement._cursor = 0
