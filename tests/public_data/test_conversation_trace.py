@@ -60,7 +60,8 @@ def test_the_kv_router_conforms(trace):
     command = [sys.executable, "-m", "harness", "compare", trace, "--against", "dynamo-offline", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "exact level, on 12,031 requests, pinned to dynamo-offline's 12,031 placements" in result.stdout
+    assert result.stdout.startswith("PASS: judged 12,031 of 12,031 requests")
+    assert "exact level, pinned to dynamo-offline's 12,031 placements" in result.stdout
 
 
 @pytest.mark.parametrize("workers", ["1", "4"])
@@ -73,4 +74,4 @@ def test_the_live_target_conforms(trace, workers):
         command += [f"--{pool}-engine-args", json.dumps({"worker_type": pool, "speedup_ratio": 200, **link})]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "on 200 requests" in result.stdout
+    assert "judged 200 of 200 requests" in result.stdout
