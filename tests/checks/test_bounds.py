@@ -11,7 +11,7 @@ from harness.targets.offline import offline_log
 from harness.workload.scenario import load_scenario
 from harness.workload.specified import specified
 from tests.builders import aggregated
-from tests.checks.logs import restrict, with_header
+from tests.checks.logs import AGG, ASKED, restrict, with_header
 
 
 def roomy(value):
@@ -49,3 +49,13 @@ def test_blocks_may_be_announced_together_or_one_by_one(level):
     evictions = [at for at, event in enumerate(split.events) if event["kind"] == "kv_removed"]
     split.events[evictions[0]], split.events[evictions[1]] = split.events[evictions[1]], split.events[evictions[0]]
     assert not harness.diff(log, split, level=level)
+
+
+def test_a_hit_on_a_request_that_a_stall_lost_is_no_false_hit():
+    stall = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"]}
+    log = restrict(
+        with_header(AGG, specified={"requests": ASKED, "scaling": False}),
+        {"arrived": set(), "admitted": {"reused_input_tokens"}},
+    )
+    verdict = check(EventLog(log.header, [*(event for event in log.events if event["request"] != "a"), stall]))
+    assert [finding.rule for finding in verdict.findings] == ["no-stall"]

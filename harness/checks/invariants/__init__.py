@@ -106,6 +106,9 @@ def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str,
 def _lack(rule: Invariant, history: History) -> str | None:
     if lack := history.lack(rule.needs):
         return lack
+    # A target that stalls may lose the events of its unfinished requests, which used the cache too.
+    if "prefixes" in rule.needs and "stalled" in history.carried:
+        return "the run stalled"
     if rule.whole_run and not history.whole:
         return "the run stalled" if "stalled" in history.carried else "the time limit cut the run"
     return None
