@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_PLUGIN = "harness.testing.plugin"
+_PLUGIN = "harness.conformance.plugin"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -63,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if config.option.conformance:
         _require_our_package()
-        if problem := import_module("harness.systems").unsupported():
+        if problem := import_module("harness.util.systems").unsupported():
             raise pytest.UsageError(problem)
         config.pluginmanager.register(import_module(_PLUGIN))
         return

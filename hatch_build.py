@@ -42,7 +42,9 @@ class CompileCore(BuildHookInterface[Any]):
         root, folder = Path(self.root), Path(tempfile.mkdtemp(prefix="harness-build-"))
         self._folder = folder
         shutil.copytree(root / "harness", folder / "harness", ignore=shutil.ignore_patterns("__pycache__"))
-        command = [sys.executable, "-c", _SETUP, *self.config["modules"]]
+        paths = (path for pattern in self.config["modules"] for path in sorted(folder.glob(pattern)))
+        modules = [str(path.relative_to(folder)) for path in paths if path.name != "__init__.py"]
+        command = [sys.executable, "-c", _SETUP, *modules]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if done.returncode:
             shutil.rmtree(folder)

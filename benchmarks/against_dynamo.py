@@ -175,9 +175,9 @@ def pinned_differences(python: str, trace: str, arguments: dict[str, Any]) -> li
     """Dynamo's router breaks ties by chance, so a further run of ours follows the choices of a further run of its."""
     sys.path.insert(0, str(ROOT))
     from harness.targets.base import TargetOptions
-    from harness.targets.dynamo_offline import DynamoOfflineTarget
+    from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
     from harness.workload.scenario import load_scenario
-    from tests.parity.routed import assert_same_when_pinned
+    from tests.oracles.parity.routed import assert_same_when_pinned
 
     scenario = load_scenario(trace, **arguments)
     with DynamoOfflineTarget(TargetOptions(python)) as dynamo:

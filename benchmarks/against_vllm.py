@@ -21,7 +21,7 @@ from harness.events.log import EventLog
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.workload.scenario import load_scenario
-from tests.real.vllm_support import UNEXPLAINED, kind_of_difference, workload
+from tests.external.real.vllm_support import UNEXPLAINED, kind_of_difference, workload
 
 TOPOLOGIES = ("aggregated", "disaggregated")
 BROKEN = "breaks an invariant"

@@ -22,11 +22,11 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import harness
+from harness.replayer.run import simulate
 from harness.spec.engine import EngineType
-from harness.targets.offline import simulate
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
-from tests.parity.support import without_time_limit
+from tests.oracles.parity.support import without_time_limit
 
 Json = dict[str, Any]
 Inputs = tuple[Json, Json]

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness.children import Children
+from harness.process.group import ProcessGroup
 
 SELECTION = "--conformance -n 2 --conformance-target dynamo --conformance-known builtin fixtures/wire"
 
@@ -22,7 +22,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=10)
     runs, alarms = parser.parse_args().runs, 0
-    with Children() as children:
+    with ProcessGroup() as children:
         for _ in range(os.cpu_count() or 1):
             children.start([sys.executable, "-c", "while True: pass"])
         for number in range(1, runs + 1):

@@ -11,7 +11,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from tests.robustness.fuzzing import READERS, is_taken
+from tests.integration.robustness.fuzzing import READERS, is_taken
 
 
 def main():

@@ -1,7 +1,7 @@
 """What `harness hunt` finds, and how soon. Run it from the repository's root, as `python -m benchmarks.hunt PART`.
 
 dynamo  whether the first failure against dynamo-offline is the decode deadlock, for each seed
-faulty  how many of the targets in tests/faulty are found
+faulty  how many of the targets in tests/oracles/faulty are found
 honest  that nothing is found against the same replayer without a bug
 """
 
@@ -13,13 +13,13 @@ import time
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from harness.hunt.judging import Match, refereeing, troubles
-from harness.hunt.reporting import coverage
-from harness.hunt.search import Plan, Tally, search
-from harness.hunt.shrinking import Shrunk, shrink
+from harness.tools.hunt.oracle import Comparison, open_oracle, troubles
+from harness.tools.hunt.reporting import coverage
+from harness.tools.hunt.search import Plan, Tally, search
+from harness.tools.hunt.shrinking import Shrunk, shrink
 from harness.workload.scenario import load_scenario
-from tests.faulty import FAULTY
-from tests.hunt.support import REGISTRY, registered
+from tests.integration.hunt.support import REGISTRY, registered
+from tests.oracles.faulty import FAULTY
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Run:
 
 def hunt(target: str, seed: int, seconds: float) -> Run:
     started, used = time.time(), sum(os.times()[:4])
-    plan, tally = search(Plan(Match(target), seed), started + seconds)
+    plan, tally = search(Plan(Comparison(target), seed), started + seconds)
     shrunk = None
     if tally.failure:
-        with refereeing(plan.match) as referee:
-            shrunk = shrink(tally.failure, referee, started + seconds)
+        with open_oracle(plan.match) as oracle:
+            shrunk = shrink(tally.failure, oracle, started + seconds)
     return Run(plan, tally, shrunk, time.time() - started, sum(os.times()[:4]) - used)
 
 

@@ -17,16 +17,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from seeded import parser_for, tabulate
 
 from harness.errors import TargetError
+from harness.replayer.run import simulate
 from harness.report.rows import rows
 from harness.report.summary import summarize
 from harness.spec.engine import EngineType
 from harness.targets.base import TargetOptions
-from harness.targets.dynamo_offline import DynamoOfflineTarget
-from harness.targets.offline import simulate
+from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.testing.strategies import Topology, seeded_spec
 from harness.workload.scenario import load_scenario
-from tests import reference
-from tests.parity import support
+from tests.oracles import reference
+from tests.oracles.parity import support
 
 CELLS: dict[str, tuple[EngineType, Topology]] = {
     "sglang-aggregated": ("sglang", "aggregated"),

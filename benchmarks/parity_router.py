@@ -18,9 +18,9 @@ from seeded import parser_for, tabulate
 
 from harness.errors import TargetError
 from harness.targets.base import TargetOptions
-from harness.targets.dynamo_offline import DynamoOfflineTarget
+from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.workload.scenario import load_scenario
-from tests.parity.routed import CELLS, compare_pinned, routed_spec
+from tests.oracles.parity.routed import CELLS, compare_pinned, routed_spec
 
 
 def trial(cell: tuple[str, str], dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:

@@ -19,9 +19,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from seeded import parser_for, tabulate
 
 from harness.targets.base import TargetOptions
-from harness.targets.dynamo_offline import DynamoOfflineTarget
-from harness.targets.dynamo_offline.child import Child
-from tests.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
+from harness.targets.dynamo.replay.client import Child
+from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
+from tests.oracles.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
 
 
 def trial(cell: tuple[str, ...], child: Child, dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:

@@ -16,8 +16,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from seeded import parser_for, tabulate
 
-from harness.targets.dynamo_offline import DynamoOfflineTarget
-from tests.parity.workload_support import KINDS, compare, native_replay
+from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
+from tests.oracles.parity.workload_support import KINDS, compare, native_replay
 
 
 def main() -> int:

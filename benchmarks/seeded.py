@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 
-Trial = Callable[[int], Counter[str]]
+CaseResult = Callable[[int], Counter[str]]
 """Runs one seed and counts what came of it, under the table's columns. It raises on a difference."""
 
 
@@ -29,7 +29,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def tabulate(cells: Mapping[str, Trial], columns: Sequence[str], options: argparse.Namespace) -> int:
+def tabulate(cells: Mapping[str, CaseResult], columns: Sequence[str], options: argparse.Namespace) -> int:
     """Print a line for each cell, once enough of its seeds are `equal` or different. Gives the exit status."""
     columns, status = (*columns, "different"), 0
     print(f"| cell | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}", flush=True)

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness.api import Replay, check, compare, diff, handoff_summary, replay, worker_artifacts
-    from harness.artifacts.run import WorkerArtifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Finding, Verdict
-    from harness.cluster.placement import (
+    from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
+    from harness.events.files import read_log, write_log
+    from harness.events.log import EventLog
+    from harness.routing.placement import (
         KvChange,
         Placement,
         PlacementPolicy,
@@ -16,9 +18,7 @@ if TYPE_CHECKING:
         PlacementRequest,
         PoolInfo,
     )
-    from harness.errors import HarnessError, InputError, TargetError, UnsupportedError
-    from harness.events.files import read_log, write_log
-    from harness.events.log import EventLog
+    from harness.tools.artifacts.run import WorkerArtifacts
 
 __all__ = [
     "EventLog",
@@ -52,10 +52,10 @@ _HOMES = (
     "events.log",
     "events.files",
     "checks.verdict",
-    "cluster.placement",
+    "routing.placement",
     "api",
     "checks.handoff_summary",
-    "artifacts.run",
+    "tools.artifacts.run",
 )
 
 

@@ -7,32 +7,32 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from harness.cluster.placement import PolicyFactory
-from harness.cluster.policies import Policies
-from harness.cluster.router.books import PrefillLoadEstimator
-from harness.cluster.scaling.policy import ScalingPolicy
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog
+from harness.replayer.loop import Progress
+from harness.replayer.run import offline_log, simulate
 from harness.report.result import Result
 from harness.report.rows import Row, json_lines, rows
 from harness.report.summary import summarize
 from harness.report.terminal import render
+from harness.routing.load_tracker import PrefillLoadEstimator
+from harness.routing.placement import PolicyFactory
+from harness.routing.policies import Policies
+from harness.scaling.policy import ScalingPolicy
 from harness.spec.engine import EngineType, TimingMode
-from harness.target_names import target_label
 from harness.targets.base import TargetOptions
-from harness.targets.offline import offline_log, simulate
-from harness.targets.offline.loop import Progress
 from harness.targets.registry import find_target
+from harness.util.target_names import target_label
 from harness.version import __version__
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario, load_with_flags
 
 if TYPE_CHECKING:
-    from harness.artifacts.format import Visibility
-    from harness.artifacts.run import WorkerArtifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.history import History
     from harness.checks.verdict import Verdict
+    from harness.tools.artifacts.format import Visibility
+    from harness.tools.artifacts.run import WorkerArtifacts
 
 Input = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any] | None
 Log = EventLog | str | os.PathLike[str]
@@ -133,7 +133,7 @@ def replay(
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":
     """Run on one worker, and record its requests, output signals and KV events, with Dynamo's block hashes."""
-    from harness.artifacts.run import record
+    from harness.tools.artifacts.run import record
 
     return record(load_with_flags(source, flags), visibility)
 
@@ -155,8 +155,8 @@ def compare(
     `target` defaults to `offline`, unless that would compare it with itself.
     The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise. A tolerance implies `timing`.
     """
-    from harness.checks.compare import standard_of
-    from harness.comparing import compare_on, default_target
+    from harness.checks.compare.logs import standard_of
+    from harness.comparison import compare_on, default_target
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
@@ -213,7 +213,7 @@ def diff(
     absolute_tolerance_ms: float | None = None,
 ) -> "Verdict":
     """Compare two logs, or the files of them, and hold each to the invariants."""
-    from harness.checks.compare import default_level, judge_stored, standard_of
+    from harness.checks.compare.logs import default_level, judge_stored, standard_of
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     first = _read(expected)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.parity.support")
+pytest.register_assert_rewrite("tests.oracles.parity.support")
 
 
 def _forbid_skip_in_ci(report):

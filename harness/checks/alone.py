@@ -8,7 +8,7 @@ from harness.checks.history import History
 from harness.checks.invariants import check
 from harness.checks.verdict import Finding, Verdict, shown
 from harness.events.log import Event
-from harness.words import counted
+from harness.util.formatting import counted
 
 
 def check_alone(history: History, replayed: Callable[[], Container[str | None]] | None = None) -> Verdict:

@@ -8,9 +8,7 @@ from itertools import chain, zip_longest
 from math import inf
 from typing import Any, TypeVar
 
-from harness.events.kinds import FIELDS
-from harness.events.log import Event, EventLog, Header
-from harness.events.observation import Observation, carried, declared
+from harness.events.log import FIELDS, Event, EventLog, Header, Observation, carried, declared
 
 TOLERANCE_MS = 1e-6
 PART_EVENTS = 2048
@@ -38,7 +36,7 @@ def close(a_ms: float, b_ms: float) -> bool:
 
 
 @dataclass(slots=True)
-class Story:
+class RequestHistory:
     """The events of one request, in the log's order."""
 
     id: str
@@ -58,15 +56,15 @@ class Story:
         return "terminal" in self.positions and self.events[self.positions["terminal"]].get("status") == "completed"
 
 
-def stories_of(events: Iterable[Event]) -> dict[str, Story]:
-    stories: dict[str, Story] = {}
+def stories_of(events: Iterable[Event]) -> dict[str, RequestHistory]:
+    stories: dict[str, RequestHistory] = {}
     for event in events:
         request = event.get("request")
         if request is None:
             continue
         story, kind = stories.get(request), event["kind"]
         if story is None:
-            story = stories[request] = Story(request, [], {})
+            story = stories[request] = RequestHistory(request, [], {})
         if kind not in story.positions:
             story.positions[kind] = len(story.events)
         if kind in ("admitted", "kv_stored") and "pool" in event:
@@ -125,7 +123,7 @@ class History:
         """What has been asked of the entire log through this object, in order."""
 
     @cached_property
-    def stories(self) -> Mapping[str, Story]:
+    def stories(self) -> Mapping[str, RequestHistory]:
         return stories_of(self.events)
 
     @cached_property
@@ -237,7 +235,7 @@ class History:
             return bool(self.pools) and all(name in pool for pool in self.pools.values())
         return where in self.observes and (not name or name in self.observes[where])
 
-    def lengths(self, story: Story) -> tuple[int | None, int | None]:
+    def lengths(self, story: RequestHistory) -> tuple[int | None, int | None]:
         """The prompt and the output that were asked for: by the spec's word or, without it, by the log's."""
         prompt = story.value("arrived", "input_length")
         if not self.specified:
@@ -247,7 +245,7 @@ class History:
             prompt = asked.get("input_length")
         return prompt, asked.get("output_length")
 
-    def beyond_context(self, story: Story) -> bool:
+    def beyond_context(self, story: RequestHistory) -> bool:
         """Whether a server may refuse the request, or cut its output, for its `max_model_len`. Real ones do either."""
         limit = self.setting(self.last_pool, "max_model_len") if self.server else None
         tokens = sum(length or 0 for length in self.lengths(story))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
-from harness.checks.history import History, Story
+from harness.checks.history import History, RequestHistory
 from harness.events.log import Event
 
 Stretch = tuple[str, int, int]
@@ -102,7 +102,7 @@ class Prefixes:
             last_blocks.add(blocks[-1] if blocks else None)
 
 
-def _lookup(history: History, story: Story) -> Lookup | None:
+def _lookup(history: History, story: RequestHistory) -> Lookup | None:
     arrival, (prompt, output) = story.first("arrived"), history.lengths(story)
     if arrival is None or prompt is None or output is None:
         return None

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Val
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
-from harness.checks.history import History, Story, in_batches, stories_of
+from harness.checks.history import History, RequestHistory, in_batches, stories_of
 from harness.events.files import parse_events, parse_header
 from harness.events.log import Event, EventLog, Header
-from harness.text import display_name, read_lines
+from harness.util.text import display_name, read_lines
 
 if TYPE_CHECKING:
     from harness.events.spool import Spool
@@ -96,7 +96,7 @@ class LongHistory(History):
         return self.has_events_of(other)
 
 
-class _Stories(Mapping[str, Story]):
+class _Stories(Mapping[str, RequestHistory]):
     def __init__(self, spool: "Spool") -> None:
         self._spool = spool
 
@@ -109,19 +109,19 @@ class _Stories(Mapping[str, Story]):
     def __contains__(self, request: object) -> bool:
         return request is not None and request in self._spool.requests
 
-    def __getitem__(self, request: str) -> Story:
+    def __getitem__(self, request: str) -> RequestHistory:
         return stories_of(self._spool.events_of([request]))[request]
 
-    def values(self) -> ValuesView[Story]:
+    def values(self) -> ValuesView[RequestHistory]:
         return _InBatches(self)
 
-    def in_turn(self) -> Iterator[Story]:
+    def in_turn(self) -> Iterator[RequestHistory]:
         for requests in in_batches(self, lambda request: len(self._spool.of_request(request))):
             yield from stories_of(self._spool.events_of(requests)).values()
 
 
-class _InBatches(ValuesView[Story]):
+class _InBatches(ValuesView[RequestHistory]):
     _mapping: _Stories
 
-    def __iter__(self) -> Iterator[Story]:
+    def __iter__(self) -> Iterator[RequestHistory]:
         return self._mapping.in_turn()

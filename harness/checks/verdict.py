@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from textwrap import fill
 
 from harness.events.log import Event, Header
-from harness.words import counted
+from harness.util.formatting import counted
 
 BEFORE, AFTER = 4, 1
 """The events that an excerpt shows on each side."""

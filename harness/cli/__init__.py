@@ -11,8 +11,8 @@ from importlib import import_module
 import click
 
 from harness.errors import HarnessError, TargetError
-from harness.inputs import one_command
-from harness.systems import unsupported
+from harness.util.files import one_command
+from harness.util.systems import unsupported
 
 # The summaries stand here so that `harness --help` imports none of the commands.
 _COMMANDS = {

@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from harness.cli.flags import AGGREGATED, LOAD, SYNTHETIC, TRACE, InSections, flags_of, source_argument
-from harness.cli.output import refuse_clashes, warn
-from harness.cli.progress import ProgressLine
+from harness.cli.output import ProgressLine, refuse_clashes, warn
 
 
 @click.command("artifacts", cls=InSections)
@@ -27,7 +26,7 @@ def command(source: tuple[str, ...], output: str, visibility: Any, **flags: Any)
     Example:
       harness artifacts trace.jsonl --max-requests 100 --visibility pass-start -o artifacts.json
     """
-    from harness.artifacts.run import record
+    from harness.tools.artifacts.run import record
     from harness.workload.scenario import load_scenario
 
     refuse_clashes(source, [output])

@@ -6,7 +6,7 @@ import click
 
 from harness.cli.flags import AGGREGATED, DISAGGREGATED, ROUTING, InSections, flags_of
 from harness.cli.output import refuse_clashes, warn
-from harness.files import write_atomically, write_json
+from harness.util.files import write_atomically, write_json
 
 
 @click.command("calibrate", cls=InSections)
@@ -33,9 +33,9 @@ def command(log: str, output: str | None, report_json: str | None, report_jsonl:
     Example:
       harness calibrate profile_export.jsonl --extra-engine-args '{"max_num_seqs": 128}' -o timing.json
     """
-    from harness.calibrate.report import as_json, render
-    from harness.calibrate.run import calibrate
     from harness.report.rows import json_lines
+    from harness.tools.calibrate.report import as_json, render
+    from harness.tools.calibrate.run import calibrate
 
     outputs = [path for path in (output, report_json, report_jsonl) if path is not None]
     settings = [value for flag, value in flags.items() if value and flag.endswith(("_args", "_config"))]

@@ -5,12 +5,12 @@ import click
 from harness.checks.alone import check_alone
 from harness.checks.stored import read_history
 from harness.cli.judging import conclude
-from harness.collector import collector_paused
+from harness.util.gc_pause import gc_paused
 
 
 @click.command("check")
 @click.argument("log")
-@collector_paused()
+@gc_paused()
 def command(log: str) -> None:
     """Hold a stored event log to the invariants. LOG may be - for standard input.
 

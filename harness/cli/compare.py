@@ -6,11 +6,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from harness.checks.compare import Level, Standard, standard_of
+from harness.checks.compare.logs import Level, Standard, standard_of
 from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
 from harness.cli.judging import conclude, level_option
 from harness.cli.options import SECONDS, target_options
-from harness.comparing import compare_on, default_target
+from harness.comparison import compare_on, default_target
 from harness.targets.base import TargetOptions
 from harness.workload.request import Scenario
 
@@ -68,17 +68,17 @@ def _compare_and_shrink(
 ) -> None:
     # A plain comparison should not wait for pytest and Hypothesis to load.
     from harness.cli.shrunk import conclude_with_case
-    from harness.hunt.documents import document_of
-    from harness.hunt.judging import Failure, Match, faults_in, refereeing
-    from harness.hunt.shrinking import shrink
+    from harness.tools.hunt.documents import document_of
+    from harness.tools.hunt.oracle import Comparison, Failure, findings_in, open_oracle
+    from harness.tools.hunt.shrinking import shrink
 
-    match = Match(target, against, standard, options)
-    with refereeing(match) as referee:
-        verdict = referee.compare(scenario)
-        if not (findings := faults_in(verdict)):
+    match = Comparison(target, against, standard, options)
+    with open_oracle(match) as oracle:
+        verdict = oracle.compare(scenario)
+        if not (findings := findings_in(verdict)):
             conclude(verdict)
             return
         click.echo(f"Found [{findings[0].rule}]: {findings[0].message}\nShrinking it.", err=True)
-        failure = Failure(document_of(scenario), verdict, findings[0], referee.real_clock)
-        shrunk = shrink(failure, referee, time.time() + seconds)
+        failure = Failure(document_of(scenario), verdict, findings[0], oracle.real_clock)
+        shrunk = shrink(failure, oracle, time.time() + seconds)
     conclude_with_case(shrunk, len(scenario.requests), match, "Cut down by `harness compare --shrink`.")

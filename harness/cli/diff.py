@@ -2,19 +2,19 @@
 
 import click
 
-from harness.checks.compare import Level, default_level, judge_stored, standard_of
+from harness.checks.compare.logs import Level, default_level, judge_stored, standard_of
 from harness.checks.stored import read_history
 from harness.cli.judging import conclude, level_option
-from harness.collector import collector_paused
 from harness.errors import InputError
-from harness.text import display_name
+from harness.util.gc_pause import gc_paused
+from harness.util.text import display_name
 
 
 @click.command("diff")
 @click.argument("expected")
 @click.argument("actual")
 @level_option
-@collector_paused()
+@gc_paused()
 def command(
     expected: str,
     actual: str,

@@ -8,7 +8,7 @@ import click
 
 from harness.cli.options import F
 from harness.cli.output import warn
-from harness.spec.foreign import FOREIGN_FLAGS
+from harness.spec.flags import FOREIGN_FLAGS
 
 if TYPE_CHECKING:
     from harness.workload.request import Scenario
@@ -151,7 +151,7 @@ class InSections(click.Command):
 def _where_it_goes(flag: str) -> str | None:
     """For a flag that the user knows from a server or its clients."""
     from harness.spec.dynamo_args import EngineArgs
-    from harness.spec.shape_errors import VLLM_NAMES
+    from harness.spec.loading.documents import VLLM_NAMES
 
     key = flag.lstrip("-").replace("-", "_")
     key = VLLM_NAMES.get(key, key)

@@ -14,8 +14,8 @@ from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
 from harness.errors import UnsupportedError
 from harness.spec.engine import EngineType, TimingMode
-from harness.target_names import target_label
-from harness.words import columns
+from harness.util.formatting import columns
+from harness.util.target_names import target_label
 
 Reports = dict[tuple[EngineType, TimingMode], HandoffReport]
 

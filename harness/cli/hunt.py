@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.checks.compare import Level, standard_of
+from harness.checks.compare.logs import Level, standard_of
 from harness.cli.judging import level_option
-from harness.cli.options import SECONDS, target_settings
+from harness.cli.options import SECONDS, check_pool_options, pool_options, target_settings
 from harness.cli.output import warn
-from harness.cli.spreading import check_pool_options, pool_options
 from harness.errors import InputError, TargetError
-from harness.target_names import is_url
 from harness.targets.base import TargetOptions
-from harness.words import counted
+from harness.util.formatting import counted
+from harness.util.target_names import is_url
 
 if TYPE_CHECKING:
-    from harness.executors.pool import Pool
+    from harness.process.pool import Pool
 
 
 @click.command("hunt")
@@ -63,15 +62,15 @@ def command(
     if against == "offline":
         raise click.UsageError("a hunt compares its target with offline, which always agrees with itself: name another")
     # Only now, so that the bound includes the time that these take to load.
-    from harness.hunt.judging import Match, refereeing
-    from harness.hunt.reporting import coverage
-    from harness.hunt.search import Plan, confirm_crash, search
-    from harness.hunt.shrinking import shrink
-    from harness.hunt.skipping import load_skips
+    from harness.tools.hunt.known import load_skips
+    from harness.tools.hunt.oracle import Comparison, open_oracle
+    from harness.tools.hunt.reporting import coverage
+    from harness.tools.hunt.search import Plan, confirm_crash, search
+    from harness.tools.hunt.shrinking import shrink
 
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    match = Match(against, standard=standard, options=TargetOptions(target_python, target_timeout))
+    match = Comparison(against, standard=standard, options=TargetOptions(target_python, target_timeout))
     skips = load_skips(known, against)
     for skip in skips:
         if skip.situations is not None and not skip.situations:
@@ -86,11 +85,11 @@ def command(
     judged = counted(tally.judged + tally.excused + 1, "spec")
     if tally.out_of_time:
         warn(["some earlier specs were not judged in time, so a longer hunt may find another"])
-    with refereeing(plan.match) as referee:
+    with open_oracle(plan.match) as oracle:
         if tally.pooled:
-            confirm_crash(tally.failure, referee, deadline)
+            confirm_crash(tally.failure, oracle, deadline)
         click.echo(f"Judged {judged}, and found [{tally.failure.finding.rule}] in the last. Shrinking it.", err=True)
-        shrunk = shrink(tally.failure, referee, deadline, plan.skips)
+        shrunk = shrink(tally.failure, oracle, deadline, plan.skips)
     origin = f"Found by `harness hunt` with seed {seed}."
     conclude_with_case(shrunk, len(tally.failure.spec["requests"]), plan.match, origin)
 
@@ -99,9 +98,8 @@ def _pool_for(
     target: str, jobs: int | None, cluster: str | None, deadline: float
 ) -> AbstractContextManager["Pool | None"]:
     """None where the hunt is to stay in this process."""
-    from harness.executors import open_pool
-    from harness.executors.local import cores
-    from harness.hunt.deadline import OutOfTime, until
+    from harness.process.pool import cores, open_pool
+    from harness.tools.hunt.oracle import OutOfTime, until
 
     check_pool_options(jobs, cluster)
     if is_url(target):

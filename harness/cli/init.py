@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from harness.testing.scaffold import write_first_case
+from harness.conformance.scaffold import write_first_case
 
 
 @click.command()

@@ -4,12 +4,12 @@ import shlex
 
 import click
 
-from harness.checks.compare import LEVELS
-from harness.checks.timing import Tolerance
+from harness.checks.compare.logs import LEVELS
+from harness.checks.compare.timing import Tolerance
 from harness.checks.verdict import Verdict
 from harness.cli.options import F
 from harness.errors import TargetError
-from harness.target_names import target_label
+from harness.util.target_names import target_label
 
 
 def level_option(command: F) -> F:

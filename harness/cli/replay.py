@@ -9,12 +9,11 @@ import click
 from harness.cli import OWN_PROCESS
 from harness.cli.flags import InSections, scenario_flags, scenario_from, source_argument
 from harness.cli.options import target_options
-from harness.cli.output import refuse_clashes, warn
-from harness.cli.progress import ProgressLine
-from harness.collector import collector_paused
+from harness.cli.output import ProgressLine, refuse_clashes, warn
 from harness.errors import InputError
-from harness.files import write_atomically, write_json
-from harness.target_names import target_label
+from harness.util.files import write_atomically, write_json
+from harness.util.gc_pause import gc_paused
+from harness.util.target_names import target_label
 
 if TYPE_CHECKING:
     from harness.api import Replay
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 @click.option("--events", metavar="FILE", help="Write the event log.")
 @click.option("--placement-state", metavar="FILE", help="Write the router's state at the end or the time limit.")
 @click.option("--print-spec", is_flag=True, help="Print a self-contained spec of this run instead of running it.")
-@collector_paused()
+@gc_paused()
 def command(
     source: tuple[str, ...],
     target: str,
@@ -56,8 +55,8 @@ def command(
       harness replay trace.jsonl --num-workers 8 --sla-ttft-ms 2000 --report-jsonl requests.jsonl
     """
     from harness.api import Replay, run
+    from harness.replayer.run import simulate_into
     from harness.targets.base import TargetOptions
-    from harness.targets.offline import simulate_into
     from harness.workload.scenario import spelled_out
 
     paths = report_json, report_jsonl, report_lifecycle, events, placement_state
@@ -130,7 +129,7 @@ def _judge(replay: "Replay", scenario: "Scenario") -> None:
     """A summary of a target that stalled, lost requests or served none must not pass for a result."""
     from harness.checks.alone import check_alone
     from harness.checks.history import History
-    from harness.targets.offline import simulate
+    from harness.replayer.run import simulate
 
     history = History(replay.log)
     verdict = check_alone(history, lambda: [record.status for record in simulate(scenario).records])

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from harness.files import write_atomically
 from harness.schemas import NAMES, file_name, schema_text
+from harness.util.files import write_atomically
 
 
 @click.command("schema")

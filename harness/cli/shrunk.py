@@ -6,13 +6,13 @@ from typing import NoReturn
 import click
 
 from harness.errors import InputError
-from harness.hunt.case_file import MOST_REQUESTS, case_text, write_case, write_spec
-from harness.hunt.judging import Match
-from harness.hunt.reporting import known_entry, progress_made, rerun_command, resume_command, suspects
-from harness.hunt.shrinking import Shrunk
+from harness.tools.hunt.case_file import MOST_REQUESTS, case_text, write_case, write_spec
+from harness.tools.hunt.oracle import Comparison
+from harness.tools.hunt.reporting import known_entry, progress_made, rerun_command, resume_command, suspects
+from harness.tools.hunt.shrinking import Shrunk
 
 
-def conclude_with_case(shrunk: Shrunk, requests: int, match: Match, origin: str) -> NoReturn:
+def conclude_with_case(shrunk: Shrunk, requests: int, match: Comparison, origin: str) -> NoReturn:
     """Print the failure, write its case and exit with 1. `requests` is how many it had at first."""
     failure = shrunk.failure
     verdict = replace(failure.verdict, findings=failure.unknown or failure.verdict.findings)

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from harness.cli.flags import InSections, scenario_flags, source_argument
-from harness.cli.options import Between
-from harness.cli.output import refuse_clashes, warn
-from harness.cli.progress import ProgressLine
-from harness.cli.spreading import check_pool_options, pool_options
+from harness.cli.options import Between, check_pool_options, pool_options
+from harness.cli.output import ProgressLine, refuse_clashes, warn
 from harness.errors import InputError, TargetError
-from harness.files import write_json
+from harness.util.files import write_json
 
 if TYPE_CHECKING:
-    from harness.sweep.figures import Row
+    from harness.tools.sweep.measuring import Row
 
 _SLA_MISSED = 1
 _ONLY_THE_COST = (
@@ -82,15 +80,13 @@ def command(
     Example:
       harness sweep trace.jsonl --vary num-workers=4..16:2 --vary router-mode=round_robin,kv_router --sla-ttft-ms 3000
     """
-    from harness.executors import open_pool
-    from harness.sweep.choosing import Goal, answers
-    from harness.sweep.extent import basis
-    from harness.sweep.grid import read_axes
-    from harness.sweep.jobs import Planner
-    from harness.sweep.journal import Journal
-    from harness.sweep.reporting import as_json, table, write_csv
-    from harness.sweep.running import Sweep
+    from harness.process.pool import open_pool
     from harness.targets.environments import cache_folder
+    from harness.tools.sweep.choosing import Goal, answers, basis
+    from harness.tools.sweep.grid import read_axes
+    from harness.tools.sweep.jobs import Planner
+    from harness.tools.sweep.reporting import as_json, table, write_csv
+    from harness.tools.sweep.running import Journal, Sweep
 
     check_pool_options(jobs, cluster)
     outputs = [path for path in (report_csv, report_json) if path is not None]
@@ -124,7 +120,7 @@ def command(
 
 def _has_nothing_to_route(row: "Row") -> bool:
     """A grid of workers and routers cannot leave out the KV router on one worker, so that point is no mistake."""
-    from harness.spec.router_rules import NOTHING_TO_ROUTE
+    from harness.spec.validation.router import NOTHING_TO_ROUTE
 
     return all(problem.endswith(NOTHING_TO_ROUTE) for problem in (row.error or "").split("\n"))
 

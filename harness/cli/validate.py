@@ -9,17 +9,16 @@ import click
 
 from harness.cli.flags import InSections, scenario_flags
 from harness.cli.output import warn
+from harness.conformance.layout import cases_in
 from harness.errors import InputError, Problem
+from harness.schemas import check_written
 from harness.spec.case import is_case
-from harness.spec.documents import read_document
 from harness.spec.known import KEY, KnownDivergences, known_in
-from harness.testing.layout import cases_in
-from harness.text import display_name, read_text
-from harness.words import counted
-from harness.workload.reading import NoStartTimesError
+from harness.spec.loading.documents import read_document
+from harness.util.formatting import counted
+from harness.util.text import display_name, read_text
+from harness.workload.formats.base import NoStartTimesError, TraceFile
 from harness.workload.scenario import load_scenario
-from harness.workload.trace_file import TraceFile
-from harness.written import check_written
 
 
 @click.command("validate", cls=InSections)
@@ -86,7 +85,7 @@ def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str
 
 
 def _check_case(file: str) -> tuple[str, Sequence[str]]:
-    from harness.testing.cells import common_warnings, load_cells
+    from harness.conformance.cases import common_warnings, load_cells
 
     cells = load_cells(file)
     return counted(len(cells), "cell"), common_warnings(cells)

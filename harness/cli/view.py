@@ -2,15 +2,15 @@
 
 import click
 
-from harness.checks.compare import Level, default_level, judge_stored, standard_of
+from harness.checks.compare.logs import Level, default_level, judge_stored, standard_of
 from harness.checks.invariants import check
 from harness.cli.judging import level_option
 from harness.cli.output import refuse_clashes
-from harness.collector import collector_paused
 from harness.errors import InputError
 from harness.events.files import read_log
-from harness.files import write_atomically
-from harness.text import display_name
+from harness.util.files import write_atomically
+from harness.util.gc_pause import gc_paused
+from harness.util.text import display_name
 from harness.view.page import page
 from harness.view.perfetto import trace_lines
 
@@ -26,7 +26,7 @@ from harness.view.perfetto import trace_lines
     help="Where to write the page; - is standard output. A name that ends in .json gives a Perfetto trace.",
 )
 @level_option
-@collector_paused()
+@gc_paused()
 def command(
     log: str,
     other: str | None,

@@ -1,7 +1,7 @@
 """Speculative decoding: how many tokens a sequence gains in one pass."""
 
 from harness.engine.chacha import StdRng
-from harness.spec.engine import Rank
+from harness.spec.engine import RankConfig
 
 _CERTAIN = 2**64
 
@@ -9,7 +9,7 @@ _CERTAIN = 2**64
 class Speculator:
     """Draws the accepted draft tokens of one rank."""
 
-    def __init__(self, rank: Rank, scheduler_id: int) -> None:
+    def __init__(self, rank: RankConfig, scheduler_id: int) -> None:
         drafts = rank.aic_nextn or 0
         self.longest_burst = drafts + 1
         self._thresholds = [int(rate * _CERTAIN) for rate in (rank.accept_rates + [0.0] * drafts)[:drafts]]

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, Rank
+from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, RankConfig
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,7 +65,7 @@ class Timing(ABC):
     charges_generated = False
     """Whether vLLM pays to recompute generated tokens after a preemption. In Dynamo's models it does not."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankConfig) -> None:
         self._prefill_speedup = rank.speedup_ratio
         self._decode_speedup = rank.speedup_ratio * rank.decode_speedup_ratio
         self._prefills: dict[int, float] = {}
@@ -92,7 +92,7 @@ class Timing(ABC):
 class Polynomial(Timing):
     """Dynamo's built-in curves. Decode time depends only on the share of the cache in use."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankConfig) -> None:
         super().__init__(rank)
         self._capacity = rank.num_gpu_blocks * rank.block_tokens
         self._table: Floats | None = None
@@ -148,7 +148,7 @@ class Polynomial(Timing):
 class Fixed(Timing):
     """The same times whatever the batch."""
 
-    def __init__(self, rank: Rank, model: FixedTiming) -> None:
+    def __init__(self, rank: RankConfig, model: FixedTiming) -> None:
         super().__init__(rank)
         self._raw_prefill_ms = model.prefill_ms
         self.shortest_decode = _duration(model.decode_ms, self._decode_speedup)
@@ -170,7 +170,7 @@ class Linear(Timing):
 
     charges_generated = True
 
-    def __init__(self, rank: Rank, model: LinearTiming) -> None:
+    def __init__(self, rank: RankConfig, model: LinearTiming) -> None:
         super().__init__(rank)
         self._model = model
         self.shortest_decode = self.decode(1, 1)
@@ -212,7 +212,7 @@ def _intervals(axis: Floats, values: Floats) -> Any:
 class Profile(Timing):
     """Measured times: a prefill curve, and a decode grid over total and mean context."""
 
-    def __init__(self, rank: Rank, model: ProfileTiming) -> None:
+    def __init__(self, rank: RankConfig, model: ProfileTiming) -> None:
         super().__init__(rank)
         self._model = model
         self._arrays: tuple[Floats, Floats, Floats] | None = None
@@ -251,7 +251,7 @@ class Profile(Timing):
         return durations
 
 
-def make_timing(rank: Rank) -> Timing:
+def make_timing(rank: RankConfig) -> Timing:
     model = rank.timing_model
     if isinstance(model, PolynomialTiming):
         return Polynomial(rank)

@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 from msgspec import UNSET, Struct, defstruct
 from msgspec.json import Decoder
 
-from harness.events.kinds import FIELDS
-from harness.events.log import Event
+from harness.events.log import FIELDS, Event
 from harness.events.schema import fields_of
 from harness.events.shapes import one_of
 

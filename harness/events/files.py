@@ -8,13 +8,12 @@ from typing import Any, TextIO
 import msgspec
 
 from harness.errors import InputError, Problem
-from harness.events.kinds import FIELDS
-from harness.events.log import Event, EventLog, Header
+from harness.events.log import FIELDS, Event, EventLog, Header
 from harness.events.normalize import Normalizer
 from harness.events.schema import read_event, read_header
 from harness.events.shapes import ShapeError
-from harness.files import write_atomically
-from harness.text import display_name, read_lines
+from harness.util.files import write_atomically
+from harness.util.text import display_name, read_lines
 
 _KEY_ORDER = {kind: ("t_ms", "kind", "request", *fields) for kind, fields in FIELDS.items()}
 _QUOTED = 60

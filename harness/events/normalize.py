@@ -10,8 +10,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count, groupby
 from operator import itemgetter
 
-from harness.events.kinds import FIELDS, LIFECYCLE
-from harness.events.log import Event, EventLog
+from harness.events.log import FIELDS, LIFECYCLE, Event, EventLog
 
 _SOURCE, _DESTINATION, _CLIENT, _CLEANUP = "source", "destination", "client", "cleanup"
 _WHOLE_REQUEST = (_SOURCE, _DESTINATION, _CLIENT)

@@ -3,8 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from harness.events.kinds import FIELDS, FORMAT, LIFECYCLE, VERSION
-from harness.events.log import Event, Header
+from harness.events.log import FIELDS, FORMAT, LIFECYCLE, VERSION, Event, Header
 from harness.events.shapes import (
     BOOLEAN,
     TEXT,

@@ -18,9 +18,7 @@ import numpy as np
 from harness.errors import InputError, Problem
 from harness.events.decoding import ROW_TYPES, decode_events, decode_row
 from harness.events.files import parse_events
-from harness.events.kinds import FIELDS
-from harness.events.log import Event
-from harness.events.observation import Observation
+from harness.events.log import FIELDS, Event, Observation
 
 _AT_A_TIME = 512
 """Lines. Few enough for the processor's cache, and for memory even if each names thousands of blocks."""

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness.events.fleet import fleet_changes
-from harness.events.log import Event, EventLog, Header
-from harness.events.observation import observed
+from harness.events.log import Event, EventLog, Header, fleet_changes, observed
 from harness.events.replies import reply_of
 from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
-from harness.target_names import is_url
+from harness.util.target_names import is_url
 from harness.workload.request import Scenario
 
 _MILESTONES = ("source_held", "destination_reserved", "transfer_started", "destination_activated", "source_released")

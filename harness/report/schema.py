@@ -3,8 +3,7 @@
 from typing import Any, get_args
 
 from harness.engine.sequence import Status
-from harness.report.distributions import STATISTICS
-from harness.report.summary import DISTRIBUTIONS, REPORT_VERSION
+from harness.report.summary import DISTRIBUTIONS, REPORT_VERSION, STATISTICS
 from harness.spec.replay import PoolName
 
 Schema = dict[str, Any]

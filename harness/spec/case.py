@@ -1,11 +1,11 @@
-"""The conformance case document. The models check shape; `harness.testing.cells` checks a case against its spec."""
+"""The conformance case document. The models check shape; `harness.conformance.cases` checks a case against its spec."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from harness.events.kinds import FIELDS
+from harness.events.log import FIELDS
 from harness.spec.base import Count, Model, Name, NonNegative, Version1
 from harness.spec.engine import EngineType, TimingMode
 from harness.spec.replay import PoolName, ReplaySpec

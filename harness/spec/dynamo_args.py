@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.errors import InputError, UnsupportedError
 from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt64, Whole
-from harness.spec.documents import Document, locate, validate
 from harness.spec.engine import EngineType, SglangOptions, TimingMode
 from harness.spec.limits import UNLIMITED
+from harness.spec.loading.documents import Document, locate, validate
+from harness.spec.messages import FieldErrors, FieldPath
 from harness.spec.replay import PoolName
 from harness.spec.router import QueuePolicy
-from harness.spec.wording import Faults, FieldPath
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _DefaultIsPolynomial = BeforeValidator(
@@ -120,7 +120,7 @@ def read_engine_args(document: Document, pool: PoolName, engine_type: EngineType
     return args
 
 
-def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
+def _conflicts(args: EngineArgs, pool: PoolName) -> FieldErrors:
     wanted = "aggregated" if pool == "agg" else pool
     if args.worker_type is not None:
         if args.worker_type != wanted:
@@ -141,7 +141,7 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> Faults:
             yield ("sglang", "chunked_prefill_size"), f"must be a multiple of the page size, which is {page}"
 
 
-def _lost(args: EngineArgs) -> Faults:
+def _lost(args: EngineArgs) -> FieldErrors:
     """Arguments that would be passed over, while a default stood in for what they are there to decide."""
     given = args.model_fields_set
     for name in () if args.num_gpu_blocks else _MEMORY_SHARES:
@@ -190,7 +190,7 @@ def _sglang_settings(args: _SglangArgs) -> Iterator[Setting]:
             yield ("rank", "sglang", name), "fifo" if is_fifo else value, ("sglang", name)
 
 
-def idle_arguments(args: EngineArgs) -> Faults:
+def idle_arguments(args: EngineArgs) -> FieldErrors:
     """Arguments that reach no field of the spec."""
     for name in _IdleArgs.model_fields:
         if getattr(args, name):

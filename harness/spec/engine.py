@@ -112,7 +112,7 @@ class HostOffload(Model):
     h2d_bandwidth_gbps: NonNegative = 32.0
 
 
-class Rank(Model):
+class RankConfig(Model):
     """One scheduler with its KV cache."""
 
     backend: EngineType = "vllm"
@@ -177,7 +177,7 @@ class Role(Model):
     dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(default=1, description="Ranks in a worker.")
     tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank. It changes only the cost.")
     num_gpu_blocks_is_explicit: bool | None = None
-    rank: Rank = Field(default_factory=Rank)
+    rank: RankConfig = Field(default_factory=RankConfig)
 
 
 class Engine(Role):

@@ -23,7 +23,7 @@ MessageName = Literal[
 ]
 
 
-class Stop(Model):
+class StopFault(Model):
     """The handoff is stopped, or loses its connection, when its coordinator is in this state."""
 
     kind: Literal["cancel", "timeout", "fail", "disconnect"]
@@ -40,7 +40,7 @@ class Kill(Model):
     pool: Literal["prefill", "decode"]
 
 
-class Mishap(Model):
+class MessageFault(Model):
     """One message of the handoff arrives twice, or never."""
 
     kind: Literal["duplicate", "drop"]
@@ -64,4 +64,4 @@ class FullDestination(Model):
     request: Name
 
 
-Fault = Annotated[Stop | Kill | Mishap | Delay | FullDestination, Field(discriminator="kind")]
+Fault = Annotated[StopFault | Kill | MessageFault | Delay | FullDestination, Field(discriminator="kind")]

@@ -7,10 +7,10 @@ from pydantic import Field, JsonValue
 
 from harness.errors import InputError
 from harness.spec.base import Model, Name, Version1
-from harness.spec.documents import Document, locate, read_document, validate
-from harness.spec.wording import Faults
-from harness.target_names import target_label
-from harness.text import StrPath
+from harness.spec.loading.documents import Document, locate, read_document, validate
+from harness.spec.messages import FieldErrors
+from harness.util.target_names import target_label
+from harness.util.text import StrPath
 
 KEY = "divergences"
 """The key that tells this document from a spec."""
@@ -81,7 +81,7 @@ def known_in(document: Document) -> dict[str, Divergence]:
     return {str(document.problem((KEY, index), "")): entry for index, entry in enumerate(entries)}
 
 
-def _mistakes(entry: Divergence) -> Faults:
+def _mistakes(entry: Divergence) -> FieldErrors:
     if (entry.findings is None) == (entry.rules is None):
         yield (), "give either `findings` or `rules`. A failing cell prints the entry that describes it"
     if entry.consequences and not entry.findings:

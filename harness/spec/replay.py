@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue
 
 from harness.spec.base import AboveZero, Duration, Model, NonNegative, OpenModel, Positive, Version1, Whole
-from harness.spec.engine import Engine, Rank, Role
+from harness.spec.engine import Engine, RankConfig, Role
 from harness.spec.faults import Fault
 from harness.spec.limits import MAX_WORKERS
+from harness.spec.messages import FieldPath
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import NoScaling, PlannerScaling, ScriptedScaling
-from harness.spec.wording import FieldPath
 from harness.spec.workload import RequestSpec, Synthetic, Trace
 
 PoolName = Literal["agg", "prefill", "decode"]
@@ -101,7 +101,7 @@ class PoolSpec:
     role: Role
 
     @property
-    def rank(self) -> Rank:
+    def rank(self) -> RankConfig:
         return self.role.rank
 
     @property

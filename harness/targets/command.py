@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from math import ceil, inf
 from typing import Any
 
-from harness.children import ERROR_TAIL_BYTES, Children, describe_exit, last_words
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
+from harness.process.group import ERROR_TAIL_BYTES, ProcessGroup, describe_exit, stderr_tail
+from harness.replayer.header import make_header
 from harness.spec.replay import Disaggregated
-from harness.target_names import COMMAND, scrub, scrubbed, target_label
-from harness.targets.base import TargetOptions, make_header
+from harness.targets.base import TargetOptions
+from harness.util.target_names import COMMAND, scrub, scrubbed, target_label
 from harness.workload.request import Scenario
 from harness.workload.scenario import spelled_out
 
@@ -81,7 +82,7 @@ class CommandTarget:
         most_bytes, output = _most_bytes(scenario), _Output()
         started = heard = time.monotonic()
         # From a file, the spec cannot block us, however little of it the program reads.
-        with tempfile.TemporaryFile() as spec, Children() as children, selectors.DefaultSelector() as pipes:
+        with tempfile.TemporaryFile() as spec, ProcessGroup() as children, selectors.DefaultSelector() as pipes:
             spec.write(json.dumps(spelled_out(scenario)).encode() + b"\n")
             spec.seek(0)
             child = children.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -116,7 +117,7 @@ class CommandTarget:
             "t_ms": max((event["t_ms"] for event in log.events), default=0.0),
             "kind": "stalled",
             "requests": _unfinished(log),
-            "reason": f"{self._name} {what}.{last_words(output.errors, self._target)}",
+            "reason": f"{self._name} {what}.{stderr_tail(output.errors, self._target)}",
         }
         return EventLog(log.header, [*log.events, stall])
 
@@ -138,7 +139,7 @@ class CommandTarget:
         return EventLog(header, events)
 
     def _failure(self, what: str, output: _Output) -> TargetError:
-        return TargetError(f"{self._name} {scrub(what, self._target)}{last_words(output.errors, self._target)}")
+        return TargetError(f"{self._name} {scrub(what, self._target)}{stderr_tail(output.errors, self._target)}")
 
 
 def _unfinished(log: EventLog) -> list[str]:

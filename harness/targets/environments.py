@@ -13,10 +13,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from harness.children import Children, describe_exit, last_words
 from harness.errors import MissingTargetError, TargetError
-from harness.systems import without_wheels
+from harness.process.group import ProcessGroup, describe_exit, stderr_tail
 from harness.targets.base import TargetOptions
+from harness.util.systems import without_wheels
 
 _TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COMPLETE = "complete"
@@ -127,7 +127,7 @@ def _install(python: str, step: Step, progress: Callable[[str], None]) -> None:
 
 def _run(command: list[str], progress: Callable[[str], None]) -> None:
     output = b""
-    with Children() as children:
+    with ProcessGroup() as children:
         # Packages on our own path would look installed to pip.
         child = children.start(
             command, {"PYTHONPATH": None}, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -137,4 +137,4 @@ def _run(command: list[str], progress: Callable[[str], None]) -> None:
             if line.endswith(b"MB)\n") or line.startswith(b"Installing collected"):
                 progress(f"      {line.decode(errors='replace').split(':')[0].strip()}")
         if status := child.wait():
-            raise TargetError(f"{' '.join(command)} {describe_exit(status)}.{last_words(output)}")
+            raise TargetError(f"{' '.join(command)} {describe_exit(status)}.{stderr_tail(output)}")

@@ -9,20 +9,20 @@ from importlib import import_module
 from itertools import pairwise
 
 from harness.errors import InputError
-from harness.inputs import current_inputs
-from harness.target_names import COMMAND, command_words, is_url, target_label
 from harness.targets.base import Target, TargetOptions
+from harness.util.files import current_inputs
+from harness.util.target_names import COMMAND, command_words, is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
 
 # Imported on demand: a plain replay should not pay for asyncio or an adapter.
 _BUILT_IN = {
     "offline": ("harness.targets.offline", "OfflineTarget"),
-    "live": ("harness.targets.live", "LiveTarget"),
-    "dynamo-offline": ("harness.targets.dynamo_offline", "DynamoOfflineTarget"),
-    "dynamo-online": ("harness.targets.dynamo_online", "DynamoOnlineTarget"),
-    "dynamo": ("harness.targets.dynamo", "DynamoTarget"),
-    "vllm-scheduler": ("harness.targets.vllm_scheduler", "VllmSchedulerTarget"),
+    "live": ("harness.targets.live.target", "LiveTarget"),
+    "dynamo-offline": ("harness.targets.dynamo.replay.offline", "DynamoOfflineTarget"),
+    "dynamo-online": ("harness.targets.dynamo.replay.online", "DynamoOnlineTarget"),
+    "dynamo": ("harness.targets.dynamo.cluster.target", "DynamoTarget"),
+    "vllm-scheduler": ("harness.targets.schedulers.vllm", "VllmSchedulerTarget"),
 }
 
 

@@ -7,13 +7,13 @@ from itertools import zip_longest
 from typing import Any
 
 from harness import checks
-from harness.cluster.guard import Guard
-from harness.cluster.placement import Placement, PolicyFactory
-from harness.cluster.policies import Policies
 from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
-from harness.targets.offline import offline_log
+from harness.replayer.run import offline_log
+from harness.routing.guard import Guard
+from harness.routing.placement import Placement, PolicyFactory
+from harness.routing.policies import Policies
 from harness.workload.scenario import load_scenario
 
 Spec = dict[str, Any]

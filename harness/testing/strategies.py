@@ -7,13 +7,15 @@ A spec is built from one string of bytes. Given many small draws instead, Hypoth
 most of a run on near copies of them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Literal, TypeVar
+from typing import Any, Final, Literal, TypeVar, get_args
 
 from hypothesis import strategies as st
 
 from harness.spec.engine import EngineType, TimingMode
+from harness.spec.faults import FaultState, MessageName
 
 Json = dict[str, Any]
 Topology = Literal["aggregated", "disaggregated"]
@@ -52,7 +54,7 @@ def seeded_spec(
     return _spec(throws, engine_type, topology, None, fits_alone)
 
 
-class _Dice:
+class _ByteSource:
     """Even choices, each made by one byte. A zero makes the first and simplest."""
 
     def __init__(self, throws: bytes) -> None:
@@ -71,9 +73,9 @@ class _Dice:
 def _spec(
     throws: bytes, engine_type: EngineType, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool
 ) -> Json:
-    dice = _Dice(throws[:_SPEC_THROWS])
+    dice = _ByteSource(throws[:_SPEC_THROWS])
     # Each request has dice of its own, so that shrinking one leaves the others as they are.
-    cups = [_Dice(throws[at : at + _REQUEST_THROWS]) for at in range(_SPEC_THROWS, len(throws), _REQUEST_THROWS)]
+    cups = [_ByteSource(throws[at : at + _REQUEST_THROWS]) for at in range(_SPEC_THROWS, len(throws), _REQUEST_THROWS)]
     share = dice.pick(15, 40, 70, 90, 90)
     cups = [cup for cup in cups if cup.chance(share)] or cups[:1]
     block_size = dice.pick(4, 2, 3, 5, 8, 16, *([1] if engine_type == "sglang" else []))
@@ -118,8 +120,8 @@ class _Shape:
 
 
 def _requests(
-    dice: _Dice,
-    cups: list[_Dice],
+    dice: _ByteSource,
+    cups: list[_ByteSource],
     block_size: int,
     trace_block_size: int,
     on_grid: bool,
@@ -147,7 +149,7 @@ def _requests(
     return requests
 
 
-def _prompt(dice: _Dice, earlier: list[Json], length: int, trace_block_size: int) -> Json:
+def _prompt(dice: _ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
     if dice.chance(5):
         return {"input_tokens": length}
     count = -(-length // trace_block_size)
@@ -159,7 +161,7 @@ def _prompt(dice: _Dice, earlier: list[Json], length: int, trace_block_size: int
     return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
 
 
-def _with_token_ids(cups: list[_Dice], requests: list[Json]) -> list[Json]:
+def _with_token_ids(cups: list[_ByteSource], requests: list[Json]) -> list[Json]:
     """Most prompts and outputs written out. A prompt may go on from an earlier one and from its output."""
     texts: list[list[int]] = [[]]
     written = []
@@ -177,7 +179,7 @@ def _with_token_ids(cups: list[_Dice], requests: list[Json]) -> list[Json]:
     return written
 
 
-def _options(dice: _Dice, first_arrival_ms: float) -> Json:
+def _options(dice: _ByteSource, first_arrival_ms: float) -> Json:
     options: Json = {}
     if dice.chance(20):
         options["max_in_flight"] = dice.between(1, 12)
@@ -191,14 +193,14 @@ def _options(dice: _Dice, first_arrival_ms: float) -> Json:
     return options
 
 
-def _aggregated(dice: _Dice, shape: _Shape) -> Json:
+def _aggregated(dice: _ByteSource, shape: _Shape) -> Json:
     return {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": dice.pick(1, 1, 1, 2, 3)}},
         "engine": {"dp_size": dice.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(dice, shape, generates=True)},
     }
 
 
-def _disaggregated(dice: _Dice, shape: _Shape, timing_mode: TimingMode | None) -> Json:
+def _disaggregated(dice: _ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
     source = _rank(dice, shape, generates=False)
     source["kv_transfer_timing_mode"] = timing_mode or dice.pick("full_prompt", "destination_missing")
     if not dice.chance(15):
@@ -214,13 +216,13 @@ def _disaggregated(dice: _Dice, shape: _Shape, timing_mode: TimingMode | None) -
     }
 
 
-def _blocks_beside_reservations(dice: _Dice, shape: _Shape, workers: int) -> int:
+def _blocks_beside_reservations(dice: _ByteSource, shape: _Shape, workers: int) -> int:
     """Room for one request to finish while most of a worker's prompts are reserved."""
     prompts = sum(-(-request["input_tokens"] // shape.block_size) for request in shape.requests) // workers
     return shape.enough_blocks(generates=True) + dice.between(2 * prompts // 3, prompts)
 
 
-def _rank(dice: _Dice, shape: _Shape, generates: bool) -> Json:
+def _rank(dice: _ByteSource, shape: _Shape, generates: bool) -> Json:
     """One pool's engine."""
     enough = shape.enough_blocks(generates)
     if shape.roomy:
@@ -241,7 +243,7 @@ def _rank(dice: _Dice, shape: _Shape, generates: bool) -> Json:
     return rank | (_sglang_scheduling if shape.engine_type == "sglang" else _vllm_scheduling)(dice, shape)
 
 
-def _vllm_scheduling(dice: _Dice, shape: _Shape) -> Json:
+def _vllm_scheduling(dice: _ByteSource, shape: _Shape) -> Json:
     longest_prompt = shape.longest_prompt
     budget = dice.pick(8192, 64, 32, 17, 8, 5, 3)
     chunked = not dice.chance(20)
@@ -258,7 +260,7 @@ def _vllm_scheduling(dice: _Dice, shape: _Shape) -> Json:
     return settings
 
 
-def _sglang_scheduling(dice: _Dice, shape: _Shape) -> Json:
+def _sglang_scheduling(dice: _ByteSource, shape: _Shape) -> Json:
     chunk, budget = shape.block_size * dice.pick(512, 8, 3, 1), dice.pick(16384, 64, 16)
     if shape.roomy:
         # The budget never shortens a chunk, and after a retraction a chunk includes output.
@@ -273,7 +275,7 @@ def _sglang_scheduling(dice: _Dice, shape: _Shape) -> Json:
     return {"sglang": options}
 
 
-def _timing(dice: _Dice, on_grid: bool) -> Json:
+def _timing(dice: _ByteSource, on_grid: bool) -> Json:
     if on_grid:
         prefill_ms, decode_ms = dice.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
         return {"timing_model": {"type": "fixed", "prefill_ms": prefill_ms, "decode_ms": decode_ms}}
@@ -286,11 +288,11 @@ def _timing(dice: _Dice, on_grid: bool) -> Json:
     return timing
 
 
-def _uneven_fixed_timing(dice: _Dice) -> Json:
+def _uneven_fixed_timing(dice: _ByteSource) -> Json:
     return {"type": "fixed", "prefill_ms": dice.between(1, 99) / 7, "decode_ms": dice.between(7, 49) / 7}
 
 
-def _profile(dice: _Dice) -> Json:
+def _profile(dice: _ByteSource) -> Json:
     def times(count: int) -> list[float]:
         return [dice.between(3, 60) / 3 for _ in range(count)]
 
@@ -302,3 +304,55 @@ def _profile(dice: _Dice) -> Json:
         "decode_context_length": [10.0, 90.0],
         "decode_itl": [times(2) for _ in range(3)],
     }
+
+
+# A Hypothesis strategy for disaggregated specs with faults.
+
+
+_STATES: Final = get_args(FaultState)
+_MESSAGES: Final = get_args(MessageName)
+_STARTS_CLEANUP: Final = ("cancel", "fail")
+_MOST_FAULTS: Final = 6
+
+_VARIANTS: Final[dict[str, list[Json]]] = {
+    **{kind: [{"state": state} for state in _STATES] for kind in (*_STARTS_CLEANUP, "timeout", "disconnect")},
+    "kill": [{"state": state, "pool": pool} for state in _STATES for pool in ("prefill", "decode")],
+    **{kind: [{"message": message} for message in _MESSAGES] for kind in ("duplicate", "drop")},
+    "delay": [{"message": message, "delay_ms": ms} for message in _MESSAGES for ms in (None, 0.0, 2.0, 45.0)],
+    "full_destination": [{}],
+}
+
+
+def specs_with_faults(
+    engine_type: EngineType = "vllm", timing_mode: TimingMode | None = None, *, max_requests: int = 8
+) -> st.SearchStrategy[Json]:
+    """Disaggregated spec documents with at least one fault, no time limit, and requests that each fit alone."""
+    plain = specs(engine_type, "disaggregated", timing_mode, fits_alone=True, max_requests=max_requests)
+    # Bytes, for the reason that `strategies` gives.
+    throws = st.lists(st.binary(min_size=4, max_size=4), min_size=1, max_size=_MOST_FAULTS)
+    return st.builds(_with_faults, plain, throws)
+
+
+def seeded_faults(seed: int, spec: Json) -> Json:
+    """The disaggregated spec with faults like those of `specs_with_faults`, drawn without Hypothesis."""
+    random = Random(seed)
+    return _with_faults(spec, [random.randbytes(4) for _ in range(random.randint(1, _MOST_FAULTS))])
+
+
+def _with_faults(spec: Json, throws: list[bytes]) -> Json:
+    ids = [request["id"] for request in spec["requests"]]
+    drawn = (fault for four in throws for fault in _faults(ids, *four))
+    # A spec allows one fault at each point of a request.
+    faults = list({(fault["request"], fault.get("state"), fault.get("message")): fault for fault in drawn}.values())
+    return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
+
+
+def _faults(ids: list[str], request_throw: int, kind_throw: int, variant_throw: int, stop_throw: int) -> Iterator[Json]:
+    """One fault and, if it can strike only during cleanup, the stop that leads there."""
+    request, kind = ids[request_throw % len(ids)], list(_VARIANTS)[kind_throw % len(_VARIANTS)]
+    variant = _VARIANTS[kind][variant_throw % len(_VARIANTS[kind])]
+    if variant.get("state") == "cleaning_up" or variant.get("message") in ("cancel", "canceled"):
+        states = [state for state in _STATES if state not in ("new", "cleaning_up")]
+        turn, state = divmod(stop_throw, len(states))
+        yield {"kind": _STARTS_CLEANUP[turn % 2], "request": request, "state": states[state]}
+    yield {"kind": kind, "request": request, **variant}

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from harness.checks.history import History, Story
-from harness.events.kinds import LIFECYCLE
+from harness.checks.history import History, RequestHistory
+from harness.events.log import LIFECYCLE
 from harness.events.replies import reply_of
+from harness.util.formatting import counted
 from harness.view.memory import shows_holds
 from harness.view.phases import Phases
-from harness.words import counted
 
 NOT_OBSERVED = "not observed"
 
 _PLACEMENTS = {"round_robin": "round robin", "kv_router": "KV router", "custom": "a custom policy"}
 
 
-def status_of(story: Story) -> str:
+def status_of(story: RequestHistory) -> str:
     return (story.value("terminal", "status") or "ended") if "terminal" in story.positions else "unfinished"
 
 
@@ -67,7 +67,7 @@ def _lost_in_stall(history: History) -> set[str]:
     return {request for event in history.of("stalled") for request in event.get("requests", ())} - set(history.stories)
 
 
-def _total(history: History, stories: list[Story], kind: str, name: str) -> int | None:
+def _total(history: History, stories: list[RequestHistory], kind: str, name: str) -> int | None:
     return sum(story.value(kind, name) or 0 for story in stories) if history.sees(f"{kind}.{name}") else None
 
 

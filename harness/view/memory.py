@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.history import History, RequestHistory, Worker, worker_of
 
 Steps = list[tuple[float, int]]
 """Times, each with the value from then on."""
@@ -28,7 +28,7 @@ def shows_holds(history: History) -> bool:
     return history.sees("arrived.input_length", "admitted", "terminal", *handoff)
 
 
-def holds(story: Story, end_ms: float) -> Iterator[Hold]:
+def holds(story: RequestHistory, end_ms: float) -> Iterator[Hold]:
     prompt = story.value("arrived", "input_length") or 0
     output = story.value("terminal", "output_length")
     if output is None:

@@ -7,12 +7,12 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from harness.checks.history import History, Story
+from harness.checks.history import History, RequestHistory
 from harness.checks.verdict import Verdict
 from harness.events.log import Event, EventLog
 from harness.events.replies import reply_of
 from harness.view import figures, memory
-from harness.view.data import INCIDENTS, places
+from harness.view.page import INCIDENTS, places
 from harness.view.phases import Phases, Span
 
 Entry = dict[str, Any]
@@ -97,7 +97,7 @@ def _requests(history: History, spans: dict[str, list[Span]]) -> Iterator[Entry]
         yield from (_slice(span.phase, "phase", lane, span.start_ms, span.end_ms) for span in own)
 
 
-def _facts(history: History, story: Story) -> Entry:
+def _facts(history: History, story: RequestHistory) -> Entry:
     reply = reply_of(story.events, history.header)
     facts = {
         "status": figures.status_of(story),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from harness.checks.history import History, Story
+from harness.checks.history import History, RequestHistory
 from harness.events.log import Event
 
 QUEUE, PREFILL, MEMORY, TRANSFER, DECODE = "queue", "prefill", "wait for memory", "transfer", "decode"
@@ -53,7 +53,7 @@ class Phases:
         self._asks = "destination_accepted" if sees("destination_accepted") else "placed"
         self._held = QUEUE if sees(f"{self._asks}.pool") and self._memory == MEMORY else UNSPLIT
 
-    def of(self, story: Story) -> list[Span]:
+    def of(self, story: RequestHistory) -> list[Span]:
         """From its first event to its end or, if it has none, to the log's. Neighbours differ, and none is empty."""
         spans: list[Span] = []
         for span in self._spans(story):
@@ -64,7 +64,7 @@ class Phases:
             spans.append(span)
         return spans
 
-    def _spans(self, story: Story) -> Iterator[Span]:
+    def _spans(self, story: RequestHistory) -> Iterator[Span]:
         phase, since = UNSPLIT, story.events[0]["t_ms"]
         past: set[str] = set()
         for event in story.events:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from harness.errors import InputError
-from harness.spec.documents import Document
+from harness.spec.loading.documents import Document
+from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
-from harness.spec.wording import shown
 from harness.spec.workload import RequestSpec
-from harness.workload.block_size import given_size, settle_block_size
+from harness.workload.formats.base import Reading, speedup_of
 from harness.workload.graph import link
-from harness.workload.reading import Reading, speedup_of
+from harness.workload.parsing.block_size import given_size, settle_block_size
 from harness.workload.request import Follows, Request
 
 _OPTIONAL_KEYS = (

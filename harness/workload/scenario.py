@@ -2,34 +2,115 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
-from harness.collector import collector_paused
 from harness.errors import InputError, Problem, UnsupportedError
-from harness.inputs import loading
-from harness.spec import rules
 from harness.spec.case import Case, is_case
-from harness.spec.cautions import cautions
-from harness.spec.documents import Document, locate, parse_document, validate
-from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, Rank
+from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, RankConfig
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
-from harness.spec.policy_classes import with_policy_classes
-from harness.spec.profiles import read_linear, read_profile
-from harness.spec.replay import Adapters, ReplaySpec
-from harness.spec.router_rules import broken_router_rules, router_cautions, unsupported_router_settings
-from harness.spec.wording import closest
+from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
+from harness.spec.loading.documents import Document, locate, parse_document, validate
+from harness.spec.loading.linked_files import read_linear, read_profile, with_policy_classes
+from harness.spec.messages import FieldErrors, closest
+from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
+from harness.spec.validation import rules
+from harness.spec.validation.router import broken_router_rules, router_cautions, unsupported_router_settings
+from harness.spec.validation.rules import broken_generator_rules, idle_workload_options
+from harness.spec.validation.warnings import cautions
 from harness.spec.workload import RequestSpec
-from harness.spec.workload_rules import broken_generator_rules, idle_workload_options
-from harness.text import StrPath
-from harness.workload.cases import CaseSpec
-from harness.workload.combinations import first_beyond_limits, unsupported_combinations
-from harness.workload.formats import is_trace, unknown_content
+from harness.util.files import loading
+from harness.util.gc_pause import gc_paused
+from harness.util.text import StrPath
+from harness.workload.formats.base import Reading, TraceFile
+from harness.workload.formats.registry import is_trace, read_trace, unknown_content
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
-from harness.workload.reading import Reading
 from harness.workload.request import Request, Scenario
-from harness.workload.trace_file import TraceFile
-from harness.workload.traces import read_trace
+
+# What a workload needs of the rest of its spec, and the limits on its times and lengths.
+
+
+def unsupported_combinations(spec: ReplaySpec, requests: Sequence[Request]) -> FieldErrors:
+    disaggregated = len(spec.pools) > 1
+    if requests and requests[0].play_id:
+        if disaggregated:
+            yield ("topology",), "a graph of requests runs only on aggregated workers"
+        if spec.max_in_flight:
+            yield ("max_in_flight",), "cannot limit a graph of requests, which its dependencies release"
+    elif disaggregated and any(request.follows and request.follows.extends_prompt for request in requests):
+        yield ("topology",), "turns that extend a prompt (mooncake-delta) run only on aggregated workers"
+
+
+def first_beyond_limits(spec: ReplaySpec, requests: Sequence[Request]) -> tuple[int, str, str] | None:
+    """The index of the first request that is too late or too long, its field in a spec, and what to say."""
+    latest = float("inf") if spec.max_in_flight else MAX_TIME_MS
+    beyond = f"past the limit of {MAX_TIME_MS:.3g} ms"
+    grown: dict[int, int] = {}
+    for request in requests:
+        if not request.arrival_ms <= latest:
+            message = f"request {request.id} would arrive at {request.arrival_ms:.3g} ms, {beyond}"
+            return request.index, "arrival_time_ms", message
+        if not (request.follows or request.dependencies):
+            continue
+        wait = request.follows.delay_ms if request.follows else max(d.delay_ms for d in request.dependencies)
+        if wait > MAX_TIME_MS:
+            key = "follows" if request.follows else "dependencies"
+            return request.index, key, f"request {request.id} would wait {wait:.3g} ms, {beyond}"
+        if request.follows and request.follows.extends_prompt:
+            before = requests[request.follows.turn]
+            length = grown.get(before.index, before.input_length) + before.output_length + request.input_length
+            if length > MAX_TOKENS:
+                message = f"the prompt of {request.id} would grow to {length:,} tokens; the limit is {MAX_TOKENS:,}"
+                return request.index, "input_tokens", message
+            grown[request.index] = length
+    return None
+
+
+# A conformance case as the input of a run: its spec, in one of its cells.
+
+
+class CaseSpec(Document):
+    """The spec of a case, with the first value of each axis unless it sets another of them itself."""
+
+    def __init__(self, document: Document) -> None:
+        case = validate(Case, document)
+        rank, axes = case.spec.pools[0].rank, case.axes
+        has_handoff = isinstance(case.spec.topology, Disaggregated)
+        listed = {"backend": axes.engine_type, "kv_transfer_timing_mode": axes.timing_mode if has_handoff else None}
+        settings = {
+            key: getattr(rank, key) if getattr(rank, key) in values else values[0]
+            for key, values in listed.items()
+            if values
+        }
+        self._axes = {key: values for key, values in listed.items() if values and len(set(values)) > 1}
+        super().__init__(
+            in_every_pool(document.data["spec"], settings, has_handoff),
+            document.file,
+            lambda: {path[1:]: line for path, line in document.find_lines().items() if path[:1] == ("spec",)},
+        )
+
+    def cell_of(self, spec: ReplaySpec) -> str:
+        """In words, once flags have had their say."""
+        rank, has_handoff = spec.pools[0].rank, len(spec.pools) > 1
+        cell = f"the case's cell {rank.backend}" + (f".{rank.kv_transfer_timing_mode}" if has_handoff else "")
+        if not self._axes:
+            return cell
+        keys = " and ".join(self._axes).replace("backend", "engine_type")
+        flags = "--prefill-engine-args and --decode-engine-args" if has_handoff else "--extra-engine-args"
+        return f"{cell} (for another, set {keys} in {flags})"
+
+
+def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, str], has_handoff: bool) -> dict[str, Any]:
+    """A copy of a written spec, with these keys of `rank` set."""
+    changed = deepcopy(dict(spec))
+    engine = changed["engine"] = changed.get("engine") or {}
+    # `prefill: {}` is an engine of its own, with every default.
+    roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
+    for role in roles if has_handoff else [engine]:
+        role["rank"] = {**role.get("rank", {}), **settings}
+    return changed
+
 
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
@@ -49,9 +130,9 @@ def load_with_flags(
     nested in a document. `objects` names the policy objects that the run will be given, as `harness.replay` does.
     The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
-    with collector_paused(), loading():
+    with gc_paused(), loading():
         # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
-        Rank.model_rebuild()
+        RankConfig.model_rebuild()
         Adapters.model_rebuild()
         document, opened = open_source(source, flags)
         _refuse_wrapper(document)
@@ -129,7 +210,7 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
 
 
 def _is_meant_as_spec(keys: Collection[str]) -> bool:
-    """Half of its keys are a spec's, or nearly."""
+    """SessionEndpoint of its keys are a spec's, or nearly."""
     known = (*ReplaySpec.model_fields, "spec", "traffic")
     own = sum(bool(closest(key, known, cutoff=0.8)) for key in keys if key != "version")
     return "topology" in keys or own >= max(len(keys) / 2, 1)

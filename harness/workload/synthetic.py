@@ -7,7 +7,7 @@ from math import log
 from harness.engine.chacha import StdRng
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Synthetic
-from harness.workload.reading import Reading, shared_blocks, speedup_of
+from harness.workload.formats.base import Reading, shared_blocks, speedup_of
 from harness.workload.request import Follows, Request
 
 _GROUP_SEED = 42

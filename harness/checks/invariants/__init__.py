@@ -8,30 +8,15 @@ from operator import itemgetter
 from typing import Any
 
 from harness.checks.history import History, history_of, worker_of
-from harness.checks.invariants import (
-    bounds,
-    cache,
-    handoff,
-    lifecycle,
-    release,
-    reuse,
-    scaling,
-    scheduling,
-    specified,
-    tokens,
-    transfer,
-)
+from harness.checks.invariants import bounds, cache, handoff, lifecycle, reuse, scheduling, tokens, waits
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
-from harness.words import counted
+from harness.util.formatting import counted
 
 __all__ = ["INVARIANTS", "Invariant", "check", "check_both"]
 
-_CONCERNS = [
-    module.__name__
-    for module in (specified, lifecycle, release, tokens, scheduling, scaling, handoff, transfer, cache, reuse, bounds)
-]
+_CONCERNS = [module.__name__ for module in (lifecycle, waits, tokens, scheduling, handoff, cache, reuse, bounds)]
 
 
 def check(log: EventLog | History) -> Verdict:
@@ -70,7 +55,7 @@ def _looks_alike(seen: History, other: History) -> bool:
     return other.has_events_of(seen) and all(seen.derived(asked) == other.derived(asked) for asked in seen.consulted)
 
 
-def _trials(history: History) -> tuple[list["_Trial"], dict[str, str]]:
+def _trials(history: History) -> tuple[list["_RuleState"], dict[str, str]]:
     """The rules that can be tried, and what the others lack."""
     trials, not_observable = [], {}
     # The most basic concerns come first, since what they find is often the cause of the rest.
@@ -80,11 +65,11 @@ def _trials(history: History) -> tuple[list["_Trial"], dict[str, str]]:
         if lack := _lack(rule, history):
             not_observable[rule.id] = lack
         else:
-            trials.append(_Trial(rule))
+            trials.append(_RuleState(rule))
     return trials, not_observable
 
 
-def _verdict(history: History, trials: list["_Trial"], not_observable: dict[str, str]) -> Verdict:
+def _verdict(history: History, trials: list["_RuleState"], not_observable: dict[str, str]) -> Verdict:
     findings = [finding for trial in trials if (finding := trial.conclude(history))]
     passed = [trial.rule.id for trial in trials if not trial.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
@@ -114,7 +99,7 @@ def _lack(rule: Invariant, history: History) -> str | None:
     return None
 
 
-class _Trial:
+class _RuleState:
     """One rule on one log. Of its breaches only the earliest are kept."""
 
     def __init__(self, rule: Invariant) -> None:

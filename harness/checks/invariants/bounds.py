@@ -10,7 +10,7 @@ from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, invariant
 from harness.checks.prefixes import Lookup, Prefixes
 from harness.checks.verdict import shown
-from harness.words import counted
+from harness.util.formatting import counted
 
 _NEEDS = "admitted.reused_input_tokens arrived lengths prefixes"
 _ANY_BLOCK, _ANY_CACHE = 64, 32_768

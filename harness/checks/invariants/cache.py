@@ -9,7 +9,7 @@ from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Breaches, in_order, invariant
 from harness.checks.verdict import shown
 from harness.events.log import Event
-from harness.words import counted
+from harness.util.formatting import counted
 
 KV_EVENTS = "kv_stored.pool kv_stored.worker kv_stored.blocks kv_removed.pool kv_removed.worker kv_removed.blocks"
 

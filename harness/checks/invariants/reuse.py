@@ -9,12 +9,12 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from harness.checks.history import History, Story, Worker, worker_of
+from harness.checks.history import History, RequestHistory, Worker, worker_of
 from harness.checks.invariants.cache import KV_EVENTS
 from harness.checks.invariants.handoff import handoff_invariant
 from harness.checks.invariants.rule import Breaches, invariant
 from harness.events.log import Event
-from harness.words import counted
+from harness.util.formatting import counted
 
 _REUSE = "admitted.pool admitted.reused_input_tokens"
 _MISSING = "destination_reserved.missing_tokens arrived.input_length pools.block_size pools.prefix_caching"
@@ -52,15 +52,15 @@ class _Stays:
             yield stays[position]
 
 
-def _prompt(story: Story) -> list[int]:
+def _prompt(story: RequestHistory) -> list[int]:
     return story.value("arrived", "blocks") or []
 
 
-def _is_first(story: Story, admission: Event) -> bool:
+def _is_first(story: RequestHistory, admission: Event) -> bool:
     return story.first(f"admitted on {admission['pool']}") is admission
 
 
-def _admissions(history: History) -> Iterator[tuple[Story, int, Event, bool]]:
+def _admissions(history: History) -> Iterator[tuple[RequestHistory, int, Event, bool]]:
     """Each admission with its position, and whether it may be a later SGLang chunk, which counts its own as reuse."""
     for story in history.stories.values():
         running = set()
@@ -193,7 +193,7 @@ def prompt_gets_stored(history: History, due: list[tuple[Event, int]]) -> Breach
             yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
 
 
-def _reservations(history: History) -> Iterator[tuple[Event, Story, int, int]]:
+def _reservations(history: History) -> Iterator[tuple[Event, RequestHistory, int, int]]:
     """Each reservation, with the block size and the tokens that it would miss in an empty cache."""
     size = history.setting("decode", "block_size")
     for event in history.of("destination_reserved") if size else ():

@@ -4,7 +4,7 @@ from math import inf
 
 from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
-from harness.words import counted
+from harness.util.formatting import counted
 
 _LENGTHS = "lengths terminal.status terminal.output_length"
 

@@ -2,7 +2,7 @@
 
 from harness.engine.sequence import KvEvent, Sequence
 from harness.engine.vllm.block_pool import BlockPool, Hit
-from harness.spec.engine import Rank
+from harness.spec.engine import RankConfig
 
 
 def blocks_among(hits: list[Hit], *, in_use: bool) -> int:
@@ -16,7 +16,7 @@ def blocks_among(hits: list[Hit], *, in_use: bool) -> int:
 class KvCacheManager:
     __slots__ = ("_block_size", "_drafts", "_stepwise", "block_pool", "enable_caching")
 
-    def __init__(self, rank: Rank, stepwise: bool, events: list[KvEvent] | None) -> None:
+    def __init__(self, rank: RankConfig, stepwise: bool, events: list[KvEvent] | None) -> None:
         self.block_pool = BlockPool(rank.num_gpu_blocks, events)
         self.enable_caching = rank.enable_prefix_caching
         self._block_size = rank.block_tokens

@@ -1,5 +1,1 @@
-"""The `dynamo` target: Dynamo's frontend and mocker workers, as real processes."""
-
-from harness.targets.dynamo.target import DynamoTarget
-
-__all__ = ["DynamoTarget"]
+"""NVIDIA Dynamo as a target: its offline and online replays, and its real processes."""

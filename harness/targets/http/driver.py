@@ -1,21 +1,102 @@
 """Sending a workload to a server on the real clock."""
 
 import asyncio
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from heapq import nlargest
 from math import inf
 from typing import Any, Final
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness.engine.sequence import Status
+from harness.events.log import Header
 from harness.targets.http.client import Client, StreamError
-from harness.targets.http.lateness import Lateness
-from harness.targets.http.prompts import PromptTokens
 from harness.targets.http.reply import Reply, ReplyError
 from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
+
+# When this process was late for a send or a timer.
+
+
+_KEPT = 32
+
+
+class Lateness:
+    def __init__(self) -> None:
+        self._spells: list[tuple[float, float]] = []
+        """How late, and when it was due. The newest is last."""
+
+    def note(self, due_ms: float, now_ms: float) -> None:
+        if now_ms <= due_ms:
+            return
+        if self._spells and due_ms == self._spells[-1][1]:
+            self._spells.pop()  # A burst of sends is one spell.
+        if len(self._spells) > 4 * _KEPT:
+            self._spells = nlargest(_KEPT, self._spells)
+        self._spells.append((now_ms - due_ms, due_ms))
+
+    def header(self) -> Header:
+        longest = nlargest(_KEPT, self._spells)
+        return {
+            "lateness_ms": longest[0][0] if longest else 0.0,
+            "late_spells": [{"t_ms": due_ms, "late_ms": late_ms} for late_ms, due_ms in longest],
+        }
+
+
+# Token ids for prompts, which share just the prefixes that the workload's prompts share.
+
+
+_ROOT = -1
+
+
+class PromptTokens:
+    """Each chain of the prompt tree is a pseudo-random text. Without a seed, no earlier run has left it in a cache."""
+
+    def __init__(self, vocabulary: range, seed: int | None = None) -> None:
+        self._vocabulary = vocabulary
+        self._seed = secrets.randbits(63) if seed is None else seed
+        self._openings: dict[int, int] = {}
+        """Each chain's first token."""
+        self._taken: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
+        """The tokens with which chains branch off at a chain and position."""
+        self._starts: dict[int, int] = {}
+
+    def of(self, route: Route, length: int) -> list[int]:
+        tokens: list[int] = []
+        parent = _ROOT
+        for chain, end in route:
+            start, end = len(tokens), min(end, length)
+            if end > start:
+                tokens += self._text(chain, start, end).tolist()
+                if chain not in self._starts:
+                    self._branch(parent, chain, start, tokens[start])
+                if self._starts[chain] == start:
+                    tokens[start] = self._openings[chain]
+                parent = chain
+        return tokens
+
+    def _branch(self, parent: int, chain: int, position: int, token: int) -> None:
+        """Prompts must part at once where the tree does, for as long as the vocabulary has a token to spare."""
+        taken, vocabulary = self._taken[parent, position], self._vocabulary
+        if parent != _ROOT:
+            taken.add(int(self._text(parent, position, position + 1)[0]))
+        while token in taken and len(taken) < len(vocabulary):
+            token = token + 1 if token + 1 in vocabulary else vocabulary.start
+        taken.add(token)
+        self._starts[chain], self._openings[chain] = position, token
+
+    def _text(self, chain: int, start: int, end: int) -> NDArray[np.uint64]:
+        bits = np.random.PCG64([self._seed, chain])
+        bits.advance(start)
+        return bits.random_raw(end - start) % np.uint64(len(self._vocabulary)) + np.uint64(self._vocabulary.start)
+
 
 PATIENCE_S: Final = 60.0
 _TICK_MS = 10.0
@@ -25,7 +106,7 @@ _IDS = {"return_token_ids": True}
 
 
 @dataclass(slots=True, eq=False)
-class Exchange:
+class InFlightRequest:
     """One request and what became of it. Times are in ms since the run began."""
 
     request: Request
@@ -53,10 +134,10 @@ class Driver:
         timeout_s: float | None = None,
         ask_for_ids: bool = True,
         extra_body: Callable[[Request], Mapping[str, Any]] | None = None,
-        on_end: Callable[[Exchange], None] | None = None,
+        on_end: Callable[[InFlightRequest], None] | None = None,
     ) -> None:
         self.scenario = scenario
-        self.exchanges: dict[str, Exchange] = {}
+        self.exchanges: dict[str, InFlightRequest] = {}
         """By request id, in the order of sending."""
         self.stall: tuple[float, str] | None = None
         """When and why the run was given up."""
@@ -75,7 +156,7 @@ class Driver:
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
         self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
-        self._flights: dict[Exchange, asyncio.Task[None]] = {}
+        self._flights: dict[InFlightRequest, asyncio.Task[None]] = {}
         self._last_end_ms = 0.0
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
@@ -152,10 +233,10 @@ class Driver:
             "stream_options": {"include_usage": True},
             **(self._extra_body(request) if self._extra_body else {}),
         }
-        exchange = self.exchanges[request.id] = Exchange(request, route, now, heard_ms=now)
+        exchange = self.exchanges[request.id] = InFlightRequest(request, route, now, heard_ms=now)
         self._flights[exchange] = self._tasks.create_task(self._converse(exchange, body))
 
-    async def _converse(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+    async def _converse(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
         try:
             await self._ask(exchange, body)
         except StreamError as error:
@@ -164,7 +245,7 @@ class Driver:
         else:
             self._end(exchange, "completed", None)
 
-    async def _ask(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+    async def _ask(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
         """With token ids, unless the server refuses to be asked for them."""
         if self._asks_for_ids is not False:
             try:
@@ -191,7 +272,7 @@ class Driver:
                 self._asks_for_ids = self._asks_for_ids or status not in _REFUSALS
         return not self._asks_for_ids
 
-    async def _listen(self, exchange: Exchange, body: Mapping[str, Any]) -> None:
+    async def _listen(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
         reply, wanted, done = exchange.reply, exchange.request.output_length, False
         try:
             async with aclosing(self._client.stream(body)) as chunks:
@@ -209,7 +290,7 @@ class Driver:
         except ReplyError as error:
             raise StreamError(self._client.endpoint.quoted(str(error))) from None
 
-    def _end(self, exchange: Exchange, status: Status, reason: str | None) -> None:
+    def _end(self, exchange: InFlightRequest, status: Status, reason: str | None) -> None:
         if self._flights.pop(exchange, None) is None:
             return
         exchange.status, exchange.reason, exchange.ended_ms = status, reason, self.now()
@@ -223,5 +304,5 @@ class Driver:
             self._on_end(exchange)
 
 
-def _is_refusal(error: StreamError, exchange: Exchange) -> bool:
+def _is_refusal(error: StreamError, exchange: InFlightRequest) -> bool:
     return error.status in _REFUSALS and not exchange.reply.pieces

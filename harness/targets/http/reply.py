@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from harness.words import counted
+from harness.util.formatting import counted
 
 Chunk = dict[str, Any]
 _Natural = Annotated[int, msgspec.Meta(ge=0)]

@@ -8,7 +8,3 @@ worker ── wire (TCP) ── worker        sockets and timers come from loop
    ├ faulty_halves                    the same, for a handoff that a fault names
    └ passes                           the schedulers on a clock: no socket
 """
-
-from harness.targets.live.target import LiveTarget
-
-__all__ = ["LiveTarget"]

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 from uuid import UUID
 
-from harness.cluster.placement import KvChange
 from harness.engine.sequence import Path
 from harness.events.log import Event
 from harness.handoff.frames import Identity
 from harness.handoff.transfer import TransferCost
+from harness.routing.placement import KvChange
 from harness.spec.faults import Fault
 from harness.spec.replay import Capture, PoolSpec
-from harness.targets.live.loop import Loop, Stream
+from harness.targets.live.io_loop import IoLoop, Stream
 
 HALF_CLOSED: Final = "half_closed"
 """An event that only the frontend sees: one side of a handoff is over. It has `pool` and `outcome`."""
@@ -107,7 +107,7 @@ class Waiting:
 
 
 @dataclass(frozen=True, slots=True)
-class Resting:
+class Idle:
     """One half of a handoff with faults will do nothing more, unless it is sent something."""
 
     request: str
@@ -119,7 +119,7 @@ class Resting:
 
 
 @dataclass(frozen=True, slots=True)
-class Struck:
+class FaultFired:
     """A handoff has reached the state of a `kill` or a `disconnect`, and stands still for it."""
 
     fault: Fault
@@ -133,7 +133,7 @@ class CacheChanged:
     changes: list[KvChange]
 
 
-Notice = Waiting | Resting | Struck | CacheChanged
+Notice = Waiting | Idle | FaultFired | CacheChanged
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +159,7 @@ class Stopped:
 
 class Channel:
     def __init__(
-        self, loop: Loop, sock: socket.socket, on_message: Callable[[Any], None], on_lost: Callable[[str], None]
+        self, loop: IoLoop, sock: socket.socket, on_message: Callable[[Any], None], on_lost: Callable[[str], None]
     ) -> None:
         self._stream = Stream(loop, sock, self._on_data, on_lost)
         self._loop, self._on_message = loop, on_message

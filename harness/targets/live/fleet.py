@@ -1,26 +1,186 @@
 """The worker processes of one run, as the frontend sees them."""
 
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
+from typing import Final
 
-from harness.cluster.policies import Policies, placement_policy
 from harness.errors import TargetError
 from harness.events.log import Event
 from harness.handoff.transfer import TransferCost
+from harness.process.group import ProcessGroup, describe_exit, last_words_in
+from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.targets.live.control import Channel, HandoffTerms, Ready, Report, Setup, Start, Stop, Stopped
-from harness.targets.live.loop import Loop
-from harness.targets.live.processes import WorkerProcess
-from harness.targets.live.watchdog import LOOK_EVERY_MS, Watchdog
+from harness.targets.live.forkserver import NUMBER, SPAWN
+from harness.targets.live.io_loop import Clock, IoLoop
+
+# Deciding that a run has stalled.
+
+
+PATIENCE_S: Final = 60.0
+LOOK_EVERY_MS: Final = 100.0
+
+
+class Watchdog:
+    """Counts the time without progress.
+
+    A user's limit is taken as given. Our own leaves out the modelled length of passes and transfers. Neither counts the
+    time for which this process was itself kept from looking, as the workers probably were too.
+    """
+
+    def __init__(self, clock: Clock, timeout_s: float | None) -> None:
+        self.limit_s = PATIENCE_S if timeout_s is None else timeout_s
+        self._excuses_work = timeout_s is None
+        self._clock = clock
+        self._looked_ms = clock.now()
+        self._busy_until_ms = self._quiet_ms = 0.0
+
+    def progress(self, busy_until_ms: float = 0.0) -> None:
+        self._quiet_ms, self._looked_ms = 0.0, self._clock.now()
+        if self._excuses_work:
+            self._busy_until_ms = max(self._busy_until_ms, busy_until_ms)
+
+    def expired(self) -> bool:
+        """Ask at least every `LOOK_EVERY_MS`."""
+        now = self._clock.now()
+        if now > self._busy_until_ms:
+            self._quiet_ms += min(now - self._looked_ms, 2 * LOOK_EVERY_MS)
+        self._looked_ms = now
+        return self._quiet_ms > self.limit_s * 1000
+
+
+# Starting and ending worker processes, from the calling process.
+
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from harness.targets.live.forkserver import serve; serve()"
+_ANSWER_WITHIN_S = 120.0
+_EXIT_WITHIN_S = 0.5
+
+
+class ForkServer:
+    """The caller's end of `forkserver`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._has_answered = False
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_ANSWER_WITHIN_S)
+        path = [*filter(os.path.isabs, sys.path), str(Path(__file__).resolve().parents[3])]
+        with theirs:
+            self._children = ProcessGroup()
+            command = [sys.executable, "-P", "-c", _BOOT, *path]
+            self.process = self._children.start(
+                command, stdin=theirs, stdout=subprocess.DEVNULL, stderr=self._errors, cwd="/"
+            )
+
+    @property
+    def usable(self) -> bool:
+        return self._socket.fileno() >= 0 and self.process.poll() is None
+
+    def ask(self, request: int, descriptors: Sequence[int] = ()) -> int:
+        with self._lock:
+            if self._socket.fileno() < 0:
+                raise TargetError("the process that starts live workers has ended")
+            answer = b""
+            try:
+                with suppress(OSError):
+                    socket.send_fds(self._socket, [NUMBER.pack(request)], descriptors)
+                    answer = self._socket.recv(NUMBER.size)
+                if not answer:
+                    raise TargetError(f"the process that starts live workers failed.{last_words_in(self._errors)}")
+            except BaseException:
+                self.close()  # A late answer would be taken for that of the next request.
+                raise
+            self._has_answered = True
+            return int(NUMBER.unpack(answer)[0])
+
+    def close(self) -> None:
+        self._socket.close()
+        self._errors.close()
+        # Given a moment, it reaps its workers itself.
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_WITHIN_S if self._has_answered else 0)
+        self._children.close()
+
+    def disown(self) -> None:
+        self._children.disown()
+        self.close()
+
+
+class _Shared:
+    """The one fork server of this process, started on first use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._server: ForkServer | None = None
+
+    def get(self) -> ForkServer:
+        with self._lock:
+            if self._server is None or not self._server.usable:
+                self.close()
+                self._server = ForkServer()
+            return self._server
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+
+    def after_fork(self) -> None:
+        """A forked copy of the caller must neither talk to its parent's server nor keep it alive."""
+        if self._server is not None:
+            self._server.disown()
+        self._lock, self._server = threading.Lock(), None
+
+
+fork_server = _Shared()
+atexit.register(fork_server.close)
+os.register_at_fork(after_in_child=fork_server.after_fork)
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self._server = fork_server.get()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ended = False
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            self.pid = self._server.ask(SPAWN, [theirs.fileno(), self._errors.fileno()])
+
+    def end(self) -> int | None:
+        """Kill it if it still runs, and wait until it is gone. The first call gives its exit code, if that is known."""
+        if not self._ended:
+            self._ended = True
+            with suppress(TargetError):  # With no server, the worker leaves when its control socket closes.
+                return self._server.ask(self.pid)
+        return None
+
+    def post_mortem(self, name: str) -> str:
+        code = self.end()
+        how = "ended" if code is None else describe_exit(code)
+        return f"the live {name} {how}.{last_words_in(self._errors)}"
+
+    def close(self) -> None:
+        self.control.close()
+        self._errors.close()
+        self.end()
 
 
 class Member:
     """One worker."""
 
     def __init__(
-        self, loop: Loop, process: WorkerProcess, setup: Setup, on_report: Callable[["Member", Report], None]
+        self, loop: IoLoop, process: WorkerProcess, setup: Setup, on_report: Callable[["Member", Report], None]
     ) -> None:
         self.name = f"{setup.pool.name} worker {setup.worker_id}"
         self.process, self.setup = process, setup
@@ -49,7 +209,7 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, loop: Loop, cleanup: ExitStack) -> None:
+    def __init__(self, loop: IoLoop, cleanup: ExitStack) -> None:
         """`cleanup` ends the processes."""
         self._loop, self._cleanup = loop, cleanup
         self.pools: dict[str, list[Member]] = {}

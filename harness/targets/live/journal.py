@@ -10,8 +10,8 @@ from operator import itemgetter
 from uuid import UUID, uuid4
 
 from harness.events.log import Event
+from harness.replayer.header import placement_name
 from harness.spec.replay import PoolName, ReplaySpec
-from harness.targets.base import placement_name
 from harness.targets.live.control import HALF_CLOSED
 from harness.targets.live.fleet import Member
 from harness.workload.prompts import Route
@@ -19,7 +19,7 @@ from harness.workload.request import Request
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
+class InFlightRequest:
     """A request, from its arrival until it has ended and its handoff is cleaned up."""
 
     request: Request
@@ -47,9 +47,9 @@ class Journal:
         spec: ReplaySpec,
         events: list[Event],
         on_end: Callable[[Request, Event], None],
-        on_cleaned_up: Callable[[Flight], None],
+        on_cleaned_up: Callable[[InFlightRequest], None],
     ) -> None:
-        self.flights: dict[str, Flight] = {}
+        self.flights: dict[str, InFlightRequest] = {}
         self._events = events
         self._counts_tokens, self._keeps_tokens = bool(spec.faults), spec.capture.tokens
         self._in_turn = placement_name(spec) == "round_robin"
@@ -73,7 +73,7 @@ class Journal:
                 self._events.append(event)
                 del self.flights[event["request"]].chosen[event["pool"]]
 
-    def refuse(self, flight: Flight, time_ms: float, reason: str) -> None:
+    def refuse(self, flight: InFlightRequest, time_ms: float, reason: str) -> None:
         """End a request that no worker has been sent."""
         event = {"t_ms": time_ms, "kind": "terminal", "request": flight.request.id}
         self._propose_end(event | {"status": "rejected", "output_length": 0, "reason": reason})
@@ -93,7 +93,7 @@ class Journal:
             if pool not in flight.closed:
                 self._close_half(flight, event | {"pool": pool, "outcome": "lost"})
 
-    def flights_on(self, worker: Member) -> list[Flight]:
+    def flights_on(self, worker: Member) -> list[InFlightRequest]:
         return [flight for flight in self.flights.values() if worker in flight.workers.values()]
 
     def merged(self) -> list[Event]:
@@ -111,7 +111,7 @@ class Journal:
         self._events.append(event)
         self._review(flight)
 
-    def _close_half(self, flight: Flight, event: Event) -> None:
+    def _close_half(self, flight: InFlightRequest, event: Event) -> None:
         flight.open_halves -= 1
         flight.closed_ms = max(flight.closed_ms, event["t_ms"])
         flight.closed.add(event["pool"])
@@ -127,12 +127,12 @@ class Journal:
             self._on_cleaned_up(flight)
         self._review(flight)
 
-    def _complete_handoff(self, flight: Flight, time_ms: float, outcome: str) -> Event:
+    def _complete_handoff(self, flight: InFlightRequest, time_ms: float, outcome: str) -> Event:
         event = {"t_ms": time_ms, "kind": "handoff_completed", "request": flight.request.id, "outcome": outcome}
         self._events.append(event)
         return event
 
-    def _review(self, flight: Flight) -> None:
+    def _review(self, flight: InFlightRequest) -> None:
         if flight.terminal is None:
             return
         # Any other end waits for the cleanup: an earlier one may be on its way, and a worker may get its turn back.

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from harness.cluster.pool import kv_changes
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import KvEvent, Pass, Sequence
-from harness.targets.live.clock import Clock, Timer
+from harness.replayer.pool import kv_changes
+from harness.replayer.recorder import Recorder
 from harness.targets.live.control import CacheChanged, Job, Notice
-from harness.targets.recorder import Recorder
+from harness.targets.live.io_loop import Clock, Timer
 
 UNBLOCK_AFTER_MS: Final = 50.0
 """How long a worker rests with work in its queue before it looks for a deadlock."""

@@ -8,10 +8,9 @@ from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.spec.engine import EngineType
 from harness.targets.live.control import HalfJob, HandoffTerms, Waiting
-from harness.targets.live.faulty_halves import FaultySource
-from harness.targets.live.half import LONE_HALF_MS, Link
+from harness.targets.live.faults import FaultySource
 from harness.targets.live.passes import PassRunner
-from harness.targets.live.source import Source
+from harness.targets.live.session import LONE_HALF_MS, Link, Source
 
 
 class Rendezvous:

@@ -6,8 +6,8 @@ from selectors import EVENT_READ
 from typing import Final
 
 from harness.handoff import frames
-from harness.targets.live.half import Link, Listener
-from harness.targets.live.loop import Loop, Stream
+from harness.targets.live.io_loop import IoLoop, Stream
+from harness.targets.live.session import Link, Listener
 
 HOST: Final = "127.0.0.1"
 MAX_CONNECTIONS: Final = 4096
@@ -17,7 +17,7 @@ MAX_CONNECTIONS: Final = 4096
 class Connection:
     listener: Listener
 
-    def __init__(self, loop: Loop, sock: socket.socket, identity: frames.Identity | None) -> None:
+    def __init__(self, loop: IoLoop, sock: socket.socket, identity: frames.Identity | None) -> None:
         """The side that connects knows the identity, and the side that accepts learns it."""
         self._decoder = frames.Decoder(identity)
         self._stream = Stream(loop, sock, self._on_data, self._on_lost, connecting=identity is not None)
@@ -45,7 +45,7 @@ class Connection:
         self.listener.lost(reason)
 
 
-def connect(loop: Loop, port: int, identity: frames.Identity, listener: Listener) -> Link:
+def connect(loop: IoLoop, port: int, identity: frames.Identity, listener: Listener) -> Link:
     """A failure to connect reaches the listener as a lost connection."""
     sock = _undelayed(socket.socket())
     sock.setblocking(False)
@@ -55,7 +55,7 @@ def connect(loop: Loop, port: int, identity: frames.Identity, listener: Listener
     return connection
 
 
-def listen(loop: Loop, greet: Callable[[Link], Listener]) -> socket.socket:
+def listen(loop: IoLoop, greet: Callable[[Link], Listener]) -> socket.socket:
     """Accept connections on a free port, and give each to the listener that `greet` makes for it."""
     server = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)
     server.setblocking(False)

@@ -10,29 +10,28 @@ from harness.engine.sequence import Sequence
 from harness.engine.timing import make_timing
 from harness.handoff.frames import Register
 from harness.handoff.protocol import Order
+from harness.replayer.recorder import Recorder
 from harness.targets.live import wire
 from harness.targets.live.control import (
     Channel,
     GiveUp,
     HalfJob,
     HandoffTerms,
+    Idle,
     Job,
     Ready,
     Report,
-    Resting,
     Resume,
     Setup,
     Start,
     Stop,
     Stopped,
 )
-from harness.targets.live.destination import Destination
-from harness.targets.live.faulty_halves import FaultyDestination, FaultySource
-from harness.targets.live.half import Half
-from harness.targets.live.loop import Loop
+from harness.targets.live.faults import FaultyDestination, FaultySource
+from harness.targets.live.io_loop import IoLoop
 from harness.targets.live.passes import PassRunner
 from harness.targets.live.rendezvous import Caller, Rendezvous
-from harness.targets.recorder import Recorder
+from harness.targets.live.session import Destination, SessionEndpoint
 
 _PROGRESS_EVERY_MS = 10.0
 
@@ -40,16 +39,16 @@ _PROGRESS_EVERY_MS = 10.0
 class Worker:
     _setup: Setup
     _runner: PassRunner
-    _take_half: Callable[[HalfJob], Half]
+    _take_half: Callable[[HalfJob], SessionEndpoint]
     _rendezvous: Rendezvous
 
     def __init__(self, control: socket.socket) -> None:
-        self._loop = Loop()
+        self._loop = IoLoop()
         self._channel = Channel(self._loop, control, self._obey, self._quit)
         self._alive, self._serving = True, False
         self._reported_ms = 0.0
         self._faulty: dict[str, FaultySource | FaultyDestination] = {}
-        self._rests: dict[str, Resting] = {}
+        self._rests: dict[str, Idle] = {}
         """What each of those has last reported."""
 
     def run(self) -> None:

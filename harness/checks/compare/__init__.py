@@ -1,0 +1,1 @@
+"""Comparing two logs, at the exact, causal and timing levels."""

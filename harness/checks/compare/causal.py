@@ -1,0 +1,362 @@
+"""The `causal` level: what must be equal in two runs whose timing, and so whose batching, may differ."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nsmallest
+from math import inf
+from operator import itemgetter
+
+from harness.checks.compare.fault_races import FaultRaces
+from harness.checks.compare.overlap import Place, RaceFreeFacts
+from harness.checks.compare.round_robin import batches, in_turn
+from harness.checks.compare.tracks import Track, paired
+from harness.checks.history import History, worker_of
+from harness.checks.invariants.waits import Waits
+from harness.events.log import LIFECYCLE, Event
+from harness.util.formatting import counted
+
+_WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
+_OPEN_ONLY_IN_WORKER = frozenset({"arrived", "first_token", "token", "terminal"})
+_OVERLAP = "overlap could have changed it"
+_REASONS = {
+    "worker choice": "the order of placement could have raced",
+    "all events": "the time limit cut them",
+    "readmissions": "a client sees only the first admission",
+    "token count": "speculation's draws, which depend on batching, decide how far they got",
+    "queueing": "a race decides who finds every worker busy",
+    "scaling": "a policy decides by the load at a given time",
+    "router overlaps": "a router may hear of a cache late",
+    "outcome": "a race decides who meets a full router queue",
+    "progress": "a worker's death may meet them at any step",
+    "length": "beyond max_model_len, a server may refuse a request or cut its output",
+    "fate": "a race decides whom a fault catches, and so which later turns are sent",
+    "reservation": "a race decides whether it comes before the fault that stops them",
+    "decoding": "a race decides how far they get before a fault stops them",
+}
+
+
+class CausalTracks:
+    """Builds the tracks, leaving out what a race could have changed, and counts what it left out."""
+
+    def __init__(self, expected: History, actual: History) -> None:
+        self._sides = expected, actual
+        """The logs, or the parts of them that are being compared."""
+        self._settled = RaceFreeFacts(expected, actual)
+        self._races = FaultRaces(expected, actual)
+        self._settled.forget(self._races.unsettled, self._races.from_ms)
+        modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
+        self._charges_prompt = "full_prompt" in modes
+        # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
+        self._sees_readmissions = all(side.virtual or side.sees("preempted") for side in self._sides)
+        self._left_out: dict[str, set[object]] = defaultdict(set)
+        self._counts: Counter[str] = Counter()
+
+    def of_requests(self, stories: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
+        """`stories` has all the comparable events of each request of these parts."""
+        self._sides = parts
+        cut = any(side.cut for side in parts)
+        for story in stories:
+            request, ours, theirs = story.request, list(story.expected), list(story.actual)
+            assert request is not None
+            if cut and any(_cut_short(side, request) for side in self._sides):
+                self._left_out["all events"].add(request)
+                continue
+            if self._server_chooses(request):
+                self._left_out["length"].add(request)
+                yield Track(request, *[[e for e in theirs if e["kind"] == "terminal"]] * 2)
+                continue
+            if request in self._races.by_chance:
+                self._left_out["fate"].add(request)
+                if ours and theirs:
+                    yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
+                continue
+            completed = self._completed(request)
+            if not completed and all(_died_with_worker(side, request) for side in self._sides):
+                self._left_out["progress"].add(request)
+                yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
+                continue
+            if not completed and any(_turned_away(side, request) for side in self._sides):
+                self._left_out["outcome"].add(request)
+                continue
+            if request in self._races.overrunning:
+                self._left_out["decoding"].add(request)
+                ours, theirs = _without_decoding(ours), _without_decoding(theirs)
+            if request in self._races.reserving:
+                self._left_out["reservation"].add(request)
+                ours, theirs = ([e for e in side if e["kind"] != "destination_reserved"] for side in (ours, theirs))
+            if not completed and self._stopped_by_chance(request):
+                self._left_out["token count"].add(request)
+                ours, theirs = _without_token_count(ours), _without_token_count(theirs)
+            if not completed and any(side.server for side in self._sides):
+                # A client hears of an admission only with the output.
+                ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
+            protocol = self._protocol(ours)
+            if story.expected is story.actual and protocol:
+                # No track of equal stories can part, but the verdict must still say what is left out.
+                self._note_open_placements_and_stores(request, ours)
+                yield Track(request, protocol, protocol)
+                continue
+            yield Track(request, protocol, self._protocol(theirs))
+            yield Track(request, *(_faults(side) for side in (ours, theirs)))
+            yield from self._placements(request, ours, theirs)
+            yield from self._stores(request, ours, theirs)
+        self._count_left_out()
+
+    def of_workers(self, expected: Iterable[Event], actual: Iterable[Event]) -> Iterator[Track]:
+        """Given the comparable events that have no request."""
+        self._sides = self._sides[0].entire, self._sides[1].entire
+        yield from self._workers(list(self._settled_evictions(expected, 0)), list(self._settled_evictions(actual, 1)))
+        self._count_left_out()
+        a, b = self._sides
+        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_kinds_of(a, "placed"):
+            for batch in batches(a, b):
+                if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
+                    yield Track(None, *map(_workers_chosen, batch))
+
+    def _note_open_placements_and_stores(self, request: str, events: list[Event]) -> None:
+        stores = False
+        for event in events:
+            if event["kind"] == "placed":
+                self._without_open_fields(event, (request, event.get("pool")), False)
+            elif event["kind"] == "kv_stored":
+                stores = True
+        if stores:
+            list(self._stores(request, events, events))
+
+    def _count_left_out(self) -> None:
+        self._counts.update({fact: len(who) for fact, who in self._left_out.items()})
+        self._left_out.clear()
+
+    def _settled_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
+        """Of the evictions that will not be compared, one for each worker is enough to say so."""
+        evicting = set()
+        for event in events:
+            if event["kind"] == "kv_removed":
+                worker = worker_of(event)
+                if worker in evicting and event["t_ms"] >= self._settled.workers.get(worker, (0.0, 0.0))[side]:
+                    continue
+                evicting.add(worker)
+            yield event
+
+    def not_compared(self) -> list[str]:
+        return ["times"] + [
+            f"{fact} of {counted(number, 'worker' if fact in ('evictions', 'scaling') else 'request')}: "
+            + _REASONS.get(fact, _OVERLAP)
+            for fact, number in sorted(self._counts.items())
+        ]
+
+    def _server_chooses(self, request: str) -> bool:
+        """Whether a server was free to refuse the request or to cut it. `output-complete` says where it may cut."""
+        servers = [side for side in self._sides if side.server]
+        stories = [side.stories[request] for side in self._sides if request in side.stories]
+        for server in servers:
+            if request not in server.stories:
+                return request in server.derived(_stopped_by_a_refusal)
+            if server.stories[request].value("terminal", "status") not in ("completed", "rejected"):
+                return False
+        return any(server.beyond_context(story) for server in servers for story in stories)
+
+    def _stopped_by_chance(self, request: str) -> bool:
+        """A worker's requests share one source of draws, so bursts are alike only while all else has been."""
+        pool = self._sides[0].last_pool
+        return (
+            any(side.setting(pool, "speculative") for side in self._sides)
+            and (request, pool) not in self._settled.everything
+            and all(_failed_while_decoding(side, request) for side in self._sides)
+        )
+
+    def _protocol(self, events: list[Event]) -> list[Event]:
+        """One side's story, without what is open. Placements, stores and faults have tracks of their own."""
+        kept, admitted = [], set()
+        for event in events:
+            kind = event["kind"]
+            place = event["request"], event.get("pool")
+            if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._settled.worker):
+                kept.append(event)
+                continue
+            if kind == "queued":
+                self._left_out["queueing"].add(place[0])
+            if kind in ("queued", "placed", "kv_stored", "fault"):
+                continue
+            again = kind == "admitted" and place in admitted
+            if kind == "admitted":
+                admitted.add(place)
+            if again and not self._sees_readmissions:
+                self._left_out["readmissions"].add(place[0])
+            elif ((again or kind in ("preempted", "unblocked")) and place not in self._settled.schedule) or (
+                kind == "unblocked" and place not in self._settled.everything
+            ):
+                self._left_out["preemptions and readmissions"].add(place[0])
+            else:
+                kept.append(self._without_open_fields(event, place, again))
+        if any(event["kind"] == "fault" or event.get("outcome") == "canceled" for event in events):
+            # A stop reaches the client and each of the two workers in no fixed order. The invariants limit it.
+            kept.sort(key=lambda event: _WINDING_UP.get(event["kind"], 0))
+        return kept
+
+    def _without_open_fields(self, event: Event, place: Place, again: bool) -> Event:
+        kind, settled = event["kind"], self._settled
+        hidden: dict[str, str] = {}
+        if "worker" in event and place not in settled.worker:
+            hidden["worker"] = "worker choice"
+        if kind == "placed":
+            hidden |= dict.fromkeys(("overlap_blocks", "best_overlap_blocks"), "router overlaps")
+        elif kind == "admitted":
+            if place not in settled.schedule:
+                self._left_out["preemptions and readmissions"].add(place[0])
+            # A destination's first admission looks nothing up: it has the KV already.
+            loaded = place[1] == "decode" and not again
+            if not loaded and place not in (settled.everything if again else settled.hits):
+                hidden["reused_input_tokens"] = "reuse"
+        elif kind == "destination_reserved" and place not in settled.hits:
+            hidden["missing_tokens"] = "missing tokens"
+        elif kind == "transfer_started" and not self._charges_prompt and (place[0], "decode") not in settled.hits:
+            hidden |= dict.fromkeys(("tokens", "duration_ms"), "transfer size")
+        if not hidden:
+            return event
+        for name in hidden.keys() & event.keys():
+            self._left_out[hidden[name]].add(place[0])
+        return {name: value for name, value in event.items() if name not in hidden}
+
+    def _placements(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """A live system picks both workers at once, and so may pick one that a failed request never reaches."""
+        for pool, sides in _by_pool("placed", ours, theirs).items():
+            if all(sides) or self._completed(request):
+                a, b = ([self._without_open_fields(e, (request, pool), False) for e in side] for side in sides)
+                yield Track(request, a, b)
+
+    def _stores(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """Which blocks were stored counts, but not how passes cut them into runs."""
+        prompt = {block for event in ours if event["kind"] == "arrived" for block in event.get("blocks", ())}
+        for pool, sides in _by_pool("kv_stored", ours, theirs).items():
+            # With caching off, SGLang announces a prompt only if it computes it, as it does after a retraction.
+            caches = all(side.setting(pool, "prefix_caching") is not False for side in self._sides)
+            stores_alike = caches or pool != "decode" or (request, pool) in self._settled.schedule
+            if (request, pool) in self._settled.everything:
+                yield Track(request, _joined(sides[0]), _joined(sides[1]))
+            elif (request, pool) in self._settled.hits and self._completed(request) and stores_alike:
+                yield Track(request, _joined(sides[0], only=prompt), _joined(sides[1], only=prompt))
+                if any(not prompt.issuperset(event.get("blocks", ())) for side in sides for event in side):
+                    self._left_out["stored output blocks"].add(request)
+            else:
+                self._left_out["stored blocks"].add(request)
+
+    def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        cut = any(side.cut for side in self._sides)
+        if self._races.unsettled:
+            yield from self._losses(ours, theirs)
+            ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
+        for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
+            if kind in ("stalled", "worker_lost") or (kind == "worker_final" and not cut):
+                yield Track(None, *sides)
+            elif kind in LIFECYCLE:
+                self._left_out["scaling"].add(worker)
+            elif kind == "kv_removed":
+                limits = self._settled.workers.get(worker, (0.0, 0.0))
+                a, b = (
+                    _joined([event for event in side if event["t_ms"] < limit_ms])
+                    for side, limit_ms in zip(sides, limits, strict=True)
+                )
+                if cut or limits != (inf, inf):
+                    self._left_out["evictions"].add(worker)
+                    shortest = min(len(side[0].get("blocks", ())) if side else 0 for side in (a, b))
+                    a, b = ([e | {"blocks": e["blocks"][:shortest]} for e in side if shortest] for side in (a, b))
+                yield Track(None, a, b)
+
+    def _losses(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
+        """Which worker dies follows from a choice that raced. A bystander may not live to meet its own fault."""
+        if not any(event["request"] in self._races.by_chance for side in self._sides for event in side.of("fault")):
+            for sides in _by_pool("worker_lost", ours, theirs).values():
+                yield Track(None, *([{k: v for k, v in e.items() if k != "worker"} for e in side] for side in sides))
+
+    def _completed(self, request: str) -> bool:
+        ours, theirs = self._sides[0].stories.get(request), self._sides[1].stories.get(request)
+        return ours is not None and theirs is not None and ours.completed and theirs.completed
+
+
+def _stopped_by_a_refusal(server: History) -> set[str]:
+    refused = (story for story in server.stories.values() if story.value("terminal", "status") == "rejected")
+    return server.derived(Waits).excused() if any(map(server.beyond_context, refused)) else set()
+
+
+def _cut_short(history: History, request: str) -> bool:
+    if not history.cut:
+        return False
+    steps = history.stories[request].positions if request in history.stories else {}
+    last_steps = [kind for kind in ("source_released", "handoff_completed") if history.sees(kind)]
+    handing_off = history.may_hand_off and last_steps and last_steps[-1] not in steps
+    return "terminal" not in steps or bool(handing_off)
+
+
+def _died_with_worker(history: History, request: str) -> bool:
+    """Whether it failed with a worker that was killed at an event of some other request."""
+    story = history.stories.get(request)
+    if story is None or story.value("terminal", "status") != "failed" or "fault" in story.positions:
+        return False
+    return any(
+        history.lost(event, story.value("terminal", "t_ms")) for event in story.events if event["kind"] == "placed"
+    )
+
+
+def _turned_away(history: History, request: str) -> bool:
+    """Whether a router's queue refused it. That takes an earlier request, to make the workers busy."""
+    story = history.stories.get(request)
+    if in_turn(history) or story is None or story.value("terminal", "status") != "rejected":
+        return False
+    if any(event.get("pool") == history.first_pool for event in story.events):
+        return False
+    now = story.value("terminal", "t_ms")
+    return any(other != request and start_ms <= now for start_ms, other in history.derived(_first_two))
+
+
+def _first_two(history: History) -> list[tuple[float, str]]:
+    """The two requests that begin first, so that one is not the request in question."""
+    return nsmallest(2, ((story.events[0]["t_ms"], story.id) for story in history.stories.values()))
+
+
+def _failed_while_decoding(history: History, request: str) -> bool:
+    story = history.stories.get(request)
+    return story is not None and story.value("terminal", "status") == "failed" and "first_token" in story.positions
+
+
+def _without_token_count(events: list[Event]) -> list[Event]:
+    return [
+        {name: value for name, value in event.items() if name != "output_length"}
+        if event["kind"] == "terminal"
+        else event
+        for event in events
+        if event["kind"] != "token"
+    ]
+
+
+def _without_decoding(events: list[Event]) -> list[Event]:
+    """A destination that gets to the end has nothing left to cancel."""
+    work = ("admitted", "preempted", "first_token", "kv_stored", "destination_canceled")
+    return [e for e in _without_token_count(events) if e["kind"] not in work or e.get("pool") == "prefill"]
+
+
+def _faults(events: list[Event]) -> list[Event]:
+    return sorted((event for event in events if event["kind"] == "fault"), key=lambda event: event.get("fault", ""))
+
+
+def _workers_chosen(placements: list[Event]) -> list[Event]:
+    ordered = sorted(placements, key=itemgetter("worker"))
+    return [{name: value for name, value in event.items() if name != "request"} for event in ordered]
+
+
+def _by_pool(
+    kind: str, ours: Sequence[Event], theirs: Sequence[Event]
+) -> dict[str | None, tuple[list[Event], list[Event]]]:
+    a, b = ([event for event in side if event["kind"] == kind] for side in (ours, theirs))
+    return paired(a, b, lambda event: event.get("pool"))
+
+
+def _joined(events: list[Event], only: set[str] | None = None) -> list[Event]:
+    """One event with the blocks of all; or, given `only`, with each of those that occurs, once."""
+    blocks = [block for event in events for block in event.get("blocks", ())]
+    if only is not None:
+        blocks = sorted(only.intersection(blocks), key=lambda name: (len(name), name))
+    if not events or (only is not None and not blocks):
+        return []
+    hidden = ("first_block", "worker") if events[0]["kind"] == "kv_stored" else ()
+    return [{name: value for name, value in events[0].items() if name not in hidden} | {"blocks": blocks}]

@@ -1,0 +1,240 @@
+"""A comparison is a set of tracks: pairs of event sequences, one from each log, that must be equal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product, zip_longest
+from math import inf
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from harness.checks.history import History, Worker, close, worker_of
+from harness.checks.verdict import AFTER, BEFORE, Finding, excerpt, shown
+from harness.events.log import Event, Observation, restricted
+from harness.events.normalize import canonical_order
+
+Key = TypeVar("Key", bound=Hashable)
+
+GIVERS = ("arrived", "kv_stored")
+"""The kinds from which blocks get their names."""
+_KEPT = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    """The events of one request, or of one worker, on both sides."""
+
+    request: str | None
+    expected: Sequence[Event]
+    actual: Sequence[Event]
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """The first position at which a track's two sides differ."""
+
+    track: Track
+    position: int
+
+    @property
+    def events(self) -> tuple[Event | None, Event | None]:
+        expected, actual = self.track.expected[self.position :], self.track.actual[self.position :]
+        return expected[0] if expected else None, actual[0] if actual else None
+
+    def time_ms(self, *, shared_clock: bool) -> float:
+        """When the runs part: on the expected side's clock, unless both clocks are the same."""
+        expected, actual = self.events
+        if shared_clock:
+            return float(min(event["t_ms"] for event in (expected, actual) if event))
+        latest = expected or (self.track.expected[-1] if self.track.expected else None)
+        return latest["t_ms"] if latest else inf
+
+
+class Comparable:
+    """Turns a log's events into those that both logs can show, with blocks named so that the names agree across logs.
+
+    A block is called after the first request that has it, and its position there: `r3[0]`. Numbering by first
+    appearance would not do, since one race or one extra block would shift every later name. `cohorts` has the
+    requests in the order in which they give names.
+    """
+
+    def __init__(self, history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> None:
+        self._shared = shared
+        self._has_blocks = any("blocks" in fields for fields in shared.values())
+        self._origins: dict[int, tuple[int, str, int]] = {}
+        """For each block: its giver's precedence, the giver, and its position less its number. A run shares one."""
+        if self._has_blocks:
+            order = (key for cohort in cohorts for key in product(GIVERS, cohort))
+            self._find_origins(history, {key: precedence for precedence, key in enumerate(order)})
+
+    def _find_origins(self, history: History, precedences: dict[tuple[str, str], int]) -> None:
+        origins, unplaced = self._origins, Counter[int]()
+        for event in restricted(history.of(*GIVERS), self._shared):
+            request, blocks = event["request"], event.get("blocks")
+            precedence = precedences.get((event["kind"], request))
+            if not blocks or precedence is None:
+                continue
+            start = event.get("first_block")
+            if start is None:
+                start = unplaced[precedence]
+                unplaced[precedence] += len(blocks)
+            origin = precedence, request, start - blocks[0]
+            for position, block in enumerate(blocks, start):
+                if block not in origins or origins[block][0] > precedence:
+                    if origin[2] != position - block:
+                        origin = precedence, request, position - block
+                    origins[block] = origin
+
+    def names_as(self, other: "Comparable") -> bool:
+        return self._origins == other._origins
+
+    def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
+        events = restricted(events, self._shared)
+        return (self._named(e) if "blocks" in e else e for e in events) if self._has_blocks else events
+
+    def _named(self, event: Event) -> Event:
+        origins = zip(event["blocks"], map(self._origins.get, event["blocks"]), strict=True)
+        return event | {"blocks": [f"{at[1]}[{block + at[2]}]" if at else "unknown" for block, at in origins]}
+
+
+def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
+    groups = defaultdict(list)
+    for event in events:
+        groups[key(event)].append(event)
+    return groups
+
+
+def paired(
+    expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]
+) -> dict[Key, tuple[list[Event], list[Event]]]:
+    """Both sides' events under each key that either has."""
+    ours, theirs = grouped(expected, key), grouped(actual, key)
+    return {name: (ours.get(name, []), theirs.get(name, [])) for name in ours | theirs}
+
+
+def abridged_tracks(expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]) -> Iterator[Track]:
+    """A timed track for each key, which may be too long to keep, cut down to what lies around its first difference."""
+    kept: tuple[dict[Key, list[Event]], ...] = defaultdict(list), defaultdict(list)
+    parted: set[Key] = set()
+    for pair in zip_longest(expected, actual):
+        for side, event in zip(kept, pair, strict=True):
+            if event is None:
+                continue
+            name = key(event)
+            if name not in parted or len(side[name]) < _KEPT + AFTER:
+                side[name].append(event)
+            ours, theirs = kept[0].get(name, []), kept[1].get(name, [])
+            if name not in parted and min(len(ours), len(theirs)) >= _KEPT:
+                if _first_difference(Track(None, ours[:_KEPT], theirs[:_KEPT]), timed=True) is None:
+                    del ours[: _KEPT - BEFORE], theirs[: _KEPT - BEFORE]
+                else:
+                    parted.add(name)
+    return (Track(None, kept[0].get(name, []), kept[1].get(name, [])) for name in kept[0] | kept[1])
+
+
+def regrouped(events: Iterable[Event]) -> Iterator[Event]:
+    """Join each worker's consecutive KV events of one instant, since grouping is not behaviour."""
+    held: dict[Worker, Event] = {}
+    for event in events:
+        before = held.get(worker := worker_of(event))
+        if before and (joined := _joined(before, event)):
+            event = joined
+        elif before:
+            yield before
+        held[worker] = event
+    yield from held.values()
+
+
+def _joined_in_place(events: Sequence[Event]) -> list[Event]:
+    kept: list[Event] = []
+    for event in events:
+        if kept and (joined := _joined(kept[-1], event)):
+            kept[-1] = joined
+        else:
+            kept.append(event)
+    return kept
+
+
+def _joined(first: Event, second: Event) -> Event | None:
+    if not (first["kind"] == second["kind"] and first["kind"] in ("kv_stored", "kv_removed")):
+        return None
+    blocks = first.get("blocks", [])
+    alike = all(first.get(name) == second.get(name) for name in ("t_ms", "request", "pool", "worker"))
+    if not alike or (blocks and "first_block" in first and second["first_block"] != first["first_block"] + len(blocks)):
+        return None
+    return first | {"blocks": blocks + second["blocks"]} if "blocks" in first else first
+
+
+def first_divergence(track: Track, *, timed: bool) -> Divergence | None:
+    position = _first_difference(track, timed)
+    if position is not None and track.request is not None:
+        # The order is settled regardless of time, so that times within the tolerance cannot upset it.
+        track = Track(
+            track.request, *(_joined_in_place(canonical_order(side)) for side in (track.expected, track.actual))
+        )
+        position = _first_difference(track, timed)
+    return None if position is None else Divergence(track, position)
+
+
+def _first_difference(track: Track, timed: bool) -> int | None:
+    if track.expected == track.actual:
+        return None
+    for position, (expected, actual) in enumerate(zip(track.expected, track.actual, strict=False)):
+        if expected != actual and _aligned(expected, actual, timed) != actual:
+            return position
+    return None if len(track.expected) == len(track.actual) else min(len(track.expected), len(track.actual))
+
+
+def _aligned(expected: Event, actual: Event, timed: bool) -> Event:
+    """`expected`, with the other side's times wherever their difference does not count."""
+    aligned = expected.copy()
+    if not timed or close(expected["t_ms"], actual["t_ms"]):
+        aligned["t_ms"] = actual["t_ms"]
+    if "duration_ms" in expected and "duration_ms" in actual and close(expected["duration_ms"], actual["duration_ms"]):
+        aligned["duration_ms"] = actual["duration_ms"]
+    return aligned
+
+
+def explain(divergence: Divergence, rule: str, names: tuple[str, str]) -> Finding:
+    """The divergence for people: what differs, and each side's events around it."""
+    expected, actual = divergence.events
+    if expected and actual and expected["kind"] == actual["kind"]:
+        changes = _changes(_aligned(expected, actual, rule == "exact"), actual, names)
+        message = f"{expected['kind']} differs: {'; '.join(changes.values())}"
+        # A different value often moves the time too, and is then the cause.
+        field = f"{expected['kind']}.{min(changes, key=lambda name: name == 't_ms')}"
+    else:
+        kinds = [event["kind"] if event else "nothing more" for event in (expected, actual)]
+        message = f"{names[0]} has {kinds[0]} where {names[1]} has {kinds[1]}"
+        field = (expected or actual or {})["kind"]
+    context = []
+    for name, events in zip(names, (divergence.track.expected, divergence.track.actual), strict=True):
+        context += [f"{name}:", *excerpt(events, divergence.position)]
+    request = divergence.track.request or (expected or actual or {}).get("request")
+    return Finding(rule, request, message, context, events=divergence.events, field=field)
+
+
+def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> dict[str, str]:
+    """Describe each field that differs."""
+    from deepdiff import DeepDiff  # Slow to import, and needed only where logs part.
+
+    def value(side: Any) -> str:
+        return shown(side) if isinstance(side, str | int | float | list | None) else "absent"
+
+    tree = DeepDiff(
+        expected,
+        actual,
+        view="tree",
+        zip_ordered_iterables=True,
+        threshold_to_diff_deeper=0,
+    )
+    first_in_field: dict[str, tuple[list[Any], Any]] = {}
+    for path, change in sorted(
+        ((c.path(output_format="list"), c) for kind in tree.values() for c in kind), key=itemgetter(0)
+    ):
+        first_in_field.setdefault(path[0], (path, change))
+    return {
+        name: f"{name}{''.join(f'[{index}]' for index in path[1:])} is "
+        f"{value(change.t1)} in {names[0]} and {value(change.t2)} in {names[1]}"
+        for name, (path, change) in first_in_field.items()
+    }

@@ -1,1 +1,0 @@
-"""Workers, pools and placement."""

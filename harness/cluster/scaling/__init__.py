@@ -1,1 +1,0 @@
-"""Changing the number of workers during a run. `docs/scaling.md` has the contract."""

@@ -1,0 +1,1 @@
+"""Conformance cases, their goldens, and the pytest plugin that runs them."""

@@ -1,0 +1,58 @@
+"""The folder that a failing cell leaves behind, since a race may never come back."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from harness.checks.compare.logs import judge
+from harness.checks.invariants import check
+from harness.conformance.result import REFERENCE, CaseResult
+from harness.errors import InputError
+from harness.events.files import read_log, write_log
+from harness.events.log import EventLog
+from harness.spec.case import without_suffix
+from harness.util.files import write_atomically
+from harness.view.page import page
+
+DEFAULT_FOLDER = "conformance-failures"
+
+EXPECTED, ACTUAL, PAGE, REPORT = _FILES = ("expected.jsonl", "actual.jsonl", "view.html", "report.txt")
+
+
+def folder_name(case: str, test: str) -> str:
+    """One name that any CI's store of artifacts takes: `fixtures.a.b.vllm-live` for `fixtures/a/b.case.yaml`."""
+    return re.sub(r"[^\w.-]", "_", f"{without_suffix(case).replace('/', '.')}.{test}").lstrip(".")
+
+
+def discard(folder: Path) -> None:
+    """Remove what an earlier run left. Files that somebody else put there stay."""
+    with suppress(OSError):
+        for name in _FILES:
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
+
+
+def keep(trial: CaseResult, report: str, folder: Path) -> None:
+    """Raises InputError if the folder cannot be written."""
+    if not folder.parent.exists():
+        with write_atomically(folder.parent / ".gitignore") as stream:
+            stream.write("*\n")
+    write_log(trial.log, folder / ACTUAL)
+    with write_atomically(folder / REPORT) as stream:
+        stream.write(report.encode(errors="backslashreplace").decode() + "\n")
+    name, expected = ("golden", _golden(trial)) if trial.target == REFERENCE else (REFERENCE, trial.reference)
+    if expected is None:
+        text = page([trial.log], [trial.target], check(trial.log), report)
+    else:
+        write_log(expected, folder / EXPECTED)
+        names = name, trial.target
+        text = page([expected, trial.log], names, judge(expected, trial.log, trial.level, names), report)
+    with write_atomically(folder / PAGE) as stream:
+        stream.write(text)
+
+
+def _golden(trial: CaseResult) -> EventLog | None:
+    try:
+        return read_log(trial.cell.golden)
+    except InputError:
+        return None  # The report says what is wrong with it.

@@ -1,0 +1,282 @@
+"""The nodes that `--conformance` adds to pytest's tree."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+from syrupy.assertion import SnapshotAssertion
+
+from harness.checks.compare.logs import Standard
+from harness.checks.verdict import Verdict, shown
+from harness.conformance import evidence, layout
+from harness.conformance.cases import Cell, common_warnings, load_cells
+from harness.conformance.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
+from harness.conformance.known import BUILT_IN, Known, built_in_files, entry_for, rule_on
+from harness.conformance.matrix import PROPERTY, Row
+from harness.conformance.places import Place, digest_of
+from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock
+from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
+from harness.spec.known import load_known
+from harness.targets.base import Target
+from harness.util.package_data import built_in
+from harness.util.target_names import is_url, target_label
+
+TARGETS = pytest.StashKey[dict[str, Target]]()
+GIVEN = pytest.StashKey[dict[str, str]]()
+"""Each target as it was typed, which may hold secrets. Both are keyed by label."""
+KNOWN = pytest.StashKey[Known]()
+STANDARD = pytest.StashKey[Standard | None]()
+_COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
+
+# Known beforehand to run on a real clock. Any other target says so in its log.
+_REAL_CLOCK = {"live", "dynamo", "dynamo-online"}
+
+
+class BuiltInSuite(pytest.Collector):
+    """The cases that come with the package. It is collected last, and leaves out those that the user has too."""
+
+    def collect(self) -> Iterator[pytest.Collector]:
+        folder = built_in("fixtures")
+        for path in sorted(layout.cases_in(folder)):
+            if _identity(path) not in self.config.stash.get(_COLLECTED, ()):
+                name = f"{BUILT_IN}/{path.relative_to(folder).as_posix()}"
+                yield CaseFile.from_parent(self, path=path, name=name, nodeid=name)
+
+
+def _identity(case: Path) -> tuple[str, bytes]:
+    return case.name, case.read_bytes()
+
+
+@cache
+def _identities_in(folder: Path) -> set[tuple[str, bytes]]:
+    return {_identity(path) for path in layout.cases_in(folder)}
+
+
+class CaseFile(pytest.File):
+    """One item for each cell and target."""
+
+    def collect(self) -> Iterator[pytest.Item]:
+        try:
+            cells = load_cells(as_typed(self.path))
+        except InputError as error:
+            # An error raised here would stop every other case from running.
+            yield MalformedCase.from_parent(self, name="malformed", error=error)
+            return
+        self.config.stash.setdefault(_COLLECTED, set()).add(_identity(self.path))
+        for warning in common_warnings(cells):
+            self.warn(pytest.PytestWarning(warning))
+        labels = _labels(list(self.config.stash[TARGETS]))
+        for cell in cells:
+            for target, label in labels.items():
+                name = "-".join([*cell.axis_values, label])
+                yield CellItem.from_parent(self, name=name, callobj=_run_cell, cell=cell, target=target)
+
+
+def _labels(targets: list[str]) -> dict[str, str]:
+    """A distinct word for each target that `-k` and node ids can hold, even if it is a URL or a command."""
+    words = [re.sub(r"[^\w.-]+", "_", target)[:40] for target in targets]
+    return {
+        target: word if words.count(word) == 1 else f"{word}_{number}"
+        for number, (target, word) in enumerate(zip(targets, words, strict=True), start=1)
+    }
+
+
+# syrupy's fixture works only in a pytest.Function.
+def _run_cell(request: pytest.FixtureRequest, snapshot: SnapshotAssertion) -> None:
+    request.node.run(snapshot.use_extension(GoldenExtension))
+
+
+class CellItem(pytest.Function):
+    """One cell on one target."""
+
+    def __init__(self, *, cell: Cell, target: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.cell = cell
+        self.target = target
+        self._given = self.config.stash[GIVEN][target]
+        self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
+        self.user_properties += self.row.properties()
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.cell.id} on {self.target}"
+
+    def run(self, snapshot: SnapshotAssertion) -> None:
+        evidence.discard(self._folder())
+        if self.cell.needs_virtual_clock and self.target in _REAL_CLOCK:
+            self._not_observable(needs_virtual_clock(self.cell))
+        trial = self._trial()
+        if version := trial.log.header.get("target_version"):
+            self._note("target_version", shown(version))
+        if self.target == REFERENCE:
+            self._hold_to_golden(trial, snapshot)
+        self.add_report_section("call", "verdicts", "\n".join(trial.notes))
+        if trial.failures or not trial.undecided:
+            self._settle(trial.broken, trial.failures, trial)
+        if trial.not_observable:
+            self._note("judged", "in part")
+            self._not_observable(trial.not_observable)
+
+    def _trial(self) -> CaseResult:
+        try:
+            target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
+            if self.config.option.update_snapshots and self.target == REFERENCE:
+                standard = None  # A golden has times, so they must be right.
+            # A user's own case describes their server. One of ours cannot.
+            if is_url(self.target) and _identity(self.path) in _identities_in(built_in("fixtures")):
+                from harness.conformance.result import try_any_server
+
+                trial = try_any_server(self.cell, self.target, target, standard)
+            else:
+                trial = CaseResult(self.cell, self.target, target.run(self.cell.scenario))
+                trial.judge(standard)
+        except UnsupportedError as error:
+            self._settle([], [])
+            # A server was never asked: the refusal is ours.
+            self._not_observable(str(error) if is_url(self.target) else f"{self.target} refuses it: {error}")
+        except MissingTargetError as error:
+            self.session.shouldfail = f"{self.target} is not available"
+            self._note("judged", "no")
+            self._fail(f"{self.target} could not run: {error}")
+        except HarnessError as error:
+            if not any(e.is_about(self._given) and e.lists(self.cell.id) for e in self.config.stash[KNOWN].values()):
+                self._note("judged", "no")
+            self._settle([Place("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"])
+        return trial
+
+    def _settle(self, broken: Sequence[Place], report: Sequence[str], trial: CaseResult | None = None) -> None:
+        """Returns only if nothing is broken and nothing should be."""
+        digest = digest_of(trial.log) if trial and broken else None
+        ruling = rule_on(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
+        advice = "Its findings or its log have changed." if ruling.unaccepted else "Take it out of the entry."
+        remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in ruling.outdated]
+        entry = entry_for(broken, self._given, self.cell.id, digest) if broken and self.target != REFERENCE else None
+        if ruling.unaccepted:
+            rules = ", ".join(dict.fromkeys(place.rule for place in ruling.unaccepted))
+            remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(ruling.accepted)}: {rules}")
+            if ruling.accepted:
+                # A report shows only the first place of each rule, which may be the known one.
+                remarks.append(Verdict([ruling.unaccepted[0].finding()], scope="not known").render().strip())
+            if explanations := self._known_to_us(broken, digest, ruling.unaccepted):
+                remarks += explanations
+            elif entry:
+                remarks.append(f"To accept all this and no more, put under `divergences` in a known file:\n{entry}")
+        if remarks:
+            self._fail(*report, *remarks, *([self._keep(trial, *report, *remarks)] if trial and report else []))
+        if ruling.accepted:
+            self.add_report_section("call", "known failures", "\n\n".join(report))
+            for place, accepting in ruling.accepted.items():
+                self._note("known", f"{place}: {accepting.reason.strip()}")
+            pytest.xfail(f"known: {', '.join(ruling.accepted)}")
+
+    def _folder(self) -> Path:
+        root = self.config.invocation_params.dir / (self.config.option.conformance_failures or evidence.DEFAULT_FOLDER)
+        return Path(root, evidence.folder_name(self.nodeid.partition("::")[0] or self.path.name, self.name))
+
+    def _keep(self, trial: CaseResult, *report: str) -> str:
+        """Save the evidence, and say where."""
+        folder = self._folder()
+        try:
+            evidence.keep(trial, "\n\n".join([*report, f"Reproduce: {self._command()}"]), folder)
+        except InputError as error:
+            return f"The logs could not be kept: {error}"
+        return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
+
+    def _known_to_us(self, broken: Sequence[Place], digest: str | None, unaccepted: Sequence[Place]) -> list[str]:
+        """Our own files explain a failure even when they are not asked to accept it."""
+        ours = {place: entry for path in built_in_files() for place, entry in load_known(path).items()}
+        ruling = rule_on(broken, ours, self._given, self.cell.id, digest)
+        entries = [] if any(place in ruling.unaccepted for place in unaccepted) else list(ruling.accepted.values())
+        if entries:
+            self._note("advice", f"To accept the known faults of {self.target}: --conformance-known={BUILT_IN}")
+        return [f"A known fault of {self.target}: {entry.reason.strip()}" for entry in entries]
+
+    def _note(self, name: str, value: str) -> None:
+        self.user_properties.append((PROPERTY + name, value))
+
+    def _hold_to_golden(self, trial: CaseResult, snapshot: SnapshotAssertion) -> None:
+        golden, text = as_typed(self.cell.golden), golden_text(trial.log)
+        existed = self.cell.golden.exists()
+        mismatch = explain_mismatch(golden, text) if existed else f"{golden} does not exist."
+        added = None if mismatch else additions(golden, text)
+        if trial.failures:
+            # syrupy would write whatever it is shown, so it never sees a wrong log.
+            if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
+                trial.failures.append(f"{golden} was not written, because the log is wrong.")
+            elif mismatch:
+                trial.fail("golden", mismatch)
+        elif added is not None and not snapshot.update_snapshots:
+            # It matches, though not as text, which is how syrupy compares.
+            if added:
+                self._note("advice", f"Not compared, until --snapshot-update adds it to a golden: {', '.join(added)}")
+        elif snapshot != text:
+            accept = f"To accept this log: {self._command('--snapshot-update')}"
+            trial.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
+        elif snapshot.executions[0].created or snapshot.executions[0].updated:
+            try:
+                write_golden(golden, text)
+            except InputError as error:
+                self._fail(str(error))
+            if mismatch:
+                self._note("golden", f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}")
+            elif added:
+                self._note("golden", f"updated {golden}: added {', '.join(added)}")
+
+    def _command(self, *flags: str) -> str:
+        words = ["pytest", "--conformance", f"--conformance-target={target_label(self._given)}", *flags]
+        if python := self.config.option.conformance_target_python:
+            words.append(f"--conformance-target-python={python}")
+        if timeout_s := self.config.option.conformance_timeout:
+            words.append(f"--conformance-timeout={timeout_s:g}")
+        for setting in ("level", "relative-tolerance", "absolute-tolerance-ms"):
+            if (value := self.config.getoption(f"--conformance-{setting}")) is not None:
+                words.append(f"--conformance-{setting}={value}")
+        words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
+        name = "-".join([*self.cell.axis_values, *_labels([target_label(self._given)]).values()])
+        if self.getparent(BuiltInSuite):
+            # Its path may lie outside the user's repository, where pytest would not find their settings.
+            return shlex.join([*words, "--conformance-builtin", "-k", f"{self.nodeid.partition('::')[0]} and {name}"])
+        return shlex.join([*words, f"{as_typed(self.path)}::{name}"])
+
+    def _fail(self, *paragraphs: str) -> NoReturn:
+        raise _failure(*paragraphs, f"Reproduce: {self._command()}") from None
+
+    def _not_observable(self, reason: str) -> NoReturn:
+        self._note("not_observable", reason)
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+class _Check(pytest.Item):
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.nodeid
+
+
+class MalformedCase(_Check):
+    def __init__(self, *, error: InputError, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._error = error
+
+    def runtest(self) -> None:
+        raise _failure(str(self._error))
+
+
+class NoOrphans(_Check):
+    """Stands in a golden folder."""
+
+    def runtest(self) -> None:
+        if unwanted := [as_typed(path) for path in orphans(self.path)]:
+            heading = "No case has these goldens. Bring the case back, or delete them:"
+            raise _failure("\n".join([heading, f"rm -- {shlex.join(unwanted)}"]))
+
+
+def _failure(*paragraphs: str) -> BaseException:
+    return pytest.fail.Exception("\n\n".join(paragraphs), pytrace=False)
+
+
+def as_typed(path: Path) -> str:
+    """As the user would type it."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

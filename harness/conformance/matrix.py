@@ -1,0 +1,200 @@
+"""The outcomes of a conformance run, and the table at its end."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
+from textwrap import fill
+from typing import Any, NamedTuple
+
+import pytest
+from _pytest.junitxml import xml_key
+
+from harness.util.formatting import columns, counted
+
+PROPERTY = "conformance_"
+"""Prefix of the user properties that carry an item's results to the xdist controller and into JUnit XML."""
+
+KNOWN, NOT_OBSERVABLE = "known", "not observable"
+_LABELS = ("target", "engine type", "timing mode")
+_COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
+_NOTICES = "conformance_notices"
+_MOST_REASONS = 12
+_NEEDS_MORE = "A case passes only on a target that runs it, and reports all that its `expect` names."
+
+
+class Row(NamedTuple):
+    target: str
+    engine_type: str
+    timing_mode: str
+
+    def properties(self) -> list[tuple[str, object]]:
+        return [(PROPERTY + name, value) for name, value in self._asdict().items()]
+
+
+class _Result(NamedTuple):
+    row: Row
+    outcome: str
+    properties: Sequence[tuple[str, str]]
+
+    def values(self, name: str) -> list[str]:
+        return [value for key, value in self.properties if key == PROPERTY + name]
+
+    @property
+    def judged(self) -> str:
+        """`in full`, `in part` or `no`."""
+        return next(iter(self.values("judged")), "no" if self.outcome in (NOT_OBSERVABLE, "skipped") else "in full")
+
+
+class Matrix:
+    """A pytest plugin that names and counts outcomes, prints them, and fails a run that has shown nothing."""
+
+    def __init__(self, required: Sequence[str]) -> None:
+        """Some case must be judged on each of the `required` targets."""
+        self.notices: list[str] = []
+        """What collection found, to be said at the end."""
+        self._required = required
+        self._results: dict[str, _Result] = {}
+        self._complaints: list[str] = []
+        self._last_line: str | None = None
+        self._started = time.monotonic()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        outcome = _own_outcome(report)
+        return (outcome, outcome[0], outcome.upper()) if outcome else None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        properties = [(name, str(value)) for name, value in report.user_properties]
+        named = dict(properties)
+        if PROPERTY + "target" in named and (report.when == "call" or report.failed):
+            row = Row(*(named[PROPERTY + name] for name in Row._fields))
+            self._results[report.nodeid] = _Result(row, _own_outcome(report) or report.outcome, properties)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        # The controller collects nothing, and every worker collects the same items.
+        self.notices = getattr(node, "workeroutput", {}).get(_NOTICES, self.notices)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Concludes before the JUnit file is written, and sets the exit status after syrupy has."""
+        self._conclude(session)
+        yield
+        if self._complaints:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _conclude(self, session: pytest.Session) -> None:
+        config = session.config
+        if hasattr(config, "workeroutput"):
+            config.workeroutput[_NOTICES] = self.notices
+            return
+        if config.option.collectonly or config.option.setuponly:
+            return
+        if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            self._require_evidence()
+        self._last_line = self._extent()
+        if junit := config.stash.get(xml_key, None):
+            junit.add_global_property(PROPERTY + "judged", self._last_line)
+            if self._complaints:
+                # A reader of the file alone must see the failure too.
+                text = "\n".join([self._last_line, *self._complaints])
+                report = partial(pytest.TestReport, "conformance::judged", ("conformance", 0, "judged"), {})
+                junit.pytest_runtest_logreport(report("failed", text, "call"))
+                junit.pytest_runtest_logreport(report("passed", None, "teardown"))
+
+    def pytest_unconfigure(self, config: pytest.Config) -> None:
+        """After pytest's own last line, in which a cell that showed nothing looks harmless."""
+        if self._last_line and (reporter := config.pluginmanager.get_plugin("terminalreporter")):
+            counts = ", ".join(text for text, _ in reporter.build_summary_stats_line()[0])
+            reporter.write_line(f"{self._last_line}: {counts} in {time.monotonic() - self._started:.2f}s", bold=True)
+
+    def _extent(self) -> str:
+        """How much was judged on each target."""
+        by_target = defaultdict(list)
+        for result in self._results.values():
+            by_target[result.row.target].append(result)
+        parts = []
+        for target, results in sorted(by_target.items()):
+            judged = Counter(result.judged for result in results)
+            full, part = judged["in full"], judged["in part"]
+            text = f"{full:,} of {counted(len(results), 'cell')} on {target}{f', and {part:,} in part' * bool(part)}"
+            parts.append(f"only {text}" if 0 < 2 * full < len(results) else text)
+        return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self._complaints)}"
+
+    def _require_evidence(self) -> None:
+        judged = {result.row.target for result in self._results.values() if result.judged == "in full"}
+        if not self._results:
+            advice = "Cases are *.case.yaml files under the working folder or the given paths; `harness init` adds one."
+            self._complaints = [f"no conformance case was judged. {advice}"]
+        else:
+            unjudged = [target for target in self._required if target not in judged]
+            places = [f" on {target}" for target in unjudged] if judged else [""]
+            self._complaints = [f"no conformance case was judged{place}. {_NEEDS_MORE}" for place in places]
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        verbose = terminalreporter.verbosity > 0
+        lines = [
+            *self._table(),
+            *self._versions(),
+            *self._known(verbose),
+            *self._not_observable(verbose),
+            *sorted(self._by("golden")),
+            *self._by("advice"),
+        ]
+        if lines or self._complaints or self.notices:
+            terminalreporter.section("conformance")
+        for line in lines:
+            terminalreporter.write_line(line)
+        for notice in self.notices:
+            terminalreporter.write_line(f"warning: {notice}", yellow=True)
+        for complaint in self._complaints:
+            terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
+
+    def _by(self, name: str) -> dict[str, list[str]]:
+        """The node ids that have each value of a property."""
+        nodes = defaultdict(list)
+        for nodeid, result in sorted(self._results.items()):
+            for value in result.values(name):
+                nodes[value].append(nodeid)
+        return nodes
+
+    def _table(self) -> Iterable[str]:
+        counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
+        for result in self._results.values():
+            counts[result.row][result.outcome] += 1
+        rows = [(*row, *(str(counts[row][title]) for title in _COLUMNS)) for row in sorted(counts)]
+        return columns([(*_LABELS, *_COLUMNS), *rows], labels=len(_LABELS)) if rows else ()
+
+    def _versions(self) -> Iterator[str]:
+        versions: defaultdict[str, set[str]] = defaultdict(set)
+        for result in self._results.values():
+            versions[result.row.target].update(result.values("target_version"))
+        for target, seen in sorted(versions.items()):
+            yield f"Version of {target}: {', '.join(sorted(seen)) or 'not reported'}"
+
+    def _known(self, verbose: bool) -> Iterator[str]:
+        for entry, nodes in sorted(self._by("known").items()):
+            heading = f"Known, in {len(nodes)}: {entry}"
+            yield fill(heading, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+            if verbose:
+                yield from (f"  - {node}" for node in nodes)
+
+    def _not_observable(self, verbose: bool) -> Iterator[str]:
+        reasons = self._by("not_observable")
+        if verbose or sum(map(len, reasons.values())) <= _MOST_REASONS:
+            yield from sorted(f"{node}: {reason}" for reason, nodes in reasons.items() for node in nodes)
+            return
+        counts = Counter(reason.partition(": ")[0] for reason, nodes in reasons.items() for _ in nodes)
+        yield "Not observable (-v names each cell and says why):"
+        yield from (f"{count:5}  {reason}" for reason, count in counts.most_common(_MOST_REASONS))
+        if rest := sum(count for _, count in counts.most_common()[_MOST_REASONS:]):
+            yield f"{rest:5}  for other reasons"
+
+
+def _own_outcome(report: pytest.TestReport) -> str | None:
+    """pytest knows three outcomes, and only `skipped` is neither a pass nor a failure. Ours ride on it."""
+    if not report.skipped or report.when != "call":
+        return None
+    names = dict(report.user_properties)
+    return KNOWN if PROPERTY + "known" in names else NOT_OBSERVABLE if PROPERTY + "not_observable" in names else None

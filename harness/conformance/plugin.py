@@ -1,0 +1,139 @@
+"""The pytest plugin behind `--conformance`: which files are collected, and which items run."""
+
+from collections.abc import Generator
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+import pytest
+
+from harness.checks.compare.logs import standard_of
+from harness.conformance import layout
+from harness.conformance.items import (
+    GIVEN,
+    KNOWN,
+    STANDARD,
+    TARGETS,
+    BuiltInSuite,
+    CaseFile,
+    CellItem,
+    NoOrphans,
+    as_typed,
+)
+from harness.conformance.known import BUILT_IN, Known, built_in_files, idle_patterns
+from harness.conformance.matrix import Matrix
+from harness.conformance.result import REFERENCE
+from harness.errors import HarnessError
+from harness.spec.case import is_case
+from harness.spec.known import load_known
+from harness.targets.base import TargetOptions
+from harness.targets.registry import find_target
+from harness.util.package_data import built_in
+from harness.util.target_names import target_labels
+
+_DEFAULT_TARGETS = (REFERENCE, "live")
+
+_MATRIX = pytest.StashKey[Matrix]()
+_CASES_ONLY = pytest.StashKey[bool]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.pluginmanager.hasplugin("syrupy"):
+        raise pytest.UsageError("--conformance needs the syrupy plugin, which is turned off")
+    option = config.option
+    names = option.conformance_target or _DEFAULT_TARGETS
+    if option.update_snapshots and REFERENCE not in names:
+        raise pytest.UsageError(f"--snapshot-update needs the {REFERENCE} target, which writes the goldens")
+    _choose_paths(config)
+    options = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
+    given = config.stash[GIVEN] = {label: name for name, label in target_labels(names).items()}
+    try:
+        config.stash[TARGETS] = {label: find_target(name, options) for label, name in given.items()}
+    except HarnessError as error:
+        raise pytest.UsageError(f"--conformance-target: {error}") from None
+    try:
+        tolerances = option.conformance_relative_tolerance, option.conformance_absolute_tolerance_ms
+        config.stash[STANDARD] = standard_of(option.conformance_level, *tolerances)
+    except HarnessError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.stash[KNOWN] = _known(config)
+    _share_processes(config)
+    config.stash[_MATRIX] = Matrix(required=list(given) if option.conformance_target else [])
+    config.pluginmanager.register(config.stash[_MATRIX])
+
+
+def _share_processes(config: pytest.Config) -> None:
+    """Inside a `with` block, a target may keep its processes from one run to the next."""
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    for target in config.stash[TARGETS].values():
+        if isinstance(target, AbstractContextManager):
+            stack.enter_context(target)
+
+
+def _choose_paths(config: pytest.Config) -> None:
+    """With no path given, search the whole working folder for cases, whatever `testpaths` says."""
+    no_path = config.stash[_CASES_ONLY] = config.args_source != pytest.Config.ArgsSource.ARGS
+    if config.option.conformance_builtin and config.option.update_snapshots:
+        raise pytest.UsageError("--snapshot-update cannot rewrite the goldens of --conformance-builtin")
+    if no_path:
+        config.args = [] if config.option.conformance_builtin else [str(config.invocation_params.dir)]
+
+
+def _wants_built_in(config: pytest.Config) -> bool:
+    option = config.option
+    implied = option.conformance_target and config.stash[_CASES_ONLY] and not option.update_snapshots
+    return bool(option.conformance_builtin or implied)
+
+
+def _known(config: pytest.Config) -> Known:
+    home = config.inipath.parent if config.inipath else config.rootpath
+    named = [(home, name) for name in config.getini("conformance_known")]
+    named += [(config.invocation_params.dir, name) for name in config.option.conformance_known or ()]
+    files = [file for folder, name in named for file in (built_in_files() if name == BUILT_IN else [folder / name])]
+    try:
+        return {place: entry for file in files for place, entry in load_known(as_typed(file)).items()}
+    except HarnessError as error:
+        raise pytest.UsageError(f"known divergences: {error}") from None
+
+
+# Last, so that pytest has already ruled out virtual environments and `norecursedirs`.
+@pytest.hookimpl(trylast=True)
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    if not config.stash[_CASES_ONLY] or is_case(collection_path.name):
+        return None
+    if collection_path.is_dir() and (_has_goldens(collection_path) or any(layout.cases_in(collection_path))):
+        return None
+    return True
+
+
+def _has_goldens(folder: Path) -> bool:
+    return folder.name == layout.GOLDEN and bool(layout.goldens_in(folder))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Directory) and _has_goldens(collector.path):
+        report.result.append(NoOrphans.from_parent(collector, name="no-orphans"))
+    if isinstance(collector, pytest.Session) and _wants_built_in(collector.config):
+        report.result.append(BuiltInSuite.from_parent(collector, name=BUILT_IN, nodeid=BUILT_IN))
+    return report
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    return CaseFile.from_parent(parent, path=file_path) if is_case(file_path.name) else None
+
+
+# First, so that `-k` has not yet chosen.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Report the known divergences that match no cell. A golden stands for a cell outside this run's paths."""
+    if not config.stash[KNOWN]:
+        return
+    cases = [item for item in items if isinstance(item, CellItem)]
+    cells = {item.cell.id for item in cases}
+    for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
+        cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
+    config.stash[_MATRIX].notices += idle_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)

@@ -1,0 +1,146 @@
+"""Running one cell on one target, and judging the log."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from harness.checks import Verdict, check, compare_logs, default_level
+from harness.checks.compare.logs import Standard
+from harness.checks.history import History
+from harness.comparison import against_replayer
+from harness.conformance.cases import Cell
+from harness.conformance.expectations import check_expectations
+from harness.conformance.places import Place, all_places, places_of
+from harness.errors import UnsupportedError
+from harness.events.log import EventLog
+from harness.replayer.run import offline_log
+from harness.targets.base import Target
+from harness.workload.request import Scenario
+
+REFERENCE = "offline"
+"""The target that writes the goldens, and with which every other is compared."""
+
+
+@dataclass(slots=True)
+class CaseResult:
+    """The judgements of one log."""
+
+    cell: Cell
+    target: str
+    log: EventLog
+    failures: list[str] = field(default_factory=list)
+    """Paragraphs for people."""
+    broken: list[Place] = field(default_factory=list)
+    """The same for known divergences, causes first."""
+    not_observable: str | None = None
+    """Why the log cannot pass, even if nothing in it is wrong."""
+    undecided: bool = False
+    """Whether a verdict was left open, as on a busy host, so that a known fault may have gone unseen."""
+    notes: list[str] = field(default_factory=list)
+    """The verdicts that passed. They list what was not checked."""
+    reference: EventLog | None = None
+    """The replayer's log, once this one has been compared with it."""
+    level: Standard = "exact"
+    """The level of that comparison."""
+
+    def judge(self, standard: Standard | None = None) -> None:
+        """Everything but the golden, which must not be written unless this finds nothing."""
+        self._record(check(self.log))
+        if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
+            self.not_observable = needs_virtual_clock(self.cell)
+            self._compare_lengths()
+            return
+        outcome = check_expectations(self.log, self.cell.expectations, timed=standard in (None, "exact"))
+        self.failures += [f"[expect] {place.message}" for place in outcome.broken]
+        if outcome.not_observable:
+            self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
+        if self.target != REFERENCE:
+            comparison = against_replayer(
+                self.cell.scenario, self.log, self.target, partial(self._compare_with, standard)
+            )
+            if comparison.ok or comparison.findings or comparison.undecided or not self.failures:
+                self._record(comparison)
+        self.broken += outcome.broken
+
+    def fail(self, rule: str, message: str) -> None:
+        self.failures.append(f"[{rule}] {message}")
+        self.broken.append(Place(rule, message))
+
+    def _compare_lengths(self) -> None:
+        """A race may decide whether a request completes, but not how long it then is."""
+        expected = _completed(offline_log(self.cell.scenario))
+        for request, length in _completed(self.log).items():
+            if length is not None and expected.get(request, length) != length:
+                message = f"request {request}: output_length is {expected[request]} in {REFERENCE} and {length} here"
+                self.failures.append(f"[causal] {message}")
+                self.broken.append(Place("causal", message, request, "terminal.output_length", value=length))
+
+    def _compare_with(self, standard: Standard | None, reference: EventLog) -> Verdict:
+        level = standard or default_level(reference, self.log)
+        if level not in ("exact", "causal") and all(e.get("status") != "completed" for e in reference.events):
+            level = "causal"  # The case is about failures, and has no latency.
+        self.reference, self.level = reference, level
+        return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
+
+    def _record(self, verdict: Verdict) -> None:
+        if verdict.undecided:
+            self.not_observable, self.undecided = verdict.undecided, True
+        failed = bool(verdict.findings) or not (verdict.ok or verdict.undecided)
+        (self.failures if failed else self.notes).append(verdict.render())
+        if self.reference is None:
+            self.broken += places_of(verdict.findings)
+        else:
+            self.broken += all_places(verdict, self.reference, self.log, self.target)
+        if failed and not verdict.findings:
+            self.broken.append(Place("nothing-compared", verdict.scope))
+
+
+def _completed(log: EventLog) -> dict[str, int | None]:
+    return {e["request"]: e.get("output_length") for e in log.events if e.get("status") == "completed"}
+
+
+def needs_virtual_clock(cell: Cell) -> str:
+    return f"needs a virtual clock: {cell.needs_virtual_clock}"
+
+
+# What a built-in case may ask of a server at a URL, which was not started with the case's engine settings.
+
+
+_CACHE_SETTINGS = ("block_size", "num_blocks", "prefix_caching")
+
+
+def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | None) -> CaseResult:
+    """The cell, judged on what holds under any settings. Raises UnsupportedError if that is nothing."""
+    if not cell.scenario.spec.faults and _meets_a_limit(cell.scenario):
+        raise UnsupportedError("the case is about a limit of its own engine settings, which a client cannot set")
+    log = _with_unknown_cache(target.run(cell.scenario))
+    history = History(log)
+    if any(map(history.beyond_context, history.stories.values())):
+        raise UnsupportedError("a request of the case is longer than the server's max_model_len")
+    trial = CaseResult(cell, name, _without_reuse(log))
+    trial.judge(standard)
+    trial.log = log
+    for finding in check(log).findings:
+        if finding.rule == "false-hit":
+            trial.fail(finding.rule, f"request {finding.request}: {finding.message}")
+    if trial.not_observable and "admitted" in log.header["observes"] and "admitted" in trial.not_observable:
+        trial.not_observable += " (reuse would need the case's own cache)"
+    return trial
+
+
+def _meets_a_limit(scenario: Scenario) -> bool:
+    """Whether the case's settings keep any request from getting all that it asks for."""
+    ends = (event for event in offline_log(scenario).events if event["kind"] == "terminal")
+    served = {end["request"]: end["output_length"] for end in ends if end["status"] == "completed"}
+    return served != {request.id: request.output_length for request in scenario.requests}
+
+
+def _without_reuse(log: EventLog) -> EventLog:
+    """How much a server reuses depends on its block size, its memory and its workers."""
+    observes = {kind: fields for kind, fields in log.header["observes"].items() if kind != "admitted"}
+    return EventLog(log.header | {"observes": observes}, [event for event in log.events if event["kind"] != "admitted"])
+
+
+def _with_unknown_cache(log: EventLog) -> EventLog:
+    pools = log.header["pools"].items()
+    unknown = {name: {key: value for key, value in pool.items() if key not in _CACHE_SETTINGS} for name, pool in pools}
+    return EventLog(log.header | {"pools": unknown}, log.events)

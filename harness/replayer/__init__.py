@@ -1,0 +1,1 @@
+"""The simulator: engines, coordinators, placement and scaling on a virtual clock."""

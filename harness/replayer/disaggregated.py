@@ -1,0 +1,306 @@
+"""Offline replay with a handoff: it carries out the coordinators' actions, and reports back outcomes and facts."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Final
+
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import Sequence, State, Status
+from harness.handoff.coordinator import Coordinator, Issued
+from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
+from harness.handoff.transfer import TransferCost
+from harness.replayer.loop import BEFORE_PASSES, Loop, Progress
+from harness.replayer.placer import Placer
+from harness.replayer.recorder import Recorder
+from harness.replayer.worker import Worker
+from harness.report.result import HandoffRecord, Record
+from harness.routing.policies import Policies
+from harness.workload.prompts import to_path
+from harness.workload.request import Request, Scenario
+
+
+class Handoff:
+    """One request on its way through both pools."""
+
+    __slots__ = ("coordinator", "decode", "destination", "milestones", "prefill", "record", "source")
+
+    source: Sequence
+    destination: Sequence
+
+    def __init__(self, record: Record, order: Order) -> None:
+        self.record = record
+        self.milestones = record.handoff = HandoffRecord()
+        self.coordinator = Coordinator(order)
+        self.prefill: Worker | None = None
+        self.decode: Worker | None = None
+
+
+Task = tuple[Handoff, int, Action]
+
+_ON_SOURCE: Final = frozenset({Action.RELEASE_SOURCE, Action.CANCEL_SOURCE})
+_ON_DESTINATION: Final = frozenset({Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION})
+
+
+class DisaggregatedLoop(Loop):
+    __slots__ = (
+        "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside", "_sources",
+        "_transfer_ends",
+    )  # fmt: skip
+
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
+        super().__init__(scenario, policies, recorder, progress)
+        self._prefill_pool, self._decode_pool = self.pools
+        self._sources = Placer(self._prefill_pool, recorder, self._submit_to, self._refuse, self._retry)
+        self._destinations = Placer(self._decode_pool, recorder, self._reserve_on, self._refuse, self._retry)
+        self._placers += (self._sources, self._destinations)
+        self._order = Order.of(scenario.spec.pools[0].rank.backend)
+        self._cost = TransferCost.of(scenario.spec)
+        self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
+        """Actions that cannot reach their worker until its pass ends."""
+        self._transfer_ends: set[float] = set()
+        self._handlers: dict[Action, Callable[[Handoff, int], None]] = {
+            Action.SUBMIT_PREFILL: self._submit_prefill,
+            Action.RESERVE_DESTINATION: self._reserve_destination,
+            Action.START_TRANSFER: self._start_transfer,
+            Action.ACTIVATE_DESTINATION: self._activate_destination,
+            Action.RELEASE_SOURCE: self._release_source,
+            Action.CANCEL_SOURCE: self._cancel_source,
+            Action.CANCEL_DESTINATION: self._cancel_destination,
+            Action.COMPLETE: self._complete,
+        }
+
+    # A round
+
+    def _before_passes(self) -> None:
+        if self.now in self._transfer_ends:
+            self._transfer_ends.remove(self.now)
+            self._expose_pass_ends()
+        # Each kind of event is taken only while it is in front; the rest waits for the next round.
+        while worker := self._take_due(Worker):
+            self._deliver(worker)
+        if self.scaler:
+            self._finish_starting(self.scaler)
+        while handoff := self._take_due(Handoff):
+            self._transfer_completed(handoff)
+        while self._releaser.next_ms <= self.now:
+            self._arrive(self._releaser.pop())
+        while self._tasks:
+            self._carry_out(self._tasks.popleft())
+
+    def _expose_pass_ends(self) -> None:
+        """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
+        for worker in self._decode_pool.workers.values():
+            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
+                self._cut_leap(worker)
+
+    def _arrive(self, request: Request) -> None:
+        record = self._open_record(request)
+        handoff = Handoff(record, self._order)
+        route, shared = self._prompts.add(request), bool(request.output_token_ids)
+        source_path = destination_path = to_path(route, self._prefill_pool.block_size)
+        if self._decode_pool.block_size != self._prefill_pool.block_size:
+            destination_path = to_path(route, self._decode_pool.block_size)
+        prompt, output = request.input_length, request.output_length
+        handoff.source = Sequence(request.id, prompt, min(output, 1), source_path, shared, handoff)
+        handoff.destination = Sequence(request.id, prompt, output, destination_path, shared, handoff)
+        if self._recorder:
+            self._recorder.arrived(self.now, request, source_path, self._prefill_pool.block_size)
+        self._begin(handoff)
+
+    def _begin(self, handoff: Handoff) -> None:
+        self._enqueue(handoff, handoff.coordinator.start())
+
+    def _deliver(self, worker: Worker) -> None:
+        rank, result = self._finish_pass(worker)[0]
+        if worker in self._set_aside:
+            self._tasks += self._set_aside.pop(worker)
+        if self._recorder:
+            self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
+        if result.kv:
+            self._show_kv(rank, result.kv)
+        for sequence in result.outputs:
+            # As in Dynamo, a rejected prompt stays on the router's books until its handoff is complete.
+            if rank.role == "prefill" and sequence.status != "rejected":
+                self._sources.prefill_completed(sequence.id, self.now)
+            if sequence.status is None or sequence.state == State.HELD:
+                continue
+            handoff: Handoff = sequence.owner
+            if sequence is handoff.destination:
+                self._end_with_tokens(handoff.record, sequence, worker, sequence.status)
+            else:
+                self._end(handoff.record, sequence.status, sequence.reason)
+                self._fact(handoff, Fact.FAILED)
+        for sequence in result.outputs:
+            if sequence.state == State.HELD:
+                handoff = sequence.owner
+                handoff.milestones.source_held_ms = self.now
+                self._fact(handoff, Fact.SOURCE_HELD)
+        self._attempt(rank)
+        self._woken.add(worker.order)
+
+    def _on_empty_pass(self, worker: Worker) -> bool:
+        reserved = self._attempt(worker.ranks[0])
+        if not reserved:
+            worker.ranks[0].rest()
+        elif self.scaler:
+            self.scaler.only_reserved(worker.ranks[0], self.now)
+        return reserved
+
+    def _attempt(self, rank: Scheduler) -> bool:
+        sequence = rank.attempt()
+        if sequence is None:
+            return False
+        sequence.owner.milestones.destination_reserved_ms = self.now
+        self._show_changes(rank)
+        if self._recorder:
+            self._recorder.reserved(self.now, rank, sequence)
+        self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
+        return True
+
+    def _show_changes(self, rank: Scheduler) -> None:
+        """What an action does to a cache is visible at once."""
+        if events := rank.take_kv_events():
+            self._show_kv(rank, events)
+            if self._recorder:
+                self._recorder.kv(self.now, rank, events)
+
+    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+        super()._end(record, status, reason)
+        self._destinations.left(record.request.id, self.now)
+
+    def _record_of(self, sequence: Sequence) -> Record:
+        record: Record = sequence.owner.record
+        return record
+
+    # Talking to a coordinator
+
+    def _enqueue(self, handoff: Handoff, issued: Issued) -> None:
+        for number, action in issued:
+            self._tasks.append((handoff, number, action))
+
+    def _fact(self, handoff: Handoff, fact: Fact) -> None:
+        self._enqueue(handoff, handoff.coordinator.on_fact(fact))
+
+    def _outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
+        self._enqueue(handoff, handoff.coordinator.on_outcome(number, outcome))
+
+    def _carry_out(self, task: Any) -> None:
+        """It is a `Task`, unless a subclass has queued other things, which it then carries out itself."""
+        ordered: Task = task
+        handoff, number, action = ordered
+        worker = handoff.prefill if action in _ON_SOURCE else handoff.decode if action in _ON_DESTINATION else None
+        if worker is not None and worker.leaping:
+            self._interrupt(worker)
+        if worker is not None and worker.in_pass:
+            self._set_aside[worker].append(task)
+        else:
+            self._handlers[action](handoff, number)
+
+    def _changed(self, kind: str, handoff: Handoff, worker: Worker) -> None:
+        if self._recorder:
+            self._recorder.at(self.now, kind, handoff.source.id, worker.ranks[0])
+        self._show_changes(worker.ranks[0])
+        self._wake(worker)
+
+    # Actions
+
+    def _submit_prefill(self, handoff: Handoff, number: int) -> None:
+        self._sources.place(handoff.record, handoff.source.path, (handoff, number), self.now)
+
+    def _retry(self, asked: tuple[Handoff, int]) -> None:
+        handoff, number = asked
+        self._tasks.append((handoff, number, handoff.coordinator.actions[number]))
+
+    def _refuse(self, asked: tuple[Handoff, int], reason: str) -> None:
+        self._end(asked[0].record, "rejected", reason)
+        self._outcome(*asked, Outcome.FAILED)
+
+    def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+        handoff, number = asked
+        handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
+        rank.submit(handoff.source)
+        self._wake(worker)
+        self._outcome(handoff, number, Outcome.SUBMITTED)
+
+    def _reserve_destination(self, handoff: Handoff, number: int) -> None:
+        self._destinations.place(handoff.record, handoff.destination.path, (handoff, number), self.now)
+
+    def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+        handoff, number = asked
+        if worker.leaping:
+            self._interrupt(worker)
+        if not rank.request_memory(handoff.destination):
+            self._end(handoff.record, "failed", handoff.destination.reason)
+            self._outcome(handoff, number, Outcome.FAILED)
+            return
+        self._accepted(handoff, worker)
+        self._outcome(handoff, number, Outcome.ACCEPTED)
+        if not worker.in_pass:
+            self._attempt(rank)
+
+    def _accepted(self, handoff: Handoff, worker: Worker) -> None:
+        handoff.decode, handoff.milestones.decode_worker = worker, worker.id
+        self._changed("destination_accepted", handoff, worker)
+
+    def _start_transfer(self, handoff: Handoff, number: int) -> None:
+        milestones = handoff.milestones
+        tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)
+        duration = self._cost.duration_ms(tokens)
+        milestones.transfer_started_ms = self.now
+        milestones.transfer_tokens, milestones.transfer_duration_ms = tokens, duration
+        if self._recorder:
+            self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
+        if duration:
+            self._schedule(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
+            self._transfer_ends.add(self.now + duration)
+        self._outcome(handoff, number, Outcome.SCHEDULED)
+        if not duration:
+            self._transfer_completed(handoff)
+
+    def _transfer_completed(self, handoff: Handoff) -> None:
+        if self._recorder:
+            self._recorder.add(self.now, "transfer_completed", handoff.source.id)
+        self._fact(handoff, Fact.TRANSFER_COMPLETED)
+
+    def _activate_destination(self, handoff: Handoff, number: int) -> None:
+        worker = handoff.decode
+        if worker is None or not worker.ranks[0].activate(handoff.destination):
+            self._outcome(handoff, number, Outcome.FAILED)
+            return
+        handoff.milestones.destination_activated_ms = self.now
+        self._changed("destination_activated", handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+        self._attempt(worker.ranks[0])
+
+    def _release_source(self, handoff: Handoff, number: int) -> None:
+        worker = handoff.prefill
+        if worker is None or not worker.ranks[0].release(handoff.source):
+            self._outcome(handoff, number, Outcome.NOOP)
+            return
+        handoff.milestones.source_released_ms = self.now
+        self._changed("source_released", handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+
+    def _cancel_source(self, handoff: Handoff, number: int) -> None:
+        self._sources.withdraw(handoff.source.id)
+        self._cancel(handoff, number, handoff.prefill, handoff.source, "source_canceled")
+
+    def _cancel_destination(self, handoff: Handoff, number: int) -> None:
+        self._destinations.withdraw(handoff.source.id)
+        self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
+
+    def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
+        if worker is None or not worker.ranks[0].cancel(sequence):
+            self._outcome(handoff, number, Outcome.NOOP)
+            return
+        self._changed(kind, handoff, worker)
+        self._outcome(handoff, number, Outcome.APPLIED)
+        self._attempt(worker.ranks[0])
+
+    def _complete(self, handoff: Handoff, number: int) -> None:
+        if self._recorder:
+            outcome = "success" if handoff.coordinator.phase is Phase.SUCCEEDED else "canceled"
+            self._recorder.add(self.now, "handoff_completed", handoff.source.id, outcome=outcome)
+        self._sources.left(handoff.source.id, self.now)

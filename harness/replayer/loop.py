@@ -1,0 +1,360 @@
+"""The virtual clock: what both topologies share.
+
+An instant is processed in rounds, until nothing is due any more. Events that end at the same time are taken in the
+order in which they were created. A pass in the middle of a leap never was created, so an event's place is spelled out
+in a way that such a pass can claim afterwards: its start time, the round, and its worker's turn in that round.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from heapq import heappop, heappush
+from math import inf
+from typing import Any, Final, TypeVar
+
+from harness.engine.scheduler import Detail, Scheduler
+from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
+from harness.replayer.header import time_limit
+from harness.replayer.placer import Placer
+from harness.replayer.pool import Pool
+from harness.replayer.recorder import Recorder
+from harness.replayer.scaler import Scaler, Startup
+from harness.replayer.worker import Worker
+from harness.report.result import Record, deadlock_warning
+from harness.routing.guard import Guard
+from harness.routing.policies import Policies, placement_policy, scaling_policy
+from harness.workload.prompts import PromptTree
+from harness.workload.release import release_of
+from harness.workload.request import Request, Scenario
+
+Progress = Callable[[int, int], None]
+"""Told now and then how many requests have ended, and of how many."""
+
+Entry = tuple[float, float, int, int, int, Any]
+"""End, start, round, turn, serial number, and the subject: a worker, or something that a topology schedules."""
+
+Subject = TypeVar("Subject")
+
+BEFORE_PASSES: Final = -1
+"""The turn of whatever happens in a round before any pass starts."""
+
+_AFTER_PASSES: Final = 1 << 60
+_PROGRESS_EVERY: Final = 256
+_MOST_IDLE_TICKS = 10_000
+"""Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
+
+
+class Loop(ABC):
+    def __init__(
+        self, scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None
+    ) -> None:
+        spec = scenario.spec
+        detailed = recorder is not None and (spec.capture.tokens or spec.capture.blocks)
+        self._scaling = scaling_policy(spec, policies)
+        placements = [placement_policy(spec, pool, policies) for pool in spec.pools]
+        watched = any(isinstance(policy, Guard) and policy.needs_every_pass for policy in placements)
+        stepwise = detailed or watched or bool(spec.faults)
+        detail = Detail(stepwise, detailed and spec.capture.blocks, self._scaling is not None)
+        self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]
+        self.records: list[Record] = []
+        self.warnings: list[str] = []
+        self.now = 0.0
+        self.was_cut = False
+        self.scaler: Scaler | None = None
+
+        self._recorder = recorder
+        self._progress = progress
+        self._request_count = len(scenario.requests)
+        self._ended = 0
+        self._limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
+        self._releaser = release_of(scenario)
+        self._prompts = PromptTree(scenario)
+        self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
+        self._queue: list[Entry] = []
+        self._scheduled: dict[Any, int] = {}
+        """The serial number of each subject's entry. Any other in the queue has been withdrawn."""
+        self._serial = 0
+        self._leap_starts: dict[Worker, tuple[float, int]] = {}
+        self._woken: set[int] = set()
+        """Idle workers that may be able to start a pass."""
+        self._tasks: deque[Any] = deque()
+        """What a topology must still do in this instant."""
+        self._alarm_ms = inf
+        """When a topology wants to be woken. Unlike an event, this does not put off the breaking of deadlocks."""
+        self._placers: list[Placer[Any]] = []
+        self._idle_ticks = 0
+        self._round = 0
+        self._turn = BEFORE_PASSES
+
+    def run(self) -> None:
+        releaser = self._releaser
+        if self._scaling is not None:
+            self.scaler = Scaler(self._scaling, self._placers, self._workers, self._recorder)
+        while True:
+            self._turn = BEFORE_PASSES
+            if self.scaler:
+                self._queue_startups(self.scaler)
+            self._before_passes()
+            if self._woken:
+                self._start_passes()
+            upcoming = self._next_event_ms()
+            if releaser.next_ms < upcoming:
+                upcoming = releaser.next_ms
+            if (
+                (self.scaler and self._scale(self.scaler, upcoming))
+                or upcoming <= self.now
+                or self._tasks
+                or (upcoming == inf and self._break_deadlocks())
+            ):
+                self._round += 1
+                continue
+            if self._alarm_ms < upcoming:
+                upcoming = self._alarm_ms
+            if upcoming <= self.now:
+                self._round += 1
+            elif upcoming == inf:
+                self._finish()
+                return
+            elif upcoming > self._limit:
+                self._stop_at_limit()
+                return
+            else:
+                self.now, self._round = upcoming, 0
+
+    @abstractmethod
+    def _before_passes(self) -> None:
+        """The first part of a round: deliver what is due, and let requests arrive."""
+
+    @abstractmethod
+    def _deliver(self, worker: Worker) -> None:
+        """End the worker's pass."""
+
+    @abstractmethod
+    def _on_empty_pass(self, worker: Worker) -> bool:
+        """The worker has work but could do nothing. True if it should try again at once."""
+
+    # Scaling
+
+    def _queue_startups(self, scaler: Scaler) -> None:
+        """They enter the queue only when they are due, so as not to prolong a run or a deadlock."""
+        startups = scaler.take_startups(self.now)
+        for startup in startups:
+            self._schedule(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
+        # A pass that ends behind one of them waits for the next round, so it must stand in the queue too.
+        for worker in self._workers.values() if startups else ():
+            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
+                self._cut_leap(worker)
+
+    def _finish_starting(self, scaler: Scaler) -> None:
+        while startup := self._take_due(Startup):
+            scaler.finish_starting(startup, self.now)
+
+    def _scale(self, scaler: Scaler, upcoming: float) -> bool:
+        """The last part of a round. True if a tick took place, whose decision may have made more possible."""
+        scaler.remove_drained(self.now)
+        if upcoming == inf and self._ended == len(self.records) and not self._tasks:
+            self._alarm_ms = inf
+            return False
+        if (tick_ms := scaler.tick_ms) is None:
+            # The policy is first asked when time 0 has run all its rounds. Later ticks take the end of any round.
+            if upcoming <= self.now or self._tasks:
+                return False
+            tick_ms = scaler.begin()
+        self._alarm_ms = min(tick_ms, scaler.ready_ms)
+        if tick_ms > self.now or (self._queue and self._queue[0][0] <= self.now):
+            return False
+        self._turn = _AFTER_PASSES
+        for worker in self._workers.values():
+            if worker.leaping:
+                self._settle(worker)
+        scaler.tick(self.now, self._round)
+        self._idle_ticks = self._idle_ticks + 1 if upcoming == inf else 0
+        if self._idle_ticks >= _MOST_IDLE_TICKS:
+            scaler.tick_ms = inf
+        return True
+
+    # The event queue
+
+    def _schedule(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
+        self._serial += 1
+        self._scheduled[subject] = self._serial
+        heappush(self._queue, (end, start, round_, turn, self._serial, subject))
+
+    def _next_event_ms(self) -> float:
+        queue = self._queue
+        while queue:
+            entry = queue[0]
+            if self._scheduled.get(entry[5]) == entry[4]:
+                return entry[0]
+            heappop(queue)
+        return inf
+
+    def _take_due(self, kind: type[Subject]) -> Subject | None:
+        """The subject of the front event, if it is due and of this kind."""
+        queue, scheduled = self._queue, self._scheduled
+        while queue and (entry := queue[0])[0] == self.now:
+            subject = entry[5]
+            if scheduled.get(subject) != entry[4]:
+                heappop(queue)
+            elif type(subject) is kind:
+                heappop(queue)
+                del scheduled[subject]
+                return subject
+            else:
+                break
+        return None
+
+    # Passes
+
+    def _wake(self, worker: Worker) -> None:
+        if not worker.results and not worker.leaping:
+            self._woken.add(worker.order)
+
+    def _start_passes(self) -> None:
+        woken = self._woken
+        while woken:
+            for order in sorted(woken):
+                self._turn = order
+                self._run_worker(self._workers[order])
+                woken.discard(order)
+
+    def _run_worker(self, worker: Worker) -> None:
+        now = self.now
+        while busy := worker.busy():
+            if not worker.start(busy, now):
+                if self._on_empty_pass(worker):
+                    continue
+                return
+            for rank, result in worker.results:
+                self._pass_started(rank, result)
+            if worker.end > now:
+                self._schedule_pass_end(worker, now, self._round)
+                return
+            self._deliver(worker)
+
+    def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
+        if worker.leaping and worker.planned - worker.passes > 1:
+            self._leap_starts[worker] = (start, round_)
+            start, round_ = worker.times[worker.planned - 2], 0
+        self._schedule(worker, worker.end, start, round_, worker.order)
+
+    def _cut_leap(self, worker: Worker) -> bool:
+        """Shorten a leap so that the worker notices what happens now. False if it was about to end anyway."""
+        # Once the worker's turn in this instant has gone by, a pass that ended now has been followed by the next.
+        if not worker.cut(self.now, strictly_after=self._round > 0 or self._turn > worker.order):
+            return False
+        start, round_ = self._leap_starts[worker]
+        self._schedule_pass_end(worker, start, round_)
+        return True
+
+    def _interrupt(self, worker: Worker) -> None:
+        """Cut a leap; if one of its passes ends just now, the worker is free."""
+        if self._cut_leap(worker) and worker.end == self.now:
+            del self._scheduled[worker]
+            self._deliver(worker)
+
+    def _settle(self, worker: Worker) -> None:
+        """Bring a leaping worker's state up to its last finished pass, for someone who is about to look at it."""
+        if not self._round and self._turn < worker.order and worker.last_leapt_end(self.now) == self.now:
+            # The next pass has yet to start, and could take in what comes now.
+            self._interrupt(worker)
+        elif results := worker.settle(self.now):
+            self._leap_starts[worker] = (worker.times[worker.passes - 1], 0)
+            if self.scaler:
+                self.scaler.pass_ended(worker, results)
+            for rank, result in results:
+                self._show_kv(rank, result.kv)
+
+    def _finish_pass(self, worker: Worker) -> list[tuple[Scheduler, Pass]]:
+        results = worker.finish()
+        if self.scaler:
+            self.scaler.pass_ended(worker, results)
+        return results
+
+    def _open_record(self, request: Request) -> Record:
+        record = Record(request, self.now)
+        self.records.append(record)
+        if self.scaler:
+            self.scaler.traffic.arrivals += 1
+        return record
+
+    def _show_kv(self, rank: Scheduler, events: list[KvEvent]) -> None:
+        """Let the placement policy see changes to a cache."""
+        pool = self.pools[1 if rank.role == "decode" else 0]
+        if events and pool.observes_kv:
+            pool.show_kv(rank, events, self.now)
+
+    def _pass_started(self, rank: Scheduler, result: Pass) -> None:
+        for sequence, reused in result.admitted:
+            self._record_of(sequence).admissions.append((rank.role, self.now, reused))
+        for sequence in result.preempted:
+            self._record_of(sequence).preemptions += 1
+        if result.unblocked:
+            self._warn_of_deadlock(rank, result.unblocked)
+        if self._recorder:
+            self._recorder.pass_started(self.now, rank, result)
+
+    @abstractmethod
+    def _record_of(self, sequence: Sequence) -> Record: ...
+
+    # Ends
+
+    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+        """The first end of a request stands."""
+        if record.status is not None:
+            return
+        record.status, record.reason, record.terminal_ms = status, reason, self.now
+        if self._recorder:
+            self._recorder.terminal(self.now, record.request.id, status, record.output_length, reason)
+        self._releaser.ended(record.request, self.now, status, record.output_length)
+        self._ended += 1
+        if self.scaler:
+            self.scaler.ended(record)
+        if self._progress and not self._ended % _PROGRESS_EVERY:
+            self._progress(self._ended, self._request_count)
+
+    def _end_with_tokens(self, record: Record, sequence: Sequence, worker: Worker, status: Status) -> None:
+        if sequence.spans and record.status is None:
+            record.output_length = sequence.num_tokens - sequence.prompt_length
+            record.set_tokens(worker.times, sequence.spans)
+        self._end(record, status, sequence.reason)
+
+    def _unblock(self, worker: Worker) -> bool:
+        changed = False
+        for rank in worker.ranks:
+            if unblocked := rank.unblock():
+                changed = True
+                if unblocked.is_news:
+                    self._warn_of_deadlock(rank, unblocked)
+                    if self._recorder:
+                        self._recorder.unblocked(self.now, rank, unblocked)
+        return changed
+
+    def _break_deadlocks(self) -> bool:
+        """Only when nothing else can happen: until then an arrival might free the worker, as it would in Dynamo."""
+        self._woken.update(order for order, worker in self._workers.items() if self._unblock(worker))
+        return bool(self._woken) or (self._alarm_ms == inf and any(p.refuse_the_rest() for p in self._placers))
+
+    def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
+        holder = unblocked.holder.id if unblocked.holder else None
+        self.warnings.append(deadlock_warning(rank.role, rank.id, self.now, unblocked.blocked.id, holder))
+
+    def _stop_at_limit(self) -> None:
+        self.was_cut = True
+        self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
+        # The router's snapshot must not depend on how far a worker was leaping.
+        for worker in self.pools[0].workers.values():
+            if worker.leaping and self.pools[0].observes_kv:
+                for rank, result in worker.settle(self.now):
+                    self._show_kv(rank, result.kv)
+        if self._recorder:
+            self._recorder.events.append(time_limit(self._limit, self.now))
+
+    def _finish(self) -> None:
+        stuck = [record.request.id for record in self.records if record.status is None]
+        if stuck:
+            raise AssertionError(f"the replay ran out of events with {stuck[:10]} unfinished; please report this")
+        if self._recorder:
+            for worker in self._workers.values():
+                for rank in worker.ranks:
+                    self._recorder.worker_final(self.now, rank)

@@ -1,0 +1,89 @@
+"""The workers of one pool, and the policy that chooses among them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from harness.engine.factory import make_ranks
+from harness.engine.scheduler import Detail, Scheduler
+from harness.engine.sequence import KvEvent, block_names
+from harness.engine.timing import make_timing
+from harness.errors import InputError
+from harness.replayer.worker import Worker
+from harness.routing.kv_router import KvRouter
+from harness.routing.placement import KvChange, Placement, PlacementPolicy
+from harness.routing.round_robin import RoundRobin
+from harness.scaling.lifecycle import Lifecycle, Transition
+from harness.spec.replay import PoolSpec
+
+_POOL_STRIDE = 1 << 32
+
+
+def kv_changes(events: Iterable[KvEvent]) -> list[KvChange]:
+    return [KvChange(event.stored_by is not None, block_names(*run)) for event in events for run in event.runs]
+
+
+class Pool:
+    def __init__(self, spec: PoolSpec, position: int, detail: Detail, policy: PlacementPolicy) -> None:
+        """Within an instant, pools start their passes in order of `position`."""
+        self.name: str = spec.name
+        self.block_size = spec.rank.block_tokens
+        self.policy = policy
+        self.observes_kv = bool(policy.observes_kv)
+        self.tracks_load = type(policy) is not RoundRobin
+        """If not, there is no need to tell the policy how requests fare."""
+        self._router = policy if isinstance(policy, KvRouter) else None
+        self._spec, self._position = spec, position
+        self._detail = replace(detail, kv_events=True) if self.observes_kv else detail
+        self._timing = make_timing(spec.rank)
+        self.dp_size = spec.role.dp_size
+        self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
+        self.lifecycle = Lifecycle(len(self.workers), spec.workers.startup_delay_ms)
+        self._usable = set(self.workers)
+
+    def _new_worker(self, number: int) -> Worker:
+        ranks = make_ranks(self._spec, number, self._timing, self._detail)
+        return Worker(number, self._position * _POOL_STRIDE + number, ranks)
+
+    def show_kv(self, rank: Scheduler, events: list[KvEvent], now: float) -> None:
+        """Let the policy see changes to a cache."""
+        if self._router is not None:
+            self._router.observe_events(rank.id, events)
+        else:
+            self.policy.observe(rank.id, kv_changes(events), now)
+
+    def target_of(self, placement: Placement) -> tuple[Worker, Scheduler]:
+        number, rank = placement.scheduler_id // self.dp_size, placement.scheduler_id % self.dp_size
+        if number not in self._usable:
+            raise InputError(
+                f"{type(self.policy).__name__} placed {placement.request_id} on scheduler {placement.scheduler_id}, "
+                f"but the usable {self.name} workers are {sorted(self._usable)}, each of {self.dp_size} rank(s)"
+            )
+        worker = self.workers[number]
+        return worker, worker.ranks[rank]
+
+    def apply(self, transition: Transition) -> Worker:
+        """Make, retire or drop the worker, and tell the policy."""
+        number = transition.worker
+        worker = self.workers[number] = self.workers.get(number) or self._new_worker(number)
+        if transition.state == "active":
+            self._usable.add(number)
+            self.policy.worker_ready(number)
+        elif transition.state == "draining":
+            self._usable.remove(number)
+            self.policy.worker_draining(number)
+        elif transition.state == "removed":
+            del self.workers[number]
+            if transition.prior == "draining":
+                self.policy.worker_removed(number)
+        return worker
+
+    def next_in_turn(self) -> Worker:
+        """The lowest worker, under a policy that has no turns."""
+        return self.workers[self.policy.next_worker if isinstance(self.policy, RoundRobin) else min(self._usable)]
+
+    def replace(self, worker: Worker) -> Worker:
+        """Put an empty worker in the place of one that has died."""
+        self.workers[worker.id] = self._new_worker(worker.id)
+        self.policy.worker_removed(worker.id)
+        self.policy.worker_ready(worker.id)
+        return self.workers[worker.id]

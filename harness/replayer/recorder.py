@@ -1,0 +1,118 @@
+"""Turning what schedulers report into events, the same way for every driver of our engines."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import KvEvent, Pass, Path, Sequence, State, Status, Unblocked, block_names, stretches
+from harness.events.log import Event
+from harness.routing.placement import Placement
+from harness.spec.replay import Capture
+from harness.workload.request import Request
+
+_EVENTS_HELD = 2048
+
+
+class Recorder:
+    """Collects events. The driver says when; `terminal` is the driver's to record, as only it knows the first end."""
+
+    def __init__(self, capture: Capture, drain: Callable[[list[Event]], None] | None = None) -> None:
+        self.events: list[Event] = []
+        self._drain = drain
+        """Takes the events of instants that are over, so that only the latest stay in `events`."""
+        self._capture = capture
+        self._stopped: set[str] = set()
+        """Requests whose clients have gone, so that tokens which were under way reach nobody."""
+
+    def add(self, now: float, kind: str, request: str, **fields: Any) -> None:
+        self._append({"t_ms": now, "kind": kind, "request": request, **fields})
+
+    def at(self, now: float, kind: str, request: str, rank: Scheduler, **fields: Any) -> None:
+        """An event on a worker."""
+        self._append({"t_ms": now, "kind": kind, "request": request, "pool": rank.role, "worker": rank.id, **fields})
+
+    def arrived(self, now: float, request: Request, path: Path, block_size: int) -> None:
+        self.add(
+            now, "arrived", request.id, input_length=request.input_length, requested_output_length=request.output_length
+        )
+        if self._capture.blocks:
+            runs = stretches(path, 0, request.input_length // block_size)
+            self.events[-1]["blocks"] = [name for run in runs for name in block_names(*run)]
+
+    def placed(self, now: float, pool: str, placement: Placement) -> None:
+        self.add(now, "placed", placement.request_id, pool=pool, worker=placement.scheduler_id)
+        if placement.overlap_blocks is not None:
+            self.events[-1]["overlap_blocks"] = placement.overlap_blocks
+        if placement.best_overlap_blocks is not None:
+            self.events[-1]["best_overlap_blocks"] = placement.best_overlap_blocks
+
+    def terminal(self, now: float, request: str, status: Status, output_length: int, reason: str | None) -> None:
+        self.add(now, "terminal", request, status=status, output_length=output_length)
+        if status != "completed":
+            self._stopped.add(request)
+        if reason is not None:
+            self.events[-1]["reason"] = reason
+
+    def pass_started(self, now: float, rank: Scheduler, result: Pass) -> None:
+        for sequence, reused in result.admitted:
+            self.at(now, "admitted", sequence.id, rank, reused_input_tokens=reused)
+        for sequence in result.preempted:
+            self.at(now, "preempted", sequence.id, rank)
+        if result.unblocked:
+            self.unblocked(now, rank, result.unblocked)
+
+    def pass_ended(self, now: float, rank: Scheduler, result: Pass, tick: int) -> None:
+        """KV events, then tokens or holds. `tick` is the number that the pass was given."""
+        self.kv(now, rank, result.kv)
+        if rank.role == "prefill":
+            for sequence in result.outputs:
+                if sequence.state == State.HELD:
+                    self.at(now, "source_held", sequence.id, rank, output_length=sequence.generated)
+            return
+        for sequence in result.outputs:
+            if sequence.spans and sequence.spans[0] == tick and sequence.id not in self._stopped:
+                self.at(now, "first_token", sequence.id, rank)
+        if self._capture.tokens:
+            for sequence, index in result.tokens:
+                if sequence.id not in self._stopped:
+                    self.at(now, "token", sequence.id, rank, index=index)
+
+    def reserved(self, now: float, rank: Scheduler, sequence: Sequence) -> None:
+        self.at(now, "destination_reserved", sequence.id, rank, missing_tokens=sequence.missing_tokens)
+
+    def kv(self, now: float, rank: Scheduler, events: Iterable[KvEvent]) -> None:
+        if not self._capture.blocks:
+            return
+        for sequence, runs, tail_first in events:
+            names = [name for run in runs for name in block_names(*run)[:: -1 if tail_first else 1]]
+            if sequence is None:
+                self._on_worker(now, "kv_removed", rank, blocks=names)
+            else:
+                self.at(now, "kv_stored", sequence.id, rank, first_block=runs[0][1], blocks=names)
+
+    def unblocked(self, now: float, rank: Scheduler, unblocked: Unblocked) -> None:
+        holder = unblocked.holder
+        self.at(now, "unblocked", unblocked.blocked.id, rank, holder=holder.id if holder else None)
+
+    def worker_lost(self, now: float, rank: Scheduler) -> None:
+        self._on_worker(now, "worker_lost", rank)
+
+    def transition(self, now: float, kind: str, rank: Scheduler) -> None:
+        if kind == "worker_removed":
+            self.worker_final(now, rank, kind)
+        else:
+            self._on_worker(now, kind, rank)
+
+    def worker_final(self, now: float, rank: Scheduler, kind: str = "worker_final") -> None:
+        requests = [sequence.id for sequence in rank.owned]
+        self._on_worker(now, kind, rank, used_blocks=rank.used_blocks, requests=requests)
+
+    def _on_worker(self, now: float, kind: str, rank: Scheduler, **fields: Any) -> None:
+        self._append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})
+
+    def _append(self, event: Event) -> None:
+        events = self.events
+        if self._drain and len(events) >= _EVENTS_HELD and event["t_ms"] != events[-1]["t_ms"]:
+            self._drain(events)
+            events.clear()
+        events.append(event)

@@ -1,0 +1,81 @@
+"""The offline replayer: our engines and coordinator on a virtual clock."""
+
+import time
+from typing import TextIO
+
+from harness.events.log import EventLog
+from harness.replayer.aggregated import AggregatedLoop, IndependentLoop, has_independent_workers
+from harness.replayer.disaggregated import DisaggregatedLoop
+from harness.replayer.faults import FaultyLoop
+from harness.replayer.header import full_observation, make_header, placement_name
+from harness.replayer.loop import Loop, Progress
+from harness.replayer.recorder import Recorder
+from harness.report.result import Result
+from harness.routing.policies import Policies
+from harness.spec.replay import Aggregated, ReplaySpec
+from harness.util.gc_pause import gc_paused
+from harness.workload.request import Scenario
+
+
+def _loop_for(spec: ReplaySpec) -> type[Loop]:
+    if isinstance(spec.topology, Aggregated):
+        return AggregatedLoop
+    return FaultyLoop if spec.faults else DisaggregatedLoop
+
+
+def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None) -> Loop:
+    if recorder is None and has_independent_workers(scenario, policies):
+        return IndependentLoop(scenario, policies, progress)
+    return _loop_for(scenario.spec)(scenario, policies, recorder, progress)
+
+
+def simulate(
+    scenario: Scenario, policies: Policies | None = None, *, log: bool = False, progress: Progress | None = None
+) -> Result:
+    """Replay a scenario. Events are recorded only if `log` asks for them."""
+    recorder = Recorder(scenario.spec.capture) if log else None
+    result = _replay(scenario, policies, recorder, progress)
+    if recorder:
+        observes = full_observation(scenario.spec, policies)
+        if policies and policies.placement is not None:
+            # A user's policy need not report overlaps.
+            placed = [event for event in recorder.events if event["kind"] == "placed"]
+            observes["placed"] = [field for field in observes["placed"] if all(field in event for event in placed)]
+        header = make_header(scenario, "offline", "virtual", observes, policies=policies)
+        result.log = EventLog(header, recorder.events)
+    return result
+
+
+def offline_log(scenario: Scenario, policies: Policies | None = None) -> EventLog:
+    log = simulate(scenario, policies, log=True).log
+    assert log is not None
+    return log
+
+
+def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None = None) -> Result:
+    """Replay a scenario, and write its normalized log as it comes about instead of keeping it."""
+    from harness.events.files import LogWriter
+
+    writer = LogWriter(stream, make_header(scenario, "offline", "virtual", full_observation(scenario.spec)))
+    recorder = Recorder(scenario.spec.capture, drain=writer.write)
+    result = _replay(scenario, None, recorder, progress)
+    writer.write(recorder.events)
+    return result
+
+
+def _replay(
+    scenario: Scenario, policies: Policies | None, recorder: Recorder | None, progress: Progress | None
+) -> Result:
+    spec, started = scenario.spec, time.perf_counter()
+    with gc_paused():
+        loop = _make_loop(scenario, policies or Policies(), recorder, progress)
+        loop.run()
+    worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
+    result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
+    result.was_cut = loop.was_cut
+    result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
+    result.custom_placement = placement_name(spec, policies) == "custom"
+    if loop.scaler:
+        result.lifecycle_operations = loop.scaler.evidence.operations if spec.capture.lifecycle else []
+        result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
+    return result

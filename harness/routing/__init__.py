@@ -1,0 +1,1 @@
+"""Placement: the contract for policies, round robin, and Dynamo's KV router."""

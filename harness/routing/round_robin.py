@@ -1,0 +1,35 @@
+"""The default placement."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.routing.placement import Placement, PlacementPolicy, PlacementRequest, PoolInfo
+
+
+class RoundRobin(PlacementPolicy):
+    """Workers in turn, and within each worker its ranks in turn. Load plays no part."""
+
+    def __init__(self, pool: PoolInfo) -> None:
+        super().__init__(pool)
+        self._cursor = 0
+        self._rank_turns: Counter[int] = Counter()
+
+    @property
+    def next_worker(self) -> int:
+        return self.workers[self._cursor % len(self.workers)]
+
+    def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
+        return (Placement(request.id, self.take_turn(request.dp_rank)),)
+
+    def take_turn(self, rank: int | None) -> int:
+        """The scheduler id for a request that may ask for a rank."""
+        position = self._cursor % len(self.workers)
+        # Not a count of requests: the two differ once the number of workers changes.
+        self._cursor = position + 1
+        worker, ranks = self.workers[position], self.pool.dp_size
+        if ranks == 1:
+            return worker
+        if rank is None:
+            rank = self._rank_turns[worker] % ranks
+            self._rank_turns[worker] += 1
+        return worker * ranks + rank

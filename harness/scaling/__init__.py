@@ -1,0 +1,1 @@
+"""Changing the number of workers during a run."""

@@ -1,0 +1,271 @@
+"""The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
+
+from collections.abc import Collection, Sequence
+from itertools import chain, pairwise
+
+from pydantic import BaseModel
+
+from harness.spec.base import changed
+from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role
+from harness.spec.limits import (
+    MAX_GENERATED_HASH_IDS,
+    MAX_GENERATED_REQUESTS,
+    MAX_POOL_BLOCK_TOKENS,
+    MAX_POOL_RANKS,
+    MAX_TIME_MS,
+    MIN_DIVISOR,
+)
+from harness.spec.messages import FieldErrors, FieldPath, as_flag, did_you_mean, shown
+from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.spec.replay import role_path as role_path
+from harness.spec.validation.scaling import broken_scaling_rules, unsupported_scaling
+from harness.spec.validation.stray_keys import mistaken_keys
+from harness.spec.workload import RequestSpec, Synthetic, Trace
+
+_MOST_GUESSES = 1000
+_METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
+
+
+def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> FieldErrors:
+    """Settings that are valid for Dynamo, and that we do not model."""
+    if spec.faults and (spec.adapters.scaling.provider != "none" or "scaling_policy" in objects):
+        yield ("faults",), "cannot be combined with scaling"
+    yield from unsupported_scaling(spec)
+    for pool in spec.pools:
+        at = (*role_path(spec, pool), "rank")
+        if isinstance(pool.rank.timing_model, ExternalTiming):
+            yield (*at, "timing_model"), "external timing (such as aic) is not supported; use a profile"
+        if pool.rank.native_host_offload:
+            yield (*at, "native_host_offload"), "KV offload to host memory is not supported"
+
+
+def broken_rules(spec: ReplaySpec) -> FieldErrors:
+    """Everything but the requests, which `broken_request_rules` checks."""
+    yield from mistaken_keys(spec)
+    yield from lost_settings(spec)
+    if spec.requests is None and spec.trace is None and spec.synthetic is None:
+        yield ("requests",), "required, but missing; give `requests`, `trace` or `synthetic`"
+    if spec.synthetic and (spec.requests is not None or spec.trace):
+        yield ("synthetic",), "cannot be combined with `requests` or a trace"
+    if spec.requests is not None and spec.trace is not None:
+        yield ("trace",), "cannot be combined with `requests`"
+    if spec.sla.e2e_ms and (spec.sla.ttft_ms or spec.sla.itl_ms):
+        yield ("sla", "e2e_ms"), "an end-to-end bound cannot be combined with a TTFT or ITL bound"
+    for pool in spec.pools:
+        at = (*role_path(spec, pool), "rank")
+        for path, message in (*_engine_type(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):
+            yield (*at, *path), message
+        if (ranks := pool.workers.initial_workers * pool.role.dp_size) > MAX_POOL_RANKS:
+            yield (
+                (*role_path(spec, pool), "dp_size"),
+                f"gives the pool {ranks:,} ranks; the limit is {MAX_POOL_RANKS:,}",
+            )
+        elif (tokens := ranks * pool.rank.block_tokens) > MAX_POOL_BLOCK_TOKENS:
+            yield (*at, "block_size"), f"times {ranks:,} ranks is {tokens:,}; the limit is {MAX_POOL_BLOCK_TOKENS:,}"
+    yield from broken_scaling_rules(spec)
+    if len(spec.pools) > 1:
+        yield from _disaggregation(spec)
+    elif spec.faults:
+        yield ("faults",), "strike handoffs, so they need a disaggregated topology"
+
+
+def _engine_type(rank: RankConfig) -> FieldErrors:
+    if rank.max_model_len and rank.backend != "vllm":
+        yield ("max_model_len",), f"only vllm has this limit, not {rank.backend}"
+    if rank.backend != "sglang":
+        if rank.block_tokens < 2:
+            yield ("block_size",), f"must be at least 2 for {rank.backend}"
+        return
+    if not rank.enable_chunked_prefill:
+        yield ("enable_chunked_prefill",), "cannot be false for sglang"
+    for name, least in (("max_prefill_tokens", 1), ("chunked_prefill_size", 1), ("schedule_conservativeness", 0)):
+        if getattr(rank.sglang, name) < least:
+            yield ("sglang", name), f"must be at least {least}"
+
+
+def _speculation(rank: RankConfig) -> FieldErrors:
+    if rank.aic_nextn and rank.decode_speedup_ratio != 1:
+        yield ("decode_speedup_ratio",), "must be 1 with `aic_nextn`"
+    if rank.aic_nextn_accept_rates is not None and not rank.aic_nextn:
+        yield ("aic_nextn_accept_rates",), "needs `aic_nextn`"
+    try:
+        valid = all(0 <= rate <= 1 for rate in rank.accept_rates)
+    except ValueError:
+        valid = False
+    if not valid:
+        yield ("aic_nextn_accept_rates",), 'must be comma-separated numbers from 0 to 1, such as "0.85,0.3"'
+
+
+def _other_settings(rank: RankConfig) -> FieldErrors:
+    if rank.kv_bytes_per_token and rank.kv_transfer_bytes_per_token:
+        yield ("kv_bytes_per_token",), "is another name of `kv_transfer_bytes_per_token`; give only one"
+    for name in ("speedup_ratio", "decode_speedup_ratio", "kv_transfer_bandwidth"):
+        if 0 < (getattr(rank, name) or 0) < MIN_DIVISOR:
+            yield (name,), f"must be 0 or at least {MIN_DIVISOR}"
+    if rank.emit_kv_token_ids and rank.backend == "sglang":
+        yield ("emit_kv_token_ids",), "must be false for sglang, whose KV events carry no tokens"
+    if isinstance(rank.timing_model, ProfileTiming):
+        for path, message in broken_profile_rules(rank.timing_model):
+            yield ("timing_model", *path), message
+
+
+def broken_profile_rules(profile: ProfileTiming) -> FieldErrors:
+    for name in ("prefill_isl", "decode_active_kv_tokens", "decode_context_length"):
+        if any(low >= high for low, high in pairwise(getattr(profile, name))):
+            yield (name,), "must increase from each point to the next"
+    if len(profile.prefill_ttft_ms) != len(profile.prefill_isl):
+        yield ("prefill_ttft_ms",), f"must have {len(profile.prefill_isl)} values, like `prefill_isl`"
+    rows, columns = len(profile.decode_active_kv_tokens), len(profile.decode_context_length)
+    if [len(row) for row in profile.decode_itl] != [columns] * rows:
+        yield ("decode_itl",), f"must have {rows} rows of {columns} values, like its two axes"
+    # Times are extrapolated along the slope between two points, which must stay finite.
+    for name in ("prefill_isl", "decode_active_kv_tokens", "decode_context_length"):
+        if any(0 < high - low < MIN_DIVISOR for low, high in pairwise(getattr(profile, name))):
+            yield (name,), f"has points less than {MIN_DIVISOR:g} apart"
+    for name, values in (("prefill_ttft_ms", profile.prefill_ttft_ms), ("decode_itl", chain(*profile.decode_itl))):
+        if any(abs(value) > MAX_TIME_MS for value in values):
+            yield (name,), f"has a time past the limit of {MAX_TIME_MS:.3g} ms"
+
+
+def _disaggregation(spec: ReplaySpec) -> FieldErrors:
+    prefill, decode = spec.pools
+    for pool in spec.pools:
+        if pool.role.dp_size > 1:
+            yield (*role_path(spec, pool), "dp_size"), "must be 1: disaggregation does not support attention DP"
+        if pool.rank.backend == "trtllm":
+            yield (*role_path(spec, pool), "rank", "backend"), "disaggregation does not support TRT-LLM"
+    types = prefill.rank.backend, decode.rank.backend
+    if types[0] != types[1] and "trtllm" not in types:
+        message = f"prefill and decode need the same engine type, not {types[0]} and {types[1]}"
+        yield (*role_path(spec, decode), "rank", "backend"), message
+
+
+def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> FieldErrors:
+    yield from mistaken_keys(None, requests)
+    first_use: dict[str, int] = {}
+    ranks = spec.pools[0].role.dp_size
+    for index, request in enumerate(requests):
+        if first_use.setdefault(request.id, index) != index:
+            yield ("requests", index, "id"), f"{shown(request.id)} is the id of requests[{first_use[request.id]}] too"
+        for path, message in _request(request, ranks):
+            yield ("requests", index, *path), message
+
+
+def broken_fault_rules(spec: ReplaySpec, request_ids: Collection[str]) -> FieldErrors:
+    first_use: dict[object, int] = {}
+    for index, fault in enumerate(spec.faults):
+        if fault.request not in request_ids:
+            hint = did_you_mean(fault.request, list(request_ids)[:_MOST_GUESSES])
+            yield ("faults", index, "request"), f"no request has the id {shown(fault.request)}{hint}"
+        place = fault.request, getattr(fault, "state", None), getattr(fault, "message", None)
+        if first_use.setdefault(place, index) != index:
+            yield ("faults", index), f"strikes the same request at the same point as faults[{first_use[place]}]"
+
+
+def _request(request: RequestSpec, ranks: int) -> FieldErrors:
+    if request.input_token_ids is not None:
+        if request.hash_ids is not None:
+            yield ("hash_ids",), "cannot be combined with `input_token_ids`"
+        if len(request.input_token_ids) != request.input_tokens:
+            message = f"has {len(request.input_token_ids)} tokens, but `input_tokens` is {request.input_tokens}"
+            yield ("input_token_ids",), message
+    if request.dp_rank is not None and request.dp_rank >= ranks:
+        yield ("dp_rank",), f"must be below `dp_size`, which is {ranks}"
+    for key, value in (request.metadata or {}).items():
+        if key in _METADATA_RANGES and value is not None:
+            low, high = _METADATA_RANGES[key]
+            if isinstance(value, bool) or not isinstance(value, int | float) or value % 1 or not low <= value <= high:
+                yield ("metadata", key), f"must be a whole number from {low} to {high}, not {shown(value)}"
+        if key == "policy_class" and not isinstance(value, str | None):
+            yield ("metadata", key), f"must be text, not {shown(value)}"
+
+
+# Settings that a run would pass over, though they are there to change its result.
+#
+# One that is idle because of another choice that the spec spells out is only a caution: a case or a sweep may vary
+# that.
+
+
+def lost_settings(spec: ReplaySpec) -> FieldErrors:
+    if isinstance(spec.topology, Disaggregated):
+        if (engine := spec.engine) and engine.prefill and engine.decode:
+            for path in _unrepeated(engine, [engine.prefill, engine.decode], tuple(Role.model_fields)):
+                yield ("engine", *path), "is lost, as `prefill` and `decode` are not merged with it; put it in each"
+        if not spec.topology.handoff_latency_ms:
+            yield from _untimed_transfers(spec)
+    for pool in spec.pools:
+        if "backend" not in pool.rank.model_fields_set and changed(pool.rank, "sglang"):
+            yield (*role_path(spec, pool), "rank", "sglang"), "needs `backend: sglang`; the default is vllm"
+
+
+def _unrepeated(shared: BaseModel, own: list[BaseModel], names: tuple[str, ...]) -> list[FieldPath]:
+    """What `shared` sets, and none of `own` does."""
+    paths: list[FieldPath] = []
+    for name in changed(shared, *names):
+        if name == "rank":
+            rank, ranks = getattr(shared, name), [getattr(role, name) for role in own]
+            paths += [(name, *path) for path in _unrepeated(rank, ranks, tuple(type(rank).model_fields))]
+        elif not any(name in role.model_fields_set for role in own):
+            paths.append((name,))
+    return paths
+
+
+def _untimed_transfers(spec: ReplaySpec) -> FieldErrors:
+    """A bandwidth is given, and yet transfers would take no time. One of 0 on the prefill engine asks for that."""
+    source = spec.pools[0].rank
+    if source.kv_transfer_bandwidth == 0 or (source.transfer_bytes_per_token and source.kv_transfer_bandwidth):
+        return
+    message = "times no transfer unless the prefill engine has both it and `kv_bytes_per_token`"
+    for pool in spec.pools:
+        if pool.rank.kv_transfer_bandwidth:
+            yield (*role_path(spec, pool), "rank", "kv_transfer_bandwidth"), message
+
+
+# Rules and cautions for the options of a synthetic workload, and for shared prefixes.
+
+
+def broken_generator_rules(spec: ReplaySpec) -> FieldErrors:
+    if not (options := spec.synthetic):
+        return
+    yield from half_given_sharing("synthetic", options)
+    given = [name for name in ("arrival_interval_ms", "request_rate") if getattr(options, name) is not None]
+    if len(given) + bool(spec.max_in_flight) != 1:
+        message = (
+            "a synthetic workload needs exactly one of --arrival-interval-ms, --request-rate and --replay-concurrency"
+        )
+        yield ("synthetic", *given[-1:]), message
+    if (count := options.request_count * options.turns_per_session) > MAX_GENERATED_REQUESTS:
+        yield ("synthetic", "request_count"), f"gives {count:,} requests; the limit is {MAX_GENERATED_REQUESTS:,}"
+    elif options.num_prefix_groups and options.shared_prefix_ratio:
+        # A hash id stands for as many tokens as are shared, and the rest of a prompt needs ids too.
+        shared = max(options.input_tokens * options.shared_prefix_ratio, spec.pools[0].rank.block_tokens)
+        if (ids := int(count * options.input_tokens / shared)) > MAX_GENERATED_HASH_IDS:
+            message = f"so small a share needs about {ids:,} hash ids; the limit is {MAX_GENERATED_HASH_IDS:,}"
+            yield ("synthetic", "shared_prefix_ratio"), message
+
+
+def idle_workload_options(spec: ReplaySpec) -> FieldErrors:
+    if options := spec.synthetic:
+        if options.request_rate is None and options.arrival_seed != Synthetic.model_fields["arrival_seed"].default:
+            yield ("synthetic", "arrival_seed"), "has no effect without a request rate"
+        if options.turns_per_session == 1 and options.inter_turn_delay_ms:
+            yield ("synthetic", "inter_turn_delay_ms"), "has no effect with one turn to a session"
+        if "trace_block_size" in spec.model_fields_set:
+            yield ("trace_block_size",), "has no effect: a synthetic workload shares the engine's blocks"
+        yield from idle_sharing("synthetic", options)
+
+
+def half_given_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
+    """One asks for shared prefixes, and without the other there would be none. A 0 that is written out means that."""
+    keys = ("shared_prefix_ratio", "num_prefix_groups")
+    for key, other in (keys, keys[::-1]):
+        if getattr(section, key) and other not in section.model_fields_set:
+            flag = as_flag(other if at == "synthetic" else f"{at}_{other}")
+            yield (at, key), f"shares nothing on its own; give {flag} too (`{at}.{other}` in a spec)"
+
+
+def idle_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
+    if section.shared_prefix_ratio and not section.num_prefix_groups:
+        yield (at, "shared_prefix_ratio"), "has no effect without a number of prefix groups"
+    if section.num_prefix_groups and not section.shared_prefix_ratio:
+        yield (at, "num_prefix_groups"), "has no effect without a shared prefix ratio"

@@ -1,0 +1,1 @@
+"""The `dynamo` target: Dynamo's frontend and mocker workers, as real processes."""

@@ -1,0 +1,215 @@
+"""Our end of `launcher.py`: starting and killing Dynamo's processes, and reading what they log."""
+
+import asyncio
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness.errors import TargetError
+from harness.process.group import stderr_tail
+from harness.process.rpc import Json, answer_in
+from harness.util.formatting import counted
+
+_SCRIPT = Path(__file__).with_name("launcher.py")
+_IMPORT_S = 300
+_ENVIRONMENT = {
+    "DYN_DISCOVERY_BACKEND": "file",
+    "DYN_REQUEST_PLANE": "tcp",
+    "DYN_EVENT_PLANE": "zmq",
+    "DYN_TCP_RPC_HOST": "127.0.0.1",
+    "DYN_SYSTEM_HOST": "127.0.0.1",
+    "DYN_TCP_RESPONSE_STREAM_HOST": "lo",
+    # A prefill worker listens on IPv4 but announces this address, where the relay is.
+    "DYN_HTTP_RPC_HOST": "::1",
+    # Otherwise one refused handoff makes the frontend refuse every request for 5 s.
+    "DYN_RUNTIME_INHIBITED_DURATION_SECS": "0",
+    "DYN_LOG": "info",
+    "DYN_LOGGING_JSONL": "1",
+    "RUST_BACKTRACE": "0",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+    # The launcher forks, so it must have no threads.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_USERS_OWN = ("DYN_", "ETCD_", "NATS_", "OTEL_", "MODEL_EXPRESS")
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DETAILS = ("error", "prompt_tokens", "num_gpu_blocks", "max_model_len")
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    name: str
+    pid: int
+    log: Path
+    instance: int | None = None
+    """Dynamo's id of a worker, once it has had a request."""
+    received: set[str] = field(default_factory=set)
+    complaints: dict[str, str] = field(default_factory=dict)
+    """The first warning or error about each request. Both go by Dynamo's request id."""
+    too_long: dict[int, str] = field(default_factory=dict)
+    """Its scheduler's refusals, by prompt length: a prefill worker logs them under an id of its own."""
+    last_warning: str | None = None
+    """The latest that names no request."""
+    _read: int = 0
+
+    def catch_up(self) -> None:
+        """Read what it has logged since the last call."""
+        with suppress(FileNotFoundError), self.log.open("rb") as file:
+            file.seek(self._read)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._read += len(line)
+                with suppress(ValueError, KeyError, TypeError):
+                    self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        if b'"request received"' in line:
+            entry = json.loads(line)
+            self.received.add(entry["request_id"])
+            self.instance = int(entry["instance_id"])
+        elif b"x-dynamo-request-id" in line:
+            return  # It only calls our header deprecated.
+        elif b'"level":"WARN"' in line or b'"level":"ERROR"' in line:
+            entry = json.loads(line)
+            text = ", ".join([entry["message"], *(f"{key}={entry[key]}" for key in _DETAILS if key in entry)])
+            if text.startswith("rejecting request"):
+                self.too_long[entry["prompt_tokens"]] = text
+            elif about := _UUID.search(line):
+                self.complaints.setdefault(entry.get("request_id") or about[0].decode(), text)
+            else:
+                self.last_warning = text
+
+    def stderr_tail(self) -> str:
+        return stderr_tail(self.log.read_bytes()) if self.log.exists() else ""
+
+
+class Launcher:
+    """Unlike a `RpcProcess`, it lets the event loop run meanwhile, and all that it starts stays in our group."""
+
+    def __init__(self, process: asyncio.subprocess.Process, errors: Path) -> None:
+        self._process, self._errors = process, errors
+        self._turn = asyncio.Lock()
+        self.version = ""
+
+    @classmethod
+    async def start(cls, python: str, folder: Path) -> Self:
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_USERS_OWN)}
+        errors, pipe = folder / "launcher.log", asyncio.subprocess.PIPE
+        try:
+            with errors.open("wb") as stderr:
+                process = await asyncio.create_subprocess_exec(
+                    python, _SCRIPT, stdin=pipe, stdout=pipe, stderr=stderr, env=inherited | _ENVIRONMENT
+                )
+        except OSError as error:
+            raise TargetError(error.strerror) from None
+        launcher = cls(process, errors)
+        greeting = await launcher._receive()
+        if "missing" in greeting:
+            raise TargetError(greeting["missing"])
+        launcher.version = greeting["version"]
+        return launcher
+
+    async def spawn(self, name: str, program: str, arguments: list[str], folder: Path, **env: str) -> Process:
+        log = folder / f"{len(list(folder.glob('*.log')))}.log"
+        log.touch()
+        env |= {"DYN_FILE_KV": str(folder / "discovery"), "HOME": str(folder)}
+        answer = await self._ask(program=program, arguments=arguments, folder=str(folder), log=str(log), env=env)
+        return Process(name, answer["pid"], log)
+
+    async def kill(self, *processes: Process) -> None:
+        """Returns once they are dead."""
+        await self._ask(kill=[process.pid for process in processes])
+
+    async def running(self) -> list[int]:
+        return list((await self._ask(kill=[]))["running"])
+
+    async def _ask(self, **order: object) -> Json:
+        async def exchange() -> Json:
+            assert self._process.stdin is not None
+            async with self._turn:
+                self._process.stdin.write(json.dumps(order).encode() + b"\n")
+                return await self._receive()
+
+        # An answer that nobody read would be taken for the next one.
+        return await asyncio.shield(exchange())
+
+    async def _receive(self) -> Json:
+        assert self._process.stdout is not None
+        with suppress(TimeoutError, ValueError):
+            async with asyncio.timeout(_IMPORT_S):
+                async for line in self._process.stdout:
+                    if (answer := answer_in(line)) is not None:
+                        return answer
+        raise TargetError(f"the launcher of Dynamo's programs gave no answer.{stderr_tail(self._errors.read_bytes())}")
+
+
+# What a worker's `/metrics` say of its load.
+
+
+_NAMES = {
+    "dynamo_component_inflight_requests": "in_flight",
+    "vllm:num_requests_running": "running",
+    "sglang:num_running_reqs": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "sglang:num_queue_reqs": "waiting",
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:kv_cache_usage_perc": "used_blocks",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    """None where the worker has no such gauge. A prefill worker has only the first, and SGLang counts no blocks."""
+
+    in_flight: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    preemptions: int | None = None
+    used_blocks: int | None = None
+
+    @property
+    def requests(self) -> int:
+        return max(self.in_flight or 0, (self.running or 0) + (self.waiting or 0))
+
+    @property
+    def idle(self) -> bool:
+        return self.in_flight is not None and not (self.requests or self.used_blocks)
+
+    def __str__(self) -> str:
+        parts = [
+            (self.in_flight, f"{self.in_flight} in flight"),
+            (self.running, f"{self.running} running"),
+            (self.waiting, f"{self.waiting} waiting"),
+            (self.used_blocks, f"{counted(self.used_blocks or 0, 'block')} in use"),
+            (self.preemptions or None, f"{counted(self.preemptions or 0, 'preemption')} so far"),
+        ]
+        return ", ".join(text for value, text in parts if value is not None) or "no answer from /metrics"
+
+
+def parse(text: str, num_blocks: int) -> Gauges:
+    sums: dict[str, float] = {}
+    try:
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                if name := _NAMES.get(sample.name):
+                    sums[name] = sums.get(name, 0) + sample.value * (num_blocks if name == "used_blocks" else 1)
+        return Gauges(**{name: round(value) for name, value in sums.items()})
+    except (ValueError, OverflowError) as error:
+        raise TargetError(f"the /metrics of a Dynamo worker cannot be read: {error}") from None
+
+
+async def scrape(port: int, num_blocks: int) -> Gauges:
+    try:
+        url, timeout = f"http://127.0.0.1:{port}/metrics", aiohttp.ClientTimeout(total=10)
+        async with aiohttp.request("GET", url, timeout=timeout) as response:
+            return parse(await response.text(), num_blocks)
+    except (aiohttp.ClientError, TimeoutError):
+        return Gauges()

@@ -1,0 +1,116 @@
+"""The `dynamo-online` target: Dynamo's replay on the real clock, in a child process."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from math import inf
+from operator import attrgetter, itemgetter
+
+from harness.errors import TargetError, UnsupportedError
+from harness.events.log import Event, EventLog
+from harness.replayer.header import make_header, placement_name
+from harness.replayer.run import offline_log
+from harness.spec.replay import Disaggregated
+from harness.targets.base import TargetOptions
+from harness.targets.dynamo.arguments import InexpressibleError
+from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
+from harness.targets.dynamo.replay.trace import Translation
+from harness.workload.request import Request, Scenario
+
+_GRACE_S = 10.0
+_MEMORY_BYTES = 2**36
+
+
+class DynamoOnlineTarget:
+    def __init__(self, options: TargetOptions | None = None) -> None:
+        self._options = options or TargetOptions()
+
+    def run(self, scenario: Scenario) -> EventLog:
+        translation = _translation(scenario)
+        plain = translation.plain_job()
+        job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
+        with closing(Child(self._options.python, "dynamo-online")) as child:
+            wall_s = self._options.timeout_s or self._patience_s(scenario)
+            outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
+        named = scenario.spec.max_in_flight is not None or scenario.has_turns
+        rows = translation.restore(outcome).rows if named else _recognized(outcome, scenario.requests)
+        observes = _observation(scenario, named)
+        events = sorted((event for row in rows for event in _story(row, observes)), key=itemgetter("t_ms"))
+        if outcome.failure:
+            unfinished = [request.id for request in scenario.requests]
+            events.append({"t_ms": 0.0, "kind": "stalled", "requests": unfinished, "reason": outcome.failure})
+        header = make_header(scenario, "dynamo-online", "real", observes, child.version)
+        # Admissions and ends are timed by different tasks, so their order says nothing of how many ran at once.
+        del header["pools"]["agg"]["max_num_seqs"]
+        return EventLog(header, events)
+
+    def _patience_s(self, scenario: Scenario) -> float:
+        """Dynamo shows no sign of life before its end."""
+        events = offline_log(scenario).events
+        return _GRACE_S + 2 * float(events[-1]["t_ms"]) / 1000
+
+
+def _translation(scenario: Scenario) -> Translation:
+    spec = scenario.spec
+    lacks = {
+        "disaggregation": isinstance(spec.topology, Disaggregated),
+        "`max_sim_time_ms`": spec.max_sim_time_ms is not None,
+        "scaling": spec.adapters.scaling.provider != "none",
+        "turns that extend a prompt": any(r.follows and r.follows.extends_prompt for r in scenario.requests),
+        "rows that name the requests of a graph": scenario.is_graph,
+    }
+    try:
+        if lack := next((name for name, needed in lacks.items() if needed), None):
+            raise InexpressibleError(f"Dynamo's online replay has no {lack}")
+        return Translation(scenario)
+    except InexpressibleError as error:
+        raise UnsupportedError(f"dynamo-online cannot run this: {error.reason}") from None
+
+
+def _recognized(outcome: Outcome, requests: Sequence[Request]) -> list[Row]:
+    """In an open loop the rows name no request, so each is known by its lengths and its place among the arrivals."""
+    alike = defaultdict(list)
+    for row in sorted(outcome.rows, key=itemgetter("arrival_time_ms", "terminal_time_ms"), reverse=True):
+        alike[row["input_length"], row["requested_output_length"]].append(row)
+    rows = []
+    for request in () if outcome.failure else sorted(requests, key=attrgetter("arrival_ms")):
+        if not (candidates := alike[request.input_length, request.output_length]):
+            raise TargetError(f"Dynamo's online replay gave no row with the lengths of request {request.id!r}")
+        rows.append(candidates.pop() | {"request_id": request.id})
+    return rows
+
+
+def _observation(scenario: Scenario, named: bool) -> dict[str, list[str]]:
+    observes = {
+        "arrived": ["input_length", "requested_output_length"],
+        "first_token": [],
+        "terminal": ["status", "output_length"],
+        "stalled": ["requests", "reason"],
+    }
+    shapes = Counter((r.arrival_ms, r.input_length, r.output_length) for r in scenario.requests)
+    # Twins cannot be told apart, and a router's choices cannot be judged without what it knew.
+    if (named or max(shapes.values()) == 1) and placement_name(scenario.spec) == "round_robin":
+        observes["placed"] = ["pool", "worker"]
+        # A row has only the first admission, and SGLang admits every chunk.
+        if scenario.spec.pools[0].rank.backend != "sglang":
+            observes["admitted"] = ["pool", "worker", "reused_input_tokens"]
+    return observes
+
+
+def _story(row: Row, observes: dict[str, list[str]]) -> Iterator[Event]:
+    values = row | {"pool": "agg", "worker": row["decode_worker_idx"], "status": row["terminal_status"]}
+    first_ms, admitted_ms = row["first_token_ms"], row["first_admit_ms"]
+    if admitted_ms is not None:
+        admitted_ms = min(admitted_ms, inf if first_ms is None else first_ms, row["terminal_time_ms"])
+    # The worker was chosen at some time up to then.
+    placed_ms = row["terminal_time_ms"] if admitted_ms is None else admitted_ms
+    times = {
+        "arrived": row["arrival_time_ms"],
+        "placed": None if values["worker"] is None else placed_ms,
+        "admitted": admitted_ms,
+        "first_token": first_ms,
+        "terminal": row["terminal_time_ms"],
+    }
+    for kind, t_ms in times.items():
+        if kind in observes and t_ms is not None:
+            yield {"t_ms": t_ms, "kind": kind, "request": row["request_id"]} | {n: values[n] for n in observes[kind]}

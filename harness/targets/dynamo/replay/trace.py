@@ -1,0 +1,324 @@
+"""A scenario as a job for Dynamo: a trace, and the way back from Dynamo's rows to our requests.
+
+Dynamo's trace replay lacks two things, and extra rows supply them without touching the result:
+
+- It shifts the first arrival to 0. *Anchor* rows at 0, too large to be taken and one for each turn of the round robin,
+  keep a later start where it is.
+- In an open loop its rows name no request unless some session has two turns. So such a session is added, never due.
+"""
+
+import json
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from harness.spec.replay import KvRouterPlacement, ReplaySpec
+from harness.targets.dynamo.arguments import InexpressibleError, cluster_arguments
+from harness.targets.dynamo.replay.client import Job, Outcome, Row
+from harness.workload.request import Request, Scenario
+
+# Writing arrival times so that Dynamo reads back the very same floats.
+#
+# Dynamo takes a decimal's digits as one integer, makes that a float and scales it by a power of ten. Beyond 15 digits
+# this can miss by one step, and a step decides whether an arrival joins the pass that starts at that instant.
+
+
+def encode_times(times: Sequence[float], *, may_scale: bool = True) -> tuple[list[str], float]:
+    """Timestamps, and the speed-up ratio by which Dynamo turns them into `times`.
+
+    Should no ratio suit them all, the few that are left over come out one step off.
+    """
+    best: tuple[int, dict[float, str | None], float] | None = None
+    for ratio in _ratios(max(times, default=0.0)) if may_scale else [1.0]:
+        stamps = {time: _exact_stamp(time, ratio) for time in set(times)}
+        misses = sum(stamp is None for stamp in stamps.values())
+        if best is None or misses < best[0]:
+            best = misses, stamps, ratio
+        if not misses:
+            break
+    assert best is not None
+    _, stamps, ratio = best
+    return [stamps[time] or repr(time * ratio) for time in times], ratio
+
+
+def _ratios(latest: float) -> Iterator[float]:
+    yield 1.0
+    # Scaled by a power of two to just under 2**64, all but the earliest times are integers, which are read exactly.
+    top = min(64 - math.frexp(latest)[1], 80)
+    yield from (2.0 ** (top - less) for less in range(8))
+
+
+def _exact_stamp(time: float, ratio: float) -> str | None:
+    for digits, exponent in _decimals_near(time * ratio):
+        if digits < 2**64 and abs(exponent) <= 308 and _as_dynamo_reads(digits, exponent) / ratio == time:
+            return f"{digits}e{exponent}"
+    return None
+
+
+def _decimals_near(value: float) -> Iterator[tuple[int, int]]:
+    if value.is_integer():
+        yield int(value), 0
+    exact = Decimal(value)
+    for length in (15, 16, 17, 18, 19, 20):
+        exponent = exact.adjusted() - length + 1
+        yield round(exact.scaleb(-exponent)), exponent
+
+
+def _as_dynamo_reads(digits: int, exponent: int) -> float:
+    scale = float(10 ** abs(exponent))
+    return float(digits) * scale if exponent >= 0 else float(digits) / scale
+
+
+# Sessions and graphs in Dynamo's trace formats.
+
+
+def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
+    """For each request, the first turn of its session and its own number there."""
+    places: list[tuple[Request, int]] = []
+    for request in scenario.requests:
+        first, number = places[request.follows.turn] if request.follows else (request, -1)
+        places.append((first, number + 1))
+        if request.arrival_ms > first.arrival_ms and not scenario.spec.max_in_flight:
+            raise InexpressibleError(
+                f"the turn {request.id!r} has an arrival time of its own, which Dynamo's turns cannot"
+            )
+    return places
+
+
+def trace_format(scenario: Scenario) -> str:
+    name = _format_of(scenario)
+    if name != "mooncake" and scenario.spec.adapters.scaling.provider != "none":
+        raise InexpressibleError(f"Dynamo cannot scale a workload of the kind {name}")
+    return name
+
+
+def _format_of(scenario: Scenario) -> str:
+    if scenario.is_graph:
+        if min(request.arrival_ms for request in scenario.requests):
+            raise InexpressibleError("Dynamo would move the graph to time 0; give some request an arrival time of 0")
+        return "agentic_mooncake"
+    extends = {request.follows.extends_prompt for request in scenario.requests if request.follows}
+    if len(extends) > 1:
+        raise InexpressibleError("in Dynamo either every later turn extends the prompt, or none does")
+    return "mooncake-delta" if True in extends else "mooncake"
+
+
+def graph_header(block_size: int) -> str:
+    header = {"schema": "dynamo.agentic_mooncake", "version": 2, "block_size": block_size, "hash_id_scope": "local"}
+    return json.dumps(header | {"source": {"format": "replay-harness", "digest": "none"}}) + "\n"
+
+
+def graph_keys(request: Request, requests: Sequence[Request], stamps: dict[float, str]) -> str:
+    """The keys that place a row in its graph. Times are spliced in as text, to keep their digits."""
+    dependencies = []
+    for other, delay_ms, trigger in request.dependencies:
+        named = {"request_id": requests[other].id, "trigger": trigger, "relation": "spawn"}
+        dependencies.append(f'{{"delay_ms":{stamps[delay_ms]},{members(named)}}}')
+    names = members({"request_id": request.id, "play_id": request.play_id, "model": "model"})
+    return f'{names},"not_before_ms":{stamps[request.arrival_ms]},"dependencies":[{",".join(dependencies)}]'
+
+
+def members(row: dict[str, Any]) -> str:
+    """A JSON object without its braces."""
+    return json.dumps(row, separators=(",", ":"))[1:-1]
+
+
+_TRACE = "trace.jsonl"
+_END_OF_TIME_MS = 1e200
+_NEVER_DUE = '{"timestamp":1e300,"session_id":"never","input_length":1,"output_length":0,"hash_ids":[0]}\n'
+_MAX_ANCHOR_TOKENS = 2**26
+_LENGTH_ONLY_STRIDE = 1_000_003
+_ROUTER_KEYS = ("priority", "strict_priority", "policy_class")
+
+
+class Translation:
+    """One scenario in Dynamo's terms."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        spec = self._spec = scenario.spec
+        self._scenario, self._places = scenario, places_in_sessions(scenario)
+        self._closed_loop, self._has_waits = spec.max_in_flight is not None, scenario.is_graph or scenario.has_turns
+        self.requests = sorted(scenario.requests, key=self._file_order)
+        """In order of release, unless some wait for others."""
+        _refuse_what_a_trace_lacks(spec, self.requests)
+        format_name = trace_format(scenario)
+        starts_late = not self._closed_loop and all(first.arrival_ms for first, _ in self._places)
+        self._anchors = _anchors(spec) if starts_late else []
+        rows = self._anchors + self.requests
+        prompts, block_size = _prompts(rows, scenario)
+        times = [0.0] if self._closed_loop else [row.arrival_ms for row in rows]
+        times += [row.follows.delay_ms for row in rows if row.follows]
+        times += [dependency.delay_ms for row in rows for dependency in row.dependencies]
+        encoded, speedup = encode_times(times, may_scale=not self._closed_loop)
+        stamps = dict(zip(times, encoded, strict=True))
+        self._lines = [graph_header(block_size)] if scenario.is_graph else []
+        self._lines += [self._line(row, stamps, prompt) for row, prompt in zip(rows, prompts, strict=True)]
+        self._arguments, self._files = cluster_arguments(spec)
+        self._arguments |= {
+            "trace_files": [_TRACE],
+            "trace_format": format_name,
+            "trace_block_size": block_size,
+            "arrival_speedup_ratio": speedup,
+            "replay_concurrency": spec.max_in_flight,
+        }
+        self.tokens = (
+            sum(row.input_length for row in rows) + _history_tokens(scenario.requests),
+            sum(row.output_length for row in rows),
+        )
+        """What Dynamo has to work through: prompt tokens and output tokens."""
+
+    def plain_job(self) -> Job:
+        """The replay as a user of Dynamo would run it."""
+        return self._job(self._lines, self._spec.max_sim_time_ms)
+
+    def named_job(self, first: int | None = None) -> Job:
+        """The same replay with rows that can be told apart. In an open loop, it also survives a dead end.
+
+        With `first`, the spec's time limit is lifted, and only that many requests run if none waits for another.
+        """
+        if first is None:
+            return self.job_until(self._spec.max_sim_time_ms)
+        return self._named_job(self._lines[: None if self._has_waits else len(self._anchors) + first], None)
+
+    def job_until(self, limit_ms: float | None) -> Job:
+        """A named job under another time limit."""
+        return self._named_job(self._lines, limit_ms)
+
+    def _named_job(self, lines: list[str], limit: float | None) -> Job:
+        if self._closed_loop or self._scenario.is_graph:
+            return self._job(lines, limit)
+        return self._job(
+            [*lines, _NEVER_DUE, _NEVER_DUE], _END_OF_TIME_MS if limit is None else min(limit, _END_OF_TIME_MS)
+        )
+
+    def restore(self, outcome: Outcome) -> Outcome:
+        """The outcome of a named job, with the requests' own ids and labels, and no sign of the extra rows."""
+        if outcome.failure:
+            return outcome
+        by_session = {(row["session_id"], row["turn_index"]): row for row in outcome.rows}
+        rows = [
+            {"request_id": request.id} | row | {"session_id": request.session_id, "turn_index": request.turn_index}
+            for request in self.requests
+            if (row := by_session.get(self._session(request)))
+        ]
+        summary = outcome.summary | {"num_requests": outcome.summary["num_requests"] - len(self._anchors)}
+        return replace(outcome, summary=summary, rows=rows)
+
+    def rows_due(self, rows: Sequence[Row]) -> int:
+        """How many rows a run that is not cut short has, given that a failed turn ends its session."""
+        failed = {row["request_id"] for row in rows if row["terminal_status"] == "failed"}
+        requests, dropped = self._scenario.requests, set()
+        for request in requests:
+            if request.follows and (request.follows.turn in dropped or requests[request.follows.turn].id in failed):
+                dropped.add(request.index)
+        return len(requests) - len(dropped)
+
+    def arrived(self, outcome: Outcome) -> list[Request]:
+        """The requests that may have arrived before a stall."""
+        if not self._has_waits:
+            return self.requests[: outcome.summary.get("num_requests")]
+        requests, ended = self._scenario.requests, {row["request_id"] for row in outcome.rows}
+        return [r for r in self.requests if not r.follows or requests[r.follows.turn].id in ended]
+
+    def _file_order(self, request: Request) -> tuple[float | str, int, int]:
+        """Where turns can tie with starts, the order of sessions in the file breaks the tie, so it must be ours."""
+        if request.play_id:
+            return request.id, 0, 0
+        first, number = self._places[request.index]
+        return first.arrival_ms if self._closed_loop or not self._has_waits else 0.0, first.index, number
+
+    def _session(self, request: Request) -> tuple[str, int]:
+        first, number = self._places[request.index] if request.index >= 0 else (request, 0)
+        return str(first.index), number
+
+    def _line(self, request: Request, stamps: dict[float, str], tokens: dict[str, Any]) -> str:
+        if request.play_id:
+            when = graph_keys(request, self._scenario.requests, stamps)
+        elif request.follows:
+            when = f'"delay":{stamps[request.follows.delay_ms]}'
+        else:
+            when = f'"timestamp":{stamps[0.0 if self._closed_loop else request.arrival_ms]}'
+        row = {"session_id": self._session(request)[0], "input_length": request.input_length}
+        given = {key: value for key in _ROUTER_KEYS if (value := (request.metadata or {}).get(key)) is not None}
+        given = {key: int(value) if isinstance(value, float) else value for key, value in given.items()}
+        return f"{{{when},{members(row | {'output_length': request.output_length} | tokens | given)}}}\n"
+
+    def _job(self, lines: Iterable[str], limit_ms: float | None) -> Job:
+        return Job(self._arguments | {"max_sim_time_ms": limit_ms}, self._files | {_TRACE: "".join(lines).encode()})
+
+
+def _refuse_what_a_trace_lacks(spec: ReplaySpec, requests: Sequence[Request]) -> None:
+    if not requests:
+        raise InexpressibleError("Dynamo refuses a trace with no requests")
+    several_ranks = any(pool.role.dp_size > 1 for pool in spec.pools)
+    for request in requests:
+        if request.input_length == 0:
+            raise InexpressibleError(f"request {request.id!r} has an empty prompt, which Dynamo's traces cannot hold")
+        if request.dp_rank is not None and several_ranks:
+            raise InexpressibleError(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
+
+
+def _anchors(spec: ReplaySpec) -> list[Request]:
+    # They go to the pool that a request meets first, which for SGLang is the last.
+    pool = spec.pools[-1 if spec.pools[0].rank.backend == "sglang" else 0]
+    rank, count = pool.rank, pool.workers.initial_workers * pool.role.dp_size
+    if isinstance(spec.adapters.placement, KvRouterPlacement):
+        count = 1  # A router has no turns, and a second anchor could enter its queue.
+    length = rank.num_gpu_blocks * rank.block_tokens + 1
+    length = min(length, rank.max_model_len or length)
+    # Anchors leave the round robin where it began only while the number of workers stays the same.
+    scales = spec.adapters.scaling.provider != "none"
+    if scales or (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
+        raise InexpressibleError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
+    hash_ids = [0] * -(-length // spec.trace_block_size)
+    return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
+
+
+def _history_tokens(requests: Sequence[Request]) -> int:
+    """What the prompts of extending turns repeat."""
+    history: dict[int, int] = {}
+    for request in requests:
+        if request.follows and request.follows.extends_prompt:
+            before = requests[request.follows.turn]
+            history[request.index] = history.get(before.index, 0) + before.input_length + before.output_length
+    return sum(history.values())
+
+
+def _prompts(requests: Sequence[Request], scenario: Scenario) -> tuple[list[dict[str, Any]], int]:
+    """Each request's `hash_ids` and `output_token_ids`, and the number of tokens that one id stands for."""
+    by_token = any(request.input_token_ids is not None for request in requests)
+    trace_block_size, hashes = scenario.spec.trace_block_size, _Numbering()
+    hashes.of(scenario.hash_id_tokens())
+
+    def symbols(request: Request) -> Iterable[Hashable]:
+        if request.input_token_ids is not None:
+            return request.input_token_ids
+        length = request.input_length if by_token else -(-request.input_length // trace_block_size)
+        if request.hash_ids is None and by_token:
+            # The tokens that a spec gives to a prompt of which it knows only the length.
+            return [(_LENGTH_ONLY_STRIDE * request.index + p) % 2**32 for p in range(length)]
+        if request.hash_ids is None:
+            return [("own", request.index)] * length
+        numbers = hashes.of(request.hash_ids)
+        return [numbers[p // trace_block_size] for p in range(length)] if by_token else numbers[:length]
+
+    # Dynamo renumbers prompts, but not outputs. Numbered beforehand in its way, both keep their meaning.
+    tokens = _Numbering()
+    prompts: list[dict[str, Any]] = [{"hash_ids": tokens.of(symbols(request))} for request in requests]
+    for request, prompt in zip(requests, prompts, strict=True):
+        if request.output_token_ids is not None:
+            prompt["output_token_ids"] = tokens.of(request.output_token_ids)
+    return prompts, 1 if by_token else trace_block_size
+
+
+class _Numbering:
+    """Numbers things 0, 1, 2, ... in order of first appearance."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def of(self, things: Iterable[Hashable]) -> list[int]:
+        numbers = self._numbers
+        return [numbers.setdefault(thing, len(numbers)) for thing in things]

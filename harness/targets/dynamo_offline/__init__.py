@@ -1,5 +1,0 @@
-"""The `dynamo-offline` target: Dynamo's own offline replay, in a child process."""
-
-from harness.targets.dynamo_offline.target import DynamoOfflineTarget
-
-__all__ = ["DynamoOfflineTarget"]

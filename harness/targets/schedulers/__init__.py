@@ -1,0 +1,1 @@
+"""Real engines' schedulers, without a model, on our virtual clock."""

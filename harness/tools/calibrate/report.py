@@ -1,0 +1,97 @@
+"""A calibration, for a person and for a program."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from harness.spec.limits import UNLIMITED
+from harness.tools.calibrate.fit import TERMS
+from harness.tools.calibrate.run import Calibration, Judgement
+from harness.util.formatting import counted, tally
+
+_LABELS = {"ttft": "time to first token", "tpot": "time per output token", "e2e": "end to end"}
+_MEANINGS = ("each pass", "each prompt token computed", "each request decoding", "each token of their contexts")
+
+
+def as_json(calibration: Calibration) -> dict[str, Any]:
+    def half(judgement: Judgement) -> dict[str, Any]:
+        tables = {"latencies": judgement.latencies, "phases": judgement.phases}
+        errors = {key: {name: error._asdict() for name, error in table.items()} for key, table in tables.items()}
+        return {"requests": judgement.requests, **errors}
+
+    return {
+        "format": "harness.calibration",
+        "version": 1,
+        "timing_model": calibration.fit.model.model_dump(),
+        "unidentified": calibration.fit.unidentified,
+        "left_out": dict(calibration.recording.left_out),
+        "cutoff_ms": calibration.cutoff_ms,
+        "fitted": half(calibration.fitted),
+        "held_out": half(calibration.held_out),
+        "warnings": calibration.warnings,
+    }
+
+
+def render(calibration: Calibration) -> str:
+    return "\n\n".join("\n".join(part(calibration)) for part in (_setting, _model, _errors, _split))
+
+
+def _setting(calibration: Calibration) -> Iterator[str]:
+    recording, fitted = calibration.recording, calibration.fitted
+    lost = tally(recording.left_out)
+    yield f"Recording  {recording.format}, {len(recording.requests):,} requests" + (lost and f"; left out: {lost}")
+    yield "Load       " + "; ".join(filter(None, (calibration.load, calibration.result.scenario.origin)))
+    for pool in calibration.result.scenario.spec.pools:
+        rank, limits = pool.rank, (pool.rank.max_num_seqs, pool.rank.max_num_batched_tokens)
+        requests, tokens = ("unlimited" if limit == UNLIMITED else f"{limit:,}" for limit in limits)
+        if rank.backend == "sglang":
+            tokens = f"{rank.sglang.chunked_prefill_size:,}"
+        workers = counted(pool.workers.initial_workers, f"{rank.backend} worker")
+        ranks = f" of {pool.role.dp_size:,} data-parallel ranks, each with" if pool.role.dp_size > 1 else ","
+        yield (
+            f"{'Engine' if pool.name == 'agg' else pool.name.title():<11}{workers}{ranks} "
+            f"{rank.num_gpu_blocks:,} blocks of {rank.block_tokens:,}, {requests} requests and {tokens} tokens a pass"
+            + ("" if calibration.has_settings else " (the defaults; --extra-engine-args gives the server's)")
+        )
+    yield (
+        f"Fitted to  the {fitted.requests:,} that finished first, by {calibration.cutoff_ms / 1000:,.1f} s; "
+        f"their end-to-end error is {_percent(fitted.latencies['e2e'].per_request)} per request"
+    )
+    yield f"Held out   the {calibration.held_out.requests:,} that finished after the median"
+
+
+def _model(calibration: Calibration) -> Iterator[str]:
+    yield "Timing model: linear"
+    for term, meaning in zip(TERMS, _MEANINGS, strict=True):
+        doubt = " (not identified)" if term in calibration.fit.unidentified else ""
+        yield f"{term:<22} {getattr(calibration.fit.model, term):>12.4g}   for {meaning}{doubt}"
+
+
+def _errors(calibration: Calibration) -> Iterator[str]:
+    yield _line("Held out, mean ms", "recorded", "predicted", "error", "per request")
+    for name, error in calibration.held_out.latencies.items():
+        shares = _percent(error.error_of_mean, "+"), _percent(error.per_request)
+        yield _line(_LABELS[name], f"{error.recorded_ms:,.2f}", f"{error.predicted_ms:,.2f}", *shares)
+
+
+def _split(calibration: Calibration) -> Iterator[str]:
+    phases = calibration.held_out.phases
+    if not phases:
+        yield "The recording has no first-token times, so the error cannot be split."
+        return
+    total = sum(error.per_request_ms for error in phases.values())
+    yield _line("By phase, mean ms", "recorded", "predicted", "error", "per request", "share")
+    for name, (recorded, predicted, _, apart, _) in phases.items():
+        times = f"{recorded:,.2f}", f"{predicted:,.2f}", f"{predicted - recorded:+z,.2f}", f"{apart:,.2f}"
+        yield _line(name.replace("_", " "), *times, f"{apart / total:.0%}" if total >= 0.005 else "-")
+    if "queueing" not in phases:
+        yield "The recording does not say when requests were scheduled, so queueing and prefill are one."
+    elif phases["queueing"].recorded_ms > phases["prefill"].recorded_ms:
+        yield "The run is saturated: its time to first token is mostly queueing, and says little about an idle server."
+
+
+def _line(label: str, *cells: str) -> str:
+    return f"{label:<22}" + "".join(f" {cell:>12}" for cell in cells)
+
+
+def _percent(share: float | None, sign: str = "") -> str:
+    return "-" if share is None else f"{share:{sign}z.1%}"

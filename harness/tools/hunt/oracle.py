@@ -1,0 +1,178 @@
+"""Running a spec on two targets, and saying why it fails."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
+
+from harness.checks.compare.logs import Standard
+from harness.checks.verdict import Finding, Verdict
+from harness.comparison import against_replayer, compare_targets
+from harness.conformance.places import COMPARISONS, Place, all_places, places_of
+from harness.conformance.result import REFERENCE
+from harness.errors import MissingTargetError, TargetError
+from harness.events.log import EventLog
+from harness.replayer.run import offline_log
+from harness.targets.base import Target, TargetOptions
+from harness.targets.registry import find_target
+from harness.tools.hunt.documents import Json
+from harness.workload.request import Scenario
+
+# Stopping work at a time of day, even in the middle of a run.
+
+
+_AGAIN_S = 2.0
+
+
+class OutOfTime(KeyboardInterrupt):
+    """A kind of Ctrl-C, since every target already lets that through and ends its processes."""
+
+
+def require_time(deadline: float) -> None:
+    if time.time() >= deadline:
+        raise OutOfTime
+
+
+@contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Raise OutOfTime in the block at `deadline`. Outside the main thread, only `require_time` can."""
+    require_time(deadline)
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def ring(*_: object) -> NoReturn:
+        raise OutOfTime
+
+    handler = signal.signal(signal.SIGALRM, ring)
+    # It rings again, as an exception that lands in a finalizer is lost.
+    earlier = signal.setitimer(signal.ITIMER_REAL, max(deadline - time.time(), 1e-3), _AGAIN_S)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier)
+        signal.signal(signal.SIGALRM, handler)
+
+
+CRASH = "target-error"
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Who is compared with whom, and how. Plain data, so that another process can set it up."""
+
+    target: str
+    against: str = REFERENCE
+    standard: Standard | None = None
+    options: TargetOptions = field(default_factory=TargetOptions)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A spec, and what went wrong on it."""
+
+    spec: Json
+    verdict: Verdict
+    finding: Finding
+    """The one of the verdict's that this is about."""
+    real_clock: bool
+    log: EventLog | None = field(default=None, compare=False, repr=False)
+    """Of the target under test, if it gave one."""
+    unknown: Sequence[Finding] = ()
+    """What to report, where the verdict's findings may be known ones."""
+
+
+class _Watched:
+    """A target that keeps its last log."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.log: EventLog | None = None
+
+    def run(self, scenario: Scenario) -> EventLog:
+        self.log = None
+        self.log = self._target.run(scenario)
+        return self.log
+
+
+class Oracle:
+    """The two targets of a match, ready for many runs."""
+
+    def __init__(self, match: Comparison, against: Target, target: Target) -> None:
+        self.match, self._targets = match, (_Watched(against), _Watched(target))
+        self.real_clock = False
+        """Whether either side has shown one so far."""
+
+    @property
+    def log(self) -> EventLog | None:
+        """Of the last run of the target under test."""
+        return self._targets[1].log
+
+    def compare(self, scenario: Scenario) -> Verdict:
+        match = self.match
+        self._targets[1].log = None
+        verdict = compare_targets(scenario, match.target, match.against, match.standard, self._targets)
+        self.real_clock |= any(side.log and side.log.header.get("clock") != "virtual" for side in self._targets)
+        return verdict
+
+    def judge(self, scenario: Scenario) -> Verdict:
+        """As `compare`, but a crash is a finding."""
+        try:
+            return self.compare(scenario)
+        except MissingTargetError:
+            raise
+        except TargetError as error:
+            message, *context = str(error).split("\n")
+            return Verdict([Finding(CRASH, None, message, context)], scope="the target crashed")
+
+    def failure(self, spec: Json, verdict: Verdict, unknown: Sequence[Finding]) -> Failure:
+        """Of the last run, which gave this verdict."""
+        return Failure(spec, verdict, unknown[0], self.real_clock, self.log, unknown)
+
+
+@contextmanager
+def open_oracle(match: Comparison) -> Iterator[Oracle]:
+    targets = [find_target(name, match.options) for name in (match.against, match.target)]
+    with ExitStack() as stack:
+        for target in targets:
+            if isinstance(target, AbstractContextManager):
+                stack.enter_context(target)
+        yield Oracle(match, *targets)
+
+
+def findings_in(verdict: Verdict) -> Sequence[Finding]:
+    """The findings, without those that only say that there was nothing to see."""
+    return [finding for finding in verdict.findings if not finding.rule.startswith("nothing-")]
+
+
+def places_in(verdict: Verdict, scenario: Scenario, log: EventLog | None, name: str, *, parted: bool) -> list[Place]:
+    """All that is wrong in a verdict on `log` and the replayer's."""
+    verdict = replace(verdict, findings=findings_in(verdict))
+    if log is None or not any(finding.rule in COMPARISONS for finding in verdict.findings):
+        return places_of(verdict.findings)
+    places: list[Place] = []
+
+    def compare(reference: EventLog) -> Verdict:
+        places.extend(all_places(verdict, reference, log, name, parted=parted))
+        return verdict
+
+    against_replayer(scenario.capturing(tokens=True, blocks=True), log, name, compare)
+    return places
+
+
+def troubles(scenario: Scenario) -> frozenset[str]:
+    """What the replayer runs into: each pool's deadlock, and each status but `completed`. It tells stalls apart."""
+    return frozenset(first_in_trouble(offline_log(scenario)))
+
+
+def first_in_trouble(log: EventLog) -> dict[str, str]:
+    """Each trouble, with the first request that has it."""
+    requests: dict[str, str] = {}
+    for event in log.events:
+        trouble = f"{event['pool']} deadlock" if event["kind"] == "unblocked" else event.get("status", "completed")
+        if trouble != "completed":
+            requests.setdefault(trouble, event["request"])
+    return requests

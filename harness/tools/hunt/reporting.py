@@ -1,0 +1,118 @@
+"""What a hunt tells its user."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from textwrap import fill
+
+from harness.checks.compare.timing import Tolerance
+from harness.conformance.cases import load_cells
+from harness.conformance.expectations import check_expectations
+from harness.conformance.known import entry_for
+from harness.conformance.places import digest_of
+from harness.conformance.result import REFERENCE
+from harness.tools.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
+from harness.tools.hunt.oracle import Comparison, Failure, places_in
+from harness.tools.hunt.search import Plan, Tally
+from harness.tools.hunt.shrinking import Shrunk
+from harness.util.formatting import counted
+from harness.util.target_names import target_label
+
+_MOST_REFUSALS = 8
+
+
+def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
+    """The report of a hunt that found nothing."""
+    target, against = target_label(plan.match.target), target_label(plan.match.against)
+    judged = tally.judged + tally.excused
+    tried = counted(judged + tally.refusals.total() + tally.no_verdict, "spec")
+    extent = f"judged {judged:,} of {tried} in {seconds:.0f} s, with seed {plan.seed}"
+    if tally.judged:
+        agreed = f"{counted(tally.judged, 'spec')} with {counted(tally.requests, 'request')}"
+        known = f", and differs only as is known on {tally.excused:,}" * bool(tally.excused)
+        heading = f"PASS: {extent}. {target} agrees with {against} on {agreed}{known}"
+    else:
+        heading = f"NO VERDICT: {extent}, and {target} passed none"
+    lines = [fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in _details(plan, tally)]
+    return "\n".join([heading, *lines])
+
+
+def _details(plan: Plan, tally: Tally) -> Iterator[str]:
+    scope = plan.scope
+    if tally.judged:
+        clusters, features = [*map(str, CLUSTERS)], [*FEATURES, OVERSIZE]
+        yield f"Clusters: {_counts(tally.features, clusters)}."
+        yield f"Features: {_counts(tally.features, features)}."
+        yield f"Seen in its logs: {_counts(tally.coverage, sorted(tally.coverage))}."
+        yield f"Held: {counted(len(tally.held), 'rule')}."
+        if unseen := sorted(tally.not_observable - tally.held):
+            yield f"Never observable: {', '.join(unseen)}."
+        if scope.real_clock:
+            yield f"Left out on a real clock: requests that overlap, {', '.join(RACY)}."
+        explained = {*tally.features, *tally.unsupported, *(RACY if scope.real_clock else ())}
+        if scope.fixed_set_up:
+            yield "Left out for a server: shared prefixes, and all settings of the cluster."
+        elif missed := [name for name in (*clusters, *features) if name not in explained]:
+            yield f"Not covered: {', '.join(missed)}."
+    elif tally.out_of_time and not (tally.refusals or tally.known or tally.no_verdict):
+        yield "Its first run did not end in time. Raise --max-seconds, or set --target-timeout to report a hang."
+    if tally.unsupported:
+        yield f"Not supported: {', '.join(tally.unsupported)}."
+    if tally.refusals:
+        yield f"Refused: {counted(tally.refusals.total(), 'spec')}."
+        yield from (f"  - {n:,}: {reason}" for reason, n in tally.refusals.most_common(_MOST_REFUSALS))
+    if tally.known:
+        yield "Known divergences:"
+        yield from (f"  - {counted(n, 'spec')}: {place}" for place, n in tally.known.most_common())
+    if tally.no_verdict:
+        yield f"No verdict: {counted(tally.no_verdict, 'spec')}, with nothing to compare or on too busy a host."
+
+
+def _counts(counter: Counter[str], names: list[str]) -> str:
+    return ", ".join(f"{name} {counter[name]:,}" for name in names if counter[name]) or "none"
+
+
+def progress_made(shrunk: Shrunk, requests: int) -> str:
+    left = counted(len(shrunk.failure.spec["requests"]), "request")
+    cut = "" if shrunk.finished else " Shrinking was cut short, so a smaller case may exist."
+    return f"Shrunk from {requests:,} to {left} in {counted(shrunk.runs, 'run')}.{cut}"
+
+
+def suspects(match: Comparison) -> list[str]:
+    """The targets on which a case can fail."""
+    names = dict.fromkeys(map(target_label, (match.target, match.against)))
+    return [name for name in names if name != REFERENCE] or [REFERENCE]
+
+
+def known_entry(match: Comparison, failure: Failure, case: Path) -> str | None:
+    """The entry that accepts the failure in its case, and in specs like it."""
+    if match.against != REFERENCE or match.target == REFERENCE or failure.finding.log == REFERENCE:
+        return None
+    (cell,) = load_cells(case)
+    places = places_in(failure.verdict, cell.scenario, failure.log, target_label(match.target), parted=False)
+    if failure.log:
+        places += check_expectations(failure.log, cell.expectations).broken
+    return entry_for(places, match.target, cell.id, digest_of(failure.log) if failure.log else None)
+
+
+def rerun_command(match: Comparison, case: Path) -> str:
+    words = [f"--conformance-target={name}" for name in suspects(match)]
+    words += [f"--conformance-{setting}" for setting in _settings(match, "timeout")]
+    return shlex.join(["pytest", "--conformance", *words, str(case)])
+
+
+def resume_command(match: Comparison, spec: Path) -> str:
+    words = ["--target", target_label(match.target), "--against", target_label(match.against)]
+    words += [f"--{setting}" for setting in _settings(match, "target-timeout")]
+    return shlex.join(["harness", "compare", str(spec), *words, "--shrink"])
+
+
+def _settings(match: Comparison, timeout_name: str) -> list[str]:
+    standard = match.standard
+    settings: dict[str, object] = {"target-python": match.options.python, timeout_name: match.options.timeout_s}
+    if isinstance(standard, Tolerance):
+        settings |= {"relative-tolerance": standard.relative, "absolute-tolerance-ms": standard.absolute_ms}
+    else:
+        settings["level"] = standard
+    return [f"{name}={value}" for name, value in settings.items() if value is not None]

@@ -1,0 +1,115 @@
+"""Which points meet the SLA, and which of those is the cheapest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from harness.tools.sweep.grid import Axis, described
+from harness.tools.sweep.measuring import Figures, Row
+from harness.util.formatting import printable
+
+# What an answer rests on: how the input was read, where the runs stopped, and where the grid does.
+
+
+_MOST_READINGS = 10
+_DEFAULT_TIMES = "a default model, not your GPUs; `harness calibrate` fits one to them"
+
+
+def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool) -> Iterator[str]:
+    """The lines above the table."""
+    finished = [(row.settings, row.figures) for row in rows if row.figures]
+    readings = defaultdict(list)
+    for settings, figures in finished:
+        readings[figures.workload].append({axis.name: settings[axis.name] for axis in axes if axis.is_demand})
+    for reading, demands in list(readings.items())[:_MOST_READINGS]:
+        shared = {name: value for name, value in demands[0].items() if all(d[name] == value for d in demands)}
+        yield f"Workload    {f'{described(shared)}: ' * bool(shared and len(readings) > 1)}{printable(reading)}"
+    if len(readings) > _MOST_READINGS:
+        yield f"Workload    --report-json has {len(readings) - _MOST_READINGS:,} more"
+    if limits := [figures.stopped_at_ms / 1000 for _, figures in finished if figures.stopped_at_ms is not None]:
+        at = " to ".join(dict.fromkeys(f"{limit:,.10g}" for limit in (min(limits), max(limits))))
+        yield (
+            f"Time limit  stopped {len(limits):,} of {len(finished):,} points at {at} s; "
+            "their unfinished and unsent requests are lost. --max-requests shortens a run without losses"
+        )
+    if finished and has_default_times:
+        yield f"Timing      {_DEFAULT_TIMES}"
+
+
+def untried(row: Row, axes: Sequence[Axis], *, is_met: bool) -> Iterator[str]:
+    """The numbers of workers that the grid lacks, and that might beat this answer."""
+    if not is_met and row.figures and row.figures.stopped_at_ms is not None:
+        return  # No fleet serves what is due after the time limit.
+    for axis in axes:
+        value = row.settings[axis.name]
+        if not axis.counts_workers or type(value) is not int:
+            continue
+        tried = [other for other in axis.values if type(other) is int]
+        lowest = max((other for other in tried if other < value), default=0) + 1
+        if is_met and lowest < value:
+            yield f"{axis.name}={lowest}{f'..{value - 1}' * (lowest < value - 1)}"
+        elif not is_met and value == max(tried):
+            yield f"{axis.name} above {value}"
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    """How a spec's bounds are to be kept: each at `percentile`, or all together by a share of the requests."""
+
+    percentile: float = 99.0
+    attainment: float | None = None
+    max_lost: float = 0.0
+    cost: Literal["gpus", "gpu-hours"] = "gpus"
+
+    def is_met(self, figures: Figures) -> bool | None:
+        """None if the point has no bounds."""
+        if not figures.bounds:
+            return None
+        too_many_lost, ratio = self.shortfall(figures)
+        return not too_many_lost and ratio <= 1
+
+    def shortfall(self, figures: Figures) -> tuple[float, float]:
+        """The share that was lost beyond what may be, and the worst ratio of a figure to its limit."""
+        too_many_lost = max(figures.lost_requests / figures.requests - self.max_lost, 0) if figures.requests else 1
+        if self.attainment is not None:
+            return too_many_lost, self.attainment / figures.attainment if figures.attainment else math.inf
+        # A bound on a latency that no request has cannot be broken.
+        reached = ((figures.latencies.get(name, 0.0), bound) for name, bound in figures.bounds.items())
+        return too_many_lost, max(math.inf if value is None else value / bound for value, bound in reached)
+
+    def price(self, figures: Figures) -> tuple[float, float]:
+        return (figures.gpus, figures.gpu_hours) if self.cost == "gpus" else (figures.gpu_hours, figures.gpus)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """For one workload and one set of bounds."""
+
+    demand: dict[str, Any]
+    """The values of the axes that change either."""
+    is_met: bool
+    index: int
+    """Of the cheapest row that meets the SLA, or else of the one that comes closest."""
+    failed: int
+    """Rows that might have been better, had they run."""
+    untried: list[str]
+    """Settings beyond or between those of the grid that might be better."""
+
+
+def answers(rows: Sequence[Row], axes: Sequence[Axis], goal: Goal) -> list[Answer]:
+    demands = [{axis.name: row.settings[axis.name] for axis in axes if axis.is_demand} for row in rows]
+    groups: defaultdict[str, list[int]] = defaultdict(list)
+    for index, demand in enumerate(demands):
+        groups[repr(demand)].append(index)
+    found = []
+    for group in groups.values():
+        judged = {index: figures for index in group if (figures := rows[index].figures) and figures.bounds}
+        met = [(goal.price(f), goal.shortfall(f), index) for index, f in judged.items() if goal.is_met(f)]
+        if ranked := met or [(goal.shortfall(f), goal.price(f), index) for index, f in judged.items()]:
+            failed = sum(rows[index].figures is None for index in group)
+            best = min(ranked)[-1]
+            beyond = list(untried(rows[best], axes, is_met=bool(met)))
+            found.append(Answer(demands[group[0]], bool(met), best, failed, beyond))
+    return found

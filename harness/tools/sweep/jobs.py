@@ -1,0 +1,183 @@
+"""Making each point a job that can run on any machine: a spec whose files are named by their content."""
+
+import hashlib
+import io
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.errors import InputError, Problem
+from harness.spec.engine import LinearFileTiming, ProfileFileTiming
+from harness.spec.flags import Overlay
+from harness.spec.loading.documents import Document, validate
+from harness.spec.messages import FieldPath, did_you_mean
+from harness.spec.replay import ReplaySpec
+from harness.spec.validation.router import AT, router_config
+from harness.spec.validation.rules import role_path
+from harness.tools.sweep.grid import Axis, Point, field_path
+from harness.tools.sweep.measuring import Job
+from harness.workload.scenario import open_source
+
+_VARY = Document(None, "--vary")
+_SIDES = ("prefill", "decode")
+
+
+class _Varied(Overlay):
+    """The varied fields go over the flags, as those go over the spec."""
+
+    def vary(self, field: FieldPath, value: Any) -> None:
+        try:
+            places = self._places(field)
+        except (ValueError, TypeError, AttributeError):
+            # Another axis has spoilt the engine, and checking the spec says how.
+            self.spec()
+            raise
+        for path in places:
+            try:
+                _put(self.data, path, deepcopy(value))
+            except (LookupError, TypeError, AttributeError):
+                raise InputError(_VARY.problem(field, "the spec has no such field")) from None
+            self._origins = {at: origin for at, origin in self._origins.items() if at[: len(path)] != path}
+            self._origins[path] = _VARY, field
+            self._verbatim.add(path)
+
+    def _places(self, field: FieldPath) -> list[FieldPath]:
+        if field[0] != "engine" or len(field) == 1:
+            return [field]
+        if field[1] in _SIDES:
+            # A pool's own engine replaces the shared one, so it starts as a copy of that.
+            self._own_role("prefill" if field[1] == "prefill" else "decode")
+            return [field]
+        own = [("engine", side, *field[1:]) for side in _SIDES if (self.data.get("engine") or {}).get(side) is not None]
+        return own if len(own) == len(_SIDES) else [field, *own]
+
+
+class Planner:
+    """Reads the input, and each file that a point names, once."""
+
+    def __init__(
+        self, source: Sequence[str], flags: Mapping[str, Any], axes: Sequence[Axis], percentile: float
+    ) -> None:
+        for axis in axes:
+            if axis.flag and flags.get(axis.flag) is not None:
+                raise InputError(_VARY.problem((axis.name,), "is given as a flag too"))
+        self._flags, self._axes, self._percentile = flags, axes, percentile
+        self.files: dict[str, Path | bytes] = {}
+        self.lacks_bounds = False
+        """Whether any point so far has no SLA."""
+        self.has_default_times = False
+        """Whether any point so far has the default timing model."""
+        self._gpus: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
+        """For each run, the sizes of worker that points have claimed for it."""
+        self._names: dict[Path, str] = {}
+        varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
+        self._document, traces = open_source(source, {**flags, **varied})
+        self._written = validate(ReplaySpec, self._document)
+        # A pipe has been read by now, and cannot be read again.
+        self._piped = {trace.name: trace for trace in traces or () if not os.path.isfile(trace.name)}
+        for trace in self._piped.values():
+            self._names[Path(trace.name)] = self._pack(Path(trace.name), trace.text.encode())
+        self._requests = None
+        if self._written.requests is not None:
+            self._requests = self._pack(Path("requests.json"), json.dumps(self._document.data["requests"]).encode())
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the files that were read."""
+        return list(map(str, self._names))
+
+    @property
+    def varies_cost_alone(self) -> bool:
+        """Whether two points so far differ in nothing but `tensor_parallel_size`."""
+        return any(len(sizes) > 1 for sizes in self._gpus.values())
+
+    def job(self, point: Point) -> tuple[Job, list[str]]:
+        """The job, and warnings about the flags."""
+        overlay = self._overlay(point)
+        spec = overlay.spec()
+        for axis in self._axes:
+            _refuse_unknown(spec, axis.field)
+        self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
+        self.has_default_times |= any(pool.rank.timing_model.type == "polynomial" for pool in spec.pools)
+        data = spec.model_dump(exclude_unset=True)
+        for field, written in _files_named(spec):
+            path = Path(written) if written in self._piped else overlay.resolve_field(field, written)
+            if path not in self._names:
+                try:
+                    self._names[path] = self._pack(path)
+                except (OSError, ValueError) as error:
+                    reason = getattr(error, "strerror", error)
+                    raise InputError(overlay.problem(field, f"cannot read {path}: {reason}")) from None
+            _put(data, field, self._names[path])
+        roles = [pool.role.model_dump(exclude={"tensor_parallel_size"}) for pool in spec.pools]
+        run = repr((roles, data | {"engine": None}, overlay.request_limit))
+        self._gpus[run].add(tuple(pool.gpus_per_worker for pool in spec.pools))
+        job = Job(data, self._requests, overlay.request_limit, self._percentile)
+        return job, [str(warning) for warning in overlay.warnings]
+
+    def at_home(self, text: str) -> str:
+        """A job's message, with the files as the user knows them."""
+        for path, name in self._names.items():
+            text = text.replace(name, str(path))
+        return text
+
+    def located(self, point: Point, problem: Problem) -> str:
+        """A job's complaint, with the line or the flag that is to blame."""
+        if problem.file is None and problem.field:
+            problem = self._overlay(point).problem(field_path(problem.field), problem.message)
+        return self.at_home(str(problem))
+
+    def _overlay(self, point: Point) -> Overlay:
+        settings = list(zip(self._axes, point, strict=True))
+        flags = {**self._flags, **{axis.flag: value for axis, value in settings if axis.flag}}
+        overlay = _Varied(self._written, self._document, (), deepcopy(flags))
+        # Whole objects first, or they would undo the fields within them.
+        for axis, value in sorted(settings, key=lambda setting: len(setting[0].field)):
+            if axis.field:
+                overlay.vary(axis.field, value)
+        return overlay
+
+    def _pack(self, path: Path, content: bytes | None = None) -> str:
+        with path.open("rb") if content is None else io.BytesIO(content) as stream:
+            # Some readers go by the suffix.
+            name = hashlib.file_digest(stream, "sha256").hexdigest() + path.suffix[:16]
+        self.files[name] = path if content is None else content
+        return name
+
+
+def _put(data: Any, path: FieldPath, value: Any) -> None:
+    for part in path[:-1]:
+        if isinstance(part, str) and data.get(part) is None:
+            data[part] = {}
+        data = data[part]
+    if isinstance(path[-1], int) and not isinstance(data, list):
+        raise TypeError
+    data[path[-1]] = value
+
+
+def _refuse_unknown(spec: ReplaySpec, field: FieldPath) -> None:
+    """A spec may have keys that mean nothing, but to vary one would give a table of equal rows."""
+    holder: Any = spec
+    for part in field:
+        if not isinstance(holder, BaseModel):
+            return
+        if part not in (known := type(holder).model_fields):
+            raise InputError(_VARY.problem(field, f"the spec has no such field{did_you_mean(part, known)}"))
+        holder = getattr(holder, str(part))
+
+
+def _files_named(spec: ReplaySpec) -> Iterator[tuple[FieldPath, str]]:
+    if spec.trace:
+        yield ("trace", "path"), spec.trace.path
+        yield from ((("trace", "more_paths", index), path) for index, path in enumerate(spec.trace.more_paths))
+    for pool in spec.pools:
+        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | LinearFileTiming):
+            yield (*role_path(spec, pool), "rank", "timing_model", "path"), timing.path
+    if (router := router_config(spec)) and isinstance(router.router_policy_config, str):
+        yield (*AT, "router_policy_config"), router.router_policy_config

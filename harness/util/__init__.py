@@ -1,0 +1,1 @@
+"""Text, files and formatting: nothing here knows of serving."""

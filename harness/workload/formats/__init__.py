@@ -1,0 +1,1 @@
+"""Trace formats: a module for each, and a row in `registry.py`."""

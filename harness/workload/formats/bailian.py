@@ -1,0 +1,75 @@
+"""The Qwen-Bailian traces: Mooncake's rows, but in seconds and 16-token blocks, with each turn naming its parent."""
+
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import Field
+
+from harness.errors import InputError, Problem
+from harness.spec.base import Name, OpenModel, Tokens, UInt64
+from harness.spec.loading.documents import validate
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trace
+from harness.workload.formats.base import Format, Reading, TraceFile
+from harness.workload.formats.streaming import Row, select
+from harness.workload.parsing.block_size import given_size, settle_block_size
+from harness.workload.parsing.json_rows import documents
+from harness.workload.parsing.time_unit import NS_IN, in_words, unit_of, uses_times
+
+_BLOCK_SIZE = 16
+
+
+class _Chat(OpenModel):
+    chat_id: Name
+    parent_chat_id: Name | None = None
+    timestamp: Annotated[float, Field(ge=0, le=1e20)]
+    input_length: Tokens
+    output_length: Tokens
+    hash_ids: list[UInt64]
+
+
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    file = files[0]
+    usual = unit = unit_of(trace) or "s"
+    selection = select(lambda: _rows(file, NS_IN[usual]), file, trace)
+    if uses_times(trace, spec) and not unit_of(trace) and (unit := selection.settle_unit(usual, file)) != usual:
+        selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
+    rows = selection.rows = _in_conversations(selection.rows, file)
+    reading = selection.reading(file, spec, in_words(unit, usual))
+    settle_block_size(
+        reading,
+        given_size(spec),
+        _BLOCK_SIZE,
+        lambda at, message: Problem(message, file.name, rows[at].line, "hash_ids"),
+    )
+    return reading
+
+
+QWEN_BAILIAN = Format(
+    "qwen-bailian",
+    _read,
+    lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(),
+    ("time_unit",),
+    windows=True,
+    keys=("parent_chat_id",),
+)
+
+
+def _rows(file: TraceFile, unit_ns: int) -> Iterator[Row]:
+    """With the parent in place of the session."""
+    for line, document in documents(file):
+        chat = validate(_Chat, document)
+        parent = None if chat.parent_chat_id in (None, "-1") else f"chat_{chat.parent_chat_id}"
+        time_ns = round(Decimal(repr(chat.timestamp)) * unit_ns)
+        yield Row(line, f"chat_{chat.chat_id}", time_ns, chat.input_length, chat.output_length, chat.hash_ids, parent)
+
+
+def _in_conversations(rows: Sequence[Row], file: TraceFile) -> list[Row]:
+    """A conversation is named after its first turn, or after the parent that the file or the window lacks."""
+    sessions: dict[str | int, str] = {}
+    for row in sorted(rows, key=lambda row: row.time_ns):
+        if row.id in sessions:
+            raise InputError(Problem("another row has this id too", file.name, row.line, "chat_id"))
+        sessions[row.id] = sessions.get(row.session_id, row.session_id) if row.session_id else str(row.id)
+    return [row._replace(session_id=sessions[row.id]) for row in rows]

@@ -1,0 +1,244 @@
+"""Recorded benchmark runs as traces: the requests that completed, under the load that they were sent with."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from heapq import heappop, heappush, heapreplace
+from itertools import accumulate, count, islice
+from math import gcd
+from statistics import median
+from typing import Any
+
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trace
+from harness.workload.formats.base import OUTSIDE, Format, Reading, TraceFile, require_concurrency
+from harness.workload.formats.measured import Measured, Recording, chosen_run
+from harness.workload.formats.streaming import Row, select
+from harness.workload.request import Follows, Request
+
+# Whether a recorded run was a closed loop, and whose end let each of its requests start.
+
+
+_FEWEST_REFILLS = 8
+"""Fewer starts that meet an end could be chance."""
+_MOST = 0.9
+_REFILL_MS, _REFILL_SHARE = 2.0, 0.02
+"""A client refills a place within the larger of these: a time, and a share of the typical latency."""
+_OPENING_SHARE = 0.25
+_ROUNDING_MS = 1e-3
+
+
+def closed_loop_of(recording: Recording) -> int | None:
+    """How many sessions the client kept in flight, if it was their ends that started the next."""
+    load = recording.load
+    if load.limit and not load.paced:
+        return load.limit
+    if load.paced and not load.limit:
+        return None
+    if recording.time_unit and not recording.is_sample:
+        return _shown_by_times(recording.served, recording.unserved, load.limit)
+    # Little's law: a rate that the server cannot keep up with leaves the client at its limit.
+    busy_ms = sum(request.e2e_ms for request in recording.requests)
+    return load.limit if load.limit and load.duration_ms and busy_ms >= _MOST * load.limit * load.duration_ms else None
+
+
+def _shown_by_times(requests: Sequence[Measured], unserved: Sequence[Measured], limit: int | None) -> int | None:
+    """In a closed loop of N, the first N start together, and the nth start after them meets the nth end."""
+    if not requests:
+        return None
+    spans: dict[str, tuple[float, float]] = {}
+    for request in (*requests, *unserved):
+        session = request.session_id or request.id
+        start, end = spans.get(session, (request.arrival_ms, request.finish_ms))
+        spans[session] = min(start, request.arrival_ms), max(end, request.finish_ms)
+    starts, ends = (sorted(times) for times in zip(*spans.values(), strict=True))
+    size = limit or peak([(start, end - _ROUNDING_MS) for start, end in spans.values()])
+    typical_ms = median(request.e2e_ms for request in requests)
+    gaps = [start - end for start, end in zip(starts[size:], ends, strict=False)]
+    if not size or len(gaps) < _FEWEST_REFILLS:
+        return None
+    # Arrivals at a steady rate meet ends too, if the latency happens to be a multiple of their interval.
+    if not limit and starts[size - 1] - starts[0] > _OPENING_SHARE * typical_ms:
+        return None
+    refills = sum(abs(gap) <= max(_REFILL_MS, _REFILL_SHARE * typical_ms) for gap in gaps)
+    return size if refills >= _MOST * len(gaps) else None
+
+
+def peak(spans: Sequence[tuple[float, float]]) -> int:
+    """The most that overlap."""
+    changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
+    return max(accumulate(step for _, step in changes), default=0)
+
+
+def with_start_times(recording: Recording, size: int) -> Recording:
+    """A closed loop that recorded only latencies: each request started when the next place came free."""
+    free_at, requests = [0.0] * min(size, len(recording.requests)), []
+    for request in recording.requests:
+        requests.append(replace(request, arrival_ms=free_at[0]))
+        heapreplace(free_at, requests[-1].finish_ms)
+    return replace(recording, requests=requests)
+
+
+def turns_of(requests: Sequence[Measured]) -> list[Follows | None]:
+    """For each request, in order of arrival: its session's turn before, if that had ended, and the time since."""
+    latest: dict[str | None, int] = {}
+    turns = []
+    for index, request in enumerate(requests):
+        before = latest.get(request.session_id) if request.session_id else None
+        turns.append(None if before is None else _after(requests, before, request))
+        latest[request.session_id] = index
+    return turns
+
+
+def places_of(requests: Sequence[Measured]) -> list[Follows | None]:
+    """As `turns_of`, but a session's first turn also follows the request whose place in a closed loop it took."""
+    waits = turns_of(requests)
+    continued = {wait.turn for wait in waits if wait}
+    places: list[int] = []
+    ends: list[tuple[float, int, int]] = []
+    for index, request in enumerate(requests):
+        if not waits[index] and ends and (wait := _after(requests, ends[0][2], request)):
+            waits[index] = wait
+            heappop(ends)
+        places.append(places[before.turn] if (before := waits[index]) else index)
+        if index not in continued:
+            # A replay refills the places that one pass frees in the order in which they were opened.
+            heappush(ends, (round(request.finish_ms / _ROUNDING_MS), places[index], index))
+    return waits
+
+
+def _after(requests: Sequence[Measured], before: int, request: Measured) -> Follows | None:
+    gap_ms = request.arrival_ms - requests[before].finish_ms
+    return Follows(before, gap_ms if gap_ms > _ROUNDING_MS else 0.0) if gap_ms > -_ROUNDING_MS else None
+
+
+# Prompts that share as much as a server said it had cached. It does not say with which earlier request.
+
+
+_MOST_IDS = 500_000
+_COARSE_BLOCK = 16
+"""Where exact counts would take more ids than that, they are rounded down to this."""
+
+
+def share_prefixes(requests: Sequence[Request], recorded: Sequence[Measured]) -> tuple[int, int]:
+    """Give hash ids to requests that are in order of arrival.
+
+    Returns the tokens that an id stands for, and the cached tokens that no earlier request can have left.
+    """
+    size = gcd(*(measured.reused_tokens for measured in recorded))
+    if sum(request.input_length for request in requests) > _MOST_IDS * size:
+        size = max(size, _COARSE_BLOCK)
+    fresh, unexplained = count(), 0
+    sources = _Sources(recorded)
+    continued: dict[int, Sequence[int]] = {}
+    for index, (request, measured) in enumerate(zip(requests, recorded, strict=True)):
+        wanted = min(measured.reused_tokens, request.input_length)
+        source = sources.best(index, wanted)
+        ids: list[int] = []
+        if source is not None:
+            prompt = continued.get(source) or requests[source].hash_ids or ()
+            ids += prompt[: wanted // size]
+        ids += islice(fresh, -(-request.input_length // size) - len(ids))
+        request.hash_ids = ids
+        if source is not None and wanted > requests[source].input_length:
+            continued[source] = _continue(requests[source], ids, wanted // size, size)
+        unexplained += max(wanted - (0 if source is None else _whole_length(recorded[source])), 0)
+    return size, unexplained
+
+
+def _whole_length(request: Measured) -> int:
+    return request.input_length + request.output_length
+
+
+def _continue(source: Request, ids: Sequence[int], shared: int, size: int) -> Sequence[int]:
+    """Let a request's output be what a later prompt goes on with. Ids count up from 0, so each is its own token."""
+    positions = range(source.input_length, source.input_length + source.output_length)
+    source.output_token_ids = [ids[at // size] if at // size < shared else 2**31 - 1 for at in positions]
+    return max(ids[:shared], source.hash_ids or (), key=len)
+
+
+class _Sources:
+    """Which earlier request a cached prefix most likely came from."""
+
+    def __init__(self, recorded: Sequence[Measured]) -> None:
+        self._recorded = recorded
+        self._sessions: dict[str | None, int] = {}
+        self._prefilling: list[tuple[float, int]] = []
+        self._holders: dict[int, int] = {}
+        """By length: the last request with a prompt, or a cached prefix, of that many tokens."""
+        self._lengths: list[int] = []
+        self._longest: int | None = None
+
+    def best(self, index: int, wanted: int) -> int | None:
+        """To be asked once for each request, in order."""
+        request = self._recorded[index]
+        while self._prefilling and self._prefilling[0][0] <= request.arrival_ms:
+            self._hold(heappop(self._prefilling)[1])
+        # The turn before; or the closest fit among computed prompts; or whatever has the most to give.
+        found = self._sessions.get(request.session_id) if request.session_id else None
+        if found is None or _whole_length(self._recorded[found]) < wanted:
+            at = bisect_left(self._lengths, wanted)
+            found = self._holders[self._lengths[at]] if at < len(self._lengths) else self._longest
+        self._sessions[request.session_id] = index
+        heappush(self._prefilling, (request.arrival_ms + (request.ttft_ms or request.e2e_ms), index))
+        if self._longest is None or _whole_length(request) > _whole_length(self._recorded[self._longest]):
+            self._longest = index
+        return found if wanted else None
+
+    def _hold(self, index: int) -> None:
+        request = self._recorded[index]
+        for length in (request.reused_tokens, request.input_length):
+            if length not in self._holders:
+                insort(self._lengths, length)
+            self._holders[length] = index
+
+
+def reuse_in_words(unexplained: int) -> str:
+    warm = f", but for {unexplained:,} tokens that it had cached before the recording" if unexplained else ""
+    return f"prefixes shared as the server counted{warm}"
+
+
+Runs = Callable[[TraceFile], list[Recording]]
+
+
+def recorded_format(name: str, runs: Runs, recognises: Callable[[Mapping[str, Any]], bool], *keys: str) -> Format:
+    return Format(name, partial(_read, runs), lambda row, _file: recognises(row), ("run",), True, keys=keys, runs=runs)
+
+
+def _read(read: Runs, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    file = files[0]
+    runs = read(file)
+    recording = chosen_run(runs, trace.run)
+    # Whoever gives a speed-up, even of 1, asks for the recorded times.
+    load_is_given = spec.max_in_flight or "arrival_speedup_ratio" in spec.model_fields_set
+    if closed_loop := None if load_is_given else closed_loop_of(recording):
+        spec = spec.model_copy(update={"max_in_flight": closed_loop})
+    if recording.is_sample or not recording.time_unit:
+        lack = "lists only a sample of its requests" if recording.is_sample else "has no start times"
+        require_concurrency(f"this run, sent {recording.load},", file, trace, spec, lack)
+    rows = [
+        Row(n, r.id, round(r.arrival_ms * 1e6), r.input_length, r.output_length, session_id=r.session_id)
+        for n, r in enumerate(recording.requests)
+    ]
+    # All of it has been read, so `max_requests` is left to the caller, which counts what it drops.
+    selection = select(lambda: rows, file, trace.model_copy(update={"max_requests": len(rows)}))
+    if selection.last_line is not None:
+        selection.left_out[OUTSIDE], selection.last_line = len(rows) - len(selection.rows), None
+    selection.left_out = recording.left_out + selection.left_out
+    reading = selection.reading(file, spec, f"in {recording.time_unit}")
+    kept = [recording.requests[row.line] for row in selection.rows]
+    for request, turn in zip(reading.requests, turns_of(kept), strict=True):
+        # In an open loop its own time holds a turn back, in place of the recorded wait.
+        request.follows = turn._replace(delay_ms=0.0) if turn and not spec.max_in_flight else turn
+    if any(request.reused_tokens for request in kept):
+        reading.block_size, unexplained = share_prefixes(reading.requests, kept)
+        reading.sharing = reuse_in_words(unexplained)
+    if len(runs) > 1:
+        reading.notes.append(f"run {trace.run} of {len(runs)}")
+    if closed_loop:
+        reading.max_in_flight = closed_loop
+        reading.notes.append(f"a closed loop of {closed_loop:,}, as recorded")
+    elif recording.load.paced and not spec.max_in_flight:
+        reading.notes.append(f"sent {recording.load}")
+    return reading

@@ -1,0 +1,1 @@
+"""What the formats share: JSON rows, CSV tables, numbers, dates and units."""

@@ -1,0 +1,150 @@
+"""The unit of times that a file gives as bare numbers. Unix times settle it; other signs can only refuse the usual."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+
+from harness.errors import InputError, Problem
+from harness.spec.replay import ReplaySpec
+from harness.spec.workload import Trace
+
+# The units that a trace's times may be in.
+
+
+NS_IN = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+TO_MS = {"s": (1000, 1), "ms": (1, 1), "us": (1, 1000), "ns": (1, 1_000_000)}
+"""A multiplier and a divisor, since a float cannot hold 0.001."""
+
+
+def unit_of(trace: Trace) -> str | None:
+    """The unit that the user gave, which overrules the format's and the file's."""
+    return trace.time_unit if "time_unit" in trace.model_fields_set else None
+
+
+def in_ms(time: float, unit: str) -> float:
+    multiplier, divisor = TO_MS[unit]
+    return time * multiplier / divisor
+
+
+def epoch_unit(time: float) -> str | None:
+    """The unit in which this is a Unix time from 2001 to 2096."""
+    return next((unit for unit, ns in NS_IN.items() if 1e18 <= time * ns < 4e18), None)
+
+
+_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_FEW, _SOME, _MANY = 10, 20, 50
+_TOY_TOKENS = 64
+_HEAVY_TOKENS_PER_MS, _MOST_TOKENS_PER_MS = 500, 2000
+_WEEK_S = 7 * 86_400
+_PAUSE_MS = 200
+_LONG_GAP_S, _LONGEST_GAP_S = 10, 120
+
+SAMPLE_ROWS = 1000
+"""Enough to judge a trace by, where the run takes fewer."""
+CUT_TIMES = (
+    "so requests would arrive in bursts that never were; a spreadsheet may have cut them. "
+    "Use the original file, or --replay-concurrency, which needs no times"
+)
+
+
+def uses_times(trace: Trace, spec: ReplaySpec) -> bool:
+    return trace.has_window or not spec.max_in_flight
+
+
+def settle_unit(stamps: Sequence[float], tokens: int, usual: str, file: str, *, is_quiet: bool = False) -> str:
+    """`tokens` is the sum of those rows' lengths. A format that `is_quiet` often has long gaps."""
+    times = sorted(set(stamps))
+    if len(times) < 2:
+        return usual
+    steps = [later - earlier for earlier, later in pairwise(times)]
+    if unit := epoch_unit(times[0]):
+        if doubt := doubt_of_cut_times(stamps, unit):
+            raise InputError(Problem(doubt, file))
+        # A clock that counts from a machine's start can pass for Unix times too, but then in too large a unit.
+        if NS_IN[unit] <= NS_IN[usual] or median(steps) * NS_IN[unit] <= _LONGEST_GAP_S * NS_IN["s"]:
+            return unit
+        others = [unit]
+    elif usual == "ms" and _is_crowded(steps, len(stamps), tokens):
+        others = ["s"]
+    elif _is_sparse(steps, tokens, usual, is_quiet):
+        others = [unit for unit in NS_IN if NS_IN[unit] < NS_IN[usual]]
+    else:
+        return usual
+    span = times[-1] - times[0]
+    rates = ", ".join(f"{_rate(len(stamps), span, unit)} in {_WORDS[unit]}" for unit in (usual, *others))
+    flags = " or ".join(f"--trace-time-unit {unit}" for unit in (*others, usual))
+    message = f"the times may not be in {_WORDS[usual]}: they give {rates}. Say which: {flags}"
+    raise InputError(Problem(f"{message} (`trace.time_unit` in a spec)", file))
+
+
+def in_words(unit: str, usual: str) -> str:
+    return f"in {unit}" if unit == usual else f"in {unit}, as they are Unix times"
+
+
+def doubt_of_cut_times(stamps: Sequence[float], unit: str) -> str | None:
+    """For dates or Unix times, which are seldom round."""
+    for step_s, words in ((60, "whole minutes"), (100, "hundreds of seconds")):
+        step = step_s * NS_IN["s"] // NS_IN[unit]
+        if len(stamps) >= _FEW and not any(time % step for time in stamps) and 2 <= len(set(stamps)) < len(stamps):
+            return f"the times are all {words}, {CUT_TIMES}. With --trace-time-unit they are taken as they are"
+    return None
+
+
+def doubt_of_delays(delays: Sequence[float], usual: str, stamps_unit: str | None) -> str | None:
+    """Why waits may not be in their format's unit. `stamps_unit` is that of the file's timestamps, if it is known."""
+    if not (delays := [delay for delay in delays if delay]):
+        return None
+    middle = median(delays)
+    if usual == "s":
+        other = "ms" if middle > _LONGEST_GAP_S else None
+    elif stamps_unit is None:
+        other = "s" if len(delays) >= _SOME and middle < 10 and any(delay % 1 for delay in delays) else None
+    elif stamps_unit == "s":
+        other = "s" if middle < _LONGEST_GAP_S else None
+    else:
+        other = stamps_unit if stamps_unit != "ms" and middle > _LONG_GAP_S * 1000 else None
+    return other and (
+        f"the waits, typically {middle:,g}, may be in {_WORDS[other]} and not in {_WORDS[usual]}. Say which: "
+        f"--trace-delay-unit {other} or --trace-delay-unit {usual} (`trace.delay_unit` in a spec)"
+    )
+
+
+def _is_crowded(steps: Sequence[float], rows: int, tokens: int) -> bool:
+    """As milliseconds, these would be one long flood."""
+    span = sum(steps)
+    has_pauses = 2 * sum(step for step in steps if step >= _PAUSE_MS) > span
+    if len(steps) < 2 or has_pauses:
+        return False
+    step, load = span / len(steps), tokens / span
+    is_toy = tokens < rows * _TOY_TOKENS * (4 if rows < _SOME else 1)
+    # Milliseconds seldom come with fractions, so less is needed to doubt those that do.
+    if any(step % 1 for step in steps):
+        if rows < _FEW:
+            # As a person or a clock writes seconds, and not as a division leaves them.
+            is_decimal = all(abs(gap - round(gap, 6)) < 1e-9 for gap in steps)
+            return len(steps) > 2 and step < 5 and is_decimal and not is_toy
+        is_heavy = step < 50 and load > _HEAVY_TOKENS_PER_MS / 5 and span <= _WEEK_S
+        return (step < 5 or is_heavy) and (rows >= _MANY or not is_toy)
+    if rows < _FEW or is_toy:
+        return False
+    if step < 20 and load > _MOST_TOKENS_PER_MS:
+        return True
+    # Made-up traces often step evenly, by a whole millisecond or a few.
+    enough, heavy = (_SOME, _HEAVY_TOKENS_PER_MS / 2) if len(set(steps)) > 1 else (_MANY, _HEAVY_TOKENS_PER_MS)
+    return rows >= enough and (step < 5 or (step < 50 and load > heavy and span <= _WEEK_S))
+
+
+def _is_sparse(steps: Sequence[float], tokens: int, unit: str, is_quiet: bool) -> bool:
+    gap_s = median(steps) * NS_IN[unit] / NS_IN["s"]
+    if gap_s > _LONGEST_GAP_S:
+        return len(steps) >= 4 or gap_s > 40 * _LONGEST_GAP_S
+    # Round milliseconds were made up, or worked out from seconds.
+    is_round = unit == "ms" and not any(step % 100 for step in steps)
+    # A sample of a busy trace is quiet, and its long prompts would be a flood in the next smaller unit.
+    would_flood = unit == "ms" and 1000 * tokens / sum(steps) > _HEAVY_TOKENS_PER_MS / 2
+    return gap_s > _LONG_GAP_S and len(steps) >= _MANY and not (is_quiet or is_round or would_flood)
+
+
+def _rate(rows: int, span: float, unit: str) -> str:
+    rate = (rows - 1) / (span * NS_IN[unit] / NS_IN["s"])
+    return f"{rate:,.0f} requests/s" if rate >= 100 else f"{rate:.3g} requests/s"

@@ -1,0 +1,22 @@
+import pytest
+
+from harness.tools.calibrate.run import calibrate
+from tests.external.public_data.support import shared
+from tests.unit.calibrate.support import needs_scipy
+
+
+@needs_scipy
+@pytest.mark.parametrize(
+    ("gpu", "max_num_seqs", "blocks", "caching"),
+    [("rtx4090", 256, 2588, True), ("rtx4090", 256, 2588, False), ("rtxpro6000", 128, 100_000, True)],
+)
+def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks, caching):
+    engine = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 2048, "block_size": 16, "num_gpu_blocks": blocks}
+    engine["enable_prefix_caching"] = caching
+    found = calibrate(shared(f"gpu-runs/{gpu}-llama-3.1-8b.jsonl"), extra_engine_args=engine)
+    errors = found.held_out.latencies
+    assert found.held_out.requests == 150
+    assert errors["e2e"].per_request <= 0.02
+    assert abs(errors["ttft"].error_of_mean) <= 0.03
+    assert abs(errors["tpot"].error_of_mean) <= 0.03
+    assert not any("looks too" in warning for warning in found.warnings)

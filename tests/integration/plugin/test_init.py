@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from click.testing import CliRunner
+
+from harness.cli import cli
+from harness.schemas import schema_text
+from harness.util.package_data import built_in
+from tests.integration.plugin.support import hides
+
+
+def init(*arguments):
+    result = CliRunner().invoke(cli, ["init", *arguments])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_the_first_case_passes(project):
+    assert "pytest --conformance" in init()
+    project.run().assert_outcomes(passed=2)
+
+
+@pytest.mark.parametrize(("first_token_ms", "outcome"), [(26, {"passed": 1}), (27, {"failed": 1})])
+def test_the_first_case_judges_a_simulator_that_reports_the_least(project, first_token_ms, outcome):
+    def least(log):
+        for kind in log.header["observes"].keys() - {"arrived", "first_token", "terminal"}:
+            hides(kind)(log)
+        log.events[-2]["t_ms"] = first_token_ms
+
+    init()
+    project.target("mine", least)
+    project.run("fixtures", targets=["mine"]).assert_outcomes(**outcome)
+
+
+def test_the_first_case_names_a_schema_that_editors_find(project):
+    init()
+    case = project.root / "fixtures/first.case.yaml"
+    path = case.read_text().splitlines()[0].removeprefix("# yaml-language-server: $schema=")
+    assert (case.parent / path).read_text() == schema_text("case")
+
+
+def test_the_next_step_goes_to_the_folder(project):
+    assert "cd 'my repo' && pytest --conformance" in init("my repo")
+    assert (project.root / "my repo/golden/first.vllm.jsonl").exists()
+
+
+def test_a_users_case_is_kept_and_gets_no_golden_of_ours(project):
+    case = project.write("fixtures/first.case.yaml", "mine")
+    assert "kept fixtures/first.case.yaml" in init()
+    assert (case.read_text(), project.goldens()) == ("mine", {})
+
+
+def test_a_users_golden_is_kept(project):
+    project.write("golden/first.vllm.jsonl", "mine")
+    init()
+    assert project.goldens() == {"first.vllm.jsonl": "mine"}
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    def python(*arguments, cwd, **environment):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    python(
+        "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=built_in("fixtures").parent, HARNESS_COMPILE="0"
+    )
+    site, project = tmp_path / "site", tmp_path / "project"
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    project.mkdir()
+    installed = {"cwd": project, "PYTHONPATH": str(site)}
+
+    python("-m", "harness", "init", **installed)
+    assert "function drawTimeline" in python("-m", "harness", "view", "golden/first.vllm.jsonl", "-o", "-", **installed)
+    # A case that the checkout lacks shows that the built-in ones come from the wheel.
+    flags = ["--conformance", "--conformance-target=offline", "--conformance-known=builtin", "-k", "first or wheel"]
+    (site / "harness/_data/fixtures/only-in-wheel.case.yaml").write_text(
+        (project / "fixtures/first.case.yaml").read_text()
+    )
+    (site / "harness/_data/golden/only-in-wheel.vllm.jsonl").write_text(
+        (project / "golden/first.vllm.jsonl").read_text()
+    )
+    output = python("-m", "pytest", "-v", *flags, **installed)
+    assert (site / "harness/_data/fixtures/known/dynamo-offline.yaml").exists()
+    assert "builtin/first.case.yaml" not in output
+    assert "builtin/only-in-wheel.case.yaml::vllm-offline PASSED" in output
+    assert "\nfixtures/first.case.yaml::vllm-offline PASSED" in output

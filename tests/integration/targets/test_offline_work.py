@@ -1,0 +1,130 @@
+"""The replayer's short cuts: they save the work that they should, and change no result.
+
+Counts of work stand in for times, which would depend on the machine.
+"""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from harness.engine.sglang.scheduler import SglangScheduler
+from harness.engine.vllm.leaper import VllmLeaper
+from harness.engine.vllm.scheduler import VllmScheduler
+from harness.replayer.aggregated import has_independent_workers
+from harness.replayer.loop import Loop
+from harness.replayer.run import simulate
+from harness.replayer.worker import Worker
+from harness.report.rows import rows
+from harness.routing.policies import Policies
+from harness.testing.strategies import seeded_spec
+from harness.workload.scenario import load_scenario
+from tests.builders import FLAT, POLYNOMIAL, aggregated, disaggregated
+
+REQUESTS = 200
+RANK = {"block_size": 64, "num_gpu_blocks": 16384, "timing_model": POLYNOMIAL}
+PROFILE = {
+    "type": "profile",
+    "prefill_isl": [0, 8192],
+    "prefill_ttft_ms": [16, 170],
+    "decode_active_kv_tokens": [0, 20_000, 1_000_000],
+    "decode_context_length": [0, 10_000, 100_000],
+    "decode_itl": [[5, 6, 7], [7, 8, 9], [30, 31, 32]],
+}
+
+
+def conversations():
+    """Long prompts and hundreds of output tokens, in bursts."""
+    dice = Random(0)
+    return [(number // 5 * 3000, dice.randint(500, 24_000), dice.randint(50, 650)) for number in range(REQUESTS)]
+
+
+def workers(count=4, **rank):
+    return aggregated(conversations(), workers=count, **RANK | rank)
+
+
+# For each request at most: single passes of a rank, leaps of a worker, and entries of the event queue.
+PATHS = {
+    "vllm": (workers(), 1.6, 1.9, 0),
+    "sglang": (workers(backend="sglang"), 2.1, 1.5, 0),
+    "kv router": (workers() | {"adapters": {"placement": {"provider": "kv_router"}}}, 2.0, 1.4, 3.6),
+    "handoffs": (disaggregated(conversations(), workers=(2, 2), kv_transfer_bandwidth=500, **RANK), 2.9, 2.9, 8.6),
+    "concurrency": (workers() | {"max_in_flight": 32}, 2.1, 1.6, 4.1),
+    "token budget": (workers(max_num_batched_tokens=512), 2.0, 2.6, 0),
+    "ranks": (workers(1, dp_size=4), 3.3, 1.3, 0),
+    "profile": (workers(timing_model=PROFILE), 1.6, 1.9, 0),
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    counts = Counter()
+
+    def count(owner, method, name):
+        original = getattr(owner, method)
+
+        def counted(*arguments):
+            counts[name] += 1
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, counted)
+
+    count(VllmScheduler, "step", "passes")
+    count(SglangScheduler, "step", "passes")
+    count(Worker, "_plan", "leaps")
+    count(VllmLeaper, "run_chunks", "leaps")
+    count(Loop, "_schedule", "events")
+    return counts
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_work_follows_requests_and_not_tokens(path, calls):
+    spec, passes, leaps, events = PATHS[path]
+    result = simulate(load_scenario(spec))
+    assert sum(record.output_length for record in result.records) > 300 * REQUESTS
+    assert 0 < calls["passes"] <= passes * REQUESTS
+    assert 0 < calls["leaps"] <= leaps * REQUESTS
+    assert calls["events"] <= events * REQUESTS
+
+
+def assert_same_with_an_event_queue(spec):
+    scenario = load_scenario(spec)
+    assert has_independent_workers(scenario, Policies())
+    # A log needs its events in order, and so the queue.
+    apart, queued = simulate(scenario), simulate(scenario, log=True)
+    assert list(rows(apart)) == list(rows(queued))
+    assert (apart.worker_seconds, apart.warnings) == (queued.worker_seconds, queued.warnings)
+
+
+@pytest.mark.parametrize("path", ["vllm", "sglang", "token budget", "ranks", "profile"])
+def test_independent_workers_give_the_results_of_the_event_queue(path):
+    assert_same_with_an_event_queue(PATHS[path][0])
+
+
+@pytest.mark.parametrize("engine_type", ["vllm", "sglang", "trtllm"])
+def test_so_they_do_under_tight_memory(engine_type):
+    for seed in range(60):
+        spec = seeded_spec(seed, engine_type, "aggregated")
+        assert_same_with_an_event_queue(spec | {"max_in_flight": None, "max_sim_time_ms": None})
+
+
+def chunky_spec(seed):
+    """Prompts of many chunks that share prefixes, with little memory to spare."""
+    dice = Random(seed)
+    rows = [
+        (
+            dice.randint(0, 150),
+            length,
+            dice.choice((0, 1, 5, 30)),
+            [dice.choice((n, n, n, n, -n)) + 99 for n in range(16)],
+        )
+        for length in dice.choices((7, 16, 32, 33, 48, 61, 64), k=10)
+    ]
+    rank = {"backend": dice.choice(("vllm", "trtllm")), "timing_model": dice.choice((POLYNOMIAL, FLAT))}
+    limits = {"num_gpu_blocks": dice.randint(14, 50), "max_num_batched_tokens": dice.randint(2, 12)}
+    return aggregated(rows, **rank, **limits)
+
+
+def test_leaps_over_prefill_chunks_change_nothing():
+    for seed in range(60):
+        assert_same_with_an_event_queue(chunky_spec(seed))

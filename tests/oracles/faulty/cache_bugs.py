@@ -1,0 +1,139 @@
+"""Bugs in the KV caches, and in what they announce."""
+
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import KvEvent, stretches
+from harness.engine.sglang.census import Census
+from harness.engine.sglang.memory import PagedMemory
+from harness.engine.sglang.scheduler import SglangScheduler
+from harness.engine.vllm.block_pool import BlockPool
+from harness.engine.vllm.kv_cache_manager import KvCacheManager
+from harness.engine.vllm.scheduler import VllmScheduler
+from harness.engine.vllm.trtllm import TrtllmScheduler
+from tests.oracles.faulty.planting import EXPECTATION, bug
+
+
+@bug(VllmScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.vllm.*")
+def vllm_store_before_activation(rank, original, sequence):
+    if reserved := original(rank, sequence):
+        sequence.num_computed_tokens = sequence.prompt_length
+        rank.kv_cache_manager.cache_blocks(sequence)
+    return reserved
+
+
+@bug(SglangScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.sglang.*")
+def sglang_store_before_activation(rank, original, sequence):
+    if reserved := original(rank, sequence):
+        sequence.num_computed_tokens = sequence.prompt_length
+        rank.memory.announce(sequence)
+    return reserved
+
+
+@bug(Scheduler, "activate", "stored-once", "handoff/lifecycle.*")
+def store_twice(rank, original, sequence):
+    activated = original(rank, sequence)
+    if rank.kv_events:
+        rank.kv_events *= 2
+    return activated
+
+
+@bug(Census, "add", "stored-once", "sglang/radix-cache.*")
+def every_copy_announced(census, original, sequence, first, end):
+    announced = len(census._events)
+    original(census, sequence, first, end)
+    census._events[announced:] = [KvEvent(sequence, stretches(sequence.path, first, end))]
+
+
+@bug(VllmScheduler, "_load", "prompt-gets-stored", "handoff/lifecycle.vllm.*")
+def activation_announces_nothing(rank, original, sequence):
+    original(rank, sequence)
+    rank.take_kv_events()
+
+
+@bug(BlockPool, "_evict", "cache-capacity", "engine/eviction.*")
+def eviction_not_announced(pool, original, blocks):
+    events, pool.events = pool.events, None
+    original(pool, blocks)
+    pool.events = events
+
+
+@bug(Census, "remove", "removed-was-stored", "sglang/eviction.*")
+def eviction_announced_twice(census, original, *pieces):
+    announced = len(census._events)
+    original(census, *pieces)
+    census._events += census._events[announced:]
+
+
+@bug(BlockPool, "free_blocks", "workers-drained", "engine/prefix-reuse.[vt]*")
+def partial_block_leaks(pool, original, sequence):
+    sequence.blocks = sequence.published
+    original(pool, sequence)
+
+
+@bug(PagedMemory, "release", "workers-drained", "engine/prefix-reuse.sglang")
+def prefix_stays_locked(memory, original, sequence):
+    if sequence.last_node is not None:
+        memory.tree_cache.match_prefix(sequence.path, sequence.published, memory.now())
+    original(memory, sequence)
+
+
+@bug(VllmScheduler, "step", "reuse-whole-blocks", "engine/prefix-reuse.[vt]*")
+def reuse_off_by_one_token(rank, original, tick):
+    result = original(rank, tick)
+    result.admitted = [(sequence, max(reused - 1, 0)) for sequence, reused in result.admitted]
+    return result
+
+
+@bug(SglangScheduler, "_prepare_for_extend", "reuse-was-stored", "engine/prefix-reuse.sglang")
+def reuse_off_by_one_block(rank, original, sequence, tokens):
+    reused = original(rank, sequence, tokens)
+    return reused + rank.block_size if 0 < reused <= sequence.num_computed_tokens - rank.block_size else reused
+
+
+@bug(VllmScheduler, "_hits_if_it_fits", "false-hit", "engine/fully-cached-prompt.vllm")
+def last_block_reused(rank, original, sequence):
+    if original(rank, sequence) is None:
+        return None
+    return rank.block_pool.find_longest_cache_hit(sequence, sequence.num_tokens // rank.block_size)
+
+
+@bug(TrtllmScheduler, "_hits_if_it_fits", "missed-hit", "engine/prefix-reuse.trtllm")
+def hits_never_used(rank, original, sequence):
+    return None if original(rank, sequence) is None else []
+
+
+@bug(Scheduler, "submit", "reuse-needs-caching", "engine/prefix-caching-off.*")
+def caching_cannot_be_turned_off(rank, original, sequence):
+    (rank.memory if isinstance(rank, SglangScheduler) else rank.kv_cache_manager).enable_caching = True
+    original(rank, sequence)
+
+
+@bug(BlockPool, "_evict", EXPECTATION, "engine/eviction-order.*")
+def newest_evicted_first(pool, original, blocks):
+    def reverse_queue():
+        extent = pool._free_block_queue
+        while True:
+            extent.newer, extent.older = extent.older, extent.newer
+            if (extent := extent.older) is pool._free_block_queue:
+                return
+
+    reverse_queue()
+    original(pool, blocks)
+    reverse_queue()
+
+
+@bug(VllmScheduler, "__init__", "store-needs-caching", "handoff/caching-off.vllm.*")
+def destination_caches_regardless(rank, original, *settings):
+    original(rank, *settings)
+    rank.kv_cache_manager.enable_caching |= rank.role == "decode"
+
+
+@bug(KvCacheManager, "cache_blocks", "stores-own-blocks", "handoff/partial-block.vllm.*")
+def partial_block_stored(manager, original, sequence):
+    computed, sequence.num_computed_tokens = sequence.num_computed_tokens, sequence.blocks * manager._block_size
+    original(manager, sequence)
+    sequence.num_computed_tokens = computed
+
+
+@bug(SglangScheduler, "_prepare_for_extend", "reuse-bounded", "engine/fully-cached-prompt.sglang")
+def hits_counted_twice(rank, original, sequence, tokens):
+    return 2 * original(rank, sequence, tokens)

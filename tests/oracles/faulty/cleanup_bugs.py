@@ -1,0 +1,152 @@
+"""Bugs that show only when a handoff goes wrong."""
+
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import State
+from harness.handoff.coordinator import Coordinator
+from harness.handoff.protocol import Action, Outcome, Phase
+from harness.replayer.disaggregated import DisaggregatedLoop
+from harness.replayer.faults import FaultyLoop
+from harness.replayer.loop import Loop
+from harness.replayer.pool import Pool
+from tests.oracles.faulty.planting import EXPECTATION, bug
+
+
+@bug(Scheduler, "cancel", "workers-drained", "faults/cancel-spares-others.*")
+def leak_on_cancel(rank, original, sequence):
+    if sequence.state != State.RESERVED:
+        return original(rank, sequence)
+    rank._disown(sequence)
+    return True
+
+
+@bug(Scheduler, "cancel", "no-stall", "faults/full-destination.*")
+def canceled_request_blocks_the_queue(rank, original, sequence):
+    return sequence.state == State.PENDING or original(rank, sequence)
+
+
+@bug(Scheduler, "cancel", "nothing-after-let-go", "faults/cancel.*")
+def decodes_after_cancel(rank, original, sequence):
+    return sequence.state == State.LOADED or original(rank, sequence)
+
+
+@bug(Scheduler, "cancel", "store-needs-activation", "faults/abort-frees-reservation.*")
+def cancel_caches_unfilled_blocks(rank, original, sequence):
+    if sequence.state == State.RESERVED:
+        rank.activate(sequence)
+    return original(rank, sequence)
+
+
+@bug(DisaggregatedLoop, "_cancel_source", "source-let-go", "faults/cancel-spares-others.*")
+def cleanup_skips_source(loop, original, handoff, number):
+    loop._outcome(handoff, number, Outcome.NOOP)
+
+
+@bug(DisaggregatedLoop, "_cancel_destination", "destination-let-go", "faults/cancel-spares-others.*")
+def cleanup_skips_destination(loop, original, handoff, number):
+    loop._outcome(handoff, number, Outcome.NOOP)
+
+
+@bug(Coordinator, "_clean_up", "no-stall", "faults/cancel.*")
+def unanswered_reservation_not_canceled(coordinator, original):
+    if coordinator.phase is Phase.ASKING:
+        coordinator.actions[-1] = Action.COMPLETE
+        coordinator.outcomes[len(coordinator.actions) - 1] = (Outcome.ACCEPTED, None)
+    return original(coordinator)
+
+
+@bug(Coordinator, "_issue", "handoff-ends", "faults/fail.*")
+def cleanup_never_completes(coordinator, original, phase, action):
+    return original(coordinator, phase, None if phase is Phase.CANCELED else action)
+
+
+@bug(Coordinator, "_issue", "handoff-ends", "faults/cancel.*")
+def cleanup_counts_as_success(coordinator, original, phase, action):
+    return original(coordinator, Phase.SUCCEEDED if phase is Phase.CANCELED else phase, action)
+
+
+@bug(Loop, "_end", "ends-once", "faults/cancel-after-end.*")
+def finish_twice(loop, original, record, *end):
+    record.status = None
+    original(loop, record, *end)
+
+
+@bug(FaultyLoop, "_carry_out", "handoff-step-once", "faults/duplicate.*")
+def repeated_action_carried_out(loop, original, task):
+    if not callable(task) and task[0] in loop._sessions:
+        loop._sessions[task[0]].answers.clear()
+    original(loop, task)
+
+
+@bug(FaultyLoop, "_set_deadline", "no-stall", "faults/drop.*")
+def no_deadline(loop, original, handoff, transfer_ms):
+    pass
+
+
+@bug(FaultyLoop, "_abort", "destination-let-go", "faults/kill-empties-cache.*")
+def destination_misses_an_abort(loop, original, handoff, reason):
+    if "decode worker" not in reason:
+        handoff.decode = None
+    original(loop, handoff, reason)
+
+
+@bug(FaultyLoop, "_stop_request", EXPECTATION, "faults/timeout.*")
+def failure_reported_as_cancel(loop, original, handoff, status, reason):
+    original(loop, handoff, "canceled", reason)
+
+
+@bug(FaultyLoop, "_kill", "no-stall", "faults/kill-fails-others.*")
+def death_strands_other_requests(loop, original, struck, side):
+    everyone, loop._handoffs = loop._handoffs, {struck.record: struck}
+    original(loop, struck, side)
+    loop._handoffs = everyone
+
+
+@bug(Pool, "replace", "missing-matches-cache", "faults/kill-empties-cache.*")
+def cache_survives_death(pool, original, worker):
+    for rank in worker.ranks:
+        for sequence in list(rank.owned):
+            rank.cancel(sequence)
+        rank.take_kv_events()
+    worker.results.clear()
+    return worker
+
+
+@bug(FaultyLoop, "_set_deadline", EXPECTATION, "faults/deadline.*")
+def deadline_leaves_out_the_transfer(loop, original, handoff, transfer_ms):
+    original(loop, handoff, 0.0)
+
+
+@bug(FaultyLoop, "_set_deadline", EXPECTATION, "faults/deadline.*")
+def session_timeout_setting_ignored(loop, original, handoff, transfer_ms):
+    loop._timeout_ms = 300_000
+    original(loop, handoff, transfer_ms)
+
+
+@bug(Scheduler, "cancel", "no-stall", "faults/cancel-wakes-waiter.*")
+def cancel_wakes_nobody(rank, original, sequence):
+    tried = rank.pending_blocked and sequence.state == State.RESERVED
+    canceled = original(rank, sequence)
+    rank.pending_blocked = tried
+    return canceled
+
+
+@bug(Scheduler, "cancel", "workers-drained", "faults/cancel-while-decoding.*")
+def leak_on_cancel_while_decoding(rank, original, sequence):
+    if sequence.state == State.RUNNING and rank.role == "decode":
+        sequence.blocks = sequence.published
+    return original(rank, sequence)
+
+
+@bug(Scheduler, "cancel", "workers-drained", "faults/timeout-between-chunks.*")
+def leak_on_cancel_between_chunks(rank, original, sequence):
+    if 0 < sequence.num_computed_tokens < sequence.prompt_length:
+        rank._free = lambda _: vars(rank).pop("_free")
+    return original(rank, sequence)
+
+
+@bug(FaultyLoop, "_kill", EXPECTATION, "faults/kill-spares-others.*")
+def death_fails_the_whole_pool(loop, original, struck, side):
+    original(loop, struck, side)
+    for handoff in loop._handoffs.values():
+        if side == "decode" and handoff.decode and handoff.record.status is None:
+            loop._stop_request(handoff, "failed", "a decode worker died")

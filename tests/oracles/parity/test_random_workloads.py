@@ -1,0 +1,123 @@
+"""Our replay against its two oracles, on small random workloads with tight memory.
+
+Capture stays off wherever results are compared with an oracle, because it turns the engine's leaps off.
+"""
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from harness.checks.compare.logs import compare_logs
+from harness.errors import TargetError
+from harness.replayer.run import simulate
+from harness.report.rows import rows
+from harness.report.summary import summarize
+from harness.targets.registry import find_target
+from harness.testing.strategies import seeded_spec, specs
+from harness.workload.scenario import load_scenario
+from tests.builders import disaggregated
+from tests.oracles import reference
+from tests.oracles.parity.support import (
+    assert_matches_dynamos_goodput,
+    assert_matches_reference,
+    assert_same_rows,
+    assert_same_summary,
+    by_id,
+    dead_ends,
+    every_cell,
+    needs_dynamo,
+    seeded,
+    without_time_limit,
+)
+
+STARVED = {
+    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated"),
+    "a request without output finishes": disaggregated(
+        [(0, 4, 2), (0, 4, 0)],
+        backend="sglang",
+        prefill={"kv_transfer_bandwidth": None},
+        decode={"num_gpu_blocks": 2},
+    ),
+}
+
+
+@every_cell
+@seeded(60)
+@given(data=st.data())
+def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
+    spec = data.draw(specs(*cell))
+    if dead_ends(spec):
+        ended = by_id(rows(simulate(load_scenario(without_time_limit(spec)))))
+        assert ended.keys() == {request["id"] for request in spec["requests"]}
+    else:
+        assert_matches_reference(rows(simulate(load_scenario(spec))), reference.replay(spec))
+
+
+@needs_dynamo
+@every_cell
+@seeded(30)
+@given(data=st.data())
+def test_ours_equals_dynamo(dynamo, cell, data):
+    spec = data.draw(specs(*cell))
+    assume(not dead_ends(spec))
+    scenario = load_scenario(spec)
+    summary, expected = dynamo.report(scenario)
+    result = simulate(scenario)
+    assert_same_rows(by_id(rows(result)), by_id(expected))
+    assert_same_summary(summarize(result), summary)
+    assert_matches_dynamos_goodput(summarize(result), summary, expected, scenario.spec.sla)
+    verdict = compare_logs(find_target("offline").run(scenario), dynamo.run(scenario), "exact")
+    assert verdict.ok, verdict
+
+
+@needs_dynamo
+@every_cell
+@seeded(20)
+@given(data=st.data())
+def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
+    spec = data.draw(specs(*cell))
+    try:
+        expected = reference.replay(spec)
+    except reference.Endless:
+        assume(False)  # Dynamo would spin until its time limit.
+    except reference.DeadEnd:
+        with pytest.raises(TargetError, match="effect-free zero-duration pass"):
+            dynamo.report(load_scenario(spec))
+    else:
+        assert_matches_reference(dynamo.report(load_scenario(spec))[1], expected)
+
+
+@every_cell
+@seeded(20)
+@given(data=st.data())
+def test_capture_changes_no_result(cell, data):
+    spec = data.draw(specs(*cell))
+    plain = simulate(load_scenario(spec))
+    captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}), log=True)
+    assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
+    assert_same_summary(summarize(captured), summarize(plain))
+
+
+@needs_dynamo
+@pytest.mark.parametrize("spec", STARVED.values(), ids=STARVED)
+def test_a_lone_sglang_request_without_a_page_waits_if_memory_is_about_to_come(dynamo, spec):
+    """Random workloads reach this in only one run of some thousands."""
+    scenario = load_scenario(spec)
+    result = simulate(scenario)
+    assert_same_rows(by_id(rows(result)), by_id(dynamo.report(scenario)[1]))
+    assert result.warnings == []
+
+
+@needs_dynamo
+def test_a_prompt_too_large_for_the_destination_equals_dynamo(dynamo):
+    """Random workloads reach this in only one run of some hundreds."""
+    scenario = load_scenario(
+        {
+            "topology": {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}},
+            "engine": {"decode": {"rank": {"num_gpu_blocks": 1}}},
+            "requests": [{"id": "large", "arrival_time_ms": 0, "input_tokens": 65, "output_tokens": 1}],
+        }
+    )
+    expected = by_id(dynamo.report(scenario)[1])
+    assert expected["large"]["terminal_status"] == "failed"
+    assert_same_rows(by_id(rows(simulate(scenario))), expected)

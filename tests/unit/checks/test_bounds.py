@@ -1,0 +1,60 @@
+"""The bounds raise no alarm on sound runs, however little of them a log shows; and grouping is not behaviour."""
+
+import pytest
+
+import harness
+from harness.checks import check
+from harness.events.log import EventLog, observed
+from harness.replayer.header import specified
+from harness.replayer.run import offline_log
+from harness.tools.hunt.generating import CLUSTERS, FEATURES, SearchSpace, draw
+from harness.workload.scenario import load_scenario
+from tests.builders import aggregated
+from tests.unit.checks.logs import AGG, ASKED, restrict, with_header
+
+
+def roomy(value):
+    if not isinstance(value, dict):
+        return value
+    return {key: inner * 30 if key == "num_gpu_blocks" else roomy(inner) for key, inner in value.items()}
+
+
+@pytest.mark.parametrize("resize", [roomy, dict])
+def test_the_replayer_stays_within_the_bounds_that_its_spec_sets(resize):
+    for number in range(100):
+        scenario = load_scenario(resize(draw(0, number, SearchSpace(CLUSTERS, FEATURES)).spec))
+        log = with_header(offline_log(scenario), specified=specified(scenario))
+        unnamed = observed(log) | {"admitted": {"pool", "reused_input_tokens"}, "time_limit": {"last_active_ms"}}
+        for view in (log, restrict(log, unnamed)):
+            verdict = check(view)
+            assert "false-hit" in verdict.passed or not log.events, verdict.render()
+            assert not verdict.findings or not log.events, verdict.render()
+
+
+def block_by_block(event):
+    if event["kind"] not in ("kv_stored", "kv_removed"):
+        return [event]
+    singles = [event | {"blocks": [block]} for block in event["blocks"]]
+    return [e | {"first_block": e["first_block"] + n} if "first_block" in e else e for n, e in enumerate(singles)]
+
+
+@pytest.mark.parametrize("level", ["exact", "causal"])
+def test_blocks_may_be_announced_together_or_one_by_one(level):
+    spec = aggregated([(0, 24, 2), (100, 24, 2)], num_gpu_blocks=8) | {"capture": {"blocks": True}}
+    log = harness.replay(spec).log
+    split = EventLog(log.header, [single for event in log.events for single in block_by_block(event)])
+    assert len(split.events) > len(log.events) + 10
+    assert harness.diff(log, split, level=level)
+    evictions = [at for at, event in enumerate(split.events) if event["kind"] == "kv_removed"]
+    split.events[evictions[0]], split.events[evictions[1]] = split.events[evictions[1]], split.events[evictions[0]]
+    assert not harness.diff(log, split, level=level)
+
+
+def test_a_hit_on_a_request_that_a_stall_lost_is_no_false_hit():
+    stall = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"]}
+    log = restrict(
+        with_header(AGG, specified={"requests": ASKED, "scaling": False}),
+        {"arrived": set(), "admitted": {"reused_input_tokens"}},
+    )
+    verdict = check(EventLog(log.header, [*(event for event in log.events if event["request"] != "a"), stall]))
+    assert [finding.rule for finding in verdict.findings] == ["no-stall"]
