@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import harness
 from harness.replayer.run import simulate
-from harness.spec.engine import EngineType
+from harness.rule_sets import EngineType
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
 from tests.oracles.parity.support import without_time_limit

@@ -20,7 +20,7 @@ from harness.errors import TargetError
 from harness.replayer.run import simulate
 from harness.report.rows import rows
 from harness.report.summary import summarize
-from harness.spec.engine import EngineType
+from harness.rule_sets import EngineType
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.testing.strategies import Topology, seeded_spec

@@ -18,8 +18,9 @@ from harness.report.terminal import render
 from harness.routing.load_tracker import PrefillLoadEstimator
 from harness.routing.placement import PolicyFactory
 from harness.routing.policies import Policies
+from harness.rule_sets import EngineType
 from harness.scaling.policy import ScalingPolicy
-from harness.spec.engine import EngineType, TimingMode
+from harness.spec.engine import TimingMode
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
 from harness.util.target_names import target_label

@@ -13,7 +13,8 @@ from harness.api import handoff_summary
 from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
 from harness.errors import UnsupportedError
-from harness.spec.engine import EngineType, TimingMode
+from harness.rule_sets import EngineType
+from harness.spec.engine import TimingMode
 from harness.util.formatting import columns
 from harness.util.target_names import target_label
 

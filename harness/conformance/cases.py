@@ -11,8 +11,9 @@ from harness.conformance.expectations import REQUEST_CLAIMS, wanted_values
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS
 from harness.events.schema import WITHOUT_REQUEST
+from harness.rule_sets import EngineType
 from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
-from harness.spec.engine import EngineType, TimingMode
+from harness.spec.engine import TimingMode
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.messages import FieldErrors, FieldPath, did_you_mean
 from harness.spec.replay import Disaggregated

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
+from harness.rule_sets import EngineType
 from harness.spec.case import is_case, without_suffix
-from harness.spec.engine import EngineType, TimingMode
+from harness.spec.engine import TimingMode
 
 FIXTURES = "fixtures"
 GOLDEN = "golden"

@@ -1,98 +1,95 @@
-"""Sequences that only decode, advanced together at a cost that does not depend on how many they are."""
+"""What goes in and out of a forward pass: the `Batch` that a scheduler chooses, and the `Pass` that comes of it."""
 
-from heapq import heappop, heappush
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from harness.engine.sequence import Sequence
+from harness.engine.sequence import KvEvent, Sequence
 
 
-class DecodeBatch:
-    """The front of a running list. Every member gains one token in every pass, so only a pass counter moves."""
+@dataclass(frozen=True, slots=True)
+class Unblocked:
+    """A scheduler left its rules to break a deadlock, by letting `holder` go before `blocked`."""
 
-    __slots__ = ("_block_size", "_due", "_finishes", "_joined", "_lag", "_offsets", "members", "tick")
+    blocked: Sequence
+    holder: Sequence | None
+    is_news: bool = True
+    """False for a further step out of a deadlock that was already reported."""
 
-    def __init__(self, block_size: int, lag: int) -> None:
-        """`lag` is how many passes after its birth a token gets memory: 1 on vLLM, 0 on SGLang."""
-        self._block_size = block_size
-        self._lag = lag
-        self.tick = 0
-        """The number of the coming pass."""
-        self.members: dict[Sequence, int] = {}
-        """In running order, each with its serial number."""
-        self._joined = 0
-        self._offsets = 0
-        self._due = [0] * block_size
-        """How many members need a block in a pass, by its number modulo the block size."""
-        self._finishes: list[tuple[int, int, Sequence]] = []
 
-    def context(self) -> int:
-        """The members' lengths, added up."""
-        return self._offsets + self.tick * len(self.members)
+class Load(NamedTuple):
+    """A rank's work at the start of a pass, as lengths in tokens. Scaling policies read it."""
 
-    def join(self, sequence: Sequence) -> None:
-        """Take in a sequence that emitted in the pass just ended."""
-        offset = sequence.offset = sequence.num_tokens - self.tick
-        self._joined += 1
-        self.members[sequence] = self._joined
-        self._offsets += offset
-        self._due[(self._lag - offset) % self._block_size] += 1
-        heappush(self._finishes, (sequence.limit - offset, self._joined, sequence))
+    prefilling: tuple[int, ...] = ()
+    prefill_tokens: int = 0
+    prefill_kv_tokens: int = 0
+    decoding: tuple[int, ...] = ()
+    queued_prefill: tuple[int, ...] = ()
+    queued_decode: tuple[int, ...] = ()
+    passes_since: int = 0
+    """In a fast-forward: how much longer than `decoding` says each sequence has become."""
+    passes: int = 1
+    """How many passes it stands for, of which it describes the last."""
 
-    def passes_to_next_finish(self) -> int:
-        return self._finishes[0][0] - self.tick
 
-    def blocks_needed(self, passes: int) -> int:
-        """New blocks that the coming passes take."""
-        size, due = self._block_size, self._due
-        first = self.tick % size
-        if passes == 1:
-            return due[first]
-        rounds, rest = passes // size, passes % size
-        wrapped = first + rest - size
-        blocks: int = sum(due[first : first + rest])
-        if wrapped > 0:
-            blocks += sum(due[:wrapped])
-        return blocks + rounds * len(self.members)
+class Batch:
+    """What `Scheduler.schedule` decided. All of it happens at the start of the pass."""
 
-    def passes_within(self, blocks: int) -> int:
-        """Passes up to the next finish, or as many as these blocks last."""
-        passes = self._finishes[0][0] - self.tick
-        if (passes // self._block_size + 1) * len(self.members) <= blocks or self.blocks_needed(passes) <= blocks:
-            return passes
-        fits = 0
-        while passes - fits > 1:
-            middle = (fits + passes) // 2
-            if self.blocks_needed(middle) <= blocks:
-                fits = middle
-            else:
-                passes = middle
-        return fits
+    __slots__ = (
+        "admitted", "context", "decode_ms", "finished", "load", "num_decodes", "preempted", "prefill_ms", "refused",
+        "reserved", "sampled", "scheduled", "unblocked",
+    )  # fmt: skip
 
-    def advance(self, passes: int) -> list[Sequence]:
-        """Run passes, and let out those that finish with the last one."""
-        tick = self.tick = self.tick + passes
-        finishes = self._finishes
-        finished = []
-        while finishes and finishes[0][0] == tick:
-            sequence = heappop(finishes)[2]
-            del self.members[sequence]
-            self._settle(sequence)
-            finished.append(sequence)
-        return finished
+    def __init__(self) -> None:
+        self.scheduled: dict[Sequence, tuple[int, int]] = {}
+        """The first and the end position of the tokens that each sequence computes. Plain decodes may be left out."""
+        self.sampled: list[Sequence] = []
+        """The sequences that get a token, apart from the running queue's steady ones."""
+        self.admitted: list[tuple[Sequence, int]] = []
+        """With the tokens that each found in the cache."""
+        self.preempted: list[Sequence] = []
+        self.reserved: list[Sequence] = []
+        """Handoffs that got their memory, under rules that reserve while they schedule."""
+        self.finished: list[Sequence] = []
+        """Those that end without a token, because they ask for none."""
+        self.refused: list[Sequence] = []
+        """Those that were rejected or failed."""
+        self.unblocked: Unblocked | None = None
+        self.load: Load | None = None
 
-    def dissolve(self) -> list[Sequence]:
-        """Let everyone out, as they stood at the end of the last pass."""
-        members = list(self.members)
-        for sequence in members:
-            self._settle(sequence)
-        self.members.clear()
-        self._finishes.clear()
-        return members
+        # `EngineCore` fills in the rest.
+        self.num_decodes = 0
+        self.context = 0
+        """How many sequences get a token, and the sum of their lengths."""
+        self.prefill_ms = 0.0
+        self.decode_ms = 0.0
+        """The pass ends at `(start + prefill_ms) + decode_ms`. Another order of additions changes the last bits."""
 
-    def _settle(self, sequence: Sequence) -> None:
-        offset = sequence.offset
-        self._offsets -= offset
-        self._due[(self._lag - offset) % self._block_size] -= 1
-        sequence.num_tokens = self.tick + offset
-        sequence.num_computed_tokens = sequence.num_tokens - self._lag
-        sequence.blocks = -(-sequence.num_computed_tokens // self._block_size)
-        sequence.spans[-1] = self.tick
+    @property
+    def is_empty(self) -> bool:
+        """If so, nothing changed, and to schedule again is pointless until something else happens."""
+        return not (
+            self.num_decodes
+            or self.scheduled
+            or self.admitted
+            or self.preempted
+            or self.reserved
+            or self.finished
+            or self.refused
+        )
+
+
+class Pass:
+    """What `Scheduler.update_from_output` made of a batch. All of it happens at the end of the pass."""
+
+    __slots__ = ("batch", "emitted", "kv", "load", "outputs", "tokens")
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.outputs: list[Sequence] = []
+        """In order of delivery: those that ended, which have a `status`, and those that got their first token."""
+        self.tokens: list[tuple[Sequence, int]] = []
+        """Every token's sequence and index, if `ReportOptions.per_token` asks for them."""
+        self.emitted = batch.num_decodes
+        """The number of tokens."""
+        self.load: Load | None = None
+        self.kv: list[KvEvent] = []

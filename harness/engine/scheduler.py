@@ -1,116 +1,210 @@
-"""What all engine types share: the queues, the ends of a request, and both sides of a handoff."""
+"""The base of every rule set's scheduler: the queues, the ends of a request, and both sides of a handoff.
 
-from abc import ABC, abstractmethod
+A scheduler has no clock, and does not know what a pass costs. `EngineCore` calls `schedule`, prices the batch, and
+calls `update_from_output`. A subclass sets `running` to the queue of its KV cache, and supplies `schedule`,
+`update_from_output` and `free`. For a handoff it also supplies `reserve` and `load`.
+"""
+
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
 
-from harness.engine.batch import DecodeBatch
-from harness.engine.sequence import KvEvent, Load, Pass, Sequence, State, Status, Unblocked
+from harness.engine.batch import Batch, Load, Pass, Unblocked
+from harness.engine.running_queue import RunningQueue
+from harness.engine.sequence import KvEvent, Sequence, State, cdiv
 from harness.engine.speculation import Speculator
-from harness.engine.timing import Timing
 from harness.spec.replay import PoolSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Detail:
+class ReportOptions:
     """What a driver needs to be told, beyond admissions, first tokens and ends."""
 
-    stepwise: bool = False
-    """Report every token, and publish every block as it fills. A stepwise scheduler never leaps."""
+    per_token: bool = False
+    """Report every token, and publish every block as it fills. This turns fast-forward off."""
     kv_events: bool = False
     load: bool = False
     """Describe the work of every pass, for a scaling policy."""
 
 
-class Scheduler(ABC):
-    """One rank. It has no clock: a driver calls `step`, and lets the time pass that the result names.
+class Scheduler:
+    """The decisions of one rank."""
 
-    While a pass is under way, the driver may call only `submit` and `request_memory`.
-    """
+    running: RunningQueue
 
-    token_lag: ClassVar[int]
-    """See `DecodeBatch`."""
-
-    def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, detail: Detail) -> None:
-        rank = pool.rank
-        self.id = scheduler_id
+    def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
+        config = pool.rank
         self.role: str = pool.name
-        self.block_size = rank.block_tokens
-        self.num_blocks = rank.num_gpu_blocks
-        self.max_num_seqs = rank.max_num_seqs
-        self.timing = timing
-        self.stepwise = detail.stepwise
-        self.speculator = Speculator(rank, scheduler_id) if rank.aic_nextn else None
+        self.block_size = config.block_tokens
+        self.num_blocks = config.num_gpu_blocks
+        self.max_num_seqs = config.max_num_seqs
+        self.report = report
+        self.speculator = Speculator(config, scheduler_id) if config.aic_nextn else None
+        self.async_scheduling = False
+        """Whether the next batch is chosen before the present one's output is known."""
 
-        self.waiting: deque[Sequence] = deque()
-        self.batch = DecodeBatch(self.block_size, self.token_lag)
-        self.running: list[Sequence] = []
-        """The running list is the batch's members, followed by these."""
-        self.pending: deque[Sequence] = deque()
-        """Handoffs that wait for memory. Nothing overtakes the head."""
-        self.owned: dict[Sequence, None] = {}
+        self.requests: dict[Sequence, None] = {}
         """Every sequence that this rank has taken on and not let go, in any state."""
-        self.denied: set[Sequence] = set()
-        """An injected fault: these never find memory."""
-        self.pending_blocked = False
-        """The pending head did not fit, and no memory has come back since."""
-        self.measures = detail.load
-        self.kv_events: list[KvEvent] | None = [] if detail.kv_events else None
-        """Those that have not been taken yet."""
+        self.waiting: deque[Sequence] = deque()
+        self.prealloc_queue: deque[Sequence] = deque()
+        """Handoffs that wait for memory. Nothing overtakes the head."""
+        self.prealloc_blocked = False
+        """The head did not fit, and no memory has come back since."""
+        self.injected_oom: set[Sequence] = set()
+        """An injected fault: these handoffs never find memory."""
+        self.kv_events: list[KvEvent] | None = [] if report.kv_events else None
+        """KV events buffered since the last `take_kv_events()`."""
 
-    # Passes
+    # A pass
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.waiting or self.running or self.batch.members)
+    def schedule(self) -> Batch:
+        """Choose the next batch: admit, preempt and allocate."""
+        raise NotImplementedError
 
-    @property
-    @abstractmethod
-    def used_blocks(self) -> int:
-        """Blocks that cannot be evicted."""
+    def update_from_output(self, batch: Batch) -> Pass:
+        """Give the batch's sequences their tokens, and complete those that reach their limit."""
+        raise NotImplementedError
 
-    def submit(self, sequence: Sequence) -> None:
+    def has_waiting(self) -> bool:
+        return bool(self.waiting)
+
+    def on_idle(self) -> None:
+        """Hear that the worker has work which it cannot start, and waits for a handoff to change that."""
+
+    def break_deadlock(self) -> Unblocked | None:
+        """After an empty batch, leave the rules if that is the only way for the next one to do any work."""
+        return None
+
+    def take_kv_events(self) -> list[KvEvent]:
+        if not self.kv_events:
+            return []
+        events = self.kv_events[:]
+        self.kv_events.clear()
+        return events
+
+    # The beginning and the end of a request
+
+    def add_request(self, sequence: Sequence) -> None:
         """Queue a request for prefill."""
-        self.owned[sequence] = None
+        self.requests[sequence] = None
         sequence.state = State.WAITING
         self.waiting.append(sequence)
 
-    @abstractmethod
-    def step(self, tick: int) -> Pass:
-        """Run the worker's pass number `tick`."""
+    def free(self, sequence: Sequence) -> None:
+        """Give up the sequence's memory. It has a `status`, unless it is being preempted."""
+        raise NotImplementedError
 
-    def rest(self) -> None:  # noqa: B027
-        """The worker has work that it cannot start, and waits for a handoff to change that."""
+    def complete(self, sequence: Sequence) -> None:
+        """End a sequence that has all its tokens. A prefill worker holds its KV for the transfer."""
+        sequence.status = "completed"
+        if self.role == "prefill":
+            sequence.state = State.HELD
+        else:
+            self.release(sequence)
 
-    @abstractmethod
-    def unblock(self) -> Unblocked | None:
-        """After a pass that did nothing, break a deadlock, if there is one, so that the next pass can work."""
+    def refuse(self, sequence: Sequence, reason: str, batch: Batch, *, admitted: bool) -> None:
+        """End a sequence, already off the queues, that this rank could not serve even alone."""
+        sequence.status, sequence.reason = "failed" if admitted else "rejected", reason
+        self.release(sequence)
+        batch.refused.append(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Take a sequence that has not ended off this rank, wherever it is."""
+        if sequence.state == State.PENDING:
+            self.prealloc_queue.remove(sequence)
+        elif sequence.state == State.RUNNING:
+            self.running.remove(sequence)
+        elif sequence.state != State.RESERVED:
+            self._queue_of(sequence).remove(sequence)
+        sequence.status = "canceled"
+        self.release(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Let go of a sequence that is in no queue. What it published stays cached."""
+        self.free(sequence)
+        sequence.state = State.ABSENT
+        del self.requests[sequence]
+        self.prealloc_blocked = False
+
+    def _queue_of(self, sequence: Sequence) -> deque[Sequence]:
+        return self.waiting
+
+    def tokens_for_next_step(self, sequence: Sequence) -> int:
+        """The tokens that need memory for the sequence to emit once more."""
+        more = self.speculator.longest_burst if self.speculator else 1 - self.running.token_lag
+        return min(sequence.num_tokens + more, sequence.limit)
+
+    def exceeds_capacity(self, sequence: Sequence) -> str | None:
+        """Why the sequence could not go on even alone, if that is so."""
+        if self.tokens_for_next_step(sequence) <= self.num_blocks * self.block_size:
+            return None
+        needed = cdiv(sequence.limit - (0 if self.speculator else self.running.token_lag), self.block_size)
+        return f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
+
+    # The decode side of a handoff
+
+    def add_handoff(self, sequence: Sequence) -> bool:
+        """Queue a handoff for memory, or refuse one whose prompt can never fit."""
+        needed = cdiv(sequence.prompt_length, self.block_size)
+        if needed > self.num_blocks:
+            sequence.reason = f"the prompt needs {needed} blocks, and the decode worker has {self.num_blocks}"
+            return False
+        self.requests[sequence] = None
+        sequence.state = State.PENDING
+        self.prealloc_queue.append(sequence)
+        return True
+
+    def try_reserve(self) -> Sequence | None:
+        """Reserve memory for the head of the preallocation queue, if it fits."""
+        if not self.prealloc_queue or self.prealloc_blocked:
+            return None
+        sequence = self.prealloc_queue[0]
+        self.prealloc_blocked = sequence in self.injected_oom or not self.reserve(sequence)
+        if self.prealloc_blocked:
+            return None
+        self.prealloc_queue.popleft()
+        sequence.state = State.RESERVED
+        sequence.missing_tokens = (sequence.blocks - sequence.published) * self.block_size
+        return sequence
+
+    def between_passes(self) -> Sequence | None:
+        """Return a handoff that was given memory outside `schedule`. Called after every change to an idle rank."""
+        return None
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Give the sequence blocks for its prompt, if they are there."""
+        raise NotImplementedError
+
+    def load(self, sequence: Sequence) -> None:
+        """Take in a sequence whose KV has arrived: publish its prompt, and queue it."""
+        raise NotImplementedError
 
     # Load, for a scaling policy
 
     def measure(self, prefills: Iterable[tuple[Sequence, int, int]], decoding: Iterable[Sequence]) -> Load:
-        """`prefills` has the prompt tokens computed, first and end. The batch's members count as decoding."""
-        prefills, tick = list(prefills), self.batch.tick
+        """`prefills` has the prompt tokens computed, first and end. Steady sequences count as decoding."""
+        prefills, tick = list(prefills), self.running.tick
         return Load(
             tuple(sequence.prompt_length for sequence, _, _ in prefills),
             sum(end - first for _, first, end in prefills),
             sum(first for _, first, _ in prefills),
             (
-                *(s.offset + tick for s in self.batch.members),
+                *(s.offset + tick for s in self.running.steady),
                 *(s.num_tokens for s in decoding if s.num_tokens < s.limit),
             ),
         )
 
-    def idle_load(self) -> Load:
-        """Of a pass that could schedule nothing."""
-        return self.with_queues(Load())
+    def measure_batch(self, batch: Batch) -> Load:
+        spans = batch.scheduled.items()
+        return self.measure(
+            ((s, first, end) for s, (first, end) in spans if first < s.prompt_length),
+            (s for s, (first, _) in spans if first >= s.prompt_length),
+        )
 
     def with_queues(self, load: Load) -> Load:
-        """Add those that wait, once the pass has preempted whom it must."""
+        """Add the sequences that wait."""
         prefill, decode = [], []
-        for sequence in self.owned:
+        for sequence in self.requests:
             if sequence.state in (State.PENDING, State.RESERVED, State.LOADED):
                 decode.append(sequence.prompt_length)
             elif sequence.state == State.WAITING:
@@ -120,144 +214,6 @@ class Scheduler(ABC):
                     decode.append(length)
         return load._replace(queued_prefill=tuple(prefill), queued_decode=tuple(decode))
 
-    @abstractmethod
     def _length_waiting_to_decode(self, sequence: Sequence) -> int | None:
         """None if the waiting sequence counts as waiting for prefill."""
-
-    # The handoff
-
-    def request_memory(self, sequence: Sequence) -> bool:
-        """Queue a handoff for memory, or refuse one whose prompt can never fit."""
-        needed = -(-sequence.prompt_length // self.block_size)
-        if needed > self.num_blocks:
-            sequence.reason = f"the prompt needs {needed} blocks, and the decode worker has {self.num_blocks}"
-            return False
-        self.owned[sequence] = None
-        sequence.state = State.PENDING
-        self.pending.append(sequence)
-        return True
-
-    def attempt(self) -> Sequence | None:
-        """Try to reserve memory for the pending head, and only for it.
-
-        Due after every pass, activation and cancel, and after `request_memory` unless a pass is under way.
-        """
-        if not self.pending or self.pending_blocked:
-            return None
-        sequence = self.pending[0]
-        self.pending_blocked = sequence in self.denied or not self._reserve(sequence)
-        if self.pending_blocked:
-            return None
-        self.pending.popleft()
-        sequence.state = State.RESERVED
-        sequence.missing_tokens = (sequence.blocks - sequence.published) * self.block_size
-        return sequence
-
-    def activate(self, sequence: Sequence) -> bool:
-        """The KV has arrived: publish it, and let the sequence decode. False if it has no reservation."""
-        if sequence.state != State.RESERVED:
-            return False
-        sequence.state = State.LOADED
-        sequence.num_computed_tokens = sequence.prompt_length
-        self._load(sequence)
-        return True
-
-    def release(self, sequence: Sequence) -> bool:
-        """Let go of a held source; its blocks stay cached. False if it is not held."""
-        if sequence.state != State.HELD:
-            return False
-        self._free(sequence)
-        self._disown(sequence)
-        return True
-
-    def cancel(self, sequence: Sequence) -> bool:
-        """Take a sequence off this rank, wherever it is. False if it is not here."""
-        state = sequence.state
-        if state == State.ABSENT or state == State.HELD:
-            return self.release(sequence)
-        if state == State.PENDING:
-            self.pending.remove(sequence)
-        elif state == State.RUNNING:
-            self._dissolve()
-            self.running.remove(sequence)
-        elif state != State.RESERVED:
-            self._queue_of(sequence).remove(sequence)
-        sequence.status = "canceled"
-        self._free(sequence)
-        self._disown(sequence)
-        return True
-
-    def take_kv_events(self) -> list[KvEvent]:
-        """The KV events since the last call. A pass takes its own; those of handoff calls are fetched here."""
-        if not self.kv_events:
-            return []
-        events = self.kv_events[:]
-        self.kv_events.clear()
-        return events
-
-    @abstractmethod
-    def _reserve(self, sequence: Sequence) -> bool:
-        """Give the sequence blocks for its prompt, if they are there."""
-
-    @abstractmethod
-    def _load(self, sequence: Sequence) -> None:
-        """Publish a reserved prompt, and queue the sequence."""
-
-    def _queue_of(self, sequence: Sequence) -> deque[Sequence]:
-        return self.waiting
-
-    # The end of a request
-
-    @abstractmethod
-    def _free(self, sequence: Sequence) -> None:
-        """Give up the sequence's memory. It has a `status`, unless it is being preempted."""
-
-    def complete(self, sequence: Sequence) -> None:
-        sequence.status = "completed"
-        if self.role == "prefill":
-            sequence.state = State.HELD
-        else:
-            self._free(sequence)
-            self._disown(sequence)
-
-    def _refuse(self, sequence: Sequence, reason: str, admitted: bool) -> None:
-        """End a sequence, already off the queues, that this rank could not serve even alone."""
-        status: Status = "failed" if admitted else "rejected"
-        sequence.status, sequence.reason = status, reason
-        self._free(sequence)
-        self._disown(sequence)
-
-    def _disown(self, sequence: Sequence) -> None:
-        sequence.state = State.ABSENT
-        del self.owned[sequence]
-        self.pending_blocked = False
-
-    def _tokens_to_go_on(self, sequence: Sequence) -> int:
-        """The tokens that need memory for the sequence to emit once more."""
-        more = self.speculator.longest_burst if self.speculator else 1 - self.token_lag
-        return min(sequence.num_tokens + more, sequence.limit)
-
-    def _outgrown(self, sequence: Sequence) -> str | None:
-        """Why the sequence could not go on even alone, if that is so."""
-        if self._tokens_to_go_on(sequence) <= self.num_blocks * self.block_size:
-            return None
-        needed = -(-(sequence.limit - (0 if self.speculator else self.token_lag)) // self.block_size)
-        return f"with its output it needs {needed} blocks, and the worker has {self.num_blocks}"
-
-    # The decode batch
-
-    def _dissolve(self) -> None:
-        self.running[:0] = self.batch.dissolve()
-
-    def _batch_up(self, tick: int) -> list[Sequence]:
-        """Move to the batch the front of the running list, as far as it emitted in pass `tick`."""
-        if self.stepwise or self.speculator:
-            return []
-        joined = []
-        for sequence in self.running:
-            if sequence.output_is_shared or not sequence.spans or sequence.spans[-1] <= tick:
-                break
-            self.batch.join(sequence)
-            joined.append(sequence)
-        del self.running[: len(joined)]
-        return joined
+        return sequence.num_tokens if sequence.generated or self.role == "decode" else None

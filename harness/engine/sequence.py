@@ -1,6 +1,5 @@
-"""A request as one scheduler sees it, and what a pass did."""
+"""A request as one scheduler sees it, and the names of its blocks."""
 
-from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple
 
 Status = Literal["completed", "rejected", "failed", "canceled"]
@@ -12,6 +11,11 @@ ENDLESS: Final = 1 << 60
 """The end of a path's last stretch, which is the request's own chain and takes whatever it generates."""
 
 _POSITION_BITS: Final = 25
+
+
+def cdiv(a: int, b: int) -> int:
+    """Divide, rounding up."""
+    return -(-a // b)
 
 
 def block_name(chain: int, position: int) -> int:
@@ -71,7 +75,7 @@ class Sequence:
         self.id = request_id
         self.prompt_length = prompt_length
         self.num_tokens = prompt_length
-        """Prompt plus the tokens generated so far. Stale while the sequence is in a `DecodeBatch`."""
+        """Prompt plus the tokens generated so far. Stale while the sequence is steady in a `RunningQueue`."""
         self.limit = prompt_length + output_length
         """The `num_tokens` at which it completes."""
         self.path = path
@@ -99,7 +103,7 @@ class Sequence:
         self.missing_tokens = 0
         """What a reservation found missing, in whole blocks."""
         self.offset = 0
-        """In a `DecodeBatch`: its `num_tokens` minus the number of the coming pass."""
+        """While it is steady: its `num_tokens` minus the number of the coming pass."""
         self.spans: list[int] = []
         """The passes that gave its tokens: first, end, first, end, ..."""
 
@@ -126,55 +130,3 @@ class KvEvent(NamedTuple):
     """(chain, first block, end block). Stored runs are consecutive."""
     tail_first: bool = False
     """Each run was evicted from its end backwards."""
-
-
-@dataclass(frozen=True, slots=True)
-class Unblocked:
-    """A scheduler left Dynamo's rules at a point where Dynamo aborts or spins."""
-
-    blocked: Sequence
-    holder: Sequence | None
-    is_news: bool = True
-    """False for a further step out of a dead end that was reported."""
-
-
-class Load(NamedTuple):
-    """A rank's work at the start of a pass, as lengths in tokens."""
-
-    prefilling: tuple[int, ...] = ()
-    prefill_tokens: int = 0
-    prefill_kv_tokens: int = 0
-    decoding: tuple[int, ...] = ()
-    queued_prefill: tuple[int, ...] = ()
-    queued_decode: tuple[int, ...] = ()
-    passes_since: int = 0
-    """In a leap: how much longer than `decoding` says each sequence has become."""
-    passes: int = 1
-    """How many passes it stands for, of which it describes the last."""
-
-
-class Pass:
-    """What one forward pass did. Admissions and preemptions belong to its start, the rest to its end."""
-
-    __slots__ = (
-        "admitted", "decode_ms", "emitted", "kv", "load", "outputs", "preempted", "prefill_ms", "tokens", "unblocked",
-        "worked",
-    )  # fmt: skip
-
-    def __init__(self) -> None:
-        self.prefill_ms = 0.0
-        self.decode_ms = 0.0
-        """The pass ends at `(start + prefill_ms) + decode_ms`; another order of additions changes the last bits."""
-        self.worked = False
-        """If not, nothing changed, and repeating the pass is pointless until something else happens."""
-        self.admitted: list[tuple[Sequence, int]] = []
-        """With the reused tokens."""
-        self.preempted: list[Sequence] = []
-        self.outputs: list[Sequence] = []
-        """In order of delivery: those that ended, which have a `status`, and those that got their first token."""
-        self.tokens: list[tuple[Sequence, int]] = []
-        """Every sequence that emitted, with the token's index. Only a stepwise scheduler fills it."""
-        self.emitted = 0
-        self.load: Load | None = None
-        self.kv: list[KvEvent] = []
-        self.unblocked: Unblocked | None = None

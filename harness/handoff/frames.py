@@ -14,7 +14,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from harness.handoff.protocol import Action, Fact, Order, Outcome
-from harness.spec.engine import EngineType, TimingMode
+from harness.rule_sets import EngineType
+from harness.spec.engine import TimingMode
 
 MAX_FRAME_BYTES: Final = 65_536
 

@@ -2,8 +2,9 @@
 
 from math import inf
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Sequence, Unblocked
+from harness.engine.batch import Unblocked
+from harness.engine.core import EngineCore
+from harness.engine.sequence import Sequence
 from harness.replayer.loop import Loop, Progress
 from harness.replayer.placer import Placer
 from harness.replayer.recorder import Recorder
@@ -54,11 +55,11 @@ class AggregatedLoop(Loop):
     def _refuse(self, sequence: Sequence, reason: str) -> None:
         self._end(sequence.owner, "rejected", reason)
 
-    def _submit(self, sequence: Sequence, worker: Worker, rank: Scheduler) -> None:
-        rank.submit(sequence)
+    def _submit(self, sequence: Sequence, worker: Worker, rank: EngineCore) -> None:
+        rank.add(sequence)
         if not worker.leaping:
             self._wake(worker)
-        elif not worker.leap_survives_submit(rank):
+        elif not rank.fast_forward.survives_arrival():
             self._interrupt(worker)
 
     def _deliver(self, worker: Worker) -> None:
@@ -71,7 +72,7 @@ class AggregatedLoop(Loop):
                 if sequence.status is None:
                     self._placer.prefill_completed(sequence.id, self.now)
                 else:
-                    if rank.speculator and sequence.generated > 1 and sequence.spans[0] == worker.passes - 1:
+                    if rank.scheduler.speculator and sequence.generated > 1 and sequence.spans[0] == worker.passes - 1:
                         # One burst held its first token and its last, and a queue can drain between the two.
                         self._placer.prefill_completed(sequence.id, self.now)
                     self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
@@ -134,7 +135,7 @@ class IndependentLoop(AggregatedLoop):
             record.placements.append(Routing(pool.name, scheduler_id))
             path, shared = to_path(self._prompts.add(request), pool.block_size), bool(request.output_token_ids)
             sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
-            worker.ranks[scheduler_id % pool.dp_size].submit(sequence)
+            worker.ranks[scheduler_id % pool.dp_size].add(sequence)
         for worker in pool.workers.values():
             self._catch_up(worker, inf)
         self.now = max([worker.end for worker in pool.workers.values()])
@@ -162,6 +163,6 @@ class IndependentLoop(AggregatedLoop):
                 self.now = worker.end
                 self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
 
-    def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
+    def _warn_of_deadlock(self, rank: EngineCore, unblocked: Unblocked) -> None:
         super()._warn_of_deadlock(rank, unblocked)
         self._warned.append((self.now, rank.id // self.pools[0].dp_size))

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Final
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Sequence, State, Status
+from harness.engine.batch import Pass
+from harness.engine.core import Effects, EngineCore
+from harness.engine.sequence import KvEvent, Sequence, State, Status
 from harness.handoff.coordinator import Coordinator, Issued
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
 from harness.handoff.transfer import TransferCost
@@ -137,31 +138,36 @@ class DisaggregatedLoop(Loop):
                 handoff = sequence.owner
                 handoff.milestones.source_held_ms = self.now
                 self._fact(handoff, Fact.SOURCE_HELD)
-        self._attempt(rank)
+        self._report_reservation(rank, rank.end_pass())
         self._woken.add(worker.order)
 
-    def _on_empty_pass(self, worker: Worker) -> bool:
-        reserved = self._attempt(worker.ranks[0])
-        if not reserved:
-            worker.ranks[0].rest()
-        elif self.scaler:
-            self.scaler.only_reserved(worker.ranks[0], self.now)
-        return reserved
+    def _pass_started(self, rank: EngineCore, result: Pass) -> None:
+        super()._pass_started(rank, result)
+        for sequence in result.batch.reserved:
+            self._reserved(rank, sequence)
 
-    def _attempt(self, rank: Scheduler) -> bool:
-        sequence = rank.attempt()
-        if sequence is None:
-            return False
+    def _on_empty_pass(self, worker: Worker) -> bool:
+        rank = worker.ranks[0]
+        effects = rank.idle()
+        self._report_reservation(rank, effects)
+        if effects.reserved and self.scaler:
+            self.scaler.only_reserved(rank, self.now)
+        return effects.reserved is not None
+
+    def _report_reservation(self, rank: EngineCore, effects: Effects) -> None:
+        if effects.reserved is not None:
+            self._show_changes(rank, effects.evicted)
+            self._reserved(rank, effects.reserved)
+
+    def _reserved(self, rank: EngineCore, sequence: Sequence) -> None:
         sequence.owner.milestones.destination_reserved_ms = self.now
-        self._show_changes(rank)
         if self._recorder:
             self._recorder.reserved(self.now, rank, sequence)
         self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
-        return True
 
-    def _show_changes(self, rank: Scheduler) -> None:
+    def _show_changes(self, rank: EngineCore, events: list[KvEvent]) -> None:
         """What an action does to a cache is visible at once."""
-        if events := rank.take_kv_events():
+        if events:
             self._show_kv(rank, events)
             if self._recorder:
                 self._recorder.kv(self.now, rank, events)
@@ -198,10 +204,10 @@ class DisaggregatedLoop(Loop):
         else:
             self._handlers[action](handoff, number)
 
-    def _changed(self, kind: str, handoff: Handoff, worker: Worker) -> None:
+    def _changed(self, kind: str, handoff: Handoff, worker: Worker, kv: list[KvEvent]) -> None:
         if self._recorder:
             self._recorder.at(self.now, kind, handoff.source.id, worker.ranks[0])
-        self._show_changes(worker.ranks[0])
+        self._show_changes(worker.ranks[0], kv)
         self._wake(worker)
 
     # Actions
@@ -217,32 +223,31 @@ class DisaggregatedLoop(Loop):
         self._end(asked[0].record, "rejected", reason)
         self._outcome(*asked, Outcome.FAILED)
 
-    def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+    def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
         handoff, number = asked
         handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
-        rank.submit(handoff.source)
+        rank.add(handoff.source)
         self._wake(worker)
         self._outcome(handoff, number, Outcome.SUBMITTED)
 
     def _reserve_destination(self, handoff: Handoff, number: int) -> None:
         self._destinations.place(handoff.record, handoff.destination.path, (handoff, number), self.now)
 
-    def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: Scheduler) -> None:
+    def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
         handoff, number = asked
         if worker.leaping:
             self._interrupt(worker)
-        if not rank.request_memory(handoff.destination):
+        if (effects := rank.add_handoff(handoff.destination, in_pass=worker.in_pass)) is None:
             self._end(handoff.record, "failed", handoff.destination.reason)
             self._outcome(handoff, number, Outcome.FAILED)
             return
         self._accepted(handoff, worker)
         self._outcome(handoff, number, Outcome.ACCEPTED)
-        if not worker.in_pass:
-            self._attempt(rank)
+        self._report_reservation(rank, effects)
 
     def _accepted(self, handoff: Handoff, worker: Worker) -> None:
         handoff.decode, handoff.milestones.decode_worker = worker, worker.id
-        self._changed("destination_accepted", handoff, worker)
+        self._changed("destination_accepted", handoff, worker, [])
 
     def _start_transfer(self, handoff: Handoff, number: int) -> None:
         milestones = handoff.milestones
@@ -266,21 +271,21 @@ class DisaggregatedLoop(Loop):
 
     def _activate_destination(self, handoff: Handoff, number: int) -> None:
         worker = handoff.decode
-        if worker is None or not worker.ranks[0].activate(handoff.destination):
+        if worker is None or (effects := worker.ranks[0].activate(handoff.destination)) is None:
             self._outcome(handoff, number, Outcome.FAILED)
             return
         handoff.milestones.destination_activated_ms = self.now
-        self._changed("destination_activated", handoff, worker)
+        self._changed("destination_activated", handoff, worker, effects.kv)
         self._outcome(handoff, number, Outcome.APPLIED)
-        self._attempt(worker.ranks[0])
+        self._report_reservation(worker.ranks[0], effects)
 
     def _release_source(self, handoff: Handoff, number: int) -> None:
         worker = handoff.prefill
-        if worker is None or not worker.ranks[0].release(handoff.source):
+        if worker is None or (effects := worker.ranks[0].release(handoff.source)) is None:
             self._outcome(handoff, number, Outcome.NOOP)
             return
         handoff.milestones.source_released_ms = self.now
-        self._changed("source_released", handoff, worker)
+        self._changed("source_released", handoff, worker, effects.kv)
         self._outcome(handoff, number, Outcome.APPLIED)
 
     def _cancel_source(self, handoff: Handoff, number: int) -> None:
@@ -292,12 +297,12 @@ class DisaggregatedLoop(Loop):
         self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
 
     def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
-        if worker is None or not worker.ranks[0].cancel(sequence):
+        if worker is None or (effects := worker.ranks[0].cancel(sequence)) is None:
             self._outcome(handoff, number, Outcome.NOOP)
             return
-        self._changed(kind, handoff, worker)
+        self._changed(kind, handoff, worker, effects.kv)
         self._outcome(handoff, number, Outcome.APPLIED)
-        self._attempt(worker.ranks[0])
+        self._report_reservation(worker.ranks[0], effects)
 
     def _complete(self, handoff: Handoff, number: int) -> None:
         if self._recorder:

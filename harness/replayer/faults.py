@@ -12,6 +12,7 @@ from itertools import chain
 from math import inf
 from typing import Any
 
+from harness.engine.core import EngineCore
 from harness.engine.sequence import Status
 from harness.handoff.coordinator import Issued
 from harness.handoff.faults import ACTION_AND_ANSWER, WAITS_FOR_A_FACT, is_awaited, take_at_message, take_at_state
@@ -230,11 +231,17 @@ class FaultyLoop(DisaggregatedLoop):
     def _answered(self, handoff: Handoff) -> list[Action]:
         return [handoff.coordinator.actions[number] for number in self._sessions[handoff].answers]
 
+    def _full_destination(self, handoff: Handoff) -> Fault | None:
+        return next((fault for fault in self._pending(handoff) if isinstance(fault, FullDestination)), None)
+
+    def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
+        if self._full_destination(asked[0]):
+            rank.inject_oom(asked[0].destination)
+        super()._reserve_on(asked, worker, rank)
+
     def _accepted(self, handoff: Handoff, worker: Worker) -> None:
         super()._accepted(handoff, worker)
-        if fault := next((fault for fault in self._pending(handoff) if isinstance(fault, FullDestination)), None):
-            self._record(fault)
-            worker.ranks[0].denied.add(handoff.destination)
+        self._record(self._full_destination(handoff))
 
     def _start_transfer(self, handoff: Handoff, number: int) -> None:
         tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)

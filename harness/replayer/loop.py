@@ -12,8 +12,10 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any, Final, TypeVar
 
-from harness.engine.scheduler import Detail, Scheduler
-from harness.engine.sequence import KvEvent, Pass, Sequence, Status, Unblocked
+from harness.engine.batch import Pass, Unblocked
+from harness.engine.core import EngineCore
+from harness.engine.scheduler import ReportOptions
+from harness.engine.sequence import KvEvent, Sequence, Status
 from harness.replayer.header import time_limit
 from harness.replayer.placer import Placer
 from harness.replayer.pool import Pool
@@ -53,8 +55,8 @@ class Loop(ABC):
         self._scaling = scaling_policy(spec, policies)
         placements = [placement_policy(spec, pool, policies) for pool in spec.pools]
         watched = any(isinstance(policy, Guard) and policy.needs_every_pass for policy in placements)
-        stepwise = detailed or watched or bool(spec.faults)
-        detail = Detail(stepwise, detailed and spec.capture.blocks, self._scaling is not None)
+        per_token = detailed or watched or bool(spec.faults)
+        detail = ReportOptions(per_token, detailed and spec.capture.blocks, self._scaling is not None)
         self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
         self.warnings: list[str] = []
@@ -265,7 +267,7 @@ class Loop(ABC):
             for rank, result in results:
                 self._show_kv(rank, result.kv)
 
-    def _finish_pass(self, worker: Worker) -> list[tuple[Scheduler, Pass]]:
+    def _finish_pass(self, worker: Worker) -> list[tuple[EngineCore, Pass]]:
         results = worker.finish()
         if self.scaler:
             self.scaler.pass_ended(worker, results)
@@ -278,19 +280,19 @@ class Loop(ABC):
             self.scaler.traffic.arrivals += 1
         return record
 
-    def _show_kv(self, rank: Scheduler, events: list[KvEvent]) -> None:
+    def _show_kv(self, rank: EngineCore, events: list[KvEvent]) -> None:
         """Let the placement policy see changes to a cache."""
         pool = self.pools[1 if rank.role == "decode" else 0]
         if events and pool.observes_kv:
             pool.show_kv(rank, events, self.now)
 
-    def _pass_started(self, rank: Scheduler, result: Pass) -> None:
-        for sequence, reused in result.admitted:
+    def _pass_started(self, rank: EngineCore, result: Pass) -> None:
+        for sequence, reused in result.batch.admitted:
             self._record_of(sequence).admissions.append((rank.role, self.now, reused))
-        for sequence in result.preempted:
+        for sequence in result.batch.preempted:
             self._record_of(sequence).preemptions += 1
-        if result.unblocked:
-            self._warn_of_deadlock(rank, result.unblocked)
+        if result.batch.unblocked:
+            self._warn_of_deadlock(rank, result.batch.unblocked)
         if self._recorder:
             self._recorder.pass_started(self.now, rank, result)
 
@@ -322,7 +324,7 @@ class Loop(ABC):
     def _unblock(self, worker: Worker) -> bool:
         changed = False
         for rank in worker.ranks:
-            if unblocked := rank.unblock():
+            if unblocked := rank.break_deadlock():
                 changed = True
                 if unblocked.is_news:
                     self._warn_of_deadlock(rank, unblocked)
@@ -335,7 +337,7 @@ class Loop(ABC):
         self._woken.update(order for order, worker in self._workers.items() if self._unblock(worker))
         return bool(self._woken) or (self._alarm_ms == inf and any(p.refuse_the_rest() for p in self._placers))
 
-    def _warn_of_deadlock(self, rank: Scheduler, unblocked: Unblocked) -> None:
+    def _warn_of_deadlock(self, rank: EngineCore, unblocked: Unblocked) -> None:
         holder = unblocked.holder.id if unblocked.holder else None
         self.warnings.append(deadlock_warning(rank.role, rank.id, self.now, unblocked.blocked.id, holder))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from harness.engine.scheduler import Scheduler
+from harness.engine.core import EngineCore
 from harness.engine.sequence import Path
 from harness.replayer.pool import Pool
 from harness.replayer.recorder import Recorder
@@ -22,7 +22,7 @@ class Placer(Generic[Subject]):
         self,
         pool: Pool,
         recorder: Recorder | None,
-        dispatch: Callable[[Subject, Worker, Scheduler], None],
+        dispatch: Callable[[Subject, Worker, EngineCore], None],
         refuse: Callable[[Subject, str], None],
         retry: Callable[[Subject], None],
     ) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from harness.engine.factory import make_ranks
-from harness.engine.scheduler import Detail, Scheduler
+from harness.engine.core import EngineCore, make_ranks
+from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import KvEvent, block_names
 from harness.engine.timing import make_timing
 from harness.errors import InputError
@@ -23,7 +23,7 @@ def kv_changes(events: Iterable[KvEvent]) -> list[KvChange]:
 
 
 class Pool:
-    def __init__(self, spec: PoolSpec, position: int, detail: Detail, policy: PlacementPolicy) -> None:
+    def __init__(self, spec: PoolSpec, position: int, detail: ReportOptions, policy: PlacementPolicy) -> None:
         """Within an instant, pools start their passes in order of `position`."""
         self.name: str = spec.name
         self.block_size = spec.rank.block_tokens
@@ -44,14 +44,14 @@ class Pool:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
         return Worker(number, self._position * _POOL_STRIDE + number, ranks)
 
-    def show_kv(self, rank: Scheduler, events: list[KvEvent], now: float) -> None:
+    def show_kv(self, rank: EngineCore, events: list[KvEvent], now: float) -> None:
         """Let the policy see changes to a cache."""
         if self._router is not None:
             self._router.observe_events(rank.id, events)
         else:
             self.policy.observe(rank.id, kv_changes(events), now)
 
-    def target_of(self, placement: Placement) -> tuple[Worker, Scheduler]:
+    def target_of(self, placement: Placement) -> tuple[Worker, EngineCore]:
         number, rank = placement.scheduler_id // self.dp_size, placement.scheduler_id % self.dp_size
         if number not in self._usable:
             raise InputError(

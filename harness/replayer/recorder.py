@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import KvEvent, Pass, Path, Sequence, State, Status, Unblocked, block_names, stretches
+from harness.engine.batch import Pass, Unblocked
+from harness.engine.core import EngineCore
+from harness.engine.sequence import KvEvent, Path, Sequence, State, Status, block_names, stretches
 from harness.events.log import Event
 from harness.routing.placement import Placement
 from harness.spec.replay import Capture
@@ -27,7 +28,7 @@ class Recorder:
     def add(self, now: float, kind: str, request: str, **fields: Any) -> None:
         self._append({"t_ms": now, "kind": kind, "request": request, **fields})
 
-    def at(self, now: float, kind: str, request: str, rank: Scheduler, **fields: Any) -> None:
+    def at(self, now: float, kind: str, request: str, rank: EngineCore, **fields: Any) -> None:
         """An event on a worker."""
         self._append({"t_ms": now, "kind": kind, "request": request, "pool": rank.role, "worker": rank.id, **fields})
 
@@ -53,15 +54,15 @@ class Recorder:
         if reason is not None:
             self.events[-1]["reason"] = reason
 
-    def pass_started(self, now: float, rank: Scheduler, result: Pass) -> None:
-        for sequence, reused in result.admitted:
+    def pass_started(self, now: float, rank: EngineCore, result: Pass) -> None:
+        for sequence, reused in result.batch.admitted:
             self.at(now, "admitted", sequence.id, rank, reused_input_tokens=reused)
-        for sequence in result.preempted:
+        for sequence in result.batch.preempted:
             self.at(now, "preempted", sequence.id, rank)
-        if result.unblocked:
-            self.unblocked(now, rank, result.unblocked)
+        if result.batch.unblocked:
+            self.unblocked(now, rank, result.batch.unblocked)
 
-    def pass_ended(self, now: float, rank: Scheduler, result: Pass, tick: int) -> None:
+    def pass_ended(self, now: float, rank: EngineCore, result: Pass, tick: int) -> None:
         """KV events, then tokens or holds. `tick` is the number that the pass was given."""
         self.kv(now, rank, result.kv)
         if rank.role == "prefill":
@@ -77,10 +78,10 @@ class Recorder:
                 if sequence.id not in self._stopped:
                     self.at(now, "token", sequence.id, rank, index=index)
 
-    def reserved(self, now: float, rank: Scheduler, sequence: Sequence) -> None:
+    def reserved(self, now: float, rank: EngineCore, sequence: Sequence) -> None:
         self.at(now, "destination_reserved", sequence.id, rank, missing_tokens=sequence.missing_tokens)
 
-    def kv(self, now: float, rank: Scheduler, events: Iterable[KvEvent]) -> None:
+    def kv(self, now: float, rank: EngineCore, events: Iterable[KvEvent]) -> None:
         if not self._capture.blocks:
             return
         for sequence, runs, tail_first in events:
@@ -90,24 +91,24 @@ class Recorder:
             else:
                 self.at(now, "kv_stored", sequence.id, rank, first_block=runs[0][1], blocks=names)
 
-    def unblocked(self, now: float, rank: Scheduler, unblocked: Unblocked) -> None:
+    def unblocked(self, now: float, rank: EngineCore, unblocked: Unblocked) -> None:
         holder = unblocked.holder
         self.at(now, "unblocked", unblocked.blocked.id, rank, holder=holder.id if holder else None)
 
-    def worker_lost(self, now: float, rank: Scheduler) -> None:
+    def worker_lost(self, now: float, rank: EngineCore) -> None:
         self._on_worker(now, "worker_lost", rank)
 
-    def transition(self, now: float, kind: str, rank: Scheduler) -> None:
+    def transition(self, now: float, kind: str, rank: EngineCore) -> None:
         if kind == "worker_removed":
             self.worker_final(now, rank, kind)
         else:
             self._on_worker(now, kind, rank)
 
-    def worker_final(self, now: float, rank: Scheduler, kind: str = "worker_final") -> None:
-        requests = [sequence.id for sequence in rank.owned]
+    def worker_final(self, now: float, rank: EngineCore, kind: str = "worker_final") -> None:
+        requests = [sequence.id for sequence in rank.requests]
         self._on_worker(now, kind, rank, used_blocks=rank.used_blocks, requests=requests)
 
-    def _on_worker(self, now: float, kind: str, rank: Scheduler, **fields: Any) -> None:
+    def _on_worker(self, now: float, kind: str, rank: EngineCore, **fields: Any) -> None:
         self._append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})
 
     def _append(self, event: Event) -> None:

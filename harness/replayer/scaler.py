@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Pass
+from harness.engine.batch import Pass
+from harness.engine.core import EngineCore
 from harness.replayer.placer import Placer
 from harness.replayer.pool import Pool
 from harness.replayer.recorder import Recorder
@@ -68,7 +68,7 @@ class Scaler:
 
     # Watching
 
-    def pass_ended(self, worker: Worker, results: Sequence[tuple[Scheduler, Pass]]) -> None:
+    def pass_ended(self, worker: Worker, results: Sequence[tuple[EngineCore, Pass]]) -> None:
         """`results` are of one pass, or of some passes of a leap."""
         loads = {rank.id: result.load for rank, result in results if result.load}
         role = worker.ranks[0].role
@@ -77,7 +77,7 @@ class Scaler:
             if result.load and role != "prefill":
                 self.traffic.decoded(result.emitted, len(result.load.decoding) * result.load.passes)
 
-    def only_reserved(self, rank: Scheduler, now: float) -> None:
+    def only_reserved(self, rank: EngineCore, now: float) -> None:
         """A pass that did nothing but find memory for a handoff counts as one, of no length."""
         self._metrics[rank.role].pass_ended(rank.id, {rank.id: rank.idle_load()}, now, now)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from harness.engine.sequence import Load
+from harness.engine.batch import Load
 
 # What a policy is told about one pool's passes: each rank's latest, in the fields of Dynamo's forward-pass metrics.
 

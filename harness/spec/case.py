@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from harness.events.log import FIELDS
+from harness.rule_sets import EngineType
 from harness.spec.base import Count, Model, Name, NonNegative, Version1
-from harness.spec.engine import EngineType, TimingMode
+from harness.spec.engine import TimingMode
 from harness.spec.replay import PoolName, ReplaySpec
 
 SUFFIX = ".case.yaml"

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue
 
 from harness.errors import InputError, UnsupportedError
+from harness.rule_sets import EngineType
 from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt64, Whole
-from harness.spec.engine import EngineType, SglangOptions, TimingMode
+from harness.spec.engine import SglangOptions, TimingMode
 from harness.spec.limits import UNLIMITED
 from harness.spec.loading.documents import Document, locate, validate
 from harness.spec.messages import FieldErrors, FieldPath

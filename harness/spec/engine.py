@@ -4,14 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
+from harness.rule_sets import EngineType, Rules, find_rules
 from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Version1, Whole
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
 from harness.spec.router import QueuePolicy
 
-EngineType = Literal["vllm", "sglang", "trtllm"]
 TimingMode = Literal["full_prompt", "destination_missing"]
 
-_DEFAULT_BLOCK_SIZE = {"vllm": 64, "sglang": 1, "trtllm": 32}
 _DEFAULT_ACCEPT_RATES = "0.85,0.3"
 
 
@@ -156,9 +155,13 @@ class RankConfig(Model):
     trtllm: TrtllmOptions = Field(default_factory=TrtllmOptions)
 
     @property
+    def rule_set(self) -> Rules:
+        return find_rules(self.backend)
+
+    @property
     def block_tokens(self) -> int:
         """`block_size`, with the engine type's default filled in."""
-        return self.block_size or _DEFAULT_BLOCK_SIZE[self.backend]
+        return self.block_size or self.rule_set.block_size
 
     @property
     def transfer_bytes_per_token(self) -> int | None:

@@ -14,7 +14,8 @@ from typing import Any, Final, Literal, TypeVar, get_args
 
 from hypothesis import strategies as st
 
-from harness.spec.engine import EngineType, TimingMode
+from harness.rule_sets import EngineType
+from harness.spec.engine import TimingMode
 from harness.spec.faults import FaultState, MessageName
 
 Json = dict[str, Any]

@@ -1,49 +1,41 @@
-"""How SGLang-type sequences hold pages: a locked prefix in the radix cache, and private pages after it.
-
-A member of the decode batch would publish a page of its own output every few passes. Only the first of those can
-change the tree's shape, so only that one is done on time; the rest are caught up when it leaves the batch.
-"""
+"""How SGLang-type sequences hold pages: a locked prefix in the radix cache, and private pages after it."""
 
 from heapq import heappop, heappush
 from typing import Final
 
-from harness.engine.batch import DecodeBatch
+from harness.engine.running_queue import RunningQueue
 from harness.engine.sequence import KvEvent, Sequence
-from harness.engine.sglang.census import Census
+from harness.engine.sglang.page_ref_counts import PageRefCounts
 from harness.engine.sglang.radix_cache import RadixCache
+from harness.spec.engine import RankConfig
 
-# The stages of a pass, which order its stamps. What is done between passes counts to the first stage of the next.
-SCHEDULING: Final = 0
-DECODING: Final = 1
-CLOSING: Final = 2
-
-_STAGE_BITS: Final = 36
+_SCHEDULING: Final = 0
+_DECODING: Final = 1
+_SERIAL_BITS: Final = 36
 
 
 def _stamp(tick: int, stage: int, serial: int) -> int:
-    return ((tick * 3 + stage) << _STAGE_BITS) + serial
+    """A place in the LRU order. That of a decode step can be worked out later, from its pass and its sequence."""
+    return ((tick * 2 + stage) << _SERIAL_BITS) + serial
 
 
 class PagedMemory:
-    def __init__(
-        self, pages: int, page_size: int, caching: bool, batch: DecodeBatch, events: list[KvEvent] | None
-    ) -> None:
-        self._census = None if events is None else Census(events)
-        self.tree_cache = RadixCache(pages, self._census)
-        self._page_size = page_size
+    def __init__(self, pages: int, page_size: int, caching: bool, events: list[KvEvent] | None) -> None:
+        self._ref_counts = None if events is None else PageRefCounts(events)
+        self.tree_cache = RadixCache(pages, self._ref_counts)
         self.enable_caching = caching
-        self._batch = batch
+        self.tick = 0
+        """The pass whose decode step comes next."""
+        self._page_size = page_size
         self._serial = 0
-        self._first_pages: list[tuple[int, int, Sequence]] = []
-        """The pass in which each member completes its first page since it joined."""
 
     def serial(self) -> int:
         self._serial += 1
         return self._serial
 
-    def now(self, stage: int = SCHEDULING) -> int:
-        """A new stamp. The batch's counter has moved on by the time that a pass closes."""
-        return _stamp(self._batch.tick - (stage == CLOSING), stage, self.serial())
+    def now(self) -> int:
+        """A new stamp."""
+        return _stamp(self.tick, _SCHEDULING, self.serial())
 
     def match_prefix(self, sequence: Sequence, tokens: int) -> None:
         """Lock what the tree has of the sequence's first tokens."""
@@ -59,8 +51,8 @@ class PagedMemory:
 
     def announce(self, sequence: Sequence) -> None:
         pages = sequence.num_computed_tokens // self._page_size
-        if self._census and pages > sequence.announced:
-            self._census.add(sequence, sequence.announced, pages)
+        if self._ref_counts and pages > sequence.announced:
+            self._ref_counts.add(sequence, sequence.announced, pages)
             sequence.announced = pages
 
     def cache_req(self, sequence: Sequence, stamp: int) -> bool:
@@ -71,67 +63,88 @@ class PagedMemory:
         self.announce(sequence)
         sequence.last_node, duplicates = self.tree_cache.insert(sequence.last_node, sequence.path, pages, stamp)
         sequence.published = pages
-        if self._census and duplicates:
-            self._census.remove((sequence.path, first, first + duplicates))
+        if self._ref_counts and duplicates:
+            self._ref_counts.remove((sequence.path, first, first + duplicates))
         return duplicates > 0
 
     def cache_decoded(self, sequence: Sequence, tick: int) -> None:
         if sequence.num_computed_tokens // self._page_size > sequence.published:
-            self.cache_req(sequence, _stamp(tick, DECODING, sequence.serial))
+            self.cache_req(sequence, _stamp(tick, _DECODING, sequence.serial))
 
     def release(self, sequence: Sequence) -> None:
         """Free its private pages, and unlock the rest."""
         if sequence.last_node is None:
             return
-        if self._census:
-            self._census.remove((sequence.path, sequence.published, sequence.announced))
+        if self._ref_counts:
+            self._ref_counts.remove((sequence.path, sequence.published, sequence.announced))
         self.tree_cache.give_back(sequence.blocks - sequence.published)
         self.tree_cache.dec_lock_ref(sequence.last_node)
         sequence.last_node = None
         sequence.num_computed_tokens = sequence.blocks = sequence.published = sequence.announced = 0
 
-    # The decode batch
+    def catch_up(self, sequence: Sequence) -> None:
+        """Publish what a sequence would have while it was steady. A last token publishes nothing."""
+        pages = (sequence.num_tokens - (sequence.num_tokens == sequence.limit)) // self._page_size
+        if pages > sequence.published and self.enable_caching:
+            if self._ref_counts:
+                self._ref_counts.add(sequence, sequence.published, pages)
+            sequence.last_node.end = sequence.published = sequence.announced = pages
+            tick = pages * self._page_size - sequence.offset - 1
+            self.tree_cache.touch(sequence.last_node, _stamp(tick, _DECODING, sequence.serial))
 
-    def joined(self, sequence: Sequence) -> None:
-        length = (sequence.num_tokens // self._page_size + 1) * self._page_size
-        if self.enable_caching and length < sequence.limit:
-            heappush(self._first_pages, (length - sequence.offset - 1, sequence.serial, sequence))
+
+class SglangRunningQueue(RunningQueue):
+    """A token gets its memory in the pass that samples it, and each page is published as it fills.
+
+    Only a steady sequence's first new page can change the tree's shape, so only that one is published on time. The
+    rest are caught up when the sequence leaves.
+    """
+
+    __slots__ = ("_first_pages", "_memory")
+
+    def __init__(self, config: RankConfig, memory: PagedMemory) -> None:
+        super().__init__(config.block_tokens, token_lag=0, max_steady=config.max_num_seqs)
+        self._memory = memory
+        self._first_pages: list[tuple[int, int, Sequence]] = []
+        """A heap of the passes in which steady sequences fill their first page."""
+
+    @property
+    def room(self) -> int:
+        return self._memory.tree_cache.room
+
+    def _take(self, blocks: int) -> None:
+        self._memory.tree_cache.take(blocks)
+
+    def begin_pass(self, tick: int) -> None:
+        super().begin_pass(tick)
+        self._memory.tick = tick
+
+    def unbatch(self) -> None:
+        super().unbatch()
+        self._first_pages.clear()
 
     def decode(self, passes: int) -> list[Sequence]:
-        """Take the batch's pages and advance it, stopping at each first page, whose place can depend on evictions."""
-        batch, first_pages = self._batch, self._first_pages
-        end = batch.tick + passes
+        """Stop at each first page, whose place in the tree can depend on evictions."""
+        first_pages, end = self._first_pages, self.tick + passes
         while first_pages and first_pages[0][0] < end - 1:
-            self._advance(first_pages[0][0] + 1 - batch.tick)
-        return self._advance(end - batch.tick)
+            super().decode(first_pages[0][0] + 1 - self.tick)
+        return super().decode(end - self.tick)
 
     def _advance(self, passes: int) -> list[Sequence]:
-        self.tree_cache.take(self._batch.blocks_needed(passes))
-        return self.emit(passes)
-
-    def emit(self, passes: int) -> list[Sequence]:
-        """Advance the batch, whose pages have been taken. Those that finish still need `catch_up`."""
-        first_pages = self._first_pages
-        last = self._batch.tick + passes - 1
+        first_pages, last = self._first_pages, self.tick + passes - 1
         while first_pages and first_pages[0][0] == last:
             sequence = heappop(first_pages)[2]
             sequence.num_computed_tokens = last + 1 + sequence.offset
-            self.cache_decoded(sequence, last)
-        return self._batch.advance(passes)
+            self._memory.cache_decoded(sequence, last)
+        self._memory.tick = last + 1
+        return super()._advance(passes)
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Publish what a sequence that has left the batch would have in it. A last token publishes nothing."""
-        pages = (sequence.num_tokens - (sequence.num_tokens == sequence.limit)) // self._page_size
-        if pages > sequence.published and self.enable_caching:
-            if self._census:
-                self._census.add(sequence, sequence.published, pages)
-            sequence.last_node.end = sequence.published = sequence.announced = pages
-            tick = pages * self._page_size - sequence.offset - 1
-            self.tree_cache.touch(sequence.last_node, _stamp(tick, DECODING, sequence.serial))
+    def _join(self, sequence: Sequence) -> None:
+        super()._join(sequence)
+        length = (sequence.num_tokens // self._block_size + 1) * self._block_size
+        if self._memory.enable_caching and length < sequence.limit:
+            heappush(self._first_pages, (length - sequence.offset - 1, sequence.serial, sequence))
 
-    def dissolve(self) -> list[Sequence]:
-        members = self._batch.dissolve()
-        self._first_pages.clear()
-        for sequence in members:
-            self.catch_up(sequence)
-        return members
+    def _leave(self, sequence: Sequence) -> None:
+        super()._leave(sequence)
+        self._memory.catch_up(sequence)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from heapq import heappop, heappush
 
 from harness.engine.sequence import Path
-from harness.engine.sglang.census import Census
+from harness.engine.sglang.page_ref_counts import PageRefCounts
 
 
 def chain_at(path: Path, page: int) -> int:
@@ -52,14 +52,14 @@ class TreeNode:
 class RadixCache:
     """The pages of one rank. Those outside the tree are only counted."""
 
-    __slots__ = ("_census", "_leaves", "_pushes", "free", "room", "root")
+    __slots__ = ("_leaves", "_pushes", "_ref_counts", "free", "room", "root")
 
-    def __init__(self, pages: int, census: Census | None) -> None:
+    def __init__(self, pages: int, ref_counts: PageRefCounts | None) -> None:
         self.free = pages
         self.room = pages
         """Free pages plus those on unlocked nodes: SGLang's available size plus its evictable size."""
         self.root = TreeNode(None, -1, [], 0, 0, 0)
-        self._census = census
+        self._ref_counts = ref_counts
         self._leaves: list[tuple[int, int, TreeNode]] = []
         """Every unlocked leaf, by stamp, among entries that have gone stale."""
         self._pushes = 0
@@ -172,11 +172,11 @@ class RadixCache:
                 continue
             node.end = end - pages if end - pages > node.first else node.first
             pages -= end - node.end
-            if self._census:
+            if self._ref_counts:
                 evicted.append((node.path, node.end, end))
             if node.end == node.first:
                 heappop(leaves)
                 del node.parent.children[node.key]
                 self._offer(node.parent)
-        if self._census:
-            self._census.remove(*evicted)
+        if self._ref_counts:
+            self._ref_counts.remove(*evicted)

@@ -1,5 +1,6 @@
 """The blocks of each sequence on a vLLM-type rank: finding its cached prefix, growing it, caching it and freeing it."""
 
+from harness.engine.running_queue import RunningQueue
 from harness.engine.sequence import KvEvent, Sequence
 from harness.engine.vllm.block_pool import BlockPool, Hit
 from harness.spec.engine import RankConfig
@@ -14,14 +15,14 @@ def blocks_among(hits: list[Hit], *, in_use: bool) -> int:
 
 
 class KvCacheManager:
-    __slots__ = ("_block_size", "_drafts", "_stepwise", "block_pool", "enable_caching")
+    __slots__ = ("_block_size", "_drafts", "_per_token", "block_pool", "enable_caching")
 
-    def __init__(self, rank: RankConfig, stepwise: bool, events: list[KvEvent] | None) -> None:
-        self.block_pool = BlockPool(rank.num_gpu_blocks, events)
-        self.enable_caching = rank.enable_prefix_caching
-        self._block_size = rank.block_tokens
-        self._drafts = bool(rank.aic_nextn)
-        self._stepwise = stepwise
+    def __init__(self, config: RankConfig, per_token: bool, events: list[KvEvent] | None) -> None:
+        self.block_pool = BlockPool(config.num_gpu_blocks, events)
+        self.enable_caching = config.enable_prefix_caching
+        self._block_size = config.block_tokens
+        self._drafts = bool(config.aic_nextn)
+        self._per_token = per_token
 
     def get_computed_blocks(self, sequence: Sequence, must_fit: int) -> list[Hit] | None:
         """The cached prefix that a waiting sequence can reuse. None if there is no room for `must_fit` tokens."""
@@ -58,7 +59,7 @@ class KvCacheManager:
     def cache_blocks(self, sequence: Sequence) -> None:
         """Publish its full blocks. Generated ones can wait until it is freed, unless someone might see them."""
         tokens = sequence.num_computed_tokens
-        if tokens > sequence.prompt_length and not (self._stepwise or sequence.output_is_shared):
+        if tokens > sequence.prompt_length and not (self._per_token or sequence.output_is_shared):
             tokens = sequence.prompt_length
         blocks = tokens // self._block_size
         if blocks > sequence.published and self.enable_caching:
@@ -70,3 +71,20 @@ class KvCacheManager:
         if blocks > sequence.published and self.enable_caching:
             self.block_pool.cache_full_blocks(sequence, blocks)
         self.block_pool.free_blocks(sequence)
+
+
+class VllmRunningQueue(RunningQueue):
+    """A token gets its memory in the pass after the one that sampled it."""
+
+    __slots__ = ("_pool",)
+
+    def __init__(self, config: RankConfig, pool: BlockPool) -> None:
+        super().__init__(config.block_tokens, token_lag=1, max_steady=config.max_num_batched_tokens)
+        self._pool = pool
+
+    @property
+    def room(self) -> int:
+        return self._pool.available
+
+    def _take(self, blocks: int) -> None:
+        self._pool.take(blocks)

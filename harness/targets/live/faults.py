@@ -108,7 +108,7 @@ class FaultyDestination(Destination):
 
     def resting(self) -> Idle | None:
         decoding = self._activated and not self._ended and not self._paused
-        starved = self._sequence in self._rank.denied
+        starved = self._finds_no_memory()
         if self._actions or decoding or (self._sequence.state is State.PENDING and not starved):
             return None
         return Idle(self._sequence.id, "decode", self._heard, self._sent, self._paused)
@@ -121,11 +121,18 @@ class FaultyDestination(Destination):
         self._paused = False
         self._runner.resume(self._sequence)
 
+    def _finds_no_memory(self) -> bool:
+        return any(isinstance(fault, FullDestination) for fault in self._faults)
+
+    def _reserve(self) -> None:
+        if self._finds_no_memory():
+            self._rank.inject_oom(self._sequence)
+        super()._reserve()
+
     def _answer(self, outcome: Outcome, failure: str | None = None) -> None:
         action = self._actions[0].action
-        if outcome is Outcome.ACCEPTED and any(isinstance(fault, FullDestination) for fault in self._faults):
+        if outcome is Outcome.ACCEPTED and self._finds_no_memory():
             self._runner.recorder.add(self._clock.now(), "fault", self._sequence.id, fault="full_destination")
-            self._rank.denied.add(self._sequence)
         elif action is Action.ACTIVATE_DESTINATION and any(map(_strikes_after_activation, self._faults)):
             # Or the first pass would race with the fault's way back from the source.
             self._paused = True

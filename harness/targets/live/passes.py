@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, Protocol
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import KvEvent, Pass, Sequence
+from harness.engine.batch import Pass
+from harness.engine.core import Effects, EngineCore
+from harness.engine.sequence import KvEvent, Sequence
 from harness.replayer.pool import kv_changes
 from harness.replayer.recorder import Recorder
 from harness.targets.live.control import CacheChanged, Job, Notice
@@ -26,7 +27,7 @@ class Owner(Protocol):
 
 
 class PassRunner:
-    def __init__(self, ranks: list[Scheduler], clock: Clock, recorder: Recorder, shows_cache: bool = False) -> None:
+    def __init__(self, ranks: list[EngineCore], clock: Clock, recorder: Recorder, shows_cache: bool = False) -> None:
         self.ranks, self.clock, self.recorder = ranks, clock, recorder
         self._shows_cache = shows_cache
         self.busy_until_ms: float | None = None
@@ -35,7 +36,7 @@ class PassRunner:
         """For the frontend, until the worker takes them."""
         self._paused_for: set[Sequence] = set()
         self._tick = 0
-        self._under_way: list[tuple[Scheduler, Pass]] = []
+        self._under_way: list[tuple[EngineCore, Pass]] = []
         self._set_aside: deque[Callable[[], None]] = deque()
         self._on_reserved: dict[Sequence, Callable[[], None]] = {}
         self._start = Timer()
@@ -46,7 +47,7 @@ class PassRunner:
     def sequence_for(job: Job, owner: Owner) -> Sequence:
         return Sequence(job.request, job.prompt_length, job.output_length, job.path, job.output_is_shared, owner)
 
-    def record(self, kind: str, rank: Scheduler, sequence: Sequence, **fields: object) -> None:
+    def record(self, kind: str, rank: EngineCore, sequence: Sequence, **fields: object) -> None:
         self.recorder.at(self.clock.now(), kind, sequence.id, rank, **fields)
 
     def note_progress(self, until_ms: float) -> None:
@@ -54,29 +55,39 @@ class PassRunner:
 
     # At any time
 
-    def submit(self, rank: Scheduler, sequence: Sequence) -> None:
+    def submit(self, rank: EngineCore, sequence: Sequence) -> None:
         self.record("placed", rank, sequence)
-        rank.submit(sequence)
+        rank.add(sequence)
         self._wake()
 
-    def request_memory(self, rank: Scheduler, sequence: Sequence, on_reserved: Callable[[], None]) -> bool:
-        """Queue a handoff, or refuse it. Call `attempt` next, once the outcome has been passed on."""
+    def add_handoff(
+        self, rank: EngineCore, sequence: Sequence, on_accepted: Callable[[], None], on_reserved: Callable[[], None]
+    ) -> bool:
+        """Queue a handoff for memory. False if it is refused."""
         self.record("placed", rank, sequence)
-        if not rank.request_memory(sequence):
+        if (effects := rank.add_handoff(sequence, in_pass=bool(self._under_way))) is None:
             return False
         self.record("destination_accepted", rank, sequence)
         self._on_reserved[sequence] = on_reserved
+        self._record_reservation(rank, effects)
+        on_accepted()
+        self._announce(effects.reserved)
+        self._wake()
         return True
 
-    def attempt(self, rank: Scheduler) -> None:
-        """Try to reserve memory for the pending head. A pass that is under way will do so at its end."""
-        sequence = None if self._under_way else rank.attempt()
-        if sequence is not None:
-            now = self.clock.now()
-            self._take_kv_events(now, rank)
-            self.recorder.reserved(now, rank, sequence)
-            self._on_reserved.pop(sequence)()
+    def _record_reservation(self, rank: EngineCore, effects: Effects) -> None:
+        if effects.reserved is not None:
+            self._record_kv(rank, effects.evicted)
+            self.recorder.reserved(self.clock.now(), rank, effects.reserved)
+
+    def _announce(self, reserved: Sequence | None) -> None:
+        if reserved in self._on_reserved:
+            self._on_reserved.pop(reserved)()
             self._wake()
+
+    def _report_reservation(self, rank: EngineCore, effects: Effects) -> None:
+        self._record_reservation(rank, effects)
+        self._announce(effects.reserved)
 
     def between_passes(self, action: Callable[[], None]) -> None:
         if self._under_way or self._set_aside:
@@ -95,31 +106,31 @@ class PassRunner:
 
     # Only between passes
 
-    def activate(self, rank: Scheduler, sequence: Sequence) -> bool:
-        return rank.activate(sequence) and self._changed("destination_activated", rank, sequence)
+    def activate(self, rank: EngineCore, sequence: Sequence) -> bool:
+        return self._changed("destination_activated", rank, sequence, rank.activate(sequence))
 
-    def release(self, rank: Scheduler, sequence: Sequence) -> bool:
-        return rank.release(sequence) and self._changed("source_released", rank, sequence)
+    def release(self, rank: EngineCore, sequence: Sequence) -> bool:
+        return self._changed("source_released", rank, sequence, rank.release(sequence))
 
-    def cancel(self, rank: Scheduler, sequence: Sequence) -> bool:
+    def cancel(self, rank: EngineCore, sequence: Sequence) -> bool:
         self._on_reserved.pop(sequence, None)
         kind = "source_canceled" if rank.role == "prefill" else "destination_canceled"
-        return rank.cancel(sequence) and self._changed(kind, rank, sequence)
+        return self._changed(kind, rank, sequence, rank.cancel(sequence))
 
-    def _changed(self, kind: str, rank: Scheduler, sequence: Sequence) -> bool:
-        now = self.clock.now()
-        self.recorder.at(now, kind, sequence.id, rank)
-        self._take_kv_events(now, rank)
-        self.attempt(rank)
+    def _changed(self, kind: str, rank: EngineCore, sequence: Sequence, effects: Effects | None) -> bool:
+        if effects is None:
+            return False
+        self.record(kind, rank, sequence)
+        self._record_kv(rank, effects.kv)
+        self._report_reservation(rank, effects)
         self._wake()
         return True
 
-    def _take_kv_events(self, now: float, rank: Scheduler) -> None:
-        events = rank.take_kv_events()
-        self.recorder.kv(now, rank, events)
+    def _record_kv(self, rank: EngineCore, events: list[KvEvent]) -> None:
+        self.recorder.kv(self.clock.now(), rank, events)
         self._show(rank, events)
 
-    def _show(self, rank: Scheduler, events: list[KvEvent]) -> None:
+    def _show(self, rank: EngineCore, events: list[KvEvent]) -> None:
         if events and self._shows_cache:
             self.notices.append(CacheChanged(rank.id, kv_changes(events)))
 
@@ -137,18 +148,17 @@ class PassRunner:
         self._under_way = [(rank, rank.step(self._tick)) for rank in self.ranks if rank.has_work]
         for rank, result in self._under_way:
             self.recorder.pass_started(start, rank, result)
-            end = max(end, (start + result.prefill_ms) + result.decode_ms)
-            self._fruitless = 0 if result.tokens or result.outputs else self._fruitless + len(result.preempted)
-        if any(result.worked for _, result in self._under_way):
+            for sequence in result.batch.reserved:
+                self._report_reservation(rank, Effects([], [], sequence))
+            end = max(end, (start + result.batch.prefill_ms) + result.batch.decode_ms)
+            self._fruitless = 0 if result.tokens or result.outputs else self._fruitless + len(result.batch.preempted)
+        if not all(result.batch.is_empty for _, result in self._under_way):
             self._unblock.cancel()
             if self._fruitless < _LIVELOCK_PREEMPTIONS:
                 self.note_progress(end)
             self.clock.call_at(end, self._end_pass_and_go_on)
         elif self._under_way:
-            self._end_pass()
-            for rank in self.ranks:
-                if rank.role != "agg" and not self._start.pending:  # A reservation has just woken it otherwise.
-                    rank.rest()
+            self._end_pass(empty=True)
             if not self._unblock.pending:
                 self._unblock = self.clock.call_later(UNBLOCK_AFTER_MS, self._break_deadlock)
 
@@ -156,7 +166,7 @@ class PassRunner:
         self._end_pass()
         self._wake()
 
-    def _end_pass(self) -> None:
+    def _end_pass(self, *, empty: bool = False) -> None:
         now = self.clock.now()
         for rank, result in self._under_way:
             self.recorder.pass_ended(now, rank, result, self._tick)
@@ -168,7 +178,7 @@ class PassRunner:
         self._tick += 1
         self._under_way = []
         for rank in self.ranks:
-            self.attempt(rank)
+            self._report_reservation(rank, rank.idle() if empty and rank.role != "agg" else rank.end_pass())
         while self._set_aside:
             self._set_aside.popleft()()
 
@@ -176,7 +186,7 @@ class PassRunner:
         if self._paused_for or self._start.pending:
             return  # The pass to come shows whether the worker is still blocked.
         for rank in self.ranks:
-            if unblocked := rank.unblock():
+            if unblocked := rank.break_deadlock():
                 if unblocked.is_news:
                     self.recorder.unblocked(self.clock.now(), rank, unblocked)
                 self._wake()

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from harness.handoff import frames
 from harness.handoff.protocol import Order
-from harness.spec.engine import EngineType
+from harness.rule_sets import EngineType
 from harness.targets.live.control import HalfJob, HandoffTerms, Waiting
 from harness.targets.live.faults import FaultySource
 from harness.targets.live.passes import PassRunner

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Final, Protocol
 
-from harness.engine.scheduler import Scheduler
+from harness.engine.core import EngineCore
 from harness.engine.sequence import Sequence, State, Status
 from harness.handoff import frames
 from harness.handoff.coordinator import Coordinator, Issued
@@ -215,7 +215,7 @@ class Source(SessionEndpoint):
     def _answer(self, number: int, outcome: Outcome, failure: str | None = None) -> None:
         self._carry_out(self._coordinator.on_outcome(number, outcome, failure))
 
-    def _let_go(self, number: int, how: Callable[[Scheduler, Sequence], bool]) -> None:
+    def _let_go(self, number: int, how: Callable[[EngineCore, Sequence], bool]) -> None:
         if not self._over:
             self._answer(number, Outcome.APPLIED if how(self._rank, self._sequence) else Outcome.NOOP)
 
@@ -330,10 +330,8 @@ class Destination(SessionEndpoint):
 
     def _reserve(self) -> None:
         self._asked_for_memory = True
-        if self._runner.request_memory(self._rank, self._sequence, self._announce_reservation):
-            self._answer(Outcome.ACCEPTED)
-            self._runner.attempt(self._rank)
-        else:
+        accept = partial(self._answer, Outcome.ACCEPTED)
+        if not self._runner.add_handoff(self._rank, self._sequence, accept, self._announce_reservation):
             self._end("failed", self._sequence.reason)
             self._answer(Outcome.FAILED, self._sequence.reason)
 

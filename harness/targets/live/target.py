@@ -5,8 +5,8 @@ import os
 from contextlib import ExitStack, closing
 from math import inf
 
-from harness.engine.factory import make_ranks
-from harness.engine.scheduler import Detail
+from harness.engine.core import make_ranks
+from harness.engine.scheduler import ReportOptions
 from harness.engine.timing import make_timing
 from harness.errors import TargetError, UnsupportedError
 from harness.events.log import FIELDS, Event, EventLog
@@ -179,7 +179,7 @@ def _refuse_unsupported(spec: ReplaySpec) -> None:
         )
     for pool in spec.pools:
         # What the engine refuses is bad input here, but would be a crash inside a worker.
-        make_ranks(pool, 0, make_timing(pool.rank), Detail())
+        make_ranks(pool, 0, make_timing(pool.rank), ReportOptions())
 
 
 def _warn_if_long(scenario: Scenario) -> None:

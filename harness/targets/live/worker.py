@@ -4,8 +4,8 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from harness.engine.factory import make_ranks
-from harness.engine.scheduler import Detail
+from harness.engine.core import make_ranks
+from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import Sequence
 from harness.engine.timing import make_timing
 from harness.handoff.frames import Register
@@ -82,7 +82,7 @@ class Worker:
 
     def _set_up(self, setup: Setup) -> int | None:
         pool = setup.pool
-        detail = Detail(stepwise=True, kv_events=setup.capture.blocks or setup.shows_cache)
+        detail = ReportOptions(per_token=True, kv_events=setup.capture.blocks or setup.shows_cache)
         ranks = make_ranks(pool, setup.worker_id, make_timing(pool.rank), detail)
         self._setup, self._runner = setup, PassRunner(ranks, self._loop, Recorder(setup.capture), setup.shows_cache)
         if setup.terms is None:

@@ -9,8 +9,9 @@ from typing import Any, Final, NamedTuple, get_args
 from msgspec.json import encode
 from xxhash import xxh3_64_intdigest
 
-from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import KvEvent, Pass, Sequence
+from harness.engine.batch import Pass
+from harness.engine.core import EngineCore
+from harness.engine.sequence import KvEvent, Sequence
 from harness.errors import InputError, UnsupportedError
 from harness.replayer.aggregated import AggregatedLoop
 from harness.replayer.loop import Progress
@@ -113,13 +114,13 @@ class Recording(Recorder):
     def arrived(self, now: float, request: Request, *_: Any, **__: Any) -> None:
         self.released.append((now, request))
 
-    def pass_started(self, now: float, rank: Scheduler, result: Pass) -> None:
-        for sequence, reused in result.admitted:
+    def pass_started(self, now: float, rank: EngineCore, result: Pass) -> None:
+        for sequence, reused in result.batch.admitted:
             self.reused.setdefault(_index(sequence), reused)
         if self._kv_at_pass_start:
             self._note(now, result.kv)
 
-    def pass_ended(self, now: float, rank: Scheduler, result: Pass, tick: int) -> None:
+    def pass_ended(self, now: float, rank: EngineCore, result: Pass, tick: int) -> None:
         if not self._kv_at_pass_start:
             self._note(now, result.kv)
         for sequence in result.outputs:

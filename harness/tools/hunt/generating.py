@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 from typing import Any, Final, NamedTuple
 
-from harness.spec.engine import EngineType
+from harness.rule_sets import EngineType
 from harness.testing.strategies import Topology, seeded_faults, seeded_spec
 from harness.tools.hunt.documents import DROP, Json, changed, fields
 

@@ -19,8 +19,9 @@ from harness.conformance.result import REFERENCE
 from harness.errors import InputError
 from harness.events.log import Event, EventLog
 from harness.replayer.run import offline_log
+from harness.rule_sets import EngineType
 from harness.spec.case import is_case
-from harness.spec.engine import EngineType, TimingMode
+from harness.spec.engine import TimingMode
 from harness.spec.known import Described, Divergence, load_known
 from harness.spec.validation.router import has_random_routing
 from harness.tools.hunt.documents import Json, document_of

@@ -7,7 +7,7 @@ import harness
 from harness.checks import check, compare_logs
 from harness.cli import cli
 from harness.conformance.cases import load_cells
-from harness.engine.vllm.scheduler import VllmScheduler
+from harness.engine.vllm.dynamo import DynamoVllm
 from harness.events.files import log_lines
 from harness.targets.environments import built_python
 from harness.targets.registry import find_target
@@ -97,14 +97,14 @@ def test_each_kind_of_difference_has_its_case(case):
     ],
 )
 def test_a_bug_in_our_engine_is_caught(monkeypatch, setting, wrong):
-    original = VllmScheduler.__init__
+    original = DynamoVllm.__init__
 
     def planted(rank, *arguments):
         original(rank, *arguments)
         owner = rank if hasattr(rank, setting) else rank.kv_cache_manager
         setattr(owner, setting, wrong(getattr(owner, setting)))
 
-    monkeypatch.setattr(VllmScheduler, "__init__", planted)
+    monkeypatch.setattr(DynamoVllm, "__init__", planted)
     assert not all(agrees(seed).ok for seed in SEEDS)
 
 

@@ -3,8 +3,8 @@
 from math import inf
 from uuid import UUID
 
-from harness.engine.factory import make_ranks
-from harness.engine.scheduler import Detail
+from harness.engine.core import make_ranks
+from harness.engine.scheduler import ReportOptions
 from harness.engine.timing import make_timing
 from harness.handoff import frames
 from harness.handoff.protocol import Order
@@ -77,7 +77,9 @@ class Bench:
         self.clock, self.relay, self.sent, self.engine_type = ManualClock(), relay, [], engine_type
         self.spec, self.request, self.recorder = spec, request, Recorder(spec.capture)
         self.prefill, self.decode = (
-            PassRunner(make_ranks(pool, 0, make_timing(pool.rank), Detail(stepwise=True)), self.clock, self.recorder)
+            PassRunner(
+                make_ranks(pool, 0, make_timing(pool.rank), ReportOptions(per_token=True)), self.clock, self.recorder
+            )
             for pool in spec.pools
         )
         self.terms = HandoffTerms(TransferCost.of(spec), timeout_ms)
@@ -114,6 +116,6 @@ class Bench:
         journal.take(self.recorder.events)
         assert (len(ends), len(cleaned), journal.flights) == (1, 1, {})
         for runner in (self.prefill, self.decode):
-            assert (runner.ranks[0].used_blocks, runner.ranks[0].owned) == (0, {})
+            assert (runner.ranks[0].used_blocks, runner.ranks[0].requests) == (0, {})
         self.terminal = ends[0]
         return journal.merged()

@@ -234,8 +234,7 @@ def test_a_deadlocked_worker_lets_the_holder_go_first_after_a_rest():
     # Their reservations fill the pool, and the first then needs one block more.
     sequences = [runner.sequence_for(Job(f"r{n}", 0, 4 * n, 2, [(n, ENDLESS)], False), owner) for n in (1, 2)]
     for sequence in sequences:
-        runner.request_memory(rank, sequence, lambda: None)
-        runner.attempt(rank)
+        runner.add_handoff(rank, sequence, lambda: None, lambda: None)
     for sequence, until in zip(sequences, (10, inf), strict=True):
         runner.activate(rank, sequence)
         bench.clock.run(until)

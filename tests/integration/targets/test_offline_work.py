@@ -8,9 +8,8 @@ from random import Random
 
 import pytest
 
-from harness.engine.sglang.scheduler import SglangScheduler
-from harness.engine.vllm.leaper import VllmLeaper
-from harness.engine.vllm.scheduler import VllmScheduler
+from harness.engine.core import EngineCore
+from harness.engine.fast_forward import FastForward
 from harness.replayer.aggregated import has_independent_workers
 from harness.replayer.loop import Loop
 from harness.replayer.run import simulate
@@ -69,10 +68,9 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, method, counted)
 
-    count(VllmScheduler, "step", "passes")
-    count(SglangScheduler, "step", "passes")
+    count(EngineCore, "step", "passes")
     count(Worker, "_plan", "leaps")
-    count(VllmLeaper, "run_chunks", "leaps")
+    count(FastForward, "run_chunks", "leaps")
     count(Loop, "_schedule", "events")
     return counts
 

@@ -1,18 +1,19 @@
 """Bugs in the KV caches, and in what they announce."""
 
+from harness.engine.core import EngineCore
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import KvEvent, stretches
-from harness.engine.sglang.census import Census
+from harness.engine.sglang.dynamo import DynamoSglang
 from harness.engine.sglang.memory import PagedMemory
-from harness.engine.sglang.scheduler import SglangScheduler
+from harness.engine.sglang.page_ref_counts import PageRefCounts
 from harness.engine.vllm.block_pool import BlockPool
+from harness.engine.vllm.dynamo import DynamoVllm
+from harness.engine.vllm.dynamo_trtllm import DynamoTrtllm
 from harness.engine.vllm.kv_cache_manager import KvCacheManager
-from harness.engine.vllm.scheduler import VllmScheduler
-from harness.engine.vllm.trtllm import TrtllmScheduler
 from tests.oracles.faulty.planting import EXPECTATION, bug
 
 
-@bug(VllmScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.vllm.*")
+@bug(DynamoVllm, "reserve", "store-needs-activation", "handoff/lifecycle.vllm.*")
 def vllm_store_before_activation(rank, original, sequence):
     if reserved := original(rank, sequence):
         sequence.num_computed_tokens = sequence.prompt_length
@@ -20,7 +21,7 @@ def vllm_store_before_activation(rank, original, sequence):
     return reserved
 
 
-@bug(SglangScheduler, "_reserve", "store-needs-activation", "handoff/lifecycle.sglang.*")
+@bug(DynamoSglang, "reserve", "store-needs-activation", "handoff/lifecycle.sglang.*")
 def sglang_store_before_activation(rank, original, sequence):
     if reserved := original(rank, sequence):
         sequence.num_computed_tokens = sequence.prompt_length
@@ -28,22 +29,20 @@ def sglang_store_before_activation(rank, original, sequence):
     return reserved
 
 
-@bug(Scheduler, "activate", "stored-once", "handoff/lifecycle.*")
-def store_twice(rank, original, sequence):
-    activated = original(rank, sequence)
-    if rank.kv_events:
-        rank.kv_events *= 2
-    return activated
+@bug(EngineCore, "activate", "stored-once", "handoff/lifecycle.*")
+def store_twice(core, original, sequence):
+    effects = original(core, sequence)
+    return effects and effects._replace(kv=effects.kv * 2)
 
 
-@bug(Census, "add", "stored-once", "sglang/radix-cache.*")
-def every_copy_announced(census, original, sequence, first, end):
-    announced = len(census._events)
-    original(census, sequence, first, end)
-    census._events[announced:] = [KvEvent(sequence, stretches(sequence.path, first, end))]
+@bug(PageRefCounts, "add", "stored-once", "sglang/radix-cache.*")
+def every_copy_announced(counts, original, sequence, first, end):
+    announced = len(counts._events)
+    original(counts, sequence, first, end)
+    counts._events[announced:] = [KvEvent(sequence, stretches(sequence.path, first, end))]
 
 
-@bug(VllmScheduler, "_load", "prompt-gets-stored", "handoff/lifecycle.vllm.*")
+@bug(DynamoVllm, "load", "prompt-gets-stored", "handoff/lifecycle.vllm.*")
 def activation_announces_nothing(rank, original, sequence):
     original(rank, sequence)
     rank.take_kv_events()
@@ -56,11 +55,11 @@ def eviction_not_announced(pool, original, blocks):
     pool.events = events
 
 
-@bug(Census, "remove", "removed-was-stored", "sglang/eviction.*")
-def eviction_announced_twice(census, original, *pieces):
-    announced = len(census._events)
-    original(census, *pieces)
-    census._events += census._events[announced:]
+@bug(PageRefCounts, "remove", "removed-was-stored", "sglang/eviction.*")
+def eviction_announced_twice(counts, original, *pieces):
+    announced = len(counts._events)
+    original(counts, *pieces)
+    counts._events += counts._events[announced:]
 
 
 @bug(BlockPool, "free_blocks", "workers-drained", "engine/prefix-reuse.[vt]*")
@@ -76,34 +75,35 @@ def prefix_stays_locked(memory, original, sequence):
     original(memory, sequence)
 
 
-@bug(VllmScheduler, "step", "reuse-whole-blocks", "engine/prefix-reuse.[vt]*")
-def reuse_off_by_one_token(rank, original, tick):
-    result = original(rank, tick)
-    result.admitted = [(sequence, max(reused - 1, 0)) for sequence, reused in result.admitted]
-    return result
+@bug(DynamoVllm, "schedule", "reuse-whole-blocks", "engine/prefix-reuse.[vt]*")
+def reuse_off_by_one_token(rank, original):
+    batch = original(rank)
+    batch.admitted = [(sequence, max(reused - 1, 0)) for sequence, reused in batch.admitted]
+    return batch
 
 
-@bug(SglangScheduler, "_prepare_for_extend", "reuse-was-stored", "engine/prefix-reuse.sglang")
-def reuse_off_by_one_block(rank, original, sequence, tokens):
-    reused = original(rank, sequence, tokens)
-    return reused + rank.block_size if 0 < reused <= sequence.num_computed_tokens - rank.block_size else reused
+@bug(DynamoSglang, "schedule", "reuse-was-stored", "engine/prefix-reuse.sglang")
+def reuse_off_by_one_block(rank, original):
+    batch, size = original(rank), rank.block_size
+    batch.admitted = [(s, hit + size * (0 < hit <= s.num_computed_tokens - size)) for s, hit in batch.admitted]
+    return batch
 
 
-@bug(VllmScheduler, "_hits_if_it_fits", "false-hit", "engine/fully-cached-prompt.vllm")
+@bug(DynamoVllm, "hits_if_it_fits", "false-hit", "engine/fully-cached-prompt.vllm")
 def last_block_reused(rank, original, sequence):
     if original(rank, sequence) is None:
         return None
     return rank.block_pool.find_longest_cache_hit(sequence, sequence.num_tokens // rank.block_size)
 
 
-@bug(TrtllmScheduler, "_hits_if_it_fits", "missed-hit", "engine/prefix-reuse.trtllm")
+@bug(DynamoTrtllm, "hits_if_it_fits", "missed-hit", "engine/prefix-reuse.trtllm")
 def hits_never_used(rank, original, sequence):
     return None if original(rank, sequence) is None else []
 
 
-@bug(Scheduler, "submit", "reuse-needs-caching", "engine/prefix-caching-off.*")
+@bug(Scheduler, "add_request", "reuse-needs-caching", "engine/prefix-caching-off.*")
 def caching_cannot_be_turned_off(rank, original, sequence):
-    (rank.memory if isinstance(rank, SglangScheduler) else rank.kv_cache_manager).enable_caching = True
+    (rank.memory if isinstance(rank, DynamoSglang) else rank.kv_cache_manager).enable_caching = True
     original(rank, sequence)
 
 
@@ -121,7 +121,7 @@ def newest_evicted_first(pool, original, blocks):
     reverse_queue()
 
 
-@bug(VllmScheduler, "__init__", "store-needs-caching", "handoff/caching-off.vllm.*")
+@bug(DynamoVllm, "__init__", "store-needs-caching", "handoff/caching-off.vllm.*")
 def destination_caches_regardless(rank, original, *settings):
     original(rank, *settings)
     rank.kv_cache_manager.enable_caching |= rank.role == "decode"
@@ -134,6 +134,8 @@ def partial_block_stored(manager, original, sequence):
     sequence.num_computed_tokens = computed
 
 
-@bug(SglangScheduler, "_prepare_for_extend", "reuse-bounded", "engine/fully-cached-prompt.sglang")
-def hits_counted_twice(rank, original, sequence, tokens):
-    return 2 * original(rank, sequence, tokens)
+@bug(DynamoSglang, "schedule", "reuse-bounded", "engine/fully-cached-prompt.sglang")
+def hits_counted_twice(rank, original):
+    batch = original(rank)
+    batch.admitted = [(sequence, 2 * reused) for sequence, reused in batch.admitted]
+    return batch

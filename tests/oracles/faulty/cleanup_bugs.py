@@ -1,5 +1,6 @@
 """Bugs that show only when a handoff goes wrong."""
 
+from harness.engine.core import EngineCore
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import State
 from harness.handoff.coordinator import Coordinator
@@ -13,27 +14,27 @@ from tests.oracles.faulty.planting import EXPECTATION, bug
 
 @bug(Scheduler, "cancel", "workers-drained", "faults/cancel-spares-others.*")
 def leak_on_cancel(rank, original, sequence):
-    if sequence.state != State.RESERVED:
-        return original(rank, sequence)
-    rank._disown(sequence)
-    return True
+    if sequence.state == State.RESERVED:
+        rank.free = lambda _: vars(rank).pop("free")
+    original(rank, sequence)
 
 
 @bug(Scheduler, "cancel", "no-stall", "faults/full-destination.*")
 def canceled_request_blocks_the_queue(rank, original, sequence):
-    return sequence.state == State.PENDING or original(rank, sequence)
+    if sequence.state != State.PENDING:
+        original(rank, sequence)
 
 
 @bug(Scheduler, "cancel", "nothing-after-let-go", "faults/cancel.*")
 def decodes_after_cancel(rank, original, sequence):
-    return sequence.state == State.LOADED or original(rank, sequence)
+    if sequence.state != State.LOADED:
+        original(rank, sequence)
 
 
-@bug(Scheduler, "cancel", "store-needs-activation", "faults/abort-frees-reservation.*")
-def cancel_caches_unfilled_blocks(rank, original, sequence):
-    if sequence.state == State.RESERVED:
-        rank.activate(sequence)
-    return original(rank, sequence)
+@bug(EngineCore, "cancel", "store-needs-activation", "faults/abort-frees-reservation.*")
+def cancel_caches_unfilled_blocks(core, original, sequence):
+    activation, effects = core.activate(sequence), original(core, sequence)
+    return effects._replace(kv=activation.kv + effects.kv) if activation else effects
 
 
 @bug(DisaggregatedLoop, "_cancel_source", "source-let-go", "faults/cancel-spares-others.*")
@@ -104,9 +105,8 @@ def death_strands_other_requests(loop, original, struck, side):
 @bug(Pool, "replace", "missing-matches-cache", "faults/kill-empties-cache.*")
 def cache_survives_death(pool, original, worker):
     for rank in worker.ranks:
-        for sequence in list(rank.owned):
+        for sequence in list(rank.requests):
             rank.cancel(sequence)
-        rank.take_kv_events()
     worker.results.clear()
     return worker
 
@@ -124,9 +124,9 @@ def session_timeout_setting_ignored(loop, original, handoff, transfer_ms):
 
 @bug(Scheduler, "cancel", "no-stall", "faults/cancel-wakes-waiter.*")
 def cancel_wakes_nobody(rank, original, sequence):
-    tried = rank.pending_blocked and sequence.state == State.RESERVED
+    tried = rank.prealloc_blocked and sequence.state == State.RESERVED
     canceled = original(rank, sequence)
-    rank.pending_blocked = tried
+    rank.prealloc_blocked = tried
     return canceled
 
 
@@ -140,7 +140,7 @@ def leak_on_cancel_while_decoding(rank, original, sequence):
 @bug(Scheduler, "cancel", "workers-drained", "faults/timeout-between-chunks.*")
 def leak_on_cancel_between_chunks(rank, original, sequence):
     if 0 < sequence.num_computed_tokens < sequence.prompt_length:
-        rank._free = lambda _: vars(rank).pop("_free")
+        rank.free = lambda _: vars(rank).pop("free")
     return original(rank, sequence)
 
 

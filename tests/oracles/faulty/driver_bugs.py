@@ -92,7 +92,7 @@ def first_choice_reported_as_a_placement(recorder, original, now, pool, placemen
 
 @bug(Recorder, "pass_ended", "first-token-once", "engine/preemption-*")
 def first_token_again_after_preemption(recorder, original, now, rank, result, tick):
-    for sequence, _ in result.admitted:
+    for sequence, _ in result.batch.admitted:
         if sequence.spans and sequence.spans[0] < tick:
             recorder.at(now, "first_token", sequence.id, rank)
     original(recorder, now, rank, result, tick)
@@ -107,7 +107,10 @@ def token_reaches_a_client_that_has_gone(recorder, original, *end):
 @bug(Recorder, "pass_started", "work-needs-admission", "engine/preemption-*")
 def readmission_not_reported(recorder, original, now, rank, result):
     result = copy(result)
-    result.admitted = [(sequence, reused) for sequence, reused in result.admitted if sequence.generated <= 1]
+    result.batch = copy(result.batch)
+    result.batch.admitted = [
+        (sequence, reused) for sequence, reused in result.batch.admitted if sequence.generated <= 1
+    ]
     original(recorder, now, rank, result)
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from harness.engine.core import EngineCore
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import State
-from harness.engine.vllm.scheduler import VllmScheduler
+from harness.engine.vllm.dynamo import DynamoVllm
 from harness.handoff.coordinator import Coordinator
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
 from harness.handoff.transfer import TransferCost
@@ -47,12 +48,13 @@ def accepted_taken_for_reserved(loop, original, handoff, number, outcome):
         loop._fact(handoff, Fact.DESTINATION_RESERVED)
 
 
-@bug(Scheduler, "attempt", "decode-needs-activation", "handoff/lifecycle.*")
-def decode_before_activation(rank, original):
-    if sequence := original(rank):
-        Scheduler.activate(rank, sequence)
-        rank.activate = lambda _: True
-    return sequence
+@bug(EngineCore, "add_handoff", "decode-needs-activation", "handoff/lifecycle.*")
+def decode_before_activation(core, original, sequence, **when):
+    effects = original(core, sequence, **when)
+    if effects and effects.reserved:
+        activation = EngineCore.activate(core, sequence)
+        core.activate = lambda _: activation
+    return effects
 
 
 @bug(DisaggregatedLoop, "_begin", "source-one-token", "handoff/lifecycle.*")
@@ -92,28 +94,28 @@ def transfer_waited_for_twice(loop, original, subject, end, start, *place):
     original(loop, subject, end + (end - start) * isinstance(subject, Handoff), start, *place)
 
 
-@bug(Scheduler, "attempt", "missing-whole-blocks", "handoff/partial-block.*")
+@bug(Scheduler, "try_reserve", "missing-whole-blocks", "handoff/partial-block.*")
 def missing_tokens_not_rounded(rank, original):
     if sequence := original(rank):
         sequence.missing_tokens = sequence.prompt_length - sequence.published * rank.block_size
     return sequence
 
 
-@bug(Scheduler, "attempt", "missing-matches-cache", "handoff/shared-prefix.*")
+@bug(Scheduler, "try_reserve", "missing-matches-cache", "handoff/shared-prefix.*")
 def destination_hits_ignored(rank, original):
     if sequence := original(rank):
         sequence.missing_tokens = sequence.blocks * rank.block_size
     return sequence
 
 
-@bug(Scheduler, "attempt", "missing-matches-cache", "wire/handoff.*")
+@bug(Scheduler, "try_reserve", "missing-matches-cache", "wire/handoff.*")
 def one_cached_block_is_sent_again(rank, original):
     if sequence := original(rank):
         sequence.missing_tokens = min(sequence.missing_tokens + rank.block_size, sequence.blocks * rank.block_size)
     return sequence
 
 
-@bug(Scheduler, "attempt", "missing-matches-cache", "wire/handoff.*")
+@bug(Scheduler, "try_reserve", "missing-matches-cache", "wire/handoff.*")
 def one_missing_block_is_not_sent(rank, original):
     if (sequence := original(rank)) and sequence.missing_tokens > rank.block_size:
         sequence.missing_tokens -= rank.block_size
@@ -121,33 +123,33 @@ def one_missing_block_is_not_sent(rank, original):
 
 
 # On vLLM the invariant excuses this, since the real one does it.
-@bug(Scheduler, "attempt", EXPECTATION, "handoff/same-prompt.vllm.*")
+@bug(Scheduler, "try_reserve", EXPECTATION, "handoff/same-prompt.vllm.*")
 def last_block_is_always_sent(rank, original):
     if sequence := original(rank):
         sequence.missing_tokens = max(sequence.missing_tokens, rank.block_size)
     return sequence
 
 
-@bug(Scheduler, "attempt", EXPECTATION, "handoff/waits-for-memory.*")
+@bug(Scheduler, "try_reserve", EXPECTATION, "handoff/waits-for-memory.*")
 def reservation_overtakes(rank, original):
-    for _ in range(len(rank.pending)):
-        rank.pending_blocked = False
+    for _ in range(len(rank.prealloc_queue)):
+        rank.prealloc_blocked = False
         if sequence := original(rank):
             return sequence
-        rank.pending.rotate(-1)
+        rank.prealloc_queue.rotate(-1)
     return None
 
 
-@bug(VllmScheduler, "attempt", EXPECTATION, "handoff/waits-for-slot.*")
+@bug(DynamoVllm, "between_passes", EXPECTATION, "handoff/waits-for-slot.*")
 def reserves_without_a_slot(rank, original):
-    return Scheduler.attempt(rank)
+    return rank.try_reserve()
 
 
 @bug(Scheduler, "complete", EXPECTATION, "handoff/held-memory.*")
 def hold_keeps_no_memory(rank, original, sequence):
     original(rank, sequence)
     if sequence.state == State.HELD:
-        rank._free(sequence)
+        rank.free(sequence)
         sequence.num_computed_tokens = 0
 
 
@@ -173,12 +175,11 @@ def decode_worker_follows_prefill_worker(loop, original, handoff, number):
     original(loop, handoff, number)
 
 
-@bug(DisaggregatedLoop, "_attempt", EXPECTATION, "handoff/waits-for-memory.*")
-def many_reservations_in_one_attempt(loop, original, rank):
-    reserved = False
-    while original(loop, rank):
-        reserved = True
-    return reserved
+@bug(DisaggregatedLoop, "_report_reservation", EXPECTATION, "handoff/waits-for-memory.*")
+def many_reservations_in_one_attempt(loop, original, rank, effects):
+    while effects.reserved:
+        original(loop, rank, effects)
+        effects = rank.end_pass()
 
 
 @bug(DisaggregatedLoop, "_start_transfer", "activation-waits", "handoff/lifecycle.*")

@@ -30,7 +30,7 @@ def partial_block_named(recorder, original, *arrival):
 
 @bug(Recorder, "pass_started", "store-needs-admission", "engine/prefix-reuse.*")
 def blocks_announced_while_queued(recorder, original, now, rank, result):
-    for sequence, _ in result.admitted:
+    for sequence, _ in result.batch.admitted:
         if blocks := sequence.prompt_length // rank.block_size:
             recorder.kv(now, rank, [KvEvent(sequence, stretches(sequence.path, 0, blocks))])
     original(recorder, now, rank, result)
@@ -57,7 +57,7 @@ def fault_made_up(recorder, original, now, pool, placement):
 @bug(Recorder, "pass_started", "preemption-needs-pressure", "engine/single-request.*")
 def admitted_twice_with_a_preemption_between(recorder, original, now, rank, result):
     original(recorder, now, rank, result)
-    for sequence, reused in result.admitted:
+    for sequence, reused in result.batch.admitted:
         recorder.at(now, "preempted", sequence.id, rank)
         recorder.at(now, "admitted", sequence.id, rank, reused_input_tokens=reused)
 

@@ -3,8 +3,8 @@
 from collections import deque
 from functools import partial
 
-from harness.engine.factory import make_ranks
-from harness.engine.scheduler import Detail
+from harness.engine.core import make_ranks
+from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import ENDLESS, Sequence, State
 from harness.engine.timing import make_timing
 from harness.handoff.coordinator import Coordinator
@@ -40,7 +40,7 @@ class Cluster:
         self._ticks = dict.fromkeys(self.ranks, 0)
 
     def _new_rank(self, pool):
-        return make_ranks(pool, 0, make_timing(pool.rank), Detail(stepwise=True))[0]
+        return make_ranks(pool, 0, make_timing(pool.rank), ReportOptions(per_token=True))[0]
 
     def arrive(self, prompt, output, shared=()):
         handoff = Handoff(len(self.handoffs), Order.of(self.spec.pools[0].rank.backend), prompt, output, shared)
@@ -62,37 +62,39 @@ class Cluster:
         if action is Action.COMPLETE:
             handoff.endings += 1
             return
-        self._send(handoff, handoff.coordinator.on_outcome, number, self._apply(handoff, action))
+        outcome, effects = self._apply(handoff, action)
+        self._send(handoff, handoff.coordinator.on_outcome, number, outcome)
         if action is Action.START_TRANSFER:
             self._fact(handoff, Fact.TRANSFER_COMPLETED)
-        elif action in (Action.RESERVE_DESTINATION, Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION):
-            self._attempt()
+        self._report(effects)
 
     def _apply(self, handoff, action):
         prefill, decode = self.ranks.values()
         match action:
             case Action.SUBMIT_PREFILL:
-                prefill.submit(handoff.source)
-                return Outcome.SUBMITTED
+                prefill.add(handoff.source)
+                return Outcome.SUBMITTED, None
             case Action.RESERVE_DESTINATION:
-                return Outcome.ACCEPTED if decode.request_memory(handoff.destination) else Outcome.FAILED
+                effects = decode.add_handoff(handoff.destination, in_pass=False)
+                return Outcome.ACCEPTED if effects else Outcome.FAILED, effects
             case Action.START_TRANSFER:
                 handoff.moved_tokens = self.cost.tokens(
                     handoff.source.prompt_length, handoff.destination.missing_tokens
                 )
-                return Outcome.SCHEDULED
+                return Outcome.SCHEDULED, None
             case Action.ACTIVATE_DESTINATION:
-                return Outcome.APPLIED if decode.activate(handoff.destination) else Outcome.FAILED
+                effects = decode.activate(handoff.destination)
+                return Outcome.APPLIED if effects else Outcome.FAILED, effects
             case Action.RELEASE_SOURCE:
                 applied = prefill.release(handoff.source)
             case Action.CANCEL_SOURCE:
                 applied = prefill.cancel(handoff.source)
             case Action.CANCEL_DESTINATION:
                 applied = decode.cancel(handoff.destination)
-        return Outcome.APPLIED if applied else Outcome.NOOP
+        return Outcome.APPLIED if applied else Outcome.NOOP, applied
 
-    def _attempt(self):
-        sequence = self.ranks["decode"].attempt()
+    def _report(self, effects):
+        sequence = effects and effects.reserved
         if sequence:
             self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
         return bool(sequence)
@@ -103,14 +105,14 @@ class Cluster:
         if not rank.has_work:
             return False
         result = rank.step(self._ticks[pool])
-        self._ticks[pool] += result.worked
+        self._ticks[pool] += not result.batch.is_empty
         for sequence in result.outputs:
             if sequence.state == State.HELD:
                 self._fact(sequence.owner, Fact.SOURCE_HELD)
             elif sequence.status:
                 assert (pool, sequence.status) == ("decode", "completed"), sequence.reason
                 sequence.owner.completions += 1
-        return (pool == "decode" and self._attempt()) or result.worked
+        return self._report(rank.end_pass()) or not result.batch.is_empty
 
     def stop(self, handoff, fact):
         handoff.disturbed |= not handoff.coordinator.done
@@ -123,15 +125,14 @@ class Cluster:
         handoff.heard.clear()
         handoff.endings = 1
         self.ranks["prefill"].cancel(handoff.source)
-        self.ranks["decode"].cancel(handoff.destination)
+        self._report(self.ranks["decode"].cancel(handoff.destination))
 
     def abort_all(self, handoffs):
         for handoff in handoffs:
             self.abort(handoff)
-        self._attempt()
 
     def kill(self, pool):
-        lost = list(self.ranks[pool].owned)
+        lost = list(self.ranks[pool].requests)
         for sequence in lost:
             sequence.state = State.ABSENT
         self.ranks[pool] = self._new_rank(next(spec for spec in self.spec.pools if spec.name == pool))
@@ -147,6 +148,6 @@ class Cluster:
     def settle(self, check):
         for _ in range(10_000):
             check()
-            if not self.turn() and not any(rank.unblock() for rank in self.ranks.values()):
+            if not self.turn() and not any(rank.break_deadlock() for rank in self.ranks.values()):
                 return
         raise AssertionError("the cluster never comes to rest")

@@ -94,9 +94,9 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
     @invariant()
     def blocks_are_accounted_for(self):
         for rank in self.cluster.ranks.values():
-            held = [sequence.blocks for sequence in rank.owned]
+            held = [sequence.blocks for sequence in rank.requests]
             fewest = max(held, default=0) if self.caching else sum(held)
-            assert fewest <= rank.used_blocks <= min(sum(held), rank.num_blocks)
+            assert fewest <= rank.used_blocks <= min(sum(held), rank.scheduler.num_blocks)
 
     @invariant()
     def the_kv_is_always_somewhere(self):
@@ -104,7 +104,7 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
             if not handoff.disturbed and handoff.coordinator.phase in (Phase.STARTING, Phase.TRANSFERRING):
                 assert (handoff.source.state, handoff.destination.state) == (State.HELD, State.RESERVED)
             if handoff.endings:
-                assert handoff.source not in self.cluster.ranks["prefill"].owned
+                assert handoff.source not in self.cluster.ranks["prefill"].requests
 
     def teardown(self):
         if self.cluster is None:
@@ -116,7 +116,7 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
         room = (self.cluster.ranks["decode"].num_blocks - (self.engine == "sglang")) * BLOCK
         self.cluster.arrive(room - 2, 1)
         self.cluster.settle(self.blocks_are_accounted_for)
-        assert [(rank.used_blocks, rank.owned) for rank in self.cluster.ranks.values()] == [(0, {})] * 2
+        assert [(rank.used_blocks, rank.requests) for rank in self.cluster.ranks.values()] == [(0, {})] * 2
         for handoff in self.cluster.handoffs:
             self.check_end(handoff)
 
@@ -149,7 +149,7 @@ def test_the_machine_finds_a_cancel_that_leaks(engine, leaky, monkeypatch):
         if sequence.state != leaky:
             return cancel(rank, sequence)
         with monkeypatch.context() as patch:
-            patch.setattr(rank, "_free", lambda sequence: None)
+            patch.setattr(rank, "free", lambda sequence: None)
             return cancel(rank, sequence)
 
     monkeypatch.setattr(Scheduler, "cancel", leak)

@@ -7,7 +7,7 @@ from harness.engine.sequence import KvEvent, Path, Sequence, stretches
 Run = tuple[int, int, int]
 
 
-class Census:
+class PageRefCounts:
     """A page is announced with its first copy, in the tree or not, and withdrawn with its last."""
 
     def __init__(self, events: list[KvEvent]) -> None:

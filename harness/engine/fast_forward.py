@@ -1,0 +1,117 @@
+"""Fast-forward: many passes of a rank at once, where it is certain what each of them would do.
+
+While all running requests are steady and none waits, any rules do the same until the next request finishes or the
+last free block is taken. If requests wait, the rule set's `Forecast` says for how long they surely go on waiting.
+`EngineCore.step`, called pass by pass, gives the same results, and a live worker does that.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from harness.engine.batch import Batch, Load, Pass
+from harness.engine.scheduler import Scheduler
+from harness.engine.sequence import Sequence, cdiv
+from harness.engine.timing import Timing
+
+if TYPE_CHECKING:
+    from harness.engine.timing import Floats
+
+_NO_DECISIONS: Final = Batch()
+
+
+class Forecast:
+    """What can be told of a scheduler's coming passes. These answers are right for any, and promise nothing."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        pass
+
+    def blocked_passes(self, limit: int) -> int:
+        """In how many of the next `limit` passes no waiting request can be admitted or refused."""
+        return 0
+
+    def ignores_arrival(self) -> bool:
+        """Whether the request just added changes nothing in the passes that are being skipped."""
+        return False
+
+    def skipped(self, passes: int) -> None:
+        """Bring up to date whatever else the scheduler changes in each pass."""
+
+    def chunk_size(self) -> int:
+        """The tokens that the one running prefill gets in each coming pass, if no waiting request can be admitted."""
+        return 0
+
+    def skip_chunks(self, sequence: Sequence, tokens: int) -> None:
+        """Compute so many more tokens of that prefill."""
+        raise NotImplementedError
+
+
+class FastForward:
+    def __init__(self, scheduler: Scheduler, forecast: Forecast, timing: Timing) -> None:
+        self.running = scheduler.running
+        self.timing = timing
+        self._scheduler, self._forecast = scheduler, forecast
+        self._load: Load | None = None
+
+    def length(self) -> int:
+        """How many passes can be skipped from here. The last may complete sequences."""
+        running, scheduler = self.running, self._scheduler
+        if running.rest or not running.steady or (scheduler.prealloc_queue and not scheduler.prealloc_blocked):
+            return 0
+        passes = running.passes_within(running.room)
+        return self._forecast.blocked_passes(passes) if scheduler.has_waiting() else passes
+
+    def durations(self, passes: int) -> Floats:
+        return self.timing.decodes(self.running.context(), len(self.running.steady), passes)
+
+    def begin(self) -> None:
+        scheduler = self._scheduler
+        if scheduler.report.load:
+            self._load = scheduler.with_queues(scheduler.measure((), ()))._replace(passes_since=-1)
+
+    def survives_arrival(self) -> bool:
+        # A measured load needs the same queue in all its passes.
+        return not self._scheduler.report.load and self._forecast.ignores_arrival()
+
+    def apply(self, passes: int) -> Pass:
+        """Skip up to `length` passes. It may be called several times after one `begin`."""
+        result = Pass(_NO_DECISIONS)
+        if load := self._load:
+            result.load = self._load = load._replace(passes_since=load.passes_since + passes, passes=passes)
+            result.emitted = len(load.decoding) * passes
+        result.outputs = self.run_decodes(passes)
+        if self._scheduler.kv_events:
+            result.kv = self._scheduler.take_kv_events()
+        return result
+
+    def run_decodes(self, passes: int) -> list[Sequence]:
+        """As `apply`, for a driver that asked for no reports. Returns the sequences that completed."""
+        finished = self.running.decode(passes)
+        for sequence in finished:
+            self._scheduler.complete(sequence)
+        self._forecast.skipped(passes)
+        return finished
+
+    # For the same driver: passes in which the steady sequences decode, and one prompt takes the rest of the budget.
+
+    def chunk_length(self) -> int:
+        running = self.running
+        if len(running.rest) != 1 or (chunk := self._forecast.chunk_size()) <= 0:
+            return 0
+        sequence = running.rest[0]
+        passes = (sequence.prompt_length - sequence.num_computed_tokens - 1) // chunk
+        if passes < 1:
+            return 0
+        if running.steady:
+            passes = min(passes, running.passes_to_next_finish())
+        blocks = cdiv(sequence.num_computed_tokens + passes * chunk, self._scheduler.block_size) - sequence.blocks
+        return passes if blocks + running.blocks_needed(passes) <= running.room else 0
+
+    def chunk_ms(self) -> float:
+        """The prefill time of each pass."""
+        return self.timing.prefill(self._forecast.chunk_size())
+
+    def run_chunks(self, passes: int) -> list[Sequence]:
+        """Skip up to `chunk_length` passes. Returns the sequences that completed."""
+        self._forecast.skip_chunks(self.running.rest[0], passes * self._forecast.chunk_size())
+        return self.run_decodes(passes)
