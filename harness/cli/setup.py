@@ -2,7 +2,7 @@
 
 import click
 
-from harness.targets.environments import RECIPES, build
+from harness.process.environments import RECIPES, build
 
 
 @click.command()

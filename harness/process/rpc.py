@@ -18,8 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from harness.errors import MissingTargetError, TargetError
+from harness.process.environments import missing
 from harness.process.group import ProcessGroup, describe_exit, last_words_in
-from harness.targets.environments import missing
 
 Json = dict[str, Any]
 

@@ -2,9 +2,10 @@
 
 from harness.engine.batch import Batch, Pass, Unblocked
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import Sequence, State
+from harness.engine.sequence import Sequence, State, cdiv
 from harness.engine.vllm.block_pool import Hit
 from harness.engine.vllm.dynamo import DynamoVllm
+from harness.engine.vllm.kv_cache_manager import blocks_among
 from harness.spec.replay import PoolSpec
 
 _LIVELOCK_PASSES = 16
@@ -100,4 +101,9 @@ class DeadlockFreeVllm(DynamoVllm):
             return super().hits_if_it_fits(sequence)
         if self.running:
             return None
-        return self.kv_cache_manager.get_computed_blocks(sequence, self.tokens_for_next_step(sequence))
+        tokens = self.tokens_for_next_step(sequence)
+        if (hits := self.kv_cache_manager.get_computed_blocks(sequence, tokens)) is None:
+            return None
+        # Dynamo's test also counts blocks in use among the hits that it then drops.
+        needed = cdiv(tokens, self.block_size) - blocks_among(hits, in_use=True)
+        return hits if needed <= self.block_pool.available else None

@@ -6,11 +6,11 @@ from typing import Any
 
 from harness.errors import TargetError, UnsupportedError
 from harness.events.log import EventLog
+from harness.process.environments import interpreter
 from harness.process.rpc import START_S, Json, RpcProcess, Stall, kept
 from harness.replayer.header import full_observation, make_header
 from harness.spec.replay import ReplaySpec
 from harness.targets.base import TargetOptions
-from harness.targets.environments import interpreter
 from harness.targets.schedulers.driver import Driver
 from harness.targets.schedulers.vllm_settings import check_request, check_spec, pool_settings
 from harness.workload.request import Scenario
@@ -41,7 +41,7 @@ class VllmSchedulerTarget:
         check_spec(spec)
         for request in scenario.requests:
             check_request(spec, request)
-        with kept(_NAME, interpreter(_NAME, self._options), _start) as runner:
+        with kept(_NAME, interpreter(_NAME, self._options.python), _start) as runner:
             _call(runner, START_S, {"pools": [pool_settings(spec, pool) for pool in spec.pools]})
             events = Driver(scenario, partial(_call, runner, self._options.timeout_s or _ANSWER_S)).run()
         return EventLog(make_header(scenario, _NAME, "virtual", _observation(spec), runner.version), events)

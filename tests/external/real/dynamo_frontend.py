@@ -5,10 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.process.environments import built_python
 from harness.targets.dynamo.cluster.processes import Launcher
 from harness.targets.dynamo.cluster.relay import Relay
 from harness.targets.dynamo.cluster.stack import Stack, settings_of
-from harness.targets.environments import built_python
 from harness.workload.scenario import load_scenario
 
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from harness.cli import cli, main
 from harness.errors import MissingTargetError
-from harness.targets import environments
+from harness.process import environments
 from harness.util.systems import without_wheels
 from tests.unit.spec.support import request, spec
 

@@ -31,7 +31,7 @@ def partial_block_named(recorder, original, *arrival):
 @bug(Recorder, "pass_started", "store-needs-admission", "engine/prefix-reuse.*")
 def blocks_announced_while_queued(recorder, original, now, rank, result):
     for sequence, _ in result.batch.admitted:
-        if blocks := sequence.prompt_length // rank.block_size:
+        if blocks := sequence.prompt_length // rank.scheduler.block_size:
             recorder.kv(now, rank, [KvEvent(sequence, stretches(sequence.path, 0, blocks))])
     original(recorder, now, rank, result)
 
@@ -67,5 +67,5 @@ def evicted_blocks_count_as_hits(recorder, original, now, kind, request, rank, *
     if kind == "admitted":
         prompts = {event["request"]: event["blocks"] for event in recorder.events if event["kind"] == "arrived"}
         own = prompts.pop(request)
-        fields["reused_input_tokens"] = rank.block_size * len(set(own).intersection(chain(*prompts.values())))
+        fields["reused_input_tokens"] = rank.scheduler.block_size * len(set(own).intersection(chain(*prompts.values())))
     original(recorder, now, kind, request, rank, **fields)

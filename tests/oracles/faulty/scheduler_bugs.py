@@ -5,7 +5,6 @@ from functools import partial
 from harness.engine.core import EngineCore
 from harness.engine.scheduler import Scheduler
 from harness.engine.sglang.dynamo import DynamoSglang
-from harness.engine.sglang.dynamo_deadlocks import DeadlockFreeSglang
 from harness.engine.vllm.dynamo import DynamoVllm
 from harness.engine.vllm.dynamo_trtllm import DynamoTrtllm
 from tests.oracles.faulty.planting import EXPECTATION, bug
@@ -89,9 +88,13 @@ def trtllm_output_not_cut(rank, original, sequence):
     pass
 
 
-@bug(DeadlockFreeSglang, "never_retracted", "no-stall", "handoff/deadlock.sglang.*")
+@bug(DynamoSglang, "update_running_batch", "no-stall", "handoff/deadlock.sglang.*")
 def sglang_spins_for_a_page(rank, original, batch):
-    return 1
+    alone, *others = rank.running
+    if others or rank.new_pages_next_decode(alone) <= rank.tree_cache.room:
+        return original(rank, batch)
+    batch.scheduled[alone] = (0, 0)
+    return False
 
 
 @bug(DynamoSglang, "choose_victim", EXPECTATION, "sglang/retraction.*")

@@ -1,8 +1,12 @@
 """Where Dynamo aborts or spins, we end the request that cannot be served, or let the holder of the memory go first."""
 
+from itertools import count
+from pathlib import Path
+
 import pytest
 
 import harness
+from harness.engine.core import EngineCore
 from tests.builders import aggregated, column, disaggregated
 
 NEVER_FITS = {
@@ -151,3 +155,12 @@ def test_a_deadlock_that_a_later_arrival_resolves_is_left_to_it_as_in_dynamo():
     spec = disaggregated([(0, 4, 2), (0, 12, 1), (500, 5, 1)], decode={"num_gpu_blocks": 4})
     assert column(spec, "first_token_ms")[1] == 512
     assert harness.replay(spec).warnings == []
+
+
+def test_a_request_admitted_alone_has_room_for_its_burst_even_if_its_last_hits_are_dropped(monkeypatch):
+    """Dynamo's test for admission counts blocks in use among the hits that it drops, so it can admit in vain."""
+    passes, step = count(), EngineCore.step
+    monkeypatch.setattr(
+        EngineCore, "step", lambda *call: step(*call) if next(passes) < 5000 else pytest.fail("livelock")
+    )
+    assert harness.replay(Path(__file__).with_name("livelock.spec.json")).summary["completed_requests"] == 12

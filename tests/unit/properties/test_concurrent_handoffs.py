@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from harness.engine.scheduler import Scheduler
+from harness.engine.core import EngineCore
 from harness.engine.sequence import State
 from harness.handoff.coordinator import STOP_FACTS
 from harness.handoff.protocol import Phase
@@ -113,7 +113,7 @@ class ConcurrentHandoffs(RuleBasedStateMachine):
         self.blocks_are_accounted_for()
         self.cluster.settle(self.blocks_are_accounted_for)
         # SGLang keeps a page in hand when it admits.
-        room = (self.cluster.ranks["decode"].num_blocks - (self.engine == "sglang")) * BLOCK
+        room = (self.cluster.ranks["decode"].scheduler.num_blocks - (self.engine == "sglang")) * BLOCK
         self.cluster.arrive(room - 2, 1)
         self.cluster.settle(self.blocks_are_accounted_for)
         assert [(rank.used_blocks, rank.requests) for rank in self.cluster.ranks.values()] == [(0, {})] * 2
@@ -143,16 +143,16 @@ def test_concurrent_handoffs(cell):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize("leaky", [State.RESERVED, State.HELD, State.RUNNING], ids=["reserved", "held", "running"])
 def test_the_machine_finds_a_cancel_that_leaks(engine, leaky, monkeypatch):
-    cancel = Scheduler.cancel
+    cancel = EngineCore.cancel
 
     def leak(rank, sequence):
         if sequence.state != leaky:
             return cancel(rank, sequence)
         with monkeypatch.context() as patch:
-            patch.setattr(rank, "free", lambda sequence: None)
+            patch.setattr(rank.scheduler, "free", lambda sequence: None)
             return cancel(rank, sequence)
 
-    monkeypatch.setattr(Scheduler, "cancel", leak)
+    monkeypatch.setattr(EngineCore, "cancel", leak)
     until_found = settings(SETTINGS, max_examples=1000, phases=[HypothesisPhase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError, match="used_blocks"):
         run_state_machine_as_test(lambda: ConcurrentHandoffs(engine, "full_prompt"), settings=until_found)

@@ -10,10 +10,10 @@ from math import inf
 
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
+from harness.process.environments import interpreter
 from harness.process.rpc import RpcProcess, kept
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.cluster.stack import settings_of
-from harness.targets.environments import interpreter
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained
 
@@ -62,7 +62,7 @@ class DynamoTarget:
 
     def run(self, scenario: Scenario) -> EventLog:
         settings_of(scenario)  # A refusal should cost no start.
-        with kept("dynamo", interpreter("dynamo", self._options), _start_host) as host:
+        with kept("dynamo", interpreter("dynamo", self._options.python), _start_host) as host:
             # The host has a deadline for all that it waits for.
             answer = host.ask({"spec": self_contained(scenario), "timeout_s": self._options.timeout_s}, inf)
             if "error" in answer:

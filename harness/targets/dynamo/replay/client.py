@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from harness.errors import MissingTargetError, TargetError
+from harness.process.environments import built_python
 from harness.process.rpc import START_S, RpcProcess
-from harness.targets.environments import built_python
 
 Row = dict[str, Any]
 

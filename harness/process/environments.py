@@ -15,7 +15,6 @@ from platformdirs import user_cache_path
 
 from harness.errors import MissingTargetError, TargetError
 from harness.process.group import ProcessGroup, describe_exit, stderr_tail
-from harness.targets.base import TargetOptions
 from harness.util.systems import without_wheels
 
 _TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -66,9 +65,9 @@ def built_python(name: str) -> str | None:
     return str(python) if (folder_of(name) / _COMPLETE).exists() and python.exists() else None
 
 
-def interpreter(name: str, options: TargetOptions) -> str:
+def interpreter(name: str, given: str | None) -> str:
     """The user's choice, or else the environment that `harness setup` built, or else our own interpreter."""
-    return options.python or built_python(name) or sys.executable
+    return given or built_python(name) or sys.executable
 
 
 def missing(name: str, python: str, cause: str) -> MissingTargetError:
