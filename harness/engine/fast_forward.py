@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Final
 
 from harness.engine.batch import Batch, Load, Pass
 from harness.engine.scheduler import Scheduler
-from harness.engine.sequence import Sequence, cdiv
+from harness.engine.sequence import Sequence
 from harness.engine.timing import Timing
+from harness.util.integers import cdiv
 
 if TYPE_CHECKING:
     from harness.engine.timing import Floats

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 
 from harness.engine.batch import Batch
-from harness.engine.sequence import Sequence, cdiv
+from harness.engine.sequence import Sequence
+from harness.util.integers import cdiv
 
 
 class RunningQueue:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from harness.engine.batch import Batch, Load, Pass, Unblocked
 from harness.engine.running_queue import RunningQueue
-from harness.engine.sequence import KvEvent, Sequence, State, cdiv
+from harness.engine.sequence import KvEvent, Sequence, State
 from harness.engine.speculation import Speculator
 from harness.spec.replay import PoolSpec
+from harness.util.integers import cdiv
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,6 @@ ENDLESS: Final = 1 << 60
 _POSITION_BITS: Final = 25
 
 
-def cdiv(a: int, b: int) -> int:
-    """Divide, rounding up."""
-    return -(-a // b)
-
-
 def block_name(chain: int, position: int) -> int:
     """The integer that stands for a block in an event log."""
     return (chain << _POSITION_BITS) + position

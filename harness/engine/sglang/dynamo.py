@@ -15,10 +15,11 @@ from collections import deque
 
 from harness.engine.batch import Batch, Pass
 from harness.engine.scheduler import ReportOptions, Scheduler
-from harness.engine.sequence import Sequence, State, cdiv
+from harness.engine.sequence import Sequence, State
 from harness.engine.sglang.memory import PagedMemory, SglangRunningQueue
 from harness.engine.sglang.schedule_policy import NewTokenRatio, SchedulePolicy
 from harness.spec.replay import PoolSpec
+from harness.util.integers import cdiv
 
 
 class DynamoSglang(Scheduler):

@@ -2,9 +2,10 @@
 
 from harness.engine.batch import Batch, Unblocked
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import Sequence, State, cdiv
+from harness.engine.sequence import Sequence, State
 from harness.engine.sglang.dynamo import DynamoSglang
 from harness.spec.replay import PoolSpec
+from harness.util.integers import cdiv
 
 
 class DeadlockFreeSglang(DynamoSglang):

@@ -12,11 +12,12 @@ A `Sequence` is vLLM's `Request`. `dynamo_deadlocks.py` has what we do where the
 
 from harness.engine.batch import Batch, Pass
 from harness.engine.scheduler import ReportOptions, Scheduler
-from harness.engine.sequence import Sequence, State, cdiv
+from harness.engine.sequence import Sequence, State
 from harness.engine.speculation import Speculator
 from harness.engine.vllm.block_pool import Hit
 from harness.engine.vllm.kv_cache_manager import KvCacheManager, VllmRunningQueue
 from harness.spec.replay import PoolSpec
+from harness.util.integers import cdiv
 
 
 class DynamoVllm(Scheduler):

@@ -2,11 +2,12 @@
 
 from harness.engine.batch import Batch, Pass, Unblocked
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import Sequence, State, cdiv
+from harness.engine.sequence import Sequence, State
 from harness.engine.vllm.block_pool import Hit
 from harness.engine.vllm.dynamo import DynamoVllm
 from harness.engine.vllm.kv_cache_manager import blocks_among
 from harness.spec.replay import PoolSpec
+from harness.util.integers import cdiv
 
 _LIVELOCK_PASSES = 16
 """Passes that preempt everyone who could emit, beyond two for each waiting request, before it counts as a livelock."""

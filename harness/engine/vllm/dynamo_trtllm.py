@@ -1,10 +1,11 @@
 """Dynamo's model of TensorRT-LLM: its vLLM model, admitting a request only when its whole output is sure to fit."""
 
 from harness.engine.batch import Batch
-from harness.engine.sequence import Sequence, cdiv
+from harness.engine.sequence import Sequence
 from harness.engine.vllm.block_pool import Hit
 from harness.engine.vllm.dynamo_deadlocks import DeadlockFreeVllm
 from harness.engine.vllm.kv_cache_manager import blocks_among
+from harness.util.integers import cdiv
 
 
 class DynamoTrtllm(DeadlockFreeVllm):
