@@ -76,6 +76,7 @@ _ANY_EVENT = record({"kind": one_of(*FIELDS)}, required=("kind",), closed=False)
 _POOL = record(
     {
         "engine_type": one_of("vllm", "sglang", "trtllm"),
+        "rules": TEXT,
         "workers": _POSITIVE,
         "dp_size": _POSITIVE,
         "gpus_per_worker": _POSITIVE,
