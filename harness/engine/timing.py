@@ -1,6 +1,6 @@
 """How long a pass takes, to the last bit as in Dynamo.
 
-Each formula is written once and serves a number or a numpy array alike, so a leap cannot drift from single passes.
+Each formula is written once and serves a number or a numpy array alike, so fast-forward cannot drift from stepping.
 """
 
 from __future__ import annotations

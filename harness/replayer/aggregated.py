@@ -1,4 +1,9 @@
-"""Offline replay in which one worker serves a request from start to end."""
+"""Replay in which one worker serves a request from start to end.
+
+`AggregatedLoop` runs all workers on one event queue. Under round robin with fixed arrival times no worker can affect
+another, so `IndependentLoop` needs no common clock: it leaves each worker behind until its next request arrives, and
+then lets it catch up. Both give the same results.
+"""
 
 from math import inf
 
@@ -43,7 +48,7 @@ class AggregatedLoop(Loop):
             self._recorder.arrived(self.now, request, path, pool.block_size)
         if first_of_round and pool.observes_kv:
             for worker in pool.workers.values():
-                if worker.leaping:
+                if worker.fast_forwarding:
                     self._settle(worker)
         shared = bool(request.output_token_ids)
         sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
@@ -53,11 +58,11 @@ class AggregatedLoop(Loop):
         self._placer.place(sequence.owner, sequence.path, sequence, self.now)
 
     def _refuse(self, sequence: Sequence, reason: str) -> None:
-        self._end(sequence.owner, "rejected", reason)
+        self.end_request(sequence.owner, "rejected", reason)
 
     def _submit(self, sequence: Sequence, worker: Worker, rank: EngineCore) -> None:
         rank.add(sequence)
-        if not worker.leaping:
+        if not worker.fast_forwarding:
             self._wake(worker)
         elif not rank.fast_forward.survives_arrival():
             self._interrupt(worker)
@@ -86,12 +91,6 @@ class AggregatedLoop(Loop):
     def _record_of(self, sequence: Sequence) -> Record:
         record: Record = sequence.owner
         return record
-
-
-# Offline replay in which no worker can affect another, so that there is no need for a common clock.
-#
-# That holds under round robin when every request has its own arrival time. Each worker is left behind until its next
-# request arrives, and then catches up. The results equal those of `AggregatedLoop`, which pays for an event queue.
 
 
 def has_independent_workers(scenario: Scenario, policies: Policies) -> bool:
@@ -147,7 +146,7 @@ class IndependentLoop(AggregatedLoop):
         """Run every pass that starts before `until`."""
         while worker.end < until and (busy := worker.busy()):
             self.now = worker.end
-            if (completed := worker.leap_until(busy, until)) is not None:
+            if (completed := worker.fast_forward_until(busy, until)) is not None:
                 self._end_all(completed, worker)
             elif worker.step(busy, self.now):
                 for rank, result in worker.results:

@@ -62,14 +62,14 @@ class DisaggregatedLoop(Loop):
         """Actions that cannot reach their worker until its pass ends."""
         self._transfer_ends: set[float] = set()
         self._handlers: dict[Action, Callable[[Handoff, int], None]] = {
-            Action.SUBMIT_PREFILL: self._submit_prefill,
-            Action.RESERVE_DESTINATION: self._reserve_destination,
-            Action.START_TRANSFER: self._start_transfer,
-            Action.ACTIVATE_DESTINATION: self._activate_destination,
-            Action.RELEASE_SOURCE: self._release_source,
-            Action.CANCEL_SOURCE: self._cancel_source,
-            Action.CANCEL_DESTINATION: self._cancel_destination,
-            Action.COMPLETE: self._complete,
+            Action.SUBMIT_PREFILL: self.submit_prefill,
+            Action.RESERVE_DESTINATION: self.reserve_destination,
+            Action.START_TRANSFER: self.start_transfer,
+            Action.ACTIVATE_DESTINATION: self.activate_destination,
+            Action.RELEASE_SOURCE: self.release_source,
+            Action.CANCEL_SOURCE: self.cancel_source,
+            Action.CANCEL_DESTINATION: self.cancel_destination,
+            Action.COMPLETE: self.complete_handoff,
         }
 
     # A round
@@ -88,13 +88,13 @@ class DisaggregatedLoop(Loop):
         while self._releaser.next_ms <= self.now:
             self._arrive(self._releaser.pop())
         while self._tasks:
-            self._carry_out(self._tasks.popleft())
+            self.carry_out(self._tasks.popleft())
 
     def _expose_pass_ends(self) -> None:
         """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
         for worker in self._decode_pool.workers.values():
-            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
-                self._cut_leap(worker)
+            if worker.fast_forwarding and worker.last_skipped_end(self.now) == self.now:
+                self._cut_fast_forward(worker)
 
     def _arrive(self, request: Request) -> None:
         record = self._open_record(request)
@@ -108,9 +108,9 @@ class DisaggregatedLoop(Loop):
         handoff.destination = Sequence(request.id, prompt, output, destination_path, shared, handoff)
         if self._recorder:
             self._recorder.arrived(self.now, request, source_path, self._prefill_pool.block_size)
-        self._begin(handoff)
+        self.begin_handoff(handoff)
 
-    def _begin(self, handoff: Handoff) -> None:
+    def begin_handoff(self, handoff: Handoff) -> None:
         self._enqueue(handoff, handoff.coordinator.start())
 
     def _deliver(self, worker: Worker) -> None:
@@ -131,14 +131,14 @@ class DisaggregatedLoop(Loop):
             if sequence is handoff.destination:
                 self._end_with_tokens(handoff.record, sequence, worker, sequence.status)
             else:
-                self._end(handoff.record, sequence.status, sequence.reason)
-                self._fact(handoff, Fact.FAILED)
+                self.end_request(handoff.record, sequence.status, sequence.reason)
+                self.report_fact(handoff, Fact.FAILED)
         for sequence in result.outputs:
             if sequence.state == State.HELD:
                 handoff = sequence.owner
                 handoff.milestones.source_held_ms = self.now
-                self._fact(handoff, Fact.SOURCE_HELD)
-        self._report_reservation(rank, rank.end_pass())
+                self.report_fact(handoff, Fact.SOURCE_HELD)
+        self.report_reservation(rank, rank.end_pass())
         self._woken.add(worker.order)
 
     def _pass_started(self, rank: EngineCore, result: Pass) -> None:
@@ -149,12 +149,12 @@ class DisaggregatedLoop(Loop):
     def _on_empty_pass(self, worker: Worker) -> bool:
         rank = worker.ranks[0]
         effects = rank.idle()
-        self._report_reservation(rank, effects)
+        self.report_reservation(rank, effects)
         if effects.reserved and self.scaler:
             self.scaler.only_reserved(rank, self.now)
         return effects.reserved is not None
 
-    def _report_reservation(self, rank: EngineCore, effects: Effects) -> None:
+    def report_reservation(self, rank: EngineCore, effects: Effects) -> None:
         if effects.reserved is not None:
             self._show_changes(rank, effects.evicted)
             self._reserved(rank, effects.reserved)
@@ -163,7 +163,7 @@ class DisaggregatedLoop(Loop):
         sequence.owner.milestones.destination_reserved_ms = self.now
         if self._recorder:
             self._recorder.reserved(self.now, rank, sequence)
-        self._fact(sequence.owner, Fact.DESTINATION_RESERVED)
+        self.report_fact(sequence.owner, Fact.DESTINATION_RESERVED)
 
     def _show_changes(self, rank: EngineCore, events: list[KvEvent]) -> None:
         """What an action does to a cache is visible at once."""
@@ -172,8 +172,8 @@ class DisaggregatedLoop(Loop):
             if self._recorder:
                 self._recorder.kv(self.now, rank, events)
 
-    def _end(self, record: Record, status: Status, reason: str | None) -> None:
-        super()._end(record, status, reason)
+    def end_request(self, record: Record, status: Status, reason: str | None) -> None:
+        super().end_request(record, status, reason)
         self._destinations.left(record.request.id, self.now)
 
     def _record_of(self, sequence: Sequence) -> Record:
@@ -186,18 +186,18 @@ class DisaggregatedLoop(Loop):
         for number, action in issued:
             self._tasks.append((handoff, number, action))
 
-    def _fact(self, handoff: Handoff, fact: Fact) -> None:
+    def report_fact(self, handoff: Handoff, fact: Fact) -> None:
         self._enqueue(handoff, handoff.coordinator.on_fact(fact))
 
-    def _outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
+    def report_outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
         self._enqueue(handoff, handoff.coordinator.on_outcome(number, outcome))
 
-    def _carry_out(self, task: Any) -> None:
+    def carry_out(self, task: Any) -> None:
         """It is a `Task`, unless a subclass has queued other things, which it then carries out itself."""
         ordered: Task = task
         handoff, number, action = ordered
         worker = handoff.prefill if action in _ON_SOURCE else handoff.decode if action in _ON_DESTINATION else None
-        if worker is not None and worker.leaping:
+        if worker is not None and worker.fast_forwarding:
             self._interrupt(worker)
         if worker is not None and worker.in_pass:
             self._set_aside[worker].append(task)
@@ -212,7 +212,7 @@ class DisaggregatedLoop(Loop):
 
     # Actions
 
-    def _submit_prefill(self, handoff: Handoff, number: int) -> None:
+    def submit_prefill(self, handoff: Handoff, number: int) -> None:
         self._sources.place(handoff.record, handoff.source.path, (handoff, number), self.now)
 
     def _retry(self, asked: tuple[Handoff, int]) -> None:
@@ -220,36 +220,36 @@ class DisaggregatedLoop(Loop):
         self._tasks.append((handoff, number, handoff.coordinator.actions[number]))
 
     def _refuse(self, asked: tuple[Handoff, int], reason: str) -> None:
-        self._end(asked[0].record, "rejected", reason)
-        self._outcome(*asked, Outcome.FAILED)
+        self.end_request(asked[0].record, "rejected", reason)
+        self.report_outcome(*asked, Outcome.FAILED)
 
     def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
         handoff, number = asked
         handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
         rank.add(handoff.source)
         self._wake(worker)
-        self._outcome(handoff, number, Outcome.SUBMITTED)
+        self.report_outcome(handoff, number, Outcome.SUBMITTED)
 
-    def _reserve_destination(self, handoff: Handoff, number: int) -> None:
+    def reserve_destination(self, handoff: Handoff, number: int) -> None:
         self._destinations.place(handoff.record, handoff.destination.path, (handoff, number), self.now)
 
     def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
         handoff, number = asked
-        if worker.leaping:
+        if worker.fast_forwarding:
             self._interrupt(worker)
         if (effects := rank.add_handoff(handoff.destination, in_pass=worker.in_pass)) is None:
-            self._end(handoff.record, "failed", handoff.destination.reason)
-            self._outcome(handoff, number, Outcome.FAILED)
+            self.end_request(handoff.record, "failed", handoff.destination.reason)
+            self.report_outcome(handoff, number, Outcome.FAILED)
             return
         self._accepted(handoff, worker)
-        self._outcome(handoff, number, Outcome.ACCEPTED)
-        self._report_reservation(rank, effects)
+        self.report_outcome(handoff, number, Outcome.ACCEPTED)
+        self.report_reservation(rank, effects)
 
     def _accepted(self, handoff: Handoff, worker: Worker) -> None:
         handoff.decode, handoff.milestones.decode_worker = worker, worker.id
         self._changed("destination_accepted", handoff, worker, [])
 
-    def _start_transfer(self, handoff: Handoff, number: int) -> None:
+    def start_transfer(self, handoff: Handoff, number: int) -> None:
         milestones = handoff.milestones
         tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)
         duration = self._cost.duration_ms(tokens)
@@ -258,53 +258,53 @@ class DisaggregatedLoop(Loop):
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
         if duration:
-            self._schedule(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
+            self.schedule_event(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
             self._transfer_ends.add(self.now + duration)
-        self._outcome(handoff, number, Outcome.SCHEDULED)
+        self.report_outcome(handoff, number, Outcome.SCHEDULED)
         if not duration:
             self._transfer_completed(handoff)
 
     def _transfer_completed(self, handoff: Handoff) -> None:
         if self._recorder:
             self._recorder.add(self.now, "transfer_completed", handoff.source.id)
-        self._fact(handoff, Fact.TRANSFER_COMPLETED)
+        self.report_fact(handoff, Fact.TRANSFER_COMPLETED)
 
-    def _activate_destination(self, handoff: Handoff, number: int) -> None:
+    def activate_destination(self, handoff: Handoff, number: int) -> None:
         worker = handoff.decode
         if worker is None or (effects := worker.ranks[0].activate(handoff.destination)) is None:
-            self._outcome(handoff, number, Outcome.FAILED)
+            self.report_outcome(handoff, number, Outcome.FAILED)
             return
         handoff.milestones.destination_activated_ms = self.now
         self._changed("destination_activated", handoff, worker, effects.kv)
-        self._outcome(handoff, number, Outcome.APPLIED)
-        self._report_reservation(worker.ranks[0], effects)
+        self.report_outcome(handoff, number, Outcome.APPLIED)
+        self.report_reservation(worker.ranks[0], effects)
 
-    def _release_source(self, handoff: Handoff, number: int) -> None:
+    def release_source(self, handoff: Handoff, number: int) -> None:
         worker = handoff.prefill
         if worker is None or (effects := worker.ranks[0].release(handoff.source)) is None:
-            self._outcome(handoff, number, Outcome.NOOP)
+            self.report_outcome(handoff, number, Outcome.NOOP)
             return
         handoff.milestones.source_released_ms = self.now
         self._changed("source_released", handoff, worker, effects.kv)
-        self._outcome(handoff, number, Outcome.APPLIED)
+        self.report_outcome(handoff, number, Outcome.APPLIED)
 
-    def _cancel_source(self, handoff: Handoff, number: int) -> None:
+    def cancel_source(self, handoff: Handoff, number: int) -> None:
         self._sources.withdraw(handoff.source.id)
         self._cancel(handoff, number, handoff.prefill, handoff.source, "source_canceled")
 
-    def _cancel_destination(self, handoff: Handoff, number: int) -> None:
+    def cancel_destination(self, handoff: Handoff, number: int) -> None:
         self._destinations.withdraw(handoff.source.id)
         self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
 
     def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
         if worker is None or (effects := worker.ranks[0].cancel(sequence)) is None:
-            self._outcome(handoff, number, Outcome.NOOP)
+            self.report_outcome(handoff, number, Outcome.NOOP)
             return
         self._changed(kind, handoff, worker, effects.kv)
-        self._outcome(handoff, number, Outcome.APPLIED)
-        self._report_reservation(worker.ranks[0], effects)
+        self.report_outcome(handoff, number, Outcome.APPLIED)
+        self.report_reservation(worker.ranks[0], effects)
 
-    def _complete(self, handoff: Handoff, number: int) -> None:
+    def complete_handoff(self, handoff: Handoff, number: int) -> None:
         if self._recorder:
             outcome = "success" if handoff.coordinator.phase is Phase.SUCCEEDED else "canceled"
             self._recorder.add(self.now, "handoff_completed", handoff.source.id, outcome=outcome)

@@ -93,27 +93,27 @@ class FaultyLoop(DisaggregatedLoop):
 
     # A handoff's beginning and end
 
-    def _begin(self, handoff: Handoff) -> None:
+    def begin_handoff(self, handoff: Handoff) -> None:
         self._sessions[handoff] = _Session(list(self._faults.get(handoff.source.id, ())))
         self._handoffs[handoff.record] = handoff
         self._set_deadline(handoff, 0.0)
         self._strike(handoff)
         if self._in_session(handoff):
-            super()._begin(handoff)
+            super().begin_handoff(handoff)
 
     def _in_session(self, handoff: Handoff) -> bool:
         return handoff in self._sessions and self._sessions[handoff].open_halves is None
 
-    def _complete(self, handoff: Handoff, number: int) -> None:
+    def complete_handoff(self, handoff: Handoff, number: int) -> None:
         del self._sessions[handoff]
         self._set_alarm(handoff, inf, None)
-        super()._complete(handoff, number)
+        super().complete_handoff(handoff, number)
 
-    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+    def end_request(self, record: Record, status: Status, reason: str | None) -> None:
         # At once: the end of another victim could release it before its own cancels are carried out.
         for placer in self._placers:
             placer.withdraw(record.request.id)
-        super()._end(record, status, reason)
+        super().end_request(record, status, reason)
         if session := self._sessions.get(self._handoffs[record]):
             for step in session.held_back:
                 self._set_alarm(step, self.now, step)
@@ -128,7 +128,7 @@ class FaultyLoop(DisaggregatedLoop):
             if delivered:
                 record.output_length = sum(end - first for first, end in delivered)
                 record.set_tokens(worker.times, [edge for span in delivered for edge in span])
-        self._end(record, status, reason)
+        self.end_request(record, status, reason)
 
     def _abort(self, handoff: Handoff, reason: str) -> None:
         """Leave the coordinator out: each side cancels its own half."""
@@ -162,10 +162,10 @@ class FaultyLoop(DisaggregatedLoop):
             self._abort(handoff, "the connection between the workers was lost")
         elif fault and fault.kind == "cancel":
             self._stop_request(handoff, "canceled", "the client canceled it")
-            super()._fact(handoff, Fact.CANCELED)
+            super().report_fact(handoff, Fact.CANCELED)
         elif fault:
             self._stop_request(handoff, "failed", "a worker reported a failure")
-            super()._fact(handoff, Fact.FAILED)
+            super().report_fact(handoff, Fact.FAILED)
 
     def _kill(self, struck: Handoff, side: str) -> None:
         pool = self._prefill_pool if side == "prefill" else self._decode_pool
@@ -211,7 +211,7 @@ class FaultyLoop(DisaggregatedLoop):
             message = ACTION_AND_ANSWER.get(action, (None, None))[0]
             self._transmit(handoff, message, partial(self._tasks.append, (handoff, number, action)))
 
-    def _carry_out(self, task: Any) -> None:
+    def carry_out(self, task: Any) -> None:
         """A `Task` or a `Step`."""
         if callable(task):
             task()
@@ -221,12 +221,12 @@ class FaultyLoop(DisaggregatedLoop):
             return
         session = self._sessions[handoff]
         if number in session.answers:
-            self._outcome(handoff, number, session.answers[number])
+            self.report_outcome(handoff, number, session.answers[number])
         elif action is Action.RESERVE_DESTINATION and Action.CANCEL_DESTINATION in self._answered(handoff):
             # It was late, and its cancel has passed it.
-            self._outcome(handoff, number, Outcome.FAILED)
+            self.report_outcome(handoff, number, Outcome.FAILED)
         else:
-            super()._carry_out(task)
+            super().carry_out(task)
 
     def _answered(self, handoff: Handoff) -> list[Action]:
         return [handoff.coordinator.actions[number] for number in self._sessions[handoff].answers]
@@ -243,27 +243,27 @@ class FaultyLoop(DisaggregatedLoop):
         super()._accepted(handoff, worker)
         self._record(self._full_destination(handoff))
 
-    def _start_transfer(self, handoff: Handoff, number: int) -> None:
+    def start_transfer(self, handoff: Handoff, number: int) -> None:
         tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)
         self._set_deadline(handoff, self._cost.duration_ms(tokens))
-        super()._start_transfer(handoff, number)
+        super().start_transfer(handoff, number)
 
     def _transfer_completed(self, handoff: Handoff) -> None:
         if self._in_session(handoff) and handoff.coordinator.phase is Phase.TRANSFERRING:
             super()._transfer_completed(handoff)
 
-    def _fact(self, handoff: Handoff, fact: Fact) -> None:
-        hear = partial(self._hear, handoff, partial(super()._fact, handoff, fact))
+    def report_fact(self, handoff: Handoff, fact: Fact) -> None:
+        hear = partial(self._hear, handoff, partial(super().report_fact, handoff, fact))
         if fact is Fact.DESTINATION_RESERVED:
             hear = partial(self._from_destination, handoff, hear)
         self._transmit(handoff, _FACT_NAMES.get(fact), hear)
 
-    def _outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
+    def report_outcome(self, handoff: Handoff, number: int, outcome: Outcome) -> None:
         session = self._sessions[handoff]
         if session.open_halves is not None:
             session.open_halves -= 1
             if not session.open_halves:
-                self._complete(handoff, number)
+                self.complete_handoff(handoff, number)
             return
         hear: Step = partial(self._hear_outcome, handoff, number, outcome)
         if names := ACTION_AND_ANSWER.get(handoff.coordinator.actions[number]):
@@ -284,7 +284,7 @@ class FaultyLoop(DisaggregatedLoop):
         before = coordinator.phase
         if is_awaited(coordinator, number):
             self._strike(handoff)
-        self._hear(handoff, partial(super()._outcome, handoff, number, outcome))
+        self._hear(handoff, partial(super().report_outcome, handoff, number, outcome))
         if coordinator.phase is not before and coordinator.phase in WAITS_FOR_A_FACT:
             self._strike(handoff)
 

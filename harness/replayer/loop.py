@@ -1,8 +1,8 @@
 """The virtual clock: what both topologies share.
 
 An instant is processed in rounds, until nothing is due any more. Events that end at the same time are taken in the
-order in which they were created. A pass in the middle of a leap never was created, so an event's place is spelled out
-in a way that such a pass can claim afterwards: its start time, the round, and its worker's turn in that round.
+order in which they were created. A pass that a fast-forward skips has no event, so an event's place is spelled out in a
+way that such a pass can claim afterwards: its start time, the round, and its worker's turn in that round.
 """
 
 from abc import ABC, abstractmethod
@@ -76,7 +76,7 @@ class Loop(ABC):
         self._scheduled: dict[Any, int] = {}
         """The serial number of each subject's entry. Any other in the queue has been withdrawn."""
         self._serial = 0
-        self._leap_starts: dict[Worker, tuple[float, int]] = {}
+        self._fast_forward_starts: dict[Worker, tuple[float, int]] = {}
         self._woken: set[int] = set()
         """Idle workers that may be able to start a pass."""
         self._tasks: deque[Any] = deque()
@@ -141,11 +141,11 @@ class Loop(ABC):
         """They enter the queue only when they are due, so as not to prolong a run or a deadlock."""
         startups = scaler.take_startups(self.now)
         for startup in startups:
-            self._schedule(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
+            self.schedule_event(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
         # A pass that ends behind one of them waits for the next round, so it must stand in the queue too.
         for worker in self._workers.values() if startups else ():
-            if worker.leaping and worker.last_leapt_end(self.now) == self.now:
-                self._cut_leap(worker)
+            if worker.fast_forwarding and worker.last_skipped_end(self.now) == self.now:
+                self._cut_fast_forward(worker)
 
     def _finish_starting(self, scaler: Scaler) -> None:
         while startup := self._take_due(Startup):
@@ -167,7 +167,7 @@ class Loop(ABC):
             return False
         self._turn = _AFTER_PASSES
         for worker in self._workers.values():
-            if worker.leaping:
+            if worker.fast_forwarding:
                 self._settle(worker)
         scaler.tick(self.now, self._round)
         self._idle_ticks = self._idle_ticks + 1 if upcoming == inf else 0
@@ -177,7 +177,7 @@ class Loop(ABC):
 
     # The event queue
 
-    def _schedule(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
+    def schedule_event(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
         self._serial += 1
         self._scheduled[subject] = self._serial
         heappush(self._queue, (end, start, round_, turn, self._serial, subject))
@@ -209,7 +209,7 @@ class Loop(ABC):
     # Passes
 
     def _wake(self, worker: Worker) -> None:
-        if not worker.results and not worker.leaping:
+        if not worker.results and not worker.fast_forwarding:
             self._woken.add(worker.order)
 
     def _start_passes(self) -> None:
@@ -235,33 +235,33 @@ class Loop(ABC):
             self._deliver(worker)
 
     def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
-        if worker.leaping and worker.planned - worker.passes > 1:
-            self._leap_starts[worker] = (start, round_)
+        if worker.fast_forwarding and worker.planned - worker.passes > 1:
+            self._fast_forward_starts[worker] = (start, round_)
             start, round_ = worker.times[worker.planned - 2], 0
-        self._schedule(worker, worker.end, start, round_, worker.order)
+        self.schedule_event(worker, worker.end, start, round_, worker.order)
 
-    def _cut_leap(self, worker: Worker) -> bool:
-        """Shorten a leap so that the worker notices what happens now. False if it was about to end anyway."""
+    def _cut_fast_forward(self, worker: Worker) -> bool:
+        """Shorten a fast-forward so that the worker notices what happens now. False if it was about to end anyway."""
         # Once the worker's turn in this instant has gone by, a pass that ended now has been followed by the next.
         if not worker.cut(self.now, strictly_after=self._round > 0 or self._turn > worker.order):
             return False
-        start, round_ = self._leap_starts[worker]
+        start, round_ = self._fast_forward_starts[worker]
         self._schedule_pass_end(worker, start, round_)
         return True
 
     def _interrupt(self, worker: Worker) -> None:
-        """Cut a leap; if one of its passes ends just now, the worker is free."""
-        if self._cut_leap(worker) and worker.end == self.now:
+        """Cut a fast-forward; if one of its passes ends just now, the worker is free."""
+        if self._cut_fast_forward(worker) and worker.end == self.now:
             del self._scheduled[worker]
             self._deliver(worker)
 
     def _settle(self, worker: Worker) -> None:
-        """Bring a leaping worker's state up to its last finished pass, for someone who is about to look at it."""
-        if not self._round and self._turn < worker.order and worker.last_leapt_end(self.now) == self.now:
+        """Bring a fast-forwarding worker up to its last finished pass, before its state is read."""
+        if not self._round and self._turn < worker.order and worker.last_skipped_end(self.now) == self.now:
             # The next pass has yet to start, and could take in what comes now.
             self._interrupt(worker)
         elif results := worker.settle(self.now):
-            self._leap_starts[worker] = (worker.times[worker.passes - 1], 0)
+            self._fast_forward_starts[worker] = (worker.times[worker.passes - 1], 0)
             if self.scaler:
                 self.scaler.pass_ended(worker, results)
             for rank, result in results:
@@ -301,7 +301,7 @@ class Loop(ABC):
 
     # Ends
 
-    def _end(self, record: Record, status: Status, reason: str | None) -> None:
+    def end_request(self, record: Record, status: Status, reason: str | None) -> None:
         """The first end of a request stands."""
         if record.status is not None:
             return
@@ -319,7 +319,7 @@ class Loop(ABC):
         if sequence.spans and record.status is None:
             record.output_length = sequence.num_tokens - sequence.prompt_length
             record.set_tokens(worker.times, sequence.spans)
-        self._end(record, status, sequence.reason)
+        self.end_request(record, status, sequence.reason)
 
     def _unblock(self, worker: Worker) -> bool:
         changed = False
@@ -343,10 +343,10 @@ class Loop(ABC):
 
     def _stop_at_limit(self) -> None:
         self.was_cut = True
-        self.now = max([self.now, *(worker.last_leapt_end(self._limit) for worker in self._workers.values())])
-        # The router's snapshot must not depend on how far a worker was leaping.
+        self.now = max([self.now, *(worker.last_skipped_end(self._limit) for worker in self._workers.values())])
+        # The router's snapshot must not depend on how far a worker had fast-forwarded.
         for worker in self.pools[0].workers.values():
-            if worker.leaping and self.pools[0].observes_kv:
+            if worker.fast_forwarding and self.pools[0].observes_kv:
                 for rank, result in worker.settle(self.now):
                     self._show_kv(rank, result.kv)
         if self._recorder:

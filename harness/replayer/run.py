@@ -76,6 +76,6 @@ def _replay(
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
     result.custom_placement = placement_name(spec, policies) == "custom"
     if loop.scaler:
-        result.lifecycle_operations = loop.scaler.evidence.operations if spec.capture.lifecycle else []
+        result.lifecycle_operations = loop.scaler.operations.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
     return result

@@ -12,10 +12,11 @@ from harness.replayer.pool import Pool
 from harness.replayer.recorder import Recorder
 from harness.replayer.worker import Worker
 from harness.report.result import Record, Routing
-from harness.scaling.lifecycle import Evidence, Transition
+from harness.scaling.lifecycle import LifecycleOperations, Transition
 from harness.scaling.metrics import PassMetrics, Traffic
 from harness.scaling.policy import ScalingPolicy, decide, first_tick_ms
 from harness.spec.scaling import side_of
+from harness.util.integers import cdiv
 
 _SIDES = ("prefill", "decode")
 
@@ -40,7 +41,7 @@ class Scaler:
     ) -> None:
         """`workers` is the loop's table of all workers by their order, which this keeps up to date."""
         self.traffic = Traffic(0.0)
-        self.evidence = Evidence()
+        self.operations = LifecycleOperations()
         self._policy, self._placers, self._workers, self._recorder = policy, placers, workers, recorder
         self._metrics = {placer.pool.name: PassMetrics(placer.pool.dp_size) for placer in placers}
         self.tick_ms: float | None = None
@@ -69,7 +70,7 @@ class Scaler:
     # Watching
 
     def pass_ended(self, worker: Worker, results: Sequence[tuple[EngineCore, Pass]]) -> None:
-        """`results` are of one pass, or of some passes of a leap."""
+        """`results` are of one pass, or of some passes of a fast-forward."""
         loads = {rank.id: result.load for rank, result in results if result.load}
         role = worker.ranks[0].role
         self._metrics[role].pass_ended(worker.id, loads, *worker.last_pass)
@@ -89,7 +90,7 @@ class Scaler:
     def _placed(self, pool: Pool, record: Record, routing: Routing) -> None:
         if routing.queued_ms is not None:
             self._released.append(record.request.uuid)
-        blocks = -(-record.request.input_length // pool.block_size)
+        blocks = cdiv(record.request.input_length, pool.block_size)
         if routing.overlap_blocks is not None and blocks and pool.name != "decode":
             self.traffic.hit_rates.append(routing.overlap_blocks / blocks)
 
@@ -118,7 +119,7 @@ class Scaler:
             transitions = [] if target is None else lifecycle.scale_to(target, now)
             for worker in (transition.worker for transition in transitions if transition.state == "starting"):
                 self._startups.setdefault(now + lifecycle.delay_ms, []).append(Startup(placer, worker, now, round_))
-            self._apply(placer, transitions + self._drained(placer.pool, now), "planner_scale", now)
+            self._apply(placer, transitions + self.take_drained(placer.pool, now), "planner_scale", now)
         self._ticks += 1
         self.tick_ms = decision.next_tick_ms
 
@@ -129,10 +130,10 @@ class Scaler:
 
     def remove_drained(self, now: float) -> None:
         for placer in self._placers:
-            if transitions := self._drained(placer.pool, now):
+            if transitions := self.take_drained(placer.pool, now):
                 self._apply(placer, transitions, "drain_settlement", now)
 
-    def _drained(self, pool: Pool, now: float) -> list[Transition]:
+    def take_drained(self, pool: Pool, now: float) -> list[Transition]:
         done = [worker for worker in pool.lifecycle.draining if pool.workers[worker].is_drained]
         return [pool.lifecycle.remove(worker, now) for worker in done]
 
@@ -152,4 +153,4 @@ class Scaler:
         if cause != "drain_settlement":
             placer.topology_settled(now)
         tick = self._ticks if cause == "planner_scale" else None
-        self.evidence.record(now, pool.name, cause, tick, transitions, pool.lifecycle, self._released[:])
+        self.operations.record(now, pool.name, cause, tick, transitions, pool.lifecycle, self._released[:])

@@ -12,10 +12,10 @@ from harness.engine.core import EngineCore
 from harness.engine.fast_forward import FastForward
 from harness.engine.sequence import Sequence
 
-_LONGEST_LEAP: Final = 4096
+_MOST_SKIPPED_PASSES: Final = 4096
 """Bounds the work that an interruption throws away."""
 
-_SHORT_LEAP: Final = 12
+_FEW_PASSES: Final = 12
 """Up to this many passes, a loop is faster than numpy."""
 
 _CLOCK_RESOLUTION: Final = 2.0**-50
@@ -23,11 +23,21 @@ _running_sum: Final = np.add.accumulate
 
 
 class Worker:
-    """Runs single passes, or leaps: a run of decode passes that is planned at its start and applied at its end."""
+    """Runs single passes, or a fast-forward: many decode passes, planned at its start and applied at its end."""
 
     __slots__ = (
-        "_timeline", "end", "first_pass", "id", "leaping", "order", "passes", "planned", "ranks",
-        "results", "start_ms", "times",
+        "_timeline",
+        "end",
+        "fast_forwarding",
+        "first_pass",
+        "id",
+        "order",
+        "passes",
+        "planned",
+        "ranks",
+        "results",
+        "start_ms",
+        "times",
     )  # fmt: skip
 
     def __init__(self, worker_id: int, order: int, ranks: list[EngineCore]) -> None:
@@ -42,20 +52,20 @@ class Worker:
         self.passes = 0
         """How many are finished."""
         self.planned = 0
-        """During a leap: how many will be when it ends."""
+        """During a fast-forward: how many will be when it ends."""
         self.results: list[tuple[EngineCore, Pass]] = []
         """What the single pass under way did."""
-        self.leaping: list[EngineCore] = []
-        """The ranks in the leap under way."""
+        self.fast_forwarding: list[EngineCore] = []
+        """The ranks in the fast-forward under way."""
         self.start_ms = 0.0
         self.first_pass = 0
-        """When the latest pass or leap started, and the number of its first pass."""
+        """When the latest pass or fast-forward started, and the number of its first pass."""
         self.end = 0.0
-        """When the pass or leap under way ends."""
+        """When the pass or fast-forward under way ends."""
 
     @property
     def in_pass(self) -> bool:
-        return bool(self.results or self.leaping)
+        return bool(self.results or self.fast_forwarding)
 
     @property
     def is_drained(self) -> bool:
@@ -75,15 +85,15 @@ class Worker:
         return [rank for rank in ranks if rank.has_work]
 
     def start(self, busy: list[EngineCore], now: float) -> bool:
-        """Start a pass or a leap. False if no rank could do anything."""
+        """Start a pass or a fast-forward. False if no rank could do anything."""
         self.start_ms, self.first_pass = now, self.passes
-        passes = _leap_length(busy, now)
+        passes = _skippable_passes(busy, now)
         if not passes:
             return self.step(busy, now)
         for rank in busy:
             rank.fast_forward.begin()
         self._plan(busy, now, passes, inf)
-        self.leaping = busy
+        self.fast_forwarding = busy
         return True
 
     def step(self, busy: list[EngineCore], now: float) -> bool:
@@ -102,8 +112,8 @@ class Worker:
             self.results.clear()
         return worked
 
-    def leap_until(self, busy: list[EngineCore], until: float) -> list[Sequence] | None:
-        """Go on from `end` with a whole leap, none of whose passes starts at or after `until`, if one is possible.
+    def fast_forward_until(self, busy: list[EngineCore], until: float) -> list[Sequence] | None:
+        """Fast-forward from `end`, if that is possible, through the passes that start before `until`.
 
         It is for a driver that knows when it will next disturb the worker. Returns the sequences that completed.
         """
@@ -115,7 +125,7 @@ class Worker:
             self._plan_one_by_one(forward, self.end, passes, until, forward.chunk_ms())
             self.passes = self.planned
             return forward.run_chunks(self.planned - first)
-        passes = _leap_length(busy, self.end)
+        passes = _skippable_passes(busy, self.end)
         if not passes:
             return None
         self._plan(busy, self.end, passes, until)
@@ -129,12 +139,12 @@ class Worker:
     def _plan(self, busy: list[EngineCore], now: float, passes: int, until: float) -> None:
         """Enter the ends of decode passes in the timeline."""
         forward, first = busy[0].fast_forward, self.passes
-        if passes > _SHORT_LEAP and until < inf:
+        if passes > _FEW_PASSES and until < inf:
             # Only a guess, to save work: passes tend to grow longer.
             each_ms = forward.timing.decode(forward.running.context(), len(forward.running.steady))
             if until - now < passes * each_ms:
                 passes = int((until - now) / each_ms) + 1
-        if passes <= _SHORT_LEAP and len(busy) == 1:
+        if passes <= _FEW_PASSES and len(busy) == 1:
             self._plan_one_by_one(forward, now, passes, until, 0.0)
             return
         ends = forward.durations(passes)
@@ -165,15 +175,15 @@ class Worker:
             tick += 1
         self.planned, self.end = tick, now
 
-    def last_leapt_end(self, limit: float) -> float:
-        """The latest end of a pass in the leap that is not after `limit`; 0 if there is none."""
-        if not self.leaping:
+    def last_skipped_end(self, limit: float) -> float:
+        """The latest end of a pass in the fast-forward that is not after `limit`; 0 if there is none."""
+        if not self.fast_forwarding:
             return 0.0
         ended = bisect_right(self.times, limit, self.passes, self.planned)
         return self.times[ended - 1] if ended > self.passes else 0.0
 
     def cut(self, now: float, strictly_after: bool) -> bool:
-        """End the leap with its first pass that ends at or after now. False if that is its last pass anyway."""
+        """End the fast-forward with its first pass that ends at or after now. False if that is its last pass anyway."""
         last: int = (bisect_right if strictly_after else bisect_left)(self.times, now, self.passes, self.planned)
         if last >= self.planned - 1:
             return False
@@ -181,15 +191,15 @@ class Worker:
         return True
 
     def settle(self, now: float) -> list[tuple[EngineCore, Pass]]:
-        """Apply the passes of the leap that have ended by now, if any. The caller has seen that its last has not."""
+        """Apply the skipped passes that have ended by now. The caller has checked that the last one has not."""
         count = bisect_right(self.times, now, self.passes, self.planned) - self.passes
         return self._apply(count) if count else []
 
     def finish(self) -> list[tuple[EngineCore, Pass]]:
-        """End the pass or leap under way, and hand over what it did."""
-        if self.leaping:
+        """End the pass or fast-forward under way, and hand over what it did."""
+        if self.fast_forwarding:
             results = self._apply(self.planned - self.passes)
-            self.leaping = []
+            self.fast_forwarding = []
             return results
         results, self.results = self.results, []
         if self.passes == len(self.times):
@@ -201,7 +211,7 @@ class Worker:
     def _apply(self, count: int) -> list[tuple[EngineCore, Pass]]:
         self.passes += count
         results = []
-        for rank in self.leaping:
+        for rank in self.fast_forwarding:
             results.append((rank, rank.fast_forward.apply(count)))
         return results
 
@@ -212,12 +222,12 @@ class Worker:
         self._timeline = np.frombuffer(self.times)
 
 
-def _leap_length(busy: list[EngineCore], now: float) -> int:
-    """The decode passes that all these ranks can leap; 0 unless they are several."""
-    passes = _LONGEST_LEAP
+def _skippable_passes(busy: list[EngineCore], now: float) -> int:
+    """The decode passes that all these ranks can skip; 0 unless they are several."""
+    passes = _MOST_SKIPPED_PASSES
     for rank in busy:
         length = rank.fast_forward.length()
         if length < passes:
             passes = length
-    # Every pass of a leap must move the clock, or its ends could not be told apart.
+    # Every pass of a fast-forward must move the clock, or its ends could not be told apart.
     return passes if passes > 1 and busy[0].fast_forward.timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0

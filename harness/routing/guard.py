@@ -34,7 +34,7 @@ class Guard(PlacementPolicy):
 
     @property
     def needs_every_pass(self) -> bool:
-        """Leaps are settled only for arrivals. That is too late if the policy reads the caches at other moments."""
+        """Whether the policy reads the caches between arrivals, when fast-forwarding workers are not up to date."""
         if isinstance(self.policy, Guard):
             return self.policy.needs_every_pass
         may_hold = type(self.policy).pending_count is not PlacementPolicy.pending_count

@@ -1,4 +1,9 @@
-"""The KV router as a placement policy."""
+"""Dynamo's KV router as a placement policy.
+
+A rank's cost is the prefill work that the request would add to its load, less what the rank has cached, plus the blocks
+that its requests hold. The cheapest rank wins; ties and a temperature draw at random, unless `Pins` has the choices of
+another run. While every rank is busy with prefills, requests wait in `queues.py`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +20,7 @@ from harness.routing.placement import KvChange, Placement, PlacementPolicy, Plac
 from harness.routing.queues import Queues, Ticket
 from harness.spec.limits import MAX_TIME_MS
 from harness.spec.router import QueuePolicy, RouterConfig
-
-# From the costs of the ranks to one of them.
+from harness.util.integers import cdiv
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +37,7 @@ class IllegalPlacement:
 
 @dataclass(slots=True)
 class Pins:
-    """The choices that another run made, for the router to follow, and what it has to say against them."""
+    """Another run's placements, which the router follows, and those of them that it could not have chosen."""
 
     choices: Mapping[tuple[str, str], int]
     """The scheduler id, by pool and request id."""
@@ -43,7 +47,9 @@ class Pins:
     """Of those followed: how many were one of several cheapest."""
 
 
-class Chooser:
+class _Chooser:
+    """Picks one rank, given the costs of all."""
+
     def __init__(self, pool: str, config: RouterConfig, pins: Pins | None) -> None:
         self._pool, self._pins = pool, pins
         self._temperature = config.router_temperature
@@ -85,7 +91,7 @@ def _size(prompt: Prompt) -> int:
     return sum(stop - start for start, stop in prompt)
 
 
-class _Rank:
+class _RankState:
     """All that the router knows about one scheduler."""
 
     __slots__ = ("index", "prefill", "private_blocks", "requests", "shared_blocks")
@@ -118,11 +124,11 @@ class KvRouter(PlacementPolicy):
         self._credit = 0.0 if weight == 0 else config.overlap_score_credit
         self._estimator: Callable[[int, int], object] | None = estimator
         """A user's function, whose answer is checked."""
-        self._chooser = Chooser(pool.name, config, pins)
+        self._chooser = _Chooser(pool.name, config, pins)
         self._queues = Queues(config, queue_policy or config.router_queue_policy, pool.max_num_batched_tokens)
-        self._ranks: dict[int, _Rank] = {}
-        self._usable: dict[int, _Rank] = {}
-        self._booked: dict[str, tuple[_Rank, Prompt]] = {}
+        self._ranks: dict[int, _RankState] = {}
+        self._usable: dict[int, _RankState] = {}
+        self._booked: dict[str, tuple[_RankState, Prompt]] = {}
         self._pending = 0
 
     # Requests
@@ -175,7 +181,7 @@ class KvRouter(PlacementPolicy):
 
     def worker_ready(self, worker: int) -> None:
         super().worker_ready(worker)
-        self._ranks.update((number, _Rank()) for number in self._ranks_of(worker))
+        self._ranks.update((number, _RankState()) for number in self._ranks_of(worker))
         self._list_usable()
 
     def worker_draining(self, worker: int) -> None:
@@ -239,14 +245,14 @@ class KvRouter(PlacementPolicy):
             if tracks_prefill:
                 load, credit = rank.prefill.at(now_ms), self._credit
                 if decay:
-                    credit *= 1 / (1 + decay * (((load - least) / size) / -(-length // size)))
+                    credit *= 1 / (1 + decay * (((load - least) / size) / cdiv(length, size)))
                 uncached = (load + length) / size - credit * overlaps.get(number, 0)
                 prefill = self._scale * uncached if uncached > 0 else 0.0
             active = rank.shared_blocks.count_with(blocks) if shares else rank.private_blocks + own
             costs[number] = prefill + active + request_weight * rank.requests
         return costs
 
-    def _book(self, ticket: Ticket, rank: _Rank, cached: int, now_ms: float) -> None:
+    def _book(self, ticket: Ticket, rank: _RankState, cached: int, now_ms: float) -> None:
         config, request = self._config, ticket.request
         if config.router_track_prefill_tokens and (tokens := request.input_length - cached):
             rank.prefill.book(request.id, tokens, self._estimate(tokens, cached), now_ms)

@@ -7,9 +7,6 @@ from math import floor
 from harness.engine.sequence import KvEvent, block_name
 from harness.routing.placement import KvChange
 
-# The blocks that a rank is known to hold.
-
-
 Prompt = list[tuple[int, int]]
 """The names of a prompt's full blocks, as runs: first and end."""
 
@@ -60,9 +57,6 @@ class BlockIndex:
         return found
 
 
-# The load that the router has sent to one rank and not yet seen finish.
-
-
 PrefillLoadEstimator = Callable[[int, int], float]
 """From the tokens to prefill and the cached tokens of one request to its prefill time in milliseconds."""
 
@@ -72,7 +66,7 @@ def _nanoseconds(ms: float) -> int:
 
 
 class PrefillLoad:
-    """Booked prefill tokens. With durations they melt away, at the rate of the oldest request."""
+    """Booked prefill tokens. With durations they count down, at the rate of the oldest request."""
 
     __slots__ = ("_bookings", "_since", "_tokens")
 

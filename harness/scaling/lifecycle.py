@@ -68,10 +68,9 @@ class Lifecycle:
         return Transition(worker, "draining", "removed")
 
 
-# Batches of worker transitions, in the form of Dynamo's `lifecycle_operations`.
+class LifecycleOperations:
+    """Batches of worker transitions, in the form of Dynamo's `lifecycle_operations`."""
 
-
-class Evidence:
     def __init__(self) -> None:
         self.operations: list[dict[str, Any]] = []
         self._origins: dict[tuple[str, int], int] = {}

@@ -5,9 +5,6 @@ from typing import Any
 
 from harness.engine.batch import Load
 
-# What a policy is told about one pool's passes: each rank's latest, in the fields of Dynamo's forward-pass metrics.
-
-
 _IDLE_MS = 1000.0
 _NO_LOAD = Load()
 
@@ -39,6 +36,8 @@ def _entry(worker: int, rank: int, load: Load, seconds: float) -> dict[str, Any]
 
 
 class PassMetrics:
+    """What a policy is told about one pool's passes: each rank's latest, as in Dynamo's forward-pass metrics."""
+
     def __init__(self, dp_size: int) -> None:
         self._dp_size = dp_size
         self._unread: dict[int, tuple[Load, float]] = {}
@@ -68,9 +67,6 @@ class PassMetrics:
                     entries.append(_entry(worker, rank, *self._unread[number]))
         self._unread.clear()
         return entries
-
-
-# What a policy is told about the requests since the last tick.
 
 
 def _mean(values: Sequence[float]) -> float:

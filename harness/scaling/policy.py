@@ -62,10 +62,9 @@ def _wrong(policy: ScalingPolicy, what: str, wanted: str, value: object) -> Inpu
     return InputError(f"scaling policy {type(policy).__name__}: {what} must give {wanted}, not {value!r:.80}")
 
 
-# A scaling policy that follows a list of steps, whatever the load.
-
-
 class Scripted:
+    """A scaling policy that follows a list of steps, whatever the load."""
+
     def __init__(self, script: Script) -> None:
         self._steps = script.steps
 

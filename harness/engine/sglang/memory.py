@@ -8,6 +8,7 @@ from harness.engine.sequence import KvEvent, Sequence
 from harness.engine.sglang.page_ref_counts import PageRefCounts
 from harness.engine.sglang.radix_cache import RadixCache
 from harness.spec.engine import RankConfig
+from harness.util.integers import cdiv
 
 _SCHEDULING: Final = 0
 _DECODING: Final = 1
@@ -45,7 +46,7 @@ class PagedMemory:
 
     def grow(self, sequence: Sequence, tokens: int) -> None:
         """Take the pages that this many tokens lack."""
-        pages = -(-tokens // self._page_size)
+        pages = cdiv(tokens, self._page_size)
         self.tree_cache.take(pages - sequence.blocks)
         sequence.blocks = pages
 

@@ -4,6 +4,7 @@ from collections import deque
 
 from harness.engine.sequence import Sequence
 from harness.engine.sglang.radix_cache import RadixCache, chain_at
+from harness.util.integers import cdiv
 
 _LONGEST_SORTED_QUEUE = 128
 _IN_BATCH_PREFIX_TOKENS = 32
@@ -28,7 +29,7 @@ class SchedulePolicy:
     def calc_priority(self, waiting: deque[Sequence]) -> None:
         """Sort the queue. Of uncached requests that begin alike, all but the first go last, to hit what it computes."""
         size = self._page_size
-        twin_pages = -(-_IN_BATCH_PREFIX_TOKENS // size)
+        twin_pages = cdiv(_IN_BATCH_PREFIX_TOKENS, size)
         beginnings = set()
         keys = {}
         for sequence in waiting:

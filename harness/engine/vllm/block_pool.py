@@ -105,7 +105,7 @@ class BlockPool:
         self.available -= blocks
         self.free -= blocks
         if self.free < 0:
-            self._evict(-self.free)
+            self.evict(-self.free)
             self.free = 0
 
     def give_back(self, blocks: int) -> None:
@@ -161,7 +161,7 @@ class BlockPool:
             extent.older.newer = extent.older = upper
         return upper
 
-    def _evict(self, blocks: int) -> None:
+    def evict(self, blocks: int) -> None:
         queue, events = self._free_block_queue, self.events
         removed: list[tuple[int, int, int]] = []
         while blocks:

@@ -42,7 +42,7 @@ def workers(count=4, **rank):
     return aggregated(conversations(), workers=count, **RANK | rank)
 
 
-# For each request at most: single passes of a rank, leaps of a worker, and entries of the event queue.
+# For each request at most: single passes of a rank, fast-forwards of a worker, and entries of the event queue.
 PATHS = {
     "vllm": (workers(), 1.6, 1.9, 0),
     "sglang": (workers(backend="sglang"), 2.1, 1.5, 0),
@@ -69,19 +69,19 @@ def calls(monkeypatch):
         monkeypatch.setattr(owner, method, counted)
 
     count(EngineCore, "step", "passes")
-    count(Worker, "_plan", "leaps")
-    count(FastForward, "run_chunks", "leaps")
-    count(Loop, "_schedule", "events")
+    count(Worker, "_plan", "fast-forwards")
+    count(FastForward, "run_chunks", "fast-forwards")
+    count(Loop, "schedule_event", "events")
     return counts
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_work_follows_requests_and_not_tokens(path, calls):
-    spec, passes, leaps, events = PATHS[path]
+    spec, passes, forwards, events = PATHS[path]
     result = simulate(load_scenario(spec))
     assert sum(record.output_length for record in result.records) > 300 * REQUESTS
     assert 0 < calls["passes"] <= passes * REQUESTS
-    assert 0 < calls["leaps"] <= leaps * REQUESTS
+    assert 0 < calls["fast-forwards"] <= forwards * REQUESTS
     assert calls["events"] <= events * REQUESTS
 
 
@@ -123,6 +123,6 @@ def chunky_spec(seed):
     return aggregated(rows, **rank, **limits)
 
 
-def test_leaps_over_prefill_chunks_change_nothing():
+def test_fast_forward_over_prefill_chunks_change_nothing():
     for seed in range(60):
         assert_same_with_an_event_queue(chunky_spec(seed))

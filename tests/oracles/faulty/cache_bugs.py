@@ -48,7 +48,7 @@ def activation_announces_nothing(rank, original, sequence):
     rank.take_kv_events()
 
 
-@bug(BlockPool, "_evict", "cache-capacity", "engine/eviction.*")
+@bug(BlockPool, "evict", "cache-capacity", "engine/eviction.*")
 def eviction_not_announced(pool, original, blocks):
     events, pool.events = pool.events, None
     original(pool, blocks)
@@ -107,7 +107,7 @@ def caching_cannot_be_turned_off(rank, original, sequence):
     original(rank, sequence)
 
 
-@bug(BlockPool, "_evict", EXPECTATION, "engine/eviction-order.*")
+@bug(BlockPool, "evict", EXPECTATION, "engine/eviction-order.*")
 def newest_evicted_first(pool, original, blocks):
     def reverse_queue():
         extent = pool._free_block_queue

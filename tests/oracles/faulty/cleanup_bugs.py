@@ -37,14 +37,14 @@ def cancel_caches_unfilled_blocks(core, original, sequence):
     return effects._replace(kv=activation.kv + effects.kv) if activation else effects
 
 
-@bug(DisaggregatedLoop, "_cancel_source", "source-let-go", "faults/cancel-spares-others.*")
+@bug(DisaggregatedLoop, "cancel_source", "source-let-go", "faults/cancel-spares-others.*")
 def cleanup_skips_source(loop, original, handoff, number):
-    loop._outcome(handoff, number, Outcome.NOOP)
+    loop.report_outcome(handoff, number, Outcome.NOOP)
 
 
-@bug(DisaggregatedLoop, "_cancel_destination", "destination-let-go", "faults/cancel-spares-others.*")
+@bug(DisaggregatedLoop, "cancel_destination", "destination-let-go", "faults/cancel-spares-others.*")
 def cleanup_skips_destination(loop, original, handoff, number):
-    loop._outcome(handoff, number, Outcome.NOOP)
+    loop.report_outcome(handoff, number, Outcome.NOOP)
 
 
 @bug(Coordinator, "_clean_up", "no-stall", "faults/cancel.*")
@@ -65,13 +65,13 @@ def cleanup_counts_as_success(coordinator, original, phase, action):
     return original(coordinator, Phase.SUCCEEDED if phase is Phase.CANCELED else phase, action)
 
 
-@bug(Loop, "_end", "ends-once", "faults/cancel-after-end.*")
+@bug(Loop, "end_request", "ends-once", "faults/cancel-after-end.*")
 def finish_twice(loop, original, record, *end):
     record.status = None
     original(loop, record, *end)
 
 
-@bug(FaultyLoop, "_carry_out", "handoff-step-once", "faults/duplicate.*")
+@bug(FaultyLoop, "carry_out", "handoff-step-once", "faults/duplicate.*")
 def repeated_action_carried_out(loop, original, task):
     if not callable(task) and task[0] in loop._sessions:
         loop._sessions[task[0]].answers.clear()

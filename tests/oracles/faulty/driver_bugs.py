@@ -36,17 +36,17 @@ def rejection_never_reported(recorder, original, now, request, status, *rest):
         original(recorder, now, request, status, *rest)
 
 
-@bug(Loop, "_end", "output-complete", "limits/output-never-fits.vllm")
+@bug(Loop, "end_request", "output-complete", "limits/output-never-fits.vllm")
 def failure_reported_as_completion(loop, original, record, status, reason):
     original(loop, record, "completed" if status == "failed" else status, reason)
 
 
-@bug(Loop, "_end", "full-output-completes", "engine/single-request.*")
+@bug(Loop, "end_request", "full-output-completes", "engine/single-request.*")
 def completion_reported_as_failure(loop, original, record, status, reason):
     original(loop, record, "failed", reason)
 
 
-@bug(Loop, "_end", "token-count", "handoff/lifecycle.*")
+@bug(Loop, "end_request", "token-count", "handoff/lifecycle.*")
 def source_token_counted(loop, original, record, status, reason):
     record.output_length += bool(record.handoff and record.output_length)
     original(loop, record, status, reason)

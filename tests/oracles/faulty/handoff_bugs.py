@@ -35,17 +35,17 @@ def wrong_order(coordinator, original, order):
     original(coordinator, next(other for other in Order if other is not order))
 
 
-@bug(DisaggregatedLoop, "_start_transfer", "activation-needs-transfer", "handoff/lifecycle.*")
+@bug(DisaggregatedLoop, "start_transfer", "activation-needs-transfer", "handoff/lifecycle.*")
 def activation_before_transfer_ends(loop, original, handoff, number):
     original(loop, handoff, number)
-    loop._fact(handoff, Fact.TRANSFER_COMPLETED)
+    loop.report_fact(handoff, Fact.TRANSFER_COMPLETED)
 
 
-@bug(DisaggregatedLoop, "_outcome", "transfer-needs-both", "handoff/waits-for-memory.*")
+@bug(DisaggregatedLoop, "report_outcome", "transfer-needs-both", "handoff/waits-for-memory.*")
 def accepted_taken_for_reserved(loop, original, handoff, number, outcome):
     original(loop, handoff, number, outcome)
     if outcome is Outcome.ACCEPTED:
-        loop._fact(handoff, Fact.DESTINATION_RESERVED)
+        loop.report_fact(handoff, Fact.DESTINATION_RESERVED)
 
 
 @bug(EngineCore, "add_handoff", "decode-needs-activation", "handoff/lifecycle.*")
@@ -57,13 +57,13 @@ def decode_before_activation(core, original, sequence, **when):
     return effects
 
 
-@bug(DisaggregatedLoop, "_begin", "source-one-token", "handoff/lifecycle.*")
+@bug(DisaggregatedLoop, "begin_handoff", "source-one-token", "handoff/lifecycle.*")
 def source_decodes_everything(loop, original, handoff):
     handoff.source.limit = handoff.destination.limit
     original(loop, handoff)
 
 
-@bug(DisaggregatedLoop, "_begin", "output-complete", "handoff/lifecycle.*")
+@bug(DisaggregatedLoop, "begin_handoff", "output-complete", "handoff/lifecycle.*")
 def source_token_deducted(loop, original, handoff):
     handoff.destination.limit = max(handoff.destination.limit - 1, handoff.destination.prompt_length)
     original(loop, handoff)
@@ -89,7 +89,7 @@ def fallback_latency_ignored(cost, original, tokens):
     return original(replace(cost, fallback_ms=0.0), tokens)
 
 
-@bug(Loop, "_schedule", "transfer-duration", "handoff/lifecycle.*")
+@bug(Loop, "schedule_event", "transfer-duration", "handoff/lifecycle.*")
 def transfer_waited_for_twice(loop, original, subject, end, start, *place):
     original(loop, subject, end + (end - start) * isinstance(subject, Handoff), start, *place)
 
@@ -153,11 +153,11 @@ def hold_keeps_no_memory(rank, original, sequence):
         sequence.num_computed_tokens = 0
 
 
-@bug(DisaggregatedLoop, "_carry_out", EXPECTATION, "handoff/activation-waits-for-pass.*")
+@bug(DisaggregatedLoop, "carry_out", EXPECTATION, "handoff/activation-waits-for-pass.*")
 def activation_inside_a_pass(loop, original, task):
     handoff, number, action = task
     if action is Action.ACTIVATE_DESTINATION:
-        loop._activate_destination(handoff, number)
+        loop.activate_destination(handoff, number)
     else:
         original(loop, task)
 
@@ -168,21 +168,21 @@ def cost_taken_from_the_decode_pool(loop, original, scenario, *rest):
     loop._cost = replace(loop._cost, bandwidth_gb_s=scenario.spec.pools[1].rank.kv_transfer_bandwidth)
 
 
-@bug(DisaggregatedLoop, "_reserve_destination", EXPECTATION, "handoff/placement.vllm.*")
+@bug(DisaggregatedLoop, "reserve_destination", EXPECTATION, "handoff/placement.vllm.*")
 def decode_worker_follows_prefill_worker(loop, original, handoff, number):
     if handoff.prefill:
         loop._destinations.pool.policy._cursor = handoff.prefill.id
     original(loop, handoff, number)
 
 
-@bug(DisaggregatedLoop, "_report_reservation", EXPECTATION, "handoff/waits-for-memory.*")
+@bug(DisaggregatedLoop, "report_reservation", EXPECTATION, "handoff/waits-for-memory.*")
 def many_reservations_in_one_attempt(loop, original, rank, effects):
     while effects.reserved:
         original(loop, rank, effects)
         effects = rank.end_pass()
 
 
-@bug(DisaggregatedLoop, "_start_transfer", "activation-waits", "handoff/lifecycle.*")
+@bug(DisaggregatedLoop, "start_transfer", "activation-waits", "handoff/lifecycle.*")
 def transfer_takes_no_time(loop, original, handoff, number):
     cost, loop._cost = loop._cost, replace(loop._cost, bandwidth_gb_s=None, fallback_ms=0.0)
     original(loop, handoff, number)

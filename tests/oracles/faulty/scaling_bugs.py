@@ -15,7 +15,7 @@ def draining_worker_still_gets_requests(pool, original, transition):
     return original(pool, transition)
 
 
-@bug(Scaler, "_drained", "drain-loses-nothing", "scaling/start-and-drain.*")
+@bug(Scaler, "take_drained", "drain-loses-nothing", "scaling/start-and-drain.*")
 def worker_removed_with_its_requests(scaler, original, pool, now):
     return [pool.lifecycle.remove(worker, now) for worker in list(pool.lifecycle.draining)]
 

@@ -1,6 +1,6 @@
 """Our replay against its two oracles, on small random workloads with tight memory.
 
-Capture stays off wherever results are compared with an oracle, because it turns the engine's leaps off.
+Capture stays off wherever results are compared with an oracle, because it turns the engine's fast-forwards off.
 """
 
 import pytest

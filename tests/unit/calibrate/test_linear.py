@@ -36,7 +36,7 @@ def test_recomputed_output_is_paid_for():
 
 
 @pytest.mark.parametrize("speedup", [1.0, 3.0])
-def test_a_leap_has_the_durations_of_single_passes(speedup):
+def test_a_fast_forward_has_the_durations_of_single_passes(speedup):
     timing = make_timing(RankConfig.model_validate({"speedup_ratio": speedup, "timing_model": LINEAR}))
     assert timing.decodes(7, 3, 200).tolist() == [timing.decode(7 + 3 * step, 3) for step in range(200)]
 

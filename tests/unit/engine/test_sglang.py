@@ -118,7 +118,7 @@ INSERTS = {
 }
 
 
-@pytest.mark.parametrize("capture", [{}, {"tokens": True, "blocks": True}], ids=["leaps", "single passes"])
+@pytest.mark.parametrize("capture", [{}, {"tokens": True, "blocks": True}], ids=["fast-forwards", "single passes"])
 @pytest.mark.parametrize("spec", INSERTS.values(), ids=INSERTS)
 def test_an_insert_decides_what_is_evicted(spec, capture):
     assert first_reuse(spec | {"capture": capture})[-1] == 4

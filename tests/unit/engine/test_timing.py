@@ -36,7 +36,7 @@ def test_prefill_tokens_come_from_rounded_means():
 @pytest.mark.parametrize("model", [POLYNOMIAL, PROFILE], ids=["polynomial", "profile"])
 @pytest.mark.parametrize("speedup", [1.0, 0.0, 3.0, 0.002])
 @pytest.mark.parametrize("context", [3, 5_000_000], ids=["table", "beyond-the-table"])
-def test_a_leap_has_the_durations_of_single_passes(model, speedup, context):
+def test_a_fast_forward_has_the_durations_of_single_passes(model, speedup, context):
     rank = RankConfig.model_validate(
         {"block_size": 4, "num_gpu_blocks": 128, "speedup_ratio": speedup, "timing_model": model}
     )
@@ -49,7 +49,7 @@ def test_the_generator_is_rusts():
     assert [random.u64() for _ in range(3)] == [9713269763989775522, 10011513049433592189, 11740708795755607249]
 
 
-def test_leaps_over_prefill_chunks_pay_the_linear_constant_once():
+def test_fast_forward_over_prefill_chunks_pay_the_linear_constant_once():
     terms = {"pass_ms": 10, "prefill_token_ms": 0.5, "decode_request_ms": 1, "context_token_ms": 0.01}
     spec = {
         "version": 1,
@@ -61,5 +61,5 @@ def test_leaps_over_prefill_chunks_pay_the_linear_constant_once():
         ],
     }
     scenario = load_scenario({**spec, "capture": {"tokens": True}})
-    leapt, stepped = simulate(load_scenario(spec)), simulate(scenario, log=True)
-    assert [record.terminal_ms for record in leapt.records] == [record.terminal_ms for record in stepped.records]
+    skipped, stepped = simulate(load_scenario(spec)), simulate(scenario, log=True)
+    assert [record.terminal_ms for record in skipped.records] == [record.terminal_ms for record in stepped.records]

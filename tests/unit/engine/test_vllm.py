@@ -40,7 +40,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize(("spec", "times"), RUNS.values(), ids=RUNS)
-def test_token_times_with_and_without_leaps(spec, times):
+def test_token_times_with_and_without_fast_forward(spec, times):
     assert token_times(spec) == times
     assert column(spec, "first_token_ms") == [tokens[0] for tokens in times]
     assert column(spec, "last_token_ms") == [tokens[-1] for tokens in times]

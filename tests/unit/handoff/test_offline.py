@@ -25,7 +25,7 @@ RUNS = {
         disaggregated([(0, 4, 6), (5, 4, 2)], decode={"max_num_seqs": 1}),
         {"destination_reserved_ms": [10, 26]},
     ),
-    "a pending handoff lets a loaded request pass a preempted one, in mid-leap too": (
+    "a pending handoff lets a loaded request pass a preempted one, in a fast-forward too": (
         disaggregated([(2, 13, 11), (3, 9, 3), (21, 2, 6), (26, 9, 4)], decode={"num_gpu_blocks": 7}),
         {"first_token_ms": [27, 33, 45, 59]},
     ),

@@ -44,7 +44,7 @@ def on_exact_times(spec):
 def test_shifting_time_shifts_every_event_and_changes_nothing_else(cell, data, shift):
     spec = on_exact_times(data.draw(handoff_specs(cell)))
     later = with_requests(spec, lambda request: {"arrival_time_ms": request["arrival_time_ms"] + shift})
-    # Without capture, so that workers leap.
+    # Without capture, so that workers fast-forward.
     before, after = (harness.replay(each).log.events for each in (spec, later))
     assert after == [event | {"t_ms": event["t_ms"] + shift} for event in before]
 

@@ -78,12 +78,12 @@ def test_any_policy_has_heard_of_evictions_by_its_next_decision(build):
             return [Placement(request.id, 0, sum(block in self.blocks for run in request.blocks for block in run))]
 
     rows = [(0, 16, 1, [1, 2, 3, 4]), (20, 4, 27), (71, 16, 1, [1, 2, 3, 4])]
-    leaping, stepping = (
+    fast_forwarding, stepping = (
         [event["overlap_blocks"] for event in events(build(rows, num_gpu_blocks=8) | more, "placed", placement=Watcher)]
         for more in ({}, {"capture": {"blocks": True}})
     )
-    assert leaping == stepping
-    assert max(leaping) == (2 if build is aggregated else 4)
+    assert fast_forwarding == stepping
+    assert max(fast_forwarding) == (2 if build is aggregated else 4)
 
 
 def test_a_duplicated_message_reaches_the_policy_once():
@@ -172,7 +172,7 @@ def test_other_targets_refuse_objects(name):
         harness.replay(THREE, target="live", **{name: OneAtATime})
 
 
-@pytest.mark.parametrize("capture", [False, True], ids=["leaping", "stepping"])
+@pytest.mark.parametrize("capture", [False, True], ids=["fast_forwarding", "stepping"])
 def test_the_state_at_the_time_limit(capture):
     spec = routed(aggregated([(0, 8, 40)], workers=2))
     spec["requests"][0] |= {"hash_ids": [1, 2], "output_token_ids": list(range(40))}
