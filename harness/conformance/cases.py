@@ -15,8 +15,9 @@ from harness.rule_sets import EngineType
 from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
 from harness.spec.engine import TimingMode
 from harness.spec.loading.documents import Document, locate, read_document, validate
-from harness.spec.messages import FieldErrors, FieldPath, did_you_mean
+from harness.spec.messages import FieldErrors, FieldPath
 from harness.spec.replay import Disaggregated
+from harness.util.spelling import did_you_mean
 from harness.workload.request import Scenario
 from harness.workload.scenario import in_every_pool, load_with_flags
 

@@ -12,11 +12,12 @@ from harness.spec.dynamo_args import EngineArgs, idle_arguments, read_engine_arg
 from harness.spec.engine import Role
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.loading.json_text import parse_json
-from harness.spec.messages import FieldPath, as_flag, did_you_mean, shown
+from harness.spec.messages import FieldPath, as_flag, shown
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import PlannerConfig
 from harness.spec.workload import Synthetic
+from harness.util.spelling import did_you_mean
 
 # Options of Dynamo's replay that set nothing here. They are known by name, so that the answer can say why.
 

@@ -1,8 +1,7 @@
 """Phrases that messages about input share."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterator, Sequence
 
 FieldPath = tuple[str | int, ...]
 FieldErrors = Iterator[tuple[FieldPath, str]]
@@ -31,14 +30,3 @@ def shown(value: object) -> str:
         return "a list"
     text = json.dumps(value, default=str)
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
-
-
-def closest(word: object, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
-    matches = get_close_matches(str(word)[:_LONGEST_VALUE].lower().replace("-", "_"), list(choices), 1, cutoff)
-    return matches[0] if matches else None
-
-
-def did_you_mean(word: object, choices: Iterable[str]) -> str:
-    """A clause to append to a message, or nothing if no choice is near."""
-    match = closest(word, choices)
-    return f"; did you mean `{match}`?" if match else ""

@@ -7,9 +7,10 @@ from math import inf
 from typing import NoReturn
 
 from harness.errors import InputError, Problem
-from harness.spec.messages import did_you_mean, shown
+from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace, Trigger
+from harness.util.spelling import did_you_mean
 from harness.workload.formats.base import OUTSIDE, Format, Reading, TraceFile
 from harness.workload.parsing.time_unit import NS_IN
 from harness.workload.request import Dependency, Request

@@ -12,7 +12,7 @@ from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.loading.documents import Document, locate, parse_document, validate
 from harness.spec.loading.linked_files import read_linear, read_profile, with_policy_classes
-from harness.spec.messages import FieldErrors, closest
+from harness.spec.messages import FieldErrors
 from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
 from harness.spec.validation import rules
 from harness.spec.validation.router import broken_router_rules, router_cautions, unsupported_router_settings
@@ -21,6 +21,7 @@ from harness.spec.validation.warnings import cautions
 from harness.spec.workload import RequestSpec
 from harness.util.files import loading
 from harness.util.gc_pause import gc_paused
+from harness.util.spelling import closest
 from harness.util.text import StrPath
 from harness.workload.formats.base import Reading, TraceFile
 from harness.workload.formats.registry import is_trace, read_trace, unknown_content

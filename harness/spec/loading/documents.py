@@ -15,7 +15,8 @@ from harness.errors import InputError, Problem
 from harness.spec.base import UPGRADE
 from harness.spec.loading.json_text import as_strict_json, json_lines, parse_json
 from harness.spec.loading.keys import keys_at, respell
-from harness.spec.messages import MOST_PROBLEMS, FieldPath, closest, did_you_mean, dotted, shown
+from harness.spec.messages import MOST_PROBLEMS, FieldPath, dotted, shown
+from harness.util.spelling import closest, did_you_mean
 from harness.util.text import STDIN, StrPath, display_name, read_text, suffix_of
 
 # pydantic's errors, reworded for the author of a document.

@@ -12,12 +12,13 @@ from harness.spec.flags import Overlay
 from harness.spec.limits import MAX_PROFILE_BYTES
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.loading.keys import folded
-from harness.spec.messages import FieldErrors, FieldPath, did_you_mean, shown
+from harness.spec.messages import FieldErrors, FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.router import PolicyConfig, PolicyFile
 from harness.spec.validation.router import AT, router_config
 from harness.spec.validation.rules import broken_profile_rules
 from harness.util.files import note_read
+from harness.util.spelling import did_you_mean
 
 # Timing models in files: the NPZ of Dynamo's `planner_profile_data`, and what `harness calibrate` writes.
 

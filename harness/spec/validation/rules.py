@@ -15,12 +15,13 @@ from harness.spec.limits import (
     MAX_TIME_MS,
     MIN_DIVISOR,
 )
-from harness.spec.messages import FieldErrors, FieldPath, as_flag, did_you_mean, shown
+from harness.spec.messages import FieldErrors, FieldPath, as_flag, shown
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.spec.replay import role_path as role_path
 from harness.spec.validation.scaling import broken_scaling_rules, unsupported_scaling
 from harness.spec.validation.stray_keys import mistaken_keys
 from harness.spec.workload import RequestSpec, Synthetic, Trace
+from harness.util.spelling import did_you_mean
 
 _MOST_GUESSES = 1000
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}

@@ -8,10 +8,11 @@ from pydantic import BaseModel
 
 from harness.spec.loading.documents import VLLM_NAMES
 from harness.spec.loading.keys import folded, places_of_keys
-from harness.spec.messages import FieldErrors, FieldPath, closest, dotted
+from harness.spec.messages import FieldErrors, FieldPath, dotted
 from harness.spec.replay import ReplaySpec, Sla
 from harness.spec.scaling import PlannerConfig
 from harness.spec.workload import RequestSpec
+from harness.util.spelling import closest
 
 # What flags, engine arguments and other tools call our keys.
 _OTHER_NAMES = VLLM_NAMES | {

@@ -13,9 +13,10 @@ from harness.errors import InputError, Problem
 from harness.spec.engine import RankConfig, Role
 from harness.spec.flags import FLAGS, GENERATOR_FLAGS
 from harness.spec.loading.json_text import parse_json
-from harness.spec.messages import FieldPath, did_you_mean, shown
+from harness.spec.messages import FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.util.formatting import printable
+from harness.util.spelling import did_you_mean
 
 MAX_POINTS = 10_000
 

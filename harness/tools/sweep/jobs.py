@@ -16,12 +16,13 @@ from harness.errors import InputError, Problem
 from harness.spec.engine import LinearFileTiming, ProfileFileTiming
 from harness.spec.flags import Overlay
 from harness.spec.loading.documents import Document, validate
-from harness.spec.messages import FieldPath, did_you_mean
+from harness.spec.messages import FieldPath
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import AT, router_config
 from harness.spec.validation.rules import role_path
 from harness.tools.sweep.grid import Axis, Point, field_path
 from harness.tools.sweep.measuring import Job
+from harness.util.spelling import did_you_mean
 from harness.workload.scenario import open_source
 
 _VARY = Document(None, "--vary")

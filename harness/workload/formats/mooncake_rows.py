@@ -13,7 +13,8 @@ from msgspec import Meta
 
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec.limits import MAX_TOKENS
-from harness.spec.messages import closest, did_you_mean, shown
+from harness.spec.messages import shown
+from harness.util.spelling import closest, did_you_mean
 from harness.workload.formats.base import TraceFile
 from harness.workload.parsing.json_rows import parse_row
 

@@ -9,11 +9,12 @@ from typing import Any
 from harness.errors import InputError, Problem
 from harness.spec.flags import Overlay
 from harness.spec.loading.documents import locate
-from harness.spec.messages import FieldPath, closest
+from harness.spec.messages import FieldPath
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.rules import idle_sharing
 from harness.spec.workload import Trace
 from harness.util.formatting import counted, tally
+from harness.util.spelling import closest
 from harness.util.text import suffix_of
 from harness.workload.formats.base import PAST_THE_LIMIT, Format, Reading, TraceFile
 from harness.workload.formats.mooncake import MOONCAKE, MOONCAKE_DELTA
