@@ -18,7 +18,7 @@ from harness.report.terminal import render
 from harness.routing.load_tracker import PrefillLoadEstimator
 from harness.routing.placement import PolicyFactory
 from harness.routing.policies import Policies
-from harness.rule_sets import EngineType
+from harness.rule_sets import EngineType, find_rules
 from harness.scaling.policy import ScalingPolicy
 from harness.spec.engine import TimingMode
 from harness.targets.base import TargetOptions
@@ -169,6 +169,7 @@ def handoff_summary(
     engine_type: EngineType,
     timing_mode: TimingMode,
     *,
+    rules: str | None = None,
     target: str = "offline",
     target_python: str | None = None,
     target_timeout: float | None = None,
@@ -179,12 +180,16 @@ def handoff_summary(
     """
     from harness.checks.handoff_summary import fixture, judge_handoff
 
-    if engine_type == "trtllm":
-        raise UnsupportedError("trtllm has no handoff: disaggregation does not support TRT-LLM; use vllm or sglang")
+    try:
+        row = find_rules(engine_type, rules)
+    except LookupError as error:
+        raise InputError(str(error)) from None
+    if row.handoff is None:
+        raise UnsupportedError(f"{engine_type} has no handoff under {row.name}, so it cannot be disaggregated")
     found = find_target(target, TargetOptions(target_python, target_timeout))
 
     def scenario(first: str) -> Scenario:
-        return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first))
+        return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first), rules=rules)
 
     log, target = found.run(scenario("source")), target_label(target)
     runs, left_out = {target: log}, []

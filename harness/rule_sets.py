@@ -5,9 +5,13 @@ Classes are named as `module:attribute`, so that specs can be checked without lo
 """
 
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final, Literal, get_args
 
 EngineType = Literal["vllm", "sglang", "trtllm"]
+ENGINE_TYPES: Final[tuple[EngineType, ...]] = get_args(EngineType)
+
+UNRECORDED_RULES: Final = "dynamo-1.5"
+"""The rule set of a log or a golden whose header names none. Unlike the default, it never moves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,17 @@ class Rules:
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
+    min_block_size: int = 1
+    ignores: tuple[str, ...] = ()
+    """Keys of `engine.rank` that change nothing under these rules. Setting one draws a warning."""
+    refuses: tuple[str, ...] = ()
+    """Keys of `engine.rank` that must keep their defaults, because the scheduler cannot do what they ask."""
+
+    def reads(self, setting: str) -> bool:
+        """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
+        if setting in ENGINE_TYPES:
+            return setting == self.engine_type
+        return setting not in self.ignores + self.refuses
 
 
 RULE_SETS: Final = (
@@ -35,6 +50,7 @@ RULE_SETS: Final = (
         block_size=64,
         handoff="source_first",
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
+        min_block_size=2,
     ),
     Rules(
         "dynamo-1.5",
@@ -44,6 +60,8 @@ RULE_SETS: Final = (
         handoff="destination_first",
         pricing="harness.engine.pricing:price_as_dynamo_sglang",
         forecast="harness.engine.sglang.fast_forward:DynamoForecast",
+        ignores=("max_num_batched_tokens", "preemption_mode"),
+        refuses=("max_model_len", "enable_chunked_prefill", "emit_kv_token_ids"),
     ),
     Rules(
         "dynamo-1.5",
@@ -51,14 +69,39 @@ RULE_SETS: Final = (
         "harness.engine.vllm.dynamo_trtllm:DynamoTrtllm",
         block_size=32,
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
+        min_block_size=2,
+        refuses=("max_model_len",),
     ),
 )
 """An engine type's first row is its default."""
 
 
+def rule_set_names() -> list[str]:
+    return list(dict.fromkeys(rules.name for rules in RULE_SETS))
+
+
+def rows_of(name: str | None) -> list[Rules]:
+    """Return a rule set's row for each engine type that it has; for None, each type's default.
+
+    Raises LookupError, with a message for the user, if there is no such rule set.
+    """
+    if name is None:
+        return [find_rules(engine_type) for engine_type in ENGINE_TYPES]
+    if rows := [rules for rules in RULE_SETS if rules.name == name]:
+        return rows
+    raise LookupError(f"there is no rule set {name!r}; choose from {', '.join(rule_set_names())}")
+
+
 def find_rules(engine_type: str, name: str | None = None) -> Rules:
-    """Raises LookupError if the rule set has no such engine type."""
+    """Return an engine type's row in a rule set, or its default row.
+
+    Raises LookupError, with a message for the user, if the table has no such row.
+    """
     for rules in RULE_SETS:
         if rules.engine_type == engine_type and name in (None, rules.name):
             return rules
-    raise LookupError(f"the rule set {name} has no {engine_type} engine")
+    if engine_type not in ENGINE_TYPES:
+        raise LookupError(f"there is no engine type {engine_type!r}; choose from {', '.join(ENGINE_TYPES)}")
+    types = " or ".join(rules.engine_type for rules in rows_of(name))
+    names = " or ".join(rules.name for rules in RULE_SETS if rules.engine_type == engine_type)
+    raise LookupError(f"{name} has no {engine_type} engine; set the engine type to {types}, or the rules to {names}")

@@ -12,22 +12,21 @@ import click
 from harness.api import handoff_summary
 from harness.checks.handoff_summary import HandoffReport, flat
 from harness.cli.options import target_options
+from harness.cli.rules_option import rules_option
 from harness.errors import UnsupportedError
-from harness.rule_sets import EngineType
+from harness.rule_sets import ENGINE_TYPES, EngineType, rows_of
 from harness.spec.engine import TimingMode
 from harness.util.formatting import columns
 from harness.util.target_names import target_label
 
 Reports = dict[tuple[EngineType, TimingMode], HandoffReport]
 
-_ENGINES_WITH_HANDOFF: tuple[EngineType, ...] = ("vllm", "sglang")
 _LONG_LABELS = {"destination_stored.repeated_activation_hashes_after_activation": "destination_stored.repeated..."}
 
 
 @click.command("handoff")
-@click.option(
-    "--engine-type", type=click.Choice(get_args(EngineType)), help="Default: vllm and sglang, if the target has them."
-)
+@click.option("--engine-type", type=click.Choice(ENGINE_TYPES), help="Default: all with a handoff that the target has.")
+@rules_option
 @click.option("--timing-mode", type=click.Choice(get_args(TimingMode)), help="Default: both.")
 @target_options
 @click.option(
@@ -38,6 +37,7 @@ _LONG_LABELS = {"destination_stored.repeated_activation_hashes_after_activation"
 )
 def command(
     engine_type: EngineType | None,
+    rules: str | None,
     timing_mode: TimingMode | None,
     target: str,
     target_python: str | None,
@@ -57,14 +57,16 @@ def command(
     """
     if as_json and not (engine_type and timing_mode):
         raise click.UsageError("--json prints one summary, so it needs --engine-type and --timing-mode")
-    engines = (engine_type,) if engine_type else _ENGINES_WITH_HANDOFF
+    # If no row has a handoff, the refusal of the first says so.
+    rows = [row for row in rows_of(rules) if row.handoff] or rows_of(rules)
+    engines = [engine_type] if engine_type else [row.engine_type for row in rows]
     modes = (timing_mode,) if timing_mode else get_args(TimingMode)
     reports: Reports = {}
     refusals: dict[EngineType, UnsupportedError] = {}
     for engine, mode in product(engines, modes):
         try:
             reports[engine, mode] = handoff_summary(
-                engine, mode, target=target, target_python=target_python, target_timeout=target_timeout
+                engine, mode, rules=rules, target=target, target_python=target_python, target_timeout=target_timeout
             )
         except UnsupportedError as error:
             refusals[engine] = error
@@ -76,7 +78,7 @@ def command(
     else:
         click.echo("\n".join(_table(reports)) + "\n")
     options = {"--target": target_label(target), "--target-python": target_python, "--target-timeout": target_timeout}
-    click.echo("\n\n".join(_verdicts(reports, options)), err=as_json)
+    click.echo("\n\n".join(_verdicts(reports, {"--rules": rules} | options)), err=as_json)
     for engine, refusal in refusals.items():
         click.echo(f"\nNot run: {engine}, which the target refuses: {refusal}")
     click.get_current_context().exit(0 if all(reports.values()) else 1)

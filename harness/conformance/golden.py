@@ -20,6 +20,7 @@ from harness.errors import InputError, Problem
 from harness.events.files import log_lines, parse_log, read_log
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
+from harness.rule_sets import UNRECORDED_RULES
 from harness.util.files import write_atomically
 from harness.util.text import read_text
 
@@ -99,6 +100,11 @@ def golden_text(log: EventLog) -> str:
     log = normalize(log)
     header = _without(log.header, "target_version")
     header["observes"] = {kind: [f for f in fields if f != "reason"] for kind, fields in header["observes"].items()}
+    # A golden leaves out the one rule set that its absence means, so that older goldens keep their text.
+    if all(pool.get("rules") == UNRECORDED_RULES for pool in header["pools"].values()):
+        header["pools"] = {name: _without(pool, "rules") for name, pool in header["pools"].items()}
+        if "transfer" in header:
+            header["transfer"] = _without(header["transfer"], "order")
     events = [_without(event, "reason") for event in log.events]
     return "".join(log_lines(EventLog(header, events)))
 

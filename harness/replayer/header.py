@@ -124,6 +124,7 @@ def make_header(
     header["pools"] = {
         pool.name: {
             "engine_type": pool.rank.backend,
+            "rules": pool.rank.rule_set.name,
             "workers": pool.workers.initial_workers,
             "dp_size": pool.role.dp_size,
             "gpus_per_worker": pool.gpus_per_worker,

@@ -38,6 +38,7 @@ class _TrtllmArgs(Model):
 class _RankArgs(Model):
     """Arguments that go into `rank` as they are. The spec's own model checks those typed `Any`."""
 
+    rules: Any = None
     num_gpu_blocks: Any = None
     max_num_seqs: Any = None
     max_num_batched_tokens: Any = None

@@ -115,6 +115,9 @@ class RankConfig(Model):
     """One scheduler with its KV cache."""
 
     backend: EngineType = "vllm"
+    rules: Name | None = Field(
+        default=None, description="The rule set that schedules, as `--rules` names it. Default: the engine type's."
+    )
     num_gpu_blocks: Annotated[int, Field(ge=1, le=MAX_BLOCKS), Whole] = 16384
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE), Whole] | None = Field(
         default=None, description="Tokens in a KV block. Default: 64 for vLLM, 1 for SGLang, 32 for TensorRT-LLM."
@@ -156,7 +159,7 @@ class RankConfig(Model):
 
     @property
     def rule_set(self) -> Rules:
-        return find_rules(self.backend)
+        return find_rules(self.backend, self.rules)
 
     @property
     def block_tokens(self) -> int:

@@ -16,6 +16,7 @@ from harness.spec.messages import FieldPath, as_flag, shown
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import PlannerConfig
+from harness.spec.validation.rules import unknown_rule_sets
 from harness.spec.workload import Synthetic
 from harness.util.spelling import did_you_mean
 
@@ -94,6 +95,7 @@ FLAGS = (
     "max_sim_time_seconds",
     *_ROUTER_FLAGS,
     "planner_config",
+    "rules",
 )
 
 
@@ -132,11 +134,17 @@ class Overlay(Document):
         self._apply_plain_flags()
         self._apply_workload_flags(spec)
         self._apply_generator_flags(spec)
-        for pool in self._choose_pools(spec):
+        pools = self._choose_pools(spec)
+        for pool in pools:
             self._apply_pool_flags(pool)
+        if "rules" in self._flags:
+            self._apply_rules_flag(pools)
 
     def spec(self) -> ReplaySpec:
         spec = validate(ReplaySpec, self)
+        # Every later check reads the rule set's row.
+        if errors := list(dict.fromkeys(unknown_rule_sets(spec))):
+            raise InputError(*locate(errors, self))
         sizes = [pool.rank.block_tokens for pool in spec.pools]
         types = {pool.rank.backend for pool in spec.pools}
         # A spec may mix block sizes; Dynamo's flags may not.
@@ -280,6 +288,8 @@ class Overlay(Document):
         role_path, role = self._own_role(pool)
         args = read_engine_args(document, pool, role.rank.backend)
         self.warnings += locate(list(idle_arguments(args)), document)
+        if args.rules and self._flags.get("rules", args.rules) != args.rules:
+            raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):
             self._set((*role_path, *path), value, document, written)
         if args.startup_time is not None:
@@ -289,6 +299,12 @@ class Overlay(Document):
             self._set(("topology", timeout), args.handoff_session_timeout_ms, document, (timeout,))
         elif args.handoff_session_timeout_ms != EngineArgs.model_fields[timeout].default:
             self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
+
+    def _apply_rules_flag(self, pools: Sequence[PoolName]) -> None:
+        for pool in pools:
+            has_own_role = (self.data.get("engine") or {}).get(pool) is not None
+            role = ("engine", pool) if has_own_role else ("engine",)
+            self._set((*role, "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
 
     def _own_role(self, pool: PoolName) -> tuple[FieldPath, Role]:
         """Give a pool a role of its own, so that its flag leaves the other pool alone."""

@@ -5,6 +5,7 @@ from itertools import chain, pairwise
 
 from pydantic import BaseModel
 
+from harness.rule_sets import find_rules
 from harness.spec.base import changed
 from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role
 from harness.spec.limits import (
@@ -25,6 +26,15 @@ from harness.util.spelling import did_you_mean
 
 _MOST_GUESSES = 1000
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
+
+
+def unknown_rule_sets(spec: ReplaySpec) -> FieldErrors:
+    """Find the pools whose rule set does not exist, or lacks their engine type."""
+    for pool in spec.pools:
+        try:
+            find_rules(pool.rank.backend, pool.rank.rules)
+        except LookupError as error:
+            yield (*role_path(spec, pool), "rank", "rules"), str(error)
 
 
 def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> FieldErrors:
@@ -54,7 +64,7 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
         yield ("sla", "e2e_ms"), "an end-to-end bound cannot be combined with a TTFT or ITL bound"
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
-        for path, message in (*_engine_type(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):
+        for path, message in (*_refused_by_rule_set(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):
             yield (*at, *path), message
         if (ranks := pool.workers.initial_workers * pool.role.dp_size) > MAX_POOL_RANKS:
             yield (
@@ -70,15 +80,14 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
         yield ("faults",), "strike handoffs, so they need a disaggregated topology"
 
 
-def _engine_type(rank: RankConfig) -> FieldErrors:
-    if rank.max_model_len and rank.backend != "vllm":
-        yield ("max_model_len",), f"only vllm has this limit, not {rank.backend}"
-    if rank.backend != "sglang":
-        if rank.block_tokens < 2:
-            yield ("block_size",), f"must be at least 2 for {rank.backend}"
+def _refused_by_rule_set(rank: RankConfig) -> FieldErrors:
+    rules = rank.rule_set
+    for name in changed(rank, *rules.refuses):
+        yield (name,), f"cannot be {shown(getattr(rank, name))} for {rank.backend} under {rules.name}; leave it out"
+    if rank.block_tokens < rules.min_block_size:
+        yield ("block_size",), f"must be at least {rules.min_block_size} for {rank.backend}"
+    if not rules.reads("sglang"):
         return
-    if not rank.enable_chunked_prefill:
-        yield ("enable_chunked_prefill",), "cannot be false for sglang"
     for name, least in (("max_prefill_tokens", 1), ("chunked_prefill_size", 1), ("schedule_conservativeness", 0)):
         if getattr(rank.sglang, name) < least:
             yield ("sglang", name), f"must be at least {least}"
@@ -103,8 +112,6 @@ def _other_settings(rank: RankConfig) -> FieldErrors:
     for name in ("speedup_ratio", "decode_speedup_ratio", "kv_transfer_bandwidth"):
         if 0 < (getattr(rank, name) or 0) < MIN_DIVISOR:
             yield (name,), f"must be 0 or at least {MIN_DIVISOR}"
-    if rank.emit_kv_token_ids and rank.backend == "sglang":
-        yield ("emit_kv_token_ids",), "must be false for sglang, whose KV events carry no tokens"
     if isinstance(rank.timing_model, ProfileTiming):
         for path, message in broken_profile_rules(rank.timing_model):
             yield ("timing_model", *path), message
@@ -133,12 +140,20 @@ def _disaggregation(spec: ReplaySpec) -> FieldErrors:
     for pool in spec.pools:
         if pool.role.dp_size > 1:
             yield (*role_path(spec, pool), "dp_size"), "must be 1: disaggregation does not support attention DP"
-        if pool.rank.backend == "trtllm":
-            yield (*role_path(spec, pool), "rank", "backend"), "disaggregation does not support TRT-LLM"
-    types = prefill.rank.backend, decode.rank.backend
-    if types[0] != types[1] and "trtllm" not in types:
-        message = f"prefill and decode need the same engine type, not {types[0]} and {types[1]}"
-        yield (*role_path(spec, decode), "rank", "backend"), message
+        if pool.rank.rule_set.handoff is None:
+            message = (
+                f"{pool.rank.backend} has no handoff under {pool.rank.rule_set.name}, so it cannot be disaggregated"
+            )
+            yield (*role_path(spec, pool), "rank", "backend"), message
+    source, destination = prefill.rank.rule_set, decode.rank.rule_set
+    if source == destination or not (source.handoff and destination.handoff):
+        return
+    at = (*role_path(spec, decode), "rank")
+    if source.engine_type != destination.engine_type:
+        types = f"{source.engine_type} and {destination.engine_type}"
+        yield (*at, "backend"), f"prefill and decode need the same engine type, not {types}"
+    else:
+        yield (*at, "rules"), f"prefill and decode need the same rules, not {source.name} and {destination.name}"
 
 
 def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> FieldErrors:

@@ -48,7 +48,7 @@ def _idle_engine_settings(spec: ReplaySpec) -> FieldErrors:
                 yield ("engine", name), "because `prefill` and `decode` replace it; nothing is merged"
     for pool in spec.pools:
         rank, at = pool.rank, (*role_path(spec, pool), "rank")
-        others = ("max_num_batched_tokens", "preemption_mode") if rank.backend == "sglang" else ("sglang",)
+        others = [name for name in RankConfig.model_fields if not rank.rule_set.reads(name)]
         yield from (((*at, name), f"on {rank.backend}") for name in changed(rank, *others))
         if not rank.aic_nextn and changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
