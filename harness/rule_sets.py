@@ -34,6 +34,12 @@ class Rules:
     """Keys of `engine.rank` that change nothing under these rules. Setting one draws a warning."""
     refuses: tuple[str, ...] = ()
     """Keys of `engine.rank` that must keep their defaults, because the scheduler cannot do what they ask."""
+    charges_recomputation: bool = False
+    """Whether `pricing` charges for the generated tokens that a preempted request computes again."""
+    fifo_preemption_skips: bool = False
+    """Whether each preemption in `fifo` mode makes one more running request miss the pass."""
+    signals_reuse: bool = True
+    """Whether a request's first output signal says how many prompt tokens were cached."""
 
     def reads(self, setting: str) -> bool:
         """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
@@ -51,6 +57,7 @@ RULE_SETS: Final = (
         handoff="source_first",
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
         min_block_size=2,
+        fifo_preemption_skips=True,
     ),
     Rules(
         "dynamo-1.5",
@@ -62,6 +69,8 @@ RULE_SETS: Final = (
         forecast="harness.engine.sglang.fast_forward:DynamoForecast",
         ignores=("max_num_batched_tokens", "preemption_mode"),
         refuses=("max_model_len", "enable_chunked_prefill", "emit_kv_token_ids"),
+        charges_recomputation=True,
+        signals_reuse=False,
     ),
     Rules(
         "dynamo-1.5",

@@ -17,5 +17,5 @@ rules_option = click.option(
     "--rules",
     metavar="NAME",
     callback=_known,
-    help=f"Whose scheduling to follow: {', '.join(rule_set_names())}. Default: the target's, or else the engine type's.",
+    help=f"Whose scheduling to follow: {', '.join(rule_set_names())}. Default: the target's, else the engine type's.",
 )
