@@ -22,6 +22,9 @@ NOT_RUN = {
     r"^(export|git) ": "is the user's own shell or repository",
 }
 
+# A command that matches is there to show a failure, and must exit with 1.
+FAILS = r"examples/adapter\.py.* --level timing"
+
 _BLOCK = re.compile(r"^ *```(?:sh|bash|shell|console)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 

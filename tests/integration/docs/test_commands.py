@@ -6,9 +6,10 @@ import shlex
 import click
 import pytest
 from click.testing import CliRunner
+from ruamel.yaml import YAML
 
 from harness.cli import cli
-from tests.integration.docs.commands import PAGES, ROOT, commands_in, commands_of, why_not_run
+from tests.integration.docs.commands import FAILS, PAGES, ROOT, commands_in, commands_of, why_not_run
 from tests.integration.http.server import honest
 from tests.integration.plugin.conftest import LEAN
 from tests.integration.plugin.support import case_text
@@ -17,9 +18,9 @@ SERVER = "http://127.0.0.1:8000"
 SUBCOMMANDS = cli.list_commands(click.Context(cli))
 
 
-def harness(*arguments):
+def harness(*arguments, status=0):
     result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, f"harness {shlex.join(arguments)}\n{result.output}"
+    assert result.exit_code == status, f"harness {shlex.join(arguments)}\n{result.output}"
     return result.output
 
 
@@ -46,7 +47,7 @@ def run(words, reader, serve):
         harness("replay", *workload.split(), "--events", "profile_export.jsonl")
     program, *arguments = words
     if program == "harness":
-        harness(*arguments)
+        harness(*arguments, status=1 if re.search(FAILS, shlex.join(words)) else 0)
     else:
         assert program == "pytest", f"{shlex.join(words)}: run it here, or give NOT_RUN the reason"
         assert reader.pytest(*arguments).ret == 0, shlex.join(words)
@@ -54,11 +55,26 @@ def run(words, reader, serve):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run_in_their_order(page, reader, serve):
+    if page.name == "README.md":
+        harness("init")  # Its reader is in a clone, which has cases.
     for words in commands_of(page):
         if why_not_run(words):
             parse(words, reader)
         else:
             run(words, reader, serve)
+
+
+def test_the_example_workflow_runs_the_cases_and_keeps_what_a_failure_leaves(reader):
+    [job] = YAML(typ="safe").load(ROOT / "examples/github-actions.yml")["jobs"].values()
+    *_, test, upload = job["steps"]
+    [[program, *arguments]] = commands_in(test["run"])
+    assert program == "pytest"
+    harness("init")
+    assert reader.pytest(*arguments).ret == 0
+    case = reader.root / "fixtures/first.case.yaml"
+    case.write_text(case.read_text().replace("status: completed", "status: rejected"))
+    assert reader.pytest(*arguments).ret == 1
+    assert [(reader.root / path).exists() for path in upload["with"]["path"].split()] == [True, True]
 
 
 @pytest.mark.parametrize("name", ["", *SUBCOMMANDS])
@@ -75,7 +91,7 @@ def test_commands_are_found_in_lists_and_sessions(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("1. Do\n   ```sh\n   a 'b #' \\\n     c && d  # e\n   ```\n```console\n$ f\nit's output\n```\n")
     assert commands_of(page) == [["a", "b #", "c"], ["d"], ["f"]]
-    assert ["harness", "init"] in commands_of(ROOT / "README.md")
+    assert ["harness", "init"] in commands_of(ROOT / "docs/getting-started.md")
 
 
 @pytest.mark.parametrize("command", ["harness replay --no-such", "harness setup no-such", "pytest --conformance-no"])

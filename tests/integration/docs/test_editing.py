@@ -15,8 +15,9 @@ load = YAML(typ="safe").load
 [HOOK] = load(ROOT / ".pre-commit-hooks.yaml")
 
 
-def test_the_readme_has_the_same_hook():
-    [text] = re.findall(r"```yaml\n(repos:.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+def test_the_manual_has_the_same_hook():
+    page = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
+    [text] = re.findall(r"```yaml\n(repos:.*?)```", page, re.DOTALL)
     [local] = load(text)["repos"][0]["hooks"]
     assert [local[key] for key in ("id", "entry", "files")] == [HOOK[key] for key in ("id", "entry", "files")]
 

@@ -1,12 +1,12 @@
 """Links between the pages of the manual lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.integration.docs.commands import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def prose(page):
@@ -35,6 +35,21 @@ def broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page for page in PAGES if page.parent != ROOT} <= {ROOT / link for link in links(ROOT / "README.md")}
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [
+        *(ROOT / "harness").rglob("*.py"),
+        *(ROOT / "benchmarks").glob("*.py"),
+        *(ROOT / "fixtures").rglob("*.yaml"),
+    ]
+    named = {name for file in files for name in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert sorted(name for name in named if not (ROOT / name).exists()) == []
 
 
 def test_a_missing_page_or_heading_is_noticed(tmp_path):
