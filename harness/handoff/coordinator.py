@@ -97,7 +97,7 @@ class Coordinator:
         if self.phase in _OFF_PATH or fact in self.facts:
             return []
         if fact in STOP_FACTS:
-            return self._clean_up()
+            return self.clean_up()
         issued = self._follow(fact)
         self.facts += (fact,)
         return issued
@@ -117,29 +117,29 @@ class Coordinator:
             raise ProtocolError(f"{action} cannot end as {outcome}; allowed: {', '.join(GOOD_OUTCOMES[action])}")
         self.outcomes[number] = (outcome, failure)
         if self.phase is not _CLEANING_UP:
-            return self._clean_up() if outcome is _FAILED else self._follow(outcome)
+            return self.clean_up() if outcome is _FAILED else self._follow(outcome)
         if outcome is Outcome.FAILED:
             return []
         self.uncleared = tuple([cancel for cancel in self.uncleared if cancel is not _CLEARS.get(action)])
-        return [] if self.uncleared else self._issue(Phase.CANCELED, Action.COMPLETE)
+        return [] if self.uncleared else self.issue(Phase.CANCELED, Action.COMPLETE)
 
     def _follow(self, given: Fact | Outcome | None) -> Issued:
         step = self._table.get((self.phase, given))
         if step is None:
             allowed = ", ".join([str(word or "the start") for phase, word in self._table if phase is self.phase])
             raise ProtocolError(f"{given} came in state {self.phase}, which waits for {allowed}")
-        return self._issue(step[0], step[1])
+        return self.issue(step[0], step[1])
 
-    def _issue(self, phase: Phase, action: Action | None) -> Issued:
+    def issue(self, phase: Phase, action: Action | None) -> Issued:
         self.phase = phase
         if action is None:
             return []
         self.actions.append(action)
         return [(len(self.actions) - 1, action)]
 
-    def _clean_up(self) -> Issued:
+    def clean_up(self) -> Issued:
         # An action that is unanswered, or even failed, may still have taken effect.
         self.uncleared = tuple(cancel for action, cancel in _UNDO.items() if action in self.actions)
         if not self.uncleared:
-            return self._issue(Phase.CANCELED, Action.COMPLETE)
-        return [issued for cancel in self.uncleared for issued in self._issue(Phase.CLEANING_UP, cancel)]
+            return self.issue(Phase.CANCELED, Action.COMPLETE)
+        return [issued for cancel in self.uncleared for issued in self.issue(Phase.CLEANING_UP, cancel)]

@@ -197,8 +197,13 @@ class Decoder:
         self._awaits_preamble = identity is None
         self._buffer = bytearray()
 
+    @property
+    def buffered(self) -> int:
+        """The bytes behind the last frame that has come out."""
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> Iterator[Frame]:
-        """The frames that `data` completes. Good frames come out before the FrameError of a bad one behind them."""
+        """Yield the frames that `data` completes. Good ones come out before the FrameError of a bad one."""
         self._buffer += data
         return iter(self._next_frame, None)
 

@@ -1,6 +1,8 @@
-"""The words of a handoff. The values are the names that travel on the wire."""
+"""The vocabulary of a handoff. The values are the names that travel on the wire."""
 
 from enum import StrEnum
+
+from harness.rule_sets import Rules
 
 
 class Order(StrEnum):
@@ -10,8 +12,8 @@ class Order(StrEnum):
     DESTINATION_FIRST = "DestinationFirst"
 
     @classmethod
-    def of(cls, engine_type: str) -> "Order":
-        return cls.DESTINATION_FIRST if engine_type == "sglang" else cls.SOURCE_FIRST
+    def of(cls, rules: Rules) -> "Order":
+        return cls.DESTINATION_FIRST if rules.handoff == "destination_first" else cls.SOURCE_FIRST
 
 
 class Action(StrEnum):

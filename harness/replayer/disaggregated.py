@@ -56,7 +56,7 @@ class DisaggregatedLoop(Loop):
         self._sources = Placer(self._prefill_pool, recorder, self._submit_to, self._refuse, self._retry)
         self._destinations = Placer(self._decode_pool, recorder, self._reserve_on, self._refuse, self._retry)
         self._placers += (self._sources, self._destinations)
-        self._order = Order.of(scenario.spec.pools[0].rank.backend)
+        self._order = Order.of(scenario.spec.pools[0].rank.rule_set)
         self._cost = TransferCost.of(scenario.spec)
         self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
         """Actions that cannot reach their worker until its pass ends."""

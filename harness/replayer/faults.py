@@ -4,26 +4,25 @@ The plain loop has no wire. Here the messages of a handoff that a fault names pa
 time unless they are delayed, and the handoff has the session deadline of a live one.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from math import inf
 from typing import Any
 
 from harness.engine.core import EngineCore
 from harness.engine.sequence import Status
 from harness.handoff.coordinator import Issued
-from harness.handoff.faults import ACTION_AND_ANSWER, WAITS_FOR_A_FACT, is_awaited, take_at_message, take_at_state
+from harness.handoff.faults import FIRES_ON_ENTRY, Ending, FaultPlan, deadline_passed, is_awaited, worker_died
 from harness.handoff.protocol import Action, Fact, Outcome, Phase, ProtocolError
+from harness.handoff.wiretap import ACTION_AND_ANSWER
 from harness.replayer.disaggregated import DisaggregatedLoop, Handoff
 from harness.replayer.loop import Progress
 from harness.replayer.recorder import Recorder
 from harness.replayer.worker import Worker
-from harness.report.result import Record, missed_fault_warnings
+from harness.report.result import Record
 from harness.routing.policies import Policies
-from harness.spec.faults import Delay, Fault, FullDestination, Kill, MessageName, StopFault
+from harness.spec.faults import Fault, MessageName
 from harness.spec.replay import Disaggregated
 from harness.workload.request import Scenario
 
@@ -41,8 +40,6 @@ _ON_ITS_OWN = -1
 class _Session:
     """What the wire and the two sides know about a handoff, beyond the coordinator."""
 
-    faults: list[Fault]
-    """Those that have not struck yet."""
     answers: dict[int, Outcome] = field(default_factory=dict)
     """From which the destination answers a repeated action."""
     held_back: list[Step] = field(default_factory=list)
@@ -57,18 +54,19 @@ class FaultyLoop(DisaggregatedLoop):
         super().__init__(scenario, policies, recorder, progress)
         assert isinstance(scenario.spec.topology, Disaggregated)
         self._timeout_ms = scenario.spec.topology.handoff_session_timeout_ms
-        self._faults: defaultdict[str, list[Fault]] = defaultdict(list)
-        for fault in scenario.spec.faults:
-            self._faults[fault.request].append(fault)
+        self._plan = FaultPlan(scenario.spec.faults, self._record)
         self._pinned = policies.pins.choices if policies.pins else {}
         self._sessions: dict[Handoff, _Session] = {}
-        self._handoffs: dict[Record, Handoff] = {}
+        self._handoffs: dict[str, Handoff] = {}
         self._alarms: dict[object, tuple[float, Step]] = {}
-        self._struck: list[tuple[str, str]] = []
 
     def run(self) -> None:
         super().run()
-        self.warnings += missed_fault_warnings(chain(*self._faults.values()), self._struck)
+        self.warnings += self._plan.warnings()
+
+    def _record(self, fault: Fault) -> None:
+        if self._recorder:
+            self._recorder.fault(self.now, fault)
 
     # Time
 
@@ -78,11 +76,10 @@ class FaultyLoop(DisaggregatedLoop):
             self._alarms[key] = (time_ms, step)
         self._alarm_ms = min((due for due, _ in self._alarms.values()), default=inf)
 
-    def _set_deadline(self, handoff: Handoff, transfer_ms: float) -> None:
-        if handoff.source.id in self._faults:
-            reason = f"the handoff outlasted handoff_session_timeout_ms {self._timeout_ms:g}"
+    def set_deadline(self, handoff: Handoff, transfer_ms: float) -> None:
+        if self._plan.of(handoff.source.id):
             due = handoff.record.arrival_ms + self._timeout_ms + transfer_ms
-            self._set_alarm(handoff, due, partial(self._abort, handoff, reason))
+            self._set_alarm(handoff, due, partial(self.abort, handoff, deadline_passed(self._timeout_ms)))
 
     def _before_passes(self) -> None:
         super()._before_passes()
@@ -94,10 +91,10 @@ class FaultyLoop(DisaggregatedLoop):
     # A handoff's beginning and end
 
     def begin_handoff(self, handoff: Handoff) -> None:
-        self._sessions[handoff] = _Session(list(self._faults.get(handoff.source.id, ())))
-        self._handoffs[handoff.record] = handoff
-        self._set_deadline(handoff, 0.0)
-        self._strike(handoff)
+        self._sessions[handoff] = _Session()
+        self._handoffs[handoff.source.id] = handoff
+        self.set_deadline(handoff, 0.0)
+        self._at_state(handoff)
         if self._in_session(handoff):
             super().begin_handoff(handoff)
 
@@ -114,12 +111,12 @@ class FaultyLoop(DisaggregatedLoop):
         for placer in self._placers:
             placer.withdraw(record.request.id)
         super().end_request(record, status, reason)
-        if session := self._sessions.get(self._handoffs[record]):
+        if session := self._sessions.get(self._handoffs[record.request.id]):
             for step in session.held_back:
                 self._set_alarm(step, self.now, step)
             session.held_back.clear()
 
-    def _stop_request(self, handoff: Handoff, status: Status, reason: str) -> None:
+    def stop_request(self, handoff: Handoff, ending: Ending) -> None:
         """End it with the tokens that have reached the client; those of a pass under way never will."""
         record, spans, worker = handoff.record, handoff.destination.spans, handoff.decode
         if record.status is None and worker is not None:
@@ -128,81 +125,69 @@ class FaultyLoop(DisaggregatedLoop):
             if delivered:
                 record.output_length = sum(end - first for first, end in delivered)
                 record.set_tokens(worker.times, [edge for span in delivered for edge in span])
-        self.end_request(record, status, reason)
+        self.end_request(record, ending.status, ending.reason)
 
-    def _abort(self, handoff: Handoff, reason: str) -> None:
+    def abort(self, handoff: Handoff, ending: Ending) -> None:
         """Leave the coordinator out: each side cancels its own half."""
         if not self._in_session(handoff) or handoff.coordinator.done:
             return
-        self._stop_request(handoff, "failed", reason)
+        self.stop_request(handoff, ending)
         self._sessions[handoff].open_halves = 2
         self._scheduled.pop(handoff, None)
         self._set_alarm(handoff, inf, None)
         self._tasks += [(handoff, _ON_ITS_OWN, Action.CANCEL_SOURCE), (handoff, _ON_ITS_OWN, Action.CANCEL_DESTINATION)]
 
-    # Faults at a state
+    # The injector
 
-    def _pending(self, handoff: Handoff) -> list[Fault]:
-        return self._sessions[handoff].faults if self._in_session(handoff) else []
+    def cancel(self, request: str, ending: Ending) -> None:
+        self.stop_request(self._handoffs[request], ending)
+        super().report_fact(self._handoffs[request], Fact.CANCELED)
 
-    def _record(self, fault: Fault | None) -> None:
-        if fault:
-            self._struck.append((fault.request, fault.kind))
-        if fault and self._recorder:
-            self._recorder.add(self.now, "fault", fault.request, fault=fault.kind)
+    def fail(self, request: str, ending: Ending) -> None:
+        self.stop_request(self._handoffs[request], ending)
+        super().report_fact(self._handoffs[request], Fact.FAILED)
 
-    def _strike(self, handoff: Handoff) -> None:
-        fault = take_at_state(self._pending(handoff), handoff.coordinator.phase)
-        self._record(fault)
-        if isinstance(fault, Kill):
-            self._kill(handoff, fault.pool)
-        elif fault and fault.kind == "timeout":
-            self._abort(handoff, "the handoff timed out")
-        elif fault and fault.kind == "disconnect":
-            self._abort(handoff, "the connection between the workers was lost")
-        elif fault and fault.kind == "cancel":
-            self._stop_request(handoff, "canceled", "the client canceled it")
-            super().report_fact(handoff, Fact.CANCELED)
-        elif fault:
-            self._stop_request(handoff, "failed", "a worker reported a failure")
-            super().report_fact(handoff, Fact.FAILED)
+    def timeout(self, request: str, ending: Ending) -> None:
+        self.abort(self._handoffs[request], ending)
 
-    def _kill(self, struck: Handoff, side: str) -> None:
-        pool = self._prefill_pool if side == "prefill" else self._decode_pool
-        # A run that is followed may have chosen the worker before the handoff reached it.
-        pinned = pool.workers.get(self._pinned.get((side, struck.source.id), -1))
-        worker: Worker = getattr(struck, side) or pinned or pool.next_in_turn()
+    def disconnect(self, request: str, ending: Ending) -> None:
+        self.abort(self._handoffs[request], ending)
+
+    def kill(self, request: str, pool: str) -> None:
+        named, workers = self._handoffs[request], self._prefill_pool if pool == "prefill" else self._decode_pool
+        # A pinned run may have chosen the worker before the handoff reached it.
+        pinned = workers.workers.get(self._pinned.get((pool, request), -1))
+        worker: Worker = getattr(named, pool) or pinned or workers.next_in_turn()
         if self._recorder:
             self._recorder.worker_lost(self.now, worker.ranks[0])
-        reason = f"{side} worker {worker.id} died"
-        victims = [handoff for handoff in self._handoffs.values() if getattr(handoff, side) is worker]
+        ending = worker_died(pool, worker.id)
+        victims = [handoff for handoff in self._handoffs.values() if getattr(handoff, pool) is worker]
         # First, since a victim's end may make the policy release another request to this place.
-        self._workers[worker.order] = pool.replace(worker)
-        for handoff in dict.fromkeys([struck, *victims]):
-            if side == "decode":
-                self._stop_request(handoff, "failed", reason)
-            self._abort(handoff, reason)
-            setattr(handoff, side, None)
+        self._workers[worker.order] = workers.replace(worker)
+        for handoff in dict.fromkeys([named, *victims]):
+            if pool == "decode":
+                self.stop_request(handoff, ending)
+            self.abort(handoff, ending)
+            setattr(handoff, pool, None)
         self._scheduled.pop(worker, None)
         self._tasks += self._set_aside.pop(worker, ())
-        self._tasks.append(partial(self._placers[side == "decode"].topology_settled, self.now))
+        self._tasks.append(partial(self._placers[pool == "decode"].topology_settled, self.now))
 
     # The wire
 
+    def _at_state(self, handoff: Handoff) -> None:
+        if self._in_session(handoff):
+            self._plan.at_state(handoff.source.id, handoff.coordinator.phase, self)
+
     def _transmit(self, handoff: Handoff, message: MessageName | None, arrive: Step) -> None:
-        fault = take_at_message(self._pending(handoff), message)
-        self._record(fault)
-        if fault is None:
-            arrive()
-        elif fault.kind == "duplicate":
-            arrive()
-            arrive()
-        elif isinstance(fault, Delay) and fault.delay_ms is not None:
-            self._set_alarm(arrive, self.now + fault.delay_ms, arrive)
-        elif isinstance(fault, Delay) and handoff.record.status is None:
+        copies, delay_ms = self._plan.at_message(handoff.source.id, message if self._in_session(handoff) else None)
+        if delay_ms is None or (delay_ms == inf and handoff.record.status is not None):
+            for _ in range(copies):
+                arrive()
+        elif delay_ms == inf:
             self._sessions[handoff].held_back.append(arrive)
-        elif isinstance(fault, Delay):
-            arrive()
+        else:
+            self._set_alarm(arrive, self.now + delay_ms, arrive)
 
     def _enqueue(self, handoff: Handoff, issued: Issued) -> None:
         if handoff.coordinator.phase is Phase.CLEANING_UP:
@@ -231,21 +216,19 @@ class FaultyLoop(DisaggregatedLoop):
     def _answered(self, handoff: Handoff) -> list[Action]:
         return [handoff.coordinator.actions[number] for number in self._sessions[handoff].answers]
 
-    def _full_destination(self, handoff: Handoff) -> Fault | None:
-        return next((fault for fault in self._pending(handoff) if isinstance(fault, FullDestination)), None)
-
     def _reserve_on(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
-        if self._full_destination(asked[0]):
+        if self._plan.denies_memory(asked[0].source.id):
             rank.inject_oom(asked[0].destination)
         super()._reserve_on(asked, worker, rank)
 
     def _accepted(self, handoff: Handoff, worker: Worker) -> None:
         super()._accepted(handoff, worker)
-        self._record(self._full_destination(handoff))
+        if self._in_session(handoff):
+            self._plan.at_acceptance(handoff.source.id)
 
     def start_transfer(self, handoff: Handoff, number: int) -> None:
         tokens = self._cost.tokens(handoff.source.prompt_length, handoff.destination.missing_tokens)
-        self._set_deadline(handoff, self._cost.duration_ms(tokens))
+        self.set_deadline(handoff, self._cost.duration_ms(tokens))
         super().start_transfer(handoff, number)
 
     def _transfer_completed(self, handoff: Handoff) -> None:
@@ -273,8 +256,8 @@ class FaultyLoop(DisaggregatedLoop):
             hear()
 
     def _from_destination(self, handoff: Handoff, hear: Step) -> None:
-        """A destination finishes what it is doing before a fault can strike the source that hears of it."""
-        if any(isinstance(fault, StopFault | Kill) for fault in self._faults.get(handoff.source.id, ())):
+        """Let a destination finish what it is doing before a fault can fire at the source that hears of it."""
+        if self._plan.stop_points(handoff.source.id):
             self._tasks.append(hear)
         else:
             hear()
@@ -283,14 +266,14 @@ class FaultyLoop(DisaggregatedLoop):
         coordinator = handoff.coordinator
         before = coordinator.phase
         if is_awaited(coordinator, number):
-            self._strike(handoff)
+            self._at_state(handoff)
         self._hear(handoff, partial(super().report_outcome, handoff, number, outcome))
-        if coordinator.phase is not before and coordinator.phase in WAITS_FOR_A_FACT:
-            self._strike(handoff)
+        if coordinator.phase is not before and coordinator.phase in FIRES_ON_ENTRY:
+            self._at_state(handoff)
 
     def _hear(self, handoff: Handoff, tell_coordinator: Step) -> None:
         if self._in_session(handoff):
             try:
                 tell_coordinator()
             except ProtocolError as error:
-                self._abort(handoff, str(error))
+                self.abort(handoff, Ending("failed", str(error)))

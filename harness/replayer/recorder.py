@@ -8,6 +8,7 @@ from harness.engine.core import EngineCore
 from harness.engine.sequence import KvEvent, Path, Sequence, State, Status, block_names, stretches
 from harness.events.log import Event
 from harness.routing.placement import Placement
+from harness.spec.faults import Fault
 from harness.spec.replay import Capture
 from harness.workload.request import Request
 
@@ -94,6 +95,9 @@ class Recorder:
     def unblocked(self, now: float, rank: EngineCore, unblocked: Unblocked) -> None:
         holder = unblocked.holder
         self.at(now, "unblocked", unblocked.blocked.id, rank, holder=holder.id if holder else None)
+
+    def fault(self, now: float, fault: Fault) -> None:
+        self.add(now, "fault", fault.request, fault=fault.kind)
 
     def worker_lost(self, now: float, rank: EngineCore) -> None:
         self._on_worker(now, "worker_lost", rank)

@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.events.log import Event, EventLog, Header, fleet_changes, observed
 from harness.events.replies import reply_of
-from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning, missed_fault_warnings
+from harness.handoff.faults import unfired_warnings
+from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning
 from harness.util.target_names import is_url
 from harness.workload.request import Scenario
 
@@ -42,8 +43,8 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
                 records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
             _apply(records[name], event, pool)
     if scenario.spec.faults and "fault" in observes.get("fault", ()):
-        struck = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
-        warnings += missed_fault_warnings(scenario.spec.faults, struck)
+        fired = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
+        warnings += unfired_warnings(scenario.spec.faults, fired)
     end: Any = log.events[-1].get("last_active_ms", log.events[-1]["t_ms"]) if log.events else 0.0
     worker_seconds = {str(pool.name): pool.workers.initial_workers * end / 1000 for pool in pools}
     count = {str(pool.name): pool.workers.initial_workers for pool in pools}

@@ -1,13 +1,11 @@
 """What a run leaves behind for reports: one compact record for each request that arrived."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.engine.sequence import Status
 from harness.events.log import EventLog
-from harness.spec.faults import Fault
 from harness.workload.request import Request, Scenario
 
 
@@ -113,12 +111,3 @@ class Result:
 def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:
     remedy = f"{holder} held the memory and went first" if holder else "it was let through"
     return f"{pool} worker {worker} deadlocked on {blocked} at {now:.3f} ms; {remedy}. Dynamo aborts or hangs here"
-
-
-def missed_fault_warnings(faults: Iterable[Fault], struck: Iterable[tuple[str, str]]) -> list[str]:
-    """`struck` has the request and the kind of each fault that did."""
-    missed = Counter[tuple[str, str]]((fault.request, fault.kind) for fault in faults) - Counter(struck)
-    return [
-        f"the `{kind}` fault of request {request} never struck: its handoff did not get there"
-        for request, kind in missed.elements()
-    ]

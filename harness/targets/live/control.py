@@ -9,13 +9,14 @@ import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Any, Final
 from uuid import UUID
 
 from harness.engine.sequence import Path
 from harness.events.log import Event
 from harness.handoff.frames import Identity
 from harness.handoff.transfer import TransferCost
+from harness.handoff.wiretap import Side
 from harness.routing.placement import KvChange
 from harness.spec.faults import Fault
 from harness.spec.replay import Capture, PoolSpec
@@ -71,6 +72,7 @@ class Job:
     output_length: int
     path: Path
     output_is_shared: bool
+    faults: tuple[Fault, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,6 @@ class HalfJob:
     identity: Identity
     port: int
     """Where the decode worker finds the prefill worker."""
-    faults: tuple[Fault, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ class Idle:
     """One half of a handoff with faults will do nothing more, unless it is sent something."""
 
     request: str
-    side: Literal["prefill", "decode"]
+    side: Side
     heard: int
     sent: int
     """Frames, so far."""
@@ -119,10 +120,18 @@ class Idle:
 
 
 @dataclass(frozen=True, slots=True)
-class FaultFired:
-    """A handoff has reached the state of a `kill` or a `disconnect`, and stands still for it."""
+class Disconnect:
+    """Asks the frontend to break this handoff's connection. The source stands still until then."""
 
-    fault: Fault
+    request: str
+
+
+@dataclass(frozen=True, slots=True)
+class KillWorker:
+    """Asks the frontend to kill this request's worker in a pool. The sender starts no pass until then."""
+
+    request: str
+    pool: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +142,7 @@ class CacheChanged:
     changes: list[KvChange]
 
 
-Notice = Waiting | Idle | FaultFired | CacheChanged
+Notice = Waiting | Idle | Disconnect | KillWorker | CacheChanged
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,9 @@ from harness.spec.replay import Disaggregated, PoolName, PoolSpec, ReplaySpec
 from harness.targets.live.control import HALF_CLOSED, CacheChanged, HalfJob, Job, Report
 from harness.targets.live.fleet import Fleet, Member
 from harness.targets.live.forkserver import open_file_limit
-from harness.targets.live.injector import Injector
 from harness.targets.live.io_loop import Clock
 from harness.targets.live.journal import InFlightRequest
+from harness.targets.live.relay import Relays
 from harness.targets.live.wire import MAX_CONNECTIONS
 from harness.workload.prompts import to_path
 
@@ -114,16 +114,16 @@ class Dispatcher:
         self,
         spec: ReplaySpec,
         fleet: Fleet,
-        injector: Injector,
+        relays: Relays,
         clock: Clock,
         recorder: Recorder,
         on_refused: Callable[[InFlightRequest, str], None],
     ) -> None:
-        self._fleet, self._injector = fleet, injector
+        self._fleet, self._relays = fleet, relays
         self._first = spec.topology.rendezvous_first if isinstance(spec.topology, Disaggregated) else None
         self._second_halves: dict[UUID, tuple[Member, HalfJob]] = {}
         # In the order in which a request meets them.
-        pools = spec.pools[:: -1 if spec.pools[0].rank.backend == "sglang" else 1]
+        pools = spec.pools[:: -1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 1]
         self._pools = {pool.name: pool for pool in pools}
         in_turn = placement_name(spec) == "round_robin"
         self._turns = {pool.name: placement_policy(spec, pool, Policies()) for pool in pools if in_turn}
@@ -209,10 +209,10 @@ class Dispatcher:
         port = source.ready.port if source.ready else None
         assert port is not None, "a prefill worker listens before the run starts"
         flight.workers = {"prefill": source, "decode": destination}
-        port, faults = self._injector.intercept(flight, port)
+        port = self._relays.intercept(flight, port)
         halves = [
-            (source, HalfJob(source_job, identity, port, faults)),
-            (destination, HalfJob(destination_job, identity, port, faults)),
+            (source, HalfJob(source_job, identity, port)),
+            (destination, HalfJob(destination_job, identity, port)),
         ]
         if self._first is not None:
             self._second_halves[flight.handoff_id] = halves.pop(1 if self._first == "source" else 0)
@@ -223,5 +223,6 @@ class Dispatcher:
         request, settings = flight.request, self._pools[pool]
         path = to_path(flight.route, settings.rank.block_tokens)
         worker, rank = divmod(flight.chosen[pool], settings.role.dp_size)
-        job = Job(request.id, rank, request.input_length, request.output_length, path, bool(request.output_token_ids))
+        shared, faults = bool(request.output_token_ids), self._relays.plan.of(request.id)
+        job = Job(request.id, rank, request.input_length, request.output_length, path, shared, faults)
         return self._fleet.pools[pool][worker], job

@@ -27,7 +27,7 @@ class InFlightRequest:
     chosen: dict[PoolName, int] = field(default_factory=dict)
     """By pool, the scheduler that was chosen for it. Under round robin, only until that one takes it."""
     route: Route = field(default_factory=list)
-    workers: dict[PoolName, Member] = field(default_factory=dict)
+    workers: dict[str, Member] = field(default_factory=dict)
     handoff_id: UUID = field(default_factory=uuid4)
     closed: set[PoolName] = field(default_factory=set)
     tokens: list[Event] = field(default_factory=list)

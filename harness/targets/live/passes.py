@@ -7,6 +7,7 @@ from typing import Final, Protocol
 from harness.engine.batch import Pass
 from harness.engine.core import Effects, EngineCore
 from harness.engine.sequence import KvEvent, Sequence
+from harness.handoff.faults import FaultPlan
 from harness.replayer.pool import kv_changes
 from harness.replayer.recorder import Recorder
 from harness.targets.live.control import CacheChanged, Job, Notice
@@ -41,11 +42,14 @@ class PassRunner:
         self._on_reserved: dict[Sequence, Callable[[], None]] = {}
         self._start = Timer()
         self._unblock = Timer()
-        self._fruitless = 0
+        self._preemptions_without_token = 0
 
     @staticmethod
     def sequence_for(job: Job, owner: Owner) -> Sequence:
         return Sequence(job.request, job.prompt_length, job.output_length, job.path, job.output_is_shared, owner)
+
+    def plan_for(self, job: Job) -> FaultPlan:
+        return FaultPlan(job.faults, lambda fault: self.recorder.fault(self.clock.now(), fault))
 
     def record(self, kind: str, rank: EngineCore, sequence: Sequence, **fields: object) -> None:
         self.recorder.at(self.clock.now(), kind, sequence.id, rank, **fields)
@@ -151,10 +155,12 @@ class PassRunner:
             for sequence in result.batch.reserved:
                 self._report_reservation(rank, Effects([], [], sequence))
             end = max(end, (start + result.batch.prefill_ms) + result.batch.decode_ms)
-            self._fruitless = 0 if result.tokens or result.outputs else self._fruitless + len(result.batch.preempted)
+            self._preemptions_without_token += len(result.batch.preempted)
+            if result.tokens or result.outputs:
+                self._preemptions_without_token = 0
         if not all(result.batch.is_empty for _, result in self._under_way):
             self._unblock.cancel()
-            if self._fruitless < _LIVELOCK_PREEMPTIONS:
+            if self._preemptions_without_token < _LIVELOCK_PREEMPTIONS:
                 self.note_progress(end)
             self.clock.call_at(end, self._end_pass_and_go_on)
         elif self._under_way:

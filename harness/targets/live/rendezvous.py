@@ -6,7 +6,7 @@ from uuid import UUID
 
 from harness.handoff import frames
 from harness.handoff.protocol import Order
-from harness.rule_sets import EngineType
+from harness.rule_sets import Rules
 from harness.targets.live.control import HalfJob, HandoffTerms, Waiting
 from harness.targets.live.faults import FaultySource
 from harness.targets.live.passes import PassRunner
@@ -14,9 +14,9 @@ from harness.targets.live.session import LONE_HALF_MS, Link, Source
 
 
 class Rendezvous:
-    def __init__(self, engine_type: EngineType, terms: HandoffTerms, runner: PassRunner) -> None:
+    def __init__(self, rules: Rules, terms: HandoffTerms, runner: PassRunner) -> None:
         self.clock = runner.clock
-        self._engine_type, self._order = engine_type, Order.of(engine_type)
+        self._engine_type, self._order = rules.engine_type, Order.of(rules)
         self._terms, self._runner = terms, runner
         self._sources: dict[UUID, Source] = {}
         """Alone or in session."""
@@ -27,13 +27,13 @@ class Rendezvous:
 
     def add_source(self, work: HalfJob) -> Source:
         handoff_id = work.identity.handoff_id
-        objection = "has a source already" if handoff_id in self._sources else self._objection_if_retired(handoff_id)
-        if objection:
+        refusal = "has a source already" if handoff_id in self._sources else self._refusal_if_retired(handoff_id)
+        if refusal:
             refused = Source(work, self._terms, self._runner, self._order, lambda: None)
-            refused.abort(f"handoff {handoff_id} {objection}")
+            refused.abort(f"handoff {handoff_id} {refusal}")
             return refused
         on_over = partial(self._retire, handoff_id)
-        kind = FaultySource if work.faults else Source
+        kind = FaultySource if work.job.faults else Source
         source = self._sources[handoff_id] = kind(work, self._terms, self._runner, self._order, on_over)
         if handoff_id in self._callers:
             self._callers[handoff_id].meet(source)
@@ -46,8 +46,8 @@ class Rendezvous:
             self._sources[handoff_id].abort(reason)
 
     def add_destination(self, caller: "Caller", handoff_id: UUID, registration: frames.Register) -> None:
-        if objection := self._objection(handoff_id, registration):
-            caller.dismiss(frames.Refusal(f"handoff {handoff_id} {objection}"))
+        if refusal := self._refusal(handoff_id, registration):
+            caller.dismiss(frames.Refusal(f"handoff {handoff_id} {refusal}"))
         elif handoff_id in self._sources:
             caller.meet(self._sources[handoff_id])
         else:
@@ -62,16 +62,16 @@ class Rendezvous:
         if self._callers.get(handoff_id) is caller:
             del self._callers[handoff_id]
 
-    def _objection(self, handoff_id: UUID, registration: frames.Register) -> str | None:
+    def _refusal(self, handoff_id: UUID, registration: frames.Register) -> str | None:
         if registration.order is not self._order:
             return f"has the order {self._order}, not {registration.order}"
         if registration.engine_type != self._engine_type:
             return f"has the engine type {self._engine_type}, not {registration.engine_type}"
         if handoff_id in self._callers or (handoff_id in self._sources and not self._sources[handoff_id].alone):
             return "has a destination already"
-        return self._objection_if_retired(handoff_id)
+        return self._refusal_if_retired(handoff_id)
 
-    def _objection_if_retired(self, handoff_id: UUID) -> str | None:
+    def _refusal_if_retired(self, handoff_id: UUID) -> str | None:
         retired, now = self._retired, self.clock.now()
         while retired and next(iter(retired.values())) <= now:
             retired.popitem(last=False)
@@ -108,9 +108,9 @@ class Caller:
         else:
             self.dismiss(frames.Refusal(f"the source of handoff {source.identity.handoff_id} has another identity"))
 
-    def dismiss(self, last_word: frames.Message) -> None:
+    def dismiss(self, last_message: frames.Message) -> None:
         self._stop_waiting()
-        self._link.send(last_word)
+        self._link.send(last_message)
         self._link.close()
 
     def _stop_waiting(self) -> None:

@@ -11,15 +11,14 @@ from harness.engine.core import EngineCore
 from harness.engine.sequence import Sequence, State, Status
 from harness.handoff import frames
 from harness.handoff.coordinator import Coordinator, Issued
+from harness.handoff.faults import deadline_passed
 from harness.handoff.frames import Frame, Message
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase, ProtocolError
 from harness.handoff.transfer import TransferCost
+from harness.handoff.wiretap import ACTION_AND_ANSWER
 from harness.targets.live.control import HALF_CLOSED, HalfJob, HandoffTerms
 from harness.targets.live.io_loop import Timer
 from harness.targets.live.passes import PassRunner
-
-# What the two sides of a handoff session share: the link, the deadline, and giving up.
-
 
 LONE_HALF_MS: Final = 30_000.0
 """How long one half waits for the other."""
@@ -43,14 +42,15 @@ class Link(Protocol):
 
 
 class SessionEndpoint(ABC):
+    """What the two sides share: the link, the deadline, and giving up."""
+
     def __init__(self, work: HalfJob, terms: HandoffTerms, runner: PassRunner) -> None:
         self.identity = work.identity
         self._terms, self._runner, self._clock = terms, runner, runner.clock
         self._rank = runner.ranks[work.job.rank]
         self._sequence = runner.sequence_for(work.job, self)
         self._link: Link | None = None
-        self._faults = list(work.faults)
-        """Those that have yet to strike."""
+        self._plan = runner.plan_for(work.job)
         self._sent = 0
         self._over = False
         """The session has ended, though its cancel may still be waiting for the end of a pass."""
@@ -102,7 +102,7 @@ class SessionEndpoint(ABC):
         if self._began_ms is None:
             self.abort(f"the other half of the handoff did not come within {LONE_HALF_MS / 1000:g} s")
         else:
-            self.abort(f"the handoff outlasted handoff_session_timeout_ms {self._terms.session_timeout_ms:g}")
+            self.abort(deadline_passed(self._terms.session_timeout_ms).reason)
 
     def _leave(self) -> None:
         self._over = True
@@ -118,13 +118,9 @@ class SessionEndpoint(ABC):
         self._runner.record(HALF_CLOSED, self._rank, self._sequence, outcome="success" if success else "canceled")
 
 
-# The prefill side of a handoff session. It runs the coordinator, and carries out or sends on what that issues.
-
-
-REMOTE_ACTIONS = frozenset({Action.RESERVE_DESTINATION, Action.ACTIVATE_DESTINATION, Action.CANCEL_DESTINATION})
-
-
 class Source(SessionEndpoint):
+    """The prefill side. It runs the coordinator, and carries out or sends on the actions that it issues."""
+
     def __init__(
         self, work: HalfJob, terms: HandoffTerms, runner: PassRunner, order: Order, on_over: Callable[[], None]
     ) -> None:
@@ -160,7 +156,7 @@ class Source(SessionEndpoint):
         coordinator = self._coordinator
         match message:
             case frames.ActionAck(number, outcome, failure):
-                if number < len(coordinator.actions) and coordinator.actions[number] not in REMOTE_ACTIONS:
+                if number < len(coordinator.actions) and coordinator.actions[number] not in ACTION_AND_ANSWER:
                     raise ProtocolError(f"the destination answered {coordinator.actions[number]}, which is not its own")
                 self._failure = failure or self._failure
                 self._answer(number, outcome, failure)
@@ -194,7 +190,7 @@ class Source(SessionEndpoint):
     def _carry_out(self, issued: Issued) -> None:
         runner = self._runner
         for number, action in issued:
-            if action in REMOTE_ACTIONS:
+            if action in ACTION_AND_ANSWER:
                 self._send(frames.ActionRequest(number, action, self.identity.handoff_id))
             elif action is Action.SUBMIT_PREFILL:
                 runner.submit(self._rank, self._sequence)
@@ -247,17 +243,16 @@ class Source(SessionEndpoint):
         self._runner.cancel(self._rank, self._sequence)
         self._report_closed(success=False)
 
-    def _hang_up(self, last_word: frames.Message) -> None:
-        self._send(last_word)
+    def _hang_up(self, last_message: frames.Message) -> None:
+        self._send(last_message)
         self._leave()
         self._transfer_end.cancel()
         self._on_over()
 
 
-# The decode side of a handoff session. It decides nothing: it carries out the source's actions, one at a time.
-
-
 class Destination(SessionEndpoint):
+    """The decode side. It decides nothing: it carries out the source's actions, one at a time."""
+
     def __init__(
         self,
         work: HalfJob,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from contextlib import ExitStack, closing
 from math import inf
 
@@ -10,16 +11,17 @@ from harness.engine.scheduler import ReportOptions
 from harness.engine.timing import make_timing
 from harness.errors import TargetError, UnsupportedError
 from harness.events.log import FIELDS, Event, EventLog
+from harness.handoff.faults import worker_died
 from harness.replayer.header import full_observation, make_header, time_limit
 from harness.replayer.recorder import Recorder
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.targets.base import TargetOptions
-from harness.targets.live.control import CacheChanged, GiveUp, Report, Waiting
+from harness.targets.live.control import CacheChanged, GiveUp, KillWorker, Report, Waiting
 from harness.targets.live.dispatch import Dispatcher
 from harness.targets.live.fleet import LOOK_EVERY_MS, Fleet, Member, Watchdog
-from harness.targets.live.injector import Injector
 from harness.targets.live.io_loop import IoLoop
 from harness.targets.live.journal import InFlightRequest, Journal
+from harness.targets.live.relay import Relays
 from harness.workload.prompts import PromptTree, to_path
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
@@ -42,8 +44,10 @@ class Frontend:
         self._prompts = PromptTree(scenario)
         self._recorder = Recorder(spec.capture)
         self._watchdog = Watchdog(loop, timeout_s)
-        self._injector = Injector(loop, spec.faults, self._recorder, self._watchdog.progress)
-        self._dispatcher = Dispatcher(spec, fleet, self._injector, loop, self._recorder, self._refuse)
+        self._relays = Relays(loop, spec.faults, self._recorder, self._watchdog.progress)
+        self._doomed: deque[Member] = deque()
+        """Workers to kill once this turn of the loop is over."""
+        self._dispatcher = Dispatcher(spec, fleet, self._relays, loop, self._recorder, self._refuse)
         self._journal = Journal(spec, self._recorder.events, self._ended, self._dispatcher.cleaned_up)
 
     def run(self) -> list[Event]:
@@ -72,17 +76,17 @@ class Frontend:
             if self._watchdog.expired():
                 return False
             loop.turn(min(min(releaser.next_ms, self._limit_ms) - loop.now(), LOOK_EVERY_MS))
-            while self._injector.kills:
-                flight, fault = self._injector.kills.popleft()
-                self._kill(flight.workers[fault.pool])
-            self._injector.tend()
+            while self._doomed:
+                self._kill(self._doomed.popleft())
+            self._relays.tend()
             self._dispatcher.tend()
 
     def _kill(self, worker: Member) -> None:
         if worker.gone:
             return  # Two faults were after it at once.
         self._dispatcher.worker_dying(worker)
-        died_ms, reason = self._fleet.replace(worker), f"{worker.name} died"
+        died_ms = self._fleet.replace(worker)
+        reason = worker_died(worker.setup.pool.name, worker.setup.worker_id).reason
         for flight in self._journal.flights_on(worker):
             # A source that is still alone has no connection whose loss would tell it.
             self._dispatcher.send_second_half(flight.handoff_id)
@@ -112,12 +116,14 @@ class Frontend:
         if report.busy_until_ms is not None:
             self._watchdog.progress(report.busy_until_ms)
         self._dispatcher.hear(worker, report)
-        self._journal.take(report.events)
         for notice in report.notices:
             if isinstance(notice, Waiting):
                 self._dispatcher.send_second_half(notice.handoff_id)
+            elif isinstance(notice, KillWorker):
+                self._doomed.append(self._journal.flights[notice.request].workers[notice.pool])
             elif not isinstance(notice, CacheChanged):
-                self._injector.hear(notice)
+                self._relays.hear(notice)
+        self._journal.take(report.events)
 
     def _ended(self, request: Request, terminal: Event) -> None:
         self._watchdog.progress()

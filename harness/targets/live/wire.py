@@ -9,7 +9,7 @@ from harness.handoff import frames
 from harness.targets.live.io_loop import IoLoop, Stream
 from harness.targets.live.session import Link, Listener
 
-HOST: Final = "127.0.0.1"
+_HOST: Final = "127.0.0.1"
 MAX_CONNECTIONS: Final = 4096
 """Handoffs in session at once. A listener's backlog holds as many, so a burst loses no connection attempt."""
 
@@ -46,18 +46,33 @@ class Connection:
 
 
 def connect(loop: IoLoop, port: int, identity: frames.Identity, listener: Listener) -> Link:
-    """A failure to connect reaches the listener as a lost connection."""
-    sock = _undelayed(socket.socket())
-    sock.setblocking(False)
-    sock.connect_ex((HOST, port))
-    connection = Connection(loop, sock, identity)
+    """Call a prefill worker. A failure to connect reaches the listener as a lost connection."""
+    connection = Connection(loop, dial(port), identity)
     connection.listener = listener
     return connection
 
 
 def listen(loop: IoLoop, greet: Callable[[Link], Listener]) -> socket.socket:
     """Accept connections on a free port, and give each to the listener that `greet` makes for it."""
-    server = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)
+
+    def on_accepted(sock: socket.socket) -> None:
+        connection = Connection(loop, sock, None)
+        connection.listener = greet(connection)
+
+    return accept(loop, on_accepted)
+
+
+def dial(port: int) -> socket.socket:
+    """Begin to connect, without waiting for the result."""
+    sock = _undelayed(socket.socket())
+    sock.setblocking(False)
+    sock.connect_ex((_HOST, port))
+    return sock
+
+
+def accept(loop: IoLoop, on_accepted: Callable[[socket.socket], None]) -> socket.socket:
+    """Listen on a free port, and return the listening socket."""
+    server = socket.create_server((_HOST, 0), backlog=MAX_CONNECTIONS)
     server.setblocking(False)
 
     def accept_all(_: int) -> None:
@@ -66,8 +81,7 @@ def listen(loop: IoLoop, greet: Callable[[Link], Listener]) -> socket.socket:
                 sock, _address = server.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            connection = Connection(loop, _undelayed(sock), None)
-            connection.listener = greet(connection)
+            on_accepted(_undelayed(sock))
 
     loop.selector.register(server, EVENT_READ, accept_all)
     return server

@@ -48,7 +48,7 @@ class Worker:
         self._alive, self._serving = True, False
         self._reported_ms = 0.0
         self._faulty: dict[str, FaultySource | FaultyDestination] = {}
-        self._rests: dict[str, Idle] = {}
+        self._idle: dict[str, Idle] = {}
         """What each of those has last reported."""
 
     def run(self) -> None:
@@ -90,16 +90,16 @@ class Worker:
         if pool.name == "decode":
             self._take_half = partial(self._call_source, setup.terms)
             return None
-        rendezvous = self._rendezvous = Rendezvous(pool.rank.backend, setup.terms, self._runner)
+        rendezvous = self._rendezvous = Rendezvous(pool.rank.rule_set, setup.terms, self._runner)
         self._take_half = rendezvous.add_source
         port: int = wire.listen(self._loop, partial(Caller, rendezvous)).getsockname()[1]
         return port
 
     def _call_source(self, terms: HandoffTerms, work: HalfJob) -> Destination:
-        engine_type = self._setup.pool.rank.backend
-        registration = Register("Destination", work.job.rank, Order.of(engine_type), engine_type)
+        rules = self._setup.pool.rank.rule_set
+        registration = Register("Destination", work.job.rank, Order.of(rules), rules.engine_type)
         connect = partial(wire.connect, self._loop, work.port, work.identity)
-        kind = FaultyDestination if work.faults else Destination
+        kind = FaultyDestination if work.job.faults else Destination
         return kind(work, terms, self._runner, registration, connect)
 
     def finished(self, sequence: Sequence) -> None:
@@ -110,7 +110,7 @@ class Worker:
     def _report(self) -> None:
         runner, recorder = self._runner, self._runner.recorder
         if self._faulty:
-            self._note_rests()
+            self._note_idle_halves()
         if recorder.events or runner.notices or (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS:
             self._channel.send(Report(recorder.events, runner.busy_until_ms, runner.notices))
             # Ahead of this turn's frames: if the process dies, no effect is known without its cause.
@@ -118,14 +118,14 @@ class Worker:
             recorder.events, runner.busy_until_ms, self._reported_ms = [], None, self._loop.now()
             runner.notices = []
 
-    def _note_rests(self) -> None:
+    def _note_idle_halves(self) -> None:
         for request, half in list(self._faulty.items()):
             if half.over:
                 del self._faulty[request]
-                self._rests.pop(request, None)
-            elif (rest := half.resting()) and rest != self._rests.get(request):
-                self._rests[request] = rest
-                self._runner.notices.append(rest)
+                self._idle.pop(request, None)
+            elif (idle := half.idle()) and idle != self._idle.get(request):
+                self._idle[request] = idle
+                self._runner.notices.append(idle)
 
     def _stop(self) -> None:
         self._report()

@@ -10,6 +10,7 @@ from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.handoff.transfer import TransferCost
 from harness.replayer.recorder import Recorder
+from harness.rule_sets import find_rules
 from harness.targets.live.control import HalfJob, HandoffTerms, Job
 from harness.targets.live.io_loop import Clock
 from harness.targets.live.journal import InFlightRequest, Journal
@@ -83,7 +84,7 @@ class Bench:
             for pool in spec.pools
         )
         self.terms = HandoffTerms(TransferCost.of(spec), timeout_ms)
-        self.rendezvous = Rendezvous(engine_type, self.terms, self.prefill)
+        self.rendezvous = Rendezvous(find_rules(engine_type), self.terms, self.prefill)
         self.job = Job(request.id, 0, 8, 3, to_path(PromptTree(scenario).add(request), 4), False)
 
     def source(self):
@@ -99,7 +100,8 @@ class Bench:
             ours.listener = listener
             return ours
 
-        hello = frames.Register("Destination", 0, order or Order.of(self.engine_type), engine_type or self.engine_type)
+        order = order or Order.of(find_rules(self.engine_type))
+        hello = frames.Register("Destination", 0, order, engine_type or self.engine_type)
         Destination(HalfJob(self.job, identity, 0), self.terms, self.decode, hello, connect)
         return ours
 

@@ -4,6 +4,7 @@ from harness.engine.core import EngineCore
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import State
 from harness.handoff.coordinator import Coordinator
+from harness.handoff.faults import worker_died
 from harness.handoff.protocol import Action, Outcome, Phase
 from harness.replayer.disaggregated import DisaggregatedLoop
 from harness.replayer.faults import FaultyLoop
@@ -47,7 +48,7 @@ def cleanup_skips_destination(loop, original, handoff, number):
     loop.report_outcome(handoff, number, Outcome.NOOP)
 
 
-@bug(Coordinator, "_clean_up", "no-stall", "faults/cancel.*")
+@bug(Coordinator, "clean_up", "no-stall", "faults/cancel.*")
 def unanswered_reservation_not_canceled(coordinator, original):
     if coordinator.phase is Phase.ASKING:
         coordinator.actions[-1] = Action.COMPLETE
@@ -55,12 +56,12 @@ def unanswered_reservation_not_canceled(coordinator, original):
     return original(coordinator)
 
 
-@bug(Coordinator, "_issue", "handoff-ends", "faults/fail.*")
+@bug(Coordinator, "issue", "handoff-ends", "faults/fail.*")
 def cleanup_never_completes(coordinator, original, phase, action):
     return original(coordinator, phase, None if phase is Phase.CANCELED else action)
 
 
-@bug(Coordinator, "_issue", "handoff-ends", "faults/cancel.*")
+@bug(Coordinator, "issue", "handoff-ends", "faults/cancel.*")
 def cleanup_counts_as_success(coordinator, original, phase, action):
     return original(coordinator, Phase.SUCCEEDED if phase is Phase.CANCELED else phase, action)
 
@@ -78,27 +79,27 @@ def repeated_action_carried_out(loop, original, task):
     original(loop, task)
 
 
-@bug(FaultyLoop, "_set_deadline", "no-stall", "faults/drop.*")
+@bug(FaultyLoop, "set_deadline", "no-stall", "faults/drop.*")
 def no_deadline(loop, original, handoff, transfer_ms):
     pass
 
 
-@bug(FaultyLoop, "_abort", "destination-let-go", "faults/kill-empties-cache.*")
-def destination_misses_an_abort(loop, original, handoff, reason):
-    if "decode worker" not in reason:
+@bug(FaultyLoop, "abort", "destination-let-go", "faults/kill-empties-cache.*")
+def destination_misses_an_abort(loop, original, handoff, ending):
+    if "decode worker" not in ending.reason:
         handoff.decode = None
-    original(loop, handoff, reason)
+    original(loop, handoff, ending)
 
 
-@bug(FaultyLoop, "_stop_request", EXPECTATION, "faults/timeout.*")
-def failure_reported_as_cancel(loop, original, handoff, status, reason):
-    original(loop, handoff, "canceled", reason)
+@bug(FaultyLoop, "timeout", EXPECTATION, "faults/timeout.*")
+def failure_reported_as_cancel(loop, original, request, ending):
+    original(loop, request, ending._replace(status="canceled"))
 
 
-@bug(FaultyLoop, "_kill", "no-stall", "faults/kill-fails-others.*")
-def death_strands_other_requests(loop, original, struck, side):
-    everyone, loop._handoffs = loop._handoffs, {struck.record: struck}
-    original(loop, struck, side)
+@bug(FaultyLoop, "kill", "no-stall", "faults/kill-fails-others.*")
+def death_strands_other_requests(loop, original, request, pool):
+    everyone, loop._handoffs = loop._handoffs, {request: loop._handoffs[request]}
+    original(loop, request, pool)
     loop._handoffs = everyone
 
 
@@ -111,12 +112,12 @@ def cache_survives_death(pool, original, worker):
     return worker
 
 
-@bug(FaultyLoop, "_set_deadline", EXPECTATION, "faults/deadline.*")
+@bug(FaultyLoop, "set_deadline", EXPECTATION, "faults/deadline.*")
 def deadline_leaves_out_the_transfer(loop, original, handoff, transfer_ms):
     original(loop, handoff, 0.0)
 
 
-@bug(FaultyLoop, "_set_deadline", EXPECTATION, "faults/deadline.*")
+@bug(FaultyLoop, "set_deadline", EXPECTATION, "faults/deadline.*")
 def session_timeout_setting_ignored(loop, original, handoff, transfer_ms):
     loop._timeout_ms = 300_000
     original(loop, handoff, transfer_ms)
@@ -144,9 +145,9 @@ def leak_on_cancel_between_chunks(rank, original, sequence):
     return original(rank, sequence)
 
 
-@bug(FaultyLoop, "_kill", EXPECTATION, "faults/kill-spares-others.*")
-def death_fails_the_whole_pool(loop, original, struck, side):
-    original(loop, struck, side)
+@bug(FaultyLoop, "kill", EXPECTATION, "faults/kill-spares-others.*")
+def death_fails_the_whole_pool(loop, original, request, pool):
+    original(loop, request, pool)
     for handoff in loop._handoffs.values():
-        if side == "decode" and handoff.decode and handoff.record.status is None:
-            loop._stop_request(handoff, "failed", "a decode worker died")
+        if pool == "decode" and handoff.decode:
+            loop.stop_request(handoff, worker_died(pool, handoff.decode.id))

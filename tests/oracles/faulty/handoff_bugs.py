@@ -189,6 +189,6 @@ def transfer_takes_no_time(loop, original, handoff, number):
     loop._cost = cost
 
 
-@bug(Coordinator, "_issue", "handoff-ends", "handoff/lifecycle.*")
+@bug(Coordinator, "issue", "handoff-ends", "handoff/lifecycle.*")
 def success_reported_as_canceled(coordinator, original, phase, action):
     return original(coordinator, Phase.CANCELED if phase is Phase.SUCCEEDED else phase, action)

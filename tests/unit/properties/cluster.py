@@ -43,7 +43,7 @@ class Cluster:
         return make_ranks(pool, 0, make_timing(pool.rank), ReportOptions(per_token=True))[0]
 
     def arrive(self, prompt, output, shared=()):
-        handoff = Handoff(len(self.handoffs), Order.of(self.spec.pools[0].rank.backend), prompt, output, shared)
+        handoff = Handoff(len(self.handoffs), Order.of(self.spec.pools[0].rank.rule_set), prompt, output, shared)
         self.handoffs.append(handoff)
         self.tell(handoff, handoff.coordinator.start)
         return handoff

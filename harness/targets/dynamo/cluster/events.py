@@ -115,7 +115,7 @@ def _steps(handoff: Handoff, exchange: InFlightRequest, spec: ReplaySpec) -> Ite
         if kind == "source_held" and handoff.destination_first:
             t_ms = _held_ms(handoff, t_ms, exchange, spec)
         yield {"t_ms": t_ms, "kind": kind, "request": request, **fields}
-    if handoff.passage.closed.is_set() and handoff.time_of("handoff_completed") is None and exchange.status:
+    if handoff.connection.closed.is_set() and handoff.time_of("handoff_completed") is None and exchange.status:
         t_ms = max([exchange.ended_ms, *(step[0] for step in handoff.steps)])
         yield {"t_ms": t_ms, "kind": "handoff_completed", "request": request, "outcome": "canceled"}
 

@@ -1,4 +1,8 @@
-"""A relay in front of a prefill worker's bootstrap port. It passes on the very bytes that it was sent."""
+"""A relay in front of a Dynamo prefill worker's bootstrap port, and what it sees of each handoff.
+
+Dynamo shows no state of its coordinator, so a fault fires when the relay sees the frame that shows its state. From
+then on the relay withholds every frame that would take the handoff further, so the fault races with nothing.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,9 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.handoff import frames
-from harness.handoff.frames import PREAMBLE, Decoder, Frame, FrameError
-from harness.handoff.protocol import Action, Outcome
-from harness.spec.faults import Kill, StopFault
+from harness.handoff.frames import FrameError
+from harness.handoff.protocol import Outcome
+from harness.handoff.wiretap import Side, TappedFrame, Wiretap
+
+_READ_BYTES = 1 << 16
 
 
 class RelayConnection:
@@ -24,7 +30,7 @@ class RelayConnection:
             writer.close()
 
 
-OnFrame = Callable[[RelayConnection, Frame], Awaitable[bool]]
+OnFrame = Callable[[RelayConnection, TappedFrame], Awaitable[bool]]
 """Says whether the frame may go on."""
 
 
@@ -59,44 +65,24 @@ class Relay:
         except OSError:
             to_decode.close()
             return
-        passage, upward = RelayConnection(to_decode, to_prefill), Decoder()
+        connection, tap = RelayConnection(to_decode, to_prefill), Wiretap()
+
+        async def pump(sender: Side, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with suppress(OSError):
+                while data := await reader.read(_READ_BYTES):
+                    for frame in tap.feed(sender, data):
+                        if await self._on_frame(connection, frame) and not writer.is_closing():
+                            writer.write(frame.data)
+            # The other direction may still have frames to deliver. It ends as its reader's connection closes.
+            writer.close()
+
         try:
-            with suppress(asyncio.IncompleteReadError, OSError):
-                preamble = await from_decode.readexactly(len(PREAMBLE))
-                list(upward.feed(preamble))
-                to_prefill.write(preamble)
-                await self._pass_one(passage, from_decode, upward, to_prefill)
-                await asyncio.gather(
-                    self._pump(passage, from_decode, upward, to_prefill),
-                    self._pump(passage, from_prefill, Decoder(upward.identity), to_decode),
-                )
+            await asyncio.gather(pump("decode", from_decode, to_prefill), pump("prefill", from_prefill, to_decode))
         except FrameError as error:
             self.garbled = self.garbled or str(error)
         finally:
-            passage.cut()
-            passage.closed.set()
-
-    async def _pump(
-        self, passage: RelayConnection, reader: asyncio.StreamReader, decoder: Decoder, writer: asyncio.StreamWriter
-    ) -> None:
-        with suppress(asyncio.IncompleteReadError, OSError):
-            while True:
-                await self._pass_one(passage, reader, decoder, writer)
-        # The other direction may still have frames to deliver. It ends as its reader's connection closes.
-        writer.close()
-
-    async def _pass_one(
-        self, passage: RelayConnection, reader: asyncio.StreamReader, decoder: Decoder, writer: asyncio.StreamWriter
-    ) -> None:
-        length = await reader.readexactly(4)
-        list(decoder.feed(length))  # It refuses a length that is out of bounds.
-        payload = await reader.readexactly(int.from_bytes(length, "little"))
-        [frame] = decoder.feed(payload)
-        if await self._on_frame(passage, frame) and not writer.is_closing():
-            writer.write(length + payload)
-
-
-# One handoff as the relay sees it: the steps that its frames show, and the moment for its fault.
+            connection.cut()
+            connection.closed.set()
 
 
 Step = tuple[float, str, dict[str, Any]]
@@ -105,65 +91,60 @@ Step = tuple[float, str, dict[str, Any]]
 
 @dataclass(slots=True, eq=False)
 class Handoff:
-    passage: RelayConnection
+    """One handoff as the relay sees it: the steps that its frames show, and the moment for its fault."""
+
+    connection: RelayConnection
     destination_first: bool
-    fault: StopFault | Kill | None
+    fault_state: str | None
     steps: list[Step] = field(default_factory=list)
-    struck: bool = False
-    _asked: dict[int, tuple[Action, float]] = field(default_factory=dict)
+    fired: bool = False
+    _activate_ms: float = 0.0
 
     def time_of(self, kind: str) -> float | None:
         return next((t_ms for t_ms, other, _ in self.steps if other == kind), None)
 
-    def take(self, message: frames.Message, now: float) -> bool:
-        """Whether the frame may go on. From its fault's state onward, the handoff can only be wound up."""
-        if self.struck:
-            return not _advances(message)
-        self._note(message, now)
-        state = self.fault and self.fault.state
-        if state == "asking" and self.time_of("destination_accepted") is not None:
-            return not _advances(message)
-        return not (state == "awaiting_memory" and isinstance(message, frames.DestinationReserved))
+    def take(self, frame: TappedFrame, now: float) -> bool:
+        """Note a frame, and say whether it may go on. From its fault's state onward, the handoff can only wind up."""
+        if self.fired:
+            return not _advances(frame)
+        self._note(frame, now)
+        if self.fault_state == "asking" and self.time_of("destination_accepted") is not None:
+            return not _advances(frame)
+        return not (self.fault_state == "awaiting_memory" and frame.name == "reserved")
 
-    def due(self, message: frames.Message) -> bool:
-        """Whether the fault's moment has come with this frame."""
-        if self.fault is None or self.struck:
-            return False
-        if self.fault.state == "prefilling":
-            return isinstance(message, frames.DestinationReserved if self.destination_first else frames.Registered)
-        if self.fault.state == "transferring":
-            return isinstance(message, frames.SourceHeld if self.destination_first else frames.DestinationReserved)
-        return isinstance(message, frames.DestinationReserved)
+    def fault_is_due(self, frame: TappedFrame) -> bool:
+        if self.fault_state == "prefilling" and not self.destination_first:
+            return isinstance(frame.message, frames.Registered)
+        if self.fault_state == "transferring" and self.destination_first:
+            return isinstance(frame.message, frames.SourceHeld)
+        return self.fault_state is not None and frame.name == "reserved"
 
-    def may_find_no_memory(self, message: frames.Message) -> bool:
-        """Whether the fault's state has begun with this frame, and the frame that it waits for may never come."""
-        waits = self.fault is not None and self.fault.state in ("asking", "awaiting_memory")
-        return waits and isinstance(message, frames.ActionAck) and message.outcome is Outcome.ACCEPTED
+    def may_find_no_memory(self, frame: TappedFrame) -> bool:
+        """Say whether the fault's state begins with this frame, and the frame that it waits for may never come."""
+        return self.fault_state in ("asking", "awaiting_memory") and _is_acceptance(frame)
 
-    def _note(self, message: frames.Message, now: float) -> None:
-        match message:
+    def _note(self, frame: TappedFrame, now: float) -> None:
+        match frame.message:
             case frames.SourceHeld():
                 self.steps.append((now, "source_held", {"pool": "prefill"}))
             case frames.DestinationReserved(_, missing):
                 self.steps.append((now, "destination_reserved", {"pool": "decode", "missing_tokens": missing}))
-            case frames.ActionRequest(number, action):
-                self._asked[number] = action, now
+            case frames.ActionRequest() if frame.name == "activate":
+                self._activate_ms = now
             case frames.ActionAck(_, Outcome.ACCEPTED):
                 self.steps.append((now, "destination_accepted", {"pool": "decode"}))
-            case frames.ActionAck(number, Outcome.APPLIED) if number in self._asked:
-                action, asked_ms = self._asked[number]
-                if action is Action.ACTIVATE_DESTINATION:
-                    # Tokens take another way than this answer, and may pass it. They cannot pass the question.
-                    self.steps.append((asked_ms, "destination_activated", {"pool": "decode"}))
+            case frames.ActionAck(_, Outcome.APPLIED) if frame.name == "activated":
+                # Tokens take another way than this answer, and may pass it. They cannot pass the question.
+                self.steps.append((self._activate_ms, "destination_activated", {"pool": "decode"}))
             case frames.Complete():
                 self.steps.append((now, "source_released", {"pool": "prefill"}))
                 self.steps.append((now, "handoff_completed", {"outcome": "success"}))
 
 
-def _advances(message: frames.Message) -> bool:
-    match message:
-        case frames.ActionRequest(_, action):
-            return action is not Action.CANCEL_DESTINATION
-        case frames.ActionAck(_, outcome):
-            return outcome is Outcome.ACCEPTED
-    return isinstance(message, frames.SourceHeld | frames.DestinationReserved)
+def _is_acceptance(frame: TappedFrame) -> bool:
+    return isinstance(frame.message, frames.ActionAck) and frame.message.outcome is Outcome.ACCEPTED
+
+
+def _advances(frame: TappedFrame) -> bool:
+    held = isinstance(frame.message, frames.SourceHeld)
+    return held or frame.name in ("reserve", "reserved", "activate") or _is_acceptance(frame)

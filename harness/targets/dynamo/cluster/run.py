@@ -7,11 +7,13 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from harness.errors import TargetError
+from harness.errors import TargetError, UnsupportedError
 from harness.events.log import Event, EventLog
-from harness.handoff.frames import Frame, Register
+from harness.handoff.faults import Ending, FaultPlan
+from harness.handoff.frames import Register
+from harness.handoff.wiretap import TappedFrame
 from harness.replayer.run import offline_log
-from harness.spec.faults import Kill, StopFault
+from harness.spec.faults import Fault
 from harness.targets.dynamo.cluster import model
 from harness.targets.dynamo.cluster.events import Evidence, log_of
 from harness.targets.dynamo.cluster.processes import Gauges, Launcher
@@ -114,7 +116,7 @@ class _Run(Client):
             scenario, self, model.NAME, timeout_s=inf, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end
         )
         self._ids = {request.uuid: request.id for request in scenario.requests}
-        self._faults = {fault.request: fault for fault in self._spec.faults if isinstance(fault, StopFault | Kill)}
+        self._plan = FaultPlan(self._spec.faults, self._record)
         self._handoffs: dict[str, Handoff] = {}
         self._injected: list[Event] = []
         self._under_way: dict[str, asyncio.Event] = {}
@@ -160,14 +162,14 @@ class _Run(Client):
         await self._driver.run()
         if not self._driver.cut:
             for handoff in list(self._handoffs.values()):
-                await handoff.passage.closed.wait()
+                await handoff.connection.closed.wait()
             while self._chores:
                 await asyncio.wait(self._chores)
 
     async def _supervise(self, work: asyncio.Task[None]) -> None:
         while not (await asyncio.wait([work], timeout=_TICK_S))[0]:
             await self._stack.require_alive()
-            open_handoffs = any(not handoff.passage.closed.is_set() for handoff in self._handoffs.values())
+            open_handoffs = any(not handoff.connection.closed.is_set() for handoff in self._handoffs.values())
             if self._replacing or not (self._under_way or open_handoffs):
                 self._watch.progress()
             elif self._watch.waited(_TICK_S):
@@ -182,22 +184,23 @@ class _Run(Client):
         if handoff and self._spec.max_in_flight == 1:
             self._chore(self._settle(handoff))
 
-    async def _on_frame(self, passage: RelayConnection, frame: Frame) -> bool:
-        uuid, message = str(frame.identity.request_id), frame.message
+    async def _on_frame(self, connection: RelayConnection, frame: TappedFrame) -> bool:
+        uuid = str(frame.identity.request_id)
         if (request := self._ids.get(uuid)) is None:
             return True
         self._watch.progress()
-        if isinstance(message, Register):
-            destination_first = self._spec.pools[0].rank.backend == "sglang"
-            self._handoffs[request] = Handoff(passage, destination_first, self._faults.get(request))
+        if isinstance(frame.message, Register):
+            destination_first = self._spec.pools[0].rank.rule_set.handoff == "destination_first"
+            state = next(iter(self._plan.stop_points(request)), None)
+            self._handoffs[request] = Handoff(connection, destination_first, state)
             if getattr(self._spec.topology, "rendezvous_first", None) == "source":
                 await self._source_has(uuid)
         handoff = self._handoffs[request]
-        goes_on = handoff.take(message, self._driver.now())
-        if handoff.due(message):
-            self._strike(request, handoff)
-        elif handoff.may_find_no_memory(message):
-            asyncio.get_running_loop().call_later(_RESERVATION_S, self._strike, request, handoff)
+        goes_on = handoff.take(frame, self._driver.now())
+        if handoff.fault_is_due(frame):
+            self._fire(request, handoff)
+        elif handoff.may_find_no_memory(frame):
+            asyncio.get_running_loop().call_later(_RESERVATION_S, self._fire, request, handoff)
         return goes_on
 
     async def _source_has(self, uuid: str) -> None:
@@ -208,33 +211,54 @@ class _Run(Client):
                     return
             await asyncio.sleep(0.005)
 
-    def _strike(self, request: str, handoff: Handoff) -> None:
-        if not (handoff.struck or handoff.passage.closed.is_set()):
-            handoff.struck = True
-            # As a task, it strikes just after the frame has gone on.
-            self._chore(self._inject(request, handoff))
+    def _fire(self, request: str, handoff: Handoff) -> None:
+        async def fire(state: str) -> None:
+            self._plan.at_state(request, state, self)
 
-    async def _inject(self, request: str, handoff: Handoff) -> None:
-        fault, ended, now = self._faults[request], self._under_way.get(request), self._driver.now()
-        self._injected.append({"t_ms": now, "kind": "fault", "request": request, "fault": fault.kind})
-        if isinstance(fault, Kill):
-            self._injected.append({"t_ms": now, "kind": "worker_lost", "pool": fault.pool, "worker": 0})
-            await self._stack.kill(fault.pool)
-        elif fault.kind == "cancel":
-            self._driver.cancel(request, "the client hung up")
-        else:
-            handoff.passage.cut()
-        if ended:
+        if handoff.fault_state and not (handoff.fired or handoff.connection.closed.is_set()):
+            handoff.fired = True
+            # As a task, it fires just after the frame has gone on.
+            self._chore(fire(handoff.fault_state))
+
+    def _record(self, fault: Fault) -> None:
+        event = {"t_ms": self._driver.now(), "kind": "fault", "request": fault.request, "fault": fault.kind}
+        self._injected.append(event)
+
+    # The injector
+
+    def cancel(self, request: str, ending: Ending) -> None:
+        self._driver.cancel(request, ending.reason)
+        self._chore(self._recover(request))
+
+    def disconnect(self, request: str, ending: Ending) -> None:
+        self._handoffs[request].connection.cut()
+        self._chore(self._recover(request))
+
+    def kill(self, request: str, pool: str) -> None:
+        self._injected.append({"t_ms": self._driver.now(), "kind": "worker_lost", "pool": pool, "worker": 0})
+        self._chore(self._recover(request, kill=pool))
+
+    def fail(self, request: str, ending: Ending) -> None:
+        raise UnsupportedError("the dynamo target cannot inject `fail` or `timeout`: both arise inside a worker")
+
+    timeout = fail
+
+    async def _recover(self, request: str, kill: str | None = None) -> None:
+        """Wait until the request and its handoff are over. A killed worker is replaced only then."""
+        if kill:
+            await self._stack.kill(kill)
+        if ended := self._under_way.get(request):
             await ended.wait()
-        await handoff.passage.closed.wait()
-        if isinstance(fault, Kill):
+        handoff = self._handoffs[request]
+        await handoff.connection.closed.wait()
+        if kill:
             self._replacing = True
-            await self._stack.replace(fault.pool)
+            await self._stack.replace(kill)
             self._replacing = False
         await self._settle(handoff)
 
     async def _settle(self, handoff: Handoff) -> None:
-        await handoff.passage.closed.wait()
+        await handoff.connection.closed.wait()
         if not (self._under_way or self._replacing):
             await self._stack.drained(self._watch.patience_s)
 
