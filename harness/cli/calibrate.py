@@ -6,10 +6,11 @@ import click
 
 from harness.cli.flags import AGGREGATED, DISAGGREGATED, ROUTING, InSections, flags_of
 from harness.cli.output import refuse_clashes, warn
+from harness.spec.trace_formats import RECORDINGS
 from harness.util.files import write_atomically, write_json
 
 
-@click.command("calibrate", cls=InSections)
+@click.command("calibrate", cls=InSections, epilog=f"LOG is one of these: an event log, {RECORDINGS}.")
 @click.argument("log", metavar="LOG")
 @flags_of(AGGREGATED, DISAGGREGATED, ROUTING)
 @click.option("--trace-run", type=click.IntRange(min=1), metavar="N", help="Fit only this run of a file of several.")
@@ -25,9 +26,8 @@ from harness.util.files import write_atomically, write_json
 def command(log: str, output: str | None, report_json: str | None, report_jsonl: str | None, **flags: Any) -> None:
     """Fit a timing model to the first half of a recorded run, and report its error on the later half.
 
-    LOG is an event log, AIPerf's profile_export.jsonl, GuideLLM's benchmarks.json, the detailed result of `vllm bench
-    serve` or of SGLang's `bench_serving`, or LLMServingSim's requests.jsonl. Give the settings of the recorded server
-    as engine flags.
+    Give the recorded server's own settings as engine flags: only times are fitted, so a wrong batch limit or cache size
+    distorts the model. Needs the `calibrate` extra (SciPy). The exit status is 0 however large the error is.
 
     \b
     Example:

@@ -9,6 +9,7 @@ import click
 from harness.cli.options import F
 from harness.cli.output import warn
 from harness.spec.flags import FOREIGN_FLAGS
+from harness.spec.trace_formats import FORMATS, formats_with
 
 if TYPE_CHECKING:
     from harness.workload.request import Scenario
@@ -68,21 +69,21 @@ LOAD = Section(
 TRACE = Section(
     "Reading a trace",
     (
-        (
-            "--trace-format",
-            str,
-            "FORMAT",
-            "mooncake, mooncake-delta, agentic_mooncake, applied_compute_agentic, dynamo, azure, burstgpt, vidur, "
-            "qwen-bailian, aiperf, vllm-bench, sglang-bench, guidellm, llmservingsim or weka. Default: by content.",
-        ),
+        ("--trace-format", str, "FORMAT", f"{', '.join(FORMATS)}. Default: detected from the content."),
         ("--trace-block-size", int, "TOKENS", "Tokens that one hash id stands for. Default: what the rows imply."),
         ("--trace-time-unit", str, "s|ms|us|ns", "Unit of the trace's timestamps. Default: the format's own."),
         ("--trace-delay-unit", str, "s|ms|us|ns", "Unit of its waits between turns. Default: the format's own."),
         ("--trace-start-seconds", float, "SECONDS", "Leave out what starts in the trace's first SECONDS."),
         ("--trace-duration-seconds", float, "SECONDS", "Use only what starts in this long a window of the trace."),
         ("--trace-run", int, "N", "Which run of a result file that holds several, counting from 1."),
-        ("--trace-shared-prefix-ratio", float, "SHARE", "applied_compute_agentic: what a group's first prompts share."),
-        ("--trace-num-prefix-groups", int, "N", "applied_compute_agentic: how many such groups."),
+        (
+            "--trace-shared-prefix-ratio",
+            float,
+            "SHARE",
+            "The share of a session's first prompt that its group has in common. Needs --trace-num-prefix-groups. "
+            f"Formats: {formats_with('shared_prefix_ratio')}.",
+        ),
+        ("--trace-num-prefix-groups", int, "N", "How many such groups. Sessions join them in turn."),
     ),
 )
 SYNTHETIC = Section(

@@ -136,18 +136,18 @@ class GraphReleaser:
         self._unreleased[request.play_id] -= 1
         if not self._unreleased[request.play_id]:
             del self._unreleased[request.play_id]
-        self._fire(request, "dispatch", max(now, due))
+        self.meet_dependencies(request, "dispatch", max(now, due))
         self._look_ahead()
         return request
 
     def ended(self, request: Request, now: float, status: Status, output_length: int) -> None:
         if status == "completed":
-            self._fire(request, "completion", now)
+            self.meet_dependencies(request, "completion", now)
         else:
             self._unreleased.pop(request.play_id, None)
         self._look_ahead()
 
-    def _fire(self, request: Request, trigger: str, now: float) -> None:
+    def meet_dependencies(self, request: Request, trigger: str, now: float) -> None:
         for waiter, delay_ms in self._waiters.pop((request.index, trigger), ()):
             index = waiter.index
             self._earliest[index] = max(self._earliest[index], now + delay_ms)

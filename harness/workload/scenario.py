@@ -24,10 +24,11 @@ from harness.util.gc_pause import gc_paused
 from harness.util.spelling import closest
 from harness.util.text import StrPath
 from harness.workload.formats.base import Reading, TraceFile
-from harness.workload.formats.registry import is_trace, read_trace, unknown_content
+from harness.workload.formats.detection import is_trace, unknown_content
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
 from harness.workload.request import Request, Scenario
+from harness.workload.trace import read_trace
 
 # What a workload needs of the rest of its spec, and the limits on its times and lengths.
 
@@ -116,6 +117,7 @@ def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, str], has_hand
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
 _ONE_WORKER = {"kind": "aggregated", "workers": {"initial_workers": 1}}
+_WRAPPER_KEYS = {"spec", "traffic"}
 
 
 def load_scenario(source: Source, /, **flags: Any) -> Scenario:
@@ -205,20 +207,29 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
     keys = set(document.data) if isinstance(document.data, dict) else set()
     if keys >= {"spec", "expect"}:
         return CaseSpec(parse_document(files[0].text, file, Case)), None
-    if not _is_meant_as_spec(keys) and files[0].head[0].startswith(("{", "[")):
-        raise unknown_content(file)
+    if files[0].head[0].startswith(("{", "[")):
+        _refuse_other_json(document, keys, file)
     return document, None
 
 
-def _is_meant_as_spec(keys: Collection[str]) -> bool:
-    """SessionEndpoint of its keys are a spec's, or nearly."""
-    known = (*ReplaySpec.model_fields, "spec", "traffic")
-    own = sum(bool(closest(key, known, cutoff=0.8)) for key in keys if key != "version")
-    return "topology" in keys or own >= max(len(keys) / 2, 1)
+def _refuse_other_json(document: Document, keys: set[str], file: str) -> None:
+    """Refuse JSON without a `topology`, and list the trace formats, since it may be meant as a trace."""
+    if closest("topology", keys, cutoff=0.8) or keys == _WRAPPER_KEYS:
+        return
+    problems = unknown_content(file).problems
+    known = (*ReplaySpec.model_fields, *_WRAPPER_KEYS)
+    spec_keys = sum(bool(closest(key, known, cutoff=0.8)) for key in keys - {"version"})
+    if spec_keys >= max(len(keys) / 2, 1):
+        # It may be meant as a spec too, so add what a spec would need.
+        try:
+            validate(ReplaySpec, document)
+        except InputError as error:
+            raise InputError(*problems, *error.problems) from None
+    raise InputError(*problems)
 
 
 def _refuse_wrapper(document: Document) -> None:
-    if isinstance(document.data, dict) and document.data.keys() == {"spec", "traffic"}:
+    if isinstance(document.data, dict) and document.data.keys() == _WRAPPER_KEYS:
         advice = "this wrapper is not supported; give the spec alone, and its workload as `trace` or `synthetic`"
         raise UnsupportedError(document.problem(("traffic",), advice))
 

@@ -8,21 +8,19 @@ from typing import Any, NamedTuple
 from harness.errors import InputError, Problem
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
+from harness.spec.trace_formats import RECORDINGS
 from harness.util.text import StrPath, display_name, read_text
 from harness.workload.formats.base import TraceFile
+from harness.workload.formats.detection import json_format, reader_of
 from harness.workload.formats.measured import Load, Measured, Recording, chosen_run
 from harness.workload.formats.recorded import closed_loop_of, places_of, turns_of, with_start_times
-from harness.workload.formats.registry import recognised
 from harness.workload.parsing.json_rows import first_row, is_json
 from harness.workload.request import Follows
 
 Cluster = dict[str, Any]
 """A spec without a workload."""
 
-_KINDS = (
-    "an event log, AIPerf's profile_export.jsonl, GuideLLM's benchmarks.json, the detailed result of "
-    "`vllm bench serve` or of SGLang's `bench_serving`, or LLMServingSim's requests.jsonl"
-)
+_KINDS = f"one of these: an event log, {RECORDINGS}"
 _RANK_KEY_OF = {
     "engine_type": "backend",
     "block_size": "block_size",
@@ -49,8 +47,8 @@ def read_runs(path: StrPath) -> list[Recording]:
         log = parse_log(file.text.split("\n"), file.name)
         _refuse_other_clusters(log, file.name)
         return [_from_log(log, file.name)]
-    if (known := recognised(first, file)) and known.runs:
-        return known.runs(file)
+    if (known := json_format(first, file)) and (read := reader_of(known).runs) and (runs := read(file)):
+        return runs
     raise InputError(Problem(f"not a recorded run with measured times; give {_KINDS}", file.name))
 
 

@@ -12,8 +12,8 @@ from harness.spec.loading.documents import Document, validate
 from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace, Trigger
-from harness.workload.formats.base import Format, Reading, TraceFile
-from harness.workload.formats.mooncake import UNIT_OPTIONS, delays_ms, read_prompts, settled_unit
+from harness.workload.formats.base import Reader, Reading, TraceFile
+from harness.workload.formats.mooncake import delays_ms, read_prompts, settled_unit
 from harness.workload.formats.mooncake_rows import Delay, Row, Rows
 from harness.workload.graph import Edge, link, name_plays
 from harness.workload.parsing.block_size import given_size
@@ -83,13 +83,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     return _read_older(Rows(file, texts, _OlderRow), trace, spec)
 
 
-AGENTIC_MOONCAKE = Format(
-    "agentic_mooncake",
-    _read,
-    _recognises,
-    UNIT_OPTIONS,
-    keys=("wait_for", "tool_wait_ms", "dependencies", "not_before_ms", "hash_id_scope"),
-)
+READER = Reader(_read, _recognises)
 
 
 def _read_newer(rows: Rows, header: _Header, trace: Trace, spec: ReplaySpec) -> Reading:

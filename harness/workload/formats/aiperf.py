@@ -10,7 +10,7 @@ from harness.spec.base import Duration, Name, OpenModel, Tokens, UInt64
 from harness.spec.loading.documents import validate
 from harness.workload.formats.base import TraceFile
 from harness.workload.formats.measured import Measured, Recording
-from harness.workload.formats.recorded import recorded_format
+from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing.json_rows import documents, first_row
 
 _MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
@@ -118,4 +118,4 @@ def _count(servers: _Length | None, clients: _Length | None) -> int | None:
     return length.value if length else None
 
 
-AIPERF = recorded_format("aiperf", _runs, _recognises, "metrics", "request_start_ns", "request_latency")
+READER = recorded_reader(_runs, _recognises)

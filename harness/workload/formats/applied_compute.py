@@ -11,7 +11,7 @@ from harness.spec.messages import dotted
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.rules import half_given_sharing
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.formats.base import Format, Reading, TraceFile, require_concurrency, shared_blocks
+from harness.workload.formats.base import Reader, Reading, TraceFile, require_concurrency, shared_blocks
 from harness.workload.parsing.json_rows import documents, is_json_lines
 from harness.workload.parsing.time_unit import doubt_of_delays, in_ms
 from harness.workload.request import Follows, Request
@@ -67,8 +67,6 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
             del requests[trace.max_requests :]
             reading.last_line = line
             break
-    if not requests:
-        raise files[0].empty()
     if unit:
         reading.notes.append(f"delays in {unit}")
     elif doubt := doubt_of_delays(latencies, "s", None):
@@ -76,13 +74,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     return reading
 
 
-APPLIED_COMPUTE = Format(
-    _NAME,
-    _read,
-    lambda row, _file: "hash_ids" not in row and ("num_turns" in row or "input_prompt_length" in row),
-    ("shared_prefix_ratio", "num_prefix_groups", "delay_unit"),
-    keys=("num_turns", "input_prompt_length"),
-)
+READER = Reader(_read)
 
 
 def _grown(ids: list[int], length: int, fresh: Iterator[int]) -> list[int]:

@@ -11,7 +11,7 @@ from harness.spec.base import Name, OpenModel, Tokens, UInt64
 from harness.spec.loading.documents import validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import Format, Reading, TraceFile
+from harness.workload.formats.base import Reader, Reading, TraceFile
 from harness.workload.formats.streaming import Row, select
 from harness.workload.parsing.block_size import given_size, settle_block_size
 from harness.workload.parsing.json_rows import documents
@@ -46,14 +46,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     return reading
 
 
-QWEN_BAILIAN = Format(
-    "qwen-bailian",
-    _read,
-    lambda row, _file: {"chat_id", "parent_chat_id"} <= row.keys(),
-    ("time_unit",),
-    windows=True,
-    keys=("parent_chat_id",),
-)
+READER = Reader(_read, lambda row, _file: "chat_id" in row, applies_window=True)
 
 
 def _rows(file: TraceFile, unit_ns: int) -> Iterator[Row]:

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from harness.workload.formats.measured import Recording
 
 
-# A trace's file. It is read no further than its reader asks, since some hold gigabytes.
-
-
 HEAD_LINES = 50
 CUT_SHORT = "the file may have been cut short; if so, remove this last line"
 
@@ -86,21 +83,17 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
-    """A new format is a module that makes one of these, an entry in `formats.py` and a name in `TraceFormat`."""
+class Reader:
+    """The code of one trace format. Its row in `harness.spec.trace_formats` has the name, the keys and the options."""
 
-    name: str
     read: Callable[[Sequence[TraceFile], Trace, ReplaySpec], Reading]
-    recognises: Callable[[Mapping[str, Any], TraceFile], bool] = lambda _row, _file: False
-    """Given the first row of a JSON file, and the file."""
-    options: tuple[str, ...] = ()
-    """Those keys of `trace` that only some formats use, and that this one does."""
-    windows: bool = False
-    """It applies the time window itself, as it reads."""
-    keys: tuple[str, ...] = ()
-    """Keys of a row that give this format away."""
+    """Gets one file, unless the format has the option `more_paths`. The caller applies `max_requests` afterwards."""
+    recognises: Callable[[Mapping[str, Any], TraceFile], bool] = lambda _row, _file: True
+    """Confirms the format, given a first row that has one of its keys."""
+    applies_window: bool = False
+    """Whether `read` applies the time window itself. Otherwise the caller cuts it out of the whole trace."""
     runs: "Callable[[TraceFile], list[Recording]] | None" = None
-    """For a format that holds measured times: reads the runs of a file."""
+    """For a format with measured latencies: reads the runs of a file, for `harness calibrate`."""
 
 
 class NoStartTimesError(UnsupportedError):

@@ -11,7 +11,7 @@ from harness.spec.limits import MAX_TIME_MS
 from harness.spec.loading.documents import Document, validate
 from harness.workload.formats.base import TraceFile
 from harness.workload.formats.measured import Load, Measured, Recording, Seconds
-from harness.workload.formats.recorded import recorded_format
+from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing.json_rows import document, row_texts
 
 _Time = Annotated[float, Field(ge=-1, le=MAX_TIME_MS / 1000)]
@@ -120,4 +120,4 @@ def _recognises(row: Mapping[str, Any]) -> bool:
     return isinstance(listed, list) and any(isinstance(each, dict) and "requests" in each for each in listed)
 
 
-GUIDELLM = recorded_format("guidellm", _runs, _recognises, "benchmarks")
+READER = recorded_reader(_runs, _recognises)

@@ -1,25 +1,22 @@
 """LLMServingSim's workloads, and the request statistics of its `bench`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import compress, pairwise
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from harness.errors import InputError
+from harness.errors import InputError, Problem
 from harness.spec.base import Name, OpenModel, Tokens, UInt32
 from harness.spec.loading.documents import Document, validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.formats.base import OUTSIDE, Format, Reading, TraceFile, speedup_of
+from harness.workload.formats.base import OUTSIDE, Reader, Reading, TraceFile, speedup_of
 from harness.workload.formats.measured import Measured, Recording, Seconds
-from harness.workload.formats.recorded import recorded_format
-from harness.workload.graph import inside_window
-from harness.workload.parsing.json_rows import documents
+from harness.workload.formats.recorded import read_recorded
+from harness.workload.parsing.json_rows import documents, first_row
 from harness.workload.request import Follows, Request
-
-# LLMServingSim's workloads: on each line a request, or a session of them with tool calls between.
-
+from harness.workload.window import inside_window
 
 _TokenIds = Annotated[list[UInt32], Field(fail_fast=True)]
 
@@ -39,7 +36,7 @@ class _Line(OpenModel):
     sub_requests: Annotated[list[_Call], Field(min_length=1)] | None = None
 
 
-def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read_workload(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
     file, speedup = files[0], speedup_of(spec)
     sessions = [_session(number, document) for number, (_, document) in enumerate(documents(file), 1)]
     if not sessions:
@@ -91,18 +88,6 @@ def _request(name: str, call: _Call, document: Document, at: tuple[str | int, ..
     return request
 
 
-LLMSERVINGSIM = Format(
-    "llmservingsim",
-    _read,
-    lambda row, _file: "input_toks" in row or "sub_requests" in row,
-    windows=True,
-    keys=("input_toks", "sub_requests"),
-)
-
-
-# `requests.jsonl` of LLMServingSim's `bench`: the times that vLLM kept for each request, in seconds of one clock.
-
-
 _IN_ORDER = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 
 
@@ -116,12 +101,10 @@ class _Row(OpenModel):
     last_token_ts: Seconds | None
 
 
-def _recognises(row: Mapping[str, Any]) -> bool:
-    return any(key in row for key in _IN_ORDER)
-
-
 def _runs(file: TraceFile) -> list[Recording]:
     """A request arrives when it is queued: `arrival_time` is on another clock."""
+    if not _is_recording(file):
+        return []
     recording = Recording(file.name, "LLMServingSim request statistics")
     for line, document in documents(file):
         row = validate(_Row, document)
@@ -149,4 +132,17 @@ def _runs(file: TraceFile) -> list[Recording]:
     return [recording.settled()]
 
 
-LLMSERVINGSIM_STATS = recorded_format("llmservingsim", _runs, _recognises, "queued_ts")
+def _is_recording(file: TraceFile) -> bool:
+    return not first_row(file).keys().isdisjoint(_IN_ORDER)
+
+
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+    if _is_recording(files[0]):
+        return read_recorded(_runs, files, trace, spec)
+    reading = _read_workload(files, trace, spec)
+    if trace.run:
+        reading.warnings.append(Problem("has no effect: this is no recorded run", files[0].name, field="trace.run"))
+    return reading
+
+
+READER = Reader(_read, applies_window=True, runs=_runs)

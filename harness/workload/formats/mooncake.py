@@ -11,9 +11,8 @@ from harness.spec.limits import MAX_TOKENS
 from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import OUTSIDE, PAST_THE_LIMIT, Format, Reading, TraceFile, speedup_of
+from harness.workload.formats.base import OUTSIDE, PAST_THE_LIMIT, Reader, Reading, TraceFile, speedup_of
 from harness.workload.formats.mooncake_rows import EXPECTED, Rows
-from harness.workload.graph import inside_window
 from harness.workload.parsing.block_size import given_size, settle_block_size
 from harness.workload.parsing.json_rows import is_json_lines, row_texts
 from harness.workload.parsing.time_unit import (
@@ -26,6 +25,7 @@ from harness.workload.parsing.time_unit import (
     unit_of,
 )
 from harness.workload.request import Follows, Request
+from harness.workload.window import inside_window
 
 _ROWS_A_SCAN = 4096
 _MOST_STAMPS = 100_000
@@ -61,10 +61,8 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec, *, delta: 
     return reading
 
 
-# Mooncake takes what no other format recognises, and nothing in a file proves that its rows are additions.
-UNIT_OPTIONS = ("time_unit", "delay_unit")
-MOONCAKE = Format("mooncake", _read, options=UNIT_OPTIONS, windows=True)
-MOONCAKE_DELTA = Format("mooncake-delta", partial(_read, delta=True), options=UNIT_OPTIONS, windows=True)
+WHOLE_PROMPTS = Reader(_read, applies_window=True)
+DELTAS = Reader(partial(_read, delta=True), applies_window=True)
 
 
 def _scan_for_window(file: TraceFile, trace: Trace) -> tuple[list[bool], str]:

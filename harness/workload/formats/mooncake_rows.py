@@ -14,22 +14,18 @@ from msgspec import Meta
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec.limits import MAX_TOKENS
 from harness.spec.messages import shown
+from harness.spec.trace_formats import BY_KEY
 from harness.util.spelling import closest, did_you_mean
 from harness.workload.formats.base import TraceFile
 from harness.workload.parsing.json_rows import parse_row
 
-# Keys that give away another format. To pass over them as unknown would be to misread the file.
-
-
-_WITH_MOONCAKE_ROWS = ("agentic_mooncake", "qwen-bailian")
-"""On a row with `hash_ids`, the key of any other format is only a namesake."""
-
 
 def refuse_foreign_keys(keys: Collection[str], own: Collection[str], file: str, line: int) -> None:
-    from harness.workload.formats.registry import row_keys
-
-    for key, name in row_keys().items():
-        if key in keys and key not in own and ("hash_ids" not in keys or name in _WITH_MOONCAKE_ROWS):
+    """Refuse a key that identifies another format: to ignore it as unknown would be to misread the file."""
+    for key, other in BY_KEY.items():
+        # On a row with `hash_ids`, the key of a format without them is only a namesake.
+        if key in keys and key not in own and ("hash_ids" not in keys or other.has_hash_ids):
+            name = other.name
             if key in ("dependencies", "not_before_ms"):
                 message = f"belongs to version 2 of {name}, which needs its header line and --trace-format {name}"
             elif "dependencies" in own and name == "agentic_mooncake":

@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import OUTSIDE, Format, Reading, TraceFile, require_concurrency
+from harness.workload.formats.base import OUTSIDE, Reader, Reading, TraceFile, require_concurrency
 from harness.workload.formats.measured import Measured, Recording, chosen_run
 from harness.workload.formats.streaming import Row, select
 from harness.workload.request import Follows, Request
@@ -202,11 +202,12 @@ def reuse_in_words(unexplained: int) -> str:
 Runs = Callable[[TraceFile], list[Recording]]
 
 
-def recorded_format(name: str, runs: Runs, recognises: Callable[[Mapping[str, Any]], bool], *keys: str) -> Format:
-    return Format(name, partial(_read, runs), lambda row, _file: recognises(row), ("run",), True, keys=keys, runs=runs)
+def recorded_reader(runs: Runs, recognises: Callable[[Mapping[str, Any]], bool]) -> Reader:
+    """Make the reader of a benchmark tool's results from the function that parses its runs."""
+    return Reader(partial(read_recorded, runs), lambda row, _file: recognises(row), applies_window=True, runs=runs)
 
 
-def _read(read: Runs, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def read_recorded(read: Runs, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
     file = files[0]
     runs = read(file)
     recording = chosen_run(runs, trace.run)

@@ -17,7 +17,7 @@ from harness.spec.messages import FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import SomeTokens, Trace, Trigger
 from harness.util.formatting import counted
-from harness.workload.formats.base import Format, Reading, TraceFile, speedup_of
+from harness.workload.formats.base import Reader, Reading, TraceFile, speedup_of
 from harness.workload.graph import Edge, link, name_plays
 from harness.workload.parsing.json_rows import documents
 from harness.workload.request import Request
@@ -180,7 +180,7 @@ class _ToolEnd(_Event):
 
 
 def _recognises(row: Mapping[str, Any], file: TraceFile) -> bool:
-    return "hash_ids" not in row and ("event_type" in row or '"dynamo.request.trace.' in "".join(file.head))
+    return "event_type" in row or '"dynamo.request.trace.' in "".join(file.head)
 
 
 def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Reading:
@@ -208,7 +208,7 @@ def _read(files: Sequence[TraceFile], _trace: Trace, spec: ReplaySpec) -> Readin
     return Reading(requests, block_size=block_size, left_out=left_out, notes=notes)
 
 
-REQUEST_TRACE = Format("dynamo", _read, _recognises, ("more_paths",), keys=("event_type", "event"))
+READER = Reader(_read, _recognises)
 
 
 def _events(files: Sequence[TraceFile], left_out: Counter[str]) -> tuple[list[Call], Tools, int]:

@@ -12,7 +12,7 @@ from harness.spec.base import Count, OpenModel, Positive, Tokens
 from harness.spec.loading.documents import Document, validate
 from harness.workload.formats.base import TraceFile
 from harness.workload.formats.measured import Load, Measured, Recording, Seconds
-from harness.workload.formats.recorded import recorded_format
+from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing import json_rows
 
 _ONLY_SGLANGS = ("server_info", "total_output_tokens_retokenized", "dataset_name")
@@ -113,16 +113,11 @@ def _is_sglangs(row: Mapping[str, Any]) -> bool:
     return is_result and "num_prompts" not in row and not row.keys().isdisjoint(_ONLY_SGLANGS)
 
 
-SGLANG_BENCH = recorded_format(
-    "sglang-bench",
+SGLANG = recorded_reader(
     partial(_runs, "SGLang bench_serving result", "SGLang's `bench_serving` with --output-details"),
     _is_sglangs,
-    "total_output_tokens_retokenized",
 )
-VLLM_BENCH = recorded_format(
-    "vllm-bench",
+VLLM = recorded_reader(
     partial(_runs, "vllm bench serve result", "`vllm bench serve` with --save-detailed"),
     _is_vllms,
-    "input_lens",
-    "num_prompts",
 )

@@ -10,9 +10,9 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.util.formatting import tally
 from harness.workload.formats.base import EMPTY, OUTSIDE, PAST_THE_LIMIT, Reading, TraceFile
-from harness.workload.graph import bounds_ns, empty_window
 from harness.workload.parsing.time_unit import NS_IN, SAMPLE_ROWS, doubt_of_cut_times, settle_unit
 from harness.workload.request import Request
+from harness.workload.window import bounds_ns, empty_window
 
 MOST_ROWS = 3_000_000
 """Kept from one file, unless `max_requests` asks for more."""

@@ -7,12 +7,13 @@ from itertools import count, product
 
 import msgspec
 
-from harness.errors import InputError, Problem, UnsupportedError
+from harness.errors import InputError, Problem
 from harness.spec.limits import MAX_BLOCK_SIZE
 from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
+from harness.spec.trace_formats import FORMATS
 from harness.spec.workload import Trace
-from harness.workload.formats.base import EMPTY, Format, Reading, TraceFile, require_concurrency
+from harness.workload.formats.base import EMPTY, Reader, Reading, TraceFile, require_concurrency
 from harness.workload.formats.streaming import Row, Selection, select
 from harness.workload.parsing.csv_table import Table, find_table
 from harness.workload.parsing.csv_values import DATE_DOUBT, NUMBER_DOUBT, CellError, Cells, Guess
@@ -22,9 +23,6 @@ from harness.workload.parsing.time_unit import CUT_TIMES, in_words, unit_of, use
 @dataclass(frozen=True, slots=True)
 class _Layout:
     name: str
-    time: str
-    input: str
-    output: str
     unit: str | None
     """Of a time that is a number."""
     empty: str = EMPTY
@@ -33,18 +31,16 @@ class _Layout:
     """Its published files have long gaps between requests."""
 
     @property
-    def columns(self) -> tuple[str, str, str]:
-        return self.time, self.input, self.output
+    def columns(self) -> tuple[str, ...]:
+        """Of the time, the prompt's length and the output's length."""
+        return FORMATS[self.name].columns
+
+    @property
+    def time(self) -> str:
+        return self.columns[0]
 
 
-_LAYOUTS = (
-    _Layout("azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens", None),
-    _Layout("burstgpt", "Timestamp", "Request tokens", "Response tokens", "s", "failed", is_quiet=True),
-    _Layout("vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
-)
-
-
-class _Reader:
+class _TableParser:
     """Reads a table's rows under one guess."""
 
     def __init__(self, layout: _Layout, table: Table, trace: Trace, block_size: int, guess: Guess) -> None:
@@ -60,7 +56,7 @@ class _Reader:
 
     def _rows(self) -> Iterator[Row | str]:
         table, tokens, time_ns = self.table, self.cells.tokens, self.cells.time_ns
-        at_input, at_output = table.required(self.layout.input), table.required(self.layout.output)
+        at_input, at_output = map(table.required, self.layout.columns[1:])
         at_time, at_session = table.column(self.layout.time), table.column("session_id")
         at_ids, at_size = table.column("block_hash_ids"), table.column("block_size")
         numbers = count(1)
@@ -96,48 +92,48 @@ def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: Repla
         raise InputError(Problem(f"a {layout.name} trace needs a header with {', '.join(layout.columns)}", file.name))
     if table.column(layout.time) is None:
         require_concurrency(f"a table without `{layout.time}`", file, trace, spec)
-    reader, selection = _only_reading(partial(_Reader, layout, table, trace, spec.trace_block_size))
-    times = "as dates" if reader.cells.has_dates else f"in {reader.cells.unit}"
+    parser, selection = _only_reading(partial(_TableParser, layout, table, trace, spec.trace_block_size))
+    times = "as dates" if parser.cells.has_dates else f"in {parser.cells.unit}"
     if uses_times(trace, spec):
-        if 2 * reader.cells.cut_times > reader.cells.times:
+        if 2 * parser.cells.cut_times > parser.cells.times:
             raise InputError(Problem(f"the times have no seconds, {CUT_TIMES}", file.name, field=layout.time))
-        if reader.cells.has_dates or not layout.unit:
+        if parser.cells.has_dates or not layout.unit:
             if (doubt := selection.doubt_of_cut_times()) and not unit_of(trace):
                 raise InputError(Problem(doubt, file.name, field=layout.time))
             times += ", taken as they are" if doubt else ""
-        elif not reader.stated_unit:
+        elif not parser.stated_unit:
             unit = selection.settle_unit(layout.unit, file, is_quiet=layout.is_quiet)
             if unit != layout.unit:
                 reading = _read(layout, files, trace.model_copy(update={"time_unit": unit}), spec)
                 return replace(reading, times=in_words(unit, layout.unit))
     reading = selection.reading(file, spec, times)
-    if reader.block_size:
-        _fit_ids(reading, selection.rows, reader.block_size, table)
-        return replace(reading, block_size=reader.block_size)
+    if parser.block_size:
+        _fit_ids(reading, selection.rows, parser.block_size, table)
+        return replace(reading, block_size=parser.block_size)
     return reading
 
 
-def _only_reading(reader_of: Callable[[Guess], _Reader]) -> tuple[_Reader, Selection]:
+def _only_reading(parser_of: Callable[[Guess], _TableParser]) -> tuple[_TableParser, Selection]:
     """1.024 and 05/12/2024 are read both ways. That is no matter if only one way fits every row, or both agree."""
-    fitting: list[tuple[Guess, _Reader, Selection]] = []
+    fitting: list[tuple[Guess, _TableParser, Selection]] = []
     errors, number, date = [], "", ""
     for guess in map(Guess._make, product(".,", (False, True))):
         if (guess.decimal_mark == "," and not number) or (guess.day_first and not date):
             continue
-        reader = reader_of(guess)
+        parser = parser_of(guess)
         try:
-            fitting.append((guess, reader, reader.select()))
+            fitting.append((guess, parser, parser.select()))
         except InputError as error:
             errors.append(error)
-        number, date = number or reader.cells.guessed_number, date or reader.cells.guessed_date
+        number, date = number or parser.cells.guessed_number, date or parser.cells.guessed_date
     if not fitting:
         raise max(errors, key=lambda error: error.problems[0].line or 0)
-    guess, reader, selection = fitting[0]
+    guess, parser, selection = fitting[0]
     for other_guess, _, other in fitting[1:]:
         if _from_zero(other) != _from_zero(selection):
             cell, doubt = (number, NUMBER_DOUBT) if other_guess.day_first == guess.day_first else (date, DATE_DOUBT)
-            raise reader.table.error(*reader.table.place_of(cell), f"{shown(cell)} {doubt}")
-    return reader, selection
+            raise parser.table.error(*parser.table.place_of(cell), f"{shown(cell)} {doubt}")
+    return parser, selection
 
 
 def _from_zero(selection: Selection) -> list[Row]:
@@ -163,14 +159,6 @@ def _fit_ids(reading: Reading, rows: Sequence[Row], size: int, table: Table) -> 
         request.hash_ids = [ours.setdefault(key, len(ours)) for key in theirs[: -(-row.input_length // size)]]
 
 
-# A table is recognised by `table_format`, which can say what a header lacks.
-TABLES = tuple(Format(each.name, partial(_read, each), options=("time_unit",), windows=True) for each in _LAYOUTS)
-
-
-def table_format(file: TraceFile) -> Format:
-    for layout, form in zip(_LAYOUTS, TABLES, strict=True):
-        if find_table(file, layout.columns):
-            return form
-    known = "; ".join(f"{', '.join(layout.columns)} ({layout.name})" for layout in _LAYOUTS)
-    message = f"neither JSON nor a table with a known header; a CSV trace needs one of these sets of columns: {known}"
-    raise UnsupportedError(Problem(message, file.name))
+AZURE = Reader(partial(_read, _Layout("azure", None)), applies_window=True)
+BURSTGPT = Reader(partial(_read, _Layout("burstgpt", "s", "failed", is_quiet=True)), applies_window=True)
+VIDUR = Reader(partial(_read, _Layout("vidur", "s")), applies_window=True)

@@ -15,7 +15,7 @@ from harness.spec.messages import FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.util.formatting import counted
-from harness.workload.formats.base import EMPTY, Format, Reading, TraceFile, speedup_of
+from harness.workload.formats.base import EMPTY, Reader, Reading, TraceFile, speedup_of
 from harness.workload.formats.measured import Seconds
 from harness.workload.parsing.json_rows import documents
 from harness.workload.request import Dependency, Follows, Request
@@ -174,4 +174,4 @@ def _recognises(row: Mapping[str, Any], _file: TraceFile) -> bool:
     return isinstance(calls, list) and any(isinstance(call, dict) and "t" in call for call in calls)
 
 
-WEKA = Format("weka", _read, _recognises, ("more_paths",), windows=True, keys=("tool_tokens", "system_tokens"))
+READER = Reader(_read, _recognises, applies_window=True)

@@ -11,6 +11,7 @@ from typing import Any
 from harness.errors import InputError, Problem
 from harness.spec.loading.documents import Document
 from harness.spec.loading.json_text import as_strict_json, parse_json
+from harness.spec.trace_formats import BY_KEY
 from harness.util.text import narrowed
 from harness.workload.formats.base import CUT_SHORT, TraceFile
 
@@ -136,11 +137,9 @@ def _wrapped_list(text: str, start: int, end: int) -> int | None:
     """Where the one list under a key such as `data` opens, unless the object is itself a row."""
     if text[start] != "{" or not WRAPPED_ROWS.search(text, start, end):
         return None
-    from harness.workload.formats.registry import row_keys
-
     at, lists = start + 1, []
     while member := _MEMBER.match(text, at):
-        if _plain(member[2]) in row_keys():
+        if _plain(member[2]) in BY_KEY:
             return None
         if WRAPPED_ROWS.match(text, member.start(1)):
             lists.append(member.end())

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 
+from harness.spec.trace_formats import FORMATS
 from harness.workload.scenario import load_scenario
 
 ROW = {"timestamp": 0, "input_length": 600, "output_length": 3, "hash_ids": [1, 2]}
@@ -49,10 +50,16 @@ def test_a_plain_replay_imports_no_judge_no_other_target_and_no_other_reader(tmp
         *("numpy.ma", "numpy.random", "numpy.testing"),
         *(f"harness.{name}" for name in ("checks", "conformance", "testing", "tools", "view")),
         *(f"harness.targets.{name}" for name in ("command", "dynamo", "http", "live", "schedulers")),
-        *(f"harness.workload.formats.{name}" for name in ("agentic", "applied_compute", "request_trace")),
+        *({known.module for known in FORMATS.values()} - {FORMATS["mooncake"].module}),
         "harness.workload.synthetic",
     }
     assert not modules & unwanted
+
+
+def test_detection_imports_only_the_reader_that_the_keys_suggest(tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps(ROW | {"input_length": 20, "chat_id": 1, "parent_chat_id": -1}))
+    modules = imported_by("from harness.workload.scenario import load_scenario as l; l('chats.jsonl')", cwd=tmp_path)
+    assert modules & {known.module for known in FORMATS.values()} == {FORMATS["qwen-bailian"].module}
 
 
 def test_the_plugin_imports_nothing_in_a_suite_that_does_not_use_it(tmp_path):

@@ -11,7 +11,7 @@ def wait_counted_from_the_start_of_the_run(releaser, original, request, now, *en
     original(releaser, request, 0.0, *end)
 
 
-@bug(GraphReleaser, "_fire", "released-when-due", "workloads/graph.*")
+@bug(GraphReleaser, "meet_dependencies", "released-when-due", "workloads/graph.*")
 def dependency_noticed_late(releaser, original, request, trigger, now):
     original(releaser, request, trigger, now + 1)
 

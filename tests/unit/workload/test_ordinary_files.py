@@ -142,6 +142,10 @@ def test_a_case_runs_in_the_cell_that_it_names(tmp_path, axis, flags, cell):
     "data",
     [
         {"name": "app", "version": "1.0.0", "engine": "node"},
+        {"engine": "node"},
+        {"name": "app", "engine": {"type": "v8"}},
+        {"requests": 12},
+        {"requests": [{"url": "/a", "method": "GET"}]},
         {"hidden_size": 4096, "num_hidden_layers": 32},
         {"timestamp": 5, "level": "info"},
         {"benchmarks": [{"name": "sort", "stats": {}}]},

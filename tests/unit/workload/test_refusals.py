@@ -74,7 +74,7 @@ def test_an_unsupported_combination_has_its_reason(name, flags, message):
     ("source", "flags", "message"),
     [
         (sample(PLAIN), {"trace_block_size": 512}, "the trace's block size is 64, not 512"),
-        ([sample(SESSIONS)] * 2, {}, "only a dynamo request trace may be in several files"),
+        ([sample(SESSIONS)] * 2, {}, "must be one file"),
         (None, {}, "give a spec or a trace"),
         (None, {"input_tokens": 8}, "--output-tokens: required"),
         (None, SIZES, "needs exactly one of"),
