@@ -23,9 +23,13 @@ _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
 
 class _SglangArgs(Model):
-    page_size: Positive | None = None
-    schedule_policy: Literal["fifo", "fcfs", "lpm"] | None = None
-    chunked_prefill_size: Count | None = None
+    """The `sglang` section of the engine arguments. Its keys are those of `SglangOptions`."""
+
+    page_size: Positive | None = Field(default=None, description="Sets `block_size`.")
+    schedule_policy: Literal["fifo", "fcfs", "lpm"] | None = Field(
+        default=None, description="`fcfs` is another name of `fifo`."
+    )
+    chunked_prefill_size: Count | None = Field(default=None, description="Must be a multiple of the page size.")
     max_prefill_tokens: Count | None = None
     clip_max_new_tokens: Count | None = None
     schedule_conservativeness: float | None = None
@@ -40,8 +44,8 @@ class _RankArgs(Model):
 
     rules: Any = None
     num_gpu_blocks: Any = None
-    max_num_seqs: Any = None
-    max_num_batched_tokens: Any = None
+    max_num_seqs: Any = Field(default=None, description="Null means no limit.")
+    max_num_batched_tokens: Any = Field(default=None, description="Null means no limit.")
     max_model_len: Any = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
@@ -54,15 +58,23 @@ class _RankArgs(Model):
     aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
-    timing_model: Annotated[Any, _DefaultIsPolynomial] = None
+    timing_model: Annotated[Any, _DefaultIsPolynomial] = Field(
+        default=None, description="Any timing model of a spec. The type `default` is `polynomial`."
+    )
 
 
 class _IdleArgs(Model):
     """Arguments that Dynamo accepts, and that change nothing in a replay."""
 
-    gpu_memory_utilization: Share | None = None
-    mem_fraction_static: Share | None = None
-    free_gpu_memory_fraction: Share | None = None
+    gpu_memory_utilization: Share | None = Field(
+        default=None, description="Refused, unless `num_gpu_blocks` sizes the cache."
+    )
+    mem_fraction_static: Share | None = Field(
+        default=None, description="Refused, unless `num_gpu_blocks` sizes the cache."
+    )
+    free_gpu_memory_fraction: Share | None = Field(
+        default=None, description="Refused, unless `num_gpu_blocks` sizes the cache."
+    )
     reasoning: dict[str, JsonValue] | None = None
     enable_local_indexer: bool = False
     has_perf_model: JsonValue = None
@@ -70,9 +82,11 @@ class _IdleArgs(Model):
     zmq_kv_events_port: _Port | None = None
     zmq_replay_port: _Port | None = None
     response_replay_trace_path: str | None = None
-    aic_system: str | None = None
+    aic_system: str | None = Field(default=None, description="Refused, unless the arguments also give a timing model.")
     aic_backend_version: str | None = None
-    aic_model_path: str | None = None
+    aic_model_path: str | None = Field(
+        default=None, description="Refused, unless the arguments also give a timing model."
+    )
     aic_moe_tp_size: Count | None = None
     aic_moe_ep_size: Count | None = None
     aic_gemm_dtype: str | None = None
@@ -85,19 +99,23 @@ class _IdleArgs(Model):
 class EngineArgs(_RankArgs, _IdleArgs):
     """The JSON object of `--extra-engine-args`, `--prefill-engine-args` and `--decode-engine-args`."""
 
-    engine_type: Annotated[EngineType, _AnyCase] = "vllm"
-    block_size: Count = 0
-    dp_size: Positive = 1
-    aic_attention_dp_size: Positive | None = None
-    aic_tp_size: Positive | None = None
-    aic_backend: str | None = None
-    planner_profile_data: Name | None = None
-    worker_type: Literal["aggregated", "prefill", "decode"] | None = None
-    is_prefill: bool = False
-    is_decode: bool = False
-    startup_time: NonNegative | None = None
+    engine_type: Annotated[EngineType, _AnyCase] = Field(default="vllm", description="Sets `backend`.")
+    block_size: Count = Field(default=0, description="0 means the rule set's default.")
+    dp_size: Positive = Field(default=1, description="Sets `dp_size`.")
+    aic_attention_dp_size: Positive | None = Field(default=None, description="Sets `dp_size`.")
+    aic_tp_size: Positive | None = Field(default=None, description="Sets `tensor_parallel_size`.")
+    aic_backend: str | None = Field(default=None, description="Refused: timing from AIConfigurator is not supported.")
+    planner_profile_data: Name | None = Field(default=None, description="The path of a `profile_file` timing model.")
+    worker_type: Literal["aggregated", "prefill", "decode"] | None = Field(
+        default=None, description="Optional, but must agree with the pool."
+    )
+    is_prefill: bool = Field(default=False, description="Optional, but must agree with the pool.")
+    is_decode: bool = Field(default=False, description="Optional, but must agree with the pool.")
+    startup_time: NonNegative | None = Field(
+        default=None, description="Sets the pool's `startup_delay_ms`, in seconds."
+    )
     kv_bytes_per_token: Positive | None = None
-    handoff_session_timeout_ms: Positive = 300_000
+    handoff_session_timeout_ms: Positive = Field(default=300_000, description="Sets the topology's key of this name.")
     sglang: _SglangArgs | None = None
     trtllm: _TrtllmArgs | None = None
 

@@ -15,7 +15,7 @@ _DEFAULT_ACCEPT_RATES = "0.85,0.3"
 
 
 class PolynomialTiming(OpenModel):
-    """Dynamo's built-in curves."""
+    """Dynamo's built-in curves. This is the default timing model."""
 
     type: Literal["polynomial"]
 
@@ -35,22 +35,24 @@ class ProfileTiming(Model):
     """Measured times, interpolated. The arrays are those of Dynamo's `planner_profile_data`."""
 
     type: Literal["profile"]
-    prefill_isl: Axis
-    prefill_ttft_ms: Axis
-    decode_active_kv_tokens: Axis
-    decode_context_length: Axis
-    decode_itl: list[Axis] = Field(min_length=2, description="One row for each entry of `decode_active_kv_tokens`.")
+    prefill_isl: Axis = Field(description="Prompt lengths, increasing.")
+    prefill_ttft_ms: Axis = Field(description="The prefill time at each of those lengths.")
+    decode_active_kv_tokens: Axis = Field(description="The rows of `decode_itl`: KV tokens in use, increasing.")
+    decode_context_length: Axis = Field(description="The columns of `decode_itl`: context lengths, increasing.")
+    decode_itl: list[Axis] = Field(
+        min_length=2, description="The time of a decode pass in ms, for each row and column."
+    )
 
 
 class ProfileFileTiming(Model):
-    """A profile in an NPZ file, relative to the spec. Loading turns it into a `profile`."""
+    """The five arrays of a `profile` in an NPZ file, whose path is relative to the spec."""
 
     type: Literal["profile_file"]
     path: Name
 
 
 class LinearTiming(Model):
-    """A pass costs a constant, and so much for each thing in it. `harness calibrate` fits the terms."""
+    """A pass costs a constant plus a term for each kind of work in it. `harness calibrate` fits the terms."""
 
     type: Literal["linear"]
     version: Version1 = 1
@@ -61,14 +63,14 @@ class LinearTiming(Model):
 
 
 class LinearFileTiming(Model):
-    """A `linear` model in a JSON or YAML file, relative to the spec. Loading puts the model in its place."""
+    """A `linear` model in a JSON or YAML file, whose path is relative to the spec."""
 
     type: Literal["linear_file"]
     path: Name
 
 
 class ExternalTiming(OpenModel):
-    """Times from an outside provider such as AIConfigurator. Recognised so that it can be refused by name."""
+    """Times from an outside provider such as AIConfigurator. Unsupported: a spec that has it is refused."""
 
     type: Literal["external"]
     provider: str
@@ -90,11 +92,25 @@ TimingModel = Annotated[
 class SglangOptions(Model):
     """Scheduler settings that only the SGLang type reads."""
 
-    schedule_policy: Literal["fifo", "lpm"] = "fifo"
-    max_prefill_tokens: Count = 16384
-    chunked_prefill_size: Count = 8192
-    clip_max_new_tokens: Count = 4096
-    schedule_conservativeness: float = 1.0
+    schedule_policy: Literal["fifo", "lpm"] = Field(
+        default="fifo",
+        description="The queue's order: by arrival, or `lpm` for the longest cached prefix first while at most 128 "
+        "wait.",
+    )
+    max_prefill_tokens: Count = Field(
+        default=16384,
+        description="A pass admits no more requests once it has this many prompt tokens. It never shortens a chunk.",
+    )
+    chunked_prefill_size: Count = Field(
+        default=8192, description="The most prompt tokens in a pass; a longer prompt is cut into chunks."
+    )
+    clip_max_new_tokens: Count = Field(
+        default=4096,
+        description="The most output that admission sets aside for a request. It does not limit the output.",
+    )
+    schedule_conservativeness: float = Field(
+        default=1.0, description="Scales the memory kept for the output of running requests."
+    )
 
 
 class TrtllmOptions(Model):
@@ -104,7 +120,7 @@ class TrtllmOptions(Model):
 
 
 class HostOffload(Model):
-    """KV offload to host memory. Recognised so that it can be refused by name."""
+    """KV offload to host memory. Unsupported: a spec that has it is refused."""
 
     num_host_blocks: Positive
     d2h_bandwidth_gbps: NonNegative = 32.0
@@ -114,46 +130,65 @@ class HostOffload(Model):
 class RankConfig(Model):
     """One scheduler with its KV cache."""
 
-    backend: EngineType = "vllm"
+    backend: EngineType = Field(default="vllm", description="The engine type.")
     rules: Name | None = Field(
         default=None, description="The rule set that schedules, as `--rules` names it. Default: the engine type's."
     )
-    num_gpu_blocks: Annotated[int, Field(ge=1, le=MAX_BLOCKS), Whole] = 16384
-    block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE), Whole] | None = Field(
-        default=None, description="Tokens in a KV block. Default: 64 for vLLM, 1 for SGLang, 32 for TensorRT-LLM."
+    num_gpu_blocks: Annotated[int, Field(ge=1, le=MAX_BLOCKS), Whole] = Field(
+        default=16384, description="The size of each rank's KV cache."
     )
-    max_model_len: Positive | None = Field(default=None, description="Longest prompt plus output. vLLM only.")
-    max_num_seqs: Positive = 256
-    max_num_batched_tokens: Positive = 8192
-    enable_prefix_caching: bool = True
-    enable_chunked_prefill: bool = True
+    block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE), Whole] | None = Field(
+        default=None, description="Tokens in a KV block. Default: the rule set's."
+    )
+    max_model_len: Positive | None = Field(default=None, description="The longest prompt plus output.")
+    max_num_seqs: Positive = Field(default=256, description="The most requests that run at once.")
+    max_num_batched_tokens: Positive = Field(default=8192, description="The token budget of a pass.")
+    enable_prefix_caching: bool = Field(default=True, description="Whether a prompt can reuse cached blocks.")
+    enable_chunked_prefill: bool = Field(default=True, description="Whether a prompt can be split over several passes.")
     speedup_ratio: NonNegative = Field(default=1.0, description="Divides pass times. 0 means unscaled.")
     decode_speedup_ratio: NonNegative = Field(default=1.0, description="Divides decode times further.")
     aic_nextn: Annotated[int, Field(ge=1, le=5), Whole] | None = Field(
-        default=None, description="Speculative draft tokens."
+        default=None,
+        description="Speculative draft tokens. A pass emits one token and the accepted drafts, all at one time. Needs "
+        "a `decode_speedup_ratio` of 1.",
     )
     aic_nextn_accept_rates: str | None = Field(
-        default=None, description="Comma-separated chances, one for each draft token."
+        default=None,
+        description="The chance that each draft token is accepted, separated by commas. Default: `0.85,0.3`.",
     )
-    aic_mtp_seed: UInt64 = 42
+    aic_mtp_seed: UInt64 = Field(default=42, description="The seed for accepting drafts.")
     worker_type: Literal["aggregated", "prefill", "decode"] = Field(
         default="aggregated", description="The pool overrides it."
     )
-    preemption_mode: Literal["lifo", "fifo"] = "lifo"
+    preemption_mode: Literal["lifo", "fifo"] = Field(
+        default="lifo", description="Which running request is preempted: the newest (`lifo`) or the oldest (`fifo`)."
+    )
     router_queue_policy: QueuePolicy | None = Field(
         default=None, description="Overrides the KV router's, in this pool."
     )
     emit_kv_events: bool = False
-    emit_kv_token_ids: bool = False
-    kv_transfer_bytes_per_token: Positive | None = None
+    emit_kv_token_ids: bool = Field(
+        default=False, description="In worker artifacts, list each stored block's `token_ids`."
+    )
+    kv_transfer_bytes_per_token: Positive | None = Field(
+        default=None,
+        description="The size of a token's KV. With a bandwidth, on the prefill engine, it gives the time of a "
+        "transfer.",
+    )
     kv_bytes_per_token: Positive | None = Field(
         default=None, description="Other name of `kv_transfer_bytes_per_token`."
     )
     kv_cache_bytes_per_token: Positive | None = None
-    kv_transfer_bandwidth: NonNegative | None = Field(default=None, description="GB/s.")
-    kv_transfer_timing_mode: TimingMode = "full_prompt"
+    kv_transfer_bandwidth: NonNegative | None = Field(default=None, description="In GB/s.")
+    kv_transfer_timing_mode: TimingMode = Field(
+        default="full_prompt",
+        description="Whether a transfer is charged the whole prompt, or only the tokens that the decode worker lacks.",
+    )
     native_host_offload: HostOffload | None = None
-    timing_model: TimingModel = Field(default_factory=lambda: PolynomialTiming(type="polynomial"))
+    timing_model: TimingModel = Field(
+        default_factory=lambda: PolynomialTiming(type="polynomial"),
+        description="What gives the length of a pass. Default: `polynomial`.",
+    )
     sglang: SglangOptions = Field(default_factory=SglangOptions)
     trtllm: TrtllmOptions = Field(default_factory=TrtllmOptions)
 
@@ -180,14 +215,21 @@ class RankConfig(Model):
 class Role(Model):
     """The engine of one pool."""
 
-    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(default=1, description="Ranks in a worker.")
+    dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(
+        default=1,
+        description="Ranks in a worker, each with its own cache and queue. They start each pass together, and it ends "
+        "with the slowest. Aggregated runs only.",
+    )
     tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank. It changes only the cost.")
     num_gpu_blocks_is_explicit: bool | None = None
     rank: RankConfig = Field(default_factory=RankConfig)
 
 
 class Engine(Role):
-    """The engine of every pool. `prefill` and `decode` replace it for one pool; nothing is merged."""
+    """The engine of every pool. `prefill` and `decode` replace it for one pool; nothing is merged.
+
+    Both pools of a disaggregated run need the same engine type.
+    """
 
     prefill: Role | None = None
     decode: Role | None = None

@@ -22,11 +22,17 @@ NO_EVIDENCE = ("nothing-checked", "nothing-compared", "ends-shown")
 class Described(Model):
     """One kind of finding. A key that is left out matches anything."""
 
-    rule: Name = Field(description="As a report has it in brackets.")
-    request: Name | None = None
+    rule: Name = Field(
+        description="An invariant's id, the level of the comparison, `expect`, or `target-error` for a crash."
+    )
+    request: Name | None = Field(default=None, description="The request in which it shows.")
     field: Name | None = Field(None, description="A pattern of `kind.field`, or of the kind of an event.")
-    pool: Name | None = None
-    value: JsonValue = Field(None, description="What the target has there.")
+    pool: Name | None = Field(default=None, description="The pool in which it shows.")
+    value: JsonValue = Field(
+        None,
+        description="What the target has there: the field's value, the kind that it has instead, or a stall's "
+        "requests.",
+    )
     message_contains: Name | None = Field(None, description="Text that the finding's message includes.")
 
 

@@ -20,8 +20,10 @@ PoolName = Literal["agg", "prefill", "decode"]
 class Workers(OpenModel):
     """The size of one pool."""
 
-    initial_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), Whole]
-    startup_delay_ms: NonNegative = Field(default=0.0, description="Applies only to workers that scaling adds.")
+    initial_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), Whole] = Field(description="The workers at the start.")
+    startup_delay_ms: NonNegative = Field(
+        default=0.0, description="How long a worker that scaling adds takes to become active."
+    )
 
 
 class Aggregated(OpenModel):
@@ -38,10 +40,12 @@ class Disaggregated(OpenModel):
     prefill: Workers
     decode: Workers
     handoff_latency_ms: Duration = Field(
-        default=0.0, description="Transfer time when no byte size or bandwidth is set."
+        default=0.0, description="The time of a transfer if the prefill engine lacks a byte size or a bandwidth."
     )
     handoff_session_timeout_ms: AboveZero = Field(
-        default=300_000.0, description="How long a handoff may take, beyond its transfer, before it is given up."
+        default=300_000.0,
+        description="How long a handoff may take beyond its transfer. Offline, only one that a fault names has this "
+        "deadline.",
     )
     rendezvous_first: Literal["source", "destination"] | None = Field(
         default=None, description="On a live target, the half that reaches the rendezvous first. Default: a race."
@@ -49,14 +53,17 @@ class Disaggregated(OpenModel):
 
 
 class RoundRobinPlacement(OpenModel):
-    """Workers in turn."""
+    """Places requests on the workers in turn, and on each worker's ranks in turn. This is the default."""
 
     provider: Literal["round_robin"]
     config: JsonValue = None
 
 
 class KvRouterPlacement(OpenModel):
-    """By cached prefix and load."""
+    """Dynamo's KV router, which places requests by cached prefix and load.
+
+    An aggregated run needs more than one rank for it, unless it scales.
+    """
 
     provider: Literal["kv_router", "dynamo_kv_router"]
     config: RouterConfig | None = None
@@ -76,9 +83,9 @@ class Adapters(OpenModel):
 class Sla(OpenModel):
     """Bounds for goodput: TTFT, ITL or both, or end-to-end alone."""
 
-    ttft_ms: AboveZero | None = None
-    itl_ms: AboveZero | None = None
-    e2e_ms: AboveZero | None = None
+    ttft_ms: AboveZero | None = Field(default=None, description="The time to first token.")
+    itl_ms: AboveZero | None = Field(default=None, description="A request's mean gap between tokens (TPOT).")
+    e2e_ms: AboveZero | None = Field(default=None, description="The time from arrival to the last token.")
 
 
 class Capture(Model):
@@ -116,21 +123,33 @@ class ReplaySpec(OpenModel):
     topology: Annotated[Aggregated | Disaggregated, Field(discriminator="kind")]
     engine: Engine | None = None
     adapters: Adapters = Field(default_factory=Adapters)
-    max_sim_time_ms: NonNegative | None = Field(default=None, description="Nothing later than this happens.")
+    max_sim_time_ms: NonNegative | None = Field(default=None, description="The run stops at this simulated time.")
     max_in_flight: Positive | None = Field(
-        default=None, description="Closed loop: arrival times then give only the order."
+        default=None,
+        description="A closed loop: at most this many sessions run at once, and arrival times give only their order.",
     )
-    record_per_request: bool = True
+    record_per_request: bool = Field(
+        default=True,
+        description="Keep a row for each request. `--report-jsonl` and `capture.per_request` keep them even if this is"
+        " false.",
+    )
     sla: Sla = Field(default_factory=Sla)
     faults: list[Fault] = Field(default_factory=list)
     capture: Capture = Field(default_factory=Capture)
-    arrival_speedup_ratio: AboveZero = Field(default=1.0, description="Divides arrival times.")
-    trace_block_size: Positive = Field(default=512, description="Tokens that one hash id stands for.")
-    requests: list[RequestSpec] | None = Field(default=None, description="The workload. Or `trace`, or `synthetic`.")
+    arrival_speedup_ratio: AboveZero = Field(default=1.0, description="Divides arrival times and waits.")
+    trace_block_size: Positive = Field(
+        default=512, description="Tokens that one hash id stands for. It is independent of the engine's `block_size`."
+    )
+    requests: list[RequestSpec] | None = Field(
+        default=None, description="The workload, written out. Give this, `trace` or `synthetic`."
+    )
     trace: Trace | None = None
     synthetic: Synthetic | None = None
     session_metadata: bool | None = Field(
-        default=None, description="Whether requests carry `session_id` and `turn_index`. Default: where Dynamo's do."
+        default=None,
+        description="Whether rows and placement policies see `session_id` and `turn_index`. By default they do with "
+        "turns, in a graph, in a trace under a closed loop, and in a synthetic workload with a session or "
+        "prefix option.",
     )
 
     @property

@@ -13,26 +13,47 @@ class Bucket(Model):
     """Requests with at least this many uncached prompt tokens, up to the next bucket."""
 
     min_tokens: Count
-    bucket: Name
+    bucket: Name = Field(description="The name by which a class's `cache_bucket` refers to it.")
 
 
 class PolicyClass(Model):
-    """One queue. It holds requests back while every rank is over one of its thresholds."""
+    """One queue. It holds requests back while every rank is over one of its thresholds; with none, it never queues."""
 
     name: Name
-    quantum: Positive = Field(description="Its share of the released prompt tokens, relative to the other classes.")
-    queue_policy: Literal["fcfs", "wspt"] = "fcfs"
-    prefill_busy_threshold: Count | None = Field(default=None, description="In tokens.")
-    prefill_busy_threshold_frac: NonNegative | None = Field(default=None, description="Of `max_num_batched_tokens`.")
-    policy_family: Name | None = None
-    cache_bucket: Name | None = None
-    request_queue_limit_per_worker: Count | None = None
-    raw_isl_token_queue_limit_per_worker: Count | None = None
-    cached_token_queue_limit_per_worker: Count | None = None
+    quantum: Positive = Field(
+        description="The class's weight in the deficit round robin, counted in uncached prompt tokens."
+    )
+    queue_policy: Literal["fcfs", "wspt"] = Field(
+        default="fcfs", description="The order within the class, as for `router_queue_policy`."
+    )
+    prefill_busy_threshold: Count | None = Field(
+        default=None, description="A rank is busy above this many prefill tokens."
+    )
+    prefill_busy_threshold_frac: NonNegative | None = Field(
+        default=None, description="The same, as a multiple of `max_num_batched_tokens`."
+    )
+    policy_family: Name | None = Field(default=None, description="The family that the class belongs to.")
+    cache_bucket: Name | None = Field(default=None, description="The bucket that it serves in that family.")
+    request_queue_limit_per_worker: Count | None = Field(
+        default=None, description="A request is rejected once this many wait, for each usable rank."
+    )
+    raw_isl_token_queue_limit_per_worker: Count | None = Field(
+        default=None, description="The same limit on waiting prompt tokens."
+    )
+    cached_token_queue_limit_per_worker: Count | None = Field(
+        default=None, description="The same limit on their cached tokens."
+    )
 
 
 class PolicyConfig(Model):
-    """Several queues, served by deficit round robin."""
+    """Several queues, or classes, served by deficit round robin.
+
+    A family is a set of classes, one for each bucket of uncached prompt tokens. A request's `metadata.policy_class`
+    names a family, or a class outside any family. Any other request belongs to the default family.
+
+    A policy file may give these keys again under `models`, for each model name. Its `worker_selection` may name only
+    `default`.
+    """
 
     default_policy_family: Name
     uncached_isl_buckets: list[Bucket] = Field(min_length=1)
@@ -70,8 +91,8 @@ _PathOrQueues = Annotated[
 class IdleRouterSettings(Model):
     """Settings that Dynamo accepts, and that change nothing in a replay."""
 
-    use_kv_events: bool = True
-    router_track_output_blocks: bool = False
+    use_kv_events: bool = Field(default=True, description="False is refused, because it is not modelled.")
+    router_track_output_blocks: bool = Field(default=False, description="True is refused, because it is not modelled.")
     host_cache_hit_weight: Share = 0.75
     disk_cache_hit_weight: Share = 0.25
     shared_cache_multiplier: Share = 0.0
@@ -83,7 +104,7 @@ class IdleRouterSettings(Model):
     router_replica_sync: bool = False
     use_remote_indexer: bool = False
     serve_indexer: bool = False
-    conditional_disagg_enabled: bool = False
+    conditional_disagg_enabled: bool = Field(default=False, description="True is refused in a disaggregated run.")
     conditional_disagg_policy: Literal["isl_bounding", "prefill_load", "isl_or_load"] = "isl_bounding"
     conditional_disagg_eff_isl_threshold: Count = 2048
     conditional_disagg_eff_isl_ratio_threshold: Share = 0.7
@@ -99,29 +120,51 @@ class IdleRouterSettings(Model):
 
 
 class RouterConfig(IdleRouterSettings):
-    """The cost of a rank, the choice among costs, and the queue."""
+    """The KV router's settings, as in Dynamo's `KvRouterConfig`. `--router-config` overrides only the keys that it
+    names.
+
+    Keys with no meaning given change nothing in a replay, and draw a warning.
+    """
 
     overlap_score_credit: NonNegative = Field(default=1.0, description="The worth of one cached block.")
-    overlap_score_credit_decay: NonNegative = Field(default=0.0, description="Shrinks it behind a prefill backlog.")
+    overlap_score_credit_decay: NonNegative = Field(
+        default=0.0,
+        description="Divides the credit by 1 + decay * backlog / prompt, both in blocks. The backlog is the rank's "
+        "prefill tokens above those of the least loaded rank.",
+    )
     prefill_load_scale: NonNegative = Field(default=1.0, description="The weight of the prefill term.")
     overlap_score_weight: NonNegative | None = Field(
         default=None, description="Old name of `prefill_load_scale`, over which it wins. 0 also removes the credit."
     )
     decode_active_request_weight: NonNegative = Field(default=0.0, description="The cost of each request on a rank.")
-    router_temperature: NonNegative = Field(default=0.0, description="Above 0, dearer ranks are drawn now and then.")
-    router_track_prefill_tokens: bool = True
-    router_track_active_blocks: bool = True
-    router_assume_kv_reuse: bool = True
+    router_temperature: NonNegative = Field(
+        default=0.0,
+        description="Above 0, a rank is drawn with weight exp(-(cost - lowest) / ((highest - lowest) * temperature)).",
+    )
+    router_track_prefill_tokens: bool = Field(
+        default=True, description="False drops the prefill term, so the cache is ignored and nothing queues."
+    )
+    router_track_active_blocks: bool = Field(default=True, description="False drops the term for active blocks.")
+    router_assume_kv_reuse: bool = Field(default=True, description="False counts a shared block once for each request.")
     router_queue_threshold: NonNegative | None = Field(
         default=None, description="Queue while every rank has more than this times `max_num_batched_tokens` to prefill."
     )
-    router_queue_policy: QueuePolicy = "fcfs"
+    router_queue_policy: QueuePolicy = Field(
+        default="fcfs",
+        description="The highest `metadata.strict_priority` leaves the queue first, and then the highest score. With p"
+        " as `metadata.priority`, or 0 if that is negative, the score is p - arrival in seconds (`fcfs`), "
+        "p + arrival (`lcfs`), or (1 + p) / the prompt tokens that no rank has cached (`wspt`).",
+    )
     router_policy_config: _PathOrQueues | None = Field(
         default=None, description="Several queues, or the path of a YAML file with them. It replaces the single queue."
     )
     model_name: Name | None = Field(default=None, description="Chooses among the `models` of that file.")
-    router_prefill_load_model: Literal["none", "aic"] = "none"
-    router_prefill_policy: str | None = None
-    router_decode_policy: str | None = None
-    tie_break: Literal["random", "lowest"] = Field(default="random", description="Among ranks of equal cost.")
-    seed: UInt64 = Field(default=0, description="Of the draws for ties and for a temperature.")
+    router_prefill_load_model: Literal["none", "aic"] = Field(
+        default="none", description="`aic` needs a `prefill_load_estimator`."
+    )
+    router_prefill_policy: str | None = Field(default=None, description="A plug-in, which is refused.")
+    router_decode_policy: str | None = Field(default=None, description="A plug-in, which is refused.")
+    tie_break: Literal["random", "lowest"] = Field(
+        default="random", description="How to choose among ranks of equal cost. Dynamo has no such key."
+    )
+    seed: UInt64 = Field(default=0, description="The seed for ties and for a temperature. Dynamo has no such key.")

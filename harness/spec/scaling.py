@@ -21,11 +21,11 @@ class NoScaling(OpenModel):
 
 
 class Step(Model):
-    """At this time, ask for so many workers. An aggregated run's pool goes by the name of decode."""
+    """Sets the number of workers at one time. A target that is left out changes nothing."""
 
     at_ms: Duration
     target_prefill: _Target | None = None
-    target_decode: _Target | None = None
+    target_decode: _Target | None = Field(default=None, description="Also the target of an aggregated pool.")
 
 
 class Script(Model):
@@ -33,34 +33,68 @@ class Script(Model):
 
 
 class ScriptedScaling(OpenModel):
-    """Targets at fixed times."""
+    """Scales to given targets at given times.
+
+    `dynamo-offline` runs a script too, if the first request arrives at 0 and the workload is neither a graph nor
+    `mooncake-delta`.
+    """
 
     provider: Literal["scripted"]
     config: Script
 
 
 class PlannerConfig(OpenModel):
-    """The settings of Dynamo's planner that its threshold targets read."""
+    """The settings of the built-in planner, which follows the threshold targets of Dynamo's.
+
+    At each tick, a pool gains a worker if any rank is above the upper threshold, and otherwise loses one if all are
+    below the lower. It waits while a worker is starting or a rank has yet to report.
+
+    Aggregated and decode pools scale by a rank's decoding and waiting tokens, as a share of its worker's KV cache.
+    `throughput` scales up above 100% and down below 60%, and `latency` above 40% and below 10%. As in Dynamo, the share
+    is understated by a factor of `dp_size`.
+
+    Prefill pools scale by the prompt tokens that wait on a worker. `throughput` scales up at `max_model_len` and down
+    below a tenth of it, and `latency` up at a tenth and down at 0. As in Dynamo, a prefill pool without `max_model_len`
+    scales only under `load`.
+
+    The other keys of Dynamo's planner are ignored with a warning.
+    """
 
     mode: Literal["agg", "disagg"] | None = Field(default=None, description="If given, it must match the topology.")
-    optimization_target: Literal["throughput", "latency", "load", "sla"] = "throughput"
-    load_adjustment_interval_seconds: Annotated[int, Field(ge=1, le=10**9), Whole] = 5
+    optimization_target: Literal["throughput", "latency", "load", "sla"] = Field(
+        default="throughput", description="Chooses the thresholds. `sla` needs Dynamo's real planner."
+    )
+    load_adjustment_interval_seconds: Annotated[int, Field(ge=1, le=10**9), Whole] = Field(
+        default=5, description="The time between ticks."
+    )
     min_endpoint: _Floor = Field(default=1, description="The fewest workers of a pool.")
-    prefill_min_endpoint: _Floor | None = None
-    decode_min_endpoint: _Floor | None = None
-    max_gpu_budget: _Budget = Field(default=8, description="For all pools together; -1 for no limit.")
-    min_gpu_budget: _Budget = -1
-    prefill_scale_up_queue_tokens: Count | None = None
-    prefill_scale_down_queue_tokens: Count | None = None
-    decode_scale_up_kv_rate: _Percent | None = None
-    decode_scale_down_kv_rate: _Percent | None = None
+    prefill_min_endpoint: _Floor | None = Field(default=None, description="Replaces `min_endpoint` for its pool.")
+    decode_min_endpoint: _Floor | None = Field(default=None, description="Replaces `min_endpoint` for its pool.")
+    max_gpu_budget: _Budget = Field(
+        default=8,
+        description="The GPUs of all pools, or -1 for no limit. Above it, prefill shrinks in proportion and decode "
+        "gets the rest.",
+    )
+    min_gpu_budget: _Budget = Field(default=-1, description="Needs Dynamo's real planner.")
+    prefill_scale_up_queue_tokens: Count | None = Field(
+        default=None, description="Under `load`, scale up at this many waiting tokens or more."
+    )
+    prefill_scale_down_queue_tokens: Count | None = Field(
+        default=None, description="Under `load`, scale down at this many or fewer."
+    )
+    decode_scale_up_kv_rate: _Percent | None = Field(
+        default=None, description="Under `load`, scale up at this percentage of the cache or more."
+    )
+    decode_scale_down_kv_rate: _Percent | None = Field(
+        default=None, description="Under `load`, scale down at this percentage or less."
+    )
 
     def fewest_workers(self, pool: str) -> int:
         return (self.prefill_min_endpoint if pool == "prefill" else self.decode_min_endpoint) or self.min_endpoint
 
 
 class PlannerScaling(OpenModel):
-    """One worker more or fewer at each tick, by thresholds on the load."""
+    """Adds or removes one worker at each tick, by thresholds on the load."""
 
     provider: Literal["dynamo_planner"]
     config: PlannerConfig | None = None
