@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain
 from math import inf
 from typing import Any, TypeVar
 
@@ -119,8 +119,6 @@ class History:
             self.observes["arrived"] -= {"blocks"}
         self._entire: History | None = None
         self._derived: dict[Callable[[History], Any], Any] = {}
-        self.consulted: dict[Callable[[History], Any], None] = {}
-        """What has been asked of the entire log through this object, in order."""
 
     @cached_property
     def stories(self) -> Mapping[str, RequestHistory]:
@@ -137,37 +135,24 @@ class History:
         part = History.__new__(History)
         own = ("stories", "_by_kind")
         vars(part).update({k: v for k, v in vars(self).items() if k not in own}, events=events, _entire=self.entire)
-        part.consulted = {}
         return part
 
     @property
     def entire(self) -> "History":
         """The log of which this is a part, or itself."""
-        self.consulted[_itself] = None
         return self._entire or self
 
     def parts(self) -> Iterator["History"]:
         """Every event, in parts that fit in memory. No request is split between two."""
         yield self
 
-    def parts_beside(self, other: "History") -> Iterator[tuple["History | None", "History | None"]]:
-        """The other's `parts` and then ours, in pairs. A pair that is known to have the same events shares them."""
-        return zip_longest(other.parts(), self.parts())
-
     def part(self, requests: Sequence[str]) -> "History":
         """The part that has these requests, as far as they occur. Only each one's own order is promised."""
         stories = (self.stories[request] for request in requests if request in self.stories)
         return self._part_with([event for story in stories for event in story.events])
 
-    def twin_of(self, part: "History") -> "History":
-        """Our part for that of another log with the same events."""
-        twin = self._part_with(part.events)
-        twin.stories = part.stories
-        return twin
-
     def derived(self, derive: Callable[["History"], Derived]) -> Derived:
         """What `derive` makes of the entire log. It is asked once for all parts."""
-        self.consulted[derive] = None
         if derive not in self._derived:
             self._derived[derive] = derive(self._entire or self)
         found: Derived = self._derived[derive]
@@ -192,18 +177,6 @@ class History:
     def has_events_of(self, other: "History") -> bool:
         """True only if both are known to have the same events."""
         return self.events is other.events
-
-    def resembles(self, other: "History") -> bool:
-        """Whether the logs begin alike and then differ, so that it pays to look for what else they share."""
-        return False
-
-    def has_requests_of(self, other: "History", requests: Sequence[str]) -> bool:
-        """True only if both are known to have the same events of these requests."""
-        return self.has_events_of(other)
-
-    def has_kinds_of(self, other: "History", *kinds: str) -> bool:
-        """True only if both are known to have the same events of these kinds."""
-        return self.has_events_of(other)
 
     def sees(self, *evidence: str) -> bool:
         """Whether the log shows each of `kind`, `kind.field`, `header.key`, `transfer.key` and `pools.key`.
@@ -287,29 +260,19 @@ class History:
         return not self.cut and "stalled" not in self.carried
 
 
-def paired_parts(a: History, b: History, *, skip_same: bool = False) -> Iterator[tuple[History, History]]:
-    """Every request of either log, in pairs of parts that have the same requests.
-
-    With `skip_same`, pairs that are known to have the same events may be left out.
-    """
+def paired_parts(a: History, b: History) -> Iterator[tuple[History, History]]:
+    """Yield every request of either log, in pairs of parts that have the same requests."""
     if a.in_memory and b.in_memory:
         yield a, b
         return
     requests = chain(a.stories, (request for request in b.stories if request not in a.stories))
     for batch in in_batches(requests, lambda request: max(a.size_of(request), b.size_of(request))):
-        if not b.has_requests_of(a, batch):
-            yield a.part(batch), b.part(batch)
-        elif not skip_same:
-            ours = a.part(batch)
-            yield ours, b.twin_of(ours)
+        ours = a.part(batch)
+        yield ours, b._part_with(ours.events) if b.has_events_of(a) else b.part(batch)
 
 
 def history_of(log: EventLog | History) -> History:
     return log if isinstance(log, History) else History(log)
-
-
-def _itself(history: History) -> History:
-    return history
 
 
 def _losses(history: History) -> list[Event]:

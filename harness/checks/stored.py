@@ -1,8 +1,8 @@
 """The history of a log file. A long one stays on disk, and is judged a part at a time."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
-from itertools import chain, islice, zip_longest
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from harness.checks.history import History, RequestHistory, in_batches, stories_of
@@ -18,7 +18,7 @@ LONG = 10_000
 
 
 def read_history(path: str | os.PathLike[str], like: History | None = None) -> History:
-    """Read and validate a log. What it has in common with `like` is noted, to be judged once. Raises InputError."""
+    """Read and validate a log. If it has the event lines of `like`, the two share one copy. Raises InputError."""
     file = display_name(path)
     lines = read_lines(path)
     number, header = parse_header(enumerate(lines, start=1), file)
@@ -43,25 +43,9 @@ class LongHistory(History):
         self.stories = _Stories(spool)
 
     def parts(self) -> Iterator[History]:
-        return map(self._part_at, self._cuts())
-
-    def _cuts(self) -> Iterator[Sequence[int]]:
-        yield from map(self.spool.of_requests, in_batches(self.stories, self.size_of))
-        yield from self.spool.without_request()
-
-    def _part_at(self, positions: Sequence[int]) -> History:
-        return self._part_with(self.spool.events_at(positions))
-
-    def parts_beside(self, other: History) -> Iterator[tuple[History | None, History | None]]:
-        if not isinstance(other, LongHistory):
-            yield from super().parts_beside(other)
-            return
-        for theirs, ours in zip_longest(other._cuts(), self._cuts()):
-            part = other._part_at(theirs) if theirs else None
-            if part and ours and self.spool.same_lines(ours, other.spool, theirs):
-                yield part, self.twin_of(part)
-            else:
-                yield part, self._part_at(ours) if ours else None
+        yield from map(self.part, in_batches(self.stories, self.size_of))
+        for positions in self.spool.without_request():
+            yield self._part_with(self.spool.events_at(positions))
 
     def part(self, requests: Sequence[str]) -> History:
         return self._part_with(self.spool.events_of(requests))
@@ -80,20 +64,6 @@ class LongHistory(History):
 
     def has_events_of(self, other: History) -> bool:
         return isinstance(other, LongHistory) and other.spool is self.spool
-
-    def resembles(self, other: History) -> bool:
-        return isinstance(other, LongHistory) and other.spool is self.spool.like
-
-    def has_requests_of(self, other: History, requests: Sequence[str]) -> bool:
-        return self._has_lines_of(other, lambda spool: spool.of_requests(requests))
-
-    def has_kinds_of(self, other: History, *kinds: str) -> bool:
-        return self._has_lines_of(other, lambda spool: spool.of_kinds(kinds))
-
-    def _has_lines_of(self, other: History, find: Callable[["Spool"], Sequence[int]]) -> bool:
-        if isinstance(other, LongHistory) and self.resembles(other):
-            return self.spool.same_lines(find(self.spool), other.spool, find(other.spool))
-        return self.has_events_of(other)
 
 
 class _Stories(Mapping[str, RequestHistory]):

@@ -9,8 +9,7 @@ from pathlib import Path
 from harness.conformance import layout
 from harness.conformance.expectations import REQUEST_CLAIMS, wanted_values
 from harness.errors import InputError, Problem
-from harness.events.log import FIELDS
-from harness.events.schema import WITHOUT_REQUEST
+from harness.events.log import FIELDS, WITHOUT_REQUEST
 from harness.rule_sets import EngineType
 from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
 from harness.spec.engine import TimingMode

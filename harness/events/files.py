@@ -10,8 +10,7 @@ import msgspec
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS, Event, EventLog, Header
 from harness.events.normalize import Normalizer
-from harness.events.schema import read_event, read_header
-from harness.events.shapes import ShapeError
+from harness.events.schema import FieldError, decode_event, decode_struct, read_event, read_header
 from harness.util.files import write_atomically
 from harness.util.text import display_name, read_lines
 
@@ -48,14 +47,21 @@ def parse_header(numbered: Iterator[tuple[int, str]], file: str) -> tuple[int, H
 
 
 def parse_events(numbered: Iterable[tuple[int, str]], file: str) -> Iterator[Event]:
-    return (_parse(read_event, line, file, number) for number, line in numbered if line and not line.isspace())
+    for number, line in numbered:
+        try:
+            decode_struct(line)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            if line and not line.isspace():
+                yield _parse(read_event, line, file, number)
+        else:
+            yield decode_event(line)
 
 
 def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: int) -> dict[str, Any]:
     try:
         return read(_decode(line))
-    except ShapeError as error:
-        raise InputError(Problem(str(error), file, number, ".".join(error.path) or None)) from None
+    except FieldError as error:
+        raise InputError(Problem(str(error), file, number, error.field or None)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(Problem(f"not a line of JSON ({error}): {line.strip()[:_QUOTED]!r}", file, number)) from None
 
@@ -67,9 +73,9 @@ def validated(log: EventLog) -> EventLog:
     try:
         header = read_header(log.header)
         events.extend(map(read_event, log.events))
-    except ShapeError as error:
+    except FieldError as error:
         place = "header" if header is None else f"events[{len(events)}]"
-        raise InputError(Problem(str(error), field=".".join((place, *error.path)))) from None
+        raise InputError(Problem(str(error), field=f"{place}.{error.field}".rstrip("."))) from None
     return EventLog(header, events)
 
 

@@ -1,182 +1,168 @@
-"""What a line of an event log may hold. The reader and the published JSON Schema both come from here."""
+"""Validating the lines of an event log against the structs of `kinds` and `header`, and their JSON Schema.
 
-from copy import deepcopy
-from typing import Any
+msgspec does all the validating. This module only lets `4.0` count as `4`, as JSON Schema does, and words the errors.
+"""
 
-from harness.events.log import FIELDS, FORMAT, LIFECYCLE, VERSION, Event, Header
-from harness.events.shapes import (
-    BOOLEAN,
-    TEXT,
-    Shape,
-    ShapeError,
-    integer,
-    list_of,
-    non_negative_number,
-    nullable,
-    one_of,
-    record,
-)
+import json
+import re
+from collections.abc import Callable, Collection
+from functools import reduce
+from operator import or_
+from typing import Any, Literal, TypedDict
 
-POOLS = ("agg", "prefill", "decode")
-WITHOUT_REQUEST = frozenset(
-    {"router_heard", "kv_removed", "worker_lost", "worker_final", "time_limit", "stalled", *LIFECYCLE}
-)
+import msgspec
+from msgspec import inspect
 
-_COUNT, _POSITIVE, _AMOUNT = integer(0), integer(1), non_negative_number()
+from harness.events.header import LogHeader
+from harness.events.kinds import EVENT_TYPES
+from harness.events.log import FORMAT, VERSION, Event, Header
+from harness.util.spelling import did_you_mean
 
-_FIELD_SHAPES = {
-    "input_length": _COUNT,
-    "requested_output_length": _COUNT,
-    "blocks": list_of(integer()),
-    "pool": one_of(*POOLS),
-    "worker": _COUNT,
-    "reused_input_tokens": _COUNT,
-    "index": _COUNT,
-    "status": one_of("completed", "rejected", "failed", "canceled"),
-    "output_length": _COUNT,
-    "reason": TEXT,
-    "overlap_blocks": _COUNT,
-    "best_overlap_blocks": _COUNT,
-    "missing_tokens": _COUNT,
-    "tokens": _COUNT,
-    "duration_ms": _AMOUNT,
-    "outcome": one_of("success", "canceled"),
-    "first_block": _COUNT,
-    "holder": nullable(TEXT),
-    "last_active_ms": _AMOUNT,
-    "until_ms": _AMOUNT,
-    "fault": one_of(
-        "cancel", "timeout", "fail", "disconnect", "kill", "duplicate", "drop", "delay", "full_destination"
-    ),
-    "used_blocks": _COUNT,
-    "requests": list_of(TEXT),
-}
+_ANY_EVENT: Any = reduce(or_, EVENT_TYPES.values())
+_LONGEST_VALUE = 40
 
 
-def fields_of(kind: str) -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """The required fields, and the kind's own. Those are optional, because a target may be unable to observe them."""
-    always = {"t_ms": _AMOUNT, "kind": one_of(kind)} | ({} if kind in WITHOUT_REQUEST else {"request": TEXT})
-    return always, {name: _FIELD_SHAPES[name] for name in FIELDS[kind]}
+class FieldError(Exception):
+    """A line is JSON, but not a valid header or event. `field` is dotted, and empty if the whole line is wrong."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
 
 
-def _event_shape(kind: str) -> Shape:
-    always, own = fields_of(kind)
-    return record(always | own, required=tuple(always))
+def _event_dict_type() -> Any:
+    """Make a type that decodes a valid event to a dict, with floats as times and one copy of each key and word."""
+    fields = {field.name: field.type for struct in EVENT_TYPES.values() for field in msgspec.structs.fields(struct)}
+    make: Any = TypedDict
+    return make("Event", fields | {"kind": Literal[tuple(EVENT_TYPES)]}, total=False)
 
 
-def _read_version(value: Any) -> int:
-    if _COUNT.read(value) != VERSION:
-        raise ShapeError(f"this release reads version {VERSION} of the event log, not version {value}")
-    return VERSION
+decode_struct: Callable[[str], Any] = msgspec.json.Decoder(_ANY_EVENT).decode
+"""Validates a line. It raises msgspec.DecodeError for some valid ones too, so `read_event` has the last word."""
 
-
-_EVENTS = {kind: _event_shape(kind) for kind in FIELDS}
-_ANY_EVENT = record({"kind": one_of(*FIELDS)}, required=("kind",), closed=False)
-
-_POOL = record(
-    {
-        "engine_type": one_of("vllm", "sglang", "trtllm"),
-        "rules": TEXT,
-        "workers": _POSITIVE,
-        "dp_size": _POSITIVE,
-        "gpus_per_worker": _POSITIVE,
-        "block_size": _POSITIVE,
-        "num_blocks": _POSITIVE,
-        "max_num_seqs": nullable(_POSITIVE),
-        "max_model_len": nullable(_POSITIVE),
-        "prefix_caching": BOOLEAN,
-        "speculative": BOOLEAN,
-    }
-)
-_TRANSFER = record(
-    {
-        "timing_mode": one_of("full_prompt", "destination_missing"),
-        "bytes_per_token": nullable(_POSITIVE),
-        "bandwidth_gb_s": nullable(_AMOUNT),
-        "fallback_ms": _AMOUNT,
-    }
-)
-_AFTER = record(
-    {"request": TEXT, "trigger": one_of("completion", "dispatch"), "delay_ms": _AMOUNT},
-    required=("request", "trigger", "delay_ms"),
-)
-_WAIT = record(
-    {"request": TEXT, "play": TEXT, "not_before_ms": _AMOUNT, "after": list_of(_AFTER), "added_tokens": _COUNT},
-    required=("request", "not_before_ms", "after"),
-)
-_ASKED = record(
-    {
-        "request": TEXT,
-        "input_length": _COUNT,
-        "output_length": _COUNT,
-        "arrival_ms": _AMOUNT,
-        "prefix_of": TEXT,
-        "prefix_length": _COUNT,
-        "faults": list_of(_FIELD_SHAPES["fault"]),
-    },
-    required=("request", "input_length", "output_length"),
-)
-_SPECIFIED = record(
-    {
-        "requests": list_of(_ASKED),
-        "scaling": BOOLEAN,
-        "contradicted": list_of(record(dict.fromkeys(("key", "spec", "log"), TEXT), required=("key", "spec", "log"))),
-        "server": record({"chance_tokens": nullable(_COUNT), "reserved_tokens": _COUNT}, required=("chance_tokens",)),
-    },
-    required=("requests", "scaling"),
-)
-_OBSERVES = record({kind: list_of(one_of(*fields)) for kind, fields in FIELDS.items()})
-_IDENTITY = {"format": one_of(FORMAT), "version": Shape({"const": VERSION}, _read_version)}
-_HEADER = record(
-    _IDENTITY
-    | {
-        "target": TEXT,
-        "target_version": TEXT,
-        "clock": one_of("virtual", "real"),
-        "lateness_ms": _AMOUNT,
-        "late_spells": list_of(record({"t_ms": _AMOUNT, "late_ms": _AMOUNT}, required=("t_ms", "late_ms"))),
-        "request_count": _COUNT,
-        "max_sim_time_ms": _AMOUNT,
-        "max_in_flight": _POSITIVE,
-        "placement": one_of("round_robin", "kv_router", "custom"),
-        "waits": list_of(_WAIT),
-        "pools": record(dict.fromkeys(POOLS, _POOL)),
-        "transfer": _TRANSFER,
-        "specified": _SPECIFIED,
-        "observes": _OBSERVES,
-    },
-    required=tuple(_IDENTITY),
-    closed=False,
-)
+_dicts = msgspec.json.Decoder(_event_dict_type())
+decode_event: Callable[[str], Event] = _dicts.decode
+decode_events: Callable[[bytes], list[Event]] = _dicts.decode_lines
+"""These two are for lines that `decode_struct` has accepted."""
 
 
 def read_header(value: Any) -> Header:
-    """Raises ShapeError."""
+    """Validate a header, and give its numbers their declared types in place. Raises FieldError."""
     if not isinstance(value, dict) or "format" not in value:
-        raise ShapeError(f'not an event log: it must begin with {{"format": "{FORMAT}", "version": {VERSION}}}')
+        raise FieldError(f'not an event log: it must begin with {{"format": "{FORMAT}", "version": {VERSION}}}')
     # Format and version come first: the rest of another version's header means nothing to us.
-    record(_IDENTITY, required=tuple(_IDENTITY)).read({name: value[name] for name in _IDENTITY if name in value})
-    header: Header = _HEADER.read(value)
-    return header
+    version = _with_integers(value.get("version"))
+    if value["format"] == FORMAT and type(version) is int and version != VERSION:
+        raise FieldError(f"this release reads version {VERSION} of the event log, not version {version}", "version")
+    _convert({key: value[key] for key in ("format", "version") if key in value}, LogHeader)
+    return _update(value, _convert(value, LogHeader))
 
 
 def read_event(value: Any) -> Event:
-    """Raises ShapeError."""
-    try:
-        shape = _EVENTS[value["kind"]]
-    except (KeyError, TypeError):
-        shape = _ANY_EVENT  # It cannot accept this value, and says why.
-    event: Event = shape.read(value)
-    return event
+    """Validate an event, and give its numbers their declared types in place. Raises FieldError."""
+    if not isinstance(value, dict):
+        raise FieldError(f"expected an object, got {_shown(value)}")
+    kind = value.get("kind")
+    if not isinstance(kind, str) or kind not in EVENT_TYPES:
+        raise FieldError(_not_among(EVENT_TYPES, kind) if "kind" in value else "missing", "kind")
+    value.update(_convert(value, EVENT_TYPES[kind]))
+    return value
 
 
 def line_schema() -> dict[str, Any]:
-    """The JSON Schema of one line: the header or an event."""
-    shapes = {"header": _HEADER} | _EVENTS
+    """Return the JSON Schema of one line. Its definitions are `header`, each kind, and the parts of the header."""
+    lines = {"header": LogHeader} | EVENT_TYPES
+    _, parts = msgspec.json.schema_components(list(lines.values()))
+    definitions = {name: parts.pop(struct.__name__) | {"title": name} for name, struct in lines.items()}
     return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Event log line",
         "description": "One line of an event log: the header on the first line, an event on each of the others.",
-        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in shapes],
-        "$defs": {name: deepcopy(shape.schema) for name, shape in shapes.items()},
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in lines],
+        "$defs": definitions | parts,
     }
+
+
+def _convert(value: dict[str, Any], struct: type) -> Any:
+    try:
+        return msgspec.to_builtins(msgspec.convert(value, struct))
+    except msgspec.ValidationError:
+        lenient = _with_integers(value)
+    try:
+        return msgspec.to_builtins(msgspec.convert(lenient, struct))
+    except msgspec.ValidationError as error:
+        raise _explain(str(error), value, struct) from None
+
+
+def _with_integers(value: Any) -> Any:
+    """Turn `4.0` into `4` throughout. msgspec's lax mode would do that, but would take the string `"4"` too."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _update(value: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
+    """Take the typed values, and keep the order of the keys and any that the struct does not know."""
+    for key, item in typed.items():
+        value[key] = _update(value[key], item) if isinstance(item, dict) else list(item) if item == () else item
+    return value
+
+
+_ERROR = re.compile(
+    r"(?:Object (?:(missing) required|contains (unknown)) field `(.*?)`|.*?)(?: - at (?:`key` in )?`\$([\w.\[\]]*)`)?",
+    re.DOTALL,
+)
+
+
+def _explain(error: str, value: Any, struct: type) -> FieldError:
+    """Reword msgspec's error: follow its path through the value and the type, and say what is expected there."""
+    parts = _ERROR.fullmatch(error)
+    assert parts
+    missing, unknown, name, path = parts.groups(default="")
+    expected: Any = inspect.type_info(struct)
+    for step in re.findall(r"\w+", path):
+        if isinstance(expected, inspect.ListType):
+            value, expected = list(value)[int(step)], expected.item_type
+        else:
+            value, expected = value[step], next(field.type for field in expected.fields if field.name == step)
+        expected = expected.type if isinstance(expected, inspect.Metadata) else expected
+    field = f"{path}.{name}".strip(".")
+    if missing:
+        return FieldError("missing", field)
+    if unknown:
+        return FieldError(f"unknown field{did_you_mean(name, [known.name for known in expected.fields])}", field)
+    if isinstance(expected, inspect.LiteralType):
+        return FieldError(_not_among(list(map(str, expected.values)), value), field)
+    return FieldError(f"expected {_describe(expected, value)}, got {_shown(value)}", field)
+
+
+def _describe(expected: inspect.Type, value: Any) -> str:
+    match expected:
+        case inspect.UnionType(types=options):
+            return " or ".join(_describe(option, value) for option in options)
+        case inspect.IntType(le=int(most)) if type(value) in (int, float) and value > most:
+            return f"at most {most:,}"
+        case inspect.IntType(ge=least):
+            return "a whole number" if least is None else f"a whole number of at least {least}"
+    return _IN_WORDS[type(expected)]
+
+
+_IN_WORDS: dict[type, str] = {
+    inspect.FloatType: "a number of at least 0",
+    inspect.StrType: "a string",
+    inspect.BoolType: "true or false",
+    inspect.NoneType: "null",
+    inspect.ListType: "a list",
+    inspect.TupleType: "an empty list",
+    inspect.StructType: "an object",
+}
+
+
+def _not_among(choices: Collection[str], value: Any) -> str:
+    return f"expected one of {', '.join(choices)}, got {_shown(value)}{did_you_mean(value, choices)}"
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, default=repr, skipkeys=True)
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

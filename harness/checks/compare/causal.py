@@ -10,8 +10,8 @@ from harness.checks.compare.fault_races import FaultRaces
 from harness.checks.compare.overlap import Place, RaceFreeFacts
 from harness.checks.compare.round_robin import batches, in_turn
 from harness.checks.compare.tracks import Track, paired
+from harness.checks.due_times import Waits
 from harness.checks.history import History, worker_of
-from harness.checks.invariants.waits import Waits
 from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
@@ -108,7 +108,7 @@ class CausalTracks:
         yield from self._workers(list(self._settled_evictions(expected, 0)), list(self._settled_evictions(actual, 1)))
         self._count_left_out()
         a, b = self._sides
-        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_kinds_of(a, "placed"):
+        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_events_of(a):
             for batch in batches(a, b):
                 if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))

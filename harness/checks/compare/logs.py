@@ -10,7 +10,6 @@ from harness.checks.compare.causal import CausalTracks
 from harness.checks.compare.round_robin import in_turn
 from harness.checks.compare.timing import Tolerance, with_timing
 from harness.checks.compare.tracks import (
-    GIVERS,
     Comparable,
     Divergence,
     Track,
@@ -25,8 +24,7 @@ from harness.checks.history import HANDOFF_KINDS, History, history_of, paired_pa
 from harness.checks.invariants import check_both
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, shown, targets_of
 from harness.errors import InputError
-from harness.events.log import FIELDS, LIFECYCLE, Event, EventLog, Header, Observation, common
-from harness.events.schema import WITHOUT_REQUEST
+from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, Observation, common
 
 Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -139,14 +137,7 @@ def _compare_events(
         tally.requests, tally.ends = expected.count_requests(*shared), expected.count_requests(*ends)
     else:
         ours, theirs = _comparables(expected, actual, shared)
-        # The same lines are the same events only if both logs give their blocks the same names.
-        skip_same = timed and theirs is ours and actual.resembles(expected)
-        if skip_same:
-            tally.requests, tally.ends = expected.count_requests(*shared), expected.count_requests(*ends)
-        for parts in paired_parts(expected, actual, skip_same=skip_same):
-            if skip_same:
-                tally.requests -= parts[0].count_requests(*shared)
-                tally.ends -= parts[0].count_requests(*ends)
+        for parts in paired_parts(expected, actual):
             tracks = _stories(parts, ours, theirs)
             tally.take(causal.of_requests(tracks, parts) if causal else tracks)
         if causal:
@@ -155,9 +146,8 @@ def _compare_events(
         else:
             # With equal times, each request's events and each worker's KV events fix every order that counts.
             kinds = (*WITHOUT_REQUEST, "kv_stored")
-            if not (skip_same and actual.has_kinds_of(expected, *kinds)):
-                a, b = regrouped(ours(expected.of(*kinds))), regrouped(theirs(actual.of(*kinds)))
-                tally.take(abridged_tracks(a, b, worker_of))
+            a, b = regrouped(ours(expected.of(*kinds))), regrouped(theirs(actual.of(*kinds)))
+            tally.take(abridged_tracks(a, b, worker_of))
 
     verdict = Verdict(
         not_compared=not_compared,
@@ -183,14 +173,13 @@ def _comparables(expected: History, actual: History, shared: Observation) -> tup
     in_both = [request for request in expected.stories if request in actual.stories]
     cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.stories if r not in b.stories)
     ours = Comparable(expected, shared, cohorts)
-    theirs = ours if actual.has_kinds_of(expected, *GIVERS) else Comparable(actual, shared, cohorts)
-    return ours, ours if theirs is ours or theirs.names_as(ours) else theirs
+    return ours, ours if actual.has_events_of(expected) else Comparable(actual, shared, cohorts)
 
 
 def _stories(parts: tuple[History, History], ours: Comparable, theirs: Comparable) -> list[Track]:
     """Each request's comparable events. Sides that are known to be equal are one list."""
     a, b = parts
-    if theirs is ours and b.has_events_of(a):
+    if b.has_events_of(a):
         alike = grouped(ours(a.events), lambda event: event.get("request"))
         return [Track(request, events, events) for request, events in alike.items() if request is not None]
     stories = paired(ours(a.events), theirs(b.events), lambda event: event.get("request"))

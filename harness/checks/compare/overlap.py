@@ -5,7 +5,7 @@ leave in its cache. So each request's *visit* to a worker is judged on both side
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import inf
@@ -40,11 +40,6 @@ class _WorkerInterval:
     def place(self) -> Place:
         return self.request, self.worker[0]
 
-    def fresh_copy(self) -> "_WorkerInterval":
-        return _WorkerInterval(
-            self.request, self.worker, self.from_ms, self.until_ms, self.completed, self.prompt, self.stored
-        )
-
 
 class RaceFreeFacts:
     """The facts that no race, on either side, could have changed. Each set holds places."""
@@ -61,7 +56,8 @@ class RaceFreeFacts:
         self.workers: dict[Worker, tuple[float, float]] = {}
         """For each worker, the time on each side before which everything on it is settled."""
 
-        visits_a, visits_b = _visits_of_both(a, b)
+        visits_a = _by_worker(a)
+        visits_b = visits_a if b.has_events_of(a) and b.observes == a.observes else _by_worker(b)
         for worker in visits_a.keys() | visits_b.keys():
             self._follow(worker, visits_a.get(worker, []), visits_b.get(worker, []))
         twins = {v.place: v for visits in visits_b.values() for v in visits if v.alone or v.hits is not None}
@@ -121,31 +117,11 @@ def _place(event: Event) -> Place:
     return intern(event["request"]), event.get("pool")
 
 
-def _visits_of_both(
-    a: History, b: History
-) -> tuple[dict[Worker, list[_WorkerInterval]], dict[Worker, list[_WorkerInterval]]]:
-    if not b.resembles(a):
-        visits = _by_worker(a, _visits(a))
-        return visits, visits if b.has_events_of(a) and b.observes == a.observes else _by_worker(b, _visits(b))
-    ours: list[_WorkerInterval] = []
-    theirs: list[_WorkerInterval] = []
-    for one, other in b.parts_beside(a):
-        found = list(_visits(one)) if one else []
-        ours += found
-        if other:
-            theirs += map(_WorkerInterval.fresh_copy, found) if one and other.has_events_of(one) else _visits(other)
-    return _by_worker(a, ours), _by_worker(b, theirs)
-
-
-def _visits(history: History) -> Iterator[_WorkerInterval]:
-    return chain.from_iterable(map(_visits_of, history.stories.values()))
-
-
-def _by_worker(history: History, unjudged: Iterable[_WorkerInterval]) -> dict[Worker, list[_WorkerInterval]]:
+def _by_worker(history: History) -> dict[Worker, list[_WorkerInterval]]:
     """Each worker's visits, in order of their start."""
     by_worker = defaultdict(list)
     workers: dict[Worker, Worker] = {}
-    for visit in unjudged:
+    for visit in chain.from_iterable(map(_visits_of, history.stories.values())):
         visit.worker = workers.setdefault(visit.worker, visit.worker)
         by_worker[visit.worker].append(visit)
     evictions: dict[Worker, dict[int, float]] = defaultdict(dict)

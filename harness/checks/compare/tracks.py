@@ -15,7 +15,7 @@ from harness.events.normalize import canonical_order
 
 Key = TypeVar("Key", bound=Hashable)
 
-GIVERS = ("arrived", "kv_stored")
+_NAMING_KINDS = ("arrived", "kv_stored")
 """The kinds from which blocks get their names."""
 _KEPT = 32
 
@@ -64,12 +64,12 @@ class Comparable:
         self._origins: dict[int, tuple[int, str, int]] = {}
         """For each block: its giver's precedence, the giver, and its position less its number. A run shares one."""
         if self._has_blocks:
-            order = (key for cohort in cohorts for key in product(GIVERS, cohort))
+            order = (key for cohort in cohorts for key in product(_NAMING_KINDS, cohort))
             self._find_origins(history, {key: precedence for precedence, key in enumerate(order)})
 
     def _find_origins(self, history: History, precedences: dict[tuple[str, str], int]) -> None:
         origins, unplaced = self._origins, Counter[int]()
-        for event in restricted(history.of(*GIVERS), self._shared):
+        for event in restricted(history.of(*_NAMING_KINDS), self._shared):
             request, blocks = event["request"], event.get("blocks")
             precedence = precedences.get((event["kind"], request))
             if not blocks or precedence is None:
@@ -84,9 +84,6 @@ class Comparable:
                     if origin[2] != position - block:
                         origin = precedence, request, position - block
                     origins[block] = origin
-
-    def names_as(self, other: "Comparable") -> bool:
-        return self._origins == other._origins
 
     def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
         events = restricted(events, self._shared)

@@ -1,77 +1,95 @@
-"""Holding one log to the invariants. Each module here registers the rules of one concern."""
+"""Holding one log to the invariants.
+
+An invariant is a function that yields each place where a log breaks it; `rule.invariant` registers it, with the
+evidence that it needs. If the log lacks that evidence, the invariant is *not observable*, which is never a pass. Each
+module here is one section of the reference, and its docstring is that section's introduction.
+
+A long log is read once, a part at a time. Most invariants look at one request, and run on each part. Those that relate
+requests run at the end, on the entire log or on what they gathered from the parts.
+"""
 
 from bisect import insort
 from collections.abc import Iterable
 from dataclasses import replace
 from math import inf
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 from harness.checks.history import History, history_of, worker_of
-from harness.checks.invariants import bounds, cache, handoff, lifecycle, reuse, scheduling, tokens, waits
+from harness.checks.invariants import (
+    bounds,
+    cache,
+    handoff,
+    lifecycle,
+    reuse,
+    scaling,
+    scheduling,
+    specified,
+    tokens,
+    transfer,
+    waits,
+)
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
 from harness.events.log import Event, EventLog
 from harness.util.formatting import counted
 
-__all__ = ["INVARIANTS", "Invariant", "check", "check_both"]
+__all__ = ["INVARIANTS", "SECTIONS", "Invariant", "check", "check_both"]
 
-_CONCERNS = [module.__name__ for module in (lifecycle, waits, tokens, scheduling, handoff, cache, reuse, bounds)]
+
+class Section(NamedTuple):
+    """The invariants of one concern."""
+
+    title: str
+    introduction: str
+    invariants: list[Invariant]
+
+
+SECTIONS = tuple(
+    Section(title, module.__doc__ or "", [r for r in INVARIANTS.values() if r.checker.__module__ == module.__name__])
+    for module, title in (
+        (specified, "The spec"),
+        (lifecycle, "The log, and each request's beginning and end"),
+        (waits, "Turns and dependencies"),
+        (tokens, "Tokens"),
+        (scheduling, "Placement and scheduling"),
+        (scaling, "Scaling"),
+        (handoff, "The handoff"),
+        (transfer, "The transfer"),
+        (cache, "The KV cache"),
+        (reuse, "Cache hits"),
+        (bounds, "Bounds"),
+    )
+)
+"""The most basic concerns come first, since what they find is often the cause of the rest."""
 
 
 def check(log: EventLog | History) -> Verdict:
     """Hold a log to every invariant. A log that gives them nothing to check does not pass."""
     history = history_of(log)
-    trials, not_observable = _trials(history)
-    for part in history.parts():
-        for trial in trials:
-            trial.take(trial.look_at(part))
-    return _verdict(history, trials, not_observable)
-
-
-def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
-    """What `check` says of each. What the logs are known to share is looked at once."""
-    # No invariant asks who wrote a log.
-    anonymous = dict.fromkeys(("target", "target_version"))
-    one_set_up = a.header | anonymous == b.header | anonymous and a.carried == b.carried
-    if one_set_up and b.has_events_of(a):
-        verdict = check(a)
-        return verdict, verdict
-    if not (one_set_up and b.resembles(a)):
-        return check(a), check(b)
-    (ours, not_observable), (theirs, _) = _trials(a), _trials(b)
-    for one, other in b.parts_beside(a):
-        for first, second in zip(ours, theirs, strict=True):
-            found = first.look_at(one) if one else []
-            if one:
-                first.take(found)
-            if other:
-                second.take(found if one and _looks_alike(one, other) else second.look_at(other))
-    return _verdict(a, ours, not_observable), _verdict(b, theirs, not_observable)
-
-
-def _looks_alike(seen: History, other: History) -> bool:
-    """Whether the rule that has just looked at one part would learn just the same from the other."""
-    return other.has_events_of(seen) and all(seen.derived(asked) == other.derived(asked) for asked in seen.consulted)
-
-
-def _trials(history: History) -> tuple[list["_RuleState"], dict[str, str]]:
-    """The rules that can be tried, and what the others lack."""
-    trials, not_observable = [], {}
-    # The most basic concerns come first, since what they find is often the cause of the rest.
-    for rule in sorted(INVARIANTS.values(), key=lambda rule: _CONCERNS.index(rule.checker.__module__)):
-        if not rule.applies(history):
-            continue
+    states, not_observable = [], {}
+    for rule in (rule for section in SECTIONS for rule in section.invariants if rule.applies(history)):
         if lack := _lack(rule, history):
             not_observable[rule.id] = lack
         else:
-            trials.append(_RuleState(rule))
-    return trials, not_observable
+            states.append(_RuleState(rule))
+    for part in history.parts():
+        for state in states:
+            state.take(part)
+    return _verdict(history, states, not_observable)
 
 
-def _verdict(history: History, trials: list["_RuleState"], not_observable: dict[str, str]) -> Verdict:
-    findings = [finding for trial in trials if (finding := trial.conclude(history))]
-    passed = [trial.rule.id for trial in trials if not trial.count]
+def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
+    """Check two logs, and do it once if they have the same events and set-up."""
+    # No invariant asks who wrote a log.
+    anonymous = dict.fromkeys(("target", "target_version"))
+    verdict = check(a)
+    return verdict, verdict if b.has_events_of(a) and a.header | anonymous == b.header | anonymous else check(b)
+
+
+def _verdict(history: History, states: list["_RuleState"], not_observable: dict[str, str]) -> Verdict:
+    findings = [finding for state in states if (finding := state.conclude(history))]
+    passed = [state.rule.id for state in states if not state.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
     if not findings and not (history.stories and any(kind in history.carried for kind in about_requests)):
         why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
@@ -108,18 +126,11 @@ class _RuleState:
         self._gathered: list[object] = []
         self._earliest: list[tuple[float, Event | None, str]] = []
 
-    def look_at(self, part: History) -> list[Any]:
-        """What the rule gathers from a part, or its breaches there."""
-        part.consulted.clear()
+    def take(self, part: History) -> None:
         if self.rule.gathers:
-            return list(self.rule.gathers(part))
-        return [] if self.rule.across else list(self.rule.checker(part))
-
-    def take(self, found: list[Any]) -> None:
-        if self.rule.gathers:
-            self._gathered += found
-        else:
-            self._note(iter(found))
+            self._gathered += self.rule.gathers(part)
+        elif not self.rule.across:
+            self._note(self.rule.checker(part))
 
     def conclude(self, history: History) -> Finding | None:
         rule = self.rule
@@ -144,7 +155,7 @@ class _RuleState:
 
 
 def _around(event: Event, history: History) -> list[str]:
-    """The event among those of its request or, if it has none, of its worker."""
+    """Show the event among those of its request or, if it has none, of its worker."""
     events: Iterable[Event]
     if "request" in event:
         events = history.stories[event["request"]].events

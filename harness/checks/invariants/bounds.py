@@ -1,4 +1,12 @@
-"""Bounds on what batching can move. They hold however requests overlap, so a race excuses no breach."""
+"""Batching decides how much overlapping requests reuse, but only within these bounds, so a race excuses no breach.
+They apply to the pool that computes prompts, in every topology, and need no KV events.
+
+- A request cannot have computed what it says that it reused, so two cold requests cannot both hit on each other.
+- A cache counts as full once all the blocks that its requests have computed or may generate exceed its memory.
+- If the log does not name the worker, a prefix may be missed once on each worker of the pool.
+- The bounds on hits do not apply to a run that stalled. `missed-hit` does not apply after a `kill`, nor to a prompt
+  that SGLang admits in several chunks.
+"""
 
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""What each worker says that it stores and evicts."""
+"""These check the blocks that each worker reports as stored and evicted."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Cache hits, at an admission or a reservation, against what the worker had."""
+"""These hold the hits of an admission or a reservation to what the worker had."""
 
 from bisect import bisect_right
 from collections import defaultdict

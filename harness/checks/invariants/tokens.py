@@ -1,4 +1,4 @@
-"""How many tokens a request gets, and in what order."""
+"""These say how many tokens a request gets, and in what order."""
 
 from math import inf
 

@@ -1,12 +1,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from harness.checks import check, judge
-from harness.checks.invariants import INVARIANTS
+from harness.checks.invariants import INVARIANTS, SECTIONS
 from harness.events.log import EventLog, observed
 from harness.events.normalize import normalize
 from tests.unit.checks.logs import (
@@ -324,13 +323,15 @@ def test_text_from_a_log_cannot_drive_the_terminal():
     assert "\x1b" not in check(changed(AGG, "token", request="\x1b[2J")).render()
 
 
-def test_the_manual_lists_every_invariant_with_its_sentence():
-    manual = (Path(__file__).parents[3] / "docs" / "checks.md").read_text().partition("\n## Invariants")[2]
-    listed = dict(re.findall(r"^\| `([a-z-]+)` \| (.*) \|$", manual, re.MULTILINE))
-    assert listed == {rule.id: rule.sentence for rule in INVARIANTS.values()}
+def test_every_invariant_is_in_one_section_and_has_a_sentence_on_one_line():
+    listed = [rule for section in SECTIONS for rule in section.invariants]
+    assert sorted(rule.id for rule in listed) == sorted(INVARIANTS)
+    assert all(re.fullmatch(r".+\.", rule.sentence) for rule in listed)
 
 
 def test_the_judges_import_nothing_that_they_judge_and_nothing_slow():
     code = "import sys, harness.checks; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not re.findall(r"harness\.(?:engine|handoff|cluster|targets)|deepdiff|pydantic|numpy", modules)
+    assert not re.findall(
+        r"harness\.(?:engine|handoff|replayer|routing|scaling|targets)|deepdiff|pydantic|numpy", modules
+    )

@@ -78,11 +78,10 @@ def test_equal_logs_list_all_that_the_causal_level_leaves_out(both, clock):
 
 
 def judged_as_strangers_are(both, expected, actual, level):
-    """The verdict on logs that begin alike, which must be the one that they get without any short cut."""
+    """The verdict on logs that begin alike, which must not depend on one's being read beside the other."""
     first = both(expected)[1]
     second, stranger = both(actual, like=first)[1], both(actual)[1]
-    assert second.resembles(first)
-    assert not stranger.resembles(first)
+    assert not second.has_events_of(first)
     assert (list(second.events), second.carried) == (list(stranger.events), stranger.carried)
     verdict = judge(first, second, level)
     assert verdict == judge(first, stranger, level)
