@@ -87,7 +87,7 @@ class _Commands(click.Group):
 
 
 def _drop_output() -> None:
-    """Python would try to write the rest again as it exits."""
+    """Send standard output to the null device, or Python would try to flush it again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -1,4 +1,4 @@
-"""What the commands share in writing: warnings, and care not to overwrite what they read."""
+"""What the commands share in their output: warnings, progress, and care not to overwrite what they read."""
 
 import os
 import sys
@@ -13,6 +13,9 @@ from harness.util.files import announce_outputs, note_read
 from harness.util.formatting import printable
 
 _WARNINGS_SHOWN = 10
+_QUIET_S = 2.0
+_REDRAW_S = 0.2
+_LOG_LINE_S = 10.0
 
 
 def warn(warnings: Sequence[str]) -> None:
@@ -23,7 +26,7 @@ def warn(warnings: Sequence[str]) -> None:
 
 
 def refuse_clashes(inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Call it before the work. It also covers every file that the command has read or goes on to read."""
+    """Refuse outputs that would overwrite each other or any file that the command reads. Call it before the work."""
     taken = {os.path.realpath(path) for path in inputs if path != "-"}
     for path in outputs:
         place = path if path == "-" else os.path.realpath(path)
@@ -35,16 +38,8 @@ def refuse_clashes(inputs: Sequence[str], outputs: Sequence[str]) -> None:
         note_read(path)
 
 
-# Progress on standard error, shown only once a run has proved to be long.
-
-
-_QUIET_S = 2.0
-_REDRAW_S = 0.2
-_LOG_LINE_S = 10.0
-
-
 class ProgressLine:
-    """Redraws one line on a terminal; elsewhere, such as in a CI log, it adds a line now and then."""
+    """Progress on standard error, once a run is long. It redraws on a terminal, and elsewhere adds a line at times."""
 
     def __init__(self, noun: str) -> None:
         self._noun = noun

@@ -98,14 +98,14 @@ def command(
 
 
 def _never_free(replay: "Replay") -> None:
-    """Taking a run apart object by object is slow, and the system is about to take back all its memory at once."""
+    """Keep the run alive until exit: freeing it object by object is slow."""
     cycle: list[object] = [replay]
     cycle.append(cycle)
     gc.freeze()
 
 
 def _spec_text(spec: dict[str, Any]) -> str:
-    """Indented JSON, but with each request on one line."""
+    """Format a spec as indented JSON, but with each request on one line."""
     requests = ",\n".join(f"    {json.dumps(request)}" for request in spec["requests"])
     rest = json.dumps({key: value for key, value in spec.items() if key != "requests"}, indent=2).removesuffix("\n}")
     return f'{rest},\n  "requests": [\n{requests}\n  ]\n}}'
@@ -126,7 +126,7 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
 
 
 def _judge(replay: "Replay", scenario: "Scenario") -> None:
-    """A summary of a target that stalled, lost requests or served none must not pass for a result."""
+    """Check a target's log, so that the summary of one that stalled or lost requests does not pass for a result."""
     from harness.checks.alone import check_alone
     from harness.checks.history import History
     from harness.replayer.run import simulate

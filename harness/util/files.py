@@ -1,4 +1,9 @@
-"""Writing files: atomically, and never over one that the run has read."""
+"""Writing files: atomically, and never over one that the run has read.
+
+An interrupted write leaves the old content or the new, never half of it. Every read is noted in the current `Inputs`,
+and every write is checked against them. Files are compared by inode and not by name, since links and redirected
+standard streams lead to the same file.
+"""
 
 import io
 import json
@@ -15,10 +20,7 @@ from typing import TextIO
 
 from harness.errors import InputError, Problem
 
-# The files that a run has read, so that none of its outputs replaces one.
-#
-# A file is known by what it is, not by its name: links and redirected standard streams lead to the same one.
-
+_OWN_DESCRIPTORS = "/proc/self/fd"
 
 _Path = str | os.PathLike[str]
 _File = tuple[int, int, int, int]
@@ -26,7 +28,7 @@ _File = tuple[int, int, int, int]
 
 @dataclass(slots=True)
 class Inputs:
-    """Those of one run."""
+    """The files that one run has read, and those that it is going to replace."""
 
     is_open: bool = True
     """Whether what is read now belongs to the run. A golden that is read after it does not."""
@@ -41,7 +43,7 @@ class Inputs:
                 self.protect(self.outputs[file])
 
     def protect(self, output: _Path) -> None:
-        """Raises InputError if `output` is one of them."""
+        """Raise InputError if writing `output` would overwrite a file that was read."""
         if (file := _file_at(output, sys.stdout)) in self.read:
             name = "standard output" if output == "-" else os.fspath(output)
             alias = "" if self.read[file] == name else f" (as {self.read[file]})"
@@ -52,13 +54,13 @@ _CURRENT: ContextVar[Inputs | None] = ContextVar("inputs", default=None)
 
 
 def current_inputs() -> Inputs:
-    """Those of the command or, under the Python API, of the latest run."""
+    """Return the inputs of the command or, under the Python API, of the latest run."""
     return _CURRENT.get() or Inputs(is_open=False)
 
 
 @contextmanager
 def one_command() -> Iterator[None]:
-    """All that is read within is the input of one run."""
+    """Count all that is read within the block as the input of one run."""
     token = _CURRENT.set(Inputs())
     try:
         yield
@@ -68,7 +70,7 @@ def one_command() -> Iterator[None]:
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Outside a command this begins a run, whose inputs stay protected until the next begins."""
+    """Begin a run, unless within a command. Its inputs stay protected until the next run begins."""
     if current_inputs().is_open:
         yield
         return
@@ -80,13 +82,13 @@ def loading() -> Iterator[None]:
 
 
 def note_read(path: _Path) -> None:
-    """Raises InputError if the file was announced as an output."""
+    """Record a file as read. Raise InputError if it was announced as an output."""
     if (inputs := current_inputs()).is_open:
         inputs.add(path)
 
 
 def announce_outputs(paths: Iterable[_Path]) -> None:
-    """From now on a clash is refused as the file is read, and not only once the work is done."""
+    """Register outputs, so that a clash is refused when the file is read and not only once the work is done."""
     inputs = current_inputs()
     for path in paths:
         inputs.protect(path)
@@ -95,18 +97,12 @@ def announce_outputs(paths: Iterable[_Path]) -> None:
 
 
 def _file_at(path: _Path, standard: TextIO | None) -> _File | None:
-    """None for what cannot be lost, such as a pipe. Size and time tell a file from a later one with its number."""
+    """Identify a regular file; None for a pipe or a device. Size and time tell it from a later one with its inode."""
     with suppress(OSError, ValueError):
         found = os.stat(standard.fileno() if path == "-" and standard else path)
         if stat.S_ISREG(found.st_mode):
             return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
     return None
-
-
-# Writing files so that an interruption leaves the old content or the new, never half of it.
-
-
-_OWN_DESCRIPTORS = "/proc/self/fd"
 
 
 @contextmanager
@@ -146,7 +142,7 @@ def write_json(path: str | os.PathLike[str], document: object) -> None:
 
 @contextmanager
 def _in_utf_8(stream: TextIO) -> Iterator[TextIO]:
-    """What a program is to read does not depend on the terminal's encoding."""
+    """Switch a stream to UTF-8 for the block, so that data does not depend on the terminal's encoding."""
     if not isinstance(stream, io.TextIOWrapper):
         yield stream
         return
@@ -183,7 +179,7 @@ def _replacing(final: Path) -> Iterator[TextIO]:
 
 
 def _nameless_file(folder: Path) -> int | None:
-    """A file that vanishes with the process, even on SIGKILL. Only Linux has them, and not on every file system."""
+    """Open a file that vanishes with the process, even on SIGKILL. Only Linux has them, on some file systems."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)

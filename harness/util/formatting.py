@@ -12,7 +12,7 @@ def tally(counts: Mapping[str, int]) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], *, labels: int | None = None) -> Iterator[str]:
-    """Rows as lines of a table. Cells after the first `labels` are figures, and align to the right."""
+    """Lay rows out as lines of a table. Cells after the first `labels` are figures, and align to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         padded = list(map(str.ljust, row[:labels], widths))
@@ -21,5 +21,5 @@ def columns(rows: Sequence[Sequence[str]], *, labels: int | None = None) -> Iter
 
 
 def printable(text: str) -> str:
-    """Text from an input, with nothing in it that a terminal would obey."""
+    """Escape what a terminal would obey in text from an input."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For work that makes millions of objects and drops hardly a cycle; looking for one would take a good share."""
+    """Pause the collector for work that makes millions of objects and hardly any garbage cycle."""
     was_on = gc.isenabled()
     gc.disable()
     try:

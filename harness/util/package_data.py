@@ -7,6 +7,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def built_in(folder: Literal["fixtures", "golden", "schemas"]) -> Path:
-    """A wheel carries the folder inside the package. An editable install finds it at the top of the repository."""
+    """Find a data folder: inside the package in a wheel, or at the top of the repository in an editable install."""
     packaged = _PACKAGE / "_data"
     return (packaged if packaged.is_dir() else _PACKAGE.parent) / folder

@@ -1,4 +1,4 @@
-"""Requests that wait for each other: linking them, finding cycles, and cutting a time window out of them."""
+"""Graphs of requests: resolving dependencies by id, refusing cycles, and finding plays."""
 
 from collections.abc import Callable, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -62,7 +62,7 @@ def name_plays(requests: Sequence[Request], prefix: str) -> None:
 
 
 def first_requests(requests: list[Request], limit: int | None) -> list[Request]:
-    """The first `limit`, which then no longer wait for the others."""
+    """Keep the first `limit` requests, and drop their dependencies on the others."""
     if limit is None or limit >= len(requests):
         return requests
     for request in requests[:limit]:

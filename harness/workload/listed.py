@@ -8,9 +8,9 @@ from harness.spec.loading.documents import Document
 from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import RequestSpec
-from harness.workload.formats.base import Reading, speedup_of
+from harness.workload.formats.base import Workload, speedup_of
 from harness.workload.graph import link
-from harness.workload.parsing.block_size import given_size, settle_block_size
+from harness.workload.parsing.block_size import given_size, infer_block_size
 from harness.workload.request import Follows, Request
 
 _OPTIONAL_KEYS = (
@@ -18,7 +18,7 @@ _OPTIONAL_KEYS = (
 )  # fmt: skip
 
 
-def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Document) -> Reading:
+def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Document) -> Workload:
     def fail(index: int, key: str, message: str) -> NoReturn:
         raise InputError(document.problem(("requests", index, key), message))
 
@@ -34,15 +34,15 @@ def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Docum
         )
         for index, row in enumerate(listed)
     ]
-    reading = Reading(requests)
-    settle_block_size(
-        reading,
+    workload = Workload(requests)
+    infer_block_size(
+        workload,
         given_size(spec),
         spec.trace_block_size,
         lambda index, message: document.problem(("requests", index, "hash_ids"), message),
     )
-    if reading.block_size == spec.trace_block_size:
-        reading.block_size = None
+    if workload.block_size == spec.trace_block_size:
+        workload.block_size = None
     is_graph = any(row.play_id or row.dependencies for row in listed)
     last_turns: dict[str, int] = {}
     for index, row in enumerate(listed):
@@ -60,7 +60,7 @@ def read_listed(listed: Sequence[RequestSpec], spec: ReplaySpec, document: Docum
     if is_graph:
         edges = [[(d.request_id, d.delay_ms, d.trigger) for d in row.dependencies or ()] for row in listed]
         link(requests, edges, speedup, lambda index, message: fail(index, "dependencies", message))
-    return reading
+    return workload
 
 
 def written_out(request: Request, requests: Sequence[Request]) -> dict[str, Any]:

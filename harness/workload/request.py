@@ -1,4 +1,4 @@
-"""What every reader produces and every target consumes."""
+"""Requests and the scenario that holds them: what every reader produces and every target consumes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -52,7 +52,7 @@ class Request:
 
     @property
     def uuid(self) -> str:
-        """Dynamo's is random. Counting keeps reports the same from run to run."""
+        """The row's `uuid`. Dynamo's is random; a counter keeps reports the same from run to run."""
         return f"00000000-0000-0000-0000-{self.index + 1:012x}"
 
 
@@ -71,12 +71,12 @@ class Scenario:
         return bool(self.requests) and self.requests[0].play_id is not None
 
     def capturing(self, **detail: bool) -> "Scenario":
-        """The same run, with these `capture` settings changed."""
+        """Return the same run with these `capture` settings changed."""
         capture = self.spec.capture.model_copy(update=detail)
         return replace(self, spec=self.spec.model_copy(update={"capture": capture}))
 
     def hash_id_tokens(self) -> dict[int, int]:
-        """The token that each hash id stands for. Dynamo counts them in file order, but in a graph by request id."""
+        """Map each hash id to its token. Dynamo numbers them in file order, but in a graph by request id."""
         requests = sorted(self.requests, key=attrgetter("id")) if self.is_graph else self.requests
         ids = dict.fromkeys(hash_id for request in requests for hash_id in request.hash_ids or ())
         return {hash_id: token for token, hash_id in enumerate(ids)}

@@ -1,4 +1,8 @@
-"""From what a user gives (a spec or a trace, and flags) to a checked `Scenario`, and back to one document."""
+"""Loading a run: from a spec, a case or a trace, and flags, to a checked `Scenario`; and back to one document.
+
+`load_with_flags` opens the source, validates the spec, lays the flags over it, checks the rules that span fields, and
+reads the workload. Last, it reads the files that the spec names, so a scenario needs no file.
+"""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -23,96 +27,12 @@ from harness.util.files import loading
 from harness.util.gc_pause import gc_paused
 from harness.util.spelling import closest
 from harness.util.text import StrPath
-from harness.workload.formats.base import Reading, TraceFile
+from harness.workload.formats.base import TraceFile, Workload
 from harness.workload.formats.detection import is_trace, unknown_content
 from harness.workload.graph import first_requests
 from harness.workload.listed import read_listed, written_out
 from harness.workload.request import Request, Scenario
 from harness.workload.trace import read_trace
-
-# What a workload needs of the rest of its spec, and the limits on its times and lengths.
-
-
-def unsupported_combinations(spec: ReplaySpec, requests: Sequence[Request]) -> FieldErrors:
-    disaggregated = len(spec.pools) > 1
-    if requests and requests[0].play_id:
-        if disaggregated:
-            yield ("topology",), "a graph of requests runs only on aggregated workers"
-        if spec.max_in_flight:
-            yield ("max_in_flight",), "cannot limit a graph of requests, which its dependencies release"
-    elif disaggregated and any(request.follows and request.follows.extends_prompt for request in requests):
-        yield ("topology",), "turns that extend a prompt (mooncake-delta) run only on aggregated workers"
-
-
-def first_beyond_limits(spec: ReplaySpec, requests: Sequence[Request]) -> tuple[int, str, str] | None:
-    """The index of the first request that is too late or too long, its field in a spec, and what to say."""
-    latest = float("inf") if spec.max_in_flight else MAX_TIME_MS
-    beyond = f"past the limit of {MAX_TIME_MS:.3g} ms"
-    grown: dict[int, int] = {}
-    for request in requests:
-        if not request.arrival_ms <= latest:
-            message = f"request {request.id} would arrive at {request.arrival_ms:.3g} ms, {beyond}"
-            return request.index, "arrival_time_ms", message
-        if not (request.follows or request.dependencies):
-            continue
-        wait = request.follows.delay_ms if request.follows else max(d.delay_ms for d in request.dependencies)
-        if wait > MAX_TIME_MS:
-            key = "follows" if request.follows else "dependencies"
-            return request.index, key, f"request {request.id} would wait {wait:.3g} ms, {beyond}"
-        if request.follows and request.follows.extends_prompt:
-            before = requests[request.follows.turn]
-            length = grown.get(before.index, before.input_length) + before.output_length + request.input_length
-            if length > MAX_TOKENS:
-                message = f"the prompt of {request.id} would grow to {length:,} tokens; the limit is {MAX_TOKENS:,}"
-                return request.index, "input_tokens", message
-            grown[request.index] = length
-    return None
-
-
-# A conformance case as the input of a run: its spec, in one of its cells.
-
-
-class CaseSpec(Document):
-    """The spec of a case, with the first value of each axis unless it sets another of them itself."""
-
-    def __init__(self, document: Document) -> None:
-        case = validate(Case, document)
-        rank, axes = case.spec.pools[0].rank, case.axes
-        has_handoff = isinstance(case.spec.topology, Disaggregated)
-        listed = {"backend": axes.engine_type, "kv_transfer_timing_mode": axes.timing_mode if has_handoff else None}
-        settings = {
-            key: getattr(rank, key) if getattr(rank, key) in values else values[0]
-            for key, values in listed.items()
-            if values
-        }
-        self._axes = {key: values for key, values in listed.items() if values and len(set(values)) > 1}
-        super().__init__(
-            in_every_pool(document.data["spec"], settings, has_handoff),
-            document.file,
-            lambda: {path[1:]: line for path, line in document.find_lines().items() if path[:1] == ("spec",)},
-        )
-
-    def cell_of(self, spec: ReplaySpec) -> str:
-        """In words, once flags have had their say."""
-        rank, has_handoff = spec.pools[0].rank, len(spec.pools) > 1
-        cell = f"the case's cell {rank.backend}" + (f".{rank.kv_transfer_timing_mode}" if has_handoff else "")
-        if not self._axes:
-            return cell
-        keys = " and ".join(self._axes).replace("backend", "engine_type")
-        flags = "--prefill-engine-args and --decode-engine-args" if has_handoff else "--extra-engine-args"
-        return f"{cell} (for another, set {keys} in {flags})"
-
-
-def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, str], has_handoff: bool) -> dict[str, Any]:
-    """A copy of a written spec, with these keys of `rank` set."""
-    changed = deepcopy(dict(spec))
-    engine = changed["engine"] = changed.get("engine") or {}
-    # `prefill: {}` is an engine of its own, with every default.
-    roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
-    for role in roles if has_handoff else [engine]:
-        role["rank"] = {**role.get("rank", {}), **settings}
-    return changed
-
 
 Source = StrPath | Sequence[StrPath] | Mapping[str, Any] | ReplaySpec | Document | None
 
@@ -147,44 +67,49 @@ def load_with_flags(
         listed = written.requests or []
         _check(spec, listed, overlay, objects)
         spec, about_classes = with_policy_classes(spec, overlay)
-        idle = [*cautions(spec, listed, objects), *router_cautions(spec, listed, objects), *idle_workload_options(spec)]
-        warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(idle)), overlay)
+        unused = [
+            *cautions(spec, listed, objects),
+            *router_cautions(spec, listed, objects),
+            *idle_workload_options(spec),
+        ]
+        warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(unused)), overlay)
         origin: str | None
         if spec.trace:
-            reading, origin = read_trace(spec, overlay, opened)
+            workload, origin = read_trace(spec, overlay, opened)
         elif spec.synthetic:
             from harness.workload.synthetic import generate
 
-            reading, origin = generate(spec.synthetic, spec), "synthetic"
+            workload, origin = generate(spec.synthetic, spec), "synthetic"
         else:
-            reading = read_listed(listed, spec, overlay)
-            origin = "; ".join(reading.notes) or None
-        requests = first_requests(reading.requests, overlay.request_limit)
-        spec = _fitted(spec, reading, overlay)
+            workload = read_listed(listed, spec, overlay)
+            origin = "; ".join(workload.notes) or None
+        requests = first_requests(workload.requests, overlay.request_limit)
+        spec = _adopt_workload_settings(spec, workload, overlay)
         _check_workload(spec, requests, overlay)
         if isinstance(document, CaseSpec):
             origin = "; ".join(filter(None, (origin, document.cell_of(spec))))
-        return Scenario(_settled(spec, overlay), requests, tuple(map(str, warnings + reading.warnings)), origin)
+        return Scenario(_resolved_spec(spec, overlay), requests, tuple(map(str, warnings + workload.warnings)), origin)
 
 
 def self_contained(scenario: Scenario) -> dict[str, Any]:
-    """A JSON-ready spec that needs no other file, and loads back to the same scenario."""
+    """Write a JSON-ready spec that needs no other file, and loads back to the same scenario."""
     spec = scenario.spec.model_dump(mode="json", exclude_none=True, exclude={"requests", "trace"})
     requests = [written_out(request, scenario.requests) for request in scenario.requests]
     return spec | {"arrival_speedup_ratio": 1.0, "requests": requests}
 
 
 def spelled_out(scenario: Scenario) -> dict[str, Any]:
-    """`self_contained` for another program, which knows neither the default engine nor each type's block size."""
+    """Write `self_contained` for another program, with the default engine, rules and block sizes made explicit."""
     spec = self_contained(scenario)
     engine = spec.setdefault("engine", Engine().model_dump(mode="json", exclude_none=True))
     for pool in scenario.spec.pools:
-        engine.get(pool.name, engine)["rank"]["block_size"] = pool.rank.block_tokens
+        rank = engine.get(pool.name, engine)["rank"]
+        rank["block_size"], rank["rules"] = pool.rank.block_tokens, pool.rank.rule_set.name
     return spec
 
 
 def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, list[TraceFile] | None]:
-    """The spec and, if the source is a bare trace, its files."""
+    """Return the spec's document and, if the source is a bare trace, its open files."""
     if isinstance(source, Document):
         return source, None
     if isinstance(source, ReplaySpec):
@@ -235,19 +160,19 @@ def _refuse_wrapper(document: Document) -> None:
 
 
 def _check(spec: ReplaySpec, listed: Sequence[RequestSpec], overlay: Overlay, objects: Collection[str]) -> None:
-    # Two pools that share one engine would each report its faults.
-    if faults := list(dict.fromkeys((*rules.broken_rules(spec), *rules.broken_request_rules(spec, listed)))):
-        raise InputError(*locate(faults, overlay))
-    if faults := [*broken_generator_rules(spec), *broken_router_rules(spec, objects)]:
-        raise InputError(*locate(faults, overlay))
-    if faults := list(dict.fromkeys((*rules.unsupported(spec, objects), *unsupported_router_settings(spec, objects)))):
-        raise UnsupportedError(*locate(faults, overlay))
+    # Two pools that share one engine would each report its errors.
+    if errors := list(dict.fromkeys((*rules.broken_rules(spec), *rules.broken_request_rules(spec, listed)))):
+        raise InputError(*locate(errors, overlay))
+    if errors := [*broken_generator_rules(spec), *broken_router_rules(spec, objects)]:
+        raise InputError(*locate(errors, overlay))
+    if errors := list(dict.fromkeys((*rules.unsupported(spec, objects), *unsupported_router_settings(spec, objects)))):
+        raise UnsupportedError(*locate(errors, overlay))
 
 
 def _check_workload(spec: ReplaySpec, requests: Sequence[Request], overlay: Overlay) -> None:
-    if faults := list(unsupported_combinations(spec, requests)):
-        raise UnsupportedError(*locate(faults, overlay))
-    if beyond := first_beyond_limits(spec, requests):
+    if errors := list(_unsupported_combinations(spec, requests)):
+        raise UnsupportedError(*locate(errors, overlay))
+    if beyond := _first_beyond_limits(spec, requests):
         index, key, message = beyond
         if spec.trace:
             advice = "" if key == "input_tokens" else "; check --trace-time-unit and the speed-up"
@@ -257,23 +182,61 @@ def _check_workload(spec: ReplaySpec, requests: Sequence[Request], overlay: Over
         raise InputError(*locate(broken, overlay))
 
 
-def _fitted(spec: ReplaySpec, reading: Reading, overlay: Overlay) -> ReplaySpec:
-    """Let the workload and the settings that concern it agree."""
-    requests = reading.requests
+def _unsupported_combinations(spec: ReplaySpec, requests: Sequence[Request]) -> FieldErrors:
+    disaggregated = len(spec.pools) > 1
+    if requests and requests[0].play_id:
+        if disaggregated:
+            yield ("topology",), "a graph of requests runs only on aggregated workers"
+        if spec.max_in_flight:
+            yield ("max_in_flight",), "cannot limit a graph of requests, which its dependencies release"
+    elif disaggregated and any(request.follows and request.follows.extends_prompt for request in requests):
+        yield ("topology",), "turns that extend a prompt (mooncake-delta) run only on aggregated workers"
+
+
+def _first_beyond_limits(spec: ReplaySpec, requests: Sequence[Request]) -> tuple[int, str, str] | None:
+    """Find the first request that is too late or too long: its index, its field in a spec, and a message."""
+    latest = float("inf") if spec.max_in_flight else MAX_TIME_MS
+    beyond = f"past the limit of {MAX_TIME_MS:.3g} ms"
+    grown: dict[int, int] = {}
+    for request in requests:
+        if not request.arrival_ms <= latest:
+            message = f"request {request.id} would arrive at {request.arrival_ms:.3g} ms, {beyond}"
+            return request.index, "arrival_time_ms", message
+        if not (request.follows or request.dependencies):
+            continue
+        wait = request.follows.delay_ms if request.follows else max(d.delay_ms for d in request.dependencies)
+        if wait > MAX_TIME_MS:
+            key = "follows" if request.follows else "dependencies"
+            return request.index, key, f"request {request.id} would wait {wait:.3g} ms, {beyond}"
+        if request.follows and request.follows.extends_prompt:
+            before = requests[request.follows.turn]
+            length = grown.get(before.index, before.input_length) + before.output_length + request.input_length
+            if length > MAX_TOKENS:
+                message = f"the prompt of {request.id} would grow to {length:,} tokens; the limit is {MAX_TOKENS:,}"
+                return request.index, "input_tokens", message
+            grown[request.index] = length
+    return None
+
+
+def _adopt_workload_settings(spec: ReplaySpec, workload: Workload, overlay: Overlay) -> ReplaySpec:
+    """Apply `session_metadata` to the requests, and the workload's block size and closed loop to the spec."""
+    requests = workload.requests
     if spec.session_metadata is False:
         for request in requests:
             request.session_id = request.turn_index = None
     elif spec.session_metadata and spec.requests is not None:
-        reading.warnings.append(overlay.problem(("session_metadata",), "has no effect: requests keep their own labels"))
-    if reading.max_in_flight:
-        spec = spec.model_copy(update={"max_in_flight": reading.max_in_flight})
-    if reading.block_size:
-        spec = spec.model_copy(update={"trace_block_size": reading.block_size})
+        workload.warnings.append(
+            overlay.problem(("session_metadata",), "has no effect: requests keep their own labels")
+        )
+    if workload.max_in_flight:
+        spec = spec.model_copy(update={"max_in_flight": workload.max_in_flight})
+    if workload.block_size:
+        spec = spec.model_copy(update={"trace_block_size": workload.block_size})
     return spec
 
 
-def _settled(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
-    """The spec with its timing files read, and without the fields that the requests now embody."""
+def _resolved_spec(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
+    """Read the spec's timing files, and drop the fields that have been applied to the requests."""
     data = spec.model_dump(
         exclude_unset=True, exclude={"trace", "synthetic", "session_metadata", "arrival_speedup_ratio"}
     )
@@ -290,3 +253,45 @@ def _settled(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
             engine = data["engine"] if len(role) == 1 else data["engine"][pool.name]
             engine["rank"]["timing_model"] = model.model_dump()
     return ReplaySpec.model_validate(data)
+
+
+class CaseSpec(Document):
+    """The spec of a case, with the first value of each axis unless it sets another of them itself."""
+
+    def __init__(self, document: Document) -> None:
+        case = validate(Case, document)
+        rank, axes = case.spec.pools[0].rank, case.axes
+        has_handoff = isinstance(case.spec.topology, Disaggregated)
+        listed = {"backend": axes.engine_type, "kv_transfer_timing_mode": axes.timing_mode if has_handoff else None}
+        settings = {
+            key: getattr(rank, key) if getattr(rank, key) in values else values[0]
+            for key, values in listed.items()
+            if values
+        }
+        self._axes = {key: values for key, values in listed.items() if values and len(set(values)) > 1}
+        super().__init__(
+            in_every_pool(document.data["spec"], settings, has_handoff),
+            document.file,
+            lambda: {path[1:]: line for path, line in document.find_lines().items() if path[:1] == ("spec",)},
+        )
+
+    def cell_of(self, spec: ReplaySpec) -> str:
+        """Name the cell that runs, after the flags have been applied."""
+        rank, has_handoff = spec.pools[0].rank, len(spec.pools) > 1
+        cell = f"the case's cell {rank.backend}" + (f".{rank.kv_transfer_timing_mode}" if has_handoff else "")
+        if not self._axes:
+            return cell
+        keys = " and ".join(self._axes).replace("backend", "engine_type")
+        flags = "--prefill-engine-args and --decode-engine-args" if has_handoff else "--extra-engine-args"
+        return f"{cell} (for another, set {keys} in {flags})"
+
+
+def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, str], has_handoff: bool) -> dict[str, Any]:
+    """Copy a written spec, with these keys of `rank` set for every pool."""
+    changed = deepcopy(dict(spec))
+    engine = changed["engine"] = changed.get("engine") or {}
+    # `prefill: {}` is an engine of its own, with every default.
+    roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
+    for role in roles if has_handoff else [engine]:
+        role["rank"] = {**role.get("rank", {}), **settings}
+    return changed

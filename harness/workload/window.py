@@ -23,7 +23,7 @@ from math import inf
 from harness.errors import InputError, Problem
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import OUTSIDE, Reader, Reading, TraceFile
+from harness.workload.formats.base import OUTSIDE, Reader, TraceFile, Workload
 from harness.workload.parsing.time_unit import NS_IN
 from harness.workload.request import Request
 
@@ -49,19 +49,19 @@ def inside_window(starts: Sequence[float], unit: str, trace: Trace, file: TraceF
     return inside
 
 
-def read_window(reader: Reader, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def read_window(reader: Reader, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     """Read a whole trace and cut the window out of it, for a reader that does not do so itself."""
     trace = trace.model_copy(update={"max_requests": None})
-    timed = reading = reader.read(files, trace, spec)
+    timed = workload = reader.read(files, trace, spec)
     if spec.max_in_flight or spec.arrival_speedup_ratio != 1:
         timed = reader.read(files, trace, spec.model_copy(update={"max_in_flight": None, "arrival_speedup_ratio": 1.0}))
-    if not reading.requests:
-        return reading
-    kept = list(compress(reading.requests, inside_window(_starts_ms(timed.requests), "ms", trace, files[0])))
-    if len(kept) < len(reading.requests):
-        reading.left_out[OUTSIDE] = len(reading.requests) - len(kept)
-        reading.requests = _renumbered(kept)
-    return reading
+    if not workload.requests:
+        return workload
+    kept = list(compress(workload.requests, inside_window(_starts_ms(timed.requests), "ms", trace, files[0])))
+    if len(kept) < len(workload.requests):
+        workload.left_out[OUTSIDE] = len(workload.requests) - len(kept)
+        workload.requests = _renumbered(kept)
+    return workload
 
 
 def _starts_ms(requests: Sequence[Request]) -> list[float]:

@@ -20,9 +20,9 @@ from harness.handoff.transfer import TransferCost
 from harness.process.rpc import Json, Stall
 from harness.replayer.header import time_limit
 from harness.targets.schedulers.vllm_settings import check_request
-from harness.workload.prompts import Tokens
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
+from harness.workload.token_ids import TokenIds
 
 # One of vLLM's schedulers as the driver sees it: calls to it, the length of its passes, and its cache's events.
 
@@ -125,7 +125,7 @@ class Driver:
         self._now = 0.0
         self._releaser = release_of(scenario)
         self._released: dict[int, Request] = {}
-        self._tokens = Tokens(scenario, self._released)
+        self._tokens = TokenIds(scenario, self._released)
         self._cost = TransferCost.of(spec)
         self._journeys: dict[str, _InFlightRequest] = {}
         self._unfinished: dict[str, Request] = {}

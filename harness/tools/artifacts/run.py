@@ -35,8 +35,8 @@ from harness.tools.artifacts.format import (
 )
 from harness.util.files import current_inputs, write_atomically
 from harness.util.gc_pause import gc_paused
-from harness.workload.prompts import Tokens, Words
 from harness.workload.request import Request, Scenario
+from harness.workload.token_ids import TokenArray, TokenIds
 
 # Dynamo's block hashes: XXH3, 64 bits, over little-endian words.
 
@@ -54,7 +54,7 @@ class BlockHashes(NamedTuple):
     """Of everything up to the block's end."""
 
 
-def hash_blocks(tokens: Words, block_size: int) -> BlockHashes:
+def hash_blocks(tokens: TokenArray, block_size: int) -> BlockHashes:
     data, step = tokens.astype("<u4", copy=False).tobytes(), block_size * 4
     local = array("Q", (xxh3_64_intdigest(data[end - step : end], _SEED) for end in range(step, len(data) + 1, step)))
     chained = local[:1]
@@ -149,7 +149,7 @@ class WorkerArtifacts:
         self._visibility = visibility
         self._rank = scenario.spec.pools[0].rank
         self._requests = {request.index: request for _, request in recording.released}
-        self._tokens = Tokens(scenario, self._requests)
+        self._tokens = TokenIds(scenario, self._requests)
         self._hashes: dict[int, BlockHashes] = {}
 
     def requests(self) -> Iterator[RequestEntry]:

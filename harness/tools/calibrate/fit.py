@@ -12,8 +12,9 @@ from harness.replayer.run import simulate
 from harness.report.result import Result
 from harness.spec.engine import Engine, LinearTiming, Role
 from harness.spec.loading.documents import Document
-from harness.workload.formats.measured import Measured, Recording
-from harness.workload.formats.recorded import reuse_in_words, share_prefixes
+from harness.util.integers import cdiv
+from harness.workload.formats.measured import RecordedRequest, Recording
+from harness.workload.formats.recorded import describe_reuse, share_prefixes
 from harness.workload.request import Follows, Scenario
 from harness.workload.scenario import load_scenario
 
@@ -42,18 +43,18 @@ def scenario_of(recording: Recording, waits: Sequence[Follows | None], flags: Ma
     if size and all(request.blocks is not None for request in served):
         fresh, ids, origin = count(), dict[int, int](), None
         for request, measured in zip(scenario.requests, served, strict=True):
-            needed = -(-request.input_length // size)
+            needed = cdiv(request.input_length, size)
             shared = [ids.setdefault(name, next(fresh)) for name in (measured.blocks or ())[:needed]]
             request.hash_ids = [*shared, *islice(fresh, needed - len(shared))]
     elif any(request.reused_tokens for request in served):
         size, unexplained = share_prefixes(scenario.requests, served)
-        origin = reuse_in_words(unexplained)
+        origin = describe_reuse(unexplained)
     else:
         return scenario
     return replace(scenario, spec=scenario.spec.model_copy(update={"trace_block_size": size}), origin=origin)
 
 
-def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, Measured]]:
+def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, RecordedRequest]]:
     """Replay with the model in every pool."""
 
     def timed(role: Role) -> Any:
@@ -73,7 +74,7 @@ def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, 
                 "Give the server's own with --extra-engine-args"
             )
         e2e, ttft, queue = (time - record.arrival_ms for time in (last, first, record.admissions[0][1]))
-        predicted[request.id] = Measured(
+        predicted[request.id] = RecordedRequest(
             request.id, record.arrival_ms, request.input_length, request.output_length, e2e, ttft, queue
         )
     return result, predicted
@@ -103,7 +104,7 @@ class Fit(NamedTuple):
 class _Errors:
     """How far a replay is from the requests that the fit may see."""
 
-    def __init__(self, scenario: Scenario, seen: Sequence[Measured]) -> None:
+    def __init__(self, scenario: Scenario, seen: Sequence[RecordedRequest]) -> None:
         self._scenario, self._seen = scenario, seen
         self._has_first = np.array([request.ttft_ms is not None for request in seen])
         self._decodes = np.array([request.ttft_ms is not None and request.output_length > 1 for request in seen])
@@ -136,7 +137,7 @@ class _Errors:
         return self(shares)[-len(self._seen) :]
 
 
-def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
+def _units(scenario: Scenario, seen: Sequence[RecordedRequest]) -> "Floats":
     """For each term, the value that has a share of 1."""
     gaps = [(r.e2e_ms - (r.ttft_ms or 0)) / (r.output_length - 1) for r in seen if r.output_length > 1]
     token_ms = max(float(np.median(gaps or [r.e2e_ms for r in seen])), 1e-3)
@@ -149,7 +150,7 @@ def _units(scenario: Scenario, seen: Sequence[Measured]) -> "Floats":
     return units
 
 
-def fit(scenario: Scenario, seen: Sequence[Measured]) -> Fit:
+def fit(scenario: Scenario, seen: Sequence[RecordedRequest]) -> Fit:
     """`scenario` has all the requests that loaded the server while those `seen` were in it."""
     try:
         from harness.tools.calibrate.search import search

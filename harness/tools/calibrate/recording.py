@@ -12,8 +12,8 @@ from harness.spec.trace_formats import RECORDINGS
 from harness.util.text import StrPath, display_name, read_text
 from harness.workload.formats.base import TraceFile
 from harness.workload.formats.detection import json_format, reader_of
-from harness.workload.formats.measured import Load, Measured, Recording, chosen_run
-from harness.workload.formats.recorded import closed_loop_of, places_of, turns_of, with_start_times
+from harness.workload.formats.measured import Load, RecordedRequest, Recording, chosen_run
+from harness.workload.formats.recorded import closed_loop_size, closed_loop_waits, turn_waits, with_start_times
 from harness.workload.parsing.json_rows import first_row, is_json
 from harness.workload.request import Follows
 
@@ -78,7 +78,7 @@ def _from_log(log: EventLog, file: str) -> Recording:
         e2e = last_tokens[name] - arrived["t_ms"] if name in last_tokens else since["terminal"]
         if not 0 <= since.get("first_token", 0) <= e2e:
             raise InputError(Problem(f"the times of request {name!r} are out of order; see `harness check`", file))
-        request = Measured(
+        request = RecordedRequest(
             name,
             arrived["t_ms"],
             arrived["input_length"],
@@ -93,7 +93,7 @@ def _from_log(log: EventLog, file: str) -> Recording:
             recording.add(request)
         else:
             recording.add_background(request, status)
-    return recording.settled()
+    return recording.normalized()
 
 
 def _cluster(header: Header) -> Cluster | None:
@@ -163,7 +163,7 @@ def loaded(runs: Sequence[Recording], number: int | None, concurrency: int | Non
     return Loaded(whole, waits, f"{len(parts)} runs, each under its own load")
 
 
-def _moved(requests: Sequence[Measured], by_ms: float, run: int) -> list[Measured]:
+def _moved(requests: Sequence[RecordedRequest], by_ms: float, run: int) -> list[RecordedRequest]:
     return [replace(request, id=f"{run}/{request.id}", arrival_ms=request.arrival_ms + by_ms) for request in requests]
 
 
@@ -171,7 +171,7 @@ def _one(recording: Recording, concurrency: int | None) -> Loaded:
     if recording.is_sample:
         message = "this lists only a sample of its requests, and the fit needs all that loaded the server"
         raise InputError(Problem(f"{message}; record a run without sampling", recording.file))
-    size = concurrency or closed_loop_of(recording)
+    size = concurrency or closed_loop_size(recording)
     if recording.time_unit is None:
         if not size:
             message = f"this run, sent {recording.load}, has no start times, so it needs --replay-concurrency"
@@ -181,5 +181,5 @@ def _one(recording: Recording, concurrency: int | None) -> Loaded:
         message = "is only for a recording without start times; this one shows its own load"
         raise InputError(Problem(message, "--replay-concurrency"))
     if size:
-        return Loaded(recording, places_of(recording.served), f"a closed loop of {size:,}")
-    return Loaded(recording, turns_of(recording.served), "an open loop, at the recorded times")
+        return Loaded(recording, closed_loop_waits(recording.served), f"a closed loop of {size:,}")
+    return Loaded(recording, turn_waits(recording.served), "an open loop, at the recorded times")

@@ -62,8 +62,8 @@ def _setting(calibration: Calibration) -> Iterator[str]:
 def _model(calibration: Calibration) -> Iterator[str]:
     yield "Timing model: linear"
     for term, meaning in zip(TERMS, _MEANINGS, strict=True):
-        doubt = " (not identified)" if term in calibration.fit.unidentified else ""
-        yield f"{term:<22} {getattr(calibration.fit.model, term):>12.4g}   for {meaning}{doubt}"
+        message = " (not identified)" if term in calibration.fit.unidentified else ""
+        yield f"{term:<22} {getattr(calibration.fit.model, term):>12.4g}   for {meaning}{message}"
 
 
 def _errors(calibration: Calibration) -> Iterator[str]:

@@ -11,20 +11,20 @@ from harness.spec.replay import ReplaySpec
 from harness.tools.calibrate.fit import Fit, fit, predict, scenario_of
 from harness.tools.calibrate.recording import loaded, read_runs
 from harness.util.text import StrPath
-from harness.workload.formats.measured import Measured, Recording
-from harness.workload.formats.recorded import peak
+from harness.workload.formats.measured import RecordedRequest, Recording
+from harness.workload.formats.recorded import peak_overlap
 
 # How far predicted latencies are from recorded ones.
 
 
-Measure = Callable[[Measured], float | None]
+Measure = Callable[[RecordedRequest], float | None]
 
 
 def _between(start: float | None, end: float | None) -> float | None:
     return None if start is None or end is None else end - start
 
 
-def _tpot(request: Measured) -> float | None:
+def _tpot(request: RecordedRequest) -> float | None:
     if request.ttft_ms is None or request.output_length < 2:
         return None
     return (request.e2e_ms - request.ttft_ms) / (request.output_length - 1)
@@ -55,8 +55,8 @@ class Judgement(NamedTuple):
     """The finest split of the end-to-end time that the recording allows."""
 
 
-def judge(recorded: Sequence[Measured], predicted: Mapping[str, Measured]) -> Judgement:
-    def errors(measures: Mapping[str, Measure], requests: Sequence[Measured]) -> dict[str, Error]:
+def judge(recorded: Sequence[RecordedRequest], predicted: Mapping[str, RecordedRequest]) -> Judgement:
+    def errors(measures: Mapping[str, Measure], requests: Sequence[RecordedRequest]) -> dict[str, Error]:
         found = {}
         for name, measure in measures.items():
             both = ((measure(request), measure(predicted[request.id])) for request in requests)
@@ -103,7 +103,7 @@ def about_terms(unidentified: Iterable[str]) -> Iterator[str]:
 
 
 def about_settings(
-    spec: ReplaySpec, recording: Recording, predicted: Mapping[str, Measured], halves: Sequence[Judgement]
+    spec: ReplaySpec, recording: Recording, predicted: Mapping[str, RecordedRequest], halves: Sequence[Judgement]
 ) -> Iterator[str]:
     """Raises InputError if the recording shows that the settings are not the server's."""
     pool = spec.pools[-1]
@@ -111,14 +111,14 @@ def about_settings(
     real, ours = _most_decoding(streamed), _most_decoding(predicted[request.id] for request in streamed)
     seen, held_out = (half.latencies["e2e"].per_request or 0.0 for half in halves)
     if max(real, ours) > min(real, ours) * _OTHER_PEAK + 2:
-        doubt = (
+        message = (
             f"the recording has up to {real:,} requests decoding at once, and the replay {ours:,}: max_num_seqs, "
             f"num_gpu_blocks or the number of workers looks too {'low' if real > ours else 'high'}"
         )
         if seen > _POOR_FIT:
             advice = "Give the server's own with --extra-engine-args and --num-workers"
-            raise InputError(Problem(f"{doubt}. {advice}", recording.file))
-        yield doubt
+            raise InputError(Problem(f"{message}. {advice}", recording.file))
+        yield message
     if seen > _POOR_FIT:
         yield (
             f"the model is off by {seen:.1%} even on the requests that it was fitted to. Check the engine settings, "
@@ -131,8 +131,8 @@ def about_settings(
         )
 
 
-def _most_decoding(requests: Iterable[Measured]) -> int:
-    return peak([(request.arrival_ms + (request.ttft_ms or 0.0), request.finish_ms) for request in requests])
+def _most_decoding(requests: Iterable[RecordedRequest]) -> int:
+    return peak_overlap([(request.arrival_ms + (request.ttft_ms or 0.0), request.finish_ms) for request in requests])
 
 
 _MOST_FITTED = 1000
@@ -179,7 +179,7 @@ def calibrate(
     return Calibration(recording, load, has_settings, found, cutoff, *halves, result, warnings)
 
 
-def _halves(recording: Recording) -> tuple[list[Measured], list[Measured]]:
+def _halves(recording: Recording) -> tuple[list[RecordedRequest], list[RecordedRequest]]:
     """The requests to fit, in order of finish, and those that finished after the median."""
     ordered = sorted(recording.requests, key=lambda request: request.finish_ms)
     # Requests that end in one pass stay together, though rounding may have parted their times.

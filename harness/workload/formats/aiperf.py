@@ -1,4 +1,10 @@
-"""AIPerf's per-request export, `profile_export.jsonl`."""
+"""`aiperf`: AIPerf's per-request export, `profile_export.jsonl`.
+
+A request is named by `x_request_id` and starts at `request_start_ns`; `x_correlation_id` is its session. Its lengths
+are the server's `usage_prompt_tokens` and `usage_completion_tokens`, or else the client's sequence lengths.
+`usage_prompt_cache_read_tokens` is its cached prefix. The start and end times, also of requests that are left out, show
+whether the run was a closed loop.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,7 +15,7 @@ from harness.errors import InputError, Problem
 from harness.spec.base import Duration, Name, OpenModel, Tokens, UInt64
 from harness.spec.loading.documents import validate
 from harness.workload.formats.base import TraceFile
-from harness.workload.formats.measured import Measured, Recording
+from harness.workload.formats.measured import RecordedRequest, Recording
 from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing.json_rows import documents, first_row
 
@@ -50,7 +56,7 @@ class _Metadata(OpenModel):
     was_cancelled: bool | None = None
 
 
-class _Row(OpenModel):
+class _Record(OpenModel):
     metadata: _Metadata
     error: JsonValue = None
 
@@ -69,16 +75,16 @@ def _runs(file: TraceFile) -> list[Recording]:
     recording = Recording(file.name, "AIPerf export", "ns")
     origin_ns = None
     for number, (line, document) in enumerate(documents(file), 1):
-        row = validate(_Row, document)
-        about = row.metadata
-        if about.benchmark_phase == "warmup":
+        row = validate(_Record, document)
+        metadata = row.metadata
+        if metadata.benchmark_phase == "warmup":
             recording.left_out["warm-up"] += 1
             continue
         # Epoch nanoseconds are too large for a float.
-        origin_ns = about.request_start_ns if origin_ns is None else origin_ns
-        name, start_ms = about.x_request_id or f"request_{number}", (about.request_start_ns - origin_ns) / 1e6
-        if about.was_cancelled or row.error is not None:
-            _leave_out(recording, "canceled" if about.was_cancelled else "failed", about, name, start_ms)
+        origin_ns = metadata.request_start_ns if origin_ns is None else origin_ns
+        name, start_ms = metadata.x_request_id or f"request_{number}", (metadata.request_start_ns - origin_ns) / 1e6
+        if metadata.was_cancelled or row.error is not None:
+            _leave_out(recording, "canceled" if metadata.was_cancelled else "failed", metadata, name, start_ms)
             continue
         metrics = validate(_Metrics, document, ("metrics",))
         # The client's own counts miss the chat template, and tokens that have no text.
@@ -86,13 +92,13 @@ def _runs(file: TraceFile) -> list[Recording]:
         output = _count(metrics.usage_completion_tokens, metrics.output_sequence_length)
         if prompt is None or output is None or metrics.request_latency is None:
             reason = "without a latency" if prompt and output else "without token counts"
-            _leave_out(recording, reason, about, name, start_ms)
+            _leave_out(recording, reason, metadata, name, start_ms)
             continue
         first, cached = metrics.time_to_first_token or metrics.ttft, metrics.usage_prompt_cache_read_tokens
         if first and first.ms > metrics.request_latency.ms:
             raise InputError(document.problem(("metrics", "request_latency"), "is less than the time to first token"))
         recording.add(
-            Measured(
+            RecordedRequest(
                 name,
                 start_ms,
                 prompt,
@@ -100,17 +106,19 @@ def _runs(file: TraceFile) -> list[Recording]:
                 metrics.request_latency.ms,
                 first.ms if first else None,
                 reused_tokens=cached.value if cached else 0,
-                session_id=about.x_correlation_id,
+                session_id=metadata.x_correlation_id,
                 line=line,
             )
         )
-    return [recording.settled()]
+    return [recording.normalized()]
 
 
-def _leave_out(recording: Recording, reason: str, about: _Metadata, name: str, start_ms: float) -> None:
+def _leave_out(recording: Recording, reason: str, metadata: _Metadata, name: str, start_ms: float) -> None:
     recording.left_out[reason] += 1
-    if (held_ns := (about.request_end_ns or 0) - about.request_start_ns) > 0:
-        recording.unserved.append(Measured(name, start_ms, 0, 0, held_ns / 1e6, session_id=about.x_correlation_id))
+    if (held_ns := (metadata.request_end_ns or 0) - metadata.request_start_ns) > 0:
+        recording.unserved.append(
+            RecordedRequest(name, start_ms, 0, 0, held_ns / 1e6, session_id=metadata.x_correlation_id)
+        )
 
 
 def _count(servers: _Length | None, clients: _Length | None) -> int | None:

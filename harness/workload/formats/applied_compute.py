@@ -1,4 +1,18 @@
-"""`applied_compute_agentic`: one session to a line, given by the lengths of its replies and tool outputs."""
+"""`applied_compute_agentic`: a session to a line, given by the lengths of its replies and tool outputs.
+
+```json
+{"num_turns": 1, "input_prompt_length": 2100, "assistant_response_length": [15], "tool_call_output_length": [90],
+ "tool_call_latency": [0.05], "final_assistant_response_length": 35}
+```
+
+It has no start times, so it needs `--replay-concurrency`. A line gives `num_turns` + 1 requests, named
+`request_<n>_<turn>`. Each prompt is the one before, lengthened by a response and a tool output, and waits for the
+tool's latency, which is in **seconds**. Generated tokens are not reused.
+
+`--trace-num-prefix-groups` assigns the lines to groups in turn, and `--trace-shared-prefix-ratio` is the share of a
+first prompt that its group has in common. In Dynamo, blank lines take a turn too. A file in which that changes a group
+is refused, unless `--trace-format` is given: then they count.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, islice
@@ -11,9 +25,10 @@ from harness.spec.messages import dotted
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.rules import half_given_sharing
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.formats.base import Reader, Reading, TraceFile, require_concurrency, shared_blocks
+from harness.util.integers import cdiv
+from harness.workload.formats.base import Reader, TraceFile, Workload, require_concurrency, shared_blocks
 from harness.workload.parsing.json_rows import documents, is_json_lines
-from harness.workload.parsing.time_unit import doubt_of_delays, in_ms
+from harness.workload.parsing.time_unit import delay_unit_error, in_ms
 from harness.workload.request import Follows, Request
 
 _NAME = "applied_compute_agentic"
@@ -28,7 +43,7 @@ class _Session(OpenModel):
     final_assistant_response_length: Tokens
 
 
-def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     require_concurrency(_NAME, files[0], trace, spec)
     for path, message in half_given_sharing("trace", trace):
         raise InputError(Problem(message, files[0].name, field=dotted(path)))
@@ -36,7 +51,7 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
     fresh = count()
     prefixes: dict[int, list[int]] = {}
     requests: list[Request] = []
-    reading = Reading(requests)
+    workload = Workload(requests)
     unit = trace.delay_unit if "delay_unit" in trace.model_fields_set else None
     latencies: list[float] = []
     by_line = is_json_lines(files[0])
@@ -58,27 +73,27 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading
         outputs = [*session.assistant_response_length, session.final_assistant_response_length]
         for turn, (length, output) in enumerate(zip(_prompt_lengths(session, document), outputs, strict=True)):
             request = Request(len(requests), f"request_{number}_{turn}", 0.0, length, output)
-            request.hash_ids = _grown(ids, -(-length // size), fresh)
+            request.hash_ids = _grown(ids, cdiv(length, size), fresh)
             request.session_id, request.turn_index = f"{_NAME}_session_{place}", turn
             if turn:
                 request.follows = Follows(request.index - 1, in_ms(session.tool_call_latency[turn - 1], unit or "s"))
             requests.append(request)
         if trace.max_requests and len(requests) > trace.max_requests:
             del requests[trace.max_requests :]
-            reading.last_line = line
+            workload.last_line = line
             break
     if unit:
-        reading.notes.append(f"delays in {unit}")
-    elif doubt := doubt_of_delays(latencies, "s", None):
-        raise InputError(Problem(doubt, files[0].name, field="tool_call_latency"))
-    return reading
+        workload.notes.append(f"delays in {unit}")
+    elif unit_error := delay_unit_error(latencies, "s", None):
+        raise InputError(Problem(unit_error, files[0].name, field="tool_call_latency"))
+    return workload
 
 
 READER = Reader(_read)
 
 
 def _grown(ids: list[int], length: int, fresh: Iterator[int]) -> list[int]:
-    """The first `length` of `ids`, which is extended as far as that needs."""
+    """Return the first `length` of `ids`, after extending it with fresh ids as far as needed."""
     ids += islice(fresh, max(length - len(ids), 0))
     return ids[:length]
 

@@ -1,4 +1,8 @@
-"""The Qwen-Bailian traces: Mooncake's rows, but in seconds and 16-token blocks, with each turn naming its parent."""
+"""`qwen-bailian`: Mooncake's rows, but with `timestamp` in seconds and a hash id for each 16 tokens.
+
+Each request arrives at its own time, and is named `chat_<chat_id>`. A chain of `parent_chat_id` only labels requests
+with a session and a turn: no turn waits for another. Rows with a length of 0 are counted and left out.
+"""
 
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -11,11 +15,11 @@ from harness.spec.base import Name, OpenModel, Tokens, UInt64
 from harness.spec.loading.documents import validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import Reader, Reading, TraceFile
-from harness.workload.formats.streaming import Row, select
-from harness.workload.parsing.block_size import given_size, settle_block_size
+from harness.workload.formats.base import Reader, TraceFile, Workload
+from harness.workload.formats.streaming import TimedRow, select
+from harness.workload.parsing.block_size import given_size, infer_block_size
 from harness.workload.parsing.json_rows import documents
-from harness.workload.parsing.time_unit import NS_IN, in_words, unit_of, uses_times
+from harness.workload.parsing.time_unit import NS_IN, describe_unit, given_unit, uses_times
 
 _BLOCK_SIZE = 16
 
@@ -29,37 +33,39 @@ class _Chat(OpenModel):
     hash_ids: list[UInt64]
 
 
-def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     file = files[0]
-    usual = unit = unit_of(trace) or "s"
+    usual = unit = given_unit(trace) or "s"
     selection = select(lambda: _rows(file, NS_IN[usual]), file, trace)
-    if uses_times(trace, spec) and not unit_of(trace) and (unit := selection.settle_unit(usual, file)) != usual:
+    if uses_times(trace, spec) and not given_unit(trace) and (unit := selection.infer_unit(usual, file)) != usual:
         selection = select(lambda: _rows(file, NS_IN[unit]), file, trace)
     rows = selection.rows = _in_conversations(selection.rows, file)
-    reading = selection.reading(file, spec, in_words(unit, usual))
-    settle_block_size(
-        reading,
+    workload = selection.workload(file, spec, describe_unit(unit, usual))
+    infer_block_size(
+        workload,
         given_size(spec),
         _BLOCK_SIZE,
         lambda at, message: Problem(message, file.name, rows[at].line, "hash_ids"),
     )
-    return reading
+    return workload
 
 
 READER = Reader(_read, lambda row, _file: "chat_id" in row, applies_window=True)
 
 
-def _rows(file: TraceFile, unit_ns: int) -> Iterator[Row]:
-    """With the parent in place of the session."""
+def _rows(file: TraceFile, unit_ns: int) -> Iterator[TimedRow]:
+    """Yield each row, with its parent's id in `session_id` for now."""
     for line, document in documents(file):
         chat = validate(_Chat, document)
         parent = None if chat.parent_chat_id in (None, "-1") else f"chat_{chat.parent_chat_id}"
         time_ns = round(Decimal(repr(chat.timestamp)) * unit_ns)
-        yield Row(line, f"chat_{chat.chat_id}", time_ns, chat.input_length, chat.output_length, chat.hash_ids, parent)
+        yield TimedRow(
+            line, f"chat_{chat.chat_id}", time_ns, chat.input_length, chat.output_length, chat.hash_ids, parent
+        )
 
 
-def _in_conversations(rows: Sequence[Row], file: TraceFile) -> list[Row]:
-    """A conversation is named after its first turn, or after the parent that the file or the window lacks."""
+def _in_conversations(rows: Sequence[TimedRow], file: TraceFile) -> list[TimedRow]:
+    """Name each row's session after its first turn, or after the parent that the file or the window lacks."""
     sessions: dict[str | int, str] = {}
     for row in sorted(rows, key=lambda row: row.time_ns):
         if row.id in sessions:

@@ -1,4 +1,4 @@
-"""What a trace format is: how it is recognised, and how its files become requests."""
+"""What a trace reader is given (`TraceFile`), what it returns (`Workload`), and helpers that readers share."""
 
 import os
 from collections import Counter
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
+from harness.util.integers import cdiv
 from harness.util.text import StrPath, display_name, read_lines, read_text
 from harness.workload.request import Request
 
@@ -21,8 +22,15 @@ if TYPE_CHECKING:
 HEAD_LINES = 50
 CUT_SHORT = "the file may have been cut short; if so, remove this last line"
 
+# Reasons for leaving a row out, as the summary gives them.
+EMPTY = "without a prompt or an output"
+OUTSIDE = "outside the time window"
+PAST_THE_LIMIT = "past --max-requests"
+
 
 class TraceFile:
+    """A trace's file, read no further than its reader asks, since some hold gigabytes."""
+
     def __init__(self, name: str, text: str | None = None) -> None:
         """Without `text`, `name` is the path."""
         self.name = name
@@ -55,14 +63,9 @@ class TraceFile:
         return InputError(Problem("the trace has no rows", self.name))
 
 
-EMPTY = "without a prompt or an output"
-OUTSIDE = "outside the time window"
-PAST_THE_LIMIT = "past --max-requests"
-
-
 @dataclass(slots=True)
-class Reading:
-    """Requests with their times shifted and sped up."""
+class Workload:
+    """Requests, and how they were read. The first arrival is at 0, and times are divided by `speedup_of(spec)`."""
 
     requests: list[Request]
     warnings: list[Problem] = field(default_factory=list)
@@ -77,7 +80,7 @@ class Reading:
     max_in_flight: int | None = None
     """The size of the closed loop that a recording was made in, if it is to be replayed so."""
     sharing: str | None = None
-    """What says which prefixes prompts share, if not the trace's own hash ids."""
+    """For the summary: where shared prefixes come from, if not from the trace's own hash ids."""
     notes: list[str] = field(default_factory=list)
     """What else the summary must say of how the trace was read."""
 
@@ -86,7 +89,7 @@ class Reading:
 class Reader:
     """The code of one trace format. Its row in `harness.spec.trace_formats` has the name, the keys and the options."""
 
-    read: Callable[[Sequence[TraceFile], Trace, ReplaySpec], Reading]
+    read: Callable[[Sequence[TraceFile], Trace, ReplaySpec], Workload]
     """Gets one file, unless the format has the option `more_paths`. The caller applies `max_requests` afterwards."""
     recognises: Callable[[Mapping[str, Any], TraceFile], bool] = lambda _row, _file: True
     """Confirms the format, given a first row that has one of its keys."""
@@ -97,13 +100,13 @@ class Reader:
 
 
 class NoStartTimesError(UnsupportedError):
-    """The fault is in the run's settings: the trace may be sound."""
+    """The trace may be sound, but the run needs a concurrency limit for it."""
 
 
 def require_concurrency(
     what: str, file: TraceFile, trace: Trace, spec: ReplaySpec, lack: str = "has no start times"
 ) -> None:
-    """For a trace that cannot say when requests arrive."""
+    """Refuse a trace without start times, unless the run is a closed loop and has no time window."""
     if trace.has_window:
         raise UnsupportedError(Problem(f"{what} {lack}, so it has no time window", file.name))
     if not spec.max_in_flight:
@@ -112,11 +115,11 @@ def require_concurrency(
 
 
 def speedup_of(spec: ReplaySpec) -> float:
-    """What divides arrival times and waits. A closed loop ignores the ratio."""
+    """Return the divisor of arrival times and waits. A closed loop ignores the speed-up."""
     return 1.0 if spec.max_in_flight else spec.arrival_speedup_ratio
 
 
 def shared_blocks(tokens: int, block_size: int, ratio: float) -> int:
-    """How many of a prompt's blocks its group has in common. Halves round up."""
-    whole, fraction = divmod(-(-tokens // block_size) * ratio, 1)
+    """Count the blocks of a prompt that its group has in common. Halves round up."""
+    whole, fraction = divmod(cdiv(tokens, block_size) * ratio, 1)
     return int(whole) + (fraction >= 0.5)

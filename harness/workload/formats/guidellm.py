@@ -1,4 +1,8 @@
-"""GuideLLM's report, `benchmarks.json`: a list of benchmarks, each with its strategy and its requests."""
+"""`guidellm`: GuideLLM's report, `benchmarks.json`, in which each benchmark is a run.
+
+A request starts at `request_start_time`, and has `prompt_tokens`, `output_tokens` and perhaps `cached_tokens`;
+`conversation_id` is its session. The benchmark's `strategy` gives the load.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -10,7 +14,7 @@ from harness.spec.base import AboveZero, Count, Name, OpenModel, Positive, Token
 from harness.spec.limits import MAX_TIME_MS
 from harness.spec.loading.documents import Document, validate
 from harness.workload.formats.base import TraceFile
-from harness.workload.formats.measured import Load, Measured, Recording, Seconds
+from harness.workload.formats.measured import Load, RecordedRequest, Recording, Seconds
 from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing.json_rows import document, row_texts
 
@@ -19,7 +23,7 @@ _Time = Annotated[float, Field(ge=-1, le=MAX_TIME_MS / 1000)]
 
 
 def _at(*paths: str) -> Any:
-    """A key that moved in version 0.4: its place since, and its place before."""
+    """Declare a field that moved in version 0.4, by its present and earlier paths."""
     return Field(None, validation_alias=AliasChoices(*(AliasPath(*path.split(".")) for path in paths)))
 
 
@@ -95,14 +99,14 @@ def _run(benchmark: _Benchmark, number: int, report: Document) -> Recording:
             recording.left_out["unfinished"] += 1
     if requests.errored:
         recording.left_out["failed"] = len(requests.errored)
-    return recording.settled(shared_clock=True)
+    return recording.normalized(shared_clock=True)
 
 
-def _measured(request: _Request, position: str) -> Measured:
+def _measured(request: _Request, position: str) -> RecordedRequest:
     start = request.start or 0.0
     e2e_ms = max((request.last_token or request.end or start) - start, 0.0) * 1000
     first_ms = request.time_to_first_token_ms
-    return Measured(
+    return RecordedRequest(
         request.request_id or position,
         start * 1000,
         request.prompt_tokens or 0,

@@ -1,4 +1,12 @@
-"""LLMServingSim's workloads, and the request statistics of its `bench`."""
+"""`llmservingsim`: the workloads and recorded runs of [LLMServingSim](https://github.com/casys-kaist/LLMServingSim).
+
+A workload's line has `arrival_time_ns`, and either `input_toks` and `output_toks`, or a list of such `sub_requests`: a
+session, whose turns wait for the `tool_duration_ns` of the one before. Prompts share what their `input_tok_ids` share,
+with earlier `output_tok_ids` too.
+
+A recorded run is the `requests.jsonl` of its `bench`. A line has `request_id`, `input_toks`, `output_toks` and the
+times that vLLM kept, in seconds on one clock: `queued_ts`, `scheduled_ts`, `first_token_ts` and `last_token_ts`.
+"""
 
 from collections.abc import Sequence
 from itertools import compress, pairwise
@@ -11,8 +19,8 @@ from harness.spec.base import Name, OpenModel, Tokens, UInt32
 from harness.spec.loading.documents import Document, validate
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import SomeTokens, Trace
-from harness.workload.formats.base import OUTSIDE, Reader, Reading, TraceFile, speedup_of
-from harness.workload.formats.measured import Measured, Recording, Seconds
+from harness.workload.formats.base import OUTSIDE, Reader, TraceFile, Workload, speedup_of
+from harness.workload.formats.measured import RecordedRequest, Recording, Seconds
 from harness.workload.formats.recorded import read_recorded
 from harness.workload.parsing.json_rows import documents, first_row
 from harness.workload.request import Follows, Request
@@ -36,33 +44,33 @@ class _Line(OpenModel):
     sub_requests: Annotated[list[_Call], Field(min_length=1)] | None = None
 
 
-def _read_workload(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read_workload(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     file, speedup = files[0], speedup_of(spec)
     sessions = [_session(number, document) for number, (_, document) in enumerate(documents(file), 1)]
     if not sessions:
         raise file.empty()
-    reading = Reading([], times="in ns")
+    workload = Workload([], times="in ns")
     if trace.has_window:
         inside = inside_window([start for start, _ in sessions], "ns", trace, file)
         if outside := inside.count(False):
-            reading.left_out[OUTSIDE] = outside
+            workload.left_out[OUTSIDE] = outside
         sessions = list(compress(sessions, inside))
     first = min(start for start, _ in sessions)
     for start, turns in sessions:
         for request in turns:
-            request.index = len(reading.requests)
+            request.index = len(workload.requests)
             if request.follows:
                 request.follows = Follows(request.index - 1, request.follows.delay_ms / speedup)
             else:
                 request.arrival_ms = (start - first) / 1e6 / speedup
-            reading.requests.append(request)
-    has_ids = any(request.input_token_ids for request in reading.requests)
-    reading.sharing = "prefixes shared by token ids" if has_ids else "no token ids, so no prefix reuse"
-    return reading
+            workload.requests.append(request)
+    has_ids = any(request.input_token_ids for request in workload.requests)
+    workload.sharing = "prefixes shared by token ids" if has_ids else "no token ids, so no prefix reuse"
+    return workload
 
 
 def _session(number: int, document: Document) -> tuple[float, list[Request]]:
-    """Its start, and its turns, which have yet to be placed in the workload."""
+    """Return a line's start time and its turns, which the caller still has to index."""
     line = validate(_Line, document)
     if line.sub_requests is None:
         return line.arrival_time_ns, [_request(f"request_{number}", validate(_Call, document), document, ())]
@@ -91,7 +99,7 @@ def _request(name: str, call: _Call, document: Document, at: tuple[str | int, ..
 _IN_ORDER = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 
 
-class _Row(OpenModel):
+class _RequestStats(OpenModel):
     request_id: Name
     input_toks: Tokens
     output_toks: Tokens
@@ -102,12 +110,12 @@ class _Row(OpenModel):
 
 
 def _runs(file: TraceFile) -> list[Recording]:
-    """A request arrives when it is queued: `arrival_time` is on another clock."""
+    """Read a recorded run, if the file is one. Requests arrive at `queued_ts`: `arrival_time` is on another clock."""
     if not _is_recording(file):
         return []
     recording = Recording(file.name, "LLMServingSim request statistics")
     for line, document in documents(file):
-        row = validate(_Row, document)
+        row = validate(_RequestStats, document)
         # vLLM leaves a time at zero until it comes.
         if not row.last_token_ts or row.first_token_ts is None or not row.output_toks:
             recording.left_out["unfinished"] += 1
@@ -118,7 +126,7 @@ def _runs(file: TraceFile) -> list[Recording]:
                 raise InputError(document.problem((later,), f"is before `{earlier}`; all must be on one clock"))
         since = {key: (time - row.queued_ts) * 1000 for key, time in times}
         recording.add(
-            Measured(
+            RecordedRequest(
                 row.request_id,
                 row.queued_ts * 1000,
                 row.input_toks,
@@ -129,20 +137,20 @@ def _runs(file: TraceFile) -> list[Recording]:
                 line=line,
             )
         )
-    return [recording.settled()]
+    return [recording.normalized()]
 
 
 def _is_recording(file: TraceFile) -> bool:
     return not first_row(file).keys().isdisjoint(_IN_ORDER)
 
 
-def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     if _is_recording(files[0]):
         return read_recorded(_runs, files, trace, spec)
-    reading = _read_workload(files, trace, spec)
+    workload = _read_workload(files, trace, spec)
     if trace.run:
-        reading.warnings.append(Problem("has no effect: this is no recorded run", files[0].name, field="trace.run"))
-    return reading
+        workload.warnings.append(Problem("has no effect: this is no recorded run", files[0].name, field="trace.run"))
+    return workload
 
 
 READER = Reader(_read, applies_window=True, runs=_runs)

@@ -1,4 +1,4 @@
-"""Requests as a recorded run served them: what the readers of benchmark results produce."""
+"""A benchmark's run as it was recorded: what the readers of results produce, for replay and for calibration."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ Seconds = Annotated[float, Field(ge=0, le=MAX_TIME_MS / 1000)]
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
+class RecordedRequest:
     """One completed request. Its latencies count from its arrival, and are None where the recording lacks them."""
 
     id: str
@@ -27,10 +27,10 @@ class Measured:
     e2e_ms: float
     ttft_ms: float | None = None
     queue_ms: float | None = None
-    """Until the scheduler first took it."""
+    """From arrival to first admission."""
     reused_tokens: int = 0
     blocks: Sequence[int] | None = None
-    """Names of the full blocks of its prompt."""
+    """The hashes of its prompt's full blocks."""
     session_id: str | None = None
     line: int | None = None
 
@@ -44,7 +44,7 @@ class Load:
     """What a file says of how its client sent requests."""
 
     limit: int | None = None
-    """The most that it let be in flight."""
+    """The client's limit on requests in flight."""
     paced: bool | None = None
     """Whether it kept to a rate or a schedule, and did not just send whenever it might."""
     rate: float | None = None
@@ -65,15 +65,15 @@ class Recording:
     file: str
     format: str
     time_unit: str | None = "s"
-    """That of the file's start times. Without them, every request has the arrival 0."""
+    """The unit of the file's start times. None if it has none, and then every request has the arrival 0."""
     load: Load = Load()
-    requests: list[Measured] = field(default_factory=list)
+    requests: list[RecordedRequest] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     """How many requests are not in `requests`, by reason."""
-    background: list[Measured] = field(default_factory=list)
-    """Those left out whose work the file gives. They loaded the server, but their latencies are not to be judged."""
-    unserved: list[Measured] = field(default_factory=list)
-    """Those left out of which only the times are known. Each held one of the client's places."""
+    background: list[RecordedRequest] = field(default_factory=list)
+    """Left-out requests with known lengths. They loaded the server, but their latencies are not to be judged."""
+    unserved: list[RecordedRequest] = field(default_factory=list)
+    """Left-out requests of which only the times are known. Each held one of the client's slots."""
     cluster: dict[str, Any] | None = None
     """A spec without a workload, if the file describes the server."""
     origin_ms: float | None = None
@@ -81,24 +81,24 @@ class Recording:
     is_sample: bool = False
     """The file lists only some of the requests that were served."""
 
-    def add(self, request: Measured) -> None:
+    def add(self, request: RecordedRequest) -> None:
         if request.input_length and request.output_length:
             self.requests.append(request)
         else:
             self.left_out[EMPTY] += 1
 
-    def add_background(self, request: Measured, reason: str) -> None:
+    def add_background(self, request: RecordedRequest, reason: str) -> None:
         self.left_out[reason] += 1
         if request.input_length and request.output_length:
             self.background.append(request)
 
     @property
-    def served(self) -> list[Measured]:
+    def served(self) -> list[RecordedRequest]:
         """All that the server is known to have worked on, in order of arrival."""
         return sorted(self.requests + self.background, key=attrgetter("arrival_ms"))
 
-    def settled(self, *, shared_clock: bool = False) -> "Recording":
-        """In order of arrival, the first at zero, and with no id twice."""
+    def normalized(self, *, shared_clock: bool = False) -> "Recording":
+        """Sort the requests by arrival and shift the first to 0. Refuse a repeated id."""
         seen: set[str] = set()
         for request in self.requests + self.background:
             if request.id in seen:
@@ -114,11 +114,11 @@ class Recording:
 
 
 def chosen_run(runs: Sequence[Recording], number: int | None) -> Recording:
-    """The run of that number, counting from 1, or else the only one."""
+    """Return the run of that number, counting from 1, or else the only one."""
     if len(runs) == 1 and number is None:
         return runs[0]
     if number is not None and number <= len(runs):
         return runs[number - 1]
     listed = "".join(f"\n  {n}: {len(run.requests):,} completed, sent {run.load}" for n, run in enumerate(runs, 1))
-    fault = f"there is no run {number}" if number else "there are several runs here, each under its own load"
-    raise InputError(Problem(f"{fault}; choose one with --trace-run (`trace.run` in a spec):{listed}", runs[0].file))
+    cause = f"there is no run {number}" if number else "there are several runs here, each under its own load"
+    raise InputError(Problem(f"{cause}; choose one with --trace-run (`trace.run` in a spec):{listed}", runs[0].file))

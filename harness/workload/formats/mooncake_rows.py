@@ -19,22 +19,6 @@ from harness.util.spelling import closest, did_you_mean
 from harness.workload.formats.base import TraceFile
 from harness.workload.parsing.json_rows import parse_row
 
-
-def refuse_foreign_keys(keys: Collection[str], own: Collection[str], file: str, line: int) -> None:
-    """Refuse a key that identifies another format: to ignore it as unknown would be to misread the file."""
-    for key, other in BY_KEY.items():
-        # On a row with `hash_ids`, the key of a format without them is only a namesake.
-        if key in keys and key not in own and ("hash_ids" not in keys or other.has_hash_ids):
-            name = other.name
-            if key in ("dependencies", "not_before_ms"):
-                message = f"belongs to version 2 of {name}, which needs its header line and --trace-format {name}"
-            elif "dependencies" in own and name == "agentic_mooncake":
-                message = "belongs to the older form of agentic_mooncake, or to its header; one file has one form"
-            else:
-                message = f"belongs to another format; pass --trace-format {name}"
-            raise UnsupportedError(Problem(message, file, line, key))
-
-
 _Input = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 _Output = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Delay = Annotated[float, Meta(ge=0)]
@@ -43,7 +27,7 @@ _UInt32 = Annotated[int, Meta(ge=0, lt=2**32)]
 _Time = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Annotated[float, Meta(ge=-1e300, le=1e300)]
 
 
-class Row(msgspec.Struct, gc=False):
+class MooncakeRow(msgspec.Struct, gc=False):
     timestamp: _Time | None = None
     created_time: _Time | None = None
     input_length: _Input | None = None
@@ -61,13 +45,13 @@ class Row(msgspec.Struct, gc=False):
     policy_class: str | None = None
 
 
-_OTHER_NAME = {
+_ALIAS_OF = {
     "timestamp": "created_time",
     "input_length": "input_tokens",
     "output_length": "output_tokens",
     "delay": "delay_ms",
 }
-_FIRST_NAME = {other: first for first, other in _OTHER_NAME.items()}
+_CANONICAL = {other: first for first, other in _ALIAS_OF.items()}
 EXPECTED = {
     "timestamp": "a number",
     "input_length": f"a whole number from 1 to {MAX_TOKENS:,}",
@@ -81,7 +65,7 @@ EXPECTED = {
     "priority": "a whole number that fits 32 bits",
     "strict_priority": "a whole number from 0 to 2^32 - 1",
 }
-_HARMLESS = ("request_id", "model", "source_play_ordinal", "recorded_api_time_ms")
+_UNUSED_KEYS = ("request_id", "model", "source_play_ordinal", "recorded_api_time_ms")
 """The keys that no result depends on."""
 _MOST_UNKNOWN_KEYS = 10
 _WITH_UNIT = re.compile(r"_([mun]?s|secs?|(milli|micro|nano)?seconds)$")
@@ -89,14 +73,14 @@ _ROWS_A_BATCH = 256
 
 
 def _pack_hash_ids(rows: Sequence[Any]) -> None:
-    """An array takes a fifth of a list's memory. Lists are left only where an id lies beyond 64 bits."""
+    """Store hash ids as arrays, in a fifth of a list's memory. A list stays where an id exceeds 64 bits."""
     with suppress(OverflowError):
         for row in rows:
             if row.hash_ids is not None:
                 row.hash_ids = array("Q", row.hash_ids)
 
 
-def _columns(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Any]]:
+def _columns(rows: Sequence[MooncakeRow], keys: Sequence[str]) -> dict[str, list[Any]]:
     columns = {key: list(map(attrgetter(key), rows)) for key in keys}
     return {key: column for key, column in columns.items() if any(value is not None for value in column)}
 
@@ -105,10 +89,12 @@ def _values_in(columns: dict[str, list[Any]]) -> int:
     return sum(len(column) - column.count(None) for column in columns.values())
 
 
-class Rows:
+class MooncakeRows:
     """Rows of a trace. `rows[key]` is a column, under either name, with None for an absent value."""
 
-    def __init__(self, file: TraceFile, texts: Iterable[tuple[int, str]], shape: type[Row] = Row) -> None:
+    def __init__(
+        self, file: TraceFile, texts: Iterable[tuple[int, str]], shape: type[MooncakeRow] = MooncakeRow
+    ) -> None:
         self.file = file
         self._shape, self._keys = shape, shape.__struct_fields__
         self.warnings: list[Problem] = []
@@ -129,7 +115,7 @@ class Rows:
                 self._inspect_keys(rows)
                 self._columns = _columns(rows, self._keys)
         self.bare_delays = dict(self.given("delay"))
-        """By row, those whose key does not say their unit."""
+        """By row, the values of `delay`, which unlike `delay_ms` does not name its unit."""
         self._join_spellings()
 
     def __len__(self) -> int:
@@ -143,7 +129,7 @@ class Rows:
         return key in self._columns
 
     def given(self, key: str) -> Iterator[tuple[int, Any]]:
-        """The index and value of each row that has the key."""
+        """Yield the index and value of each row that has the key."""
         return ((index, value) for index, value in enumerate(self._columns.get(key, ())) if value is not None)
 
     def problem(self, index: int, key: str | None, message: str) -> Problem:
@@ -156,12 +142,12 @@ class Rows:
         column = self[key]
         missing = (index for index, value in enumerate(column) if value is None and index not in unless)
         if None in column and (first := next(missing, None)) is not None:
-            other = f" (or `{_OTHER_NAME[key]}`)" if key in _OTHER_NAME else ""
+            other = f" (or `{_ALIAS_OF[key]}`)" if key in _ALIAS_OF else ""
             self.fail(first, key, f"required{other}, but missing")
         return column
 
-    def _decode(self) -> list[Row]:
-        rows: list[Row] = []
+    def _decode(self) -> list[MooncakeRow]:
+        rows: list[MooncakeRow] = []
         decoded = map(msgspec.json.Decoder(self._shape).decode, self._lines)
         while len(rows) < len(self._lines):
             done = len(rows)
@@ -172,7 +158,7 @@ class Rows:
             _pack_hash_ids(rows[done:])
         return rows
 
-    def _convert(self, index: int, row: dict[str, Any]) -> Row:
+    def _convert(self, index: int, row: dict[str, Any]) -> MooncakeRow:
         try:
             return msgspec.convert(row, self._shape)
         except msgspec.ValidationError as error:
@@ -184,22 +170,22 @@ class Rows:
             self.fail(index, None, f"a row must be a JSON object, not {shown(row)}")
         return row
 
-    def _diagnose(self, index: int, row: dict[str, Any], complaint: str) -> NoReturn:
-        refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
-        place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", complaint)
+    def _diagnose(self, index: int, row: dict[str, Any], error_text: str) -> NoReturn:
+        _refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
+        place = re.search(r"at `\$\.(\w+)(?:\[(\d+)\])?`", error_text)
         if place is None:
-            self.fail(index, None, f"not valid JSON: {complaint}")
+            self.fail(index, None, f"not valid JSON: {error_text}")
         key, item = place.groups()
         found = f"not {shown(row[key])}" if item is None else f"but has {shown(row[key][int(item)])}"
-        self.fail(index, key, f"must be {EXPECTED.get(_FIRST_NAME.get(key, key), 'text in quotes')}, {found}")
+        self.fail(index, key, f"must be {EXPECTED.get(_CANONICAL.get(key, key), 'text in quotes')}, {found}")
 
-    def _inspect_keys(self, rows: list[Row]) -> None:
+    def _inspect_keys(self, rows: list[MooncakeRow]) -> None:
         """Decode again each row that spells a key in another way, and report the keys that are unknown."""
         known, seen = set(self._keys), set(self._keys)
         for index in range(len(self)):
             row = self._parse(index)
             if not seen.issuperset(row):
-                refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
+                _refuse_foreign_keys(row, self._keys, self.file.name, self.line_numbers[index])
                 for key in row:
                     if key not in seen:
                         self._unknown_key(index, key, row)
@@ -212,16 +198,16 @@ class Rows:
         # Such as `delay_seconds`.
         stem = _WITH_UNIT.sub("", key)
         near = stem if stem in self._keys else closest(key, self._keys, cutoff=0.8)
-        meant = _FIRST_NAME.get(near or "", near)
-        is_absent = meant and row.get(meant) is None and row.get(_OTHER_NAME.get(meant, meant)) is None
-        if is_absent and meant not in _HARMLESS and key != "input_token_ids":
+        meant = _CANONICAL.get(near or "", near)
+        is_absent = meant and row.get(meant) is None and row.get(_ALIAS_OF.get(meant, meant)) is None
+        if is_absent and meant not in _UNUSED_KEYS and key != "input_token_ids":
             self.fail(index, key, f"unknown key; did you mean `{near}`?")
         if len(self.warnings) < _MOST_UNKNOWN_KEYS:
             absent = [name for name in self._keys if name not in row]
             self.warnings.append(self.problem(index, key, "unknown key, ignored" + did_you_mean(key, absent)))
 
     def _join_spellings(self) -> None:
-        for first, other in _OTHER_NAME.items():
+        for first, other in _ALIAS_OF.items():
             if other not in self:
                 continue
             joined = self._columns.pop(other)
@@ -230,3 +216,18 @@ class Rows:
                     self.fail(index, other, f"is another name of `{first}`; give only one")
                 joined[index] = value
             self._columns[first] = joined
+
+
+def _refuse_foreign_keys(keys: Collection[str], own: Collection[str], file: str, line: int) -> None:
+    """Refuse a key that identifies another format: to ignore it as unknown would be to misread the file."""
+    for key, other in BY_KEY.items():
+        # On a row with `hash_ids`, the key of a format without them is only a namesake.
+        if key in keys and key not in own and ("hash_ids" not in keys or other.has_hash_ids):
+            name = other.name
+            if key in ("dependencies", "not_before_ms"):
+                message = f"belongs to version 2 of {name}, which needs its header line and --trace-format {name}"
+            elif "dependencies" in own and name == "agentic_mooncake":
+                message = "belongs to the older form of agentic_mooncake, or to its header; one file has one form"
+            else:
+                message = f"belongs to another format; pass --trace-format {name}"
+            raise UnsupportedError(Problem(message, file, line, key))

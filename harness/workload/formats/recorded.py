@@ -1,4 +1,18 @@
-"""Recorded benchmark runs as traces: the requests that completed, under the load that they were sent with."""
+"""Replaying a benchmark's recorded run: the requests that completed, under the load that they were sent with.
+
+- **A closed loop is replayed as one.** A run is one if it has a limit on concurrency and no rate; or if nine in ten
+  starts, of at least eight, come within 2 ms or 2% of the median latency of the end that frees a slot; or, without
+  start times, if the limit was 90% used on average. Any other run arrives at its recorded times.
+  `--replay-concurrency` sets another loop, and `--arrival-speedup-ratio`, even 1, asks for the recorded times.
+- A run that is no closed loop needs `--replay-concurrency` if it has no start times, or lists only a sample.
+- Of several runs in a file, `--trace-run N` chooses one. Without it, the error lists them.
+- A turn arrives at its time, or when the one before ends if that is later. In a closed loop it comes after the
+  recorded wait.
+- **Each prompt shares as many tokens as the server had cached**: with its session's previous turn, or else with the
+  earlier request that fits best. The engine then reuses whole blocks of that. The summary counts what was cached before
+  the recording began, which a cold replay lacks. What the recorded server had evicted looks unshared.
+- Warm-up, failed, canceled and unfinished requests, and those without token counts, are counted and left out.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping, Sequence
@@ -12,39 +26,43 @@ from typing import Any
 
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
-from harness.workload.formats.base import OUTSIDE, Reader, Reading, TraceFile, require_concurrency
-from harness.workload.formats.measured import Measured, Recording, chosen_run
-from harness.workload.formats.streaming import Row, select
+from harness.util.integers import cdiv
+from harness.workload.formats.base import OUTSIDE, Reader, TraceFile, Workload, require_concurrency
+from harness.workload.formats.measured import RecordedRequest, Recording, chosen_run
+from harness.workload.formats.streaming import TimedRow, select
 from harness.workload.request import Follows, Request
-
-# Whether a recorded run was a closed loop, and whose end let each of its requests start.
-
 
 _FEWEST_REFILLS = 8
 """Fewer starts that meet an end could be chance."""
-_MOST = 0.9
+_CLOSED_LOOP_SHARE = 0.9
 _REFILL_MS, _REFILL_SHARE = 2.0, 0.02
-"""A client refills a place within the larger of these: a time, and a share of the typical latency."""
+"""A client refills a slot within the larger of these: a time, and a share of the typical latency."""
 _OPENING_SHARE = 0.25
 _ROUNDING_MS = 1e-3
 
 
-def closed_loop_of(recording: Recording) -> int | None:
-    """How many sessions the client kept in flight, if it was their ends that started the next."""
+def closed_loop_size(recording: Recording) -> int | None:
+    """Return how many sessions the client kept in flight, or None if the run was an open loop."""
     load = recording.load
     if load.limit and not load.paced:
         return load.limit
     if load.paced and not load.limit:
         return None
     if recording.time_unit and not recording.is_sample:
-        return _shown_by_times(recording.served, recording.unserved, load.limit)
+        return _loop_size_from_times(recording.served, recording.unserved, load.limit)
     # Little's law: a rate that the server cannot keep up with leaves the client at its limit.
     busy_ms = sum(request.e2e_ms for request in recording.requests)
-    return load.limit if load.limit and load.duration_ms and busy_ms >= _MOST * load.limit * load.duration_ms else None
+    return (
+        load.limit
+        if load.limit and load.duration_ms and busy_ms >= _CLOSED_LOOP_SHARE * load.limit * load.duration_ms
+        else None
+    )
 
 
-def _shown_by_times(requests: Sequence[Measured], unserved: Sequence[Measured], limit: int | None) -> int | None:
-    """In a closed loop of N, the first N start together, and the nth start after them meets the nth end."""
+def _loop_size_from_times(
+    requests: Sequence[RecordedRequest], unserved: Sequence[RecordedRequest], limit: int | None
+) -> int | None:
+    """Detect a closed loop of N: the first N start together, and the nth start after them meets the nth end."""
     if not requests:
         return None
     spans: dict[str, tuple[float, float]] = {}
@@ -53,7 +71,7 @@ def _shown_by_times(requests: Sequence[Measured], unserved: Sequence[Measured], 
         start, end = spans.get(session, (request.arrival_ms, request.finish_ms))
         spans[session] = min(start, request.arrival_ms), max(end, request.finish_ms)
     starts, ends = (sorted(times) for times in zip(*spans.values(), strict=True))
-    size = limit or peak([(start, end - _ROUNDING_MS) for start, end in spans.values()])
+    size = limit or peak_overlap([(start, end - _ROUNDING_MS) for start, end in spans.values()])
     typical_ms = median(request.e2e_ms for request in requests)
     gaps = [start - end for start, end in zip(starts[size:], ends, strict=False)]
     if not size or len(gaps) < _FEWEST_REFILLS:
@@ -62,17 +80,17 @@ def _shown_by_times(requests: Sequence[Measured], unserved: Sequence[Measured], 
     if not limit and starts[size - 1] - starts[0] > _OPENING_SHARE * typical_ms:
         return None
     refills = sum(abs(gap) <= max(_REFILL_MS, _REFILL_SHARE * typical_ms) for gap in gaps)
-    return size if refills >= _MOST * len(gaps) else None
+    return size if refills >= _CLOSED_LOOP_SHARE * len(gaps) else None
 
 
-def peak(spans: Sequence[tuple[float, float]]) -> int:
-    """The most that overlap."""
+def peak_overlap(spans: Sequence[tuple[float, float]]) -> int:
+    """Count the most spans that overlap at any time."""
     changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
     return max(accumulate(step for _, step in changes), default=0)
 
 
 def with_start_times(recording: Recording, size: int) -> Recording:
-    """A closed loop that recorded only latencies: each request started when the next place came free."""
+    """Derive start times for a closed loop that recorded only latencies: each starts when a slot comes free."""
     free_at, requests = [0.0] * min(size, len(recording.requests)), []
     for request in recording.requests:
         requests.append(replace(request, arrival_ms=free_at[0]))
@@ -80,8 +98,8 @@ def with_start_times(recording: Recording, size: int) -> Recording:
     return replace(recording, requests=requests)
 
 
-def turns_of(requests: Sequence[Measured]) -> list[Follows | None]:
-    """For each request, in order of arrival: its session's turn before, if that had ended, and the time since."""
+def turn_waits(requests: Sequence[RecordedRequest]) -> list[Follows | None]:
+    """Give each request, in order of arrival, its session's previous turn, if that had ended, and the gap."""
     latest: dict[str | None, int] = {}
     turns = []
     for index, request in enumerate(requests):
@@ -91,29 +109,26 @@ def turns_of(requests: Sequence[Measured]) -> list[Follows | None]:
     return turns
 
 
-def places_of(requests: Sequence[Measured]) -> list[Follows | None]:
-    """As `turns_of`, but a session's first turn also follows the request whose place in a closed loop it took."""
-    waits = turns_of(requests)
+def closed_loop_waits(requests: Sequence[RecordedRequest]) -> list[Follows | None]:
+    """Extend `turn_waits`: a session's first turn follows the request whose slot it took."""
+    waits = turn_waits(requests)
     continued = {wait.turn for wait in waits if wait}
-    places: list[int] = []
+    slots: list[int] = []
     ends: list[tuple[float, int, int]] = []
     for index, request in enumerate(requests):
         if not waits[index] and ends and (wait := _after(requests, ends[0][2], request)):
             waits[index] = wait
             heappop(ends)
-        places.append(places[before.turn] if (before := waits[index]) else index)
+        slots.append(slots[before.turn] if (before := waits[index]) else index)
         if index not in continued:
-            # A replay refills the places that one pass frees in the order in which they were opened.
-            heappush(ends, (round(request.finish_ms / _ROUNDING_MS), places[index], index))
+            # A replay refills the slots that one pass frees in the order in which they were opened.
+            heappush(ends, (round(request.finish_ms / _ROUNDING_MS), slots[index], index))
     return waits
 
 
-def _after(requests: Sequence[Measured], before: int, request: Measured) -> Follows | None:
+def _after(requests: Sequence[RecordedRequest], before: int, request: RecordedRequest) -> Follows | None:
     gap_ms = request.arrival_ms - requests[before].finish_ms
     return Follows(before, gap_ms if gap_ms > _ROUNDING_MS else 0.0) if gap_ms > -_ROUNDING_MS else None
-
-
-# Prompts that share as much as a server said it had cached. It does not say with which earlier request.
 
 
 _MOST_IDS = 500_000
@@ -121,7 +136,7 @@ _COARSE_BLOCK = 16
 """Where exact counts would take more ids than that, they are rounded down to this."""
 
 
-def share_prefixes(requests: Sequence[Request], recorded: Sequence[Measured]) -> tuple[int, int]:
+def share_prefixes(requests: Sequence[Request], recorded: Sequence[RecordedRequest]) -> tuple[int, int]:
     """Give hash ids to requests that are in order of arrival.
 
     Returns the tokens that an id stands for, and the cached tokens that no earlier request can have left.
@@ -130,7 +145,7 @@ def share_prefixes(requests: Sequence[Request], recorded: Sequence[Measured]) ->
     if sum(request.input_length for request in requests) > _MOST_IDS * size:
         size = max(size, _COARSE_BLOCK)
     fresh, unexplained = count(), 0
-    sources = _Sources(recorded)
+    sources = _PrefixSources(recorded)
     continued: dict[int, Sequence[int]] = {}
     for index, (request, measured) in enumerate(zip(requests, recorded, strict=True)):
         wanted = min(measured.reused_tokens, request.input_length)
@@ -139,7 +154,7 @@ def share_prefixes(requests: Sequence[Request], recorded: Sequence[Measured]) ->
         if source is not None:
             prompt = continued.get(source) or requests[source].hash_ids or ()
             ids += prompt[: wanted // size]
-        ids += islice(fresh, -(-request.input_length // size) - len(ids))
+        ids += islice(fresh, cdiv(request.input_length, size) - len(ids))
         request.hash_ids = ids
         if source is not None and wanted > requests[source].input_length:
             continued[source] = _continue(requests[source], ids, wanted // size, size)
@@ -147,7 +162,7 @@ def share_prefixes(requests: Sequence[Request], recorded: Sequence[Measured]) ->
     return size, unexplained
 
 
-def _whole_length(request: Measured) -> int:
+def _whole_length(request: RecordedRequest) -> int:
     return request.input_length + request.output_length
 
 
@@ -158,10 +173,10 @@ def _continue(source: Request, ids: Sequence[int], shared: int, size: int) -> Se
     return max(ids[:shared], source.hash_ids or (), key=len)
 
 
-class _Sources:
+class _PrefixSources:
     """Which earlier request a cached prefix most likely came from."""
 
-    def __init__(self, recorded: Sequence[Measured]) -> None:
+    def __init__(self, recorded: Sequence[RecordedRequest]) -> None:
         self._recorded = recorded
         self._sessions: dict[str | None, int] = {}
         self._prefilling: list[tuple[float, int]] = []
@@ -171,7 +186,7 @@ class _Sources:
         self._longest: int | None = None
 
     def best(self, index: int, wanted: int) -> int | None:
-        """To be asked once for each request, in order."""
+        """Pick the source of a prefix of `wanted` tokens. Call it once for each request, in order."""
         request = self._recorded[index]
         while self._prefilling and self._prefilling[0][0] <= request.arrival_ms:
             self._hold(heappop(self._prefilling)[1])
@@ -194,32 +209,32 @@ class _Sources:
             self._holders[length] = index
 
 
-def reuse_in_words(unexplained: int) -> str:
+def describe_reuse(unexplained: int) -> str:
     warm = f", but for {unexplained:,} tokens that it had cached before the recording" if unexplained else ""
     return f"prefixes shared as the server counted{warm}"
 
 
-Runs = Callable[[TraceFile], list[Recording]]
+_ReadRuns = Callable[[TraceFile], list[Recording]]
 
 
-def recorded_reader(runs: Runs, recognises: Callable[[Mapping[str, Any]], bool]) -> Reader:
+def recorded_reader(runs: _ReadRuns, recognises: Callable[[Mapping[str, Any]], bool]) -> Reader:
     """Make the reader of a benchmark tool's results from the function that parses its runs."""
     return Reader(partial(read_recorded, runs), lambda row, _file: recognises(row), applies_window=True, runs=runs)
 
 
-def read_recorded(read: Runs, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def read_recorded(read: _ReadRuns, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     file = files[0]
     runs = read(file)
     recording = chosen_run(runs, trace.run)
-    # Whoever gives a speed-up, even of 1, asks for the recorded times.
+    # A given speed-up, even of 1, asks for the recorded times.
     load_is_given = spec.max_in_flight or "arrival_speedup_ratio" in spec.model_fields_set
-    if closed_loop := None if load_is_given else closed_loop_of(recording):
+    if closed_loop := None if load_is_given else closed_loop_size(recording):
         spec = spec.model_copy(update={"max_in_flight": closed_loop})
     if recording.is_sample or not recording.time_unit:
         lack = "lists only a sample of its requests" if recording.is_sample else "has no start times"
         require_concurrency(f"this run, sent {recording.load},", file, trace, spec, lack)
     rows = [
-        Row(n, r.id, round(r.arrival_ms * 1e6), r.input_length, r.output_length, session_id=r.session_id)
+        TimedRow(n, r.id, round(r.arrival_ms * 1e6), r.input_length, r.output_length, session_id=r.session_id)
         for n, r in enumerate(recording.requests)
     ]
     # All of it has been read, so `max_requests` is left to the caller, which counts what it drops.
@@ -227,19 +242,19 @@ def read_recorded(read: Runs, files: Sequence[TraceFile], trace: Trace, spec: Re
     if selection.last_line is not None:
         selection.left_out[OUTSIDE], selection.last_line = len(rows) - len(selection.rows), None
     selection.left_out = recording.left_out + selection.left_out
-    reading = selection.reading(file, spec, f"in {recording.time_unit}")
+    workload = selection.workload(file, spec, f"in {recording.time_unit}")
     kept = [recording.requests[row.line] for row in selection.rows]
-    for request, turn in zip(reading.requests, turns_of(kept), strict=True):
+    for request, turn in zip(workload.requests, turn_waits(kept), strict=True):
         # In an open loop its own time holds a turn back, in place of the recorded wait.
         request.follows = turn._replace(delay_ms=0.0) if turn and not spec.max_in_flight else turn
     if any(request.reused_tokens for request in kept):
-        reading.block_size, unexplained = share_prefixes(reading.requests, kept)
-        reading.sharing = reuse_in_words(unexplained)
+        workload.block_size, unexplained = share_prefixes(workload.requests, kept)
+        workload.sharing = describe_reuse(unexplained)
     if len(runs) > 1:
-        reading.notes.append(f"run {trace.run} of {len(runs)}")
+        workload.notes.append(f"run {trace.run} of {len(runs)}")
     if closed_loop:
-        reading.max_in_flight = closed_loop
-        reading.notes.append(f"a closed loop of {closed_loop:,}, as recorded")
+        workload.max_in_flight = closed_loop
+        workload.notes.append(f"a closed loop of {closed_loop:,}, as recorded")
     elif recording.load.paced and not spec.max_in_flight:
-        reading.notes.append(f"sent {recording.load}")
-    return reading
+        workload.notes.append(f"sent {recording.load}")
+    return workload

@@ -1,4 +1,9 @@
-"""The results of `vllm bench serve` and of SGLang's `bench_serving`: for each run, parallel lists in seconds."""
+"""`vllm-bench` and `sglang-bench`: the detailed results of the two engines' benchmark clients, a run to a line.
+
+Record with `vllm bench serve --save-result --save-detailed`, or with SGLang's `bench_serving --output-details`. A
+request is named by its position in `input_lens` and `output_lens`, from 0. `request_rate` and `max_concurrency` give
+the load. Only vLLM's may have `start_times`, and only SGLang's `cached_tokens` (with `--cache-report`).
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +16,7 @@ from harness.errors import InputError, Problem
 from harness.spec.base import Count, OpenModel, Positive, Tokens
 from harness.spec.loading.documents import Document, validate
 from harness.workload.formats.base import TraceFile
-from harness.workload.formats.measured import Load, Measured, Recording, Seconds
+from harness.workload.formats.measured import Load, RecordedRequest, Recording, Seconds
 from harness.workload.formats.recorded import recorded_reader
 from harness.workload.parsing import json_rows
 
@@ -67,7 +72,7 @@ class _Server(OpenModel):
 
 
 def _runs(kind: str, details: str, file: TraceFile) -> list[Recording]:
-    """Both tools can append a run to a file, on a line of its own."""
+    """Read every run: both tools can append one to a file, on a line of its own."""
     # Summary keys may hold NaN or Infinity.
     documents = [json_rows.document(file, *row, allow_nan=True) for row in json_rows.row_texts(file)]
     if not (documents and all(isinstance(document.data, dict) for document in documents)):
@@ -78,7 +83,7 @@ def _runs(kind: str, details: str, file: TraceFile) -> list[Recording]:
 
 
 def _run(document: Document, recording: Recording) -> Recording:
-    """The file has no ids, so a request's is its position in the lists, from 0."""
+    """Fill `recording` from one run's parallel lists, whose times are in seconds."""
     lists = validate(_Lists, document)
     count = len(lists.input_lens)
     for key in _Lists.model_fields:
@@ -99,8 +104,8 @@ def _run(document: Document, recording: Recording) -> Recording:
         # Without streaming, the whole reply is the first chunk.
         first = ttft if gaps or lists.output_lens[n] == 1 else None
         lengths = lists.input_lens[n], lists.output_lens[n]
-        recording.add(Measured(str(n), start, *lengths, ttft + gaps, first, reused_tokens=cached))
-    return recording.settled()
+        recording.add(RecordedRequest(str(n), start, *lengths, ttft + gaps, first, reused_tokens=cached))
+    return recording.normalized()
 
 
 def _is_vllms(row: Mapping[str, Any]) -> bool:

@@ -1,4 +1,8 @@
-"""Traces whose rows arrive each at its own time: keeping only those of the window, as they stream past."""
+"""For traces in which each row arrives at its own time: keeping the rows of the window as they stream past.
+
+A reader yields `TimedRow`s to `select`, and calls `workload` on the result. That applies the window, the request limit
+and the speed-up, leaves out empty rows, and labels sessions.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +13,8 @@ from harness.errors import InputError, Problem
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.util.formatting import tally
-from harness.workload.formats.base import EMPTY, OUTSIDE, PAST_THE_LIMIT, Reading, TraceFile
-from harness.workload.parsing.time_unit import NS_IN, SAMPLE_ROWS, doubt_of_cut_times, settle_unit
+from harness.workload.formats.base import EMPTY, OUTSIDE, PAST_THE_LIMIT, TraceFile, Workload
+from harness.workload.parsing.time_unit import NS_IN, SAMPLE_ROWS, infer_unit, truncated_times_error
 from harness.workload.request import Request
 from harness.workload.window import bounds_ns, empty_window
 
@@ -20,7 +24,7 @@ LOOK_AHEAD = 100_000
 """Rows past the window that must be in order of time too, before the rest is taken to be."""
 
 
-class Row(NamedTuple):
+class TimedRow(NamedTuple):
     line: int
     id: str | int
     """A number stands for `request_<number>`."""
@@ -33,28 +37,32 @@ class Row(NamedTuple):
 
 @dataclass(slots=True)
 class Selection:
-    rows: list[Row] = field(default_factory=list)
+    """The rows that `select` kept, and what it saw of the others."""
+
+    rows: list[TimedRow] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     last_line: int | None = None
     earliest_ns: int = 0
     latest_ns: int = 0
-    sample: list[Row] = field(default_factory=list)
+    sample: list[TimedRow] = field(default_factory=list)
     """The first rows, inside the window or not."""
 
     @property
-    def _evidence(self) -> list[Row]:
+    def _evidence(self) -> list[TimedRow]:
         return max(self.sample, self.rows, key=len)
 
-    def doubt_of_cut_times(self) -> str | None:
-        return doubt_of_cut_times([row.time_ns for row in self._evidence], "ns")
+    def truncated_times_error(self) -> str | None:
+        return truncated_times_error([row.time_ns for row in self._evidence], "ns")
 
-    def settle_unit(self, usual: str, file: TraceFile, *, is_quiet: bool = False) -> str:
-        """For times that were read in the `usual` unit of their format."""
+    def infer_unit(self, usual: str, file: TraceFile, *, has_long_gaps: bool = False) -> str:
+        """Infer the unit of the times, which were read in the `usual` unit of their format."""
         rows = self._evidence
         tokens = sum(row.input_length + row.output_length for row in rows)
-        return settle_unit([row.time_ns / NS_IN[usual] for row in rows], tokens, usual, file.name, is_quiet=is_quiet)
+        return infer_unit(
+            [row.time_ns / NS_IN[usual] for row in rows], tokens, usual, file.name, has_long_gaps=has_long_gaps
+        )
 
-    def reading(self, file: TraceFile, spec: ReplaySpec, times: str) -> Reading:
+    def workload(self, file: TraceFile, spec: ReplaySpec, times: str) -> Workload:
         if not self.rows:
             if self.left_out[OUTSIDE]:
                 raise empty_window(file, self.latest_ns - self.earliest_ns, whole=self.last_line is None)
@@ -79,11 +87,13 @@ class Selection:
                 session = request.session_id = row.session_id or request.id
                 request.turn_index = turns[session]
                 turns[session] += 1
-        return Reading(requests, times=times, left_out=self.left_out, last_line=self.last_line)
+        return Workload(requests, times=times, left_out=self.left_out, last_line=self.last_line)
 
 
-def select(rows: Callable[[], Iterable[Row | str]], file: TraceFile, trace: Trace, empty: str = EMPTY) -> Selection:
-    """`rows` yields each row, or the reason that it is left out. `empty` is the reason for a length of zero."""
+def select(
+    rows: Callable[[], Iterable[TimedRow | str]], file: TraceFile, trace: Trace, empty: str = EMPTY
+) -> Selection:
+    """Keep the rows of the window. `rows` yields a row or a reason to omit one; `empty` is that for a length of 0."""
     selection, origin = _scan(rows(), file, trace, empty, None)
     if trace.has_window and origin is not None and selection.earliest_ns < origin:
         # The window counts from the earliest row, which was not the first.
@@ -92,7 +102,7 @@ def select(rows: Callable[[], Iterable[Row | str]], file: TraceFile, trace: Trac
 
 
 def _scan(
-    rows: Iterable[Row | str], file: TraceFile, trace: Trace, empty: str, origin: int | None
+    rows: Iterable[TimedRow | str], file: TraceFile, trace: Trace, empty: str, origin: int | None
 ) -> tuple[Selection, int | None]:
     found = Selection()
     kept, left_out, sample = found.rows, found.left_out, found.sample

@@ -1,4 +1,14 @@
-"""The traces that are tables: Azure LLM inference, BurstGPT and Vidur."""
+"""`azure`, `burstgpt` and `vidur`: public traces in CSV, with a time, a prompt's length and an output's length.
+
+- [Azure LLM inference](https://github.com/Azure/AzurePublicDataset): `TIMESTAMP` is a date. `NumImages` is ignored.
+- [BurstGPT](https://github.com/HPMLL/BurstGPT): `Timestamp` is in s. All its models are replayed together.
+  `Session ID` only labels requests with a session and a turn: no turn waits for another.
+- [Vidur](https://github.com/microsoft/vidur): `arrived_at` is in s. Unlike Vidur, we shorten no prompt.
+
+Each request arrives at its own time; a table without its time column needs `--replay-concurrency`. Rows with a length
+of 0, which in BurstGPT failed, are counted and left out. Prompts share nothing, unless the table has Vidur's
+`block_hash_ids`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +23,12 @@ from harness.spec.messages import shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.trace_formats import FORMATS
 from harness.spec.workload import Trace
-from harness.workload.formats.base import EMPTY, Reader, Reading, TraceFile, require_concurrency
-from harness.workload.formats.streaming import Row, Selection, select
+from harness.util.integers import cdiv
+from harness.workload.formats.base import EMPTY, Reader, TraceFile, Workload, require_concurrency
+from harness.workload.formats.streaming import Selection, TimedRow, select
 from harness.workload.parsing.csv_table import Table, find_table
-from harness.workload.parsing.csv_values import DATE_DOUBT, NUMBER_DOUBT, CellError, Cells, Guess
-from harness.workload.parsing.time_unit import CUT_TIMES, in_words, unit_of, uses_times
+from harness.workload.parsing.csv_values import AMBIGUOUS_DATE, AMBIGUOUS_NUMBER, CellError, CellParser, Guess
+from harness.workload.parsing.time_unit import TRUNCATED_TIMES, describe_unit, given_unit, uses_times
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +38,7 @@ class _Layout:
     """Of a time that is a number."""
     empty: str = EMPTY
     """What a length of zero means."""
-    is_quiet: bool = False
+    has_long_gaps: bool = False
     """Its published files have long gaps between requests."""
 
     @property
@@ -46,15 +57,17 @@ class _TableParser:
     def __init__(self, layout: _Layout, table: Table, trace: Trace, block_size: int, guess: Guess) -> None:
         self.layout, self.table, self.trace = layout, table, trace
         at_time = table.column(layout.time)
-        self.stated_unit = unit_of(trace) or (None if at_time is None else table.time_unit(at_time, bool(layout.unit)))
-        self.cells = Cells(table.separator, self.stated_unit or layout.unit, guess)
+        self.stated_unit = given_unit(trace) or (
+            None if at_time is None else table.time_unit(at_time, bool(layout.unit))
+        )
+        self.cells = CellParser(table.separator, self.stated_unit or layout.unit, guess)
         self.block_size: int | None = None
         self._default_block_size = block_size
 
     def select(self) -> Selection:
         return select(self._rows, self.table.file, self.trace, self.layout.empty)
 
-    def _rows(self) -> Iterator[Row | str]:
+    def _rows(self) -> Iterator[TimedRow | str]:
         table, tokens, time_ns = self.table, self.cells.tokens, self.cells.time_ns
         at_input, at_output = map(table.required, self.layout.columns[1:])
         at_time, at_session = table.column(self.layout.time), table.column("session_id")
@@ -75,7 +88,7 @@ class _TableParser:
                     raise table.error(line, at, str(error)) from None
                 continue
             session = None if at_session is None else cells[at_session].strip()
-            yield Row(line, next(numbers), time, input_length, output_length, ids, session)
+            yield TimedRow(line, next(numbers), time, input_length, output_length, ids, session)
 
     def _agree_on(self, block_size: int) -> None:
         if not 1 <= block_size <= MAX_BLOCK_SIZE:
@@ -85,36 +98,36 @@ class _TableParser:
         self.block_size = block_size
 
 
-def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read(layout: _Layout, files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     file = files[0]
     table = find_table(file, layout.columns)
     if table is None:
         raise InputError(Problem(f"a {layout.name} trace needs a header with {', '.join(layout.columns)}", file.name))
     if table.column(layout.time) is None:
         require_concurrency(f"a table without `{layout.time}`", file, trace, spec)
-    parser, selection = _only_reading(partial(_TableParser, layout, table, trace, spec.trace_block_size))
+    parser, selection = _parse_unambiguously(partial(_TableParser, layout, table, trace, spec.trace_block_size))
     times = "as dates" if parser.cells.has_dates else f"in {parser.cells.unit}"
     if uses_times(trace, spec):
-        if 2 * parser.cells.cut_times > parser.cells.times:
-            raise InputError(Problem(f"the times have no seconds, {CUT_TIMES}", file.name, field=layout.time))
+        if 2 * parser.cells.truncated_times > parser.cells.times:
+            raise InputError(Problem(f"the times have no seconds, {TRUNCATED_TIMES}", file.name, field=layout.time))
         if parser.cells.has_dates or not layout.unit:
-            if (doubt := selection.doubt_of_cut_times()) and not unit_of(trace):
-                raise InputError(Problem(doubt, file.name, field=layout.time))
-            times += ", taken as they are" if doubt else ""
+            if (ambiguity := selection.truncated_times_error()) and not given_unit(trace):
+                raise InputError(Problem(ambiguity, file.name, field=layout.time))
+            times += ", taken as they are" if ambiguity else ""
         elif not parser.stated_unit:
-            unit = selection.settle_unit(layout.unit, file, is_quiet=layout.is_quiet)
+            unit = selection.infer_unit(layout.unit, file, has_long_gaps=layout.has_long_gaps)
             if unit != layout.unit:
-                reading = _read(layout, files, trace.model_copy(update={"time_unit": unit}), spec)
-                return replace(reading, times=in_words(unit, layout.unit))
-    reading = selection.reading(file, spec, times)
+                workload = _read(layout, files, trace.model_copy(update={"time_unit": unit}), spec)
+                return replace(workload, times=describe_unit(unit, layout.unit))
+    workload = selection.workload(file, spec, times)
     if parser.block_size:
-        _fit_ids(reading, selection.rows, parser.block_size, table)
-        return replace(reading, block_size=parser.block_size)
-    return reading
+        _fit_ids(workload, selection.rows, parser.block_size, table)
+        return replace(workload, block_size=parser.block_size)
+    return workload
 
 
-def _only_reading(parser_of: Callable[[Guess], _TableParser]) -> tuple[_TableParser, Selection]:
-    """1.024 and 05/12/2024 are read both ways. That is no matter if only one way fits every row, or both agree."""
+def _parse_unambiguously(parser_of: Callable[[Guess], _TableParser]) -> tuple[_TableParser, Selection]:
+    """Try both meanings of 1.024 and of 05/12/2024. Refuse if both fit every row and give different requests."""
     fitting: list[tuple[Guess, _TableParser, Selection]] = []
     errors, number, date = [], "", ""
     for guess in map(Guess._make, product(".,", (False, True))):
@@ -131,12 +144,14 @@ def _only_reading(parser_of: Callable[[Guess], _TableParser]) -> tuple[_TablePar
     guess, parser, selection = fitting[0]
     for other_guess, _, other in fitting[1:]:
         if _from_zero(other) != _from_zero(selection):
-            cell, doubt = (number, NUMBER_DOUBT) if other_guess.day_first == guess.day_first else (date, DATE_DOUBT)
-            raise parser.table.error(*parser.table.place_of(cell), f"{shown(cell)} {doubt}")
+            cell, ambiguity = (
+                (number, AMBIGUOUS_NUMBER) if other_guess.day_first == guess.day_first else (date, AMBIGUOUS_DATE)
+            )
+            raise parser.table.error(*parser.table.place_of(cell), f"{shown(cell)} {ambiguity}")
     return parser, selection
 
 
-def _from_zero(selection: Selection) -> list[Row]:
+def _from_zero(selection: Selection) -> list[TimedRow]:
     return [row._replace(time_ns=row.time_ns - selection.earliest_ns) for row in selection.rows]
 
 
@@ -147,18 +162,18 @@ def _ids(cell: str) -> list[int]:
         raise CellError(f"must be a list of whole numbers, such as [1, 2], not {shown(cell)}") from None
 
 
-def _fit_ids(reading: Reading, rows: Sequence[Row], size: int, table: Table) -> None:
-    """Vidur's ids, which may be negative, cover the full blocks of prompt and output. Ours cover just the prompt."""
+def _fit_ids(workload: Workload, rows: Sequence[TimedRow], size: int, table: Table) -> None:
+    """Convert Vidur's ids, which may be negative and cover the output's full blocks too, to ids of the prompt."""
     ours: dict[object, int] = {}
-    for request, row in zip(reading.requests, rows, strict=True):
+    for request, row in zip(workload.requests, rows, strict=True):
         theirs: list[object] = [*(row.hash_ids or ()), object()]
         if not row.input_length // size < len(theirs) <= (row.input_length + row.output_length) // size + 2:
             message = f"{len(theirs) - 1:,} ids do not fit these lengths in blocks of {size:,} tokens"
             advice = "check `block_size` or, without that column, --trace-block-size"
             raise table.error(row.line, table.column("block_hash_ids"), f"{message}; {advice}")
-        request.hash_ids = [ours.setdefault(key, len(ours)) for key in theirs[: -(-row.input_length // size)]]
+        request.hash_ids = [ours.setdefault(key, len(ours)) for key in theirs[: cdiv(row.input_length, size)]]
 
 
 AZURE = Reader(partial(_read, _Layout("azure", None)), applies_window=True)
-BURSTGPT = Reader(partial(_read, _Layout("burstgpt", "s", "failed", is_quiet=True)), applies_window=True)
+BURSTGPT = Reader(partial(_read, _Layout("burstgpt", "s", "failed", has_long_gaps=True)), applies_window=True)
 VIDUR = Reader(partial(_read, _Layout("vidur", "s")), applies_window=True)

@@ -1,4 +1,16 @@
-"""The agentic coding traces of WEKA's kv-cache-tester: for each conversation, its requests and its sub-agents'."""
+"""`weka`: the coding agents' traces of [kv-cache-tester](https://github.com/callanjfox/kv-cache-tester).
+
+A file or a line holds a conversation (`harness replay traces/*.json`). All start at 0, so there is no time window.
+
+- A request waits for its agent's previous one, and then for its `think_time`, or else for the recorded gap that
+  `api_time` gives. With neither it arrives no earlier than its `t`. Unlike the tester, we cap no wait and add no warm
+  prefix.
+- A sub-agent starts after its parent's preceding request, and the parent's next waits for it, unless it is
+  `async_launched`. With sub-agents the workload is a graph; without, it is sessions.
+- `hash_ids` cover whole blocks, and the rest of a prompt is its own. They are compared within an agent, within a
+  conversation if `hash_id_scope` is `local`, and across all if it is `global`.
+- Requests are named `<id>/<n>` and `<id>/sub_<k>/<n>`.
+"""
 
 from array import array
 from collections import defaultdict
@@ -15,7 +27,8 @@ from harness.spec.messages import FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trace
 from harness.util.formatting import counted
-from harness.workload.formats.base import EMPTY, Reader, Reading, TraceFile, speedup_of
+from harness.util.integers import cdiv
+from harness.workload.formats.base import EMPTY, Reader, TraceFile, Workload, speedup_of
 from harness.workload.formats.measured import Seconds
 from harness.workload.parsing.json_rows import documents
 from harness.workload.request import Dependency, Follows, Request
@@ -58,7 +71,7 @@ class _Graph:
     """The requests of all conversations so far."""
 
     def __init__(self, speedup: float) -> None:
-        self.reading = Reading([], times="in s, each conversation from 0")
+        self.workload = Workload([], times="in s, each conversation from 0")
         self.sub_agents = 0
         self._ms = 1000 / speedup
         self._fresh = count()
@@ -70,15 +83,15 @@ class _Graph:
 
     def add(self, document: Document) -> None:
         self._document = document
-        about = self._about = validate(_Conversation, document)
-        if about.id in self._names:
-            raise InputError(document.problem(("id",), f"another conversation is {shown(about.id)} too"))
-        if self.reading.block_size not in (None, about.block_size):
-            raise InputError(document.problem(("block_size",), f"must be {self.reading.block_size}, as in the others"))
-        self._names.add(about.id)
-        self.reading.block_size = about.block_size
-        ids = self._shared_ids if about.hash_id_scope == "global" else self._id_space()
-        self._agent(about.id, about.requests, (), ids, None, 0.0)
+        conversation = self._conversation = validate(_Conversation, document)
+        if conversation.id in self._names:
+            raise InputError(document.problem(("id",), f"another conversation is {shown(conversation.id)} too"))
+        if self.workload.block_size not in (None, conversation.block_size):
+            raise InputError(document.problem(("block_size",), f"must be {self.workload.block_size}, as in the others"))
+        self._names.add(conversation.id)
+        self.workload.block_size = conversation.block_size
+        ids = self._shared_ids if conversation.hash_id_scope == "global" else self._id_space()
+        self._agent(conversation.id, conversation.requests, (), ids, None, 0.0)
 
     def _agent(
         self,
@@ -103,7 +116,7 @@ class _Graph:
             start = offset + step.t
             if isinstance(step, _SubAgent):
                 self.sub_agents += 1
-                own_ids = self._id_space() if self._about.hash_id_scope == "per_context" else ids
+                own_ids = self._id_space() if self._conversation.hash_id_scope == "per_context" else ids
                 ends = self._agent(f"{name}/sub_{next(children)}", step.requests, place, own_ids, last or before, start)
                 awaited += [] if step.status == "async_launched" else ends
             elif step.input_length:
@@ -113,17 +126,17 @@ class _Graph:
                 last = _Sent(request.index, start, None if step.api_time is None else start + step.api_time)
                 awaited = []
             else:
-                self.reading.left_out[EMPTY] += 1
+                self.workload.left_out[EMPTY] += 1
         return [last.request, *awaited] if last else awaited
 
     def _request(self, call: _Call, agent: str, turn: int, ids: Mapping[int, int]) -> Request:
-        requests, size = self.reading.requests, self._about.block_size
-        needed = -(-call.input_length // size)
+        requests, size = self.workload.requests, self._conversation.block_size
+        needed = cdiv(call.input_length, size)
         own = array("Q", map(ids.__getitem__, (call.hash_ids or ())[:needed]))
         own.extend(islice(self._fresh, needed - len(own)))
         # The tester asks for at least one token.
         request = Request(len(requests), f"{agent}/{turn}", 0.0, call.input_length, max(call.output_length, 1), own)
-        request.session_id, request.turn_index, request.play_id = agent, turn, self._about.id
+        request.session_id, request.turn_index, request.play_id = agent, turn, self._conversation.id
         requests.append(request)
         return request
 
@@ -136,26 +149,26 @@ class _Graph:
         request.dependencies = (*own, *(Dependency(end, 0.0) for end in ends))
 
 
-def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Reading:
+def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec) -> Workload:
     if trace.has_window:
         raise UnsupportedError(Problem("every conversation starts at 0, so there is no time window", files[0].name))
     graph = _Graph(speedup_of(spec))
-    reading = graph.reading
+    workload = graph.workload
     for document in _conversations(files):
-        if trace.max_requests and len(reading.requests) >= trace.max_requests:
-            reading.notes.append("later conversations not read")
+        if trace.max_requests and len(workload.requests) >= trace.max_requests:
+            workload.notes.append("later conversations not read")
             break
         graph.add(document)
-    if not reading.requests:
+    if not workload.requests:
         raise files[0].empty()
-    first = min(request.arrival_ms for request in reading.requests if not request.dependencies)
-    for request in reading.requests:
+    first = min(request.arrival_ms for request in workload.requests if not request.dependencies)
+    for request in workload.requests:
         request.arrival_ms = max(request.arrival_ms - first, 0.0)
     if graph.sub_agents:
-        reading.notes.append(counted(graph.sub_agents, "sub-agent"))
+        workload.notes.append(counted(graph.sub_agents, "sub-agent"))
     else:
-        _as_sessions(reading.requests)
-    return reading
+        _as_sessions(workload.requests)
+    return workload
 
 
 def _conversations(files: Sequence[TraceFile]) -> Iterator[Document]:
@@ -163,7 +176,7 @@ def _conversations(files: Sequence[TraceFile]) -> Iterator[Document]:
 
 
 def _as_sessions(requests: Sequence[Request]) -> None:
-    """Unlike a graph, sessions run in a closed loop and on disaggregated workers."""
+    """Turn a graph of chains into sessions, which also run in a closed loop and on disaggregated workers."""
     for request in requests:
         request.follows = next((Follows(turn, delay_ms) for turn, delay_ms, _ in request.dependencies), None)
         request.play_id, request.dependencies = None, ()

@@ -1,4 +1,10 @@
-"""Tables as programs and spreadsheets save them: finding the header and the separator, and streaming the rows."""
+"""CSV traces as programs and spreadsheets save them.
+
+Cells may be separated by commas, semicolons, tabs or bars. A title or `sep=;` may stand above the header. Columns may
+be in any order, letter case and spacing, among others. The header may be repeated, and a row of totals is left out. The
+time column may state its unit, as in `arrived_at (ms)` or in a row of units below the header; `--trace-time-unit`
+overrules both. A last line that was cut off is an error, though a cut inside its last cell cannot be seen.
+"""
 
 import csv
 import re
@@ -27,12 +33,12 @@ _SCALES = ("k", "thousand", "thousands", "000s", "1000", "1000s", "x1000", "mill
 
 
 def _plain(text: str) -> str:
-    """Without letter case, spaces and punctuation."""
+    """Drop letter case, spaces and punctuation."""
     return _NOT_IN_A_NAME.sub("", narrowed(text)).casefold()
 
 
 def _name_and_unit(heading: str) -> tuple[str, str]:
-    """Of a heading such as `Timestamp (ms)`."""
+    """Split a heading such as `Timestamp (ms)`."""
     found = _WITH_UNIT.fullmatch(narrowed(heading))
     return (_plain(found[1]), found[2]) if found else (_plain(heading), "")
 
@@ -64,12 +70,12 @@ class Table:
         return InputError(Problem(message, self.file.name, line, None if column is None else self.header[column]))
 
     def place_of(self, cell: str) -> tuple[int, int]:
-        """The line and column of the first cell with this text."""
+        """Find the line and column of the first cell with this text."""
         places = ((line, at, written) for line, cells in self.rows() for at, written in enumerate(cells))
         return next((line, at) for line, at, written in places if narrowed(written).strip() == cell)
 
     def time_unit(self, column: int, is_number: bool) -> str | None:
-        """As the heading, or a row of units below it, gives it. Dates may have a pattern there instead."""
+        """Read a column's unit from its heading or the row of units. Dates may have a pattern there instead."""
         line, written = self.header_line, _name_and_unit(self.header[column])[1]
         if not written and (units := self._units_row()):
             line, written = units[0], units[1][column]
@@ -79,12 +85,12 @@ class Table:
         return _UNIT_OF.get(name)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row below the header and its units, with its line, and with at least a cell for each column."""
+        """Yield the line and cells of each row below the header and its units, padded to the header's width."""
         units, rows = self._units_row(), self._rows()
         return dropwhile(lambda row: row[0] <= units[0], rows) if units else rows
 
     def is_filler(self, cells: list[str]) -> bool:
-        """An empty row, a remark, a code fence, or the header again where files were joined."""
+        """Check for an empty row, a remark, a code fence, or the header again where files were joined."""
         written = "".join(cells).strip()
         is_remark = written.startswith(("# ", "```"))
         return not written or is_remark or _plain(written) == _plain("".join(self.header))
@@ -124,7 +130,7 @@ class Table:
 
 
 def find_table(file: TraceFile, names: Collection[str]) -> Table | None:
-    """The header is the line near the top that has most of these names, and at least two."""
+    """Find the header: the line near the top that has most of these names, and at least two."""
     wanted, best, most = set(map(_plain, names)), None, 1
     filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
     for number, line in islice(filled, HEAD_LINES):

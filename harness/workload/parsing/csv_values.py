@@ -1,4 +1,17 @@
-"""Numbers and dates as a table's cells spell them. Where a cell could be read in two ways, a `Guess` decides."""
+"""Numbers and dates in a CSV trace.
+
+Numbers may have decimal commas, thousands separators and full-width digits. Times may be Unix times, ISO 8601,
+`2024/05/12`, `12.05.2024`, `05/12/2024` or `May 12, 2024`, with a 12- or 24-hour clock and any offset. An ambiguous
+value is an error, and the message names it:
+
+- `05/06/2024`, unless only one order of day and month fits every row, or both give the same gaps.
+- `1.024` or `1,024`, unless only one decimal mark fits every row. In a time column, the mark is taken to be the comma
+  if the file is separated by semicolons, and otherwise the point. In a comma-separated file, a length of `"1,024"` is
+  1024.
+- Times with and without a zone in one file, or a zone such as `IST`.
+- Times that a spreadsheet has cut: `18:15` for `18:15:46.68`, `1.70016E+12`, or `15:46.7` without a date. Use the
+  original file. The first two run with `--replay-concurrency`, which needs no times.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -23,8 +36,8 @@ _MICROSECOND = timedelta(microseconds=1)
 _NO_DATE = datetime(1, 1, 1)
 _OTHER_MARK = {",": ".", ".": ","}
 
-NUMBER_DOUBT = "may have a thousands separator or a fraction; save numbers without separators"
-DATE_DOUBT = "may have the day or the month first, and no row settles it; write dates as 2024-05-12"
+AMBIGUOUS_NUMBER = "may have a thousands separator or a fraction; save numbers without separators"
+AMBIGUOUS_DATE = "may have the day or the month first, and no row settles it; write dates as 2024-05-12"
 
 
 class CellError(ValueError):
@@ -38,18 +51,18 @@ class Guess(NamedTuple):
     day_first: bool
 
 
-class Cells:
+class CellParser:
     """Reads the cells of one table, which must keep to one way of writing."""
 
     def __init__(self, separator: str, unit: str | None, guess: Guess) -> None:
         self.unit = unit
-        """Of times that are numbers. Without one, only Unix times will do."""
+        """The unit of times that are numbers. Without one, only Unix times will do."""
         self.has_dates = False
-        self.cut_times = 0
-        """How many are written without their seconds."""
+        self.truncated_times = 0
+        """How many of the `times` read so far were written without their seconds."""
         self.times = 0
         self.guessed_number = self.guessed_date = ""
-        """The first of each that needed the guess."""
+        """The first number and the first date that were ambiguous."""
         self._guess = guess
         self._separator = separator
         self._decimal_mark: str | None = None
@@ -60,12 +73,12 @@ class Cells:
         if cell.isdecimal() and len(cell) < 8:
             return int(cell)
         cell = narrowed(cell).strip()
-        # Those who write decimal commas separate cells with something else.
+        # A file with decimal commas would use another separator.
         if self._separator == "," and _TWO_WAYS.fullmatch(cell):
             if "," in cell:
                 return int(cell.replace(",", ""))
             if not self._decimal_mark:
-                raise CellError(f"{shown(cell)} {NUMBER_DOUBT}")
+                raise CellError(f"{shown(cell)} {AMBIGUOUS_NUMBER}")
         number = self._number(cell)
         if number is None or not 0 <= number <= MAX_TOKENS or number % 1:
             raise CellError(f"must be a whole number from 0 to {MAX_TOKENS:,}, not {_shown(cell)}")
@@ -75,7 +88,7 @@ class Cells:
         cell = narrowed(cell).strip()
         if ":" in cell:
             self.times += 1
-            self.cut_times += not _SECONDS.search(cell)
+            self.truncated_times += not _SECONDS.search(cell)
             return self._date_ns(cell)
         number = self._number(cell, usual_mark="," if self._separator == ";" else ".")
         if number is None:
@@ -88,7 +101,7 @@ class Cells:
         self.times += 1
         if "E" in cell or "e" in cell:
             # A spreadsheet saves a long number as it shows it: 1.70016E+12.
-            self.cut_times += 10 ** int(number.as_tuple().exponent) * NS_IN[self.unit] > NS_IN["s"]
+            self.truncated_times += 10 ** int(number.as_tuple().exponent) * NS_IN[self.unit] > NS_IN["s"]
         return round(number * NS_IN[self.unit])
 
     def _unix_unit(self, cell: str, number: Decimal) -> str:
@@ -148,7 +161,7 @@ class Cells:
         return date
 
     def _year_first(self, date: re.Match[str]) -> str:
-        """Left to itself, dateutil would swap day and month row by row."""
+        """Rewrite a date in ISO order, since dateutil would choose between day and month row by row."""
         month, mark, day, year = date.groups()
         if mark != ".":
             self.guessed_date = self.guessed_date or date.string

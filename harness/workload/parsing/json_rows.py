@@ -1,4 +1,13 @@
-"""JSON traces as people save them: finding the rows, and giving their keys and values the form that readers expect."""
+"""JSON traces as people save them.
+
+A trace may have one row to a line, indented rows, or one array, bare or under `data`, `rows` or `records` (the keys
+beside it are ignored). It may have a title, a Markdown code fence, comment and blank lines, a comma after the last
+item, keys such as `Input_Length` or `inputLength`, numbers in quotes, `500.0` for 500, and ids without quotes. `null`
+is the same as absent. Ids are compared as written, so `main` and `Main` are two sessions.
+
+A number past 2^53 written with a point, or an id such as `1.23457E+11`, is an error, since it may have lost digits. So
+is a last line that was cut off.
+"""
 
 import json
 import re
@@ -39,7 +48,7 @@ def is_json(file: TraceFile) -> bool:
 
 
 def is_json_lines(file: TraceFile) -> bool:
-    """It starts with a whole row, as the files that Dynamo reads do. Only such a file can be streamed."""
+    """Check whether the file starts with a whole row on one line. Only such a file can be streamed."""
     first = file.head[0] if file.head else ""
     try:
         return first.startswith("{") and first.endswith("}") and not _wrapped_list(first, 0, len(first))
@@ -48,7 +57,7 @@ def is_json_lines(file: TraceFile) -> bool:
 
 
 def row_texts(file: TraceFile, *, whole: bool = False) -> Iterator[tuple[int, str]]:
-    """Each row, with the line that it starts on. A reader that keeps all says `whole`, so the size limit applies."""
+    """Yield each row's first line and text. A reader that keeps all passes `whole`, so the size limit applies."""
     if not is_json_lines(file) and any(map(JSON_START.match, file.head)):
         return _values(file.text, file.name)
     lines = enumerate(file.text.split("\n") if whole else file.lines(), 1)
@@ -65,7 +74,7 @@ def parse_row(file: TraceFile, line: int, text: str, *, allow_nan: bool = False)
     except InputError:
         data = _parse_leniently(file, line, as_strict_json(text).rstrip().removesuffix(","), allow_nan)
     try:
-        return _tidy(data, "", 0)
+        return _normalize(data, "", 0)
     except KeyError as error:
         raise InputError(Problem("this key is given twice", file.name, line, error.args[0])) from None
 
@@ -79,7 +88,7 @@ def documents(file: TraceFile) -> Iterator[tuple[int, Document]]:
 
 
 def first_row(file: TraceFile) -> dict[str, Any]:
-    """To tell the format by. It is empty if the file has no row, or none that is an object."""
+    """Parse the row to detect the format by. It is empty if the file has no row, or the first is no object."""
     first = next(row_texts(file), None) if is_json(file) else None
     row = parse_row(file, *first, allow_nan=True) if first else None
     return row if isinstance(row, dict) else {}
@@ -99,7 +108,7 @@ def _parse_leniently(file: TraceFile, line: int, text: str, allow_nan: bool) -> 
 
 
 def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
-    """The items of a list, bare or under a key such as `data`, or values that follow each other, below any title."""
+    """Yield the items of a list, bare or under a key such as `data`, or consecutive values, below any title."""
     start = JSON_START.search(text)
     at = start.start() if start else 0
     if "{" in text[:at] or "}" in text[:at]:
@@ -115,7 +124,7 @@ def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
             end = _DECODER.raw_decode(text, at)[1]
         except (ValueError, RecursionError):
             if not is_strict:
-                # This is slow, so it waits for a reason.
+                # Stripping comments is slow, so it is done only once parsing has failed.
                 text, is_strict = text[:at] + as_strict_json(text[at:]), True
                 continue
             if text.count("{", at) > text.count("}", at) and not text.rstrip().endswith(("}", "]", "`")):
@@ -134,12 +143,12 @@ def _values(text: str, file: str) -> Iterator[tuple[int, str]]:
 
 
 def _wrapped_list(text: str, start: int, end: int) -> int | None:
-    """Where the one list under a key such as `data` opens, unless the object is itself a row."""
+    """Find where the one list under a key such as `data` opens, unless the object is itself a row."""
     if text[start] != "{" or not WRAPPED_ROWS.search(text, start, end):
         return None
     at, lists = start + 1, []
     while member := _MEMBER.match(text, at):
-        if _plain(member[2]) in BY_KEY:
+        if _snake_case(member[2]) in BY_KEY:
             return None
         if WRAPPED_ROWS.match(text, member.start(1)):
             lists.append(member.end())
@@ -147,23 +156,23 @@ def _wrapped_list(text: str, start: int, end: int) -> int | None:
     return lists[0] if len(lists) == 1 else None
 
 
-def _tidy(value: Any, key: str, depth: int) -> Any:
-    """Keys in lower case with underscores, ids as text, and numbers as numbers. A row's repeated key is a KeyError."""
+def _normalize(value: Any, key: str, depth: int) -> Any:
+    """Make keys snake_case, ids text, and quoted numbers numbers. Raise KeyError for a row's repeated key."""
     if key in _TEXT_KEYS or depth > _DEEPEST:
         return value
     if isinstance(value, dict):
         row: dict[str, Any] = {}
         for written, item in value.items():
-            if (name := _plain(written)) in row and not depth:
+            if (name := _snake_case(written)) in row and not depth:
                 raise KeyError(name)
             # Inner keys may be the user's own, such as HTTP headers. Of two, a reader gets the one that is spelt right.
             if name == written or name not in row:
-                row[name] = _tidy(item, name, depth + 1)
+                row[name] = _normalize(item, name, depth + 1)
         return row
     is_id = key.endswith("_id") or key in ("id", "wait_for")
     if isinstance(value, list):
-        is_tidy = not is_id and set(map(type, value)) == {int}
-        return value if is_tidy else [_tidy(item, key, depth + isinstance(item, list)) for item in value]
+        is_normal = not is_id and set(map(type, value)) == {int}
+        return value if is_normal else [_normalize(item, key, depth + isinstance(item, list)) for item in value]
     if isinstance(value, str) and not is_id and (number := _NUMBER.fullmatch(narrowed(value).strip())):
         value = float(number[0]) if number[1] else int(number[0])
     # Data frames write 8 as 8.0. Past 2^53 a float may have lost digits, so it is not taken for a whole number.
@@ -173,5 +182,5 @@ def _tidy(value: Any, key: str, depth: int) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _plain(key: str) -> str:
+def _snake_case(key: str) -> str:
     return _WORD_BREAK.sub("_", key.strip()).lower()

@@ -8,7 +8,7 @@ import pytest
 from harness.spec import trace_formats
 from harness.spec.trace_formats import FORMATS, TraceFormat
 from harness.spec.workload import Trace
-from harness.workload.formats.base import Reader, Reading
+from harness.workload.formats.base import Reader, Workload
 from harness.workload.formats.detection import reader_of
 from harness.workload.parsing.json_rows import documents
 from harness.workload.request import Follows, Request
@@ -34,7 +34,7 @@ def read_turns(files, trace, spec):
             request = Request(index, f"r{index}", 0.0 if turn else document.data["at_ms"], 10, 2)
             request.follows = Follows(index - 1, 5.0) if turn else None
             requests.append(request)
-    return Reading(requests)
+    return Workload(requests)
 
 
 @pytest.fixture
