@@ -1,4 +1,4 @@
-"""The options that choose a target, and the types of value that several commands share."""
+"""Options that several commands share: the target, and the pool that work is spread over."""
 
 import re
 from collections.abc import Callable
@@ -8,8 +8,12 @@ import click
 
 from harness.errors import InputError
 from harness.spec.limits import MAX_TIMEOUT_S
+from harness.targets.table import TARGETS
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_JOBS = 1024
+_ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\w:.%]+\]):\d{1,5}")
 
 
 class Between(click.types.FloatParamType):
@@ -33,7 +37,9 @@ def target_settings(command: F) -> F:
     command = click.option(
         "--target-timeout", type=SECONDS, metavar="SECONDS", help="Count a target as stalled after this long."
     )(command)
-    return click.option("--target-python", metavar="PATH", help="The interpreter that has Dynamo or vLLM.")(command)
+    return click.option("--target-python", metavar="PATH", help="The interpreter that has the target's system.")(
+        command
+    )
 
 
 def target_options(command: F) -> F:
@@ -43,17 +49,10 @@ def target_options(command: F) -> F:
         default="offline",
         show_default=True,
         metavar="TARGET",
-        help="What runs the input: offline, live, dynamo-offline, dynamo-online, dynamo, vllm-scheduler, "
+        help=f"What runs the input: {', '.join(f'{info.name} ({info.summary})' for info in TARGETS.values())}, "
         "a server's URL (http://HOST:PORT#model=NAME; its key in $HARNESS_API_KEY), command:PROGRAM, "
         "or an installed target's name.",
     )(target_settings(command))
-
-
-# The options of the commands that spread their work over cores or machines.
-
-
-_MAX_JOBS = 1024
-_ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\w:.%]+\]):\d{1,5}")
 
 
 def pool_options(command: F) -> F:

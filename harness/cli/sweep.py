@@ -80,8 +80,8 @@ def command(
     Example:
       harness sweep trace.jsonl --vary num-workers=4..16:2 --vary router-mode=round_robin,kv_router --sla-ttft-ms 3000
     """
-    from harness.process.environments import cache_folder
     from harness.process.pool import open_pool
+    from harness.targets.environments import cache_folder
     from harness.tools.sweep.choosing import Goal, answers, basis
     from harness.tools.sweep.grid import read_axes
     from harness.tools.sweep.jobs import Planner

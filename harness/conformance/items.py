@@ -22,6 +22,7 @@ from harness.conformance.places import Place, digest_of
 from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.spec.known import load_known
+from harness.targets import table
 from harness.targets.base import Target
 from harness.util.package_data import built_in
 from harness.util.target_names import is_url, target_label
@@ -32,9 +33,6 @@ GIVEN = pytest.StashKey[dict[str, str]]()
 KNOWN = pytest.StashKey[Known]()
 STANDARD = pytest.StashKey[Standard | None]()
 _COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
-
-# Known beforehand to run on a real clock. Any other target says so in its log.
-_REAL_CLOCK = {"live", "dynamo", "dynamo-online"}
 
 
 class BuiltInSuite(pytest.Collector):
@@ -107,7 +105,9 @@ class CellItem(pytest.Function):
 
     def run(self, snapshot: SnapshotAssertion) -> None:
         evidence.discard(self._folder())
-        if self.cell.needs_virtual_clock and self.target in _REAL_CLOCK:
+        # A target without a row tells its clock only in its log.
+        info = table.TARGETS.get(self.target)
+        if self.cell.needs_virtual_clock and info and info.clock == "real":
             self._not_observable(needs_virtual_clock(self.cell))
         trial = self._trial()
         if version := trial.log.header.get("target_version"):

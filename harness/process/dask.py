@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import distributed
 
 from harness.errors import HarnessError, InputError, MissingTargetError, Problem, TargetError
-from harness.process.pool import CallFailedError, Files, Pool, Processes, build, packed
+from harness.process.pool import CallFailedError, Files, Pool, Processes, pack, source_version
 
 T = TypeVar("T")
 
-_CLIENT: Any = distributed.Client  # SessionEndpoint of its methods have no types.
+_CLIENT: Any = distributed.Client  # Half of its methods have no types.
 _CONNECT_S, _FIRST_WORKER_S, _GOODBYE_S = 10, 60, 0.5
 
 
@@ -25,21 +25,21 @@ class _WorkerPlugin(distributed.WorkerPlugin):
 
     def __init__(self, files: Files) -> None:
         self._files = {name: file.read_bytes() if isinstance(file, Path) else file for name, file in files.items()}
-        self._build = build()
+        self._version = source_version()
         self._processes: Processes | None = None
         self._refusal = ""
 
     def setup(self, worker: Any) -> None:
         # An error here would keep a worker from joining, and so from other people's work.
         try:
-            if build() != self._build:
-                raise TargetError(f"it has replay-harness {build()}, and this machine has {self._build}")
+            if source_version() != self._version:
+                raise TargetError(f"it has replay-harness {source_version()}, and this machine has {self._version}")
             self._processes = Processes(self._files)
         except TargetError as error:
             self._refusal = f"the Dask worker {worker.address} cannot be used: {error}"
         self._files = {}
 
-    def call(self, call: bytes) -> Any:
+    def call(self, call: str) -> Any:
         if self._processes is None:
             raise MissingTargetError(self._refusal)
         return self._processes.call(call)
@@ -50,7 +50,7 @@ class _WorkerPlugin(distributed.WorkerPlugin):
 
 
 class _CleanupPlugin(distributed.SchedulerPlugin):
-    """Removes the outposts when their client goes, however it goes."""
+    """Removes our worker plugins when their client goes, however it goes."""
 
     def __init__(self, name: str, client: str) -> None:
         self._name, self._client = name, client
@@ -65,12 +65,12 @@ class _CleanupPlugin(distributed.SchedulerPlugin):
             await scheduler.unregister_worker_plugin(None, self._name)
 
 
-def _task(name: str, call: bytes) -> tuple[Any, HarnessError | None]:
-    outpost = distributed.get_worker().plugins.get(name)
-    if not isinstance(outpost, _WorkerPlugin):
+def _task(name: str, call: str) -> tuple[Any, HarnessError | None]:
+    plugin = distributed.get_worker().plugins.get(name)
+    if not isinstance(plugin, _WorkerPlugin):
         return None, MissingTargetError("a Dask worker did not get the input; its log may say why")
     try:
-        return outpost.call(call), None
+        return plugin.call(call), None
     except HarnessError as error:
         return None, error
     except CancelledError:
@@ -112,7 +112,7 @@ class DaskPool(Pool):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         with self._explaining("was lost"):
-            task = self._client.submit(_task, self._name, packed(fn, args, kwargs), key=f"harness-{uuid.uuid4().hex}")
+            task = self._client.submit(_task, self._name, pack((fn, args, kwargs)), key=f"harness-{uuid.uuid4().hex}")
         future: Future[T] = Future()
         # Dask drops a task that nothing refers to.
         self._tasks.add(task)
@@ -140,5 +140,5 @@ class DaskPool(Pool):
         try:
             self._client.close(timeout=_GOODBYE_S)
         except (TimeoutError, OSError):
-            # The janitor acts on a broken connection too.
+            # `_CleanupPlugin` acts on a broken connection too.
             return

@@ -22,6 +22,19 @@ _NO_TELEMETRY = {
 }
 ERROR_TAIL_BYTES = 2000
 
+Environment = Mapping[str, str | None]
+"""Changes to our own environment. None takes a variable out."""
+
+
+def start_process(command: Sequence[str], env: Environment | None = None, **options: Any) -> subprocess.Popen[bytes]:
+    """Start a program with telemetry off. `options` go to `Popen`."""
+    changed = {**os.environ, **_NO_TELEMETRY, **(env or {})}
+    environment = {name: value for name, value in changed.items() if value is not None}
+    try:
+        return subprocess.Popen(command, env=environment, **options)
+    except OSError as error:
+        raise MissingTargetError(f"cannot run {_program(command)}: {error.strerror}") from None
+
 
 class ProcessGroup:
     """A process group, led by a shell that kills it once our end of a pipe closes. Even SIGKILL closes that."""
@@ -37,21 +50,13 @@ class ProcessGroup:
         self._members: list[subprocess.Popen[bytes]] = []
         self._sweepers: list[subprocess.Popen[bytes]] = []
 
-    def start(
-        self, command: Sequence[str], env: Mapping[str, str | None] | None = None, **streams: Any
-    ) -> subprocess.Popen[bytes]:
-        """`env` changes our own environment; None takes a variable out. `streams` go to `Popen`."""
-        changed = {**os.environ, **_NO_TELEMETRY, **(env or {})}
-        environment = {name: value for name, value in changed.items() if value is not None}
-        try:
-            child = subprocess.Popen(command, env=environment, process_group=self._leader.pid, **streams)
-        except OSError as error:
-            raise MissingTargetError(f"cannot run {_program(command)}: {error.strerror}") from None
+    def start(self, command: Sequence[str], env: Environment | None = None, **streams: Any) -> subprocess.Popen[bytes]:
+        child = start_process(command, env, process_group=self._leader.pid, **streams)
         self._members.append(child)
         return child
 
     def scratch_folder(self, prefix: str) -> Path:
-        """A temporary folder that lasts as long as the group."""
+        """Make a temporary folder that lasts as long as the group."""
         folder = tempfile.mkdtemp(prefix=prefix)
         # A shell outside the group removes it when the leader has died, whatever became of us. A member that is
         # dying too may add one last file, hence the second attempt.
@@ -88,22 +93,22 @@ class ProcessGroup:
 
 
 def _program(command: Sequence[str]) -> str:
-    """The first word may be `KEY=value`, or a whole command line."""
+    """Name the program without secrets: the first word may be `KEY=value`, or a whole command line."""
     return target_label(COMMAND + shlex.quote(command[0])).removeprefix(COMMAND)
 
 
 def stderr_tail(error_output: bytes, target: str = "") -> str:
-    """The end of a program's error output, to append to a message. It loses the secrets of `target`."""
+    """Quote the end of a program's error output, without the secrets of `target`, to append to a message."""
     said = error_output[-ERROR_TAIL_BYTES:].decode(errors="replace")
     if len(error_output) >= ERROR_TAIL_BYTES:
-        said = said.split(maxsplit=1)[-1] if said.strip() else ""  # SessionEndpoint a secret would not be recognized.
+        said = said.split(maxsplit=1)[-1] if said.strip() else ""  # Half a secret would not be recognized.
     said = scrub(said, target).strip()
     lines = ["".join(c if c.isprintable() or c == "\t" else "?" for c in line) for line in said.splitlines()]
     return "\nIts error output ends with:\n" + "\n".join(f"  {line}" for line in lines) if said else ""
 
 
-def last_words_in(errors: IO[bytes]) -> str:
-    """The same, from a file. Its position stays, since a program that still runs writes there."""
+def stderr_tail_of(errors: IO[bytes]) -> str:
+    """Read `stderr_tail` from a file. Its position stays, since a program that still runs writes there."""
     start = max(os.fstat(errors.fileno()).st_size - ERROR_TAIL_BYTES, 0)
     return stderr_tail(os.pread(errors.fileno(), ERROR_TAIL_BYTES, start))
 

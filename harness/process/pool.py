@@ -1,4 +1,7 @@
-"""Pools that run many independent calls, each in a child process: on this machine's cores or on a Dask cluster."""
+"""Pools that run many independent calls, each in a child process: on this machine's cores or on a Dask cluster.
+
+`ProcessPoolExecutor` would fail every call when one process dies, and could not stop a call that has begun.
+"""
 
 import hashlib
 import os
@@ -6,23 +9,26 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from harness.errors import MissingTargetError, TargetError
-from harness.process.group import ProcessGroup, describe_exit, last_words_in
+from harness.process.group import ProcessGroup
+from harness.process.rpc import RpcProcess
 from harness.version import __version__
 
-# What the local pool and the cluster have in common.
+T = TypeVar("T")
 
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from harness.process.pool_child import serve; serve()"
+_GRACE_S = 0.2
 
 Files = Mapping[str, Path | bytes]
 """By name: a file to copy, or its content."""
@@ -40,45 +46,33 @@ class CallFailedError(TargetError):
 
 
 @cache
-def build() -> str:
-    """Our version with a digest of the source, since a clone changes without its version changing."""
+def source_version() -> str:
+    """Return our version with a digest of the source, since a clone changes without its version changing."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         digest.update(path.read_bytes())
     return f"{__version__}+{digest.hexdigest()[:12]}"
 
 
-# A pool of this machine's processes.
-#
-# `ProcessPoolExecutor` would fail every call when one process dies, and could not stop a call that has begun.
-
-
-T = TypeVar("T")
-
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from harness.process.pool_child import serve; serve()"
-_GRACE_S = 0.2
-
-
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def packed(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
-    return pickle.dumps((function, args, kwargs))
+def pack(value: object) -> str:
+    return b64encode(pickle.dumps(value)).decode()
 
 
-class _Process(NamedTuple):
-    program: subprocess.Popen[bytes]
-    error_output: IO[bytes]
+def unpack(text: str) -> Any:
+    return pickle.loads(b64decode(text))
 
 
 class Processes:
     """One process for each thread that calls at the same time. They are started on demand, and used again."""
 
     def __init__(self, files: Files) -> None:
-        self._children, self._lock = ProcessGroup(), threading.Lock()
+        self._group, self._lock = ProcessGroup(), threading.Lock()
         try:
-            self._folder = self._children.scratch_folder("harness-")
+            self._folder = self._group.scratch_folder("harness-")
             for name, content in files.items():
                 if isinstance(content, Path):
                     # Not a link, or an edit in the middle of a sweep would reach its later points.
@@ -86,77 +80,59 @@ class Processes:
                 else:
                     (self._folder / name).write_bytes(content)
         except OSError as error:
-            self._children.close()
+            self._group.close()
             raise TargetError(f"cannot copy the input to a temporary folder: {error.strerror}") from None
-        self._all: list[_Process] = []
-        self._idle: list[_Process] = []
+        self._all: list[RpcProcess] = []
+        self._idle: list[RpcProcess] = []
         self._closed = False
 
-    def call(self, call: bytes) -> Any:
-        """Raises CancelledError if `close` cuts the call short."""
-        process = self._take()
-        calls, answers = process.program.stdin, process.program.stdout
-        assert calls is not None
-        assert answers is not None
+    def call(self, call: str) -> Any:
+        """Run a packed function with its arguments. Raises CancelledError if `close` cuts the call short."""
+        child = self._take()
         try:
-            pickle.dump(call, calls)
-            calls.flush()
-            value, error = pickle.load(answers)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            raise self._crash_error(process) from None
-        self._idle.append(process)
+            answer = child.ask({"call": call})
+        except TargetError as crash:
+            raise CancelledError() if self._closed else CallFailedError(str(crash)) from None
+        self._idle.append(child)
+        value, error = unpack(answer["outcome"])
         if error is not None:
             raise error
         return value
 
-    def _take(self) -> _Process:
+    def _take(self) -> RpcProcess:
         with self._lock:
             if self._closed:
                 raise CancelledError
             while self._idle:
-                if (process := self._idle.pop()).program.poll() is None:
-                    return process
-            errors = tempfile.TemporaryFile()  # noqa: SIM115
+                if (child := self._idle.pop()).alive:
+                    return child
             command = [sys.executable, "-c", _PROGRAM, str(self._folder), *sys.path]
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            self._all.append(_Process(self._children.start(command, {"OPENBLAS_NUM_THREADS": "1"}, **streams), errors))
+            self._all.append(RpcProcess("its process", command, {"OPENBLAS_NUM_THREADS": "1"}, self._group))
             return self._all[-1]
-
-    def _crash_error(self, process: _Process) -> Exception:
-        program, errors = process
-        status = program.wait()
-        with self._lock:
-            if self._closed:
-                return CancelledError()
-            said = last_words_in(errors)
-            # A sweep may lose more processes than we may have files open.
-            for stream in filter(None, (program.stdin, program.stdout, errors)):
-                with suppress(BrokenPipeError):
-                    stream.close()
-        return CallFailedError(f"its process {describe_exit(status)}{said}")
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         try:
-            for program, _ in self._all:
-                program.terminate()
+            for child in self._all:
+                child.process.terminate()
             deadline = time.monotonic() + _GRACE_S
-            for program, errors in self._all:
-                errors.close()
+            for child in self._all:
                 with suppress(subprocess.TimeoutExpired):
-                    program.wait(max(deadline - time.monotonic(), 0))
+                    child.process.wait(max(deadline - time.monotonic(), 0))
         finally:
-            self._children.close()
+            self._group.close()
+            for child in self._all:
+                child.close()
 
 
-class LocalPool(Pool):
+class _LocalPool(Pool):
     def __init__(self, slots: int, files: Files) -> None:
         self.slots = slots
         self._processes, self._threads = Processes(files), ThreadPoolExecutor(slots)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return self._threads.submit(self._processes.call, packed(fn, args, kwargs))
+        return self._threads.submit(self._processes.call, pack((fn, args, kwargs)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -164,13 +140,10 @@ class LocalPool(Pool):
         self._threads.shutdown()
 
 
-# Running many independent calls, on this machine's cores or on a Dask cluster. Each runs in a child process.
-
-
 def open_pool(jobs: int | None = None, cluster: str | None = None, files: Files | None = None) -> Pool:
-    """`files` go once to each machine. A call finds them under `child.files_folder()`."""
+    """Open a pool. `files` go once to each machine, where a call finds them under `pool_child.files_folder()`."""
     if cluster is None:
-        return LocalPool(jobs or cores(), files or {})
+        return _LocalPool(jobs or cores(), files or {})
     if find_spec("distributed") is None:
         raise MissingTargetError('--cluster needs Dask: pip install "replay-harness[dask]"')
     from harness.process.dask import DaskPool

@@ -1,10 +1,10 @@
-"""Talking to the process that holds an outside system.
+"""The one client for long-lived child processes.
 
-It greets with its `version`, or says what is `missing`, and then answers each line of JSON on its standard input. Each
-of its answers is one line, `{"harness": {...}}`; any other line is the system's own chatter.
+A child answers each line of JSON on its standard input. Each answer is one line, `{"harness": {...}}`, and any other
+line is ignored, since libraries print. A child that holds an outside system first greets with its `version`, or says
+what is `missing`.
 """
 
-import atexit
 import json
 import os
 import selectors
@@ -12,14 +12,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from math import inf
+from typing import IO, Any
 
 from harness.errors import MissingTargetError, TargetError
-from harness.process.environments import missing
-from harness.process.group import ProcessGroup, describe_exit, last_words_in
+from harness.process.group import Environment, ProcessGroup, describe_exit, start_process, stderr_tail_of
 
 Json = dict[str, Any]
 
@@ -32,55 +31,62 @@ class Stall(TargetError):
     """The system cannot go on: it raised an error, or gave no answer in time."""
 
 
-def answer_in(line: bytes | bytearray) -> Json | None:
-    return dict(json.loads(line)["harness"]) if line.startswith(b'{"harness": ') else None
+def send(answer: Json, stream: IO[str] | None = None) -> None:
+    """Answer, from a child that can import this package. The line starts afresh, in case half of one was printed."""
+    print("\n" + json.dumps({"harness": answer}), file=stream, flush=True)
 
 
 class RpcProcess:
-    """The process, all that it starts and its `folder` are gone after `close`, or when we are."""
+    """A running child. Threads take turns with it."""
 
-    def __init__(
-        self, target: str, python: str, command: Sequence[str], env: Mapping[str, str | None] | None = None
-    ) -> None:
-        """`python` is the interpreter that should have the system."""
-        self._target, self._python, self._unread = target, python, bytearray()
-        with ExitStack() as stack:
-            self._errors = stack.enter_context(tempfile.TemporaryFile())
-            children = stack.enter_context(ProcessGroup())
-            self.folder = children.scratch_folder(f"harness-{target}-")
-            """The process knows it as $TMPDIR."""
-            env = {"TMPDIR": str(self.folder), "HF_HUB_OFFLINE": "1", **(env or {})}
-            pipe = subprocess.PIPE
-            try:
-                self._process = children.start(command, env, stdin=pipe, stdout=pipe, stderr=self._errors)
-            except MissingTargetError as error:
-                raise missing(target, python, str(error)) from None
-            assert self._process.stdin
-            assert self._process.stdout
-            self._calls, self._answers = self._process.stdin.fileno(), self._process.stdout.fileno()
+    def __init__(self, name: str, command: Sequence[str], env: Environment, group: ProcessGroup | None) -> None:
+        """Start it in `group`, or in our own. `name` is the subject of messages about it."""
+        self._name, self._unread, self._turn = name, bytearray(), threading.RLock()
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._errors = ours.enter_context(tempfile.TemporaryFile())
+            # The pipes are not Popen's, or the group would close them under a thread that waits for an answer.
+            (stdin, self._calls), (self._answers, stdout) = os.pipe(), os.pipe()
+            for stack, end in ((theirs, stdin), (ours, self._calls), (ours, self._answers), (theirs, stdout)):
+                stack.callback(os.close, end)
             os.set_blocking(self._calls, False)
-            greeting = self._exchange(b"", START_S)
-            if "missing" in greeting:
-                raise missing(target, python, greeting["missing"])
-            self.version: str = greeting["version"]
-            self._resources = stack.pop_all()
+            start = group.start if group else start_process
+            self.process = start(command, env, stdin=stdin, stdout=stdout, stderr=self._errors)
+            self._files = ours.pop_all()
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self.process.poll() is None
 
-    def ask(self, message: Json, timeout_s: float) -> Json:
-        try:
-            return self._exchange(json.dumps(message).encode() + b"\n", timeout_s)
-        except BaseException:
-            self.close()  # A late answer would be taken for that of the next question.
-            raise
+    def read_greeting(self) -> str:
+        """Return the system's version. Raises MissingTargetError if the child does not have the system."""
+        greeting = self._exchange(b"", START_S)
+        if "missing" in greeting:
+            self.close()
+            raise MissingTargetError(greeting["missing"])
+        return str(greeting["version"])
+
+    def ask(self, message: Json, timeout_s: float = inf) -> Json:
+        """Raises Stall if no answer comes in time, and TargetError if the child ends. Either closes it."""
+        return self._exchange(json.dumps(message).encode() + b"\n", timeout_s)
 
     def close(self) -> None:
-        self._resources.close()
+        self.process.kill()
+        self.process.wait()
+        with self._turn:
+            self._files.close()
 
     def _exchange(self, line: bytes, timeout_s: float) -> Json:
-        unsent, deadline = memoryview(line), time.monotonic() + timeout_s
+        with self._turn:
+            if self._errors.closed:
+                raise TargetError(f"{self._name} has ended")
+            try:
+                return self._await_answer(memoryview(line), timeout_s)
+            except BaseException:
+                self.close()  # A late answer would be taken for that of the next question.
+                raise
+
+    def _await_answer(self, unsent: memoryview, timeout_s: float) -> Json:
+        deadline = time.monotonic() + timeout_s
         with selectors.PollSelector() as selector:
             selector.register(self._answers, selectors.EVENT_READ)
             if unsent:
@@ -92,54 +98,27 @@ class RpcProcess:
                             return answer
                     elif not (unsent := self._write(unsent)):
                         selector.unregister(self._calls)
-        raise Stall(f"{self._target} gave no answer in {timeout_s:g} s")
+        raise Stall(f"{self._name} gave no answer in {timeout_s:g} s")
 
     def _write(self, unsent: memoryview) -> memoryview:
         try:
             return unsent[os.write(self._calls, unsent) :]
         except BrokenPipeError:
-            raise self._ended() from None
+            raise self._crash_error(self._name) from None
 
     def _read(self) -> Json | None:
         data = os.read(self._answers, 1 << 16)
         if not data:
-            raise self._ended()
+            raise self._crash_error(self._name)
         self._unread += data
         if b"\n" not in data:
             return None
         *lines, self._unread = self._unread.split(b"\n")
-        return next((answer for line in lines if (answer := answer_in(line)) is not None), None)
+        return next((json.loads(line)["harness"] for line in lines if line.startswith(b'{"harness": ')), None)
 
-    def _ended(self) -> TargetError:
+    def _crash_error(self, subject: str) -> TargetError:
         how = "closed its output"
         with suppress(subprocess.TimeoutExpired):
-            how = describe_exit(self._process.wait(_EXIT_S))
-        return TargetError(f"the {self._target} target under {self._python} {how}.{last_words_in(self._errors)}")
-
-
-_idle: defaultdict[tuple[int, str, str], list[RpcProcess]] = defaultdict(list)
-"""By our own process id too: a fork of ours must not talk to its parent's children."""
-_lock = threading.Lock()
-
-
-@contextmanager
-def kept(target: str, python: str, start: Callable[[str], RpcProcess]) -> Iterator[RpcProcess]:
-    """The sole use of a process that is kept until we exit, for a system that is slow to import."""
-    with _lock:
-        idle = _idle[os.getpid(), target, python]
-        conversation = idle.pop() if idle else None
-    if conversation and not conversation.alive:
-        conversation.close()
-        conversation = None
-    conversation = conversation or start(python)
-    try:
-        yield conversation
-    finally:
-        idle.append(conversation)
-
-
-@atexit.register
-def _close_idle() -> None:
-    for (owner, *_), idle in _idle.items():
-        while idle and owner == os.getpid():
-            idle.pop().close()
+            how = describe_exit(self.process.wait(_EXIT_S))
+        tail = stderr_tail_of(self._errors)
+        return TargetError(f"{subject} {how}{'.' if tail else ''}{tail}")

@@ -1,12 +1,17 @@
-"""What a target is."""
+"""What a target is, and what the built-in ones share."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Protocol
+from typing import ClassVar, Protocol
 
-from harness.errors import InputError
-from harness.events.log import EventLog
+from harness.errors import InputError, UnsupportedError
+from harness.events.log import EventLog, Header
+from harness.replayer.header import make_header
 from harness.spec.limits import MAX_TIMEOUT_S
+from harness.targets.features import require_support
+from harness.targets.table import TARGETS
 from harness.workload.request import Scenario
 
 
@@ -32,3 +37,27 @@ class Target(Protocol):
 
     def run(self, scenario: Scenario) -> EventLog:
         """Raises UnsupportedError or TargetError. A hang or an abort of the system is a `stalled` event instead."""
+
+
+class ListedTarget(ABC):
+    """A target with a row in `table.py`. It refuses whatever the row does not list."""
+
+    name: ClassVar[str]
+
+    def __init__(self, options: TargetOptions | None = None) -> None:
+        self.info, self.options = TARGETS[self.name], options or TargetOptions()
+
+    def run(self, scenario: Scenario) -> EventLog:
+        try:
+            require_support(self.info, scenario)
+            return self._run(scenario)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{self.name} cannot run this: {error}") from None
+
+    @abstractmethod
+    def _run(self, scenario: Scenario) -> EventLog:
+        """Run the scenario. For a limit that the row cannot express, raise UnsupportedError with only the reason."""
+
+    def header(self, scenario: Scenario, observes: Mapping[str, Sequence[str]], version: str | None) -> Header:
+        """Make the header of a log. `observes` has the fields that the target reports of each kind of event."""
+        return make_header(scenario, self.name, self.info.clock, observes, version)

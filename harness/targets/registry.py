@@ -5,25 +5,16 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
-from importlib import import_module
 from itertools import pairwise
+from pkgutil import resolve_name
 
 from harness.errors import InputError
 from harness.targets.base import Target, TargetOptions
+from harness.targets.table import TARGETS
 from harness.util.files import current_inputs
 from harness.util.target_names import COMMAND, command_words, is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
-
-# Imported on demand: a plain replay should not pay for asyncio or an adapter.
-_BUILT_IN = {
-    "offline": ("harness.targets.offline", "OfflineTarget"),
-    "live": ("harness.targets.live.target", "LiveTarget"),
-    "dynamo-offline": ("harness.targets.dynamo.replay.offline", "DynamoOfflineTarget"),
-    "dynamo-online": ("harness.targets.dynamo.replay.online", "DynamoOnlineTarget"),
-    "dynamo": ("harness.targets.dynamo.cluster.target", "DynamoTarget"),
-    "vllm-scheduler": ("harness.targets.schedulers.vllm", "VllmSchedulerTarget"),
-}
 
 
 def find_target(name: str, options: TargetOptions | None = None) -> Target:
@@ -38,15 +29,14 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
         from harness.targets.http.target import HttpTarget
 
         return HttpTarget(name, options)
-    if name in _BUILT_IN:
-        module, attribute = _BUILT_IN[name]
-        factory: Callable[[TargetOptions], Target] = getattr(import_module(module), attribute)
+    if name in TARGETS:
+        factory: Callable[[TargetOptions], Target] = resolve_name(TARGETS[name].adapter)
         return factory(options)
     return _registered(name, options)
 
 
 def _files_of(words: list[str]) -> Iterator[str]:
-    """All that a program may read, as far as its command line tells: itself, a script or module, any file named."""
+    """Yield the files that a command line tells of: the program, a script or module, and any that is named."""
     for before, word in pairwise(["", *words]):
         names = {word, word.partition("=")[2], *re.split(r"[\s'\"=<;&|()]+", word), shutil.which(word) or ""}
         yield from sorted(names - {"-"})
@@ -62,7 +52,7 @@ def _registered(name: str, options: TargetOptions) -> Target:
     installed = entry_points(group=ENTRY_POINTS)
     if name in installed.names:
         return PluggedTarget(installed[name], options)
-    names = [*_BUILT_IN, *sorted(installed.names)]
+    names = [*TARGETS, *sorted(installed.names)]
     # It may be a command line whose `command:` was forgotten.
     name = target_label(COMMAND + name).removeprefix(COMMAND) if " " in name.strip() else target_label(name)
     guess = "".join(f" Did you mean {match!r}?" for match in _guesses(name, names))

@@ -28,14 +28,6 @@ _SAME_NAME = {
 }
 
 
-class InexpressibleError(UnsupportedError):
-    """Dynamo's other targets take the same arguments, and pass the reason on under their own name."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"dynamo-offline cannot run this: {reason}")
-        self.reason = reason
-
-
 def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The arguments for everything but the workload, and the profile files that they name."""
     _refuse_what_dynamo_lacks(spec)
@@ -63,18 +55,14 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
 
 
 def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
-    if spec.faults:
-        raise InexpressibleError("Dynamo's replay cannot inject `faults`")
     if spec.adapters.scaling.provider == "dynamo_planner":
-        raise InexpressibleError("Dynamo's planner is not part of its runtime; docs/scaling.md shows how to run it")
+        raise UnsupportedError("Dynamo's planner is not part of its runtime; docs/scaling.md shows how to run it")
     if any(pool.rank.native_host_offload for pool in spec.pools):
-        raise InexpressibleError("Dynamo's replay has no `native_host_offload`")
+        raise UnsupportedError("Dynamo's replay has no `native_host_offload`")
     if isinstance(spec.topology, Disaggregated):
-        source, destination = (pool.rank for pool in spec.pools)
-        if source.block_tokens != destination.block_tokens:
-            raise InexpressibleError("Dynamo needs the same `block_size` in both pools")
+        source = spec.pools[0].rank
         if spec.topology.handoff_latency_ms and not (source.transfer_bytes_per_token and source.kv_transfer_bandwidth):
-            raise InexpressibleError(
+            raise UnsupportedError(
                 "Dynamo has no `handoff_latency_ms`; give `kv_transfer_bytes_per_token` and `kv_transfer_bandwidth`"
             )
 
@@ -110,12 +98,10 @@ def _profile(pool: PoolSpec) -> ProfileTiming | None:
     if isinstance(timing, ProfileTiming):
         return timing
     if not isinstance(timing, FixedTiming):
-        raise InexpressibleError(f"the timing model {timing.type!r} cannot be handed to Dynamo")
+        raise UnsupportedError(f"the timing model {timing.type!r} cannot be handed to Dynamo")
     decodes = pool.name != "prefill" or pool.rank.backend == "sglang"
     if decodes and timing.decode_ms < 1:
-        raise InexpressibleError(
-            "Dynamo raises a `decode_ms` below 1 to 1; use `decode_speedup_ratio` for shorter steps"
-        )
+        raise UnsupportedError("Dynamo raises a `decode_ms` below 1 to 1; use `decode_speedup_ratio` for shorter steps")
     axis = [0.0, 1.0]
     return ProfileTiming(
         type="profile",

@@ -17,7 +17,7 @@ from typing import Final
 from harness.errors import TargetError
 from harness.events.log import Event
 from harness.handoff.transfer import TransferCost
-from harness.process.group import ProcessGroup, describe_exit, last_words_in
+from harness.process.group import ProcessGroup, describe_exit, stderr_tail_of
 from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.targets.live.control import Channel, HandoffTerms, Ready, Report, Setup, Start, Stop, Stopped
@@ -98,7 +98,7 @@ class ForkServer:
                     socket.send_fds(self._socket, [NUMBER.pack(request)], descriptors)
                     answer = self._socket.recv(NUMBER.size)
                 if not answer:
-                    raise TargetError(f"the process that starts live workers failed.{last_words_in(self._errors)}")
+                    raise TargetError(f"the process that starts live workers failed.{stderr_tail_of(self._errors)}")
             except BaseException:
                 self.close()  # A late answer would be taken for that of the next request.
                 raise
@@ -168,7 +168,7 @@ class WorkerProcess:
     def post_mortem(self, name: str) -> str:
         code = self.end()
         how = "ended" if code is None else describe_exit(code)
-        return f"the live {name} {how}.{last_words_in(self._errors)}"
+        return f"the live {name} {how}.{stderr_tail_of(self._errors)}"
 
     def close(self) -> None:
         self.control.close()

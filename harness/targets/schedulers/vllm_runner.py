@@ -1,6 +1,6 @@
 """Holds vLLM's schedulers for the harness. A standalone script: its interpreter has vLLM, but maybe not us.
 
-It speaks as `conversation.py` describes. It has no clock and decides nothing: it plays the model and the workers' side
+It speaks as `process/rpc.py` describes. It has no clock and decides nothing: it plays the model and the workers' side
 of the connector, and reports what the schedulers did.
 """
 
@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from importlib import metadata
@@ -102,8 +103,8 @@ def make_schedulers(pool: Json) -> list[Any]:
     return [Scheduler(settings, cache, StructuredOutputManager(settings), size) for _ in range(pool["schedulers"])]
 
 
-class Rank:
-    """One of vLLM's schedulers, watched."""
+class WatchedScheduler:
+    """One of vLLM's schedulers. The public methods are those of `RemoteScheduler`."""
 
     def __init__(self, scheduler: Any, name_of: Callable[[Any], int]) -> None:
         self._scheduler, self._name_of = scheduler, name_of
@@ -111,13 +112,15 @@ class Rank:
         self._loaded: set[str] = set()
         """Their computed tokens came through a transfer, and are no cache hit."""
         self._changes: list[Json] = []
+        self._in_flight: deque[tuple[Any, list[list[int]]]] = deque()
+        """Each batch with the tokens that the model will sample for it."""
         manager = scheduler.kv_cache_manager
         if scheduler.enable_kv_cache_events:
             manager.allocate_slots = self._watched(manager.allocate_slots, by_handoff=False)
             manager.cache_blocks = self._watched(manager.cache_blocks, by_handoff=True)
 
     def _watched(self, method: Callable[..., Any], by_handoff: bool) -> Callable[..., Any]:
-        """KV events name no request, so they are collected after each call that can make them."""
+        """Collect KV events after each call that can make them, since they name no request."""
 
         def call(request: Any, *arguments: Any, **options: Any) -> Any:
             result = method(request, *arguments, **options)
@@ -148,7 +151,6 @@ class Rank:
         return next(position for position in reversed(range(len(hashes))) if hashes[position] == block)
 
     def add(self, request_id: str, prompt: list[int], output: list[int], transfer: Json | None) -> list[int]:
-        """Returns the names of the prompt's full blocks."""
         from vllm import SamplingParams
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher
@@ -162,37 +164,43 @@ class Rank:
         self._scheduler.add_request(request)
         return [self._name_of(block) for block in request.block_hashes if self._scheduler.enable_kv_cache_events]
 
-    def step(self) -> Json:
-        """One whole pass."""
-        from vllm.v1.outputs import ModelRunnerOutput
-
+    def schedule(self) -> Json:
         scheduler = self._scheduler
         plan = scheduler.schedule()
         entering = {new.req_id for new in plan.scheduled_new_reqs} | plan.scheduled_cached_reqs.resumed_req_ids
-        batch, admitted, sampled = [], [], []
+        chunks, admitted, sampled = [], [], []
         for request_id, count in plan.num_scheduled_tokens.items():
             request = scheduler.requests[request_id]
             end = request.num_computed_tokens
-            batch.append((request.num_prompt_tokens, end - count, end, end >= request.num_tokens))
+            chunks.append((request.num_prompt_tokens, request.num_tokens, end - count, end))
             sampled.append([self._outputs[request_id][request.num_output_tokens]] if end >= request.num_tokens else [])
             if request_id in entering:
                 admitted.append((request_id, 0 if request_id in self._loaded else end - count))
                 self._loaded.discard(request_id)
         pulls = plan.kv_connector_metadata.reqs_to_recv if plan.kv_connector_metadata else {}
         self._loaded.update(pulls)
-
-        ids = list(plan.num_scheduled_tokens)
-        result = ModelRunnerOutput(ids, {request_id: at for at, request_id in enumerate(ids)}, sampled)
-        answers = scheduler.update_from_output(plan, result)
-        changes, self._changes = self._changes, []
+        self._in_flight.append((plan, sampled))
         return {
-            "batch": batch,
+            "chunks": chunks,
             "admitted": admitted,
             "preempted": sorted(plan.preempted_req_ids or ()),
             "reserved": [(request_id, sum(map(len, pull.local_block_ids))) for request_id, pull in pulls.items()],
-            "changes": changes,
-            "outputs": [self._output(output) for answer in answers.values() for output in answer.outputs],
+            "changes": self._take_changes(),
         }
+
+    def update_from_output(self) -> Json:
+        from vllm.v1.outputs import ModelRunnerOutput
+
+        plan, sampled = self._in_flight.popleft()
+        ids = list(plan.num_scheduled_tokens)
+        result = ModelRunnerOutput(ids, {request_id: at for at, request_id in enumerate(ids)}, sampled)
+        answers = self._scheduler.update_from_output(plan, result)
+        outputs = [self._output(output) for answer in answers.values() for output in answer.outputs]
+        return {"outputs": outputs, "changes": self._take_changes()}
+
+    def _take_changes(self) -> list[Json]:
+        changes, self._changes = self._changes, []
+        return changes
 
     def _output(self, output: Any) -> Json:
         ended = output.finish_reason is not None
@@ -205,13 +213,11 @@ class Rank:
             "transfer": output.kv_transfer_params if output.request_id in self._scheduler.requests else None,
         }
 
-    def received(self, request_id: str) -> bool:
-        """Tell a decode worker that the KV has arrived. True if it has taken note."""
+    def kv_received(self, request_id: str) -> bool:
         self._tell(finished_recving={request_id})
         return request_id in self._scheduler.finished_recving_kv_req_ids
 
-    def sent(self, request_id: str) -> bool:
-        """Tell a prefill worker that the KV has been read. True if it has let go of the request."""
+    def kv_sent(self, request_id: str) -> bool:
         self._tell(finished_sending={request_id})
         return request_id not in self._scheduler.requests
 
@@ -228,17 +234,19 @@ class Rank:
         return {"used_blocks": used, "requests": list(self._scheduler.requests)}
 
 
-def make_cluster(pools: list[Json]) -> dict[str, list[Rank]]:
+def make_cluster(pools: list[Json]) -> dict[str, list[WatchedScheduler]]:
     names: dict[Any, int] = {}
 
     def name_of(block: Any) -> int:
         return names.setdefault(block, len(names))
 
-    return {pool["name"]: [Rank(scheduler, name_of) for scheduler in make_schedulers(pool)] for pool in pools}
+    return {
+        pool["name"]: [WatchedScheduler(scheduler, name_of) for scheduler in make_schedulers(pool)] for pool in pools
+    }
 
 
 def describe(error: Exception) -> Json:
-    """It is vLLM's `error` only if it arose in its scheduler. One in this script, or in what we build, is ours."""
+    """Blame vLLM only for an error that arose in its scheduler, not in this script or in what it builds."""
     frames = traceback.extract_tb(error.__traceback__)
     place = frames[-1]
     owners = [frame.filename for frame in frames if frame.filename == __file__ or _SCHEDULER in frame.filename]
@@ -262,7 +270,7 @@ def main() -> None:
         send({"missing": str(error)})
         return
     send({"version": version})
-    cluster: dict[str, list[Rank]] = {}
+    cluster: dict[str, list[WatchedScheduler]] = {}
     for line in sys.stdin:
         call = json.loads(line)
         try:

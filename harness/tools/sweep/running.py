@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from harness.errors import InputError, Problem
-from harness.process.pool import CallFailedError, Files, Pool, build
+from harness.process.pool import CallFailedError, Files, Pool, source_version
 from harness.tools.sweep.grid import Axis, Point, points
 from harness.tools.sweep.jobs import Planner
 from harness.tools.sweep.measuring import Figures, Job, Row, measure
@@ -31,7 +31,7 @@ class _Entry:
 
 
 def key_of(job: Job) -> str:
-    return hashlib.sha256(json.dumps([build(), asdict(job)], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([source_version(), asdict(job)], sort_keys=True).encode()).hexdigest()
 
 
 class Journal:

@@ -5,17 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.process.environments import built_python
 from harness.targets.dynamo.cluster.processes import Launcher
 from harness.targets.dynamo.cluster.relay import Relay
 from harness.targets.dynamo.cluster.stack import Stack, settings_of
+from harness.targets.environments import built_python
 from harness.workload.scenario import load_scenario
 
 
 async def main(spec, *command):
     assert not Path("/proc/self/net/route").read_text().splitlines()[1:], "run this in a network namespace"
     with tempfile.TemporaryDirectory() as folder:
-        launcher = await Launcher.start(built_python("dynamo"), Path(folder))
+        launcher = Launcher(built_python("dynamo"))
         async with Stack(settings_of(load_scenario(spec)), launcher, Path(folder), Relay(None)) as stack:
             return await (await asyncio.create_subprocess_exec(*command, stack.endpoint.base)).wait()
 

@@ -131,7 +131,7 @@ def test_a_call_that_kills_its_process_spares_the_workers(cluster):
 
 
 def test_a_worker_with_other_code_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("harness.process.dask.build", lambda: "0.0.1")
+    monkeypatch.setattr("harness.process.dask.source_version", lambda: "0.0.1")
     with open_pool(cluster=cluster.address) as pool, pytest.raises(MissingTargetError, match=r"has 0\.0\.1"):
         pool.submit(os.getpid).result(PATIENCE_S)
 

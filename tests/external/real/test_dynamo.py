@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.process.environments import built_python
 from harness.targets.dynamo.cluster.target import OPT_IN
+from harness.targets.environments import built_python
 
 pytestmark = pytest.mark.skipif(not built_python("dynamo"), reason="needs `harness setup dynamo`")
 

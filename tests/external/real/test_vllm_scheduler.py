@@ -9,7 +9,7 @@ from harness.cli import cli
 from harness.conformance.cases import load_cells
 from harness.engine.vllm.dynamo import DynamoVllm
 from harness.events.files import log_lines
-from harness.process.environments import built_python
+from harness.targets.environments import built_python
 from harness.targets.registry import find_target
 from harness.targets.schedulers import vllm as adapter
 from harness.util.package_data import built_in

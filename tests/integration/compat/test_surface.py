@@ -128,7 +128,7 @@ def test_names_and_exit_statuses(snapshot):
     assert {
         "environment variables": sorted(set(re.findall(r'"(HARNESS_[A-Z_]+)"', sources))),
         "entry point group": registry.ENTRY_POINTS,
-        "targets": sorted(registry._BUILT_IN),
+        "targets": sorted(registry.TARGETS),
         "schemas": sorted(schemas.NAMES),
         "exit statuses": {name: error.exit_status for name, error in exported.items()},
     } == snapshot

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from harness.cli import cli
-from tests.integration.hunt.support import REGISTRY, TARGETS, registered
+from tests.integration.hunt.support import REGISTRY, TARGETS, registered, row
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def add_target(monkeypatch):
     """Registers a function from a scenario to a log."""
 
     def add(name, run):
-        monkeypatch.setitem(REGISTRY, name, ("tests.integration.hunt.support", name))
+        monkeypatch.setitem(REGISTRY, name, row(name))
         monkeypatch.setitem(TARGETS, name, SimpleNamespace(run=run))
         return name
 

@@ -13,7 +13,8 @@ from packaging.requirements import Requirement
 
 from harness.cli import cli, main
 from harness.errors import MissingTargetError
-from harness.process import environments
+from harness.targets.system_process import missing_system
+from harness.targets.table import RECIPES, TARGETS
 from harness.util.systems import without_wheels
 from tests.unit.spec.support import request, spec
 
@@ -57,14 +58,14 @@ def test_a_bug_of_ours_does_not_exit_as_a_divergence(tmp_path):
     assert (result.returncode, "TypeError" in result.stderr) == (3, True)
 
 
-@pytest.mark.parametrize("name", environments.RECIPES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_setup_on_macos_gets_one_line_and_builds_nothing(monkeypatch, tmp_path, name):
     monkeypatch.setattr("sys.platform", "darwin")
     result = CliRunner().invoke(cli, ["setup", name], env={"HARNESS_CACHE_DIR": str(tmp_path)})
     assert (result.exit_code, result.output.count("\n"), list(tmp_path.iterdir())) == (3, 1, [])
     assert "needs Linux" in result.stderr
     with pytest.raises(MissingTargetError, match=r"^[^\n]*needs Linux[^\n]*$"):
-        raise environments.missing(name, sys.executable, "no such module")
+        raise missing_system(TARGETS[name], sys.executable, "no such module")
 
 
 @pytest.mark.parametrize(

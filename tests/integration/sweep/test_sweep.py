@@ -154,7 +154,7 @@ def test_the_journal_goes_by_content_settings_and_version(tmp_path, runs, monkey
         for entry in (tmp_path / "cache" / "sweeps").iterdir():
             entry.write_text(damage(entry.read_text()))
         assert newly_run() == 2
-    monkeypatch.setattr("harness.tools.sweep.running.build", lambda: "another")
+    monkeypatch.setattr("harness.tools.sweep.running.source_version", lambda: "another")
     assert newly_run() == 2
 
 

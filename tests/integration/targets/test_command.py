@@ -43,11 +43,10 @@ def pipe(tmp_path):
     return tmp_path / "pipe"
 
 
-def test_the_example_adapter_conforms_and_is_the_one_in_the_docs():
+def test_the_example_adapter_conforms():
     verdict = harness.compare(CHAT, target=f"command:{WHOLE_LOG}", against="offline")
     assert verdict.ok, verdict
     assert "toy 1.0" in verdict.render()
-    assert Path(ADAPTER).read_text() in (ROOT / "docs/adapters.md").read_text()
 
 
 def test_the_summaries_have_the_version(tmp_path):

@@ -15,11 +15,11 @@ import pytest
 
 import harness
 from harness.errors import MissingTargetError, TargetError, UnsupportedError
-from harness.process.environments import folder_of
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.client import Child, Limits, Outcome
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget, _Replays
 from harness.targets.dynamo.replay.trace import Translation
+from harness.targets.environments import folder_of
 from harness.targets.registry import find_target
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario

@@ -6,7 +6,9 @@ from click.testing import CliRunner
 from filelock import FileLock
 
 from harness.cli import cli
-from harness.process import environments
+from harness.targets import environments
+from harness.targets.system_process import interpreter
+from harness.targets.table import TARGETS
 
 # Stands in for Python: `-m venv` copies it, and `-m pip` fails on the arguments that $REFUSE matches.
 PYTHON = """#!/bin/sh
@@ -32,7 +34,7 @@ def set_up(*arguments, refuse=""):
 
 def test_it_builds_once_with_progress_and_the_target_finds_it(calls):
     result = set_up("dynamo")
-    assert result.stdout.strip() == environments.interpreter("dynamo", None)
+    assert result.stdout.strip() == interpreter(TARGETS["dynamo"], None)
     assert [line[:5] for line in result.stderr.splitlines()] == ["[1/3]", "[2/3]", "[3/3]"]
     assert (set_up("dynamo").stdout, len(calls())) == (result.stdout, 3)
     assert (set_up("dynamo", "--force").stdout, len(calls())) == (result.stdout, 6)

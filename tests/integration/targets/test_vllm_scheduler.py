@@ -37,12 +37,12 @@ def interpreter(tmp_path):
     ("change", "reason"),
     [
         ({"rank": {"backend": "sglang"}}, "engine type sglang"),
-        ({"rank": {"aic_nextn": 2}}, "draft model"),
-        ({"rank": {"preemption_mode": "fifo"}}, "no fifo mode"),
+        ({"rank": {"aic_nextn": 2}}, "`aic_nextn`"),
+        ({"rank": {"preemption_mode": "fifo"}}, "`preemption_mode`"),
         ({"rank": {"max_model_len": 8}}, "max_model_len of 9 in the agg pool, but it is 8"),
         ({"rank": {"num_gpu_blocks": 2}}, "the memory allows only 9"),
         ({"rank": {"enable_chunked_prefill": False, "max_num_batched_tokens": 9}}, "the token budget, 9"),
-        ({"output_tokens": 0}, "wants no output"),
+        ({"output_tokens": 0}, "empty output"),
         ({"input_tokens": 0}, "empty prompt"),
     ],
 )

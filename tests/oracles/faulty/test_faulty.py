@@ -10,7 +10,7 @@ from harness.conformance.cases import load_cells
 from harness.conformance.expectations import check_expectations
 from harness.conformance.result import CaseResult
 from harness.spec.case import SUFFIX
-from harness.targets import registry
+from harness.targets.table import TARGETS, TargetInfo
 from harness.util.package_data import built_in
 from tests.oracles.faulty import EXPECTATION, FAULTY, HONEST
 
@@ -80,7 +80,7 @@ def make_target(options):
 
 
 def test_pytest_fails_a_faulty_target_and_names_the_rule(pytester, monkeypatch):
-    monkeypatch.setitem(registry._BUILT_IN, "suspect", (__name__, "make_target"))
+    monkeypatch.setitem(TARGETS, "suspect", TargetInfo("suspect", "", f"{__name__}:make_target", "virtual"))
     case = built_in("fixtures") / "handoff" / f"lifecycle{SUFFIX}"
     copy = pytester.makefile(SUFFIX, lifecycle=case.read_text())
     result = pytester.runpytest_inprocess("--conformance", "--conformance-target=suspect", copy)

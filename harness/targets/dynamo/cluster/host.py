@@ -1,4 +1,4 @@
-"""The process inside the namespace. It answers each spec with a log or an error, as `conversation.py` describes."""
+"""The process inside the namespace. It answers each spec with a log or an error, as `process/rpc.py` describes."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from harness.errors import TargetError
-from harness.targets.dynamo.cluster.launcher import send
+from harness.process.rpc import send
 from harness.targets.dynamo.cluster.processes import Launcher
 from harness.targets.dynamo.cluster.run import run
 from harness.targets.dynamo.cluster.target import raise_loopback
@@ -17,7 +17,7 @@ from harness.workload.scenario import load_scenario
 
 async def serve(python: str, folder: Path) -> None:
     try:
-        launcher = await Launcher.start(python, folder)
+        launcher = Launcher(python)
     except TargetError as error:
         send({"missing": str(error)})
         return

@@ -1,6 +1,6 @@
 """Starts Dynamo's programs for the harness. A standalone script: its interpreter has Dynamo, but maybe not us.
 
-Importing them takes seconds, so it imports them once and forks for each process. It speaks as `conversation.py`
+Importing them takes seconds, so it imports them once and forks for each process. It speaks as `process/rpc.py`
 describes.
 """
 

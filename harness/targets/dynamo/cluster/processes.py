@@ -7,18 +7,17 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.errors import TargetError
 from harness.process.group import stderr_tail
-from harness.process.rpc import Json, answer_in
+from harness.process.rpc import Json, RpcProcess
 from harness.util.formatting import counted
 
 _SCRIPT = Path(__file__).with_name("launcher.py")
-_IMPORT_S = 300
+_ANSWER_S = 300
 _ENVIRONMENT = {
     "DYN_DISCOVERY_BACKEND": "file",
     "DYN_REQUEST_PLANE": "tcp",
@@ -92,30 +91,12 @@ class Process:
 
 
 class Launcher:
-    """Unlike a `RpcProcess`, it lets the event loop run meanwhile, and all that it starts stays in our group."""
+    """A running `launcher.py`. It stays in our own process group, with all that it starts."""
 
-    def __init__(self, process: asyncio.subprocess.Process, errors: Path) -> None:
-        self._process, self._errors = process, errors
-        self._turn = asyncio.Lock()
-        self.version = ""
-
-    @classmethod
-    async def start(cls, python: str, folder: Path) -> Self:
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_USERS_OWN)}
-        errors, pipe = folder / "launcher.log", asyncio.subprocess.PIPE
-        try:
-            with errors.open("wb") as stderr:
-                process = await asyncio.create_subprocess_exec(
-                    python, _SCRIPT, stdin=pipe, stdout=pipe, stderr=stderr, env=inherited | _ENVIRONMENT
-                )
-        except OSError as error:
-            raise TargetError(error.strerror) from None
-        launcher = cls(process, errors)
-        greeting = await launcher._receive()
-        if "missing" in greeting:
-            raise TargetError(greeting["missing"])
-        launcher.version = greeting["version"]
-        return launcher
+    def __init__(self, python: str) -> None:
+        env = dict.fromkeys(key for key in os.environ if key.startswith(_USERS_OWN)) | _ENVIRONMENT
+        self._process = RpcProcess("the launcher of Dynamo's programs", [python, str(_SCRIPT)], env, group=None)
+        self.version = self._process.read_greeting()
 
     async def spawn(self, name: str, program: str, arguments: list[str], folder: Path, **env: str) -> Process:
         log = folder / f"{len(list(folder.glob('*.log')))}.log"
@@ -125,30 +106,14 @@ class Launcher:
         return Process(name, answer["pid"], log)
 
     async def kill(self, *processes: Process) -> None:
-        """Returns once they are dead."""
+        """Kill them, and wait until they are dead."""
         await self._ask(kill=[process.pid for process in processes])
 
     async def running(self) -> list[int]:
         return list((await self._ask(kill=[]))["running"])
 
     async def _ask(self, **order: object) -> Json:
-        async def exchange() -> Json:
-            assert self._process.stdin is not None
-            async with self._turn:
-                self._process.stdin.write(json.dumps(order).encode() + b"\n")
-                return await self._receive()
-
-        # An answer that nobody read would be taken for the next one.
-        return await asyncio.shield(exchange())
-
-    async def _receive(self) -> Json:
-        assert self._process.stdout is not None
-        with suppress(TimeoutError, ValueError):
-            async with asyncio.timeout(_IMPORT_S):
-                async for line in self._process.stdout:
-                    if (answer := answer_in(line)) is not None:
-                        return answer
-        raise TargetError(f"the launcher of Dynamo's programs gave no answer.{stderr_tail(self._errors.read_bytes())}")
+        return await asyncio.to_thread(self._process.ask, order, _ANSWER_S)
 
 
 # What a worker's `/metrics` say of its load.

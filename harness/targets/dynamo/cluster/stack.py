@@ -15,7 +15,7 @@ from uuid import uuid4
 from harness.errors import TargetError, UnsupportedError
 from harness.spec.faults import Fault, Kill, StopFault
 from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.targets.dynamo.arguments import InexpressibleError, cluster_arguments
+from harness.targets.dynamo.arguments import cluster_arguments
 from harness.targets.dynamo.cluster import model
 from harness.targets.dynamo.cluster.processes import Gauges, Launcher, Process, scrape
 from harness.targets.dynamo.cluster.relay import Relay
@@ -49,12 +49,9 @@ def settings_of(scenario: Scenario) -> Settings:
     _refuse_workload(scenario)
     for fault in spec.faults:
         _refuse_fault(fault, spec)
-    try:
-        arguments, files = cluster_arguments(spec.model_copy(update={"faults": []}))
-    except InexpressibleError as error:
-        raise _unsupported(error.reason) from None
+    arguments, files = cluster_arguments(spec)
     if arguments.get("router_config"):
-        raise _unsupported("its KV router runs only with the default settings")
+        raise UnsupportedError("its KV router runs only with the default settings")
     engines: dict[str, dict[str, Any]] = {}
     for pool in spec.pools:
         engine = arguments["extra_engine_args" if pool.name == "agg" else f"{pool.name}_engine_args"]
@@ -65,43 +62,32 @@ def settings_of(scenario: Scenario) -> Settings:
     return Settings(engines, workers, files, kv_router="router_mode" in arguments)
 
 
-def _unsupported(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"dynamo cannot run this: {reason}")
-
-
 def _refuse_cluster(spec: ReplaySpec) -> None:
-    if spec.adapters.scaling.provider != "none":
-        raise _unsupported("it starts a fixed number of workers, so it has no scaling")
-    if any(pool.role.dp_size > 1 for pool in spec.pools):
-        raise _unsupported("Dynamo's workers do not say which rank of a `dp_size` served a request")
     if sum(pool.workers.initial_workers for pool in spec.pools) > _MOST_WORKERS:
-        raise _unsupported(f"each worker is a process, and it starts at most {_MOST_WORKERS}")
+        raise UnsupportedError(f"each worker is a process, and it starts at most {_MOST_WORKERS}")
     if isinstance(spec.topology, Disaggregated):
         if spec.topology.rendezvous_first == "destination":
-            raise _unsupported("Dynamo's frontend calls the prefill worker first, so the destination cannot be early")
+            raise UnsupportedError(
+                "Dynamo's frontend calls the prefill worker first, so the destination cannot be early"
+            )
         if "handoff_session_timeout_ms" in spec.topology.model_dump(exclude_defaults=True):
-            raise _unsupported("it cannot set `handoff_session_timeout_ms`")
+            raise UnsupportedError("it cannot set `handoff_session_timeout_ms`")
 
 
 def _refuse_workload(scenario: Scenario) -> None:
     for request in scenario.requests:
-        if not (request.input_length and request.output_length):
-            raise _unsupported(f"request {request.id!r} has no prompt or no output, which Dynamo's frontend refuses")
-        if request.follows and request.follows.extends_prompt:
-            raise _unsupported(f"request {request.id!r} repeats an earlier output, and the mocker's is random")
         if request.output_token_ids is not None and len(scenario.requests) > 1:
-            raise _unsupported(f"request {request.id!r} has `output_token_ids`, and the mocker's output is random")
+            raise UnsupportedError(f"request {request.id!r} has `output_token_ids`, and the mocker's output is random")
 
 
 def _refuse_fault(fault: Fault, spec: ReplaySpec) -> None:
-    if not isinstance(fault, StopFault | Kill) or fault.kind in ("timeout", "fail"):
-        raise _unsupported(f"it injects the faults `cancel`, `disconnect` and `kill`, and not `{fault.kind}`")
+    assert isinstance(fault, StopFault | Kill), "the table of targets lists no other kind"
     if fault.state not in STATES:
-        raise _unsupported(f"a fault can strike in {', '.join(STATES)}, and not in `{fault.state}`")
+        raise UnsupportedError(f"a fault can strike in {', '.join(STATES)}, and not in `{fault.state}`")
     if sum(other.request == fault.request for other in spec.faults) > 1:
-        raise _unsupported(f"request {fault.request!r} has more than one fault")
+        raise UnsupportedError(f"request {fault.request!r} has more than one fault")
     if fault.kind == "kill" and any(pool.workers.initial_workers > 1 for pool in spec.pools):
-        raise _unsupported("a replaced worker takes a random place in the turns, so `kill` needs one worker a pool")
+        raise UnsupportedError("a replaced worker takes a random place in the turns, so `kill` needs one worker a pool")
 
 
 _START_S = 120

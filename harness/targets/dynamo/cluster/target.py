@@ -1,4 +1,7 @@
-"""Our end of `host.py`, the process inside the namespace that does the work."""
+"""The `dynamo` target. `host.py` does the work, in a network namespace that has nothing but loopback.
+
+Some of Dynamo's sockets listen on every interface, which is why they need the namespace.
+"""
 
 import fcntl
 import os
@@ -6,19 +9,14 @@ import socket
 import struct
 import subprocess
 import sys
-from math import inf
 
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
-from harness.process.environments import interpreter
-from harness.process.rpc import RpcProcess, kept
-from harness.targets.base import TargetOptions
+from harness.targets.base import ListedTarget
 from harness.targets.dynamo.cluster.stack import settings_of
+from harness.targets.system_process import SystemProcess, cached_process, interpreter
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained
-
-# A network namespace with nothing but loopback. Some of Dynamo's sockets listen on every interface.
-
 
 OPT_IN = "HARNESS_DYNAMO_OPEN_PORTS"
 
@@ -27,8 +25,8 @@ _WAYS = (["unshare", "--map-root-user", "--net"], ["unshare", "--net"])
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def namespace_prefix() -> list[str]:
-    """What to put before a command. It is empty only if there can be no namespace, and the user accepts that."""
+def _namespace_prefix() -> list[str]:
+    """Return the words before a command. It is empty only if there can be no namespace, and the user accepts that."""
     causes = []
     for way in _WAYS:
         try:
@@ -49,30 +47,28 @@ def namespace_prefix() -> list[str]:
 
 
 def raise_loopback() -> None:
-    """In a new namespace it is down."""
+    """Bring up the loopback interface, which is down in a new namespace."""
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-class DynamoTarget:
+class DynamoTarget(ListedTarget):
     """Every run has a frontend and workers of its own, so caches start cold."""
 
-    def __init__(self, options: TargetOptions | None = None) -> None:
-        self._options = options or TargetOptions()
+    name = "dynamo"
 
-    def run(self, scenario: Scenario) -> EventLog:
+    def _run(self, scenario: Scenario) -> EventLog:
         settings_of(scenario)  # A refusal should cost no start.
-        with kept("dynamo", interpreter("dynamo", self._options.python), _start_host) as host:
+        with cached_process(self.info, interpreter(self.info, self.options.python), self._start_host) as host:
             # The host has a deadline for all that it waits for.
-            answer = host.ask({"spec": self_contained(scenario), "timeout_s": self._options.timeout_s}, inf)
+            answer = host.ask({"spec": self_contained(scenario), "timeout_s": self.options.timeout_s})
             if "error" in answer:
                 host.close()
                 raise TargetError(answer["error"])
         return EventLog(answer["header"], answer["events"])
 
-
-def _start_host(python: str) -> RpcProcess:
-    prefix = namespace_prefix()
-    # -P: a folder named `harness` where the user stands must not shadow us.
-    host = [sys.executable, "-P", "-m", "harness.targets.dynamo.cluster.host", python, "isolated" if prefix else "open"]
-    return RpcProcess("dynamo", python, [*prefix, *host])
+    def _start_host(self, python: str) -> SystemProcess:
+        prefix = _namespace_prefix()
+        # -P: a folder named `harness` where the user stands must not shadow us.
+        host = [sys.executable, "-P", "-m", "harness.targets.dynamo.cluster.host"]
+        return SystemProcess(self.info, python, [*prefix, *host, python, "isolated" if prefix else "open"])

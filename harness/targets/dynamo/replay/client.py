@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from harness.errors import MissingTargetError, TargetError
-from harness.process.environments import built_python
-from harness.process.rpc import START_S, RpcProcess
+from harness.process.rpc import START_S
+from harness.targets.system_process import SystemProcess, interpreter
+from harness.targets.table import TARGETS
 
 Row = dict[str, Any]
 
@@ -54,12 +55,14 @@ class Outcome:
     """Both of a run with scaling: its lifecycle operations, and what the policy was shown."""
 
 
-class Child(RpcProcess):
+class Child(SystemProcess):
     """A running `runner.py`."""
 
     def __init__(self, python: str | None, target: str = "dynamo-offline") -> None:
-        python = python or _interpreter()
-        super().__init__(target, python, [python, str(_RUNNER)])
+        if not python and any(distributions(name="ai-dynamo-runtime")):
+            python = sys.executable
+        python = interpreter(TARGETS[target], python)
+        super().__init__(TARGETS[target], python, [python, str(_RUNNER)])
 
     def replay(self, job: Job, limits: Limits) -> Outcome:
         for name, content in job.files.items():
@@ -85,8 +88,3 @@ class Child(RpcProcess):
                 file.write(content)
         except OSError as error:
             raise MissingTargetError(f"cannot write Dynamo's files in {self.folder}: {error.strerror}") from None
-
-
-def _interpreter() -> str:
-    ours_has_it = any(distributions(name="ai-dynamo-runtime"))
-    return sys.executable if ours_has_it else built_python("dynamo") or sys.executable

@@ -8,15 +8,16 @@ from typing import Any, Self
 
 from harness.errors import TargetError, UnsupportedError
 from harness.events.log import Event, EventLog
-from harness.replayer.header import make_header, time_limit
+from harness.replayer.header import time_limit
 from harness.replayer.run import offline_log
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import has_random_routing
-from harness.targets.base import TargetOptions
+from harness.targets.base import ListedTarget, TargetOptions
 from harness.targets.dynamo.deadlock import explain_deadlock
 from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation
+from harness.targets.features import require_support
 from harness.workload.request import Scenario
 
 _LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
@@ -24,11 +25,13 @@ _PROBES, _PROBE_SHARE = 20, 1 / 8  # A search for a stall takes at most 2.5 time
 _EARLIEST_STALL_MS, _LATEST_STALL_MS = 1e-3, 1e10
 
 
-class DynamoOfflineTarget:
+class DynamoOfflineTarget(ListedTarget):
     """Each run starts a child process of its own. Inside a `with` block, all runs share one."""
 
+    name = "dynamo-offline"
+
     def __init__(self, options: TargetOptions | None = None) -> None:
-        self._options = options or TargetOptions()
+        super().__init__(options)
         self._shared = False
         self._child: Child | None = None
 
@@ -40,13 +43,13 @@ class DynamoOfflineTarget:
         self._shared = False
         self._stop()
 
-    def run(self, scenario: Scenario) -> EventLog:
+    def _run(self, scenario: Scenario) -> EventLog:
         spec, translation = scenario.spec, Translation(scenario)
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
             # Dynamo runs a graph to its end under any limit, so its log is cut here.
-            one_draw = replays.whole(spec) if scenario.is_graph else replays.in_one_draw(spec)
-            outcome, ignored_limit = one_draw or replays.whole(spec), one_draw is not None
+            unlimited = replays.whole(spec) if scenario.is_graph else replays.without_limit(spec)
+            outcome, ignored_limit = unlimited or replays.whole(spec), unlimited is not None
             if outcome.failure and not outcome.summary and not scenario.is_graph:
                 outcome = replays.up_to_stall(outcome, spec)
             rows = outcome.rows
@@ -70,13 +73,14 @@ class DynamoOfflineTarget:
         if outcome.failure:
             stall = _stalled(translation, outcome, _last_ms(events))
             events.append(stall | {"reason": outcome.failure + explain_deadlock(offline_log(scenario))})
-        return EventLog(make_header(scenario, "dynamo-offline", "virtual", observation(spec), child.version), events)
+        return EventLog(self.header(scenario, observation(spec), child.version), events)
 
     def report(self, scenario: Scenario) -> tuple[dict[str, Any], list[Row]]:
-        """Dynamo's own summary, and its rows with `request_id` added. Raises TargetError if it aborts or hangs.
+        """Return Dynamo's summary, and its rows with `request_id` added. Raises TargetError if it aborts or hangs.
 
         Under a script that outlasts the requests, its worker-seconds run on to the last step. The log's do not.
         """
+        require_support(self.info, scenario)
         if scenario.is_graph and scenario.spec.max_sim_time_ms is not None:
             raise UnsupportedError("Dynamo's own report of a graph ignores `max_sim_time_ms`")
         translation = Translation(scenario)
@@ -87,20 +91,20 @@ class DynamoOfflineTarget:
         return outcome.summary, outcome.rows
 
     def _limits(self, spec: ReplaySpec, translation: Translation) -> Limits:
-        """Some tens of times what Dynamo needs. Processor time tells a spin from a busy host."""
+        """Allow some tens of times what Dynamo needs. Processor time tells a spin from a busy host."""
         prompt, output = translation.tokens
         blocks = (prompt + output) / min(pool.rank.block_tokens for pool in spec.pools)
         passes = output + prompt / min(pool.rank.max_num_batched_tokens for pool in spec.pools)
         schedulers = sum(pool.workers.initial_workers * pool.role.dp_size for pool in spec.pools)
         memory = 2**31 + 64 * (prompt + output) + round(512 * blocks) + 2**20 * schedulers
-        if self._options.timeout_s is not None:
-            return Limits(_LONGEST_WAIT_S, min(self._options.timeout_s, _LONGEST_WAIT_S), memory)
+        if self.options.timeout_s is not None:
+            return Limits(_LONGEST_WAIT_S, min(self.options.timeout_s, _LONGEST_WAIT_S), memory)
         cpu_s = 1 + 1e-6 * prompt + 1e-5 * blocks + (5e-5 + 1e-6 * schedulers) * passes + 1e-3 * schedulers
         return Limits(min(cpu_s, _LONGEST_WAIT_S), min(120 + 20 * cpu_s, _LONGEST_WAIT_S), memory)
 
     @contextmanager
     def _running(self) -> Iterator[Child]:
-        child = self._child = self._child or Child(self._options.python)
+        child = self._child = self._child or Child(self.options.python)
         try:
             yield child
         except BaseException:
@@ -128,11 +132,11 @@ class _Replays:
         # Cut short by the time limit, or a dead end: only the plain replay tells which.
         failure = self._child.replay(self._translation.plain_job(), self._limits).failure
         if not failure and spec.max_sim_time_ms is None and has_random_routing(spec):
-            failure = "Dynamo left requests unfinished, though it finished when its router drew other lots"
+            failure = "Dynamo left requests unfinished, though it finished when its router broke ties differently"
         return replace(outcome, failure=failure)
 
-    def in_one_draw(self, spec: ReplaySpec) -> Outcome | None:
-        """A router's ties fall anew in each replay, so under a time limit all rows come from one that ignores it."""
+    def without_limit(self, spec: ReplaySpec) -> Outcome | None:
+        """Take all rows from one replay that ignores the time limit, if the router breaks ties anew in each."""
         limit = spec.max_sim_time_ms
         if limit is None or not has_random_routing(spec):
             return None
@@ -141,20 +145,20 @@ class _Replays:
         return outcome if not outcome.failure and len(outcome.rows) == outcome.summary["num_requests"] else None
 
     def beyond_time_limit(self, outcome: Outcome, spec: ReplaySpec) -> tuple[list[Row], Outcome]:
-        """Rows for the requests that the limit cut short too, and why not: Dynamo gives them only if they can end."""
+        """Add rows for the requests that the limit cut short. Dynamo gives them only if they can end."""
         longer = self._all_let_in(outcome.summary["num_requests"], spec)
         failure = None
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
         outcome = replace(outcome, failure=failure)
         if longer.rows and has_random_routing(spec):
-            # The two replays drew their own lots, so their rows do not fit into one log.
+            # The two replays broke the router's ties differently, so their rows do not fit into one log.
             outcome = replace(longer, failure=failure)
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
         return [rows[request.id] for request in self._translation.requests if request.id in rows], outcome
 
     def _all_let_in(self, count: int, spec: ReplaySpec) -> Outcome:
-        """Replay so many without the limit. With other lots, a closed loop may let in more than that before it."""
+        """Replay so many without the limit. With other ties, a closed loop may let in more than that before it."""
         outcome = self._named(self._translation.named_job(first=count))
         limit = spec.max_sim_time_ms
         if outcome.failure or limit is None or not spec.max_in_flight or not has_random_routing(spec):
@@ -164,7 +168,7 @@ class _Replays:
         return self._all_let_in(let_in, spec) if let_in > max(count, outcome.summary["num_requests"]) else outcome
 
     def up_to_stall(self, lost: Outcome, spec: ReplaySpec) -> Outcome:
-        """What had ended before a run was lost with all its rows: the longest time limit that Dynamo survives."""
+        """Recover the rows from before a stall, by searching for the longest time limit that Dynamo survives."""
         limits = replace(
             self._limits, cpu_s=self._limits.cpu_s * _PROBE_SHARE, wall_s=self._limits.wall_s * _PROBE_SHARE
         )

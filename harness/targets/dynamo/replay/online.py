@@ -6,13 +6,11 @@ from contextlib import closing
 from math import inf
 from operator import attrgetter, itemgetter
 
-from harness.errors import TargetError, UnsupportedError
+from harness.errors import TargetError
 from harness.events.log import Event, EventLog
-from harness.replayer.header import make_header, placement_name
+from harness.replayer.header import placement_name
 from harness.replayer.run import offline_log
-from harness.spec.replay import Disaggregated
-from harness.targets.base import TargetOptions
-from harness.targets.dynamo.arguments import InexpressibleError
+from harness.targets.base import ListedTarget
 from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.request import Request, Scenario
@@ -21,54 +19,36 @@ _GRACE_S = 10.0
 _MEMORY_BYTES = 2**36
 
 
-class DynamoOnlineTarget:
-    def __init__(self, options: TargetOptions | None = None) -> None:
-        self._options = options or TargetOptions()
+class DynamoOnlineTarget(ListedTarget):
+    name = "dynamo-online"
 
-    def run(self, scenario: Scenario) -> EventLog:
-        translation = _translation(scenario)
+    def _run(self, scenario: Scenario) -> EventLog:
+        translation = Translation(scenario)
         plain = translation.plain_job()
         job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
-        with closing(Child(self._options.python, "dynamo-online")) as child:
-            wall_s = self._options.timeout_s or self._patience_s(scenario)
+        with closing(Child(self.options.python, self.name)) as child:
+            wall_s = self.options.timeout_s or self._patience_s(scenario)
             outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
         named = scenario.spec.max_in_flight is not None or scenario.has_turns
         rows = translation.restore(outcome).rows if named else _recognized(outcome, scenario.requests)
         observes = _observation(scenario, named)
-        events = sorted((event for row in rows for event in _story(row, observes)), key=itemgetter("t_ms"))
+        events = sorted((event for row in rows for event in _events_of(row, observes)), key=itemgetter("t_ms"))
         if outcome.failure:
             unfinished = [request.id for request in scenario.requests]
             events.append({"t_ms": 0.0, "kind": "stalled", "requests": unfinished, "reason": outcome.failure})
-        header = make_header(scenario, "dynamo-online", "real", observes, child.version)
+        header = self.header(scenario, observes, child.version)
         # Admissions and ends are timed by different tasks, so their order says nothing of how many ran at once.
         del header["pools"]["agg"]["max_num_seqs"]
         return EventLog(header, events)
 
     def _patience_s(self, scenario: Scenario) -> float:
-        """Dynamo shows no sign of life before its end."""
+        """Allow for the whole run, since Dynamo shows no sign of life before its end."""
         events = offline_log(scenario).events
         return _GRACE_S + 2 * float(events[-1]["t_ms"]) / 1000
 
 
-def _translation(scenario: Scenario) -> Translation:
-    spec = scenario.spec
-    lacks = {
-        "disaggregation": isinstance(spec.topology, Disaggregated),
-        "`max_sim_time_ms`": spec.max_sim_time_ms is not None,
-        "scaling": spec.adapters.scaling.provider != "none",
-        "turns that extend a prompt": any(r.follows and r.follows.extends_prompt for r in scenario.requests),
-        "rows that name the requests of a graph": scenario.is_graph,
-    }
-    try:
-        if lack := next((name for name, needed in lacks.items() if needed), None):
-            raise InexpressibleError(f"Dynamo's online replay has no {lack}")
-        return Translation(scenario)
-    except InexpressibleError as error:
-        raise UnsupportedError(f"dynamo-online cannot run this: {error.reason}") from None
-
-
 def _recognized(outcome: Outcome, requests: Sequence[Request]) -> list[Row]:
-    """In an open loop the rows name no request, so each is known by its lengths and its place among the arrivals."""
+    """Match an open loop's rows, which have no request ids, to requests by their lengths and order of arrival."""
     alike = defaultdict(list)
     for row in sorted(outcome.rows, key=itemgetter("arrival_time_ms", "terminal_time_ms"), reverse=True):
         alike[row["input_length"], row["requested_output_length"]].append(row)
@@ -97,7 +77,7 @@ def _observation(scenario: Scenario, named: bool) -> dict[str, list[str]]:
     return observes
 
 
-def _story(row: Row, observes: dict[str, list[str]]) -> Iterator[Event]:
+def _events_of(row: Row, observes: dict[str, list[str]]) -> Iterator[Event]:
     values = row | {"pool": "agg", "worker": row["decode_worker_idx"], "status": row["terminal_status"]}
     first_ms, admitted_ms = row["first_token_ms"], row["first_admit_ms"]
     if admitted_ms is not None:

@@ -1,6 +1,6 @@
 """Runs Dynamo's replays for the harness. A standalone script: its interpreter has Dynamo, but maybe not us.
 
-It speaks as `conversation.py` describes. Every job runs in a fork, which the kernel ends at its limits, so a replay
+It speaks as `process/rpc.py` describes. Every job runs in a fork, which the kernel ends at its limits, so a replay
 that spins or aborts costs no restart.
 """
 

@@ -14,8 +14,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from harness.errors import UnsupportedError
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
-from harness.targets.dynamo.arguments import InexpressibleError, cluster_arguments
+from harness.targets.dynamo.arguments import cluster_arguments
 from harness.targets.dynamo.replay.client import Job, Outcome, Row
 from harness.workload.request import Request, Scenario
 
@@ -81,7 +82,7 @@ def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
         first, number = places[request.follows.turn] if request.follows else (request, -1)
         places.append((first, number + 1))
         if request.arrival_ms > first.arrival_ms and not scenario.spec.max_in_flight:
-            raise InexpressibleError(
+            raise UnsupportedError(
                 f"the turn {request.id!r} has an arrival time of its own, which Dynamo's turns cannot"
             )
     return places
@@ -90,18 +91,18 @@ def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
 def trace_format(scenario: Scenario) -> str:
     name = _format_of(scenario)
     if name != "mooncake" and scenario.spec.adapters.scaling.provider != "none":
-        raise InexpressibleError(f"Dynamo cannot scale a workload of the kind {name}")
+        raise UnsupportedError(f"Dynamo cannot scale a workload of the kind {name}")
     return name
 
 
 def _format_of(scenario: Scenario) -> str:
     if scenario.is_graph:
         if min(request.arrival_ms for request in scenario.requests):
-            raise InexpressibleError("Dynamo would move the graph to time 0; give some request an arrival time of 0")
+            raise UnsupportedError("Dynamo would move the graph to time 0; give some request an arrival time of 0")
         return "agentic_mooncake"
     extends = {request.follows.extends_prompt for request in scenario.requests if request.follows}
     if len(extends) > 1:
-        raise InexpressibleError("in Dynamo either every later turn extends the prompt, or none does")
+        raise UnsupportedError("in Dynamo either every later turn extends the prompt, or none does")
     return "mooncake-delta" if True in extends else "mooncake"
 
 
@@ -251,18 +252,16 @@ class Translation:
 
 def _refuse_what_a_trace_lacks(spec: ReplaySpec, requests: Sequence[Request]) -> None:
     if not requests:
-        raise InexpressibleError("Dynamo refuses a trace with no requests")
+        raise UnsupportedError("Dynamo refuses a trace with no requests")
     several_ranks = any(pool.role.dp_size > 1 for pool in spec.pools)
     for request in requests:
-        if request.input_length == 0:
-            raise InexpressibleError(f"request {request.id!r} has an empty prompt, which Dynamo's traces cannot hold")
         if request.dp_rank is not None and several_ranks:
-            raise InexpressibleError(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
+            raise UnsupportedError(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
 
 
 def _anchors(spec: ReplaySpec) -> list[Request]:
-    # They go to the pool that a request meets first, which for SGLang is the last.
-    pool = spec.pools[-1 if spec.pools[0].rank.backend == "sglang" else 0]
+    # They go to the pool that a request meets first.
+    pool = spec.pools[-1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 0]
     rank, count = pool.rank, pool.workers.initial_workers * pool.role.dp_size
     if isinstance(spec.adapters.placement, KvRouterPlacement):
         count = 1  # A router has no turns, and a second anchor could enter its queue.
@@ -271,7 +270,7 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     # Anchors leave the round robin where it began only while the number of workers stays the same.
     scales = spec.adapters.scaling.provider != "none"
     if scales or (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
-        raise InexpressibleError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
+        raise UnsupportedError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * -(-length // spec.trace_block_size)
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
 
