@@ -5,7 +5,7 @@ import pytest
 import harness
 from harness.comparison import against_replayer
 from harness.events.log import EventLog
-from harness.routing.kv_router import Chooser, KvRouter
+from harness.routing.kv_router import KvRouter, _Chooser
 from harness.routing.queues import Queue
 from harness.targets.live.target import LiveTarget
 from harness.workload.scenario import load_scenario
@@ -98,7 +98,7 @@ def returning():
 
 def test_a_router_that_picks_the_dearest_is_caught(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Chooser, "choose", lambda self, request, costs, now: max(costs, key=costs.get))
+        patch.setattr(_Chooser, "choose", lambda self, request, costs, now: max(costs, key=costs.get))
         scenario = load_scenario(returning() | CAPTURE)
         log = LiveTarget().run(scenario)
     [finding] = against_replayer(scenario, log, "live", lambda ours: harness.diff(ours, log)).findings
