@@ -2,7 +2,7 @@
 
     python benchmarks/parity_planner.py [--workloads N] [--first-seed N]
 
-Run it with an interpreter that has both the harness and the planner (docs/scaling.md). The lifecycle operations and
+Run it with an interpreter that has both the harness and the planner (docs/routing.md). The lifecycle operations and
 every row must be equal. The exit status is 1 if anything differs; the seeds are then on standard error.
 """
 

@@ -1,4 +1,4 @@
-"""Faults to inject into handoffs. `docs/faults.md` says what each does."""
+"""Faults to inject into handoffs. `docs/handoff.md` says what each does."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The `command:` target: any program that reads a spec and writes an event log. `docs/adapters.md` has the protocol."""
+"""The `command:` target: any program that reads a spec and writes an event log. `docs/targets.md` has the protocol."""
 
 import json
 import os

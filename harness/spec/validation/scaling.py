@@ -17,7 +17,7 @@ def _planner(spec: ReplaySpec) -> PlannerConfig | None:
 
 
 def unsupported_scaling(spec: ReplaySpec) -> FieldErrors:
-    advice = "is not built in; pass Dynamo's own planner as `scaling_policy` (docs/scaling.md)"
+    advice = "is not built in; pass Dynamo's own planner as `scaling_policy` (docs/routing.md)"
     if config := _planner(spec):
         if config.optimization_target == "sla":
             yield (*_CONFIG, "optimization_target"), f"the target `sla` {advice}"

@@ -56,7 +56,7 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
 
 def _refuse_what_dynamo_lacks(spec: ReplaySpec) -> None:
     if spec.adapters.scaling.provider == "dynamo_planner":
-        raise UnsupportedError("Dynamo's planner is not part of its runtime; docs/scaling.md shows how to run it")
+        raise UnsupportedError("Dynamo's planner is not part of its runtime; docs/routing.md shows how to run it")
     if any(pool.rank.native_host_offload for pool in spec.pools):
         raise UnsupportedError("Dynamo's replay has no `native_host_offload`")
     if isinstance(spec.topology, Disaggregated):

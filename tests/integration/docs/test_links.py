@@ -42,14 +42,19 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_every_page_that_the_code_names_exists():
-    files = [
-        *(ROOT / "harness").rglob("*.py"),
-        *(ROOT / "benchmarks").glob("*.py"),
-        *(ROOT / "fixtures").rglob("*.yaml"),
-    ]
+    patterns = ("harness/**/*.py", "tests/**/*.py", "benchmarks/*.py", "fixtures/**/*.yaml", "examples/*.*", "*.toml")
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     named = {name for file in files for name in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
     assert named
     assert sorted(name for name in named if not (ROOT / name).exists()) == []
+
+
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_module_and_folder_that_a_contributor_is_sent_to_exists(name):
+    # A recipe's new module follows the word "As".
+    paths = re.findall(r"(?<!As )`([\w/]+(?:\.py|/))`", prose(ROOT / name))
+    assert paths
+    assert [path for path in paths if not any((ROOT / top / path).exists() for top in ("", "harness"))] == []
 
 
 def test_a_missing_page_or_heading_is_noticed(tmp_path):

@@ -1,4 +1,4 @@
-"""Past a limit of docs/specs.md, the refusal states it. And a document reaches nothing but plain files."""
+"""Past a limit of docs/reference/spec.md, the refusal states it. And a document reaches nothing but plain files."""
 
 import gzip
 import json

@@ -84,7 +84,7 @@ def within_range(summary):
 
 
 def _as_we_report(theirs):
-    """Dynamo's summary, with the differences that docs/dynamo.md lists. Its own figures say where they apply."""
+    """Dynamo's summary, with the differences that docs/evidence.md lists. Its own figures say where they apply."""
     counts = {
         "ttft_ms": "ttft",
         "e2e_latency_ms": "e2e_latency",

@@ -211,7 +211,7 @@ def test_the_same_bytes_under_every_hash_seed():
 
 def test_the_policy_in_the_manual_passes_its_contract_test():
     manual = (Path(__file__).parents[3] / "docs" / "routing.md").read_text()
-    (code,) = (block for block in re.findall("```python\n(.*?)```", manual, re.DOTALL) if "class " in block)
+    (code,) = (block for block in re.findall("```python\n(.*?)```", manual, re.DOTALL) if "PlacementPolicy" in block)
     names = {}
     exec(code, names)
     assert check_placement_policy(names["FewestRequests"]) is None

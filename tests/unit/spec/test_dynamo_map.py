@@ -1,4 +1,4 @@
-"""What `docs/dynamo.md` promises to someone who comes from Dynamo."""
+"""What `docs/simulating.md` promises to someone who comes from Dynamo."""
 
 import inspect
 import re
@@ -16,7 +16,7 @@ from harness.spec.flags import FLAGS, FOREIGN_OPTIONS
 from harness.spec.replay import Capture
 from tests.unit.spec.support import DISAGGREGATED, refusal, request, spec
 
-MANUAL = (Path(__file__).parents[3] / "docs/dynamo.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs/simulating.md").read_text(encoding="utf-8")
 SECTION = MANUAL.split("\n## Coming from Dynamo\n")[1].split("\n## ")[0]
 ROWS = re.findall(r"^\| (.*) \| (.*) \|$", SECTION, re.MULTILINE)
 OURS = " ".join(ours for _, ours in ROWS)

@@ -82,6 +82,6 @@ def test_the_self_contained_spec_loads_back_the_same(tmp_path, flags):
 
 
 def test_the_manuals_example_loads():
-    [text, *_] = re.findall("```yaml\n(.*?)```", (ROOT / "docs/specs.md").read_text(encoding="utf-8"), re.DOTALL)
-    scenario = load_scenario(parse_document(text, "specs.md"))
+    [text, *_] = re.findall("```yaml\n(.*?)```", (ROOT / "docs/simulating.md").read_text(encoding="utf-8"), re.DOTALL)
+    scenario = load_scenario(parse_document(text, "simulating.md"))
     assert (len(scenario.requests), scenario.warnings) == (2, ())
