@@ -199,7 +199,7 @@ def handoff_summary(
             runs[f"{target} (destination early)"] = found.run(scenario("destination"))
         except UnsupportedError as error:
             left_out.append(f"the run with the destination early: {error}")
-    report = judge_handoff(runs, offline_log(scenario("source")), engine_type)
+    report = judge_handoff(runs, offline_log(scenario("source")))
     return replace(report, verdict=replace(report.verdict, not_compared=left_out))
 
 

@@ -170,12 +170,12 @@ def flat(summary: Summary) -> Iterator[tuple[str, Any]]:
         yield name, (summary[group] if group else summary)[leaf]
 
 
-def _valid_values(engine_type: str) -> Fields:
-    """Of every field but the blocks of the activation, for which any number above 0 is valid."""
+def _valid_values(offline: History) -> Fields:
+    """Return the valid value of each field under this set-up. For the activation's blocks, any above 0 is valid."""
     held, accepted, reserved, *rest = _MILESTONES.values()
-    source_first = engine_type != "sglang"
+    source_first = offline.transfer["order"] == "source_first"
     return {
-        "engine_type": engine_type,
+        "engine_type": offline.setting("prefill", "engine_type"),
         "order": "SourceFirst" if source_first else "DestinationFirst",
         "lifecycle": [held, accepted, reserved, *rest] if source_first else [accepted, reserved, held, *rest],
         "source_output_tokens": 1,
@@ -189,10 +189,9 @@ def _valid_values(engine_type: str) -> Fields:
     }
 
 
-def _breaches(fields: Fields, engine_type: str, offline: Fields) -> Iterator[Finding]:
+def _breaches(fields: Fields, valid: Fields, offline: Fields) -> Iterator[Finding]:
     if _SHOW_A_HANDOFF.isdisjoint(fields):
         yield Finding("nothing-checked", None, "no field of the summary that shows a handoff is observable")
-    valid = _valid_values(engine_type)
     for name, value in fields.items():
         if name in valid and value != valid[name]:
             yield Finding(name, None, f"is {json.dumps(value)}, and must be {json.dumps(valid[name])}")
@@ -202,9 +201,10 @@ def _breaches(fields: Fields, engine_type: str, offline: Fields) -> Iterator[Fin
             yield Finding(name, None, f"is {json.dumps(value)}, and offline it is {json.dumps(offline[name])}")
 
 
-def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: str) -> HandoffReport:
+def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog) -> HandoffReport:
     """Each named run of the fixture must keep the invariants, and give a valid summary that equals offline's."""
-    reference, _ = _read(History(offline))
+    replayed = History(offline)
+    (reference, _), valid = _read(replayed), _valid_values(replayed)
     findings: list[Finding] = []
     passed: list[str] = []
     not_observable: dict[str, str] = {}
@@ -213,7 +213,7 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog, engine_type: 
     for name, log in runs.items():
         history = History(log)
         (fields, lacks), invariants = _read(history), check(history)
-        breaches = list(_breaches(fields, engine_type, reference))
+        breaches = list(_breaches(fields, valid, reference))
         shown.insert(0 if breaches else len(shown), fields)
         findings += (replace(finding, log=name) for finding in (*breaches, *invariants.findings))
         judged, requests = judged + invariants.judged, requests + invariants.requests

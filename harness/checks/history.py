@@ -9,6 +9,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from harness.events.log import FIELDS, Event, EventLog, Header, Observation, carried, declared
+from harness.events.quirks import Quirks, quirks_of
 
 TOLERANCE_MS = 1e-6
 PART_EVENTS = 2048
@@ -101,6 +102,10 @@ class History:
     def _describe(self, header: Header, occurring: Observation) -> None:
         self.header = header
         self.pools: dict[str, dict[str, Any]] = header.get("pools", {})
+        self._quirks: dict[str | None, Quirks] = {name: quirks_of(pool) for name, pool in self.pools.items()}
+        self.transfer: dict[str, Any] = header.get("transfer", {})
+        if order := self.quirks("prefill").handoff_order:
+            self.transfer = {"order": order} | self.transfer
         self.virtual = header.get("clock") == "virtual"
         self.specified: dict[str, Any] = header.get("specified", {})
         self.asked: dict[str, dict[str, Any]] = {one["request"]: one for one in self.specified.get("requests", ())}
@@ -203,7 +208,7 @@ class History:
         if where == "header":
             return name in self.header
         if where == "transfer":
-            return name in self.header.get("transfer", ())
+            return name in self.transfer
         if where == "pools":
             return bool(self.pools) and all(name in pool for pool in self.pools.values())
         return where in self.observes and (not name or name in self.observes[where])
@@ -227,6 +232,10 @@ class History:
     def setting(self, pool: str | None, name: str) -> Any:
         """A pool's entry in the header, or None."""
         return self.pools[pool].get(name) if pool in self.pools else None
+
+    def quirks(self, pool: str | None) -> Quirks:
+        """Return what a pool's rule set is excused."""
+        return self._quirks.get(pool) or quirks_of({})
 
     def lost(self, event: Event | None, until_ms: float = inf) -> bool:
         """Whether the event's worker died at its time or later, and so took whatever it had of the request along."""

@@ -36,7 +36,7 @@ class Lookup:
     worker: int | None
     """None if the log does not tell the pool's workers apart."""
     whole: bool
-    """Whether `reused` is all that it found. SGLang looks up only a first chunk, and a broken stream has no count."""
+    """Whether `reused` is all that it found. A broken stream has no count, and a first chunk may hide hits."""
 
     @property
     def reused(self) -> int:
@@ -110,14 +110,12 @@ def _lookup(history: History, story: RequestHistory) -> Lookup | None:
     admissions = [e for e in story.events if e["kind"] == "admitted" and e.get("pool", pool) == pool]
     first = admissions[0] if admissions else None
     latest = first if history.virtual and first else story.first("first_token") or story.first("terminal")
-    chunked = len(admissions) > 1 and history.setting(pool, "engine_type") == "sglang"
+    chunked = len(admissions) > 1 and history.quirks(pool).matches_first_chunk_only
     left_ms = inf
     if story.completed and output:
-        # An SGLang source stores a prompt only when it lets go of it.
-        last_steps = [
-            "terminal",
-            *(["source_released"] if pool == "prefill" and history.sees("source_released") else []),
-        ]
+        last_steps = ["terminal"]
+        if pool == "prefill" and history.quirks(pool).source_stores_on_release and history.sees("source_released"):
+            last_steps.append("source_released")
         left_ms = max(story.value(step, "t_ms") if step in story.positions else inf for step in last_steps)
     return Lookup(
         story.id,

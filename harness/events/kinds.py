@@ -74,7 +74,7 @@ class RouterHeard(_WorkerEvent):
 
 
 class Admitted(_RequestOnWorker):
-    """The scheduler takes the request into a batch: first, after each preemption, and on SGLang for each chunk."""
+    """The request joins a batch: at first, after each preemption, and on Dynamo's SGLang for each chunk."""
 
     reused_input_tokens: Annotated[Count | UnsetType, doc("The tokens found in the cache.")] = UNSET
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from harness.events.log import Event, Header
+from harness.events.quirks import length_limit
 
 Latencies = tuple[float | None, float | None, float | None]
 """Time to first token, time per output token, and end to end. None where there is no such time, or it is unknown."""
@@ -58,9 +59,6 @@ def reply_of(events: Iterable[Event], header: Header) -> Reply:
 
 def _due(arrival: Event, pools: Mapping[str, Mapping[str, Any]]) -> int:
     """The tokens that were asked for, as far as the serving pool has room for them."""
-    pool = pools.get("decode") or pools.get("agg", {})
-    longest = pool.get("max_model_len")
-    if pool.get("engine_type") == "trtllm":
-        longest = pool.get("num_blocks", 0) * pool.get("block_size", 0)
+    longest = length_limit(pools.get("decode") or pools.get("agg", {}))
     asked: int = arrival.get("requested_output_length", 0)
     return min(asked, longest - arrival.get("input_length", 0)) if longest else asked

@@ -140,6 +140,7 @@ def make_header(
     if isinstance(spec.topology, Disaggregated):
         source = spec.pools[0].rank
         header["transfer"] = {
+            "order": source.rule_set.handoff,
             "timing_mode": source.kv_transfer_timing_mode,
             "bytes_per_token": source.transfer_bytes_per_token,
             "bandwidth_gb_s": source.kv_transfer_bandwidth,

@@ -26,11 +26,12 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
             f"at {last_ms / 1000:,.3f} s, so its throughput keys are higher."
         )
     serving = pools[-1]
-    pays = serving.rank.backend == "sglang" or serving.rank.timing_model.type == "linear"
+    rules = serving.rank.rule_set
+    pays = rules.charges_recomputation or serving.rank.timing_model.type == "linear"
     if summary["preemptions"] and (serving.name == "decode" or not pays):
         free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
-    if summary["preemptions"] and serving.rank.backend == "vllm" and serving.rank.preemption_mode == "fifo":
+    if summary["preemptions"] and rules.fifo_preemption_skips and serving.rank.preemption_mode == "fifo":
         yield "In fifo mode the model makes one more running request miss a pass for each preemption."
     if early := len(result.stopped_early):
         yield f"The target ended {early:,} of the replies early, so the latencies and the goodput leave them out."

@@ -229,7 +229,7 @@ class CausalTracks:
         """Which blocks were stored counts, but not how passes cut them into runs."""
         prompt = {block for event in ours if event["kind"] == "arrived" for block in event.get("blocks", ())}
         for pool, sides in _by_pool("kv_stored", ours, theirs).items():
-            # With caching off, SGLang announces a prompt only if it computes it, as it does after a retraction.
+            # With caching off, a destination announces a prompt only if it computes it, as after a preemption.
             caches = all(side.setting(pool, "prefix_caching") is not False for side in self._sides)
             stores_alike = caches or pool != "decode" or (request, pool) in self._settled.schedule
             if (request, pool) in self._settled.everything:

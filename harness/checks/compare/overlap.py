@@ -68,8 +68,7 @@ class RaceFreeFacts:
             alone = visit.alone and twin.alone
             if alone:
                 self.schedule.add(visit.place)
-            # SGLang matches only a prompt's first chunk, whose length depends on the rest of the batch.
-            by_chunk = visit.worker[0] != "decode" and a.setting(visit.worker[0], "engine_type") in ("sglang", None)
+            by_chunk = visit.worker[0] != "decode" and a.quirks(visit.worker[0]).matches_first_chunk_only
             if visit.hits is not None and visit.hits == twin.hits and (alone or not visit.hits or not by_chunk):
                 self.hits.add(visit.place)
         self.hits |= self.everything

@@ -5,7 +5,7 @@ They apply to the pool that computes prompts, in every topology, and need no KV 
 - A cache counts as full once all the blocks that its requests have computed or may generate exceed its memory.
 - If the log does not name the worker, a prefix may be missed once on each worker of the pool.
 - The bounds on hits do not apply to a run that stalled. `missed-hit` does not apply after a `kill`, nor to a prompt
-  that SGLang admits in several chunks.
+  that Dynamo's SGLang admits in several chunks.
 """
 
 from bisect import bisect_right, insort
@@ -68,7 +68,7 @@ def false_hit(history: History) -> Breaches:
     prefixes = history.derived(Prefixes)
     chance = history.server.get("chance_tokens", 0)
     caching = history.setting(history.first_pool, "prefix_caching") is not False
-    is_vllm = history.setting(history.first_pool, "engine_type") == "vllm"
+    computes_last_token = not history.quirks(history.first_pool).reuses_whole_prompt
     computed: dict[int | None, _Computed] = defaultdict(_Computed)
     for step, one in _steps(prefixes):
         cache, unsure = computed[one.worker], chance is None or one.request in prefixes.may_repeat_output
@@ -89,8 +89,8 @@ def false_hit(history: History) -> Breaches:
                 yield one.admission, f"{reused}, but only {most:,} of this prompt had been computed before"
             elif one.reused > one.prompt:
                 yield one.admission, f"{reused}, but the prompt has {one.prompt:,}"
-            elif one.reused == one.prompt and one.output and is_vllm:
-                yield one.admission, f"{reused}, but vLLM must compute a prompt's last token"
+            elif one.reused == one.prompt and one.output and computes_last_token:
+                yield one.admission, f"{reused}, but the engine must compute a prompt's last token"
 
 
 @invariant(f"{_NEEDS} terminal.status pools.block_size pools.num_blocks pools.workers pools.dp_size", across=True)

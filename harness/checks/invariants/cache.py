@@ -115,8 +115,9 @@ def store_needs_admission(history: History) -> Breaches:
 
 @invariant("kv_stored.pool pools.prefix_caching pools.engine_type")
 def store_needs_caching(history: History) -> Breaches:
-    """With prefix caching off nothing is stored, except on SGLang, which advertises the blocks that it is using."""
-    silent = {n for n, pool in history.pools.items() if not pool["prefix_caching"] and pool["engine_type"] != "sglang"}
+    """With prefix caching off nothing is stored, except on Dynamo's SGLang, which announces the blocks in use."""
+    uncached = (name for name, pool in history.pools.items() if not pool["prefix_caching"])
+    silent = {name for name in uncached if not history.quirks(name).stores_without_caching}
     for event in history.of("kv_stored") if silent else ():
         if event["pool"] in silent:
             yield event, "blocks are stored although prefix caching is off"

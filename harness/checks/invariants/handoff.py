@@ -21,10 +21,10 @@ def handoff_step_once(history: History) -> Breaches:
     return repeats(history, *steps)
 
 
-@handoff_invariant("source_held destination_reserved pools.engine_type")
+@handoff_invariant("source_held destination_reserved transfer.order")
 def handoff_order(history: History) -> Breaches:
-    """vLLM finishes the prefill before it asks the destination; SGLang reserves the destination before it starts."""
-    if history.setting("prefill", "engine_type") == "sglang":
+    """The prefill ends before the destination is asked (as in vLLM), or starts after it has reserved (as in SGLang)."""
+    if history.transfer["order"] == "destination_first":
         return in_order(history, *_DESTINATION_STEPS, *_SOURCE_STEPS)
     return in_order(history, *_SOURCE_STEPS, *_DESTINATION_STEPS)
 
@@ -103,6 +103,7 @@ def destination_let_go(history: History) -> Breaches:
 @handoff_invariant("source_held source_released")
 def nothing_after_let_go(history: History) -> Breaches:
     """A source does not run a request that it holds, and neither side works on one that it has let go."""
+    excused = ("kv_stored", "prefill") if history.quirks("prefill").source_stores_on_release else None
     for story in history.stories.values():
         closed_by: dict[str | None, str] = {}
         held = False
@@ -112,7 +113,7 @@ def nothing_after_let_go(history: History) -> Breaches:
                 closed_by.setdefault(_CLOSES[kind], kind)
             elif kind == "source_held" and "prefill" not in closed_by:
                 held = True
-            elif pool in closed_by and (kind, pool) != ("kv_stored", "prefill"):  # SGLang stores as it lets go.
+            elif pool in closed_by and (kind, pool) != excused:
                 yield event, f"{kind} after {closed_by[pool]}"
             elif held and pool == "prefill" and kind in ("admitted", "preempted"):
                 yield event, f"{kind} on the source after source_held"

@@ -61,14 +61,14 @@ def _is_first(story: RequestHistory, admission: Event) -> bool:
 
 
 def _admissions(history: History) -> Iterator[tuple[RequestHistory, int, Event, bool]]:
-    """Each admission with its position, and whether it may be a later SGLang chunk, which counts its own as reuse."""
+    """Yield each admission, its position, and whether it may be a later chunk, which counts earlier ones as reuse."""
     for story in history.stories.values():
         running = set()
         for position, event in enumerate(story.events):
             if event["kind"] == "preempted":
                 running.discard(event.get("pool"))
             elif event["kind"] == "admitted":
-                chunked = history.setting(event["pool"], "engine_type") == "sglang"
+                chunked = history.quirks(event["pool"]).admits_each_chunk
                 yield story, position, event, chunked and event["pool"] in running
                 running.add(event["pool"])
 
@@ -105,7 +105,7 @@ def reuse_bounded(history: History) -> Breaches:
 
 @invariant(f"{_REUSE} pools.prefix_caching pools.engine_type")
 def reuse_needs_caching(history: History) -> Breaches:
-    """With prefix caching off nothing is reused, except an SGLang request's own earlier chunks."""
+    """With prefix caching off nothing is reused, except a request's own earlier chunks on Dynamo's SGLang."""
     if all(pool["prefix_caching"] for pool in history.pools.values()):
         return
     for _, _, event, later_chunk in _admissions(history):
@@ -176,8 +176,8 @@ def _stores_due(history: History) -> Iterator[tuple[Event, int]]:
     for story in history.stories.values():
         for event in story.events if story.completed and _prompt(story) else ():
             if event["kind"] == "placed":
-                # An SGLang source stores only on its release.
-                pending = event["pool"] == "prefill" and "source_released" not in story.positions
+                on_release = event["pool"] == "prefill" and history.quirks("prefill").source_stores_on_release
+                pending = on_release and "source_released" not in story.positions
                 if history.setting(event["pool"], "prefix_caching") and not pending:
                     yield event, _prompt(story)[-1]
 
@@ -226,13 +226,11 @@ def missing_matches_cache(history: History, claims: list[tuple[Event, list[int],
     if not claims:
         return
     stays = _Stays(history, (block for _, blocks, _ in claims for block in blocks))
-    is_vllm = history.setting("decode", "engine_type") == "vllm"
-    shown = _times_shown(history) if is_vllm else {}
+    quirks = history.quirks("decode")
+    shown = _times_shown(history) if quirks.reserves_within_pass else {}
     for event, blocks, hits in claims:
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
-        # Real vLLM never looks up the block that holds a prompt's last token.
-        excused = is_vllm and event["missing_tokens"] == history.setting("decode", "block_size")
-        # It also reserves within a pass, which shows only at its end what it had stored and evicted by then.
+        excused = quirks.transfers_last_block and event["missing_tokens"] == history.setting("decode", "block_size")
         times = shown.get(worker, [])
         end_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else now_ms
         for index, block in enumerate(blocks):

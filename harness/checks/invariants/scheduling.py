@@ -86,7 +86,7 @@ def work_needs_admission(history: History) -> Breaches:
 
 @invariant("admitted.pool preempted.pool pools.engine_type")
 def admission_alternates(history: History) -> Breaches:
-    """Admissions and preemptions alternate, except that SGLang admits each chunk and TRT-LLM never preempts."""
+    """Admissions and preemptions alternate, but Dynamo's SGLang admits each chunk and TRT-LLM never preempts."""
     for story in history.stories.values():
         state: dict[str | None, str] = {}
         for event in story.events:
@@ -95,14 +95,14 @@ def admission_alternates(history: History) -> Breaches:
                 if pool in state:
                     state[pool] = "computed"
             elif kind == "admitted":
-                chunk = state.get(pool) == "computing" and history.setting(pool, "engine_type") == "sglang"
+                chunk = state.get(pool) == "computing" and history.quirks(pool).admits_each_chunk
                 if pool in state and not chunk:
                     yield event, "admitted again with no preemption in between"
                 state[pool] = "computing"
             elif kind == "preempted":
                 if state.pop(pool, None) is None:
                     yield event, "preempted while it is not admitted"
-                elif history.setting(pool, "engine_type") == "trtllm":
+                elif history.quirks(pool).never_preempts:
                     yield event, "preempted by an engine that guarantees no eviction"
 
 
@@ -113,7 +113,7 @@ _Stretch = tuple[float, float, str, int, str, int]
 def _stretches(history: History) -> Iterator[_Stretch]:
     """Each admission, with the time until which the request is known to have kept its slot.
 
-    An admission that nothing follows up proves nothing: an SGLang chunk holds no slot after its pass, and the target
+    An admission that nothing follows up proves nothing: a chunk may hold no slot after its pass, and the target
     may not show preemptions.
     """
     for story in history.stories.values():
@@ -127,7 +127,7 @@ def _stretches(history: History) -> Iterator[_Stretch]:
             elif admission is None:
                 continue
             elif kind == "preempted":
-                if history.setting(admission["pool"], "engine_type") == "vllm":
+                if not history.quirks(admission["pool"]).chunks_hold_no_slot:
                     until_ms = event["t_ms"]
             elif admission["pool"] == "prefill":
                 if kind == "source_held":

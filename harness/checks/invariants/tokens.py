@@ -4,6 +4,7 @@ from math import inf
 
 from harness.checks.history import History
 from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
+from harness.events.quirks import length_limit
 from harness.util.formatting import counted
 
 _LENGTHS = "lengths terminal.status terminal.output_length"
@@ -62,14 +63,12 @@ def output_complete(history: History) -> Breaches:
     pool = history.pools.get(history.last_pool)
     if pool is None:
         return
-    longest = pool["max_model_len"]
-    if pool["engine_type"] == "trtllm":
-        longest = pool["num_blocks"] * pool["block_size"] if pool.keys() >= {"num_blocks", "block_size"} else None
+    longest = length_limit(pool)
     for story in history.stories.values():
         (prompt, due), end = history.lengths(story), story.first("terminal")
         if end and story.completed and due is not None and (prompt is not None or longest is None):
             least = due
-            if longest is not None:
+            if longest is not None and prompt is not None:
                 due = min(due, max(0, longest - prompt))
                 least = min(due, longest - prompt - history.server.get("reserved_tokens", 0))
             if not least <= end["output_length"] <= due:

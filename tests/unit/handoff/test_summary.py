@@ -102,7 +102,7 @@ def test_without_options_it_shows_every_combination():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--engine-type", "trtllm", "--timing-mode", "full_prompt", "--json"], "does not support TRT-LLM"),
+        (["--engine-type", "trtllm", "--timing-mode", "full_prompt", "--json"], "trtllm has no handoff"),
         (["--json"], "needs --engine-type and --timing-mode"),
         (["--timing-mode", "full"], "destination_missing"),
         (["--target", "life"], "Did you mean 'live'"),
@@ -174,7 +174,7 @@ def spoiled(spoil):
     ],
 )
 def test_each_field_can_fail_even_in_the_second_run_alone(field, spoil):
-    report = judge_handoff({"first": GOOD, "second": spoiled(spoil)}, GOOD, "vllm")
+    report = judge_handoff({"first": GOOD, "second": spoiled(spoil)}, GOOD)
     assert not report
     assert (field, "second") in {(finding.rule, finding.log) for finding in report.verdict.findings}
     assert field not in report.verdict.passed
@@ -183,13 +183,14 @@ def test_each_field_can_fail_even_in_the_second_run_alone(field, spoil):
 
 def test_a_target_that_shows_no_handoff_does_not_pass():
     seen = {kind: fields for kind, fields in observed(GOOD).items() if kind not in HANDOFF_KINDS}
-    report = judge_handoff({"target": restrict(GOOD, seen)}, GOOD, "vllm")
+    report = judge_handoff({"target": restrict(GOOD, seen)}, GOOD)
     assert [finding.rule for finding in report.verdict.findings] == ["nothing-checked"]
     assert report.summary["completed_requests"] == 1
 
 
 def test_a_target_that_runs_the_wrong_engine_fails():
-    findings = judge_handoff({"target": GOOD}, GOOD, "sglang").verdict.findings
+    sglang = harness.replay(fixture("sglang", "full_prompt")).log
+    findings = judge_handoff({"target": GOOD}, sglang).verdict.findings
     assert [finding.rule for finding in findings] == ["engine_type", "order", "lifecycle"]
 
 
@@ -203,6 +204,6 @@ def test_a_failure_is_exit_1_with_a_command_that_reproduces_it(monkeypatch):
 
 def test_a_declared_field_that_an_event_lacks_is_a_finding():
     events = [{name: value for name, value in event.items() if name != "status"} for event in GOOD.events]
-    report = judge_handoff({"target": replace(GOOD, events=events)}, GOOD, "vllm")
+    report = judge_handoff({"target": replace(GOOD, events=events)}, GOOD)
     assert [finding.rule for finding in report.verdict.findings] == ["ends-shown", "as-declared"]
     assert report.summary["completed_requests"] is None

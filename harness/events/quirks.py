@@ -1,0 +1,89 @@
+"""The table of quirks: where the logs of a rule set may depart from the plain invariants.
+
+Checks read a column of this table, and never ask for the name of a rule set or an engine. It is kept apart from
+`rule_sets.py`, which drives the replayer, so that a mistake there cannot excuse itself here.
+
+A pool's row is chosen by the `rules` and `engine_type` in the log's header:
+
+- A rule set without a row has no quirks. It is held to every invariant in full.
+- A header that names no rule set means `dynamo-1.5`. Programs were written against those rows, so they never tighten.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+from harness.events.values import HandoffOrder
+from harness.rule_sets import UNRECORDED_RULES
+
+
+@dataclass(frozen=True, slots=True)
+class Quirks:
+    """One engine type under one rule set. Each column names the checks that read it."""
+
+    admits_each_chunk: bool = False
+    """Each chunk of a prefill is an admission, and counts the request's earlier chunks as reuse.
+    Read by `admission-alternates`, `reuse-needs-caching` and `reuse-was-stored`."""
+    chunks_hold_no_slot: bool = False
+    """A request that is preempted between chunks may not have counted as running. Read by `max-num-seqs`."""
+    matches_first_chunk_only: bool = False
+    """Only a prompt's first chunk is looked up, so its hits depend on the rest of the batch.
+    Read by `missed-hit` and the `causal` level."""
+    reuses_whole_prompt: bool = False
+    """A request may get output without computing its prompt's last token. Read by `false-hit`."""
+    stores_without_caching: bool = False
+    """With prefix caching off, the blocks in use are still announced as stored. Read by `store-needs-caching`."""
+    source_stores_on_release: bool = False
+    """A handoff's source may store the prompt as late as its release.
+    Read by `nothing-after-let-go`, `prompt-gets-stored` and the bounds on hits."""
+    transfers_last_block: bool = False
+    """A destination may count a prompt's last block as missing although it has it. Read by `missing-matches-cache`."""
+    reserves_within_pass: bool = False
+    """A destination may reserve during a pass, whose stores and evictions show only at its end.
+    Read by `missing-matches-cache`."""
+    cuts_output_to_memory: bool = False
+    """The size of the KV cache, and not `max_model_len`, limits a prompt and its output.
+    Read by `output-complete`, and by reports to tell which replies stopped early."""
+    never_preempts: bool = False
+    """A promise, and not an excuse: any preemption is a finding. Read by `admission-alternates`."""
+    handoff_order: HandoffOrder | None = None
+    """The order of a handoff if the header has no `transfer.order`. Read by `handoff-order`."""
+
+
+_NO_QUIRKS: Final = Quirks()
+_DYNAMO: Final = Quirks(source_stores_on_release=True)
+
+QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
+    # Logs of real vLLM that name no rule set come here too. The last block and the reservation are its quirks.
+    ("dynamo-1.5", "vllm"): replace(
+        _DYNAMO, transfers_last_block=True, reserves_within_pass=True, handoff_order="source_first"
+    ),
+    ("dynamo-1.5", "sglang"): replace(
+        _DYNAMO,
+        admits_each_chunk=True,
+        chunks_hold_no_slot=True,
+        matches_first_chunk_only=True,
+        reuses_whole_prompt=True,
+        stores_without_caching=True,
+        handoff_order="destination_first",
+    ),
+    ("dynamo-1.5", "trtllm"): replace(
+        _DYNAMO, reuses_whole_prompt=True, cuts_output_to_memory=True, never_preempts=True, handoff_order="source_first"
+    ),
+    # The header does not say which engine it is. Invariants that read any other column are then not observable.
+    ("dynamo-1.5", None): replace(
+        _DYNAMO, chunks_hold_no_slot=True, matches_first_chunk_only=True, reuses_whole_prompt=True
+    ),
+}
+
+
+def quirks_of(pool: Mapping[str, Any]) -> Quirks:
+    """Return the row for a pool's entry in a log's header."""
+    return QUIRKS.get((pool.get("rules", UNRECORDED_RULES), pool.get("engine_type")), _NO_QUIRKS)
+
+
+def length_limit(pool: Mapping[str, Any]) -> int | None:
+    """Return the most tokens that a prompt and its output may have in a pool, or None if the header shows no limit."""
+    if quirks_of(pool).cuts_output_to_memory:
+        return pool.get("num_blocks", 0) * pool.get("block_size", 0) or None
+    return pool.get("max_model_len")

@@ -1,0 +1,110 @@
+"""A quirk is excused only under the rule sets that have it."""
+
+from dataclasses import fields
+
+import pytest
+
+from harness.checks import check
+from harness.events import quirks
+from harness.events.quirks import Quirks
+from tests.unit.checks.logs import (
+    AGG,
+    DESTINATION_FIRST,
+    LINK,
+    SGLANG_WITHOUT_CACHE,
+    SOURCE_FIRST,
+    changed,
+    handoff_log,
+    log_of,
+    with_header,
+    with_pools,
+)
+
+A_RUNS_ALONE = """
+    0  arrived a 8 1 [1,2]
+    0  admitted a agg/0 0
+    10 terminal a completed 1
+    20 arrived b 8 1 [1,2]
+"""
+PREEMPTED_BETWEEN_CHUNKS = """
+    0  arrived a 8 1 [1,2]
+    0  admitted a agg/0 0
+    5  arrived b 2 1 []
+    10 admitted b agg/0 0
+    20 terminal b completed 1
+    30 preempted a agg/0
+"""
+FINDS_BOTH_BLOCKS = """
+    0  arrived a 8 1 [1,2]
+    0  admitted a decode/0 0
+    {stored_ms} kv_stored a decode/0 0 [1,2]
+    {reserved_ms} arrived b 8 1 [1,2]
+    {reserved_ms} destination_reserved b decode/0 {missing}
+"""
+
+
+def reservation(**values):
+    lines = FINDS_BOTH_BLOCKS.format(**values).strip().splitlines()
+    return handoff_log("\n".join(sorted(lines, key=lambda line: int(line.split()[0]))))
+
+
+EXCUSES = {
+    "admits_each_chunk": (SGLANG_WITHOUT_CACHE, {"admission-alternates", "reuse-needs-caching"}),
+    "chunks_hold_no_slot": (log_of(PREEMPTED_BETWEEN_CHUNKS, pool={"max_num_seqs": 1}), {"max-num-seqs"}),
+    "matches_first_chunk_only": (
+        log_of(
+            A_RUNS_ALONE + "20 admitted b agg/0 0\n30 admitted b agg/0 4\n40 terminal b completed 1",
+            pool={"num_blocks": 16},
+        ),
+        {"missed-hit"},
+    ),
+    "reuses_whole_prompt": (log_of(A_RUNS_ALONE + "20 admitted b agg/0 8"), {"false-hit"}),
+    "stores_without_caching": (SGLANG_WITHOUT_CACHE, {"store-needs-caching"}),
+    "source_stores_on_release": (DESTINATION_FIRST, {"nothing-after-let-go"}),
+    "transfers_last_block": (reservation(stored_ms=0, reserved_ms=5, missing=4), {"missing-matches-cache"}),
+    "reserves_within_pass": (reservation(stored_ms=9, reserved_ms=5, missing=0), {"missing-matches-cache"}),
+    "cuts_output_to_memory": (log_of("0 arrived a 8 20 [1,2]\n9 terminal a completed 8"), {"output-complete"}),
+}
+
+
+def broken(log):
+    return {finding.rule for finding in check(log).findings}
+
+
+@pytest.mark.parametrize("column", EXCUSES)
+def test_a_column_excuses_its_own_quirk_and_nothing_else(monkeypatch, column):
+    log, rules = EXCUSES[column]
+    log = with_pools(log, rules="new", engine_type="sglang")
+    without_a_row = broken(log)
+    monkeypatch.setitem(quirks.QUIRKS, ("new", "sglang"), Quirks(**{column: True}))
+    assert rules <= without_a_row
+    assert broken(log) == without_a_row - rules
+
+
+def test_every_column_is_tested():
+    assert {column.name for column in fields(Quirks)} == {*EXCUSES, "never_preempts", "handoff_order"}
+
+
+def test_a_header_without_rules_means_dynamo_1_5():
+    assert not broken(SGLANG_WITHOUT_CACHE)
+    assert not broken(with_pools(SGLANG_WITHOUT_CACHE, rules="dynamo-1.5"))
+    assert broken(with_pools(SGLANG_WITHOUT_CACHE, rules="new"))
+
+
+def test_only_a_rule_set_that_promises_it_may_never_preempt():
+    assert broken(with_pools(AGG, engine_type="trtllm")) == {"admission-alternates"}
+    assert not broken(with_pools(AGG, engine_type="trtllm", rules="new"))
+
+
+def test_an_engine_that_the_header_does_not_name_may_reuse_a_whole_prompt():
+    log = changed(EXCUSES["reuses_whole_prompt"][0], "arrived")
+    assert "false-hit" in broken(log)
+    del log.header["pools"]["agg"]["engine_type"]
+    assert "false-hit" not in broken(log)
+
+
+def test_a_rule_set_without_a_row_is_held_to_the_order_in_its_header():
+    log = with_pools(SOURCE_FIRST, rules="new")
+    assert check(log).not_observable["handoff-order"] == "no transfer.order"
+    assert not broken(with_header(log, transfer=LINK | {"order": "source_first"}))
+    assert broken(with_header(log, transfer=LINK | {"order": "destination_first"})) == {"handoff-order"}
