@@ -20,8 +20,8 @@ def last_request_never_sent(releaser, original):
 @bug(Releaser, "__init__", "max-in-flight", "cluster/concurrency-limit.*")
 def one_too_many_in_flight(releaser, original, scenario):
     original(releaser, scenario)
-    if releaser._places is not None:
-        releaser._places += 1
+    if releaser._free_slots is not None:
+        releaser._free_slots += 1
 
 
 @bug(Releaser, "ended", "all-arrive", "faults/cancel.*")
