@@ -20,6 +20,7 @@ import _replay_harness_plugin
 from harness.checks.invariants import SECTIONS
 from harness.cli import cli
 from harness.events.kinds import EVENT_TYPES
+from harness.events.quirks import QUIRKS, Quirks
 from harness.rule_sets import RULE_SETS, find_rules
 from harness.schemas import schema
 from harness.spec.dynamo_args import EngineArgs
@@ -208,6 +209,14 @@ def invariants() -> Paragraphs:
         yield f"## {section.title}"
         yield inspect.cleandoc(section.introduction)
         yield _table(["id", "rule"], [(f"`{rule.id}`", rule.sentence) for rule in section.invariants])
+
+
+def quirks() -> Paragraphs:
+    # Python keeps no docstring of an attribute.
+    meanings = re.findall(r'(\w+): bool = False\n +"""(.*?)"""', inspect.getsource(Quirks), re.DOTALL)
+    holders = {f"`{rules}` {engine}": row for (rules, engine), row in QUIRKS.items() if engine}
+    rows = [(text, ", ".join(who for who, row in holders.items() if getattr(row, name))) for name, text in meanings]
+    yield _table(["quirk", "holds for"], rows)
 
 
 def trace_formats() -> Paragraphs:
