@@ -14,6 +14,7 @@ from harness.spec.replay import PoolName, ReplaySpec
 SUFFIX = ".case.yaml"
 _ANY_SUFFIX = re.compile(r"\.case\.ya?ml$", re.IGNORECASE)
 
+AxisName = Literal["engine_type", "timing_mode", "rules"]
 Status = Literal["completed", "rejected", "failed", "canceled"]
 
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ class Axes(Model):
 
     engine_type: Annotated[list[EngineType], Field(min_length=1)] | None = None
     timing_mode: Annotated[list[TimingMode], Field(min_length=1)] | None = None
+    rules: Annotated[list[Name], Field(min_length=1)] | None = Field(
+        None, description="Rule sets. Each runs with those of the case's engine types that it has."
+    )
+    same_events: list[AxisName] = Field(
+        default_factory=list, description="Axes that are meant to change nothing: their values must give equal events."
+    )
 
 
 class Only(Model):
@@ -43,6 +50,7 @@ class Only(Model):
 
     engine_type: EngineType | None = None
     timing_mode: TimingMode | None = None
+    rules: Name | None = None
 
 
 class Expectation(Model):
