@@ -40,6 +40,10 @@ class Rules:
     """Whether each preemption in `fifo` mode makes one more running request miss the pass."""
     signals_reuse: bool = True
     """Whether a request's first output signal says how many prompt tokens were cached."""
+    spare_blocks: int = 1
+    """Blocks that a request needs beyond the full ones of its prompt and output, to be sure of finishing alone."""
+    starts_late: bool = True
+    """Whether the system itself can replay an aggregated workload whose first request arrives after time 0."""
 
     def reads(self, setting: str) -> bool:
         """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
@@ -71,6 +75,8 @@ RULE_SETS: Final = (
         refuses=("max_model_len", "enable_chunked_prefill", "emit_kv_token_ids"),
         charges_recomputation=True,
         signals_reuse=False,
+        spare_blocks=2,
+        starts_late=False,
     ),
     Rules(
         "dynamo-1.5",
@@ -87,6 +93,10 @@ RULE_SETS: Final = (
 
 def rule_set_names() -> list[str]:
     return list(dict.fromkeys(rules.name for rules in RULE_SETS))
+
+
+def has_engine_type(name: str, engine_type: str) -> bool:
+    return any((rules.name, rules.engine_type) == (name, engine_type) for rules in RULE_SETS)
 
 
 def rows_of(name: str | None) -> list[Rules]:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.errors import InputError, Problem, UnsupportedError
+from harness.rule_sets import EngineType
 from harness.spec.dynamo_args import EngineArgs, idle_arguments, read_engine_args, role_settings
 from harness.spec.engine import Role
 from harness.spec.loading.documents import Document, locate, read_document, validate
@@ -16,7 +17,7 @@ from harness.spec.messages import FieldPath, as_flag, shown
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import PlannerConfig
-from harness.spec.validation.rules import unknown_rule_sets
+from harness.spec.validation.rules import role_path, unknown_rule_sets
 from harness.spec.workload import Synthetic
 from harness.util.spelling import did_you_mean
 
@@ -152,6 +153,13 @@ class Overlay(Document):
             message = f"prefill and decode need the same block_size, not {sizes[0]} and {sizes[1]}"
             raise _refusal("decode_engine_args", message)
         return spec
+
+    def fill_rules(self, by_engine_type: Mapping[EngineType, str]) -> None:
+        """Give each pool that names no rule set the one listed for its engine type."""
+        spec = validate(ReplaySpec, self)
+        for pool in spec.pools:
+            if pool.rank.rules is None and (name := by_engine_type.get(pool.rank.backend)):
+                self._set((*role_path(spec, pool), "rank", "rules"), name, self._source, self._at)
 
     def drop_scaling(self) -> None:
         """A policy object takes the place of the one that is named."""

@@ -10,6 +10,7 @@ from copy import deepcopy
 from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
+from harness.rule_sets import EngineType, has_engine_type
 from harness.spec.case import Case, is_case
 from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, RankConfig
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
@@ -45,12 +46,18 @@ def load_scenario(source: Source, /, **flags: Any) -> Scenario:
 
 
 def load_with_flags(
-    source: Source, flags: Mapping[str, Any], *, at: Sequence[str | int] = (), objects: Collection[str] = ()
+    source: Source,
+    flags: Mapping[str, Any],
+    *,
+    at: Sequence[str | int] = (),
+    objects: Collection[str] = (),
+    default_rules: Mapping[EngineType, str] | None = None,
 ) -> Scenario:
     """Read and check a spec, a trace in one file or several, or with None a synthetic workload that flags describe.
 
     `flags` are those of `harness replay`, with underscores; None means not given. `at` is the path of a spec that is
     nested in a document. `objects` names the policy objects that the run will be given, as `harness.replay` does.
+    `default_rules` has, by engine type, the rule set of a pool for which neither the spec nor a flag names one.
     The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
     with gc_paused(), loading():
@@ -63,6 +70,8 @@ def load_with_flags(
         overlay = Overlay(written, document, tuple(at), flags)
         if "scaling_policy" in objects:
             overlay.drop_scaling()
+        if default_rules:
+            overlay.fill_rules(default_rules)
         spec = overlay.spec()
         listed = written.requests or []
         _check(spec, listed, overlay, objects)
@@ -268,6 +277,10 @@ class CaseSpec(Document):
             for key, values in listed.items()
             if values
         }
+        engine_type = settings.get("backend", rank.backend)
+        fitting = [name for name in axes.rules or () if has_engine_type(name, engine_type)]
+        if fitting and rank.rules not in fitting:
+            settings["rules"] = fitting[0]
         self._axes = {key: values for key, values in listed.items() if values and len(set(values)) > 1}
         super().__init__(
             in_every_pool(document.data["spec"], settings, has_handoff),
