@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from harness.cli.options import F
+from harness.cli.options import RULES_HELP, F
 from harness.cli.output import warn
 from harness.spec.flags import FOREIGN_FLAGS
 from harness.spec.trace_formats import FORMATS, formats_with
@@ -21,6 +21,10 @@ class Section(NamedTuple):
     """Name, type, metavar and help. None has a default: one that is not given must leave a spec's own value alone."""
 
 
+RULES = Section(
+    "Rule set",
+    (("--rules", str, "NAME", RULES_HELP),),
+)
 AGGREGATED = Section(
     "Workers",
     (
@@ -175,7 +179,7 @@ def scenario_flags(command: F) -> F:
     """Add every flag of `load_scenario`."""
     for name in FOREIGN_FLAGS:
         command = click.option("--" + name.replace("_", "-"), hidden=True)(command)
-    return flags_of(AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
+    return flags_of(RULES, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
 
 
 def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any]) -> "Scenario":

@@ -11,8 +11,7 @@ import click
 
 from harness.api import handoff_summary
 from harness.checks.handoff_summary import HandoffReport, flat
-from harness.cli.options import target_options
-from harness.cli.rules_option import rules_option
+from harness.cli.options import rules_option, target_options
 from harness.errors import UnsupportedError
 from harness.rule_sets import ENGINE_TYPES, EngineType, rows_of
 from harness.spec.engine import TimingMode

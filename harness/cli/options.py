@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from harness.errors import InputError
+from harness.rule_sets import rows_of, rule_set_names
 from harness.spec.limits import MAX_TIMEOUT_S
 from harness.targets.table import TARGETS
 
@@ -30,6 +31,23 @@ class Between(click.types.FloatParamType):
 
 
 SECONDS = Between(0.001, MAX_TIMEOUT_S)
+
+
+RULES_HELP = (
+    f"Whose scheduling to follow: {', '.join(rule_set_names())}. Default: the target's, else the engine type's."
+)
+
+
+def _known_rules(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    try:
+        rows_of(name)
+    except LookupError as error:
+        raise click.BadParameter(str(error)) from None
+    return name
+
+
+rules_option = click.option("--rules", metavar="NAME", callback=_known_rules, help=RULES_HELP)
+"""For the commands that make their own specs. The others leave `--rules` to the spec's loader."""
 
 
 def target_settings(command: F) -> F:

@@ -1,17 +1,35 @@
-"""Loading a case, and expanding it over its axes."""
+"""Loading a case, expanding it over its axes into cells, and checking what its schema cannot state.
+
+A cell runs under the rule set that the case names, on its `rules` axis or in its spec. If the case names none, the cell
+runs under the one that its golden records, so a stored case keeps passing when the default moves. Only a cell with no
+golden takes the default.
+
+Most of the checks refuse an expectation that could never fail.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.conformance import layout
 from harness.conformance.expectations import REQUEST_CLAIMS, wanted_values
+from harness.conformance.golden import recorded_rules
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS, WITHOUT_REQUEST
-from harness.rule_sets import EngineType
-from harness.spec.case import Case, EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
+from harness.rule_sets import EngineType, Rules, has_engine_type, rows_of
+from harness.spec.case import (
+    AxisName,
+    Case,
+    EventExpectation,
+    Expectation,
+    OrderExpectation,
+    Pattern,
+    RequestExpectation,
+)
 from harness.spec.engine import TimingMode
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.messages import FieldErrors, FieldPath
@@ -20,45 +38,217 @@ from harness.util.spelling import did_you_mean
 from harness.workload.request import Scenario
 from harness.workload.scenario import in_every_pool, load_with_flags
 
-# Rules of a case that its schema cannot state. Most refuse an expectation that could never fail.
+
+class Coordinates(NamedTuple):
+    """The axis values that name a cell."""
+
+    engine_type: EngineType
+    timing_mode: TimingMode | None
+    """None if the spec has no handoff."""
+    rules: str | None
+    """None for an engine type's first rule set, so that adding the axis to a case renames none of its cells."""
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return tuple(value for value in self if value)
 
 
-Scenarios = Mapping[tuple[EngineType, TimingMode | None], Scenario]
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """One case, with one value on each axis."""
+
+    id: str
+    """The case's name and the axis values, such as `handoff/lifecycle.vllm.full_prompt`."""
+    coordinates: Coordinates
+    scenario: Scenario
+    expectations: Mapping[str, Expectation]
+    """Those that apply to this cell, by the file and line where they stand."""
+    needs_virtual_clock: str | None
+    golden: Path
+    same_events_as: Mapping[str, Scenario]
+    """The earlier cells, by id, whose events this one must repeat."""
+    names_rules: bool
+    """Whether the case itself chose the rule set, rather than its golden or the default."""
+    document: Document
+
+    @property
+    def engine_type(self) -> EngineType:
+        return self.coordinates.engine_type
+
+    @property
+    def timing_mode(self) -> TimingMode | None:
+        return self.coordinates.timing_mode
+
+    @property
+    def rules(self) -> str:
+        return _rule_set(self.scenario).name
+
+    def under(self, rules: str) -> "Cell":
+        """Return this cell under another rule set. Raises InputError if its spec is not valid there."""
+        return replace(self, scenario=_scenario(self.document, self.coordinates, rules, None))
 
 
-def located_expectations(case: Case) -> Iterator[tuple[FieldPath, Expectation]]:
+def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
+    """Expand a case. Raises InputError, with file, line and field, if it is wrong in any of its cells."""
+    document, case, goldens = _read(path)
+    name = layout.locate(Path(path))[1]
+    ids = {at: ".".join([name, *at.values]) for at in goldens}
+    named = {at: at.rules or next(iter(_listed_rules(case, at.engine_type)), None) for at in goldens}
+    names_rules = bool(case.axes.rules or any(pool.rank.rules for pool in case.spec.pools))
+    recorded = {} if names_rules else {at: recorded_rules(golden) for at, golden in goldens.items()}
+    # A new timing mode joins the rules of the case's other cells.
+    of_type = {at.engine_type: rules for at, rules in recorded.items() if rules}
+    scenarios = {at: _scenario(document, at, named[at], recorded.get(at) or of_type.get(at.engine_type)) for at in ids}
+    if found := list(_expectation_errors(case, scenarios)):
+        raise InputError(*locate(found, document))
+
+    placed = {str(document.problem(at, "")): expectation for at, expectation in _expectations(case)}
+    firsts = [_first_along(axis, goldens) for axis in case.axes.same_events]
+    return [
+        Cell(
+            id=ids[at],
+            coordinates=at,
+            scenario=scenario,
+            expectations={place: e for place, e in placed.items() if _applies(e, at, scenario)},
+            needs_virtual_clock=case.needs_virtual_clock,
+            golden=goldens[at],
+            same_events_as={ids[first[at]]: scenarios[first[at]] for first in firsts if at in first},
+            names_rules=names_rules,
+            document=document,
+        )
+        for at, scenario in scenarios.items()
+    ]
+
+
+def golden_rules(path: str | os.PathLike[str]) -> dict[EngineType, str]:
+    """Return, by engine type, the rule set that a case's goldens record."""
+    return {at.engine_type: rules for at, golden in _read(path)[2].items() if (rules := recorded_rules(golden))}
+
+
+def common_warnings(cells: list[Cell]) -> list[str]:
+    """Return the warnings that every cell has. A setting that is unused in one cell may be there for another."""
+    return [warning for warning in cells[0].scenario.warnings if all(warning in c.scenario.warnings for c in cells)]
+
+
+def orphans(golden_folder: Path) -> list[Path]:
+    """Find the goldens that no case on disk implies, whichever cases this run selected."""
+    goldens_of: defaultdict[str, list[Path]] = defaultdict(list)
+    for path, name in layout.goldens_in(golden_folder).items():
+        goldens_of[name].append(path)
+    return sorted(path for name, goldens in goldens_of.items() for path in _unwanted(goldens, golden_folder, name))
+
+
+def _unwanted(goldens: list[Path], golden_folder: Path, name: str) -> set[Path]:
+    try:
+        cases = layout.cases_named(golden_folder, name)
+        return set(goldens) - {golden for case in cases for golden in _read(case)[2].values()}
+    except InputError:
+        # A malformed case fails by itself, and will want its goldens once it is mended.
+        return set()
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Document, Case, dict[Coordinates, Path]]:
+    """Read a case and check its axes. The mapping has the golden of each cell."""
+    document = read_document(path, Case)
+    case = validate(Case, document)
+    golden_folder, name = layout.locate(Path(path))
+    if len(twins := layout.cases_named(golden_folder, name)) > 1:
+        raise InputError(Problem(f"{twins[0]} and {twins[1]} would share their goldens; rename one", os.fspath(path)))
+    if found := list(_axis_errors(case)):
+        raise InputError(*locate(found, document))
+    return document, case, {at: golden_folder / ".".join([name, *at.values, "jsonl"]) for at in _combinations(case)}
+
+
+def _engine_types(case: Case) -> list[EngineType]:
+    return case.axes.engine_type or [case.spec.pools[0].rank.backend]
+
+
+def _listed_rules(case: Case, engine_type: EngineType) -> list[str]:
+    return [name for name in case.axes.rules or () if has_engine_type(name, engine_type)]
+
+
+def _combinations(case: Case) -> list[Coordinates]:
+    modes: Sequence[TimingMode | None] = [None]
+    if isinstance(case.spec.topology, Disaggregated):
+        modes = case.axes.timing_mode or [case.spec.pools[0].rank.kv_transfer_timing_mode]
+    return [
+        Coordinates(engine_type, mode, rules)
+        for engine_type, mode in product(_engine_types(case), modes)
+        for rules in (None, *_listed_rules(case, engine_type)[1:])
+    ]
+
+
+def _first_along(axis: AxisName, cells: Iterable[Coordinates]) -> dict[Coordinates, Coordinates]:
+    """Map each cell to the first that differs from it only on this axis. The first ones themselves are left out."""
+    firsts: dict[tuple[str | None, ...], Coordinates] = {}
+    pairs = ((at, firsts.setdefault(tuple((at._asdict() | {axis: None}).values()), at)) for at in cells)
+    return {at: first for at, first in pairs if at != first}
+
+
+def _scenario(document: Document, at: Coordinates, rules: str | None, default_rules: str | None) -> Scenario:
+    """Load one cell. The axes are set in the document, so that validation sees them and names the right lines."""
+    axes = document.data.get("axes", {})
+    settings: dict[str, str] = {"backend": at.engine_type} if axes.get("engine_type") else {}
+    if at.timing_mode and axes.get("timing_mode"):
+        settings["kv_transfer_timing_mode"] = at.timing_mode
+    if rules:
+        settings["rules"] = rules
+    spec = in_every_pool(document.data["spec"], settings, bool(at.timing_mode))
+    data = {**document.data, "spec": spec | {"capture": {"tokens": True, "blocks": True}}}
+    defaults = {at.engine_type: default_rules} if default_rules else None
+    return load_with_flags(replace(document, data=data), {}, at=("spec",), default_rules=defaults)
+
+
+def _rule_set(scenario: Scenario) -> Rules:
+    return scenario.spec.pools[0].rank.rule_set
+
+
+def _expectations(case: Case) -> Iterator[tuple[FieldPath, Expectation]]:
     for section, expectations in case.expect:
         for position, expectation in enumerate(expectations):
             yield ("expect", section, position), expectation
 
 
-def applies(expectation: Expectation, engine_type: EngineType, timing_mode: TimingMode | None) -> bool:
-    return expectation.only.engine_type in (None, engine_type) and expectation.only.timing_mode in (None, timing_mode)
+def _applies(expectation: Expectation, at: Coordinates, scenario: Scenario) -> bool:
+    values = at._replace(rules=_rule_set(scenario).name)._asdict()
+    return all(wanted in (None, values[axis]) for axis, wanted in expectation.only)
 
 
-def mistakes(case: Case, scenarios: Scenarios) -> FieldErrors:
-    yield from _in_axes(case)
+def _axis_errors(case: Case) -> FieldErrors:
+    axes = case.axes
+    for axis, values in axes:
+        if values and len(set(values)) < len(values):
+            yield ("axes", axis), "has a value twice"
+    if axes.timing_mode and case.spec.topology.kind != "disaggregated":
+        yield ("axes", "timing_mode"), "needs a disaggregated topology"
+    for position, name in enumerate(axes.rules or ()):
+        try:
+            if not any(row.engine_type in _engine_types(case) for row in rows_of(name)):
+                yield ("axes", "rules", position), f"{name} has no {' or '.join(_engine_types(case))} engine"
+        except LookupError as error:
+            yield ("axes", "rules", position), str(error)
+    for engine_type in axes.engine_type or ():
+        if axes.rules and not _listed_rules(case, engine_type):
+            yield ("axes", "rules"), f"none of these has a {engine_type} engine; add one that has"
+    for position, axis in enumerate(axes.same_events):
+        if not _first_along(axis, _combinations(case)):
+            yield ("axes", "same_events", position), f"no two cells differ only in {axis}; give that axis more values"
+
+
+def _expectation_errors(case: Case, scenarios: Mapping[Coordinates, Scenario]) -> FieldErrors:
     # The axes change neither the requests nor the pools.
     scenario = next(iter(scenarios.values()))
-    expectations = list(located_expectations(case))
+    expectations = list(_expectations(case))
     for at, expectation in expectations:
         yield from _in_expectation(at, expectation, scenario)
-        if not any(applies(expectation, *values) for values in scenarios):
+        if not any(_applies(expectation, *cell) for cell in scenarios.items()):
             yield (*at, "only"), "matches no combination of the axes"
     if not expectations:
         yield ("expect",), "a case needs at least one expectation"
         return
-    for values in scenarios:
-        if not any(applies(expectation, *values) for _, expectation in expectations):
-            yield ("expect",), f"no expectation applies to {' with '.join(filter(None, values))}"
-
-
-def _in_axes(case: Case) -> FieldErrors:
-    for axis, values in case.axes:
-        if values and len(set(values)) < len(values):
-            yield ("axes", axis), "has a value twice"
-    if case.axes.timing_mode and case.spec.topology.kind != "disaggregated":
-        yield ("axes", "timing_mode"), "needs a disaggregated topology"
+    for cell, scenario in scenarios.items():
+        if not any(_applies(expectation, cell, scenario) for _, expectation in expectations):
+            yield ("expect",), f"no expectation applies to {' with '.join(cell.values)}"
 
 
 def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario) -> FieldErrors:
@@ -95,73 +285,3 @@ def _unknown_request(at: FieldPath, request: str, scenario: Scenario) -> FieldEr
     known = [r.id for r in scenario.requests]
     if request not in known:
         yield at, f"the spec has no request {request!r}{did_you_mean(request, known)}"
-
-
-@dataclass(frozen=True, slots=True)
-class Cell:
-    """One case, with one value on each axis."""
-
-    id: str
-    """The case's name and the axis values, such as `handoff/lifecycle.vllm.full_prompt`."""
-    engine_type: EngineType
-    timing_mode: TimingMode | None
-    """None if the spec has no handoff."""
-    scenario: Scenario
-    expectations: Mapping[str, Expectation]
-    """Those that apply to this cell, by the file and line where they stand."""
-    needs_virtual_clock: str | None
-    golden: Path
-
-    @property
-    def axis_values(self) -> tuple[str, ...]:
-        return _present(self.engine_type, self.timing_mode)
-
-
-def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
-    """Raises InputError, with file, line and field, if the case is wrong in any of its cells."""
-    document = read_document(path, Case)
-    case = validate(Case, document)
-    golden_folder, name = layout.locate(Path(path))
-    if len(twins := layout.cases_named(golden_folder, name)) > 1:
-        raise InputError(Problem(f"{twins[0]} and {twins[1]} would share their goldens; rename one", os.fspath(path)))
-
-    scenarios = {values: _scenario(document, *values) for values in _combinations(case)}
-    if found := list(mistakes(case, scenarios)):
-        raise InputError(*locate(found, document))
-
-    placed = {str(document.problem(at, "")): expectation for at, expectation in located_expectations(case)}
-    cells = []
-    for values, scenario in scenarios.items():
-        cell_id = ".".join([name, *_present(*values)])
-        expectations = {place: e for place, e in placed.items() if applies(e, *values)}
-        golden = golden_folder / f"{cell_id}.jsonl"
-        cells.append(Cell(cell_id, *values, scenario, expectations, case.needs_virtual_clock, golden))
-    return cells
-
-
-def common_warnings(cells: list[Cell]) -> list[str]:
-    """A setting that is idle in one cell may be there for another, so only what every cell warns of counts."""
-    return [warning for warning in cells[0].scenario.warnings if all(warning in c.scenario.warnings for c in cells)]
-
-
-def _combinations(case: Case) -> list[tuple[EngineType, TimingMode | None]]:
-    source = case.spec.pools[0].rank
-    engine_types = dict.fromkeys(case.axes.engine_type or [source.backend])
-    if not isinstance(case.spec.topology, Disaggregated):
-        return [(engine_type, None) for engine_type in engine_types]
-    return list(product(engine_types, dict.fromkeys(case.axes.timing_mode or [source.kv_transfer_timing_mode])))
-
-
-def _scenario(document: Document, engine_type: EngineType, timing_mode: TimingMode | None) -> Scenario:
-    """The axes are set in the document, so that the spec's rules see them and still name the right lines."""
-    axes = document.data.get("axes", {})
-    settings: dict[str, str] = {"backend": engine_type} if axes.get("engine_type") else {}
-    if timing_mode and axes.get("timing_mode"):
-        settings["kv_transfer_timing_mode"] = timing_mode
-    spec = in_every_pool(document.data["spec"], settings, bool(timing_mode))
-    data = {**document.data, "spec": spec | {"capture": {"tokens": True, "blocks": True}}}
-    return load_with_flags(replace(document, data=data), {}, at=("spec",))
-
-
-def _present(*values: str | None) -> tuple[str, ...]:
-    return tuple(value for value in values if value)

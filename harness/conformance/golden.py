@@ -1,11 +1,15 @@
-"""Goldens: the normalized offline log of each cell, kept as a syrupy snapshot."""
+"""Goldens: the normalized offline log of each cell, and how a fresh log is matched against one.
+
+An earlier release may have written a golden with less in it. A fresh log is first narrowed to the header keys, kinds
+and fields that the golden records, and must then equal it. The rule set is never narrowed away: a golden that names
+none was made under `UNRECORDED_RULES`.
+"""
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import zip_longest
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +18,26 @@ from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from harness.checks import compare_logs
 from harness.checks.verdict import shown
-from harness.conformance import layout
-from harness.conformance.cases import load_cells
 from harness.errors import InputError, Problem
-from harness.events.files import log_lines, parse_log, read_log
-from harness.events.log import EventLog
+from harness.events.files import log_lines, parse_log
+from harness.events.log import Event, EventLog
 from harness.events.normalize import normalize
-from harness.rule_sets import UNRECORDED_RULES
+from harness.rule_sets import UNRECORDED_RULES, rule_set_names
 from harness.util.files import write_atomically
 from harness.util.text import read_text
 
-# Holding a fresh log to a golden, which an earlier release may have written with less in it.
-
-
 # Every release has these, so a golden without them is damaged, not old.
 _ALWAYS_OBSERVED = ("arrived", "terminal")
-_ABSENT = object()
 _MOST_KEYS = 8
+_NAMES = ("golden", "offline")
 
 
-def narrow(golden: EventLog, text: str) -> tuple[EventLog, list[str]]:
-    """The log in `text` without the header keys, kinds and fields that `golden` does not record, and their names."""
-    header, *events = map(json.loads, text.splitlines())
+def narrow(golden: EventLog, fresh: EventLog) -> tuple[EventLog, list[str]]:
+    """Return `fresh` without the header keys, kinds and fields that `golden` does not record, and their names."""
+    header, events = dict(fresh.header), fresh.events
     known = golden.header.get("observes", {})
     if not all(kind in known for kind in _ALWAYS_OBSERVED):
-        return EventLog(header, events), []
+        return fresh, []
     seen = header["observes"]
     kinds = [kind for kind in seen if kind not in known]
     fields = [(kind, field) for kind in seen if kind in known for field in seen[kind] if field not in known[kind]]
@@ -60,43 +59,51 @@ def _keys_of(old: Any, new: Any, path: str, left_out: list[str]) -> Any:
     return new
 
 
-def difference(file: str, golden: EventLog, fresh: EventLog) -> str | None:
-    """Where two logs part, or None if they are the same. The first line sums it up."""
-    keys = list(_differing(golden.header, fresh.header, ""))
-    in_header = [f"{file}:1: the header differs in {', '.join(key for key, _, _ in keys[:_MOST_KEYS])}"] if keys else []
-    in_header += [f"  {key}: golden {_value(old)}, offline {_value(new)}" for key, old, new in keys[:_MOST_KEYS]]
-    if len(keys) > _MOST_KEYS:
-        in_header.append(f"  and {len(keys) - _MOST_KEYS:,} more")
+def difference(file: str, golden: EventLog, fresh: EventLog, names: tuple[str, str] = _NAMES) -> str | None:
+    """Say where two logs differ, or return None if they are equal. The first line sums it up."""
+    in_header = []
+    if golden.header != fresh.header:
+        keys, details = changes(golden.header, fresh.header, names)
+        in_header = [f"{file}:1: the header differs in {keys}", *details]
     if golden.events == fresh.events:
         return "\n".join(in_header) or None
-    verdict = compare_logs(golden, parse_log(log_lines(fresh), "offline"), "exact", names=("golden", "offline"))
+    verdict = compare_logs(golden, parse_log(log_lines(fresh), names[1]), "exact", names=names)
     if verdict.findings:
         return "\n".join([f"{file}: {verdict.findings[0].message}", replace(verdict, targets=[]).render(), *in_header])
     # A comparison passes over the last digits of a time, and over whatever one log does not observe.
-    lines = enumerate(zip_longest(*(list(log_lines(log))[1:] for log in (golden, fresh)), fillvalue="(nothing)"), 2)
-    number, old, new = next((number, old, new) for number, (old, new) in lines if old != new)
-    in_events = [f"{file}:{number}: the line differs", f"  golden:  {old.rstrip()}", f"  offline: {new.rstrip()}"]
-    return "\n".join([*in_events, *in_header])
+    no_event: Event = {}
+    pairs = enumerate(zip_longest(golden.events, fresh.events, fillvalue=no_event), 2)
+    number, old, new = next((number, old, new) for number, (old, new) in pairs if old != new)
+    keys, details = changes(old, new, names)
+    return "\n".join([f"{file}:{number}: the line differs in {keys}", *details, *in_header])
 
 
-def _differing(old: Any, new: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            name = f"{path}.{shown(key)}".removeprefix(".")
-            yield from _differing(old.get(key, _ABSENT), new.get(key, _ABSENT), name)
-    elif isinstance(old, list) and isinstance(new, list) and any(isinstance(item, dict) for item in old + new):
-        for index, pair in enumerate(zip_longest(old, new, fillvalue=_ABSENT)):
-            yield from _differing(*pair, f"{path}[{index}]")
-    elif old != new:
-        yield path, old, new
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: tuple[str, str]) -> tuple[str, list[str]]:
+    """Name the keys in which two JSON objects differ, and give a line with both values for each."""
+    # Slow to import, and needed only where logs differ.
+    from deepdiff import DeepDiff
+    from deepdiff.helper import notpresent
 
-
-def _value(value: object) -> str:
-    return "(absent)" if value is _ABSENT else shown(value)
+    tree = DeepDiff(
+        old, new, view="tree", threshold_to_diff_deeper=0, ignore_numeric_type_changes=True, significant_digits=30
+    )
+    found = {}
+    for level in chain.from_iterable(tree.values()):
+        # A list of numbers or words reads better whole.
+        if isinstance(level.up.t1, list) and not any(isinstance(item, dict) for item in level.up.t1 + level.up.t2):
+            level = level.up
+        steps = (
+            f"[{step}]" if isinstance(step, int) else f".{shown(step)}" for step in level.path(output_format="list")
+        )
+        values = ("(absent)" if value is notpresent else shown(value) for value in (level.t1, level.t2))
+        found["".join(steps).removeprefix(".")] = ", ".join(map(" ".join, zip(names, values, strict=True)))
+    keys = sorted(found)[:_MOST_KEYS]
+    rest = [f"  and {len(found) - _MOST_KEYS:,} more"] if len(found) > _MOST_KEYS else []
+    return ", ".join(keys), [*(f"  {key}: {found[key]}" for key in keys), *rest]
 
 
 def golden_text(log: EventLog) -> str:
-    """The log without what may change while behaviour stays the same: the version, and the wording of reasons."""
+    """Write a log without what may change while behaviour stays the same: the version, and the wording of reasons."""
     log = normalize(log)
     header = _without(log.header, "target_version")
     header["observes"] = {kind: [f for f in fields if f != "reason"] for kind, fields in header["observes"].items()}
@@ -124,40 +131,51 @@ def _refuse_special(golden: str) -> None:
         raise InputError(Problem("a golden must be a file, not a folder, a device or a pipe", golden))
 
 
-def explain_mismatch(golden: str, text: str) -> str | None:
-    """Where `text` first departs from what the file `golden` records, or None. The first line sums it up."""
+def recorded_rules(golden: Path) -> str | None:
+    """Return the rule set that a golden's header records. None if there is no golden, or it cannot say."""
+    try:
+        _refuse_special(os.fspath(golden))
+        with golden.open("rb") as stream:
+            (rules,) = {pool.get("rules", UNRECORDED_RULES) for pool in json.loads(stream.readline())["pools"].values()}
+    except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None  # `match_golden` says what is wrong, and `--snapshot-update` must be able to replace it.
+    return rules if rules in rule_set_names() else None
+
+
+@dataclass(frozen=True, slots=True)
+class GoldenMatch:
+    """How a fresh log compares with a golden."""
+
+    stored: str | None
+    """The golden's text: None if there is no file, and empty if it is unreadable."""
+    mismatch: str | None = None
+    """Where the log first departs from the golden. The first line sums it up."""
+    additions: Sequence[str] = ()
+    """What the log has beyond a golden that it matches."""
+
+
+def match_golden(golden: str, text: str) -> GoldenMatch:
+    """Read the file `golden`, and compare the log in `text` with it."""
+    if not os.path.exists(golden):
+        return GoldenMatch(None, f"{golden} does not exist.")
+    stored = ""
     try:
         _refuse_special(golden)
         if (stored := read_text(golden)) == text:
-            return None
+            return GoldenMatch(stored)
         log = parse_log(stored.splitlines(), golden)
-        return difference(golden, log, narrow(log, text)[0])
+        header, *events = map(json.loads, text.splitlines())
+        log = _naming_rules(log)
+        fresh, additions = narrow(log, _naming_rules(EventLog(header, events)))
+        mismatch = difference(golden, log, fresh)
     except InputError as error:
-        return str(error)
+        return GoldenMatch(stored, str(error))
+    return GoldenMatch(stored, mismatch, () if mismatch else additions)
 
 
-def additions(golden: str, text: str) -> list[str] | None:
-    """What `text` has beyond a golden that it matches. None if the file is that very text."""
-    if Path(golden).read_text(encoding="utf-8", errors="replace") == text:
-        return None
-    return narrow(read_log(golden), text)[1]
-
-
-def orphans(golden_folder: Path) -> list[Path]:
-    """The goldens that no case on disk implies, whichever cases this run selected."""
-    goldens_of: defaultdict[str, list[Path]] = defaultdict(list)
-    for path, name in layout.goldens_in(golden_folder).items():
-        goldens_of[name].append(path)
-    return sorted(path for name, goldens in goldens_of.items() for path in _unwanted(goldens, golden_folder, name))
-
-
-def _unwanted(goldens: list[Path], golden_folder: Path, name: str) -> set[Path]:
-    try:
-        cases = layout.cases_named(golden_folder, name)
-        return set(goldens) - {cell.golden for case in cases for cell in load_cells(case)}
-    except InputError:
-        # A malformed case fails by itself, and will want its goldens once it is mended.
-        return set()
+def _naming_rules(log: EventLog) -> EventLog:
+    pools = {name: {"rules": UNRECORDED_RULES} | pool for name, pool in log.header.get("pools", {}).items()}
+    return EventLog(log.header | {"pools": pools}, log.events) if pools else log
 
 
 class GoldenExtension(SingleFileSnapshotExtension):
@@ -165,6 +183,8 @@ class GoldenExtension(SingleFileSnapshotExtension):
 
     file_extension = "jsonl"
     _write_mode = WriteMode.TEXT
+    stored: str | None = None
+    """The golden's text, which the item has read already."""
 
     @classmethod
     def get_location(cls, *, test_location: Any, index: Any) -> str:
@@ -178,10 +198,8 @@ class GoldenExtension(SingleFileSnapshotExtension):
         # syrupy deletes what it discovers and the run does not use, such as the goldens of an ignored case.
         return SnapshotCollections()
 
-    def read_snapshot_data_from_location(self, *, snapshot_location: str, **_: Any) -> str | None:
-        # A golden that is not even text must still be one that `--snapshot-update` can replace.
-        path = Path(snapshot_location)
-        return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
+    def read_snapshot_data_from_location(self, **_: Any) -> str | None:
+        return self.stored
 
     @classmethod
     def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import pytest
 from syrupy.assertion import SnapshotAssertion
@@ -14,8 +14,8 @@ from syrupy.assertion import SnapshotAssertion
 from harness.checks.compare.logs import Standard
 from harness.checks.verdict import Verdict, shown
 from harness.conformance import evidence, layout
-from harness.conformance.cases import Cell, common_warnings, load_cells
-from harness.conformance.golden import GoldenExtension, additions, explain_mismatch, golden_text, orphans, write_golden
+from harness.conformance.cases import Cell, common_warnings, load_cells, orphans
+from harness.conformance.golden import GoldenExtension, golden_text, match_golden, write_golden
 from harness.conformance.known import BUILT_IN, Known, built_in_files, entry_for, rule_on
 from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.places import Place, digest_of
@@ -71,7 +71,7 @@ class CaseFile(pytest.File):
         labels = _labels(list(self.config.stash[TARGETS]))
         for cell in cells:
             for target, label in labels.items():
-                name = "-".join([*cell.axis_values, label])
+                name = "-".join([*cell.coordinates.values, label])
                 yield CellItem.from_parent(self, name=name, callobj=_run_cell, cell=cell, target=target)
 
 
@@ -113,7 +113,8 @@ class CellItem(pytest.Function):
         if version := trial.log.header.get("target_version"):
             self._note("target_version", shown(version))
         if self.target == REFERENCE:
-            self._hold_to_golden(trial, snapshot)
+            trial.judge_replayer()
+            self._check_golden(trial, snapshot)
         self.add_report_section("call", "verdicts", "\n".join(trial.notes))
         if trial.failures or not trial.undecided:
             self._settle(trial.broken, trial.failures, trial)
@@ -198,18 +199,18 @@ class CellItem(pytest.Function):
     def _note(self, name: str, value: str) -> None:
         self.user_properties.append((PROPERTY + name, value))
 
-    def _hold_to_golden(self, trial: CaseResult, snapshot: SnapshotAssertion) -> None:
+    def _check_golden(self, trial: CaseResult, snapshot: SnapshotAssertion) -> None:
         golden, text = as_typed(self.cell.golden), golden_text(trial.log)
-        existed = self.cell.golden.exists()
-        mismatch = explain_mismatch(golden, text) if existed else f"{golden} does not exist."
-        added = None if mismatch else additions(golden, text)
+        match = match_golden(golden, text)
+        mismatch, added = match.mismatch, match.additions
+        cast(GoldenExtension, snapshot.extension).stored = match.stored
         if trial.failures:
             # syrupy would write whatever it is shown, so it never sees a wrong log.
             if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
                 trial.failures.append(f"{golden} was not written, because the log is wrong.")
             elif mismatch:
                 trial.fail("golden", mismatch)
-        elif added is not None and not snapshot.update_snapshots:
+        elif not mismatch and match.stored != text and not snapshot.update_snapshots:
             # It matches, though not as text, which is how syrupy compares.
             if added:
                 self._note("advice", f"Not compared, until --snapshot-update adds it to a golden: {', '.join(added)}")
@@ -222,7 +223,9 @@ class CellItem(pytest.Function):
             except InputError as error:
                 self._fail(str(error))
             if mismatch:
-                self._note("golden", f"updated {mismatch.splitlines()[0]}" if existed else f"wrote {golden}")
+                self._note(
+                    "golden", f"updated {mismatch.splitlines()[0]}" if match.stored is not None else f"wrote {golden}"
+                )
             elif added:
                 self._note("golden", f"updated {golden}: added {', '.join(added)}")
 
@@ -236,7 +239,7 @@ class CellItem(pytest.Function):
             if (value := self.config.getoption(f"--conformance-{setting}")) is not None:
                 words.append(f"--conformance-{setting}={value}")
         words += [f"--conformance-known={file}" for file in self.config.option.conformance_known or ()]
-        name = "-".join([*self.cell.axis_values, *_labels([target_label(self._given)]).values()])
+        name = "-".join([*self.cell.coordinates.values, *_labels([target_label(self._given)]).values()])
         if self.getparent(BuiltInSuite):
             # Its path may lie outside the user's repository, where pytest would not find their settings.
             return shlex.join([*words, "--conformance-builtin", "-k", f"{self.nodeid.partition('::')[0]} and {name}"])

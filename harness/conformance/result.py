@@ -1,6 +1,6 @@
 """Running one cell on one target, and judging the log."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.checks import Verdict, check, compare_logs, default_level
@@ -9,15 +9,21 @@ from harness.checks.history import History
 from harness.comparison import against_replayer
 from harness.conformance.cases import Cell
 from harness.conformance.expectations import check_expectations
+from harness.conformance.golden import changes, difference, golden_text
 from harness.conformance.places import Place, all_places, places_of
 from harness.errors import UnsupportedError
+from harness.events.files import parse_log
 from harness.events.log import EventLog
-from harness.replayer.run import offline_log
+from harness.replayer.run import offline_log, simulate
+from harness.report.rows import rows
+from harness.report.summary import summarize
 from harness.targets.base import Target
 from harness.workload.request import Scenario
 
 REFERENCE = "offline"
 """The target that writes the goldens, and with which every other is compared."""
+
+_CACHE_SETTINGS = ("block_size", "num_blocks", "prefix_caching")
 
 
 @dataclass(slots=True)
@@ -43,7 +49,7 @@ class CaseResult:
     """The level of that comparison."""
 
     def judge(self, standard: Standard | None = None) -> None:
-        """Everything but the golden, which must not be written unless this finds nothing."""
+        """Check everything but the golden, which must not be written unless this finds nothing."""
         self._record(check(self.log))
         if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
             self.not_observable = needs_virtual_clock(self.cell)
@@ -60,6 +66,15 @@ class CaseResult:
             if comparison.ok or comparison.findings or comparison.undecided or not self.failures:
                 self._record(comparison)
         self.broken += outcome.broken
+
+    def judge_replayer(self) -> None:
+        """Check what the case says of the replayer alone: the fast path, and the axes that change nothing."""
+        if mismatch := _fast_path_mismatch(self.cell.scenario):
+            self.fail("fast-path", mismatch)
+        for other, scenario in self.cell.same_events_as.items():
+            ours, theirs = (_events_only(log, self.log) for log in (self.log, offline_log(scenario)))
+            if mismatch := difference(f"the log of {other}", theirs, ours, (other, self.cell.id)):
+                self.fail("same-events", f"`axes.same_events` does not hold against {mismatch}")
 
     def fail(self, rule: str, message: str) -> None:
         self.failures.append(f"[{rule}] {message}")
@@ -94,6 +109,25 @@ class CaseResult:
             self.broken.append(Place("nothing-compared", verdict.scope))
 
 
+def _events_only(log: EventLog, like: EventLog) -> EventLog:
+    """Return what a golden would keep of a log's events, under the header of another."""
+    return parse_log(golden_text(EventLog(like.header, log.events)).splitlines(), REFERENCE)
+
+
+def _fast_path_mismatch(scenario: Scenario) -> str | None:
+    """Say how a plain replay, which batches decodes and fast-forwards, differs from the run that goldens record."""
+    runs = simulate(scenario, log=True), simulate(scenario.capturing(tokens=False, blocks=False))
+    # The summary adds the gaps between tokens, which no row has.
+    captured, fast = (
+        {"rows": {row["request_id"]: row for row in rows(run)}, "summary": summarize(replace(run, wall_time_ms=1.0))}
+        for run in runs
+    )
+    if captured == fast:
+        return None
+    keys, details = changes(captured, fast, ("captured", "fast"))
+    return "\n".join([f"a replay without capture differs in {keys}", *details])
+
+
 def _completed(log: EventLog) -> dict[str, int | None]:
     return {e["request"]: e.get("output_length") for e in log.events if e.get("status") == "completed"}
 
@@ -102,29 +136,26 @@ def needs_virtual_clock(cell: Cell) -> str:
     return f"needs a virtual clock: {cell.needs_virtual_clock}"
 
 
-# What a built-in case may ask of a server at a URL, which was not started with the case's engine settings.
-
-
-_CACHE_SETTINGS = ("block_size", "num_blocks", "prefix_caching")
-
-
 def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | None) -> CaseResult:
-    """The cell, judged on what holds under any settings. Raises UnsupportedError if that is nothing."""
+    """Judge a server, which was not started with the case's engine settings, on what holds under any settings.
+
+    Raises UnsupportedError if that is nothing.
+    """
     if not cell.scenario.spec.faults and _meets_a_limit(cell.scenario):
         raise UnsupportedError("the case is about a limit of its own engine settings, which a client cannot set")
     log = _with_unknown_cache(target.run(cell.scenario))
     history = History(log)
     if any(map(history.beyond_context, history.stories.values())):
         raise UnsupportedError("a request of the case is longer than the server's max_model_len")
-    trial = CaseResult(cell, name, _without_reuse(log))
-    trial.judge(standard)
-    trial.log = log
+    result = CaseResult(cell, name, _without_reuse(log))
+    result.judge(standard)
+    result.log = log
     for finding in check(log).findings:
         if finding.rule == "false-hit":
-            trial.fail(finding.rule, f"request {finding.request}: {finding.message}")
-    if trial.not_observable and "admitted" in log.header["observes"] and "admitted" in trial.not_observable:
-        trial.not_observable += " (reuse would need the case's own cache)"
-    return trial
+            result.fail(finding.rule, f"request {finding.request}: {finding.message}")
+    if result.not_observable and "admitted" in log.header["observes"] and "admitted" in result.not_observable:
+        result.not_observable += " (reuse would need the case's own cache)"
+    return result
 
 
 def _meets_a_limit(scenario: Scenario) -> bool:

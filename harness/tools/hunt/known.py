@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from harness.checks.compare.tracks import grouped
 from harness.checks.verdict import Finding, Verdict
@@ -19,9 +19,7 @@ from harness.conformance.result import REFERENCE
 from harness.errors import InputError
 from harness.events.log import Event, EventLog
 from harness.replayer.run import offline_log
-from harness.rule_sets import EngineType
 from harness.spec.case import is_case
-from harness.spec.engine import TimingMode
 from harness.spec.known import Described, Divergence, load_known
 from harness.spec.validation.router import has_random_routing
 from harness.tools.hunt.documents import Json, document_of
@@ -33,8 +31,6 @@ from harness.workload.scenario import load_scenario
 
 _NOT_SEARCHED = (".*", "node_modules", "venv", "build", "dist", "__pycache__")
 _DRAWS = 32
-_MODES = ("", *(f".{mode}" for mode in get_args(TimingMode)))
-_CELL_ENDINGS = [f".{engine_type}{mode}" for engine_type in get_args(EngineType) for mode in _MODES]
 
 
 class Situation(NamedTuple):
@@ -202,7 +198,7 @@ def _cases() -> Iterator[Path]:
 def _cells(entry: Divergence, cases: Sequence[Path]) -> Iterator[Cell]:
     for case in dict.fromkeys(cases):
         name = layout.locate(case)[1]
-        if any(entry.lists(name + ending) for ending in _CELL_ENDINGS):
+        if any(entry.lists(name + ending) for ending in layout.cell_endings()):
             # A malformed case is for pytest to report.
             with suppress(InputError):
                 yield from (cell for cell in load_cells(case) if entry.lists(cell.id))

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import harness
 from harness.cli import cli
 from harness.conformance.cases import load_cells
-from harness.conformance.golden import explain_mismatch, golden_text
+from harness.conformance.golden import golden_text, match_golden
 from harness.schemas import schema
 from harness.spec.known import load_known
 from harness.targets.registry import find_target
@@ -66,7 +66,7 @@ def test_case_and_golden(tmp_path):
     assert (cell.id, len(cell.expectations)) == ("stored.vllm", 5)
     assert [request.id for request in cell.scenario.requests] == ["cold", "warm"]
     log = find_target("offline").run(cell.scenario)
-    assert explain_mismatch(str(V1 / "golden.jsonl"), golden_text(log)) is None
+    assert match_golden(str(V1 / "golden.jsonl"), golden_text(log)).mismatch is None
 
 
 def test_known_divergences():

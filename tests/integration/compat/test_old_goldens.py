@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.conformance.golden import additions, explain_mismatch
+from harness.conformance.golden import match_golden
 
 GOLDEN = str(Path(__file__).with_name("v1") / "golden.jsonl")
 
@@ -43,8 +43,8 @@ ADDITIONS = new_keys, new_kind, new_field
 
 def test_additions_pass_and_are_named():
     text = later(*ADDITIONS)
-    assert explain_mismatch(GOLDEN, text) is None
-    assert set(additions(GOLDEN, text)) == {
+    assert match_golden(GOLDEN, text).mismatch is None
+    assert set(match_golden(GOLDEN, text).additions) == {
         "offloaded",
         "admitted.queue_ms",
         "header.seed",
@@ -72,11 +72,11 @@ def first(events, kind):
     ],
 )
 def test_a_change_fails_among_additions(change, explanation):
-    mismatch = explain_mismatch(GOLDEN, later(change, *ADDITIONS))
+    mismatch = match_golden(GOLDEN, later(change, *ADDITIONS)).mismatch
     assert explanation in mismatch
     assert '"format"' not in mismatch
 
 
 def test_an_emptied_golden_is_not_an_old_one(tmp_path):
     (tmp_path / "golden").write_text('{"format": "harness.events", "version": 1, "observes": {}}\n')
-    assert explain_mismatch(str(tmp_path / "golden"), later())
+    assert match_golden(str(tmp_path / "golden"), later()).mismatch

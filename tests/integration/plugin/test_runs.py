@@ -2,8 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.conformance.cases import load_cells
-from harness.conformance.golden import orphans
+from harness.conformance.cases import load_cells, orphans
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import read_log
 from tests.integration.plugin.support import (

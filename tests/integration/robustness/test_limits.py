@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import harness
 from harness.cli import cli
-from harness.conformance.golden import explain_mismatch, write_golden
+from harness.conformance.golden import match_golden, write_golden
 from harness.errors import InputError
 from harness.spec.loading.documents import parse_document
 from harness.util import text
@@ -215,7 +215,7 @@ def test_a_spec_names_only_plain_files(field, path, tmp_path):
 
 def test_a_golden_that_is_a_pipe_is_neither_read_nor_written():
     os.mkfifo("pipe")
-    assert "must be a file" in explain_mismatch("pipe", "")
+    assert "must be a file" in match_golden("pipe", "").mismatch
     with pytest.raises(InputError, match="must be a file"):
         write_golden("pipe", "")
 
