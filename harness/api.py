@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,9 +20,10 @@ from harness.routing.placement import PolicyFactory
 from harness.routing.policies import Policies
 from harness.rule_sets import EngineType, find_rules
 from harness.scaling.policy import ScalingPolicy
+from harness.spec.case import is_case
 from harness.spec.engine import TimingMode
 from harness.targets.base import TargetOptions
-from harness.targets.registry import find_target
+from harness.targets.registry import find_target, own_rules
 from harness.util.target_names import target_label
 from harness.version import __version__
 from harness.workload.request import Scenario
@@ -86,8 +87,22 @@ class Replay:
 
 
 def row_lines(finished: Replay) -> Iterator[str]:
-    """The text of `--report-jsonl`, in pieces."""
+    """Yield the text of `--report-jsonl`, in pieces."""
     return json_lines(finished._result)
+
+
+def load(source: Input, flags: Mapping[str, Any], *targets: str, objects: Collection[str] = ()) -> Scenario:
+    """Load a scenario for these targets.
+
+    If neither the spec nor a flag names a rule set, it takes a target's own, or else that of a case's goldens.
+    """
+    rules = own_rules(*targets)
+    path = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
+    if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)) and os.path.isfile(path):
+        from harness.conformance.cases import golden_rules
+
+        rules = golden_rules(path)
+    return load_with_flags(source, flags, objects=objects, default_rules=rules)
 
 
 def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Progress | None = None) -> Replay:
@@ -121,7 +136,7 @@ def replay(
     given = {"placement": placement, "prefill_load_estimator": prefill_load_estimator, "scaling_policy": scaling_policy}
     objects = [name for name, value in given.items() if value is not None]
     if not objects:
-        return run(load_with_flags(source, flags), target, TargetOptions(target_python, target_timeout))
+        return run(load(source, flags, target), target, TargetOptions(target_python, target_timeout))
     if target != "offline":
         target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
@@ -129,14 +144,14 @@ def replay(
         raise InputError("`prefill_load_estimator` must be a function from tokens and cached tokens to milliseconds")
     policies = Policies(placement, prefill_load_estimator, scaling=scaling_policy)
     # These objects may keep state, so the run cannot be repeated to make its log.
-    return Replay(simulate(load_with_flags(source, flags, objects=objects), policies, log=True), target)
+    return Replay(simulate(load(source, flags, objects=objects), policies, log=True), target)
 
 
 def worker_artifacts(source: Input, *, visibility: "Visibility" = "native", **flags: Any) -> "WorkerArtifacts":
     """Run on one worker, and record its requests, output signals and KV events, with Dynamo's block hashes."""
     from harness.tools.artifacts.run import record
 
-    return record(load_with_flags(source, flags), visibility)
+    return record(load(source, flags), visibility)
 
 
 def compare(
@@ -151,7 +166,7 @@ def compare(
     target_timeout: float | None = None,
     **flags: Any,
 ) -> "Verdict":
-    """Run on two targets, hold both logs to the invariants, and compare them.
+    """Run on two targets, check both logs against the invariants, and compare them.
 
     `target` defaults to `offline`, unless that would compare it with itself.
     The level defaults to `exact` if both have a virtual clock, and to `causal` otherwise. A tolerance implies `timing`.
@@ -162,7 +177,7 @@ def compare(
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
     target = target or default_target(against)
-    return compare_on(load_with_flags(source, flags), target, against, standard, options)
+    return compare_on(load(source, flags, against, target), target, against, standard, options)
 
 
 def handoff_summary(
@@ -180,6 +195,7 @@ def handoff_summary(
     """
     from harness.checks.handoff_summary import fixture, judge_handoff
 
+    rules = rules or own_rules(target).get(engine_type)
     try:
         row = find_rules(engine_type, rules)
     except LookupError as error:
@@ -204,7 +220,7 @@ def handoff_summary(
 
 
 def check(log: Log) -> "Verdict":
-    """Hold a log, or the file of one, to the invariants."""
+    """Check a log, or the file of one, against the invariants."""
     from harness.checks.alone import check_alone
 
     return check_alone(_read(log))
@@ -218,7 +234,7 @@ def diff(
     relative_tolerance: float | None = None,
     absolute_tolerance_ms: float | None = None,
 ) -> "Verdict":
-    """Compare two logs, or the files of them, and hold each to the invariants."""
+    """Compare two logs, or the files of them, and check each against the invariants."""
     from harness.checks.compare.logs import default_level, judge_stored, standard_of
 
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)

@@ -26,11 +26,11 @@ def command(source: tuple[str, ...], output: str, visibility: Any, **flags: Any)
     Example:
       harness artifacts trace.jsonl --max-requests 100 --visibility pass-start -o artifacts.json
     """
+    from harness.api import load
     from harness.tools.artifacts.run import record
-    from harness.workload.scenario import load_scenario
 
     refuse_clashes(source, [output])
     with ProgressLine("requests") as progress:
-        artifacts = record(load_scenario(source, **flags), visibility, progress)
+        artifacts = record(load(source, flags), visibility, progress)
     warn(artifacts.warnings)
     artifacts.write(output)

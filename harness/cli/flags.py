@@ -182,10 +182,10 @@ def scenario_flags(command: F) -> F:
     return flags_of(RULES, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
 
 
-def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any]) -> "Scenario":
-    """Load the scenario, and print its warnings to standard error."""
-    from harness.workload.scenario import load_scenario
+def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str) -> "Scenario":
+    """Load the scenario for these targets, and print its warnings to standard error."""
+    from harness.api import load
 
-    scenario = load_scenario(source, **flags)
+    scenario = load(source, flags, *targets)
     warn(scenario.warnings)
     return scenario

@@ -15,6 +15,7 @@ from harness.cli.options import rules_option, target_options
 from harness.errors import UnsupportedError
 from harness.rule_sets import ENGINE_TYPES, EngineType, rows_of
 from harness.spec.engine import TimingMode
+from harness.targets.registry import own_rules
 from harness.util.formatting import columns
 from harness.util.target_names import target_label
 
@@ -57,7 +58,8 @@ def command(
     if as_json and not (engine_type and timing_mode):
         raise click.UsageError("--json prints one summary, so it needs --engine-type and --timing-mode")
     # If no row has a handoff, the refusal of the first says so.
-    rows = [row for row in rows_of(rules) if row.handoff] or rows_of(rules)
+    rows = rows_of(rules or next(iter(own_rules(target).values()), None))
+    rows = [row for row in rows if row.handoff] or rows
     engines = [engine_type] if engine_type else [row.engine_type for row in rows]
     modes = (timing_mode,) if timing_mode else get_args(TimingMode)
     reports: Reports = {}

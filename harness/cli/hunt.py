@@ -8,7 +8,7 @@ import click
 
 from harness.checks.compare.logs import Level, standard_of
 from harness.cli.judging import level_option
-from harness.cli.options import SECONDS, check_pool_options, pool_options, target_settings
+from harness.cli.options import SECONDS, check_pool_options, pool_options, rules_option, target_settings
 from harness.cli.output import warn
 from harness.errors import InputError, TargetError
 from harness.targets.base import TargetOptions
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 )
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Another seed gives other specs.")
 @click.option("--known", multiple=True, metavar="FILE", help="Accept these known divergences; `builtin` for ours.")
+@rules_option
 @target_settings
 @level_option
 @pool_options
@@ -39,6 +40,7 @@ def command(
     max_seconds: float,
     seed: int,
     known: tuple[str, ...],
+    rules: str | None,
     target_python: str | None,
     target_timeout: float | None,
     level: Level | None,
@@ -76,7 +78,9 @@ def command(
         if skip.situations is not None and not skip.situations:
             warn([f"{skip.place}: no case here has these cells, so the entry accepts nothing"])
     with _pool_for(against, jobs, cluster, deadline) as pool:
-        plan, tally = search(Plan(match, seed, skips), deadline, pool=pool, on_any_clock=bool(jobs or cluster))
+        plan, tally = search(
+            Plan(match, seed, skips, rules=rules), deadline, pool=pool, on_any_clock=bool(jobs or cluster)
+        )
     if tally.failure is None:
         click.echo(coverage(plan, tally, time.time() - started))
         raise click.exceptions.Exit(0 if tally.judged else TargetError.exit_status)

@@ -121,8 +121,11 @@ def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
 
 
 def golden_rules(path: str | os.PathLike[str]) -> dict[EngineType, str]:
-    """Return, by engine type, the rule set that a case's goldens record."""
-    return {at.engine_type: rules for at, golden in _read(path)[2].items() if (rules := recorded_rules(golden))}
+    """Return, by engine type, the rule set that a case's goldens record. Empty if the case has a `rules` axis."""
+    _, case, goldens = _read(path)
+    if case.axes.rules:
+        return {}
+    return {at.engine_type: rules for at, golden in goldens.items() if (rules := recorded_rules(golden))}
 
 
 def common_warnings(cells: list[Cell]) -> list[str]:

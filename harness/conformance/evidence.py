@@ -32,27 +32,27 @@ def discard(folder: Path) -> None:
         folder.rmdir()
 
 
-def keep(trial: CaseResult, report: str, folder: Path) -> None:
+def keep(result: CaseResult, report: str, folder: Path) -> None:
     """Raises InputError if the folder cannot be written."""
     if not folder.parent.exists():
         with write_atomically(folder.parent / ".gitignore") as stream:
             stream.write("*\n")
-    write_log(trial.log, folder / ACTUAL)
+    write_log(result.log, folder / ACTUAL)
     with write_atomically(folder / REPORT) as stream:
         stream.write(report.encode(errors="backslashreplace").decode() + "\n")
-    name, expected = ("golden", _golden(trial)) if trial.target == REFERENCE else (REFERENCE, trial.reference)
+    name, expected = ("golden", _golden(result)) if result.target == REFERENCE else (REFERENCE, result.reference)
     if expected is None:
-        text = page([trial.log], [trial.target], check(trial.log), report)
+        text = page([result.log], [result.target], check(result.log), report)
     else:
         write_log(expected, folder / EXPECTED)
-        names = name, trial.target
-        text = page([expected, trial.log], names, judge(expected, trial.log, trial.level, names), report)
+        names = name, result.target
+        text = page([expected, result.log], names, judge(expected, result.log, result.level, names), report)
     with write_atomically(folder / PAGE) as stream:
         stream.write(text)
 
 
-def _golden(trial: CaseResult) -> EventLog | None:
+def _golden(result: CaseResult) -> EventLog | None:
     try:
-        return read_log(trial.cell.golden)
+        return read_log(result.cell.golden)
     except InputError:
         return None  # The report says what is wrong with it.

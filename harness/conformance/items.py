@@ -19,7 +19,7 @@ from harness.conformance.golden import GoldenExtension, golden_text, match_golde
 from harness.conformance.known import BUILT_IN, Known, built_in_files, entry_for, rule_on
 from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.places import Place, digest_of
-from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock
+from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock, try_any_server, under_own_rules
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.spec.known import load_known
 from harness.targets import table
@@ -109,32 +109,38 @@ class CellItem(pytest.Function):
         info = table.TARGETS.get(self.target)
         if self.cell.needs_virtual_clock and info and info.clock == "real":
             self._not_observable(needs_virtual_clock(self.cell))
-        trial = self._trial()
-        if version := trial.log.header.get("target_version"):
+        try:
+            cell, left_out = under_own_rules(self.cell, self.target)
+        except UnsupportedError as error:
+            self._not_observable(str(error))
+        if cell.rules != self.cell.rules:
+            advice = f"{self.target} was compared with the replayer under its own rules, {cell.rules}"
+            self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")
+        result = self._run_and_judge(cell)
+        result.not_observable = result.not_observable or left_out
+        if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
         if self.target == REFERENCE:
-            trial.judge_replayer()
-            self._check_golden(trial, snapshot)
-        self.add_report_section("call", "verdicts", "\n".join(trial.notes))
-        if trial.failures or not trial.undecided:
-            self._settle(trial.broken, trial.failures, trial)
-        if trial.not_observable:
+            result.judge_replayer()
+            self._check_golden(result, snapshot)
+        self.add_report_section("call", "verdicts", "\n".join(result.notes))
+        if result.failures or not result.undecided:
+            self._settle(result.broken, result.failures, result)
+        if result.not_observable:
             self._note("judged", "in part")
-            self._not_observable(trial.not_observable)
+            self._not_observable(result.not_observable)
 
-    def _trial(self) -> CaseResult:
+    def _run_and_judge(self, cell: Cell) -> CaseResult:
         try:
             target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
             if self.config.option.update_snapshots and self.target == REFERENCE:
                 standard = None  # A golden has times, so they must be right.
             # A user's own case describes their server. One of ours cannot.
             if is_url(self.target) and _identity(self.path) in _identities_in(built_in("fixtures")):
-                from harness.conformance.result import try_any_server
-
-                trial = try_any_server(self.cell, self.target, target, standard)
+                result = try_any_server(cell, self.target, target, standard)
             else:
-                trial = CaseResult(self.cell, self.target, target.run(self.cell.scenario))
-                trial.judge(standard)
+                result = CaseResult(cell, self.target, target.run(cell.scenario))
+                result.judge(standard)
         except UnsupportedError as error:
             self._settle([], [])
             # A server was never asked: the refusal is ours.
@@ -147,11 +153,11 @@ class CellItem(pytest.Function):
             if not any(e.is_about(self._given) and e.lists(self.cell.id) for e in self.config.stash[KNOWN].values()):
                 self._note("judged", "no")
             self._settle([Place("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"])
-        return trial
+        return result
 
-    def _settle(self, broken: Sequence[Place], report: Sequence[str], trial: CaseResult | None = None) -> None:
+    def _settle(self, broken: Sequence[Place], report: Sequence[str], result: CaseResult | None = None) -> None:
         """Returns only if nothing is broken and nothing should be."""
-        digest = digest_of(trial.log) if trial and broken else None
+        digest = digest_of(result.log) if result and broken else None
         ruling = rule_on(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
         advice = "Its findings or its log have changed." if ruling.unaccepted else "Take it out of the entry."
         remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in ruling.outdated]
@@ -167,7 +173,7 @@ class CellItem(pytest.Function):
             elif entry:
                 remarks.append(f"To accept all this and no more, put under `divergences` in a known file:\n{entry}")
         if remarks:
-            self._fail(*report, *remarks, *([self._keep(trial, *report, *remarks)] if trial and report else []))
+            self._fail(*report, *remarks, *([self._keep(result, *report, *remarks)] if result and report else []))
         if ruling.accepted:
             self.add_report_section("call", "known failures", "\n\n".join(report))
             for place, accepting in ruling.accepted.items():
@@ -178,11 +184,11 @@ class CellItem(pytest.Function):
         root = self.config.invocation_params.dir / (self.config.option.conformance_failures or evidence.DEFAULT_FOLDER)
         return Path(root, evidence.folder_name(self.nodeid.partition("::")[0] or self.path.name, self.name))
 
-    def _keep(self, trial: CaseResult, *report: str) -> str:
+    def _keep(self, result: CaseResult, *report: str) -> str:
         """Save the evidence, and say where."""
         folder = self._folder()
         try:
-            evidence.keep(trial, "\n\n".join([*report, f"Reproduce: {self._command()}"]), folder)
+            evidence.keep(result, "\n\n".join([*report, f"Reproduce: {self._command()}"]), folder)
         except InputError as error:
             return f"The logs could not be kept: {error}"
         return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
@@ -199,24 +205,24 @@ class CellItem(pytest.Function):
     def _note(self, name: str, value: str) -> None:
         self.user_properties.append((PROPERTY + name, value))
 
-    def _check_golden(self, trial: CaseResult, snapshot: SnapshotAssertion) -> None:
-        golden, text = as_typed(self.cell.golden), golden_text(trial.log)
+    def _check_golden(self, result: CaseResult, snapshot: SnapshotAssertion) -> None:
+        golden, text = as_typed(self.cell.golden), golden_text(result.log)
         match = match_golden(golden, text)
         mismatch, added = match.mismatch, match.additions
         cast(GoldenExtension, snapshot.extension).stored = match.stored
-        if trial.failures:
+        if result.failures:
             # syrupy would write whatever it is shown, so it never sees a wrong log.
             if mismatch and (snapshot.update_snapshots or snapshot.update_new_snapshots_only):
-                trial.failures.append(f"{golden} was not written, because the log is wrong.")
+                result.failures.append(f"{golden} was not written, because the log is wrong.")
             elif mismatch:
-                trial.fail("golden", mismatch)
+                result.fail("golden", mismatch)
         elif not mismatch and match.stored != text and not snapshot.update_snapshots:
             # It matches, though not as text, which is how syrupy compares.
             if added:
                 self._note("advice", f"Not compared, until --snapshot-update adds it to a golden: {', '.join(added)}")
         elif snapshot != text:
             accept = f"To accept this log: {self._command('--snapshot-update')}"
-            trial.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
+            result.fail("golden", str(snapshot.executions[0].exception or f"{mismatch or golden}\n\n{accept}"))
         elif snapshot.executions[0].created or snapshot.executions[0].updated:
             try:
                 write_golden(golden, text)

@@ -11,13 +11,14 @@ from harness.conformance.cases import Cell
 from harness.conformance.expectations import check_expectations
 from harness.conformance.golden import changes, difference, golden_text
 from harness.conformance.places import Place, all_places, places_of
-from harness.errors import UnsupportedError
+from harness.errors import InputError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log, simulate
 from harness.report.rows import rows
 from harness.report.summary import summarize
 from harness.targets.base import Target
+from harness.targets.registry import own_rules
 from harness.workload.request import Scenario
 
 REFERENCE = "offline"
@@ -107,6 +108,28 @@ class CaseResult:
             self.broken += all_places(verdict, self.reference, self.log, self.target)
         if failed and not verdict.findings:
             self.broken.append(Place("nothing-compared", verdict.scope))
+
+
+def under_own_rules(cell: Cell, target: str) -> tuple[Cell, str | None]:
+    """Move a cell to the rule set that the target follows, so that the two are compared under the same rules.
+
+    Expectations that the replayer itself breaks there are left out, and the text says so. Raises UnsupportedError if
+    the case is about another rule set, or cannot run under this one.
+    """
+    rules = own_rules(target).get(cell.engine_type, cell.rules)
+    if rules == cell.rules:
+        return cell, None
+    if cell.names_rules:
+        raise UnsupportedError(f"{target} follows {rules}, and the cell is about {cell.rules}")
+    try:
+        moved = cell.under(rules)
+    except InputError as error:
+        raise UnsupportedError(f"{target} follows {rules}, which cannot run the case: {error}") from None
+    log = offline_log(moved.scenario)
+    kept = {place: e for place, e in cell.expectations.items() if not check_expectations(log, {place: e}).broken}
+    left_out = ", ".join(place.rstrip(": ") for place in cell.expectations if place not in kept)
+    reason = f"{target} follows {rules}, and these expectations need {cell.rules}: {left_out}"
+    return replace(moved, expectations=kept), reason if left_out else None
 
 
 def _events_only(log: EventLog, like: EventLog) -> EventLog:

@@ -38,7 +38,7 @@ class Axes(Model):
     engine_type: Annotated[list[EngineType], Field(min_length=1)] | None = None
     timing_mode: Annotated[list[TimingMode], Field(min_length=1)] | None = None
     rules: Annotated[list[Name], Field(min_length=1)] | None = Field(
-        None, description="Rule sets. Each runs with those of the case's engine types that it has."
+        default=None, description="Rule sets. Each runs with those of the case's engine types that it has."
     )
     same_events: list[AxisName] = Field(
         default_factory=list, description="Axes that are meant to change nothing: their values must give equal events."

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pkgutil import resolve_name
 
 from harness.errors import InputError
+from harness.rule_sets import EngineType, rows_of
 from harness.targets.base import Target, TargetOptions
 from harness.targets.table import TARGETS
 from harness.util.files import current_inputs
@@ -33,6 +34,12 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
         factory: Callable[[TargetOptions], Target] = resolve_name(TARGETS[name].adapter)
         return factory(options)
     return _registered(name, options)
+
+
+def own_rules(*names: str) -> dict[EngineType, str]:
+    """Return, by engine type, the rule set of the first of these targets that has one of its own."""
+    rules = next(filter(None, (TARGETS[name].rules for name in names if name in TARGETS)), None)
+    return {row.engine_type: row.name for row in rows_of(rules)} if rules else {}
 
 
 def _files_of(words: list[str]) -> Iterator[str]:

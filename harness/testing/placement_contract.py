@@ -14,6 +14,7 @@ from harness.replayer.run import offline_log
 from harness.routing.guard import Guard
 from harness.routing.placement import Placement, PolicyFactory
 from harness.routing.policies import Policies
+from harness.rule_sets import rows_of
 from harness.workload.scenario import load_scenario
 
 Spec = dict[str, Any]
@@ -97,16 +98,17 @@ def _run(placement: PolicyFactory, spec: Spec) -> EventLog:
 
 
 def _specs(disaggregated: bool) -> Iterator[tuple[str, Spec]]:
+    handing_off = [row.engine_type for row in rows_of(None) if row.handoff]
     yield "one worker", _spec({"workers": 1})
     yield "three workers", _spec({"workers": 3})
     yield "two workers of two ranks", _spec({"workers": 2}, dp_size=2)
-    yield "a concurrency limit", _spec({"workers": 2}, "sglang") | {"max_in_flight": 3}
+    yield "a concurrency limit", _spec({"workers": 2}, handing_off[-1]) | {"max_in_flight": 3}
     yield "workers that come and go", _scaled(_spec({"workers": 3}, dp_size=2))
-    for backend in ("vllm", "sglang") if disaggregated else ():
+    for backend in handing_off if disaggregated else ():
         pools = {"prefill": 2, "decode": 3}
         yield f"{backend} handoffs", _spec(pools, backend)
         yield f"{backend} handoffs between workers that come and go", _scaled(_spec(pools, backend))
-        yield f"{backend} handoffs that time out, and workers that die", _struck(_spec(pools, backend))
+        yield f"{backend} handoffs that time out, and workers that die", _with_faults(_spec(pools, backend))
 
 
 def _spec(pools: dict[str, int], backend: str = "vllm", dp_size: int = 1) -> Spec:
@@ -120,7 +122,7 @@ def _spec(pools: dict[str, int], backend: str = "vllm", dp_size: int = 1) -> Spe
 
 
 def _requests(dp_size: int) -> Iterator[Spec]:
-    """Bursts with shared prefixes. Some prompts have no full block, some want no output, and one fits no cache."""
+    """Yield bursts with shared prefixes. Some prompts have no full block, some want no output, and one fits no cache."""
     for number in range(_REQUESTS):
         length = 200 if number == 20 else (3, 8, 14, 24, 37)[number * 2 % 5]
         request: Spec = {
@@ -136,15 +138,15 @@ def _requests(dp_size: int) -> Iterator[Spec]:
 
 
 def _scaled(spec: Spec) -> Spec:
-    """Down while busy, to nothing across a burst, up with new ids, and to nothing after the last arrival."""
+    """Scale down while busy, to nothing across a burst, up with new ids, and to nothing after the last arrival."""
     sides = ["target_decode", *(["target_prefill"] if "prefill" in spec["topology"] else [])]
     targets = {1.5: 1, 30: 4, 61.5: 2, 110: 0, 130: 2, 183: 0, 400: 1}
     steps = [{"at_ms": at_ms, **dict.fromkeys(sides, target)} for at_ms, target in targets.items()]
     return spec | {"adapters": {"scaling": {"provider": "scripted", "config": {"steps": steps}}}}
 
 
-def _struck(spec: Spec) -> Spec:
-    """A request with a fault has a deadline. It is so short that it finds the last of a burst still held back."""
+def _with_faults(spec: Spec) -> Spec:
+    """Add faults, whose deadline is so short that it finds the last of a burst still held back."""
     faults = [{"kind": "full_destination", "request": f"r{number}"} for number in (6, 7, 8, 16, 17, 35)]
     for number, pool in ((9, "prefill"), (27, "decode")):
         faults.append({"kind": "kill", "request": f"r{number}", "state": "submitting", "pool": pool})

@@ -7,23 +7,24 @@ A spec is built from one string of bytes. Given many small draws instead, Hypoth
 most of a run on near copies of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Final, Literal, TypeVar, get_args
+from typing import Final, Literal, TypeVar, get_args
 
 from hypothesis import strategies as st
 
-from harness.rule_sets import EngineType
+from harness.rule_sets import EngineType, Rules, find_rules
 from harness.spec.engine import TimingMode
 from harness.spec.faults import FaultState, MessageName
+from harness.testing.editing import Json, changed, fields
+from harness.testing.features import check_features, with_features
 
-Json = dict[str, Any]
 Topology = Literal["aggregated", "disaggregated"]
 T = TypeVar("T")
 
-_SPEC_THROWS = 112
-_REQUEST_THROWS = 20
+_SPEC_BYTES = 112
+_REQUEST_BYTES = 20
 
 
 def specs(
@@ -33,36 +34,62 @@ def specs(
     *,
     fits_alone: bool = False,
     max_requests: int = 24,
+    rules: str | None = None,
+    features: Collection[str] = (),
 ) -> st.SearchStrategy[Json]:
-    """Spec documents with their requests written out.
+    """Generate spec documents with their requests written out.
 
     `timing_mode` is drawn if None. With `fits_alone`, every request could be served by an otherwise idle cluster;
-    without it, some specs hold one that is too large.
+    without it, some specs hold one that is too large. `rules` is written into each spec; without it they name none,
+    and suit the engine type's default. `features` adds any of `router`, `scaling`, `handoff latency`, and one of
+    `sessions`, `growing prompts` and `graph`.
     """
-    if topology not in ("aggregated", "disaggregated") or (topology, engine_type) == ("disaggregated", "trtllm"):
-        raise ValueError(f"there is no {topology!r} topology for the engine type {engine_type!r}")
-    size = _SPEC_THROWS + _REQUEST_THROWS * max_requests
-    return st.binary(min_size=size, max_size=size).map(
-        lambda throws: _spec(throws, engine_type, topology, timing_mode, fits_alone)
+    row = _row(engine_type, topology, rules)
+    check_features(features, topology)
+    size = _SPEC_BYTES + _REQUEST_BYTES * max_requests
+    plain = st.binary(min_size=size, max_size=size).map(
+        lambda entropy: _naming(rules, _spec(entropy, row, topology, timing_mode, fits_alone))
     )
+    return st.builds(with_features, plain, st.just(features), st.integers(0, 2**32)) if features else plain
 
 
 def seeded_spec(
-    seed: int, engine_type: EngineType, topology: Topology, max_requests: int = 24, *, fits_alone: bool = False
+    seed: int,
+    engine_type: EngineType,
+    topology: Topology,
+    max_requests: int = 24,
+    *,
+    fits_alone: bool = False,
+    rules: str | None = None,
 ) -> Json:
-    """One of `specs`, drawn without Hypothesis: much faster, but it does not shrink."""
-    throws = Random(seed).randbytes(_SPEC_THROWS + _REQUEST_THROWS * max_requests)
-    return _spec(throws, engine_type, topology, None, fits_alone)
+    """Draw one of `specs` without Hypothesis: much faster, but it does not shrink."""
+    entropy = Random(seed).randbytes(_SPEC_BYTES + _REQUEST_BYTES * max_requests)
+    return _naming(rules, _spec(entropy, _row(engine_type, topology, rules), topology, None, fits_alone))
+
+
+def _row(engine_type: EngineType, topology: Topology, rules: str | None) -> Rules:
+    try:
+        row = find_rules(engine_type, rules)
+    except LookupError as error:
+        raise ValueError(str(error)) from None
+    if topology not in get_args(Topology) or (topology == "disaggregated" and not row.handoff):
+        raise ValueError(f"there is no {topology!r} topology for the engine type {engine_type!r} under {row.name}")
+    return row
+
+
+def _naming(rules: str | None, spec: Json) -> Json:
+    ranks = (path for path, _ in fields(spec["engine"], ("engine",)) if path[-1] == "rank")
+    return changed(spec, [((*path, "rules"), rules) for path in ranks]) if rules else spec
 
 
 class _ByteSource:
     """Even choices, each made by one byte. A zero makes the first and simplest."""
 
-    def __init__(self, throws: bytes) -> None:
-        self._throws = iter(throws)
+    def __init__(self, entropy: bytes) -> None:
+        self._entropy = iter(entropy)
 
     def between(self, low: int, high: int) -> int:
-        return low + next(self._throws) * (max(high - low, 0) + 1) // 256
+        return low + next(self._entropy) * (max(high - low, 0) + 1) // 256
 
     def pick(self, *choices: T) -> T:
         return choices[self.between(0, len(choices) - 1)]
@@ -71,30 +98,30 @@ class _ByteSource:
         return self.between(1, 100) > 100 - percent
 
 
-def _spec(
-    throws: bytes, engine_type: EngineType, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool
-) -> Json:
-    dice = _ByteSource(throws[:_SPEC_THROWS])
-    # Each request has dice of its own, so that shrinking one leaves the others as they are.
-    cups = [_ByteSource(throws[at : at + _REQUEST_THROWS]) for at in range(_SPEC_THROWS, len(throws), _REQUEST_THROWS)]
-    share = dice.pick(15, 40, 70, 90, 90)
-    cups = [cup for cup in cups if cup.chance(share)] or cups[:1]
-    block_size = dice.pick(4, 2, 3, 5, 8, 16, *([1] if engine_type == "sglang" else []))
-    trace_block_size = dice.pick(block_size, 1, 3, 4, 7, 16, 32)
-    on_grid = dice.chance(40)
-    # Dynamo cannot start this one kind of cluster late, and these specs are meant to run there too.
-    late = dice.chance(10) and (engine_type, topology) != ("sglang", "aggregated")
-    # An SGLang decode worker retracts, and does not hang, where outputs fill it and reserved prompts do not.
-    talkative = (engine_type, topology) == ("sglang", "disaggregated") and dice.chance(60)
-    requests = _requests(dice, cups, block_size, trace_block_size, on_grid, 37.0 if late else 0.0, talkative)
-    if dice.chance(15):
-        requests = _with_token_ids(cups, requests)
-    if dice.chance(15):
-        places = {request["id"]: cup.between(0, 255) for request, cup in zip(requests, cups, strict=True)}
+def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool) -> Json:
+    draw = _ByteSource(entropy[:_SPEC_BYTES])
+    # Each request has its own bytes, so that shrinking one leaves the others as they are.
+    per_request = [
+        _ByteSource(entropy[at : at + _REQUEST_BYTES]) for at in range(_SPEC_BYTES, len(entropy), _REQUEST_BYTES)
+    ]
+    share = draw.pick(15, 40, 70, 90, 90)
+    per_request = [own for own in per_request if own.chance(share)] or per_request[:1]
+    block_size = draw.pick(4, 2, 3, 5, 8, 16, *([1] if rules.min_block_size == 1 else []))
+    trace_block_size = draw.pick(block_size, 1, 3, 4, 7, 16, 32)
+    on_grid = draw.chance(40)
+    # These specs are meant to run on the system that the rules describe, too.
+    late = draw.chance(10) and (rules.starts_late or topology != "aggregated")
+    # A decode worker that reserves first retracts, and does not hang, where outputs fill it and reserved prompts do not.
+    long_outputs = (rules.handoff, topology) == ("destination_first", "disaggregated") and draw.chance(60)
+    requests = _requests(draw, per_request, block_size, trace_block_size, on_grid, 37.0 if late else 0.0, long_outputs)
+    if draw.chance(15):
+        requests = _with_token_ids(per_request, requests)
+    if draw.chance(15):
+        places = {request["id"]: own.between(0, 255) for request, own in zip(requests, per_request, strict=True)}
         requests.sort(key=lambda request: places[request["id"]])
-    shape = _Shape(engine_type, block_size, on_grid, requests, roomy=not dice.chance(20) or fits_alone)
-    cluster = _aggregated(dice, shape) if topology == "aggregated" else _disaggregated(dice, shape, timing_mode)
-    options = _options(dice, first_arrival_ms=min(request["arrival_time_ms"] for request in requests))
+    shape = _Shape(rules, block_size, on_grid, requests, roomy=not draw.chance(20) or fits_alone)
+    cluster = _aggregated(draw, shape) if topology == "aggregated" else _disaggregated(draw, shape, timing_mode)
+    options = _options(draw, first_arrival_ms=min(request["arrival_time_ms"] for request in requests))
     return {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
 
 
@@ -102,7 +129,7 @@ def _spec(
 class _Shape:
     """What the pools of one spec must agree on."""
 
-    engine_type: EngineType
+    rules: Rules
     block_size: int
     on_grid: bool
     """Whole, even times, so that arrivals, pass ends and transfer ends tie."""
@@ -115,187 +142,190 @@ class _Shape:
         return int(max(request["input_tokens"] for request in self.requests))
 
     def enough_blocks(self, generates: bool) -> int:
-        """For any one request. A pool that does not generate needs room for a prompt and one token."""
+        """Count the blocks for any one request. A pool that does not generate needs room for a prompt and one token."""
         longest: int = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in self.requests)
-        return longest // self.block_size + (2 if self.engine_type == "sglang" else 1)
+        return longest // self.block_size + self.rules.spare_blocks
 
 
 def _requests(
-    dice: _ByteSource,
-    cups: list[_ByteSource],
+    draw: _ByteSource,
+    per_request: list[_ByteSource],
     block_size: int,
     trace_block_size: int,
     on_grid: bool,
     start_ms: float,
-    talkative: bool,
+    long_outputs: bool,
 ) -> list[Json]:
-    longest_prompt, longest_output = dice.pick(12, 24, 48, 100), dice.pick(6, 12, 24, 24, 40)
-    if talkative:
+    longest_prompt, longest_output = draw.pick(12, 24, 48, 100), draw.pick(6, 12, 24, 24, 40)
+    if long_outputs:
         longest_prompt, longest_output = longest_prompt // 3, longest_output + 24
-    distinct_prompts = dice.pick(*[len(cups)] * 4, 1, 2, 3)
-    longest_gap = dice.pick(0, 2, 4, 16, 60)
+    distinct_prompts = draw.pick(*[len(per_request)] * 4, 1, 2, 3)
+    longest_gap = draw.pick(0, 2, 4, 16, 60)
     requests: list[Json] = []
     clock = start_ms
-    for number, cup in enumerate(cups):
-        output = cup.between(1, longest_output) * (not cup.chance(5))
+    for number, own in enumerate(per_request):
+        output = own.between(1, longest_output) * (not own.chance(5))
         request = {"id": f"r{number}", "arrival_time_ms": clock, "output_tokens": output}
-        clock += 2 * cup.between(0, longest_gap // 2) if on_grid else cup.between(0, 7 * longest_gap) / 7
+        clock += 2 * own.between(0, longest_gap // 2) if on_grid else own.between(0, 7 * longest_gap) / 7
         if number < distinct_prompts:
-            length = cup.between(1, longest_prompt)
-            if cup.chance(35):
+            length = own.between(1, longest_prompt)
+            if own.chance(35):
                 length = max(length - length % block_size, block_size)
-            requests.append(request | _prompt(cup, requests, length, trace_block_size))
+            requests.append(request | _prompt(own, requests, length, trace_block_size))
         else:
-            requests.append(cup.pick(*requests) | request)
+            requests.append(own.pick(*requests) | request)
     return requests
 
 
-def _prompt(dice: _ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
-    if dice.chance(5):
+def _prompt(draw: _ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
+    if draw.chance(5):
         return {"input_tokens": length}
     count = -(-length // trace_block_size)
     shared: list[int] = []
-    if earlier and dice.chance(65):
-        parent = dice.pick(*earlier).get("hash_ids", [])
-        shared = parent[: count if dice.chance(40) else dice.between(1, count)]
+    if earlier and draw.chance(65):
+        parent = draw.pick(*earlier).get("hash_ids", [])
+        shared = parent[: count if draw.chance(40) else draw.between(1, count)]
     first_new = 1000 * (len(earlier) + 1)
     return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
 
 
-def _with_token_ids(cups: list[_ByteSource], requests: list[Json]) -> list[Json]:
-    """Most prompts and outputs written out. A prompt may go on from an earlier one and from its output."""
+def _with_token_ids(per_request: list[_ByteSource], requests: list[Json]) -> list[Json]:
+    """Write out most prompts and outputs. A prompt may go on from an earlier one and from its output."""
     texts: list[list[int]] = [[]]
     written = []
-    for request, dice in zip(requests, cups, strict=True):
-        if dice.chance(20):
+    for request, draw in zip(requests, per_request, strict=True):
+        if draw.chance(20):
             written.append(request)
             continue
         length, total = request["input_tokens"], request["input_tokens"] + request["output_tokens"]
-        text = dice.pick(*texts)[: total if dice.chance(60) else dice.between(0, total)]
-        first, step = dice.between(0, 3), dice.between(0, 1)
+        text = draw.pick(*texts)[: total if draw.chance(60) else draw.between(0, total)]
+        first, step = draw.between(0, 3), draw.between(0, 1)
         text += [first + step * n for n in range(total - len(text))]
         texts.append(text)
-        tokens = {"input_token_ids": text[:length]} | ({"output_token_ids": text[length:]} if dice.chance(70) else {})
+        tokens = {"input_token_ids": text[:length]} | ({"output_token_ids": text[length:]} if draw.chance(70) else {})
         written.append({key: value for key, value in request.items() if key != "hash_ids"} | tokens)
     return written
 
 
-def _options(dice: _ByteSource, first_arrival_ms: float) -> Json:
+def _options(draw: _ByteSource, first_arrival_ms: float) -> Json:
     options: Json = {}
-    if dice.chance(20):
-        options["max_in_flight"] = dice.between(1, 12)
-    if dice.chance(15):
-        options["arrival_speedup_ratio"] = dice.pick(2.0, 0.5, 3.0, 0.7)
-    if dice.chance(10):
+    if draw.chance(20):
+        options["max_in_flight"] = draw.between(1, 12)
+    if draw.chance(15):
+        options["arrival_speedup_ratio"] = draw.pick(2.0, 0.5, 3.0, 0.7)
+    if draw.chance(10):
         start_ms = first_arrival_ms / options.get("arrival_speedup_ratio", 1)
-        options["max_sim_time_ms"] = start_ms + 2.0 * dice.between(0, 200)
-    if dice.chance(20):
-        options["sla"] = dict(dice.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
+        options["max_sim_time_ms"] = start_ms + 2.0 * draw.between(0, 200)
+    if draw.chance(20):
+        options["sla"] = dict(draw.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
     return options
 
 
-def _aggregated(dice: _ByteSource, shape: _Shape) -> Json:
+def _aggregated(draw: _ByteSource, shape: _Shape) -> Json:
     return {
-        "topology": {"kind": "aggregated", "workers": {"initial_workers": dice.pick(1, 1, 1, 2, 3)}},
-        "engine": {"dp_size": dice.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(dice, shape, generates=True)},
+        "topology": {"kind": "aggregated", "workers": {"initial_workers": draw.pick(1, 1, 1, 2, 3)}},
+        "engine": {"dp_size": draw.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(draw, shape, generates=True)},
     }
 
 
-def _disaggregated(dice: _ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
-    source = _rank(dice, shape, generates=False)
-    source["kv_transfer_timing_mode"] = timing_mode or dice.pick("full_prompt", "destination_missing")
-    if not dice.chance(15):
-        source["kv_transfer_bytes_per_token"] = dice.pick(1_000_000, 2_000_000, 250_000 if shape.on_grid else 131_072)
-        source["kv_transfer_bandwidth"] = dice.pick(1.0, 2.0) if shape.on_grid else dice.pick(1.0, 0.7, 64.0)
-    pools = {name: {"initial_workers": dice.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
-    destination = _rank(dice, shape, generates=True)
-    if shape.engine_type == "sglang" and shape.roomy and dice.chance(90):
-        destination["num_gpu_blocks"] = _blocks_beside_reservations(dice, shape, pools["decode"]["initial_workers"])
+def _disaggregated(draw: _ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
+    source = _rank(draw, shape, generates=False)
+    source["kv_transfer_timing_mode"] = timing_mode or draw.pick("full_prompt", "destination_missing")
+    if not draw.chance(15):
+        source["kv_transfer_bytes_per_token"] = draw.pick(1_000_000, 2_000_000, 250_000 if shape.on_grid else 131_072)
+        source["kv_transfer_bandwidth"] = draw.pick(1.0, 2.0) if shape.on_grid else draw.pick(1.0, 0.7, 64.0)
+    pools = {name: {"initial_workers": draw.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
+    destination = _rank(draw, shape, generates=True)
+    if shape.rules.handoff == "destination_first" and shape.roomy and draw.chance(90):
+        destination["num_gpu_blocks"] = _blocks_beside_reservations(draw, shape, pools["decode"]["initial_workers"])
     return {
         "topology": {"kind": "disaggregated", **pools},
         "engine": {"prefill": {"rank": source}, "decode": {"rank": destination}},
     }
 
 
-def _blocks_beside_reservations(dice: _ByteSource, shape: _Shape, workers: int) -> int:
-    """Room for one request to finish while most of a worker's prompts are reserved."""
+def _blocks_beside_reservations(draw: _ByteSource, shape: _Shape, workers: int) -> int:
+    """Count the blocks for one request to finish while most of a worker's prompts are reserved."""
     prompts = sum(-(-request["input_tokens"] // shape.block_size) for request in shape.requests) // workers
-    return shape.enough_blocks(generates=True) + dice.between(2 * prompts // 3, prompts)
+    return shape.enough_blocks(generates=True) + draw.between(2 * prompts // 3, prompts)
 
 
-def _rank(dice: _ByteSource, shape: _Shape, generates: bool) -> Json:
-    """One pool's engine."""
+def _rank(draw: _ByteSource, shape: _Shape, generates: bool) -> Json:
+    """Draw one pool's engine."""
     enough = shape.enough_blocks(generates)
     if shape.roomy:
-        blocks = dice.between(enough, enough * dice.pick(2, 1, 3, 6))
+        blocks = draw.between(enough, enough * draw.pick(2, 1, 3, 6))
     else:
-        blocks = dice.between(max(enough // 2, 1), enough + 1)
+        blocks = draw.between(max(enough // 2, 1), enough + 1)
     rank: Json = {
-        "backend": shape.engine_type,
+        "backend": shape.rules.engine_type,
         "block_size": shape.block_size,
         "num_gpu_blocks": blocks,
-        "max_num_seqs": dice.pick(256, 256, 256, 8, 4, 2, 1),
-        "enable_prefix_caching": not dice.chance(15),
-        **_timing(dice, shape.on_grid),
+        "max_num_seqs": draw.pick(256, 256, 256, 8, 4, 2, 1),
+        "enable_prefix_caching": not draw.chance(15),
+        **_timing(draw, shape.on_grid),
     }
-    if dice.chance(15):
-        rank |= {"aic_nextn": dice.between(1, 5), "aic_nextn_accept_rates": dice.pick(None, "1,0.5,0.5", "0")}
+    if draw.chance(15):
+        rank |= {"aic_nextn": draw.between(1, 5), "aic_nextn_accept_rates": draw.pick(None, "1,0.5,0.5", "0")}
         rank.pop("decode_speedup_ratio", None)
-    return rank | (_sglang_scheduling if shape.engine_type == "sglang" else _vllm_scheduling)(dice, shape)
+    rank |= (_sglang_scheduling if shape.rules.reads("sglang") else _vllm_scheduling)(draw, shape)
+    if not shape.rules.reads("aic_nextn"):
+        rank.pop("aic_nextn_accept_rates", None)
+    return {key: value for key, value in rank.items() if shape.rules.reads(key)}
 
 
-def _vllm_scheduling(dice: _ByteSource, shape: _Shape) -> Json:
+def _vllm_scheduling(draw: _ByteSource, shape: _Shape) -> Json:
     longest_prompt = shape.longest_prompt
-    budget = dice.pick(8192, 64, 32, 17, 8, 5, 3)
-    chunked = not dice.chance(20)
+    budget = draw.pick(8192, 64, 32, 17, 8, 5, 3)
+    chunked = not draw.chance(20)
     if shape.roomy and not chunked:
         budget = max(budget, longest_prompt)
     settings = {
         "max_num_batched_tokens": budget,
         "enable_chunked_prefill": chunked,
-        "preemption_mode": dice.pick("lifo", "fifo"),
+        "preemption_mode": draw.pick("lifo", "fifo"),
     }
-    if shape.engine_type == "vllm" and dice.chance(15 if shape.roomy else 40):
+    if shape.rules.reads("max_model_len") and draw.chance(15 if shape.roomy else 40):
         shortest = longest_prompt + 1 if shape.roomy else max(longest_prompt // 2, 1)
-        settings["max_model_len"] = dice.between(shortest, longest_prompt + 12)
+        settings["max_model_len"] = draw.between(shortest, longest_prompt + 12)
     return settings
 
 
-def _sglang_scheduling(dice: _ByteSource, shape: _Shape) -> Json:
-    chunk, budget = shape.block_size * dice.pick(512, 8, 3, 1), dice.pick(16384, 64, 16)
+def _sglang_scheduling(draw: _ByteSource, shape: _Shape) -> Json:
+    chunk, budget = shape.block_size * draw.pick(512, 8, 3, 1), draw.pick(16384, 64, 16)
     if shape.roomy:
         # The budget never shortens a chunk, and after a retraction a chunk includes output.
         budget = max(budget, min(chunk, shape.block_size * shape.enough_blocks(generates=True)))
     options = {
-        "schedule_policy": dice.pick("fifo", "lpm"),
+        "schedule_policy": draw.pick("fifo", "lpm"),
         "chunked_prefill_size": chunk,
         "max_prefill_tokens": budget,
-        "clip_max_new_tokens": dice.pick(4096, 4, 1, 0),
-        "schedule_conservativeness": dice.pick(1.0, 0.3, 0.0),
+        "clip_max_new_tokens": draw.pick(4096, 4, 1, 0),
+        "schedule_conservativeness": draw.pick(1.0, 0.3, 0.0),
     }
     return {"sglang": options}
 
 
-def _timing(dice: _ByteSource, on_grid: bool) -> Json:
+def _timing(draw: _ByteSource, on_grid: bool) -> Json:
     if on_grid:
-        prefill_ms, decode_ms = dice.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
+        prefill_ms, decode_ms = draw.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
         return {"timing_model": {"type": "fixed", "prefill_ms": prefill_ms, "decode_ms": decode_ms}}
     timing: Json = {}
-    if dice.chance(20):
-        timing["timing_model"] = _profile(dice) if dice.chance(70) else _uneven_fixed_timing(dice)
+    if draw.chance(20):
+        timing["timing_model"] = _profile(draw) if draw.chance(70) else _uneven_fixed_timing(draw)
     for ratio in ("speedup_ratio", "decode_speedup_ratio"):
-        if dice.chance(20):
-            timing[ratio] = dice.pick(2.0, 3.0, 0.7, 1000.0, 0.0)
+        if draw.chance(20):
+            timing[ratio] = draw.pick(2.0, 3.0, 0.7, 1000.0, 0.0)
     return timing
 
 
-def _uneven_fixed_timing(dice: _ByteSource) -> Json:
-    return {"type": "fixed", "prefill_ms": dice.between(1, 99) / 7, "decode_ms": dice.between(7, 49) / 7}
+def _uneven_fixed_timing(draw: _ByteSource) -> Json:
+    return {"type": "fixed", "prefill_ms": draw.between(1, 99) / 7, "decode_ms": draw.between(7, 49) / 7}
 
 
-def _profile(dice: _ByteSource) -> Json:
+def _profile(draw: _ByteSource) -> Json:
     def times(count: int) -> list[float]:
-        return [dice.between(3, 60) / 3 for _ in range(count)]
+        return [draw.between(3, 60) / 3 for _ in range(count)]
 
     return {
         "type": "profile",
@@ -305,9 +335,6 @@ def _profile(dice: _ByteSource) -> Json:
         "decode_context_length": [10.0, 90.0],
         "decode_itl": [times(2) for _ in range(3)],
     }
-
-
-# A Hypothesis strategy for disaggregated specs with faults.
 
 
 _STATES: Final = get_args(FaultState)
@@ -325,35 +352,39 @@ _VARIANTS: Final[dict[str, list[Json]]] = {
 
 
 def specs_with_faults(
-    engine_type: EngineType = "vllm", timing_mode: TimingMode | None = None, *, max_requests: int = 8
+    engine_type: EngineType = "vllm",
+    timing_mode: TimingMode | None = None,
+    *,
+    max_requests: int = 8,
+    rules: str | None = None,
 ) -> st.SearchStrategy[Json]:
-    """Disaggregated spec documents with at least one fault, no time limit, and requests that each fit alone."""
-    plain = specs(engine_type, "disaggregated", timing_mode, fits_alone=True, max_requests=max_requests)
-    # Bytes, for the reason that `strategies` gives.
-    throws = st.lists(st.binary(min_size=4, max_size=4), min_size=1, max_size=_MOST_FAULTS)
-    return st.builds(_with_faults, plain, throws)
+    """Generate disaggregated specs with at least one fault, no time limit, and requests that each fit alone."""
+    plain = specs(engine_type, "disaggregated", timing_mode, fits_alone=True, max_requests=max_requests, rules=rules)
+    # Bytes, for the reason that the module's docstring gives.
+    entropy = st.lists(st.binary(min_size=4, max_size=4), min_size=1, max_size=_MOST_FAULTS)
+    return st.builds(_with_faults, plain, entropy)
 
 
 def seeded_faults(seed: int, spec: Json) -> Json:
-    """The disaggregated spec with faults like those of `specs_with_faults`, drawn without Hypothesis."""
+    """Add to a disaggregated spec faults like those of `specs_with_faults`, drawn without Hypothesis."""
     random = Random(seed)
     return _with_faults(spec, [random.randbytes(4) for _ in range(random.randint(1, _MOST_FAULTS))])
 
 
-def _with_faults(spec: Json, throws: list[bytes]) -> Json:
+def _with_faults(spec: Json, entropy: list[bytes]) -> Json:
     ids = [request["id"] for request in spec["requests"]]
-    drawn = (fault for four in throws for fault in _faults(ids, *four))
+    drawn = (fault for four in entropy for fault in _faults(ids, *four))
     # A spec allows one fault at each point of a request.
     faults = list({(fault["request"], fault.get("state"), fault.get("message")): fault for fault in drawn}.values())
     return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
 
 
-def _faults(ids: list[str], request_throw: int, kind_throw: int, variant_throw: int, stop_throw: int) -> Iterator[Json]:
-    """One fault and, if it can strike only during cleanup, the stop that leads there."""
-    request, kind = ids[request_throw % len(ids)], list(_VARIANTS)[kind_throw % len(_VARIANTS)]
-    variant = _VARIANTS[kind][variant_throw % len(_VARIANTS[kind])]
+def _faults(ids: list[str], request_byte: int, kind_byte: int, variant_byte: int, stop_byte: int) -> Iterator[Json]:
+    """Yield one fault and, if it can fire only during cleanup, the stop that leads there."""
+    request, kind = ids[request_byte % len(ids)], list(_VARIANTS)[kind_byte % len(_VARIANTS)]
+    variant = _VARIANTS[kind][variant_byte % len(_VARIANTS[kind])]
     if variant.get("state") == "cleaning_up" or variant.get("message") in ("cancel", "canceled"):
         states = [state for state in _STATES if state not in ("new", "cleaning_up")]
-        turn, state = divmod(stop_throw, len(states))
+        turn, state = divmod(stop_byte, len(states))
         yield {"kind": _STARTS_CLEANUP[turn % 2], "request": request, "state": states[state]}
     yield {"kind": kind, "request": request, **variant}

@@ -10,7 +10,7 @@ from copy import deepcopy
 from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
-from harness.rule_sets import EngineType, has_engine_type
+from harness.rule_sets import ENGINE_TYPES, EngineType, has_engine_type
 from harness.spec.case import Case, is_case
 from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, RankConfig
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
@@ -70,6 +70,8 @@ def load_with_flags(
         overlay = Overlay(written, document, tuple(at), flags)
         if "scaling_policy" in objects:
             overlay.drop_scaling()
+        if isinstance(document, CaseSpec):
+            default_rules = {**document.rules, **(default_rules or {})}
         if default_rules:
             overlay.fill_rules(default_rules)
         spec = overlay.spec()
@@ -277,10 +279,9 @@ class CaseSpec(Document):
             for key, values in listed.items()
             if values
         }
-        engine_type = settings.get("backend", rank.backend)
-        fitting = [name for name in axes.rules or () if has_engine_type(name, engine_type)]
-        if fitting and rank.rules not in fitting:
-            settings["rules"] = fitting[0]
+        names = list(reversed(axes.rules or ()))
+        self.rules = {kind: name for kind in ENGINE_TYPES for name in names if has_engine_type(name, kind)}
+        """By engine type, the first rule set on the case's axis."""
         self._axes = {key: values for key, values in listed.items() if values and len(set(values)) > 1}
         super().__init__(
             in_every_pool(document.data["spec"], settings, has_handoff),

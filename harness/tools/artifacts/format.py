@@ -80,7 +80,7 @@ class KvEntry(TypedDict):
 class Header(TypedDict):
     format: Literal["harness.artifacts"]
     version: Literal[1]
-    engine_type: Literal["vllm", "sglang", "trtllm"]
+    engine_type: EngineType
     block_size: Annotated[int, Meta(ge=1)]
     kv_event_visibility: Visibility
 

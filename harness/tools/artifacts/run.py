@@ -167,7 +167,7 @@ class WorkerArtifacts:
     def outputs(self) -> Iterator[OutputEntry]:
         """Each token, and each end that came without one."""
         signals = self._recording.signals
-        unreported = {} if self._rank.backend == "sglang" else dict(self._recording.reused)
+        unreported = dict(self._recording.reused) if self._rank.rule_set.signals_reuse else {}
         columns = zip(signals.times, signals.requests, signals.positions, signals.ends, strict=True)
         for now, index, position, end in columns:
             yield {

@@ -43,7 +43,7 @@ def _setting(calibration: Calibration) -> Iterator[str]:
     for pool in calibration.result.scenario.spec.pools:
         rank, limits = pool.rank, (pool.rank.max_num_seqs, pool.rank.max_num_batched_tokens)
         requests, tokens = ("unlimited" if limit == UNLIMITED else f"{limit:,}" for limit in limits)
-        if rank.backend == "sglang":
+        if not rank.rule_set.reads("max_num_batched_tokens"):
             tokens = f"{rank.sglang.chunked_prefill_size:,}"
         workers = counted(pool.workers.initial_workers, f"{rank.backend} worker")
         ranks = f" of {pool.role.dp_size:,} data-parallel ranks, each with" if pool.role.dp_size > 1 else ","

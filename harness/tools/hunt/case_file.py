@@ -20,7 +20,7 @@ from harness.conformance.golden import golden_text
 from harness.errors import InputError, Problem
 from harness.replayer.run import offline_log
 from harness.spec.case import SUFFIX
-from harness.tools.hunt.documents import Json
+from harness.testing.editing import Json
 from harness.tools.hunt.oracle import Failure
 from harness.util.files import write_atomically
 from harness.workload.scenario import load_scenario

@@ -1,71 +1,28 @@
-"""Spec documents as plain data: reaching into them, and keeping them valid when requests go or get shorter."""
+"""Spec documents as plain data: writing one from a scenario, and keeping it valid as requests go or shrink."""
 
 from collections.abc import Iterable, Iterator
-from copy import copy
-from typing import Any, Final
+from typing import Any
 
 from harness.spec.messages import FieldPath
 from harness.spec.replay import ReplaySpec
+from harness.testing.editing import DROP, Json, changed
 from harness.workload.listed import written_out
 from harness.workload.request import Scenario
-
-Json = dict[str, Any]
-
-DROP: Final = object()
-"""In place of a value: remove the key."""
+from harness.workload.scenario import in_every_pool
 
 _DEFAULT_TRACE_BLOCK = ReplaySpec.model_fields["trace_block_size"].default
 
 
 def document_of(scenario: Scenario) -> Json:
-    """The scenario with its requests written out, and no setting that is at its default."""
+    """Write a scenario with its requests and its rule set, and no other setting that is at its default."""
     settings = scenario.spec.model_dump(mode="json", exclude_defaults=True, exclude={"requests", "capture", "sla"})
+    pools = scenario.spec.pools
+    settings = in_every_pool(settings, {"rules": pools[0].rank.rule_set.name}, has_handoff=len(pools) > 1)
     return settings | {"requests": [written_out(request, scenario.requests) for request in scenario.requests]}
 
 
-def fields(value: Any, at: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
-    """Every key at any depth, with its value. A key comes before those inside it."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield (*at, key), inner
-            yield from fields(inner, (*at, key))
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        for index, inner in enumerate(value):
-            yield from fields(inner, (*at, index))
-
-
-def value_at(spec: Json, path: FieldPath) -> Any:
-    """None if there is no such field."""
-    value: Any = spec
-    for step in path:
-        if value is None:
-            break
-        value = value.get(step) if isinstance(value, dict) else value[step]
-    return value
-
-
-def changed(spec: Json, changes: Iterable[tuple[FieldPath, Any]]) -> Json:
-    """A copy, which shares what did not change. A field inside one that is gone is passed over."""
-    spec = dict(spec)
-    own = {id(spec): spec}
-    for path, value in changes:
-        if value_at(spec, path[:-1]) is None:
-            continue
-        holder: Any = spec
-        for step in path[:-1]:
-            if id(holder[step]) not in own:
-                holder[step] = copy(holder[step])
-                own[id(holder[step])] = holder[step]
-            holder = holder[step]
-        if value is DROP:
-            holder.pop(path[-1], None)
-        else:
-            holder[path[-1]] = value
-    return spec
-
-
 def with_requests(spec: Json, kept: Iterable[str]) -> Json:
-    """Without the other requests and their faults. A turn then follows the last one before it that is left."""
+    """Drop the other requests and their faults. A turn then follows the last one before it that is left."""
     ids = set(kept)
     stand_ins: dict[str, str | None] = {}
     rows = []
@@ -84,7 +41,7 @@ def with_requests(spec: Json, kept: Iterable[str]) -> Json:
 
 
 def trimmed(spec: Json) -> Json:
-    """With no more hash ids and token ids than the lengths need."""
+    """Cut hash ids and token ids to what the lengths need."""
     block = spec.get("trace_block_size", _DEFAULT_TRACE_BLOCK)
 
     def cuts() -> Iterator[tuple[FieldPath, Any]]:

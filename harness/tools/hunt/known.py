@@ -22,7 +22,8 @@ from harness.replayer.run import offline_log
 from harness.spec.case import is_case
 from harness.spec.known import Described, Divergence, load_known
 from harness.spec.validation.router import has_random_routing
-from harness.tools.hunt.documents import Json, document_of
+from harness.testing.editing import Json
+from harness.tools.hunt.documents import document_of
 from harness.tools.hunt.oracle import Oracle, findings_in, first_in_trouble, places_in
 from harness.util.package_data import built_in
 from harness.util.target_names import target_label

@@ -18,7 +18,7 @@ from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
-from harness.tools.hunt.documents import Json
+from harness.testing.editing import Json
 from harness.workload.request import Scenario
 
 # Stopping work at a time of day, even in the middle of a run.

@@ -12,7 +12,7 @@ from harness.conformance.expectations import check_expectations
 from harness.conformance.known import entry_for
 from harness.conformance.places import digest_of
 from harness.conformance.result import REFERENCE
-from harness.tools.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, RACY
+from harness.tools.hunt.generating import FEATURES, OVERSIZE, RACY
 from harness.tools.hunt.oracle import Comparison, Failure, places_in
 from harness.tools.hunt.search import Plan, Tally
 from harness.tools.hunt.shrinking import Shrunk
@@ -41,7 +41,8 @@ def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
 def _details(plan: Plan, tally: Tally) -> Iterator[str]:
     scope = plan.scope
     if tally.judged:
-        clusters, features = [*map(str, CLUSTERS)], [*FEATURES, OVERSIZE]
+        clusters, features = [*map(str, plan.clusters)], [*FEATURES, OVERSIZE]
+        yield f"Rule set: {', '.join(dict.fromkeys(cluster.rules.name for cluster in scope.clusters))}."
         yield f"Clusters: {_counts(tally.features, clusters)}."
         yield f"Features: {_counts(tally.features, features)}."
         yield f"Seen in its logs: {_counts(tally.coverage, sorted(tally.coverage))}."

@@ -12,8 +12,19 @@ from itertools import count, islice
 from harness.errors import TargetError, UnsupportedError
 from harness.process.pool import Pool
 from harness.targets.command import CommandTarget
-from harness.targets.registry import find_target
-from harness.tools.hunt.generating import CLUSTERS, FEATURES, RACY, Draw, SearchSpace, can_have, draw, plainest, samples
+from harness.targets.registry import find_target, own_rules
+from harness.tools.hunt.generating import (
+    FEATURES,
+    RACY,
+    Cluster,
+    Draw,
+    SearchSpace,
+    can_have,
+    clusters_of,
+    draw,
+    plainest,
+    samples,
+)
 from harness.tools.hunt.known import Skip, narrowed, sift
 from harness.tools.hunt.oracle import (
     CRASH,
@@ -33,7 +44,7 @@ BATCH = 32
 _TRIES = 3
 _QUEUED_PER_SLOT, _LAST_ANSWER_S = 2, 0.3
 _LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 4
-_SIGHTS = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
+_COVERED = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +55,13 @@ class Plan:
     seed: int
     skips: tuple[Skip, ...] = ()
     scope: SearchSpace = field(default_factory=SearchSpace)
+    rules: str | None = None
+    """The rule set that the user named."""
+
+    @property
+    def clusters(self) -> tuple[Cluster, ...]:
+        """All that the survey tries."""
+        return clusters_of(self.rules or next(iter(own_rules(self.match.against, self.match.target).values()), None))
 
 
 @dataclass(slots=True)
@@ -175,7 +193,7 @@ def _examine(drawn: Draw, oracle: Oracle, skips: Sequence[Skip], tally: Tally) -
         tally.no_verdict += 1
     else:
         events = oracle.log.events if oracle.log else ()
-        tally.coverage.update({_SIGHTS[event["kind"]] for event in events if event["kind"] in _SIGHTS})
+        tally.coverage.update({_COVERED[event["kind"]] for event in events if event["kind"] in _COVERED})
         tally.coverage.update({"prefix reuse" for event in events if event.get("reused_input_tokens")})
         tally.coverage.update({"a rejection" for event in events if event.get("status") == "rejected"})
         tally.features.update(drawn.features)
@@ -212,7 +230,7 @@ class _Survey:
         match, server = self._plan.match, is_url(self._plan.match.target)
         supported, slowest_s = [], 0.0
         with open_oracle(match) as oracle:
-            for cluster in CLUSTERS[:1] if server else CLUSTERS:
+            for cluster in self._plan.clusters[: 1 if server else None]:
                 started = time.monotonic()
                 if self._takes(str(cluster), iter([plainest(cluster)]), oracle):
                     supported.append(cluster)

@@ -1,4 +1,7 @@
-"""Shrinking a failure while it fails for the same reason."""
+"""Shrinking a failure by delta debugging: fewer requests, fewer settings, then smaller numbers.
+
+A smaller spec is kept only if it fails for the same reason.
+"""
 
 import json
 import re
@@ -13,14 +16,12 @@ from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.spec.messages import FieldPath
-from harness.tools.hunt.documents import DROP, Json, changed, document_of, fields, trimmed, value_at, with_requests
+from harness.testing.editing import DROP, Json, changed, fields, value_at
+from harness.tools.hunt.documents import document_of, trimmed, with_requests
 from harness.tools.hunt.known import Skip, sift
 from harness.tools.hunt.oracle import CRASH, Failure, Oracle, first_in_trouble, require_time, troubles, until
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
-
-# Delta debugging of a spec: fewer requests, then fewer settings, then smaller numbers.
-
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ _FEW = 16
 _KEPT = {
     "topology", "kind", "workers", "prefill", "decode", "initial_workers", "engine", "rank", "backend", "provider",
     "requests", "id", "arrival_time_ms", "input_tokens", "output_tokens", "request_id", "request", "state", "message",
-    "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
+    "rules", "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
 }  # fmt: skip
 # Their defaults are large, and would keep the prompts long.
 _UNITS = ("block_size", "trace_block_size")
@@ -233,7 +234,7 @@ def shrink(failure: Failure, oracle: Oracle, deadline: float, skips: Sequence[Sk
 class _Shrinker:
     def __init__(self, failure: Failure, oracle: Oracle, deadline: float, skips: Sequence[Skip]) -> None:
         self.best, self.runs = failure, 0
-        self._referee, self._deadline, self._skips = oracle, deadline, skips
+        self._oracle, self._deadline, self._skips = oracle, deadline, skips
         self._one_at_a_time = failure.real_clock and failure.spec.get("max_in_flight") == 1
         self._troubles: frozenset[str] = frozenset()
 
@@ -282,13 +283,13 @@ class _Shrinker:
             if scenario is None or not (met := troubles(scenario)) <= self._troubles:
                 return False
             self.runs += 1
-            verdict = self._referee.judge(scenario)
+            verdict = self._oracle.judge(scenario)
         except InputError:
             return False
-        findings, _ = sift(verdict, scenario, self._referee, self._skips)
+        findings, _ = sift(verdict, scenario, self._oracle, self._skips)
         if not findings or _reason(findings[0]) != _reason(self.best.finding):
             return False
-        self.best = replace(self._referee.failure(spec, verdict, findings), real_clock=self.best.real_clock)
+        self.best = replace(self._oracle.failure(spec, verdict, findings), real_clock=self.best.real_clock)
         self._troubles = met
         return True
 

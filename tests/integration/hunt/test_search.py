@@ -7,14 +7,14 @@ import pytest
 
 from harness.errors import TargetError, UnsupportedError
 from harness.tools.hunt import search as searching
-from harness.tools.hunt.generating import CLUSTERS, FEATURES, OVERSIZE, SOUND_SPECS, SearchSpace, draw
+from harness.tools.hunt.generating import FEATURES, OVERSIZE, SOUND_SPECS, SearchSpace, clusters_of, draw
 from harness.tools.hunt.oracle import Comparison, troubles
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, search
 from harness.workload.scenario import load_scenario
 from tests.oracles.faulty import HONEST
 
-EVERYTHING = SearchSpace(CLUSTERS, FEATURES)
+EVERYTHING = SearchSpace(clusters_of(None), FEATURES)
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def test_specs_are_valid_and_have_every_feature():
         drawn = draw(0, number, EVERYTHING)
         load_scenario(drawn.spec)
         seen.update(drawn.features)
-    assert seen.keys() == {*map(str, CLUSTERS), *FEATURES, OVERSIZE}
+    assert seen.keys() == {*map(str, clusters_of(None)), *FEATURES, OVERSIZE}
 
 
 def test_the_first_specs_can_be_served():
@@ -47,7 +47,7 @@ def test_a_spec_follows_from_its_seed_and_number():
 
 
 def test_a_server_gets_no_setting_that_it_would_have_to_match():
-    scope = SearchSpace(CLUSTERS[:1], ("sessions",), real_clock=True, fixed_set_up=True)
+    scope = SearchSpace(clusters_of(None)[:1], ("sessions",), real_clock=True, fixed_set_up=True)
     specs = [draw(0, number, scope).spec for number in range(SOUND_SPECS, SOUND_SPECS + 20)]
     assert len({str(spec["engine"]) for spec in specs}) == 1
     assert not any("hash_ids" in row or "input_token_ids" in row for spec in specs for row in spec["requests"])
@@ -55,7 +55,7 @@ def test_a_server_gets_no_setting_that_it_would_have_to_match():
 
 def test_an_honest_target_passes_with_a_list_of_what_was_covered():
     plan, tally = searched("honest", batches=3)
-    assert (tally.failure, tally.judged) == (None, len(CLUSTERS) + len(FEATURES) + 24)
+    assert (tally.failure, tally.judged) == (None, len(clusters_of(None)) + len(FEATURES) + 24)
     report = coverage(plan, tally, 1.0)
     assert report.startswith(f"PASS: judged {tally.judged} of {tally.judged} specs")
     assert f"faults {tally.features['faults']}," in " ".join(report.split())
@@ -86,7 +86,7 @@ def test_a_real_clock_gets_one_request_at_a_time(add_target):
         return log
 
     searched(add_target("real", on_a_real_clock), batches=2)
-    later = specs[len(CLUSTERS) :]
+    later = specs[len(clusters_of(None)) :]
     assert len(later) > 16
     assert {(s.max_in_flight, s.max_sim_time_ms, s.adapters.scaling.provider) for s in later} == {(1, None, "none")}
 

@@ -11,13 +11,15 @@ import pytest
 from harness.checks.verdict import Finding, Verdict
 from harness.process.pool import Pool, open_pool
 from harness.tools.hunt import search as searching
-from harness.tools.hunt.generating import CLUSTERS, SearchSpace, plainest
+from harness.tools.hunt.generating import SearchSpace, clusters_of, plainest
 from harness.tools.hunt.oracle import CRASH, Comparison, Failure
 from harness.tools.hunt.search import Plan, Tally, search
 from tests.integration.hunt.support import run_named_batch
 from tests.integration.sweep.support import listener
 
-FAILURE = Failure(plainest(CLUSTERS[0]).spec, Verdict([]), Finding(CRASH, None, "no such file"), real_clock=False)
+FAILURE = Failure(
+    plainest(clusters_of(None)[0]).spec, Verdict([]), Finding(CRASH, None, "no such file"), real_clock=False
+)
 
 
 class ScriptedPool(Pool):
@@ -40,7 +42,7 @@ def surveyed(monkeypatch):
     """Spares a test the survey."""
 
     def survey(plan, deadline):
-        scope = SearchSpace(CLUSTERS, (), real_clock=plan.match.target == "live")
+        scope = SearchSpace(clusters_of(None), (), real_clock=plan.match.target == "live")
         return SimpleNamespace(tally=Tally(), run=lambda: replace(plan, scope=scope))
 
     monkeypatch.setattr(searching, "_Survey", survey)

@@ -7,7 +7,7 @@ from harness.checks import check
 from harness.events.log import EventLog, observed
 from harness.replayer.header import specified
 from harness.replayer.run import offline_log
-from harness.tools.hunt.generating import CLUSTERS, FEATURES, SearchSpace, draw
+from harness.tools.hunt.generating import FEATURES, SearchSpace, clusters_of, draw
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated
 from tests.unit.checks.logs import AGG, ASKED, restrict, with_header
@@ -22,7 +22,7 @@ def roomy(value):
 @pytest.mark.parametrize("resize", [roomy, dict])
 def test_the_replayer_stays_within_the_bounds_that_its_spec_sets(resize):
     for number in range(100):
-        scenario = load_scenario(resize(draw(0, number, SearchSpace(CLUSTERS, FEATURES)).spec))
+        scenario = load_scenario(resize(draw(0, number, SearchSpace(clusters_of(None), FEATURES)).spec))
         log = with_header(offline_log(scenario), specified=specified(scenario))
         unnamed = observed(log) | {"admitted": {"pool", "reused_input_tokens"}, "time_limit": {"last_active_ms"}}
         for view in (log, restrict(log, unnamed)):
