@@ -79,6 +79,7 @@ def both(first: Verdict, second: Verdict) -> Verdict:
         first.undecided or second.undecided,
         min(first.judged, second.judged),
         first.requests,
+        list(dict.fromkeys([*first.rule_sets, *second.rule_sets])),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from harness.checks.history import History
 from harness.checks.invariants import check
-from harness.checks.verdict import Finding, Verdict, targets_of
+from harness.checks.verdict import Finding, Verdict, rule_sets_of, targets_of
 from harness.events.log import EventLog
 
 Summary = dict[str, Any]
@@ -224,6 +224,15 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog) -> HandoffRep
     scope = f"summary and invariants, on {' and '.join(runs)}"
     if unseen := len(not_observable.keys() & _READERS.keys()):
         scope += f"; {unseen} of the summary's {len(_READERS)} fields are not observable, and so unproven"
-    targets = targets_of(*(log.header for log in runs.values()))
-    verdict = Verdict(findings, held, not_observable, scope=scope, targets=targets, judged=judged, requests=requests)
+    headers = [log.header for log in runs.values()]
+    verdict = Verdict(
+        findings,
+        held,
+        not_observable,
+        scope=scope,
+        targets=targets_of(*headers),
+        rule_sets=rule_sets_of(*headers),
+        judged=judged,
+        requests=requests,
+    )
     return HandoffReport(_nested(shown[0]), verdict)

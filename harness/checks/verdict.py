@@ -59,6 +59,8 @@ class Verdict:
     """The requests whose end was judged."""
     requests: int = 0
     """All the requests of the workload."""
+    rule_sets: Sequence[str] = ()
+    """The engine rule sets that the logs name."""
 
     @property
     def ok(self) -> bool:
@@ -89,6 +91,8 @@ class Verdict:
             lines.append("")
         if self.targets:
             lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
+        if self.rule_sets:
+            lines.append(f"Rule set{'s' * (len(self.rule_sets) > 1)}: {', '.join(self.rule_sets)}.")
         if self.passed:
             lines.append(f"Held: {counted(len(self.passed), 'rule')}.")
         if self.not_observable:
@@ -142,6 +146,11 @@ def targets_of(*headers: Header) -> list[str]:
         if "target" in header or "target_version" in header
     )
     return list(dict.fromkeys(named))
+
+
+def rule_sets_of(*headers: Header) -> list[str]:
+    pools = (pool for header in headers for pool in header.get("pools", {}).values())
+    return list(dict.fromkeys(shown(pool["rules"]) for pool in pools if pool.get("rules")))
 
 
 def shown(value: object) -> str:

@@ -69,7 +69,9 @@ def difference(file: str, golden: EventLog, fresh: EventLog, names: tuple[str, s
         return "\n".join(in_header) or None
     verdict = compare_logs(golden, parse_log(log_lines(fresh), names[1]), "exact", names=names)
     if verdict.findings:
-        return "\n".join([f"{file}: {verdict.findings[0].message}", replace(verdict, targets=[]).render(), *in_header])
+        return "\n".join(
+            [f"{file}: {verdict.findings[0].message}", replace(verdict, targets=[], rule_sets=[]).render(), *in_header]
+        )
     # A comparison passes over the last digits of a time, and over whatever one log does not observe.
     no_event: Event = {}
     pairs = enumerate(zip_longest(golden.events, fresh.events, fillvalue=no_event), 2)

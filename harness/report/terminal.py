@@ -132,6 +132,7 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     # The spec did not set a server up, so its cluster says nothing of what ran.
     if result.worker_seconds:
         yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
+        yield "Rule set", result.scenario.spec.pools[0].rank.rule_set.name
         yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items() if result.worker_seconds else ():
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"

@@ -111,7 +111,7 @@ def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingM
     on_grid = draw.chance(40)
     # These specs are meant to run on the system that the rules describe, too.
     late = draw.chance(10) and (rules.starts_late or topology != "aggregated")
-    # A decode worker that reserves first retracts, and does not hang, where outputs fill it and reserved prompts do not.
+    # A decode worker that reserves first retracts only where outputs fill it; where reserved prompts do, it hangs.
     long_outputs = (rules.handoff, topology) == ("destination_first", "disaggregated") and draw.chance(60)
     requests = _requests(draw, per_request, block_size, trace_block_size, on_grid, 37.0 if late else 0.0, long_outputs)
     if draw.chance(15):

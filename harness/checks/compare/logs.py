@@ -22,7 +22,7 @@ from harness.checks.compare.tracks import (
 )
 from harness.checks.history import HANDOFF_KINDS, History, history_of, paired_parts, worker_of
 from harness.checks.invariants import check_both
-from harness.checks.verdict import MOST_PLACES, Finding, Verdict, shown, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, rule_sets_of, shown, targets_of
 from harness.errors import InputError
 from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, Observation, common
 
@@ -153,6 +153,7 @@ def _compare_events(
         not_compared=not_compared,
         scope=f"{names[1]} against {names[0]} at the {title}",
         targets=targets_of(expected.header, actual.header),
+        rule_sets=rule_sets_of(expected.header, actual.header),
         judged=tally.ends,
         requests=max(max(len(side.stories), side.header.get("request_count", 0)) for side in (expected, actual)),
     )

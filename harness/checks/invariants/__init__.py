@@ -30,7 +30,7 @@ from harness.checks.invariants import (
     waits,
 )
 from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
-from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, targets_of
+from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, rule_sets_of, targets_of
 from harness.events.log import Event, EventLog
 from harness.util.formatting import counted
 
@@ -100,6 +100,7 @@ def _verdict(history: History, states: list["_RuleState"], not_observable: dict[
         not_observable,
         scope=f"invariants, on {counted(len(history.events), 'event')}",
         targets=targets_of(history.header),
+        rule_sets=rule_sets_of(history.header),
         undecided=bounds.unproven_cache(history),
         judged=history.count_requests("terminal"),
         requests=max(len(history.stories), history.header.get("request_count", 0)),

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, json
 
+from harness.rule_sets import EngineType
+
 FORMAT: Final = "harness.artifacts"
 VERSION: Final = 1
 

@@ -16,7 +16,6 @@ from harness.targets.table import TARGETS
 from harness.tools.hunt.oracle import Comparison
 from harness.tools.hunt.search import Plan
 from harness.util.package_data import built_in
-from tests.builders import aggregated
 from tests.integration.plugin.support import BOTH_MODES, case_text, slower, unchanged
 
 OLD, NEW = "dynamo-1.5", "next-2.0"
@@ -97,7 +96,7 @@ def test_adding_the_axis_renames_no_cell(project, move_default):
     write_case(project)
     project.update()
     before = project.goldens()
-    reuse = f"{{id: warm, first_reuse: 0, only: {{rules: {OLD}}}}}, {{id: warm, first_reuse: 8, only: {{rules: {NEW}}}}}"
+    reuse = ", ".join(f"{{id: warm, first_reuse: {n}, only: {{rules: {name}}}}}" for name, n in ((OLD, 0), (NEW, 8)))
     case = write_case(project, f"{{requests: [{reuse}]}}", extra=BOTH)
     assert rules_of(case) == {"a.vllm": OLD, f"a.vllm.{NEW}": NEW}
     assert project.update().ret == 0
@@ -182,8 +181,10 @@ def test_a_target_is_judged_under_its_own_rules(project, move_default, follows_o
 
 def test_the_replayer_takes_the_rules_of_a_target(move_default, follows_old):
     move_default()
-    spec = aggregated()
-    spec.get("engine", {}).get("rank", {}).pop("rules", None)
+    spec = {
+        "topology": {"kind": "aggregated", "workers": {"initial_workers": 1}},
+        "requests": [{"id": "a", "arrival_time_ms": 0, "input_tokens": 8, "output_tokens": 2}],
+    }
     assert harness.replay(spec).summary["rules"] == NEW
     assert harness.replay(spec, target=follows_old).summary["rules"] == OLD
     assert f"Rule set: {OLD}." in str(harness.compare(spec, against=follows_old))
