@@ -122,7 +122,7 @@ def _spec(pools: dict[str, int], backend: str = "vllm", dp_size: int = 1) -> Spe
 
 
 def _requests(dp_size: int) -> Iterator[Spec]:
-    """Yield bursts with shared prefixes. Some prompts have no full block, some want no output, and one fits no cache."""
+    """Yield bursts with shared prefixes. Some have no full block, some want no output, and one fits no cache."""
     for number in range(_REQUESTS):
         length = 200 if number == 20 else (3, 8, 14, 24, 37)[number * 2 % 5]
         request: Spec = {
