@@ -10,6 +10,7 @@ from harness.spec.limits import UNLIMITED
 from harness.spec.replay import Disaggregated, KvRouterPlacement, PoolSpec, ReplaySpec
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import ScriptedScaling
+from harness.targets.dynamo.quirks import QUIRKS
 
 _SAME_NAME = {
     "num_gpu_blocks",
@@ -99,7 +100,7 @@ def _profile(pool: PoolSpec) -> ProfileTiming | None:
         return timing
     if not isinstance(timing, FixedTiming):
         raise UnsupportedError(f"the timing model {timing.type!r} cannot be handed to Dynamo")
-    decodes = pool.name != "prefill" or pool.rank.backend == "sglang"
+    decodes = pool.name != "prefill" or QUIRKS[pool.rank.backend].times_decode_on_prefill
     if decodes and timing.decode_ms < 1:
         raise UnsupportedError("Dynamo raises a `decode_ms` below 1 to 1; use `decode_speedup_ratio` for shorter steps")
     axis = [0.0, 1.0]

@@ -2,91 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from math import ceil, log
-from operator import itemgetter
 from typing import Any
 
 from harness.errors import UnsupportedError
-from harness.events.log import Event, EventLog, Header
-from harness.replayer.header import make_header, time_limit
-from harness.replayer.recorder import Recorder
+from harness.events.log import EventLog, Header
+from harness.replayer.header import make_header
 from harness.spec.engine import RankConfig
 from harness.spec.replay import Disaggregated
 from harness.targets.base import TargetOptions
 from harness.targets.http.client import Client, UnreachableError
 from harness.targets.http.driver import PATIENCE_S, Driver, InFlightRequest
 from harness.targets.http.endpoint import Endpoint, parse_endpoint
+from harness.targets.http.observers import client_events
 from harness.util.target_names import target_label
-from harness.workload.prompts import to_path
 from harness.workload.request import Scenario
-
-# What the client saw, as events.
-
-
-Observes = dict[str, list[str]]
-
-
-def client_events(driver: Driver, *, reuse_at: Mapping[str, object] | None = None) -> tuple[list[Event], Observes]:
-    """The events in order of time, and what they observe: only what the server told of every completed request.
-
-    `reuse_at` has what is known of the pool and worker that `cached_tokens` speaks of; if None, reuse is not observed.
-    """
-    spec, exchanges = driver.scenario.spec, driver.exchanges.values()
-    replies = [exchange.reply for exchange in exchanges if exchange.status == "completed"]
-    observes: Observes = {
-        "arrived": ["input_length", "requested_output_length", *(["blocks"] if spec.capture.blocks else [])],
-        "first_token": [],
-        "terminal": ["status", "reason"],
-        "stalled": ["requests", "reason"],
-    }
-    if all(reply.length is not None for reply in replies):
-        observes["terminal"].insert(1, "output_length")
-    if spec.capture.tokens and replies and all(reply.token_times() is not None for reply in replies):
-        observes["token"] = ["index"]
-    where = reuse_at or {}
-    # Some servers leave the field out when it is 0.
-    if reuse_at is not None and any(exchange.reply.cached_tokens is not None for exchange in exchanges):
-        observes["admitted"] = [*where, "reused_input_tokens"]
-
-    recorder, block_size = Recorder(spec.capture), spec.pools[0].rank.block_tokens
-    for exchange in exchanges:
-        recorder.arrived(exchange.sent_ms, exchange.request, to_path(exchange.route, block_size), block_size)
-        recorder.events += _story(exchange, observes, where)
-    events = sorted(recorder.events, key=itemgetter("t_ms"))
-    if driver.stall:
-        waiting = [exchange.request.id for exchange in exchanges if exchange.status is None]
-        now = max(driver.stall[0], events[-1]["t_ms"])
-        events.append({"t_ms": now, "kind": "stalled", "requests": waiting, "reason": driver.stall[1]})
-    elif (limit_ms := spec.max_sim_time_ms) is not None and (driver.cut or (events and events[-1]["t_ms"] > limit_ms)):
-        events = [event for event in events if event["t_ms"] <= limit_ms]
-        events.append(time_limit(limit_ms, events[-1]["t_ms"] if events else 0.0))
-    return events, observes
-
-
-def _story(exchange: InFlightRequest, observes: Observes, where: Mapping[str, object]) -> Iterator[Event]:
-    def event(t_ms: float, kind: str, **fields: object) -> Event:
-        return {"t_ms": t_ms, "kind": kind, "request": exchange.request.id, **fields}
-
-    reply = exchange.reply
-    times = reply.token_times()
-    if times is None:
-        # A reply that broke off has no count, so its chunks give the least that it had.
-        times = reply.text_times() or ([reply.pieces[0].t_ms] if reply.length and reply.pieces else [])
-    if "admitted" in observes and reply.pieces:
-        # A client cannot see when; it was no earlier than this.
-        yield event(exchange.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens or 0)
-    if times:
-        yield event(times[0], "first_token")
-    if "token" in observes:
-        yield from (event(t_ms, "token", index=index) for index, t_ms in enumerate(times))
-    if exchange.status is not None:
-        end = event(exchange.ended_ms, "terminal", status=exchange.status)
-        if "output_length" in observes["terminal"]:
-            end["output_length"] = len(times) if reply.length is None else reply.length
-        yield end | ({"reason": exchange.reason} if exchange.reason else {})
-
 
 _VERSION_TIMEOUT_S = 2.0
 _WRONG_DOOR = {401, 403, 404, 405, *range(300, 400)}

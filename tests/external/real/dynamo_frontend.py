@@ -7,7 +7,8 @@ from pathlib import Path
 
 from harness.targets.dynamo.cluster.processes import Launcher
 from harness.targets.dynamo.cluster.relay import Relay
-from harness.targets.dynamo.cluster.stack import Stack, settings_of
+from harness.targets.dynamo.cluster.settings import settings_of
+from harness.targets.dynamo.cluster.stack import Stack
 from harness.targets.environments import built_python
 from harness.workload.scenario import load_scenario
 

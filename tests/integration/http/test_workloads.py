@@ -13,7 +13,7 @@ from harness.errors import UnsupportedError
 from harness.targets.http.client import Client
 from harness.targets.http.driver import Driver, Lateness, PromptTokens
 from harness.targets.http.endpoint import parse_endpoint
-from harness.targets.http.target import client_events
+from harness.targets.http.observers import client_events
 from harness.util.package_data import built_in
 from harness.workload.prompts import PromptTree
 from harness.workload.scenario import load_scenario

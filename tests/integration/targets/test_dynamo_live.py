@@ -7,14 +7,13 @@ import pytest
 import harness
 from harness.checks.handoff_summary import fixture
 from harness.conformance.cases import load_cells
-from harness.errors import TargetError, UnsupportedError
+from harness.errors import UnsupportedError
 from harness.targets.dynamo.cluster.events import _held_ms
-from harness.targets.dynamo.cluster.processes import Gauges, parse
 from harness.targets.dynamo.cluster.relay import Handoff
-from harness.targets.dynamo.cluster.run import Watch
+from harness.targets.dynamo.cluster.watchdog import Watchdog
+from harness.targets.http.metrics import Gauges
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
-from tests import builders
 
 HANDOFF = fixture("sglang", "full_prompt")
 
@@ -33,31 +32,6 @@ def test_refuses_with_a_reason(target, change, words):
         harness.replay(HANDOFF | change, target=target)
 
 
-def test_a_gauge_that_is_absent_is_unknown():
-    text = '# HELP x\ndynamo_component_inflight_requests{a="b c"} 0\nsglang:num_queue_reqs{rank="0"} 2\n'
-    assert parse(text, 16) == Gauges(in_flight=0, waiting=2)
-    assert not Gauges().idle
-
-
-def test_a_samples_timestamp_is_not_its_value():
-    text = '# TYPE vllm:num_preemptions_total counter\nvllm:num_preemptions_total{model="a} 7"} 2 1700000000000\n'
-    assert parse(text + "dynamo_component_inflight_requests\t3 1700000000000\n", 16) == Gauges(3, preemptions=2)
-
-
-@pytest.mark.parametrize("text", ["vllm:num_requests_running NaN", "vllm:num_requests_running many", ""])
-def test_gauges_that_cannot_be_read_are_no_leak(text):
-    watch = Watch(load_scenario(builders.aggregated([(0, 4, 1)])), None)
-    with pytest.raises(TargetError, match="/metrics"):
-        watch.leak({("agg", 0): parse(text, 16)})
-
-
-def test_blocks_in_use_on_an_idle_worker_are_a_leak():
-    watch = Watch(load_scenario(HANDOFF), 2)
-    gauges = parse("dynamo_component_inflight_requests 0\nvllm:kv_cache_usage_perc 0.1875\n", 16)
-    assert "decode worker 0 has 0 in flight, 3 blocks in use" in watch.leak({("decode", 0): gauges})
-    assert watch.leak({("decode", 0): Gauges(in_flight=0, used_blocks=0)}) is None
-
-
 @pytest.mark.parametrize(("seen", "activated", "held"), [(20, 40, 20), (39, 40, 32), (13, 14, 10)])
 def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen, activated, held):
     """So a transfer of 8 ms that is over 4 ms after the reservation still breaks `activation-waits`."""
@@ -68,11 +42,11 @@ def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen
 
 
 def test_only_the_deadlock_is_explained_as_the_deadlock():
-    vllm, sglang = (Watch(cell.scenario, 1) for cell in load_cells(built_in("fixtures") / "wire/deadlock.case.yaml"))
+    vllm, sglang = (Watchdog(cell.scenario, 1) for cell in load_cells(built_in("fixtures") / "wire/deadlock.case.yaml"))
     stuck = Gauges(in_flight=2, running=0, waiting=2, used_blocks=2)
     assert vllm.is_the_deadlock({("prefill", 0): Gauges(in_flight=0), ("decode", 0): stuck})
     assert not sglang.is_the_deadlock({("decode", 0): stuck})
-    assert not Watch(load_scenario(fixture("vllm", "full_prompt")), 1).is_the_deadlock({("decode", 0): stuck})
+    assert not Watchdog(load_scenario(fixture("vllm", "full_prompt")), 1).is_the_deadlock({("decode", 0): stuck})
     for other in (
         {("decode", 1): stuck},
         {("decode", 0): stuck, ("decode", 1): Gauges(running=1)},

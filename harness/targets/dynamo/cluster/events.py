@@ -1,19 +1,17 @@
-"""The client's view, the relay's, the workers' logs and their gauges, as one event log."""
+"""The observers of Dynamo's processes, and the log that they make with the client's view and the metrics."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from math import inf
-from operator import itemgetter
 
 from harness.events.log import Event, EventLog
 from harness.replayer.header import make_header, placement_name
+from harness.spec.faults import Fault
 from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.targets.dynamo.cluster.processes import Gauges
 from harness.targets.dynamo.cluster.relay import Handoff
 from harness.targets.dynamo.cluster.stack import Stack
 from harness.targets.http.driver import Driver, InFlightRequest
-from harness.targets.http.target import client_events
+from harness.targets.http.observers import Observes, client_events, merge
 
 _AT = ["pool", "worker"]
 _OF_A_HANDOFF = {
@@ -28,102 +26,123 @@ _SESSION_LIMIT = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
-    driver: Driver
-    stack: Stack
-    handoffs: Mapping[str, Handoff]
-    injected: list[Event]
-    finals: Mapping[tuple[str, int], Gauges]
-    end_ms: float
+class RelayObserver:
+    """Reports the steps of each handoff, from the frames that passed the relay."""
+
+    def __init__(self, driver: Driver, stack: Stack, handoffs: Mapping[str, Handoff]) -> None:
+        self._spec, self._stack = driver.scenario.spec, stack
+        self._handoffs = [(handoff, driver.exchanges[request]) for request, handoff in handoffs.items()]
+
+    def observes(self) -> Observes:
+        observes = dict(_OF_A_HANDOFF) if isinstance(self._spec.topology, Disaggregated) else {}
+        # A destination that gives a request up once it is active hangs up, maybe before the only sign of the release.
+        if any(
+            exchange.status in ("failed", "rejected") and handoff.time_of("destination_activated") is not None
+            for handoff, exchange in self._handoffs
+        ):
+            del observes["source_released"], observes["handoff_completed"]
+        return observes
+
+    def events(self) -> Iterator[Event]:
+        for handoff, exchange in self._handoffs:
+            request = exchange.request.id
+            for t_ms, kind, fields in handoff.steps:
+                if kind == "source_held" and handoff.destination_first:
+                    t_ms = _held_ms(handoff, t_ms, exchange, self._spec)
+                event = {"t_ms": t_ms, "kind": kind, "request": request, **fields}
+                yield _with_worker(event, _workers_of(exchange, self._spec, self._stack))
+            if handoff.connection.closed.is_set() and handoff.time_of("handoff_completed") is None and exchange.status:
+                t_ms = max([exchange.ended_ms, *(step[0] for step in handoff.steps)])
+                yield {"t_ms": t_ms, "kind": "handoff_completed", "request": request, "outcome": "canceled"}
 
 
-def log_of(evidence: Evidence, version: str) -> EventLog:
-    driver, spec = evidence.driver, evidence.driver.scenario.spec
-    disaggregated = isinstance(spec.topology, Disaggregated)
-    # `cached_tokens` is always 0 after a handoff, and the SGLang type has none.
-    tells_reuse = not disaggregated and spec.pools[0].rank.backend != "sglang"
-    seen, observes = client_events(driver, reuse_at={"pool": "agg", "worker": 0} if tells_reuse else None)
-    last = [seen.pop()] if seen and seen[-1]["kind"] in ("stalled", "time_limit") else []
+class PlacementObserver:
+    """Reports `placed`, from the workers' logs.
 
-    stories: dict[str, list[Event]] = {}
-    for event in seen:
-        stories.setdefault(event["request"], []).append(event)
-    events = [e for request, story in stories.items() for e in _story(driver.exchanges[request], story, evidence)]
-    events = sorted(events + evidence.injected, key=itemgetter("t_ms"))
-    if last:
-        events = [event for event in events if event["t_ms"] <= last[0]["t_ms"]]
-    else:
-        events += _finals(evidence)
+    The logs are not on our clock. A placement in the first pool is dated at the send, and one in the second at the
+    first step that the relay saw there.
+    """
 
-    observes |= {"placed": _AT, "worker_final": [*_AT, "used_blocks", "requests"]}
-    observes |= _OF_A_HANDOFF if disaggregated else {}
-    observes |= {"fault": ["fault"], "worker_lost": _AT} if spec.faults else {}
-    if placement_name(spec) != "round_robin":
-        # Nothing shows what the router knew, so its choices cannot be judged, nor what depends on them.
-        events = [_without(event, "worker") if "request" in event else event for event in events]
-        observes = {kind: fields for kind, fields in observes.items() if kind not in ("placed", "admitted")}
-    if any(_left_early(handoff, driver.exchanges[request]) for request, handoff in evidence.handoffs.items()):
-        del observes["source_released"], observes["handoff_completed"]
+    def __init__(self, driver: Driver, stack: Stack, relay: RelayObserver) -> None:
+        self._driver, self._stack, self._relay = driver, stack, relay
+
+    def observes(self) -> Observes:
+        return {"placed": _AT} if placement_name(self._driver.scenario.spec) == "round_robin" else {}
+
+    def events(self) -> Iterator[Event]:
+        spec, exchanges = self._driver.scenario.spec, self._driver.exchanges
+        first_pool = spec.pools[-1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 0].name
+        times: dict[tuple[str, str], float] = {(request, first_pool): e.sent_ms for request, e in exchanges.items()}
+        for step in self._relay.events():
+            if "pool" in step:
+                key = step["request"], step["pool"]
+                times[key] = min(step["t_ms"], times.get(key, inf))
+        for (request, pool), t_ms in times.items():
+            if (worker := _workers_of(exchanges[request], spec, self._stack).get(pool)) is not None:
+                yield {"t_ms": t_ms, "kind": "placed", "request": request, "pool": pool, "worker": worker}
+
+
+class FaultObserver:
+    """Reports the faults that we inject."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._events: list[Event] = []
+
+    def fired(self, fault: Fault) -> None:
+        event = {"t_ms": self._driver.now(), "kind": "fault", "request": fault.request, "fault": fault.kind}
+        self._events.append(event)
+
+    def killed(self, pool: str, worker: int) -> None:
+        self._events.append({"t_ms": self._driver.now(), "kind": "worker_lost", "pool": pool, "worker": worker})
+
+    def observes(self) -> Observes:
+        return {"fault": ["fault"], "worker_lost": _AT} if self._driver.scenario.spec.faults else {}
+
+    def events(self) -> list[Event]:
+        return self._events
+
+
+def make_log(
+    driver: Driver, stack: Stack, handoffs: Mapping[str, Handoff], faults: FaultObserver, version: str
+) -> EventLog:
+    spec = driver.scenario.spec
+    # `cached_tokens` is always 0 after a handoff.
+    tells_reuse = spec.pools[0].rank.rule_set.signals_reuse and not isinstance(spec.topology, Disaggregated)
+    tells_reuse &= placement_name(spec) == "round_robin"
+    seen, observes = client_events(driver, reuse_at={"pool": "agg"} if tells_reuse else None)
+    for index, event in enumerate(seen):
+        if event["kind"] == "admitted":
+            seen[index] = _with_worker(event, _workers_of(driver.exchanges[event["request"]], spec, stack))
+        elif event["kind"] == "terminal":
+            seen[index] = _with_cause(event, driver, stack)
     # A reason is pieced together from logs, for people. Dynamo tells its client none.
     observes["terminal"].remove("reason")
-    events = [event for event in events if event["kind"] in observes]
-    for event in events:
-        observes[event["kind"]] = [name for name in observes[event["kind"]] if name in event]
+    if "admitted" in observes:
+        observes["admitted"] = [*_AT, "reused_input_tokens"]
+
+    relay = RelayObserver(driver, stack, handoffs)
+    events, observes = merge(seen, observes, [PlacementObserver(driver, stack, relay), relay, faults, stack.metrics])
     header = make_header(driver.scenario, "dynamo", "real", observes, version)
     if "admitted" in observes:
         # An admission is dated at the send, which says nothing of how many ran at once.
         del header["pools"]["agg"]["max_num_seqs"]
-    return EventLog(header | driver.lateness.header(), events + last)
+    return EventLog(header | driver.lateness.header(), events)
 
 
-def _left_early(handoff: Handoff, exchange: InFlightRequest) -> bool:
-    """A destination that gives a request up once it is active hangs up, maybe before the only sign of the release."""
-    return exchange.status in ("failed", "rejected") and handoff.time_of("destination_activated") is not None
+def _workers_of(exchange: InFlightRequest, spec: ReplaySpec, stack: Stack) -> dict[str, int]:
+    """Name no worker under a KV router: nothing shows what it knew, so its choices cannot be judged."""
+    return stack.workers_of(exchange.request.uuid) if placement_name(spec) == "round_robin" else {}
 
 
-def _without(event: Event, name: str) -> Event:
-    return {key: value for key, value in event.items() if key != name}
-
-
-def _story(exchange: InFlightRequest, seen: list[Event], evidence: Evidence) -> Iterator[Event]:
-    """One request's events, each placement just before the first thing that happened in its pool."""
-    spec, request = evidence.driver.scenario.spec, exchange.request
-    workers = {pool: number for pool, number, process in evidence.stack.everyone if request.uuid in process.received}
-    arrival, *rest = seen
-    if handoff := evidence.handoffs.get(request.id):
-        rest = sorted([*_steps(handoff, exchange, spec), *rest], key=itemgetter("t_ms"))
-    yield arrival
-    unplaced = dict(workers)
-
-    def placed(pool: str, t_ms: float) -> Iterator[Event]:
-        if pool in unplaced:
-            yield {"t_ms": t_ms, "kind": "placed", "request": request.id, "pool": pool, "worker": unplaced.pop(pool)}
-
-    yield from placed(spec.pools[-1 if spec.pools[0].rank.backend == "sglang" else 0].name, arrival["t_ms"])
-    for event in rest:
-        if "pool" in event:
-            yield from placed(event["pool"], event["t_ms"])
-            known = event["pool"] in workers
-            event = event | {"worker": workers[event["pool"]]} if known else _without(event, "worker")
-        yield _explained(event, exchange, evidence) if event["kind"] == "terminal" else event
-
-
-def _steps(handoff: Handoff, exchange: InFlightRequest, spec: ReplaySpec) -> Iterator[Event]:
-    request = exchange.request.id
-    for t_ms, kind, fields in handoff.steps:
-        if kind == "source_held" and handoff.destination_first:
-            t_ms = _held_ms(handoff, t_ms, exchange, spec)
-        yield {"t_ms": t_ms, "kind": kind, "request": request, **fields}
-    if handoff.connection.closed.is_set() and handoff.time_of("handoff_completed") is None and exchange.status:
-        t_ms = max([exchange.ended_ms, *(step[0] for step in handoff.steps)])
-        yield {"t_ms": t_ms, "kind": "handoff_completed", "request": request, "outcome": "canceled"}
+def _with_worker(event: Event, workers: Mapping[str, int]) -> Event:
+    return event | {"worker": workers[event["pool"]]} if event.get("pool") in workers else event
 
 
 def _held_ms(handoff: Handoff, seen_ms: float, exchange: InFlightRequest, spec: ReplaySpec) -> float:
-    """Here the transfer starts as the frame is sent, and the frame may be seen late.
+    """Date a hold early enough for its transfer, but never before the reservation, which the relay passed on.
 
-    So the hold is dated early enough for the transfer, but never before the reservation, which the relay passed on.
+    With the destination first, the transfer starts as the frame is sent, and the relay may see the frame late.
     """
     reserved = next((step for step in handoff.steps if step[1] == "destination_reserved"), None)
     rank = spec.pools[0].rank
@@ -135,31 +154,18 @@ def _held_ms(handoff: Handoff, seen_ms: float, exchange: InFlightRequest, spec: 
     return float(max(reserved[0], min(seen_ms, (handoff.time_of("destination_activated") or inf) - cost_ms)))
 
 
-def _explained(end: Event, exchange: InFlightRequest, evidence: Evidence) -> Event:
-    """A client is told only of an internal error. The logs have the cause."""
+def _with_cause(end: Event, driver: Driver, stack: Stack) -> Event:
+    """Add a failure's cause from the processes' logs. The client is told only of an internal error."""
     if end["status"] != "failed":
         return end
-    uuid, stack = exchange.request.uuid, evidence.stack
-    processes = [*(process for *_, process in stack.everyone), stack.frontend]
-    said = {p.name: stack.endpoint.quoted(p.complaints[uuid]) for p in processes if uuid in p.complaints}
+    exchange = driver.exchanges[end["request"]]
+    uuid = exchange.request.uuid
+    processes = [*(process for *_, process in stack.all_workers), stack.frontend]
+    said = {p.name: stack.endpoint.quoted(p.warnings[uuid]) for p in processes if uuid in p.warnings}
     length = exchange.request.input_length
     said |= {p.name: p.too_long[length] for p in processes if uuid in p.received and length in p.too_long}
     sentences = [end["reason"], *(f"The {name} logged: {text}" for name, text in said.items())]
     if any("handoff session limit" in text for text in said.values()):
-        sentences.append(_SESSION_LIMIT.format(evidence.driver.scenario.spec.pools[0].rank.max_num_seqs))
+        sentences.append(_SESSION_LIMIT.format(driver.scenario.spec.pools[0].rank.max_num_seqs))
     rejected = not exchange.reply.pieces and any(_REJECTION.search(text) for text in said.values())
     return end | {"status": "rejected" if rejected else "failed", "reason": ". ".join(sentences)}
-
-
-def _finals(evidence: Evidence) -> Iterator[Event]:
-    """Gauges name no requests, so a worker that is not idle is reported as a stall instead."""
-    for (pool, worker), gauges in evidence.finals.items():
-        blocks = {} if gauges.used_blocks is None else {"used_blocks": gauges.used_blocks}
-        yield {
-            "t_ms": evidence.end_ms,
-            "kind": "worker_final",
-            "pool": pool,
-            "worker": worker,
-            **blocks,
-            "requests": [],
-        }

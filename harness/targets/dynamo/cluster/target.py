@@ -13,7 +13,7 @@ import sys
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.targets.base import ListedTarget
-from harness.targets.dynamo.cluster.stack import settings_of
+from harness.targets.dynamo.cluster.settings import settings_of
 from harness.targets.system_process import SystemProcess, cached_process, interpreter
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained

@@ -37,7 +37,7 @@ def observation(spec: ReplaySpec) -> dict[str, tuple[str, ...]]:
 
 def events_of(rows: Iterable[Row], spec: ReplaySpec) -> list[Event]:
     """In order of time. Within an instant they keep the order of `rows`, and each request's causal order."""
-    destination_first = spec.pools[0].rank.backend == "sglang"
+    destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
     events = (event for row in rows for event in _Story(row).tell(destination_first))
     return sorted((event for event in events if event["t_ms"] is not None), key=itemgetter("t_ms"))
 

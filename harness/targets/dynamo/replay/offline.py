@@ -13,7 +13,7 @@ from harness.replayer.run import offline_log
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import has_random_routing
 from harness.targets.base import ListedTarget, TargetOptions
-from harness.targets.dynamo.deadlock import explain_deadlock
+from harness.targets.dynamo.quirks import explain_deadlock
 from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation

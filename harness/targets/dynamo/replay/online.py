@@ -11,6 +11,7 @@ from harness.events.log import Event, EventLog
 from harness.replayer.header import placement_name
 from harness.replayer.run import offline_log
 from harness.targets.base import ListedTarget
+from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.request import Request, Scenario
@@ -71,8 +72,8 @@ def _observation(scenario: Scenario, named: bool) -> dict[str, list[str]]:
     # Twins cannot be told apart, and a router's choices cannot be judged without what it knew.
     if (named or max(shapes.values()) == 1) and placement_name(scenario.spec) == "round_robin":
         observes["placed"] = ["pool", "worker"]
-        # A row has only the first admission, and SGLang admits every chunk.
-        if scenario.spec.pools[0].rank.backend != "sglang":
+        # A row has only the first admission.
+        if not QUIRKS[scenario.spec.pools[0].rank.backend].admits_each_chunk:
             observes["admitted"] = ["pool", "worker", "reused_input_tokens"]
     return observes
 

@@ -17,6 +17,7 @@ from typing import Any
 from harness.errors import UnsupportedError
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.dynamo.arguments import cluster_arguments
+from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.dynamo.replay.client import Job, Outcome, Row
 from harness.workload.request import Request, Scenario
 
@@ -269,7 +270,8 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     length = min(length, rank.max_model_len or length)
     # Anchors leave the round robin where it began only while the number of workers stays the same.
     scales = spec.adapters.scaling.provider != "none"
-    if scales or (pool.name, rank.backend) == ("agg", "sglang") or length * count > _MAX_ANCHOR_TOKENS:
+    never_rejected = pool.name == "agg" and QUIRKS[rank.backend].queues_oversized_prompts
+    if scales or never_rejected or length * count > _MAX_ANCHOR_TOKENS:
         raise UnsupportedError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * -(-length // spec.trace_block_size)
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]

@@ -1,0 +1,39 @@
+"""What the adapters must know of Dynamo's own mock engines, whichever rules the spec names."""
+
+from typing import Final, NamedTuple
+
+from harness.events.log import EventLog
+from harness.rule_sets import EngineType
+
+
+class Quirks(NamedTuple):
+    admits_each_chunk: bool = False
+    """Each chunk of a prompt counts as an admission."""
+    queues_oversized_prompts: bool = False
+    """An aggregated worker never rejects a prompt that is larger than its cache."""
+    times_decode_on_prefill: bool = False
+    """A prefill worker's pass includes a decode step."""
+    deadlocks_on_handoffs: bool = False
+    """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
+
+
+QUIRKS: Final[dict[EngineType, Quirks]] = {
+    "vllm": Quirks(deadlocks_on_handoffs=True),
+    "trtllm": Quirks(),
+    "sglang": Quirks(admits_each_chunk=True, queues_oversized_prompts=True, times_decode_on_prefill=True),
+}
+
+
+def explain_deadlock(replay: EventLog) -> str:
+    """Return sentences to append to the reason of a stall, if our replay of the scenario broke a deadlock."""
+    event = next((event for event in replay.events if event["kind"] == "unblocked" and event["holder"]), None)
+    if event is None:
+        return ""
+    blocked, holder = event["request"], event["holder"]
+    since = " from its handoff" if event["pool"] == "decode" else ""
+    return (
+        f". Our replay meets a deadlock on {event['pool']} worker {event['worker']}: request {blocked} is first in "
+        f"line and needs more KV blocks, which request {holder} holds{since}. The scheduler keeps trying "
+        f"{blocked}, and never runs {holder}, whose end would free them. Each fits alone, and both finish if a request "
+        "that already holds its blocks may go first"
+    )
