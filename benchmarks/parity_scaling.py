@@ -19,12 +19,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from seeded import parser_for, tabulate
 
 from harness.targets.base import TargetOptions
-from harness.targets.dynamo.replay.client import Child
+from harness.targets.dynamo.replay.client import ReplayRunner
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from tests.oracles.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
 
 
-def trial(cell: tuple[str, ...], child: Child, dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:
+def trial(cell: tuple[str, ...], child: ReplayRunner, dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:
     result = compare(scaled_spec(seed, *cell), child, dynamo)
     return Counter(equal=1, operations=len(result.lifecycle_operations)) if result else Counter(["dead end"])
 
@@ -32,7 +32,7 @@ def trial(cell: tuple[str, ...], child: Child, dynamo: DynamoOfflineTarget, seed
 def main() -> int:
     options = parser_for(__doc__, 200).parse_args()
     python = options.target_python
-    with closing(Child(python)) as child, DynamoOfflineTarget(TargetOptions(python)) as dynamo:
+    with closing(ReplayRunner(python)) as child, DynamoOfflineTarget(TargetOptions(python)) as dynamo:
         routed = [(*cell, router) for cell, router in product(CELLS, ROUTERS)]
         cells = {" ".join(cell): partial(trial, cell, child, dynamo) for cell in routed}
         return tabulate(cells, ("equal", "operations", "dead end"), options)

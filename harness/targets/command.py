@@ -164,7 +164,7 @@ def _most_bytes(scenario: Scenario) -> int:
 
 
 def _time_needed_s(scenario: Scenario, slowdown: int = 1) -> int:
-    """Enough for a slow server to take the requests one by one in real time."""
+    """Allow enough time for a slow server to take the requests one by one in real time."""
     spec, requests = scenario.spec, scenario.requests
     ms = _PATIENCE_MS + (0.0 if spec.max_in_flight else max((request.arrival_ms for request in requests), default=0.0))
     for request in requests:
@@ -176,7 +176,7 @@ def _time_needed_s(scenario: Scenario, slowdown: int = 1) -> int:
 
 
 def _refusal(output: bytearray) -> str | None:
-    """Many programs exit with 2 when they are merely misused, so a refusal must say that it is one."""
+    """Find the program's refusal. It must say that it is one, since many programs exit with 2 when merely misused."""
     try:
         return str(json.loads(output.rstrip().rpartition(b"\n")[2])["unsupported"])
     except (ValueError, KeyError, TypeError, RecursionError):

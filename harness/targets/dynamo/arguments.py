@@ -30,7 +30,7 @@ _SAME_NAME = {
 
 
 def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The arguments for everything but the workload, and the profile files that they name."""
+    """Return the arguments for everything but the workload, and the profile files that they name."""
     _refuse_what_dynamo_lacks(spec)
     arguments: dict[str, Any] = {f"sla_{name}": getattr(spec.sla, name) for name in ("ttft_ms", "itl_ms", "e2e_ms")}
     files = {}

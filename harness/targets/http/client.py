@@ -4,8 +4,7 @@ import errno
 import json
 import resource
 import ssl
-from codecs import BOM_UTF8
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -15,44 +14,7 @@ import msgspec
 from harness.errors import InputError, TargetError
 from harness.targets.http.endpoint import KEY_VARIABLE, Endpoint
 from harness.targets.http.reply import Chunk
-
-# Server-sent events, as the HTML standard's "Interpreting an event stream" reads them.
-#
-# There are two leniencies: llama.cpp's `error:` field is an event named `error`, and the last event needs no blank
-# line.
-
-
-class EventParser:
-    def __init__(self) -> None:
-        self.pending_bytes = 0
-        """About how much has come since the last event."""
-        self._name, self._data, self._rest = b"", list[bytes](), b""
-        self._at_start, self._after_cr = True, False
-
-    def feed(self, received: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """The name and data of each event that these bytes complete. No bytes mean the end of the stream."""
-        self.pending_bytes += len(received)
-        received = received or b"\n\n"
-        # A CR ends its line at once: to wait for a possible LF would date each token at the next.
-        fresh = received.removeprefix(b"\n") if self._after_cr else received
-        self._after_cr = received.endswith(b"\r")
-        *lines, self._rest = (self._rest + fresh.replace(b"\r\n", b"\n").replace(b"\r", b"\n")).split(b"\n")
-        if lines and self._at_start:
-            lines[0], self._at_start = lines[0].removeprefix(BOM_UTF8), False
-        for line in lines:
-            field, _, value = line.partition(b":")
-            value = value.removeprefix(b" ")
-            if field == b"event":
-                self._name = value
-            elif field in (b"data", b"error"):
-                self._name = field if field == b"error" else self._name
-                self._data.append(value)
-            elif not line:
-                name, data = self._name or b"message", b"\n".join(self._data)
-                self._name, self._data, self.pending_bytes = b"", [], 0
-                if data.strip() or name == b"error":
-                    yield name, data
-
+from harness.targets.http.sse import EventParser
 
 _MOST_BYTES = 1 << 24
 """Of one event, or of a body that is no stream."""
@@ -104,7 +66,7 @@ class Client:
         await self._session.close()
 
     async def models(self, timeout_s: float) -> dict[str, dict[str, Any]]:
-        """The entries that the server lists, if any, by name. Raises TargetError if it will not talk to us."""
+        """Return the listed models, if any, by name. Raises TargetError if it will not talk to us."""
         url = f"{self.endpoint.base}/models"
         try:
             listing = await self._get(url, timeout_s)
@@ -117,7 +79,7 @@ class Client:
         return {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), str)}
 
     async def model(self, timeout_s: float) -> str:
-        """The model that the URL names, or else the server's only one."""
+        """Return the model that the URL names, or else the server's only one."""
         names, given, base = await self.models(timeout_s), self.endpoint.model, self.endpoint.base
         if given is not None:
             self.card = names.get(given, {})
@@ -147,7 +109,7 @@ class Client:
         return TargetError(f"the server at {self.endpoint.base} cannot be used: {error}{hint}")
 
     async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
-        """The chunks of one completion, and None for `[DONE]`. Raises StreamError. The deadline is the caller's."""
+        """Yield a completion's chunks, and None for `[DONE]`. Raises StreamError. The caller sets the deadline."""
         try:
             async with self._session.post(
                 self._with_query(f"{self.endpoint.base}/completions"),
@@ -238,7 +200,7 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[bytes, bytes]]:
-    """The name and data of each event that bears on the completion. One of another type, such as a ping, does not."""
+    """Yield the name and data of each event that bears on the completion, and skip others, such as pings."""
     parser, ended = EventParser(), False
     while not ended:
         received = await content.readany()
@@ -251,7 +213,7 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[bytes, b
 
 
 def _raise_open_files_limit() -> None:
-    """Each request in flight takes a descriptor, and a shell's soft limit is often 256 or 1,024."""
+    """Raise the soft limit, which is often 256 or 1,024: each request in flight takes a descriptor."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         # macOS has no hard limit, but refuses an endless soft one.
@@ -261,7 +223,7 @@ def _raise_open_files_limit() -> None:
 
 
 def _own_failure(error: Exception) -> TargetError | None:
-    """What this host lacked, if the error is none of the server's doing."""
+    """Say what this host lacked, if the error is none of the server's doing."""
     match error.errno if isinstance(error, OSError) else None:
         case errno.EMFILE:
             lack = f"reached its limit of {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} open files (ulimit -n)"

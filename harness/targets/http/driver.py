@@ -1,9 +1,7 @@
 """Sending a workload to a server on the real clock."""
 
 import asyncio
-import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -11,24 +9,26 @@ from heapq import nlargest
 from math import inf
 from typing import Any, Final
 
-import numpy as np
-from numpy.typing import NDArray
-
 from harness.engine.sequence import Status
 from harness.events.log import Header
 from harness.targets.http.client import Client, StreamError
+from harness.targets.http.prompt_tokens import PromptTokens
 from harness.targets.http.reply import Reply, ReplyError
 from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
-# When this process was late for a send or a timer.
-
-
+DEFAULT_TIMEOUT_S: Final = 60.0
+_TICK_MS = 10.0
+_REFUSALS = (400, 413, 422)
+_SPARE_CHUNKS = 64
+_IDS = {"return_token_ids": True}
 _KEPT = 32
 
 
 class Lateness:
+    """The longest spells for which this process was late for a send or a timer."""
+
     def __init__(self) -> None:
         self._spells: list[tuple[float, float]] = []
         """How late, and when it was due. The newest is last."""
@@ -48,61 +48,6 @@ class Lateness:
             "lateness_ms": longest[0][0] if longest else 0.0,
             "late_spells": [{"t_ms": due_ms, "late_ms": late_ms} for late_ms, due_ms in longest],
         }
-
-
-# Token ids for prompts, which share just the prefixes that the workload's prompts share.
-
-
-_ROOT = -1
-
-
-class PromptTokens:
-    """Each chain of the prompt tree is a pseudo-random text. Without a seed, no earlier run has left it in a cache."""
-
-    def __init__(self, vocabulary: range, seed: int | None = None) -> None:
-        self._vocabulary = vocabulary
-        self._seed = secrets.randbits(63) if seed is None else seed
-        self._openings: dict[int, int] = {}
-        """Each chain's first token."""
-        self._taken: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
-        """The tokens with which chains branch off at a chain and position."""
-        self._starts: dict[int, int] = {}
-
-    def of(self, route: Route, length: int) -> list[int]:
-        tokens: list[int] = []
-        parent = _ROOT
-        for chain, end in route:
-            start, end = len(tokens), min(end, length)
-            if end > start:
-                tokens += self._text(chain, start, end).tolist()
-                if chain not in self._starts:
-                    self._branch(parent, chain, start, tokens[start])
-                if self._starts[chain] == start:
-                    tokens[start] = self._openings[chain]
-                parent = chain
-        return tokens
-
-    def _branch(self, parent: int, chain: int, position: int, token: int) -> None:
-        """Prompts must part at once where the tree does, for as long as the vocabulary has a token to spare."""
-        taken, vocabulary = self._taken[parent, position], self._vocabulary
-        if parent != _ROOT:
-            taken.add(int(self._text(parent, position, position + 1)[0]))
-        while token in taken and len(taken) < len(vocabulary):
-            token = token + 1 if token + 1 in vocabulary else vocabulary.start
-        taken.add(token)
-        self._starts[chain], self._openings[chain] = position, token
-
-    def _text(self, chain: int, start: int, end: int) -> NDArray[np.uint64]:
-        bits = np.random.PCG64([self._seed, chain])
-        bits.advance(start)
-        return bits.random_raw(end - start) % np.uint64(len(self._vocabulary)) + np.uint64(self._vocabulary.start)
-
-
-PATIENCE_S: Final = 60.0
-_TICK_MS = 10.0
-_REFUSALS = (400, 413, 422)
-_SPARE_CHUNKS = 64
-_IDS = {"return_token_ids": True}
 
 
 @dataclass(slots=True, eq=False)
@@ -137,7 +82,7 @@ class Driver:
         on_end: Callable[[InFlightRequest], None] | None = None,
     ) -> None:
         self.scenario = scenario
-        self.exchanges: dict[str, InFlightRequest] = {}
+        self.sent: dict[str, InFlightRequest] = {}
         """By request id, in the order of sending."""
         self.stall: tuple[float, str] | None = None
         """When and why the run was given up."""
@@ -146,7 +91,7 @@ class Driver:
         self.lateness = Lateness()
         self._started_s = time.monotonic()
         self._client, self._model = client, model
-        self._timeout_s = PATIENCE_S if timeout_s is None else timeout_s
+        self._timeout_s = DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s
         self._excuses_queueing = timeout_s is None
         self._heard_ms = 0.0
         self._extra_body, self._on_end = extra_body, on_end
@@ -156,7 +101,7 @@ class Driver:
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
         self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
-        self._flights: dict[InFlightRequest, asyncio.Task[None]] = {}
+        self._in_flight: dict[InFlightRequest, asyncio.Task[None]] = {}
         self._last_end_ms = 0.0
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
@@ -167,30 +112,30 @@ class Driver:
         return (time.monotonic() - self._started_s) * 1000
 
     async def run(self) -> None:
-        """Until every request has ended, a stream has stalled, or the time limit has come."""
+        """Run until every request has ended, a stream has stalled, or the time limit has come."""
         self._started_s = time.monotonic()
         try:
             async with self._tasks:
                 await self._serve()
-                for task in self._flights.values():
+                for task in self._in_flight.values():
                     task.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
     def cancel(self, request_id: str, reason: str | None = None) -> None:
         """Hang up on a request, if it is still under way."""
-        exchange = self.exchanges.get(request_id)
-        if exchange is not None and exchange in self._flights:
-            self._flights[exchange].cancel()
-            self._end(exchange, "canceled", reason)
+        flight = self.sent.get(request_id)
+        if flight is not None and flight in self._in_flight:
+            self._in_flight[flight].cancel()
+            self._end(flight, "canceled", reason)
 
     async def _serve(self) -> None:
         releaser, looked_ms = self._releaser, 0.0
         while True:
             now = self.now()
             more_to_come = not releaser.exhausted and releaser.next_ms <= self._limit_ms
-            if now > self._limit_ms or not (self._flights or more_to_come):
-                self.cut = bool(self._flights) or not releaser.exhausted
+            if now > self._limit_ms or not (self._in_flight or more_to_come):
+                self.cut = bool(self._in_flight) or not releaser.exhausted
                 return
             if releaser.next_ms <= now:
                 # A request that waited for a place or for another's end is due only since then.
@@ -203,7 +148,7 @@ class Driver:
                 looked_ms = now
                 if self._stalled(now):
                     return
-            await self._sleep_until(min(releaser.next_ms, self._limit_ms, now + _TICK_MS if self._flights else inf))
+            await self._sleep_until(min(releaser.next_ms, self._limit_ms, now + _TICK_MS if self._in_flight else inf))
 
     async def _sleep_until(self, due_ms: float) -> None:
         self._changed.clear()
@@ -213,10 +158,10 @@ class Driver:
         self.lateness.note(due_ms, self.now())
 
     def _stalled(self, now: float) -> bool:
-        """A user's limit is taken as given. By our own, a request may wait for as long as others are being served."""
+        """Note a stall, if any. Under the default timeout, a request may wait for as long as others are served."""
         if self._excuses_queueing and now - self._heard_ms <= self._timeout_s * 1000:
             return False
-        silent = [e.request.id for e in self._flights if now - e.heard_ms > self._timeout_s * 1000]
+        silent = [e.request.id for e in self._in_flight if now - e.heard_ms > self._timeout_s * 1000]
         if silent:
             self.stall = now, f"the server sent request {silent[0]} no output for {self._timeout_s:g} s"
         return bool(silent)
@@ -233,33 +178,33 @@ class Driver:
             "stream_options": {"include_usage": True},
             **(self._extra_body(request) if self._extra_body else {}),
         }
-        exchange = self.exchanges[request.id] = InFlightRequest(request, route, now, heard_ms=now)
-        self._flights[exchange] = self._tasks.create_task(self._converse(exchange, body))
+        flight = self.sent[request.id] = InFlightRequest(request, route, now, heard_ms=now)
+        self._in_flight[flight] = self._tasks.create_task(self._run_request(flight, body))
 
-    async def _converse(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
+    async def _run_request(self, flight: InFlightRequest, body: Mapping[str, Any]) -> None:
         try:
-            await self._ask(exchange, body)
+            await self._ask(flight, body)
         except StreamError as error:
-            exchange.error = error
-            self._end(exchange, "rejected" if _is_refusal(error, exchange) else "failed", str(error))
+            flight.error = error
+            self._end(flight, "rejected" if _is_refusal(error, flight) else "failed", str(error))
         else:
-            self._end(exchange, "completed", None)
+            self._end(flight, "completed", None)
 
-    async def _ask(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
-        """With token ids, unless the server refuses to be asked for them."""
+    async def _ask(self, flight: InFlightRequest, body: Mapping[str, Any]) -> None:
+        """Send the request, asking for token ids unless the server refuses that."""
         if self._asks_for_ids is not False:
             try:
-                return await self._listen(exchange, {**body, **_IDS})
+                return await self._listen(flight, {**body, **_IDS})
             except StreamError as error:
-                if not (_is_refusal(error, exchange) and await self._refuses_ids(body)):
+                if not (_is_refusal(error, flight) and await self._refuses_ids(body)):
                     raise
             # The time that the refusal took is ours, not the server's.
-            self.lateness.note(exchange.sent_ms, now := self.now())
-            exchange.sent_ms, exchange.heard_ms, exchange.reply = now, now, Reply()
-        return await self._listen(exchange, body)
+            self.lateness.note(flight.sent_ms, now := self.now())
+            flight.sent_ms, flight.heard_ms, flight.reply = now, now, Reply()
+        return await self._listen(flight, body)
 
     async def _refuses_ids(self, body: Mapping[str, Any]) -> bool:
-        """The smallest request tells. Simply to send the refused one again would hide a refusal that had no cause."""
+        """Probe with the smallest request. To send the refused one again would hide a refusal that had no cause."""
         async with self._probing:
             if self._asks_for_ids is None:
                 probe = {**body, **_IDS, "prompt": [self._client.endpoint.tokens.start], "max_tokens": 1}
@@ -272,8 +217,8 @@ class Driver:
                 self._asks_for_ids = self._asks_for_ids or status not in _REFUSALS
         return not self._asks_for_ids
 
-    async def _listen(self, exchange: InFlightRequest, body: Mapping[str, Any]) -> None:
-        reply, wanted, done = exchange.reply, exchange.request.output_length, False
+    async def _listen(self, flight: InFlightRequest, body: Mapping[str, Any]) -> None:
+        reply, wanted, done = flight.reply, flight.request.output_length, False
         try:
             async with aclosing(self._client.stream(body)) as chunks:
                 async for chunk in chunks:
@@ -281,7 +226,7 @@ class Driver:
                         done = True
                         break
                     if reply.take(chunk, now := self.now(), body["prompt"]):
-                        exchange.heard_ms = self._heard_ms = now
+                        flight.heard_ms = self._heard_ms = now
                         if self._asks_for_ids is None:
                             self._asks_for_ids = True
                     if len(reply.pieces) > 4 * wanted + _SPARE_CHUNKS:
@@ -290,19 +235,19 @@ class Driver:
         except ReplyError as error:
             raise StreamError(self._client.endpoint.quoted(str(error))) from None
 
-    def _end(self, exchange: InFlightRequest, status: Status, reason: str | None) -> None:
-        if self._flights.pop(exchange, None) is None:
+    def _end(self, flight: InFlightRequest, status: Status, reason: str | None) -> None:
+        if self._in_flight.pop(flight, None) is None:
             return
-        exchange.status, exchange.reason, exchange.ended_ms = status, reason, self.now()
-        self._last_end_ms = exchange.ended_ms
-        request, length = exchange.request, exchange.reply.length
+        flight.status, flight.reason, flight.ended_ms = status, reason, self.now()
+        self._last_end_ms = flight.ended_ms
+        request, length = flight.request, flight.reply.length
         if length is None:
-            length = request.output_length if status == "completed" else len(exchange.reply.text_times())
-        self._releaser.ended(request, exchange.ended_ms, status, length)
+            length = request.output_length if status == "completed" else len(flight.reply.text_times())
+        self._releaser.ended(request, flight.ended_ms, status, length)
         self._changed.set()
         if self._on_end:
-            self._on_end(exchange)
+            self._on_end(flight)
 
 
-def _is_refusal(error: StreamError, exchange: InFlightRequest) -> bool:
-    return error.status in _REFUSALS and not exchange.reply.pieces
+def _is_refusal(error: StreamError, flight: InFlightRequest) -> bool:
+    return error.status in _REFUSALS and not flight.reply.pieces

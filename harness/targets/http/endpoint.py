@@ -33,7 +33,7 @@ class Endpoint:
     secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def quoted(self, text: str) -> str:
-        """A server's words, which may repeat what we sent, as one short line without secrets."""
+        """Quote a server's words, which may repeat what we sent, as one short line without secrets."""
         text = text[: 8 * _LONGEST_QUOTE]
         letters = [c if c.isprintable() else " " for c in text]
         for secret in self.secrets:
@@ -47,7 +47,7 @@ class Endpoint:
 
 
 def parse_endpoint(url: str) -> Endpoint:
-    """Raises InputError, which never repeats the URL: a malformed one may have its password anywhere."""
+    """Parse a URL. An InputError never repeats it, since a malformed one may have its password anywhere."""
     try:
         parts = urlsplit(url)
         valid = bool(parts.hostname) and parts.port != 0 and "@" not in parts.path
@@ -86,7 +86,7 @@ def parse_endpoint(url: str) -> Endpoint:
 
 
 def _spellings(secret: str) -> list[str]:
-    """As it may come back in JSON, a traceback, a URL or a page."""
+    """Spell a secret in each way that it may come back: in JSON, a traceback, a URL or a page."""
     in_json = json.dumps(secret)[1:-1]
     in_urls = [quote(secret), quote_plus(secret)]
     return [secret, in_json, in_json.replace("/", "\\/"), repr(secret)[1:-1], *in_urls, html.escape(secret)]

@@ -54,8 +54,8 @@ def client_events(driver: Driver, *, reuse_at: Mapping[str, object] | None = Non
 
     `reuse_at` has what is known of the pool and worker that `cached_tokens` speaks of; if None, reuse is not observed.
     """
-    spec, exchanges = driver.scenario.spec, driver.exchanges.values()
-    replies = [exchange.reply for exchange in exchanges if exchange.status == "completed"]
+    spec, flights = driver.scenario.spec, driver.sent.values()
+    replies = [flight.reply for flight in flights if flight.status == "completed"]
     observes: Observes = {
         "arrived": ["input_length", "requested_output_length", *(["blocks"] if spec.capture.blocks else [])],
         "first_token": [],
@@ -68,16 +68,16 @@ def client_events(driver: Driver, *, reuse_at: Mapping[str, object] | None = Non
         observes["token"] = ["index"]
     where = reuse_at or {}
     # Some servers leave the field out when it is 0.
-    if reuse_at is not None and any(exchange.reply.cached_tokens is not None for exchange in exchanges):
+    if reuse_at is not None and any(flight.reply.cached_tokens is not None for flight in flights):
         observes["admitted"] = [*where, "reused_input_tokens"]
 
     recorder, block_size = Recorder(spec.capture), spec.pools[0].rank.block_tokens
-    for exchange in exchanges:
-        recorder.arrived(exchange.sent_ms, exchange.request, to_path(exchange.route, block_size), block_size)
-        recorder.events += _request_events(exchange, observes, where)
+    for flight in flights:
+        recorder.arrived(flight.sent_ms, flight.request, to_path(flight.route, block_size), block_size)
+        recorder.events += _request_events(flight, observes, where)
     events = sorted(recorder.events, key=itemgetter("t_ms"))
     if driver.stall:
-        waiting = [exchange.request.id for exchange in exchanges if exchange.status is None]
+        waiting = [flight.request.id for flight in flights if flight.status is None]
         now = max(driver.stall[0], events[-1]["t_ms"])
         events.append({"t_ms": now, "kind": "stalled", "requests": waiting, "reason": driver.stall[1]})
     elif (limit_ms := spec.max_sim_time_ms) is not None and (driver.cut or (events and events[-1]["t_ms"] > limit_ms)):
@@ -86,24 +86,24 @@ def client_events(driver: Driver, *, reuse_at: Mapping[str, object] | None = Non
     return events, observes
 
 
-def _request_events(exchange: InFlightRequest, observes: Observes, where: Mapping[str, object]) -> Iterator[Event]:
+def _request_events(flight: InFlightRequest, observes: Observes, where: Mapping[str, object]) -> Iterator[Event]:
     def event(t_ms: float, kind: str, **fields: object) -> Event:
-        return {"t_ms": t_ms, "kind": kind, "request": exchange.request.id, **fields}
+        return {"t_ms": t_ms, "kind": kind, "request": flight.request.id, **fields}
 
-    reply = exchange.reply
+    reply = flight.reply
     times = reply.token_times()
     if times is None:
         # A reply that broke off has no count, so its chunks give the least that it had.
         times = reply.text_times() or ([reply.pieces[0].t_ms] if reply.length and reply.pieces else [])
     if "admitted" in observes and reply.pieces:
         # A client cannot see when; it was no earlier than this.
-        yield event(exchange.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens or 0)
+        yield event(flight.sent_ms, "admitted", **where, reused_input_tokens=reply.cached_tokens or 0)
     if times:
         yield event(times[0], "first_token")
     if "token" in observes:
         yield from (event(t_ms, "token", index=index) for index, t_ms in enumerate(times))
-    if exchange.status is not None:
-        end = event(exchange.ended_ms, "terminal", status=exchange.status)
+    if flight.status is not None:
+        end = event(flight.ended_ms, "terminal", status=flight.status)
         if "output_length" in observes["terminal"]:
             end["output_length"] = len(times) if reply.length is None else reply.length
-        yield end | ({"reason": exchange.reason} if exchange.reason else {})
+        yield end | ({"reason": flight.reason} if flight.reason else {})

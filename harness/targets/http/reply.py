@@ -66,7 +66,7 @@ class Reply:
     """None if absent. Older versions of vLLM and SGLang leave it out when it is 0."""
 
     def take(self, document: Chunk, now: float, prompt: list[int]) -> bool:
-        """Whether the chunk brought any output or ended it. Raises ReplyError."""
+        """Add a chunk, and return whether it brought any output or ended it. Raises ReplyError."""
         try:
             chunk = msgspec.convert(document, _Chunk)
         except msgspec.ValidationError as error:
@@ -111,7 +111,7 @@ class Reply:
             self.cached_tokens = details.cached_tokens
 
     def require_whole(self, wanted: int, *, done: bool) -> None:
-        """Raises ReplyError unless the stream, which has ended with `[DONE]` or without, is one whole reply."""
+        """Raise ReplyError unless the stream, which has ended with `[DONE]` or without, is one whole reply."""
         finish, claimed, length = self.finish_reason, self.completion_tokens, self.length
         if done and not self.pieces:
             raise ReplyError("the stream ended without any output")
@@ -137,7 +137,7 @@ class Reply:
         return claimed if claimed is not None and max(least, bool(self.text_times())) <= claimed <= most else None
 
     def token_times(self) -> list[float] | None:
-        """When each token came; None unless the chunks list their tokens or are exactly as many."""
+        """Return when each token came; None unless the chunks list their tokens or are exactly as many."""
         if (listed := self._listed()) is not None:
             return listed
         # A token may have no text: it is special, or part of a character.
@@ -145,7 +145,7 @@ class Reply:
         return next((times for times in (self.text_times(), with_empty) if len(times) == self.completion_tokens), None)
 
     def text_times(self) -> list[float]:
-        """Each stands for one token or more."""
+        """Return when each chunk of text came. Each stands for one token or more."""
         return [piece.t_ms for piece in self.pieces if piece.text_bytes]
 
     def _listed(self) -> list[float] | None:

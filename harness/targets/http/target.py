@@ -14,16 +14,16 @@ from harness.spec.engine import RankConfig
 from harness.spec.replay import Disaggregated
 from harness.targets.base import TargetOptions
 from harness.targets.http.client import Client, UnreachableError
-from harness.targets.http.driver import PATIENCE_S, Driver, InFlightRequest
+from harness.targets.http.driver import DEFAULT_TIMEOUT_S, Driver, InFlightRequest
 from harness.targets.http.endpoint import Endpoint, parse_endpoint
 from harness.targets.http.observers import client_events
 from harness.util.target_names import target_label
 from harness.workload.request import Scenario
 
 _VERSION_TIMEOUT_S = 2.0
-_WRONG_DOOR = {401, 403, 404, 405, *range(300, 400)}
+_SETUP_ERRORS = {401, 403, 404, 405, *range(300, 400)}
 """Statuses that are about the URL, the model or the key, and not about the request."""
-_LONG_ODDS = 3e8
+_ODDS_AGAINST_CHANCE = 3e8
 """A cache of single tokens finds a few random ids that some other prompt had. Against more, the odds are this long."""
 _RESERVED_BY_SGLANG = 6
 """It refuses a prompt that comes within so many tokens of its context length."""
@@ -45,22 +45,22 @@ class HttpTarget:
 
     async def _run(self, scenario: Scenario) -> EventLog:
         async with Client(self._endpoint) as client:
-            model = await client.model(self._timeout_s or PATIENCE_S)
+            model = await client.model(self._timeout_s or DEFAULT_TIMEOUT_S)
             version = await client.version(_VERSION_TIMEOUT_S)
             served = False
 
-            def give_up_if_unusable(exchange: InFlightRequest) -> None:
+            def give_up_if_unusable(flight: InFlightRequest) -> None:
                 nonlocal served
-                error = exchange.error
+                error = flight.error
                 served = served or error is None
                 # A server that goes away after it has served has crashed, which is a finding.
-                if error and not served and (isinstance(error, UnreachableError) or error.status in _WRONG_DOOR):
+                if error and not served and (isinstance(error, UnreachableError) or error.status in _SETUP_ERRORS):
                     raise client.unusable(error)
 
             driver = Driver(scenario, client, model, timeout_s=self._timeout_s, on_end=give_up_if_unusable)
             await driver.run()
         events, observes = client_events(driver, reuse_at=_cache_place(scenario))
-        _warn(list(driver.exchanges.values()))
+        _warn(list(driver.sent.values()))
         header = make_header(scenario, self._name, "real", observes, version)
         _describe_server(header, scenario, self._endpoint, client.card)
         return EventLog(header | driver.lateness.header(), events)
@@ -75,7 +75,7 @@ def _in_event_loop() -> bool:
 
 
 def _in_thread(work: Coroutine[None, None, EventLog]) -> EventLog:
-    """For a caller such as a notebook, whose own event loop is running."""
+    """Run in a thread, for a caller such as a notebook, whose own event loop is running."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(work)
@@ -88,7 +88,7 @@ def _in_thread(work: Coroutine[None, None, EventLog]) -> EventLog:
 
 
 def _describe_server(header: Header, scenario: Scenario, endpoint: Endpoint, card: Mapping[str, Any]) -> None:
-    """The spec did not set this server up, so the log is held to what the spec states, and not to its defaults."""
+    """Keep in the header only what the spec states, and not its defaults: it did not set this server up."""
     limit = card.get("max_model_len")
     for pool in scenario.spec.pools:
         settings = header["pools"][pool.name]
@@ -102,14 +102,14 @@ def _describe_server(header: Header, scenario: Scenario, endpoint: Endpoint, car
         del settings["max_num_seqs"]
     # With a seed, or with one id to make prompts of, an earlier run may have left any prompt in the cache.
     cold = endpoint.seed is None and len(endpoint.tokens) > 1
-    server = {"chance_tokens": ceil(log(_LONG_ODDS, len(endpoint.tokens))) if cold else None}
+    server = {"chance_tokens": ceil(log(_ODDS_AGAINST_CHANCE, len(endpoint.tokens))) if cold else None}
     if card.get("owned_by") == "sglang":
         server["reserved_tokens"] = _RESERVED_BY_SGLANG
     header["specified"]["server"] = server
 
 
 def _cache_place(scenario: Scenario) -> dict[str, object]:
-    """Whose hits `cached_tokens` counts. With no pool named, the hits are held to bounds, and not to the replay's."""
+    """Say whose hits `cached_tokens` counts. With no pool named, they are held to bounds, not to the replay's."""
     spec = scenario.spec
     # The server picks its own output, so a later prompt cannot repeat it.
     repeats_output = any(r.output_token_ids or (r.follows and r.follows.extends_prompt) for r in scenario.requests)
@@ -120,10 +120,10 @@ def _cache_place(scenario: Scenario) -> dict[str, object]:
     return {"pool": pool.name} | ({"worker": 0} if alone else {})
 
 
-def _warn(exchanges: list[InFlightRequest]) -> None:
-    if unserved := [exchange for exchange in exchanges if exchange.error]:
+def _warn(flights: list[InFlightRequest]) -> None:
+    if unserved := [flight for flight in flights if flight.error]:
         first = unserved[0]
         _log.warning(
             "The server did not serve %d of %d requests. The first was %s: %s",
-            *(len(unserved), len(exchanges), first.request.id, first.reason),
+            *(len(unserved), len(flights), first.request.id, first.reason),
         )

@@ -29,7 +29,7 @@ _LENGTH: Final = struct.Struct("<Q")
 
 
 @dataclass(frozen=True, slots=True)
-class HandoffTerms:
+class HandoffSettings:
     """What all sessions of a run share."""
 
     cost: TransferCost
@@ -45,7 +45,7 @@ class Setup:
     pool: PoolSpec
     worker_id: int
     capture: Capture
-    terms: HandoffTerms | None
+    terms: HandoffSettings | None
     shows_cache: bool = False
     """Whether to send `CacheChanged`."""
 

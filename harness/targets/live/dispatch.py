@@ -1,4 +1,7 @@
-"""Choosing workers for a request, and sending it to them."""
+"""Choosing workers for a request, and sending it to them.
+
+This is the frontend's side of the placement contract: what the workers report becomes calls of a policy's hooks.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from harness.routing.placement import Placement, PlacementRefusedError, Placemen
 from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import Disaggregated, PoolName, PoolSpec, ReplaySpec
 from harness.targets.live.control import HALF_CLOSED, CacheChanged, HalfJob, Job, Report
-from harness.targets.live.fleet import Fleet, Member
+from harness.targets.live.fleet import Fleet, WorkerHandle
 from harness.targets.live.forkserver import open_file_limit
 from harness.targets.live.io_loop import Clock
 from harness.targets.live.journal import InFlightRequest
@@ -19,11 +22,10 @@ from harness.targets.live.relay import Relays
 from harness.targets.live.wire import MAX_CONNECTIONS
 from harness.workload.prompts import to_path
 
-# The frontend's side of the placement contract: what the workers report, as calls of a policy's hooks.
-
-
 _END_OF_PREFILL = {"agg": "first_token", "prefill": "source_held"}
-_NEWS = frozenset({"kv_stored", "kv_removed", "first_token", "source_held", "source_released", "terminal", HALF_CLOSED})
+_HEARD = frozenset(
+    {"kv_stored", "kv_removed", "first_token", "source_held", "source_released", "terminal", HALF_CLOSED}
+)
 
 
 class Router:
@@ -64,9 +66,9 @@ class Router:
             self._recorder.add(now, "queued", request.id, pool=self._pool.name)
 
     def hear(self, worker: int, report: Report) -> None:
-        """A report takes a while to get here, so the log says when the policy learnt of it."""
+        """Pass a report on to the policy. It took a while to get here, so the log says when the policy learnt of it."""
         name, ranks, now = self._pool.name, self._pool.role.dp_size, self._clock.now()
-        if any(event["kind"] in _NEWS for event in report.events):
+        if any(event["kind"] in _HEARD for event in report.events):
             until_ms = report.events[-1]["t_ms"]
             self._recorder.events.extend(
                 {"t_ms": now, "kind": "router_heard", "pool": name, "worker": rank, "until_ms": until_ms}
@@ -121,7 +123,7 @@ class Dispatcher:
     ) -> None:
         self._fleet, self._relays = fleet, relays
         self._first = spec.topology.rendezvous_first if isinstance(spec.topology, Disaggregated) else None
-        self._second_halves: dict[UUID, tuple[Member, HalfJob]] = {}
+        self._second_halves: dict[UUID, tuple[WorkerHandle, HalfJob]] = {}
         # In the order in which a request meets them.
         pools = spec.pools[:: -1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 1]
         self._pools = {pool.name: pool for pool in pools}
@@ -140,20 +142,20 @@ class Dispatcher:
             self._queue.append(flight)
         else:
             self._advance(flight)
-        self.tend()
+        self.poll()
 
-    def tend(self) -> None:
-        """Give free connections to the handoffs that wait for one. Due after each turn of the loop."""
+    def poll(self) -> None:
+        """Give free connections to the handoffs that wait for one. Call it after each turn of the loop."""
         while self._queue and self._free_connections:
             self._free_connections -= 1
             self._advance(self._queue.popleft())
 
-    def hear(self, worker: Member, report: Report) -> None:
+    def hear(self, worker: WorkerHandle, report: Report) -> None:
         if router := self._routers.get(worker.setup.pool.name):
             router.hear(worker.setup.worker_id, report)
 
     def cleaned_up(self, flight: InFlightRequest) -> None:
-        """A handoff is over on both sides."""
+        """Note that a handoff is over on both sides."""
         self._free_connections += 1
         if "prefill" in self._routers:
             self._routers["prefill"].left(flight.request.id)
@@ -163,20 +165,20 @@ class Dispatcher:
             self._unused_turns[pool].append(scheduler)
 
     def ended(self, request_id: str) -> None:
-        """The decode worker may never have heard of it."""
+        """Note a request's end, of which its decode worker may never have heard."""
         if "decode" in self._routers:
             self._routers["decode"].left(request_id)
 
-    def worker_dying(self, worker: Member) -> None:
+    def worker_dying(self, worker: WorkerHandle) -> None:
         if router := self._routers.get(worker.setup.pool.name):
             router.policy.worker_removed(worker.setup.worker_id)
 
-    def worker_replaced(self, worker: Member) -> None:
+    def worker_replaced(self, worker: WorkerHandle) -> None:
         if router := self._routers.get(worker.setup.pool.name):
             router.worker_replaced(worker.setup.worker_id)
 
     def send_second_half(self, handoff_id: UUID) -> None:
-        """If it has been kept back."""
+        """Send the handoff's second half, if it has been kept back."""
         if handoff_id in self._second_halves:
             worker, half = self._second_halves.pop(handoff_id)
             worker.channel.send(half)
@@ -219,7 +221,7 @@ class Dispatcher:
         for worker, half in halves:
             worker.channel.send(half)
 
-    def _job(self, pool: PoolName, flight: InFlightRequest) -> tuple[Member, Job]:
+    def _job(self, pool: PoolName, flight: InFlightRequest) -> tuple[WorkerHandle, Job]:
         request, settings = flight.request, self._pools[pool]
         path = to_path(flight.route, settings.rank.block_tokens)
         worker, rank = divmod(flight.chosen[pool], settings.role.dp_size)

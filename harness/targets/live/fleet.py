@@ -20,15 +20,15 @@ from harness.handoff.transfer import TransferCost
 from harness.process.group import ProcessGroup, describe_exit, stderr_tail_of
 from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.targets.live.control import Channel, HandoffTerms, Ready, Report, Setup, Start, Stop, Stopped
+from harness.targets.live.control import Channel, HandoffSettings, Ready, Report, Setup, Start, Stop, Stopped
 from harness.targets.live.forkserver import NUMBER, SPAWN
 from harness.targets.live.io_loop import Clock, IoLoop
 
-# Deciding that a run has stalled.
-
-
-PATIENCE_S: Final = 60.0
-LOOK_EVERY_MS: Final = 100.0
+DEFAULT_TIMEOUT_S: Final = 60.0
+POLL_MS: Final = 100.0
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from harness.targets.live.forkserver import serve; serve()"
+_ANSWER_WITHIN_S = 120.0
+_EXIT_WITHIN_S = 0.5
 
 
 class Watchdog:
@@ -39,32 +39,24 @@ class Watchdog:
     """
 
     def __init__(self, clock: Clock, timeout_s: float | None) -> None:
-        self.limit_s = PATIENCE_S if timeout_s is None else timeout_s
+        self.limit_s = DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s
         self._excuses_work = timeout_s is None
         self._clock = clock
-        self._looked_ms = clock.now()
+        self._polled_ms = clock.now()
         self._busy_until_ms = self._quiet_ms = 0.0
 
     def progress(self, busy_until_ms: float = 0.0) -> None:
-        self._quiet_ms, self._looked_ms = 0.0, self._clock.now()
+        self._quiet_ms, self._polled_ms = 0.0, self._clock.now()
         if self._excuses_work:
             self._busy_until_ms = max(self._busy_until_ms, busy_until_ms)
 
     def expired(self) -> bool:
-        """Ask at least every `LOOK_EVERY_MS`."""
+        """Return whether the run has stalled. Call it at least every `POLL_MS`."""
         now = self._clock.now()
         if now > self._busy_until_ms:
-            self._quiet_ms += min(now - self._looked_ms, 2 * LOOK_EVERY_MS)
-        self._looked_ms = now
+            self._quiet_ms += min(now - self._polled_ms, 2 * POLL_MS)
+        self._polled_ms = now
         return self._quiet_ms > self.limit_s * 1000
-
-
-# Starting and ending worker processes, from the calling process.
-
-
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from harness.targets.live.forkserver import serve; serve()"
-_ANSWER_WITHIN_S = 120.0
-_EXIT_WITHIN_S = 0.5
 
 
 class ForkServer:
@@ -118,7 +110,7 @@ class ForkServer:
         self.close()
 
 
-class _Shared:
+class _SharedForkServer:
     """The one fork server of this process, started on first use."""
 
     def __init__(self) -> None:
@@ -137,13 +129,13 @@ class _Shared:
             self._server.close()
 
     def after_fork(self) -> None:
-        """A forked copy of the caller must neither talk to its parent's server nor keep it alive."""
+        """Drop the parent's server, which a forked copy of the caller must neither talk to nor keep alive."""
         if self._server is not None:
             self._server.disown()
         self._lock, self._server = threading.Lock(), None
 
 
-fork_server = _Shared()
+fork_server = _SharedForkServer()
 atexit.register(fork_server.close)
 os.register_at_fork(after_in_child=fork_server.after_fork)
 
@@ -165,7 +157,7 @@ class WorkerProcess:
                 return self._server.ask(self.pid)
         return None
 
-    def post_mortem(self, name: str) -> str:
+    def describe_crash(self, name: str) -> str:
         code = self.end()
         how = "ended" if code is None else describe_exit(code)
         return f"the live {name} {how}.{stderr_tail_of(self._errors)}"
@@ -176,20 +168,20 @@ class WorkerProcess:
         self.end()
 
 
-class Member:
-    """One worker."""
+class WorkerHandle:
+    """The frontend's end of one worker: its process, its control channel and what it has answered."""
 
     def __init__(
-        self, loop: IoLoop, process: WorkerProcess, setup: Setup, on_report: Callable[["Member", Report], None]
+        self, loop: IoLoop, process: WorkerProcess, setup: Setup, on_report: Callable[["WorkerHandle", Report], None]
     ) -> None:
         self.name = f"{setup.pool.name} worker {setup.worker_id}"
         self.process, self.setup = process, setup
-        self.doomed = self.gone = False
+        self.being_killed = self.gone = False
         self.last_event_ms = 0.0
         self.ready: Ready | None = None
         self.stopped: Stopped | None = None
         self.on_report = on_report
-        self.channel = Channel(loop, process.control, self._hear, self._mourn)
+        self.channel = Channel(loop, process.control, self._hear, self._on_lost)
         self.channel.send(setup)
 
     def _hear(self, message: Ready | Report | Stopped) -> None:
@@ -202,9 +194,9 @@ class Member:
             case Stopped():
                 self.stopped = message
 
-    def _mourn(self, reason: str) -> None:
-        if not self.doomed:
-            raise TargetError(self.process.post_mortem(self.name))
+    def _on_lost(self, reason: str) -> None:
+        if not self.being_killed:
+            raise TargetError(self.process.describe_crash(self.name))
         self.gone = True
 
 
@@ -212,73 +204,73 @@ class Fleet:
     def __init__(self, loop: IoLoop, cleanup: ExitStack) -> None:
         """`cleanup` ends the processes."""
         self._loop, self._cleanup = loop, cleanup
-        self.pools: dict[str, list[Member]] = {}
+        self.pools: dict[str, list[WorkerHandle]] = {}
 
     @property
-    def _members(self) -> list[Member]:
-        return [member for members in self.pools.values() for member in members]
+    def _workers(self) -> list[WorkerHandle]:
+        return [worker for workers in self.pools.values() for worker in workers]
 
-    def start(self, spec: ReplaySpec, on_report: Callable[[Member, Report], None]) -> None:
+    def start(self, spec: ReplaySpec, on_report: Callable[[WorkerHandle, Report], None]) -> None:
         """Start every worker, and when all are ready, the clock."""
         terms = None
         if isinstance(spec.topology, Disaggregated):
             in_turn = spec.topology.rendezvous_first is not None
-            terms = HandoffTerms(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms, in_turn)
+            terms = HandoffSettings(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms, in_turn)
         # A fault can end a request behind its decode worker's back, so the journal must count the tokens.
         capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults else spec.capture
         for pool in spec.pools:
             shows_cache = placement_policy(spec, pool, Policies()).observes_kv
             setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache)
             self.pools[pool.name] = [
-                Member(self._loop, self._spawn(), setup(number), on_report)
+                WorkerHandle(self._loop, self._spawn(), setup(number), on_report)
                 for number in range(pool.workers.initial_workers)
             ]
-        self._wait_until_ready(self._members)
+        self._wait_until_ready(self._workers)
         self._loop.origin_ns, self._loop.lateness_ms = time.monotonic_ns(), 0.0
-        for member in self._members:
-            member.channel.send(Start(self._loop.origin_ns))
+        for worker in self._workers:
+            worker.channel.send(Start(self._loop.origin_ns))
 
-    def replace(self, old: Member) -> float:
-        """Kill a worker, hear its last reports, and put an empty one in its place. Gives the time of death."""
-        new = Member(self._loop, self._spawn(), old.setup, old.on_report)
+    def replace(self, old: WorkerHandle) -> float:
+        """Kill a worker, hear its last reports, and put an empty one in its place. Return the time of death."""
+        new = WorkerHandle(self._loop, self._spawn(), old.setup, old.on_report)
         self._wait_until_ready([new])
         new.channel.send(Start(self._loop.origin_ns))
         self.pools[old.setup.pool.name][old.setup.worker_id] = new
-        old.doomed, killed_ms = True, self._loop.now()
+        old.being_killed, killed_ms = True, self._loop.now()
         old.process.end()
-        if self._wait_for([old], lambda member: member.gone, None):
+        if self._wait_for([old], lambda worker: worker.gone, None):
             raise TargetError(f"the live {old.name} could not be killed")
         old.process.close()
         return max(killed_ms, old.last_event_ms)
 
     def stop(self, timeout_s: float | None) -> list[str]:
-        """Collect what the workers have not reported yet. Gives the names of those that do not answer."""
-        for member in self._members:
-            member.channel.send(Stop())
-        return [member.name for member in self._wait_for(self._members, lambda member: member.stopped, timeout_s)]
+        """Collect what the workers have not reported yet. Return the names of those that do not answer."""
+        for worker in self._workers:
+            worker.channel.send(Stop())
+        return [worker.name for worker in self._wait_for(self._workers, lambda worker: worker.stopped, timeout_s)]
 
     @property
     def finals(self) -> list[Event]:
-        return [event for member in self._members if member.stopped for event in member.stopped.finals]
+        return [event for worker in self._workers if worker.stopped for event in worker.stopped.finals]
 
     @property
     def lateness_ms(self) -> float:
-        """The worst of any process, ours too."""
-        return max([self._loop.lateness_ms, *(m.stopped.lateness_ms for m in self._members if m.stopped)])
+        """The worst lateness of any process, ours too."""
+        return max([self._loop.lateness_ms, *(m.stopped.lateness_ms for m in self._workers if m.stopped)])
 
     def _spawn(self) -> WorkerProcess:
         process = WorkerProcess()
         self._cleanup.callback(process.close)
         return process
 
-    def _wait_until_ready(self, members: list[Member]) -> None:
-        if silent := self._wait_for(members, lambda member: member.ready, None):
+    def _wait_until_ready(self, workers: list[WorkerHandle]) -> None:
+        if silent := self._wait_for(workers, lambda worker: worker.ready, None):
             raise TargetError(f"the live {silent[0].name} did not start")
 
     def _wait_for(
-        self, members: list[Member], answer: Callable[[Member], object], timeout_s: float | None
-    ) -> list[Member]:
+        self, workers: list[WorkerHandle], answer: Callable[[WorkerHandle], object], timeout_s: float | None
+    ) -> list[WorkerHandle]:
         watchdog = Watchdog(self._loop, timeout_s)
-        while (silent := [member for member in members if not answer(member)]) and not watchdog.expired():
-            self._loop.turn(LOOK_EVERY_MS)
+        while (silent := [worker for worker in workers if not answer(worker)]) and not watchdog.expired():
+            self._loop.turn(POLL_MS)
         return silent

@@ -26,13 +26,13 @@ _WANTED_OPEN_FILES: Final = 8192
 
 
 def open_file_limit() -> int:
-    """How many files a worker can have open."""
+    """Return how many files a worker can have open."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
 
 
 def serve() -> NoReturn:
-    """The caller's socket is standard input."""
+    """Fork and kill workers as asked on standard input, which is the caller's socket."""
     import harness.targets.live.worker  # noqa: F401
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_file_limit(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -1,4 +1,9 @@
-"""Timers, and the loop that runs them beside sockets on the real clock."""
+"""Timers, and the loop that runs them beside sockets on the real clock.
+
+`Clock` keeps timers apart from the source of time, so that everything above it can also run on a clock that a test
+moves. `IoLoop` is not asyncio, because asyncio rounds every wait up to a millisecond and a sped-up pass lasts
+microseconds. It also leaves alone whatever event loop the caller is running.
+"""
 
 import select
 import selectors
@@ -11,7 +16,10 @@ from itertools import count
 from math import inf
 from selectors import EVENT_READ, EVENT_WRITE
 
-# Timers, apart from the source of time, so that everything above them can also run on a clock that a test moves.
+_SHORTEST_SLEEP_MS = 0.05
+"""The kernel oversleeps by about this much, so shorter waits are spent polling."""
+_FD_SETSIZE = 1024
+_READ_BYTES = 1 << 16
 
 
 class Timer:
@@ -42,7 +50,7 @@ class Clock(ABC):
 
     @abstractmethod
     def now(self) -> float:
-        """Milliseconds since the run began."""
+        """Return the milliseconds since the run began."""
 
     def call_at(self, time_ms: float, callback: Callable[[], object]) -> Timer:
         timer = Timer(callback)
@@ -60,7 +68,7 @@ class Clock(ABC):
         return timers[0][0] if timers else inf
 
     def fire_due(self) -> None:
-        """Timers set meanwhile wait for the next call, so a chain of very short passes cannot starve the sockets."""
+        """Fire the due timers. Those set meanwhile wait, so a chain of very short passes cannot starve the sockets."""
         now, due = self.now(), []
         self.note_lateness(now - self.next_ms)
         while self.next_ms <= now:
@@ -69,18 +77,6 @@ class Clock(ABC):
             callback, timer.callback = timer.callback, None
             if callback is not None:
                 callback()
-
-
-# Sockets and the real clock.
-#
-# This is not asyncio because asyncio rounds every wait up to a millisecond, and a sped-up pass lasts microseconds. It
-# also leaves alone whatever event loop the caller is running.
-
-
-_SHORTEST_SLEEP_MS = 0.05
-"""The kernel oversleeps by about this much, so shorter waits are spent polling."""
-_FD_SETSIZE = 1024
-_READ_BYTES = 1 << 16
 
 
 class IoLoop(Clock):

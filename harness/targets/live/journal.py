@@ -13,7 +13,7 @@ from harness.events.log import Event
 from harness.replayer.header import placement_name
 from harness.spec.replay import PoolName, ReplaySpec
 from harness.targets.live.control import HALF_CLOSED
-from harness.targets.live.fleet import Member
+from harness.targets.live.fleet import WorkerHandle
 from harness.workload.prompts import Route
 from harness.workload.request import Request
 
@@ -27,7 +27,7 @@ class InFlightRequest:
     chosen: dict[PoolName, int] = field(default_factory=dict)
     """By pool, the scheduler that was chosen for it. Under round robin, only until that one takes it."""
     route: Route = field(default_factory=list)
-    workers: dict[str, Member] = field(default_factory=dict)
+    workers: dict[str, WorkerHandle] = field(default_factory=dict)
     handoff_id: UUID = field(default_factory=uuid4)
     closed: set[PoolName] = field(default_factory=set)
     tokens: list[Event] = field(default_factory=list)
@@ -80,7 +80,7 @@ class Journal:
         for pool in ("prefill", "decode")[: flight.open_halves]:
             self._close_half(flight, event | {"pool": pool, "outcome": "canceled"})
 
-    def write_off(self, worker: Member, time_ms: float, reason: str) -> None:
+    def record_death(self, worker: WorkerHandle, time_ms: float, reason: str) -> None:
         """Report for a worker that has died what it no longer can."""
         pool = worker.setup.pool.name
         self._events.append({"t_ms": time_ms, "kind": "worker_lost", "pool": pool, "worker": worker.setup.worker_id})
@@ -93,15 +93,15 @@ class Journal:
             if pool not in flight.closed:
                 self._close_half(flight, event | {"pool": pool, "outcome": "lost"})
 
-    def flights_on(self, worker: Member) -> list[InFlightRequest]:
+    def flights_on(self, worker: WorkerHandle) -> list[InFlightRequest]:
         return [flight for flight in self.flights.values() if worker in flight.workers.values()]
 
     def merged(self) -> list[Event]:
-        """All events so far, in order of time."""
+        """Return all events so far, in order of time."""
         return sorted(filter(None, self._events), key=itemgetter("t_ms"))
 
     def _propose_end(self, event: Event) -> None:
-        """The first end stands, and that need not be the first to be heard of."""
+        """Keep a request's earliest end, which need not be the first to be reported."""
         flight = self.flights[event["request"]]
         if flight.terminal is not None:
             if flight.settled or flight.terminal["t_ms"] <= event["t_ms"]:
@@ -109,7 +109,7 @@ class Journal:
             flight.terminal.clear()
         flight.terminal = event
         self._events.append(event)
-        self._review(flight)
+        self._settle_if_over(flight)
 
     def _close_half(self, flight: InFlightRequest, event: Event) -> None:
         flight.open_halves -= 1
@@ -125,28 +125,28 @@ class Journal:
                 # After an abort each side cleans up alone, and only we can tell when both have.
                 self._complete_handoff(flight, flight.closed_ms, "canceled")
             self._on_cleaned_up(flight)
-        self._review(flight)
+        self._settle_if_over(flight)
 
     def _complete_handoff(self, flight: InFlightRequest, time_ms: float, outcome: str) -> Event:
         event = {"t_ms": time_ms, "kind": "handoff_completed", "request": flight.request.id, "outcome": outcome}
         self._events.append(event)
         return event
 
-    def _review(self, flight: InFlightRequest) -> None:
+    def _settle_if_over(self, flight: InFlightRequest) -> None:
         if flight.terminal is None:
             return
         # Any other end waits for the cleanup: an earlier one may be on its way, and a worker may get its turn back.
         if not flight.settled and (flight.terminal["status"] == "completed" or not flight.open_halves):
             flight.settled = True
             if self._counts_tokens:
-                _cut_off(flight.tokens, flight.terminal)
+                _drop_late_tokens(flight.tokens, flight.terminal)
             self._on_end(flight.request, flight.terminal)
         if not flight.open_halves:
             del self.flights[flight.request.id]
 
 
-def _cut_off(tokens: list[Event], terminal: Event) -> None:
-    """A client has the tokens that came before its request's end. Later ones reach nobody."""
+def _drop_late_tokens(tokens: list[Event], terminal: Event) -> None:
+    """Drop the tokens that came after the request's end, since they reach no client."""
     for event in tokens:
         if event["t_ms"] > terminal["t_ms"]:
             event.clear()

@@ -24,7 +24,7 @@ class Owner(Protocol):
     """Whoever put a sequence on the worker."""
 
     def finished(self, sequence: Sequence) -> None:
-        """It has a status: it is held, complete or refused."""
+        """Learn that the sequence is held, complete or refused."""
 
 
 class PassRunner:

@@ -46,11 +46,11 @@ class Relays:
         elif relay:
             relay.cut()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Move on every handoff that waits for its relay. Call it after each turn of the loop."""
         for request, relay in list(self._relays.items()):
             if relay.flight.open_halves:
-                relay.tend()
+                relay.poll()
             else:
                 self._relays.pop(request).close()
 
@@ -92,7 +92,7 @@ class _Relay:
         self._loop.selector.unregister(self._server)
         self._server.close()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         flight = self.flight
         while self._held_back and flight.terminal is not None:
             self._held_back.pop(0)()

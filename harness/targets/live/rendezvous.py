@@ -7,14 +7,14 @@ from uuid import UUID
 from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.rule_sets import Rules
-from harness.targets.live.control import HalfJob, HandoffTerms, Waiting
+from harness.targets.live.control import HalfJob, HandoffSettings, Waiting
 from harness.targets.live.faults import FaultySource
 from harness.targets.live.passes import PassRunner
 from harness.targets.live.session import LONE_HALF_MS, Link, Source
 
 
 class Rendezvous:
-    def __init__(self, rules: Rules, terms: HandoffTerms, runner: PassRunner) -> None:
+    def __init__(self, rules: Rules, terms: HandoffSettings, runner: PassRunner) -> None:
         self.clock = runner.clock
         self._engine_type, self._order = rules.engine_type, Order.of(rules)
         self._terms, self._runner = terms, runner

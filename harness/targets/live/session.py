@@ -16,7 +16,7 @@ from harness.handoff.frames import Frame, Message
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase, ProtocolError
 from harness.handoff.transfer import TransferCost
 from harness.handoff.wiretap import ACTION_AND_ANSWER
-from harness.targets.live.control import HALF_CLOSED, HalfJob, HandoffTerms
+from harness.targets.live.control import HALF_CLOSED, HalfJob, HandoffSettings
 from harness.targets.live.io_loop import Timer
 from harness.targets.live.passes import PassRunner
 
@@ -28,7 +28,7 @@ class Listener(Protocol):
     def receive(self, frame: Frame) -> None: ...
 
     def lost(self, reason: str) -> None:
-        """The connection has closed, or carried something that is no frame."""
+        """Learn that the connection has closed, or carried something that is no frame."""
 
 
 class Link(Protocol):
@@ -44,7 +44,7 @@ class Link(Protocol):
 class SessionEndpoint(ABC):
     """What the two sides share: the link, the deadline, and giving up."""
 
-    def __init__(self, work: HalfJob, terms: HandoffTerms, runner: PassRunner) -> None:
+    def __init__(self, work: HalfJob, terms: HandoffSettings, runner: PassRunner) -> None:
         self.identity = work.identity
         self._terms, self._runner, self._clock = terms, runner, runner.clock
         self._rank = runner.ranks[work.job.rank]
@@ -63,7 +63,7 @@ class SessionEndpoint(ABC):
 
     @abstractmethod
     def finished(self, sequence: Sequence) -> None:
-        """The scheduler is done with this side's sequence."""
+        """Learn that the scheduler is done with this side's sequence."""
 
     @abstractmethod
     def abort(self, reason: str, status: Status = "failed") -> None:
@@ -82,7 +82,7 @@ class SessionEndpoint(ABC):
             self._link.send(message)
 
     def _transfer(self) -> tuple[int, float] | None:
-        """The transfer's tokens and duration, as soon as they are known."""
+        """Return the transfer's tokens and duration, as soon as they are known."""
         cost = self._cost
         if cost is None or (cost.mode == "destination_missing" and self._missing_tokens is None):
             return None
@@ -90,7 +90,7 @@ class SessionEndpoint(ABC):
         return tokens, cost.duration_ms(tokens)
 
     def _set_deadline(self) -> None:
-        """The first call begins the session; later ones add the transfer."""
+        """Set the session's deadline. The first call begins the session; later ones add the transfer."""
         if self._began_ms is None:
             self._began_ms = self._clock.now()
         _, transfer_ms = self._transfer() or (0, 0.0)
@@ -122,7 +122,7 @@ class Source(SessionEndpoint):
     """The prefill side. It runs the coordinator, and carries out or sends on the actions that it issues."""
 
     def __init__(
-        self, work: HalfJob, terms: HandoffTerms, runner: PassRunner, order: Order, on_over: Callable[[], None]
+        self, work: HalfJob, terms: HandoffSettings, runner: PassRunner, order: Order, on_over: Callable[[], None]
     ) -> None:
         prefill_only = replace(work.job, output_length=min(work.job.output_length, 1))
         super().__init__(replace(work, job=prefill_only), terms, runner)
@@ -136,7 +136,7 @@ class Source(SessionEndpoint):
         return self._link is None
 
     def begin(self, link: Link) -> None:
-        """The destination is here too."""
+        """Start the handoff, now that the destination has called."""
         self._link = link
         link.listener = self
         self._send(frames.Registered())
@@ -256,7 +256,7 @@ class Destination(SessionEndpoint):
     def __init__(
         self,
         work: HalfJob,
-        terms: HandoffTerms,
+        terms: HandoffSettings,
         runner: PassRunner,
         registration: frames.Register,
         connect: Callable[[Listener], Link],

@@ -16,7 +16,7 @@ from harness.targets.live.control import (
     Channel,
     GiveUp,
     HalfJob,
-    HandoffTerms,
+    HandoffSettings,
     Idle,
     Job,
     Ready,
@@ -44,7 +44,7 @@ class Worker:
 
     def __init__(self, control: socket.socket) -> None:
         self._loop = IoLoop()
-        self._channel = Channel(self._loop, control, self._obey, self._quit)
+        self._channel = Channel(self._loop, control, self._on_message, self._quit)
         self._alive, self._serving = True, False
         self._reported_ms = 0.0
         self._faulty: dict[str, FaultySource | FaultyDestination] = {}
@@ -61,7 +61,7 @@ class Worker:
     def _quit(self, reason: str) -> None:
         self._alive = False
 
-    def _obey(self, message: Setup | Start | Job | HalfJob | GiveUp | Resume | Stop) -> None:
+    def _on_message(self, message: Setup | Start | Job | HalfJob | GiveUp | Resume | Stop) -> None:
         match message:
             case Setup():
                 self._channel.send(Ready(self._set_up(message)))
@@ -95,7 +95,7 @@ class Worker:
         port: int = wire.listen(self._loop, partial(Caller, rendezvous)).getsockname()[1]
         return port
 
-    def _call_source(self, terms: HandoffTerms, work: HalfJob) -> Destination:
+    def _call_source(self, terms: HandoffSettings, work: HalfJob) -> Destination:
         rules = self._setup.pool.rank.rule_set
         registration = Register("Destination", work.job.rank, Order.of(rules), rules.engine_type)
         connect = partial(wire.connect, self._loop, work.port, work.identity)
@@ -103,7 +103,7 @@ class Worker:
         return kind(work, terms, self._runner, registration, connect)
 
     def finished(self, sequence: Sequence) -> None:
-        """A request ended on this aggregated worker."""
+        """Report the end of a request on this aggregated worker."""
         status = sequence.status or "failed"
         self._runner.recorder.terminal(self._loop.now(), sequence.id, status, sequence.generated, sequence.reason)
 

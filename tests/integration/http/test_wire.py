@@ -8,8 +8,9 @@ import pytest
 from aiohttp import web
 
 import harness
-from harness.targets.http.client import Client, EventParser
+from harness.targets.http.client import Client
 from harness.targets.http.endpoint import parse_endpoint
+from harness.targets.http.sse import EventParser
 from tests.builders import aggregated
 from tests.integration.http.server import DONE, honest, text, usage
 

@@ -11,9 +11,10 @@ import pytest
 import harness
 from harness.errors import UnsupportedError
 from harness.targets.http.client import Client
-from harness.targets.http.driver import Driver, Lateness, PromptTokens
+from harness.targets.http.driver import Driver, Lateness
 from harness.targets.http.endpoint import parse_endpoint
 from harness.targets.http.observers import client_events
+from harness.targets.http.prompt_tokens import PromptTokens
 from harness.util.package_data import built_in
 from harness.workload.prompts import PromptTree
 from harness.workload.scenario import load_scenario
@@ -135,7 +136,7 @@ def test_a_driver_adds_fields_and_hangs_up_when_told(serve):
             scenario = load_scenario(aggregated([(0, 4, 9)]))
             driver = Driver(scenario, client, "tiny", extra_body=lambda request: {"user": request.id})
             running = asyncio.create_task(driver.run())
-            while not any(exchange.reply.pieces for exchange in driver.exchanges.values()):
+            while not any(flight.reply.pieces for flight in driver.sent.values()):
                 await asyncio.sleep(0.001)
             driver.cancel("r0")
             await running

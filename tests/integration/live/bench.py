@@ -11,7 +11,7 @@ from harness.handoff.protocol import Order
 from harness.handoff.transfer import TransferCost
 from harness.replayer.recorder import Recorder
 from harness.rule_sets import find_rules
-from harness.targets.live.control import HalfJob, HandoffTerms, Job
+from harness.targets.live.control import HalfJob, HandoffSettings, Job
 from harness.targets.live.io_loop import Clock
 from harness.targets.live.journal import InFlightRequest, Journal
 from harness.targets.live.passes import PassRunner
@@ -83,7 +83,7 @@ class Bench:
             )
             for pool in spec.pools
         )
-        self.terms = HandoffTerms(TransferCost.of(spec), timeout_ms)
+        self.terms = HandoffSettings(TransferCost.of(spec), timeout_ms)
         self.rendezvous = Rendezvous(find_rules(engine_type), self.terms, self.prefill)
         self.job = Job(request.id, 0, 8, 3, to_path(PromptTree(scenario).add(request), 4), False)
 

@@ -11,7 +11,7 @@ from harness.checks import check
 from harness.checks.handoff_summary import fixture
 from harness.targets.base import TargetOptions
 from harness.targets.live.control import Channel, HalfJob, Report, Waiting
-from harness.targets.live.fleet import Member, WorkerProcess
+from harness.targets.live.fleet import WorkerHandle, WorkerProcess
 from harness.targets.live.target import LiveTarget
 from harness.testing.strategies import specs_with_faults
 from harness.workload.scenario import load_scenario
@@ -87,19 +87,19 @@ def test_a_killed_decode_worker_gets_sigkill_and_its_requests_keep_their_tokens(
     list(product(["vllm", "sglang"], ["full_prompt", "destination_missing"], ["source", "destination"])),
 )
 def test_the_second_half_leaves_when_the_first_is_at_the_rendezvous(engine_type, mode, first, monkeypatch):
-    steps, send, hear = [], Channel.send, Member._hear
+    steps, send, hear = [], Channel.send, WorkerHandle._hear
 
     def spy_on_send(channel, message):
         if isinstance(message, HalfJob):
             steps.append(channel._on_message.__self__.setup.pool.name)
         send(channel, message)
 
-    def spy_on_hear(member, message):
+    def spy_on_hear(worker, message):
         if isinstance(message, Report):
             steps.extend("there" for notice in message.notices if isinstance(notice, Waiting))
-        hear(member, message)
+        hear(worker, message)
 
     monkeypatch.setattr(Channel, "send", spy_on_send)
-    monkeypatch.setattr(Member, "_hear", spy_on_hear)
+    monkeypatch.setattr(WorkerHandle, "_hear", spy_on_hear)
     conforming(fixture(engine_type, mode, first))
     assert steps == ["prefill", "there", "decode"][:: 1 if first == "source" else -1]

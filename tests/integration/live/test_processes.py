@@ -15,7 +15,6 @@ from harness.errors import TargetError, UnsupportedError
 from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.targets.base import TargetOptions
-from harness.targets.live import wire
 from harness.targets.live.dispatch import Dispatcher
 from harness.targets.live.fleet import Fleet, fork_server
 from harness.targets.live.target import LiveTarget
@@ -38,7 +37,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 send = dispatch.Dispatcher.send
 def announce(self, *args):
     dispatch.Dispatcher.send = send
-    workers = [member.process.pid for members in self._fleet.pools.values() for member in members]
+    workers = [worker.process.pid for workers in self._fleet.pools.values() for worker in workers]
     print(fleet.fork_server.get().process.pid, *workers, flush=True)
     send(self, *args)
 dispatch.Dispatcher.send = announce
@@ -80,13 +79,13 @@ def workers(monkeypatch):
     def start_and_tell(fleet, *args):
         start(fleet, *args)
         then = seen.pop("then", lambda: None)
-        seen.update({pool: members[0] for pool, members in fleet.pools.items()})
+        seen.update({pool: workers[0] for pool, workers in fleet.pools.items()})
         then()
 
     monkeypatch.setattr(Fleet, "start", start_and_tell)
     yield seen
     assert seen
-    assert not any(exists(member.process.pid) for member in seen.values())
+    assert not any(exists(worker.process.pid) for worker in seen.values())
 
 
 def test_each_worker_is_a_process_that_ends_with_the_run(workers):
@@ -114,7 +113,7 @@ def test_a_frozen_worker_is_a_stall_that_names_the_request(workers):
 
 def test_bad_callers_are_turned_away_and_the_worker_goes_on(workers):
     def reply_to(data):
-        with socket.create_connection((wire.HOST, workers["prefill"].ready.port), timeout=30) as caller:
+        with socket.create_connection(("127.0.0.1", workers["prefill"].ready.port), timeout=30) as caller:
             caller.sendall(data)
             reply = b"".join(iter(lambda: caller.recv(4096), b""))
         return [type(frame.message) for frame in frames.Decoder(IDENTITY).feed(reply)]

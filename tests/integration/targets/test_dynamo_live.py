@@ -37,8 +37,8 @@ def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen
     """So a transfer of 8 ms that is over 4 ms after the reservation still breaks `activation-waits`."""
     scenario = load_scenario(HANDOFF)
     steps = [(10, "destination_reserved", {"missing_tokens": 8}), (activated, "destination_activated", {})]
-    exchange = SimpleNamespace(request=scenario.requests[0])
-    assert _held_ms(Handoff(None, True, None, steps), seen, exchange, scenario.spec) == held
+    flight = SimpleNamespace(request=scenario.requests[0])
+    assert _held_ms(Handoff(None, True, None, steps), seen, flight, scenario.spec) == held
 
 
 def test_only_the_deadlock_is_explained_as_the_deadlock():

@@ -16,7 +16,7 @@ import pytest
 import harness
 from harness.errors import MissingTargetError, TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
-from harness.targets.dynamo.replay.client import Child, Limits, Outcome
+from harness.targets.dynamo.replay.client import Limits, Outcome, ReplayRunner
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget, _Replays
 from harness.targets.dynamo.replay.trace import Translation
 from harness.targets.environments import folder_of
@@ -129,7 +129,7 @@ class TestTranslation:
     def test_naming_the_rows_changes_nothing(self, dynamo, topology, top):
         named = scenario([(3 * n, 8, 2 + n, [1, n]) for n in range(6)], topology, TRANSFER, **top)
         summary, rows = dynamo.report(named)
-        child = Child(None)
+        child = ReplayRunner(None)
         try:
             plain = child.replay(Translation(named).plain_job(), ROOMY)
         finally:
@@ -242,7 +242,7 @@ class TestEndlessRuns:
 
     @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
     def test_growing_memory_is_stopped(self):
-        child = Child(None)
+        child = ReplayRunner(None)
         try:
             outcome = child.replay(Translation(load_scenario(ENDLESS)).plain_job(), replace(ROOMY, memory_bytes=2**25))
         finally:
@@ -362,7 +362,7 @@ def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
 )
 def test_a_call_that_dynamo_cannot_take_is_no_abort(change, words):
     job = Translation(scenario([(0, 4, 1, [1])])).plain_job()
-    with closing(Child(None)) as child, pytest.raises(TargetError, match=f"cannot drive Dynamo.*{words}"):
+    with closing(ReplayRunner(None)) as child, pytest.raises(TargetError, match=f"cannot drive Dynamo.*{words}"):
         child.replay(replace(job, arguments=job.arguments | change), ROOMY)
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 import harness
-from harness.targets.dynamo.replay.client import Child
+from harness.targets.dynamo.replay.client import ReplayRunner
 from tests.builders import aggregated, disaggregated
 from tests.oracles.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
 from tests.oracles.parity.support import needs_dynamo
@@ -24,7 +24,7 @@ RARE = {
 
 @pytest.fixture(scope="module")
 def child():
-    with closing(Child(None)) as running:
+    with closing(ReplayRunner(None)) as running:
         yield running
 
 

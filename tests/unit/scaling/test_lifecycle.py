@@ -106,5 +106,5 @@ def test_a_report_that_is_asked_for_is_captured(tmp_path):
 
 
 def test_live_refuses_scaling():
-    with pytest.raises(harness.UnsupportedError, match="live target cannot scale"):
+    with pytest.raises(harness.UnsupportedError, match="live cannot run this: it supports no scaling"):
         harness.replay(EXAMPLE, target="live")

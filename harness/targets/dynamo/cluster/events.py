@@ -31,28 +31,28 @@ class RelayObserver:
 
     def __init__(self, driver: Driver, stack: Stack, handoffs: Mapping[str, Handoff]) -> None:
         self._spec, self._stack = driver.scenario.spec, stack
-        self._handoffs = [(handoff, driver.exchanges[request]) for request, handoff in handoffs.items()]
+        self._handoffs = [(handoff, driver.sent[request]) for request, handoff in handoffs.items()]
 
     def observes(self) -> Observes:
         observes = dict(_OF_A_HANDOFF) if isinstance(self._spec.topology, Disaggregated) else {}
         # A destination that gives a request up once it is active hangs up, maybe before the only sign of the release.
         if any(
-            exchange.status in ("failed", "rejected") and handoff.time_of("destination_activated") is not None
-            for handoff, exchange in self._handoffs
+            flight.status in ("failed", "rejected") and handoff.time_of("destination_activated") is not None
+            for handoff, flight in self._handoffs
         ):
             del observes["source_released"], observes["handoff_completed"]
         return observes
 
     def events(self) -> Iterator[Event]:
-        for handoff, exchange in self._handoffs:
-            request = exchange.request.id
+        for handoff, flight in self._handoffs:
+            request = flight.request.id
             for t_ms, kind, fields in handoff.steps:
                 if kind == "source_held" and handoff.destination_first:
-                    t_ms = _held_ms(handoff, t_ms, exchange, self._spec)
+                    t_ms = _held_ms(handoff, t_ms, flight, self._spec)
                 event = {"t_ms": t_ms, "kind": kind, "request": request, **fields}
-                yield _with_worker(event, _workers_of(exchange, self._spec, self._stack))
-            if handoff.connection.closed.is_set() and handoff.time_of("handoff_completed") is None and exchange.status:
-                t_ms = max([exchange.ended_ms, *(step[0] for step in handoff.steps)])
+                yield _with_worker(event, _workers_of(flight, self._spec, self._stack))
+            if handoff.connection.closed.is_set() and handoff.time_of("handoff_completed") is None and flight.status:
+                t_ms = max([flight.ended_ms, *(step[0] for step in handoff.steps)])
                 yield {"t_ms": t_ms, "kind": "handoff_completed", "request": request, "outcome": "canceled"}
 
 
@@ -70,15 +70,15 @@ class PlacementObserver:
         return {"placed": _AT} if placement_name(self._driver.scenario.spec) == "round_robin" else {}
 
     def events(self) -> Iterator[Event]:
-        spec, exchanges = self._driver.scenario.spec, self._driver.exchanges
+        spec, flights = self._driver.scenario.spec, self._driver.sent
         first_pool = spec.pools[-1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 0].name
-        times: dict[tuple[str, str], float] = {(request, first_pool): e.sent_ms for request, e in exchanges.items()}
+        times: dict[tuple[str, str], float] = {(request, first_pool): e.sent_ms for request, e in flights.items()}
         for step in self._relay.events():
             if "pool" in step:
                 key = step["request"], step["pool"]
                 times[key] = min(step["t_ms"], times.get(key, inf))
         for (request, pool), t_ms in times.items():
-            if (worker := _workers_of(exchanges[request], spec, self._stack).get(pool)) is not None:
+            if (worker := _workers_of(flights[request], spec, self._stack).get(pool)) is not None:
                 yield {"t_ms": t_ms, "kind": "placed", "request": request, "pool": pool, "worker": worker}
 
 
@@ -113,7 +113,7 @@ def make_log(
     seen, observes = client_events(driver, reuse_at={"pool": "agg"} if tells_reuse else None)
     for index, event in enumerate(seen):
         if event["kind"] == "admitted":
-            seen[index] = _with_worker(event, _workers_of(driver.exchanges[event["request"]], spec, stack))
+            seen[index] = _with_worker(event, _workers_of(driver.sent[event["request"]], spec, stack))
         elif event["kind"] == "terminal":
             seen[index] = _with_cause(event, driver, stack)
     # A reason is pieced together from logs, for people. Dynamo tells its client none.
@@ -130,16 +130,16 @@ def make_log(
     return EventLog(header | driver.lateness.header(), events)
 
 
-def _workers_of(exchange: InFlightRequest, spec: ReplaySpec, stack: Stack) -> dict[str, int]:
+def _workers_of(flight: InFlightRequest, spec: ReplaySpec, stack: Stack) -> dict[str, int]:
     """Name no worker under a KV router: nothing shows what it knew, so its choices cannot be judged."""
-    return stack.workers_of(exchange.request.uuid) if placement_name(spec) == "round_robin" else {}
+    return stack.workers_of(flight.request.uuid) if placement_name(spec) == "round_robin" else {}
 
 
 def _with_worker(event: Event, workers: Mapping[str, int]) -> Event:
     return event | {"worker": workers[event["pool"]]} if event.get("pool") in workers else event
 
 
-def _held_ms(handoff: Handoff, seen_ms: float, exchange: InFlightRequest, spec: ReplaySpec) -> float:
+def _held_ms(handoff: Handoff, seen_ms: float, flight: InFlightRequest, spec: ReplaySpec) -> float:
     """Date a hold early enough for its transfer, but never before the reservation, which the relay passed on.
 
     With the destination first, the transfer starts as the frame is sent, and the relay may see the frame late.
@@ -149,7 +149,7 @@ def _held_ms(handoff: Handoff, seen_ms: float, exchange: InFlightRequest, spec: 
     if reserved is None or reserved[0] > seen_ms or not (rank.transfer_bytes_per_token and rank.kv_transfer_bandwidth):
         return seen_ms
     whole = rank.kv_transfer_timing_mode == "full_prompt"
-    tokens = exchange.request.input_length if whole else reserved[2]["missing_tokens"]
+    tokens = flight.request.input_length if whole else reserved[2]["missing_tokens"]
     cost_ms = tokens * rank.transfer_bytes_per_token / rank.kv_transfer_bandwidth / 1e6
     return float(max(reserved[0], min(seen_ms, (handoff.time_of("destination_activated") or inf) - cost_ms)))
 
@@ -158,14 +158,14 @@ def _with_cause(end: Event, driver: Driver, stack: Stack) -> Event:
     """Add a failure's cause from the processes' logs. The client is told only of an internal error."""
     if end["status"] != "failed":
         return end
-    exchange = driver.exchanges[end["request"]]
-    uuid = exchange.request.uuid
+    flight = driver.sent[end["request"]]
+    uuid = flight.request.uuid
     processes = [*(process for *_, process in stack.all_workers), stack.frontend]
     said = {p.name: stack.endpoint.quoted(p.warnings[uuid]) for p in processes if uuid in p.warnings}
-    length = exchange.request.input_length
+    length = flight.request.input_length
     said |= {p.name: p.too_long[length] for p in processes if uuid in p.received and length in p.too_long}
     sentences = [end["reason"], *(f"The {name} logged: {text}" for name, text in said.items())]
     if any("handoff session limit" in text for text in said.values()):
         sentences.append(_SESSION_LIMIT.format(driver.scenario.spec.pools[0].rank.max_num_seqs))
-    rejected = not exchange.reply.pieces and any(_REJECTION.search(text) for text in said.values())
+    rejected = not flight.reply.pieces and any(_REJECTION.search(text) for text in said.values())
     return end | {"status": "rejected" if rejected else "failed", "reason": ". ".join(sentences)}

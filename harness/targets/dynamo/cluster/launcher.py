@@ -18,7 +18,7 @@ _PROGRAMS = ("dynamo.frontend", "dynamo.mocker")
 
 
 def become(order: dict[str, Any]) -> NoReturn:
-    """What `python -m PROGRAM ARGUMENTS` does."""
+    """Do what `python -m PROGRAM ARGUMENTS` does."""
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)

@@ -43,7 +43,7 @@ class Relay:
         """What was wrong with the first frame that could not be read."""
 
     async def listen(self, port: int) -> None:
-        """The worker has the same port on IPv4."""
+        """Listen on IPv6 loopback. The worker has the same port on IPv4."""
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             task = asyncio.create_task(self._carry(reader, writer, port))

@@ -77,11 +77,11 @@ class _Run(Client):
 
     async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
         uuid = body["user"]
-        exchange = self._driver.exchanges[self._ids[uuid]]
+        flight = self._driver.sent[self._ids[uuid]]
         while self._cleanups:
             await asyncio.wait(self._cleanups)
-            exchange.sent_ms = self._driver.now()
-        self._under_way[exchange.request.id] = asyncio.Event()
+            flight.sent_ms = self._driver.now()
+        self._under_way[flight.request.id] = asyncio.Event()
         self._watchdog.progress()
         async with aclosing(self._stack.stream(body, uuid)) as chunks:
             async for chunk in chunks:
@@ -106,10 +106,10 @@ class _Run(Client):
                 self._driver.stall = self._driver.now(), await self._watchdog.explain(self._stack)
                 return
 
-    def _on_end(self, exchange: InFlightRequest) -> None:
-        if ended := self._under_way.pop(exchange.request.id, None):
+    def _on_end(self, flight: InFlightRequest) -> None:
+        if ended := self._under_way.pop(flight.request.id, None):
             ended.set()
-        handoff = self._handoffs.get(exchange.request.id)
+        handoff = self._handoffs.get(flight.request.id)
         # One at a time means the handoff too, which may outlast a short answer.
         if handoff and self._spec.max_in_flight == 1:
             self._before_next_request(self._settle(handoff))

@@ -55,7 +55,7 @@ class Outcome:
     """Both of a run with scaling: its lifecycle operations, and what the policy was shown."""
 
 
-class Child(SystemProcess):
+class ReplayRunner(SystemProcess):
     """A running `runner.py`."""
 
     def __init__(self, python: str | None, target: str = "dynamo-offline") -> None:

@@ -12,9 +12,6 @@ from harness.spec.replay import Disaggregated, KvRouterPlacement, ReplaySpec
 from harness.spec.scaling import ScriptedScaling, side_of
 from harness.targets.dynamo.replay.client import Outcome, Row
 
-# Dynamo's per-request rows as events.
-
-
 _AT = ("pool", "worker")
 _OF_EVERY_RUN = {
     "arrived": ("input_length", "requested_output_length"),
@@ -29,27 +26,27 @@ _OF_A_HANDOFF = dict.fromkeys(("source_held", "destination_reserved", "destinati
 
 
 def observation(spec: ReplaySpec) -> dict[str, tuple[str, ...]]:
-    """What the rows show. They say nothing of preemptions, transfers, later tokens or blocks."""
+    """Declare what the rows show. They say nothing of preemptions, transfers, later tokens or blocks."""
     scaling = {} if spec.adapters.scaling.provider == "none" else dict.fromkeys(LIFECYCLE, _AT)
     routed = _OF_A_ROUTER if isinstance(spec.adapters.placement, KvRouterPlacement) else {}
     return _OF_EVERY_RUN | routed | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {}) | scaling
 
 
 def events_of(rows: Iterable[Row], spec: ReplaySpec) -> list[Event]:
-    """In order of time. Within an instant they keep the order of `rows`, and each request's causal order."""
+    """Return events by time. Within an instant they keep the order of `rows`, and each request's causal order."""
     destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
-    events = (event for row in rows for event in _Story(row).tell(destination_first))
+    events = (event for row in rows for event in _RowEvents(row).events(destination_first))
     return sorted((event for event in events if event["t_ms"] is not None), key=itemgetter("t_ms"))
 
 
-class _Story:
+class _RowEvents:
     """The events of one row, cause before effect. A step that never happened has no time."""
 
     def __init__(self, row: Row) -> None:
         self._row = row
         self._workers = {route["pool"]: route["scheduler_id"] for route in row["routing_history"]}
 
-    def tell(self, destination_first: bool) -> Iterator[Event]:
+    def events(self, destination_first: bool) -> Iterator[Event]:
         row = self._row
         yield self._event("arrived", "arrival_time_ms", **{name: row[name] for name in _OF_EVERY_RUN["arrived"]})
         if "agg" in self._workers:
@@ -89,7 +86,7 @@ class _Story:
         yield from admissions[1:]
 
     def _placed(self, pool: str, asked: str) -> Iterator[Event]:
-        """Unless it is queued, a placement has the time of the step that asks for it."""
+        """Yield a placement. Unless it was queued, it has the time of the step that asked for it."""
         for route in self._row["routing_history"]:
             if route["pool"] != pool:
                 continue
@@ -117,9 +114,6 @@ class _Story:
         return {"t_ms": self._row[time_key], "kind": kind, "request": self._row["request_id"], **fields}
 
 
-# Dynamo's lifecycle operations as events.
-
-
 @dataclass(slots=True)
 class _Outage:
     """A time in which a pool has no active worker."""
@@ -130,7 +124,7 @@ class _Outage:
 
 
 def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, cut: bool) -> list[Event]:
-    """The requests' events and the workers', in order of time. `cut` says that the time limit ended the run."""
+    """Merge the workers' events into the requests', by time. `cut` says that the time limit ended the run."""
     if not isinstance(spec.adapters.scaling, ScriptedScaling):
         return events
     # The rows that never fall due keep Dynamo ticking when the last real request has gone.
@@ -149,7 +143,7 @@ def with_lifecycle(events: list[Event], outcome: Outcome, spec: ReplaySpec, *, c
 
 
 def last_active_ms(events: Sequence[Event], outcome: Outcome, spec: ReplaySpec) -> float:
-    """The last instant of a run that was cut. Dynamo shows it only by how long it paid for its workers."""
+    """Find the last instant of a run that was cut. Dynamo shows it only by how long it paid for its workers."""
     unexplained_ms = 1000 * (outcome.summary["prefill_worker_seconds"] + outcome.summary["decode_worker_seconds"])
     workers, now = sum(pool.workers.initial_workers for pool in spec.pools), 0.0
     for t_ms, _, change in fleet_changes(events, {pool.name: pool.role.dp_size for pool in spec.pools}):
@@ -168,7 +162,7 @@ def _recorded(outcome: Outcome, end: float) -> Iterator[tuple[float, str, str, i
 def _canceled(
     outcome: Outcome, spec: ReplaySpec, scaling: ScriptedScaling, end: float
 ) -> Iterator[tuple[float, str, str, int]]:
-    """Dynamo records none. Had it given up other workers than these, the log would break the invariants."""
+    """Infer the canceled start-ups, which Dynamo does not record. A wrong guess would break the invariants."""
     for snapshot, step in zip(outcome.snapshots, scaling.config.steps, strict=False):
         for pool in spec.pools if snapshot["now_ms"] < end else ():
             side = side_of(pool.name)
@@ -179,7 +173,7 @@ def _canceled(
 
 
 def _after_outages(events: list[Event], outcome: Outcome, spec: ReplaySpec) -> Iterator[Event]:
-    """A request that asks while its pool has no active worker is placed when the next one is ready."""
+    """Move each placement that was asked for while its pool had no active worker to when the next one is ready."""
     ranks = {pool.name: pool.role.dp_size for pool in spec.pools}
     newest = {pool.name: pool.workers.initial_workers - 1 for pool in spec.pools}
     outages: dict[str, list[_Outage]] = defaultdict(list)

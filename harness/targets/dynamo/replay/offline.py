@@ -14,7 +14,7 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import has_random_routing
 from harness.targets.base import ListedTarget, TargetOptions
 from harness.targets.dynamo.quirks import explain_deadlock
-from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
+from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation
 from harness.targets.features import require_support
@@ -33,7 +33,7 @@ class DynamoOfflineTarget(ListedTarget):
     def __init__(self, options: TargetOptions | None = None) -> None:
         super().__init__(options)
         self._shared = False
-        self._child: Child | None = None
+        self._child: ReplayRunner | None = None
 
     def __enter__(self) -> Self:
         self._shared = True
@@ -103,8 +103,8 @@ class DynamoOfflineTarget(ListedTarget):
         return Limits(min(cpu_s, _LONGEST_WAIT_S), min(120 + 20 * cpu_s, _LONGEST_WAIT_S), memory)
 
     @contextmanager
-    def _running(self) -> Iterator[Child]:
-        child = self._child = self._child or Child(self.options.python)
+    def _running(self) -> Iterator[ReplayRunner]:
+        child = self._child = self._child or ReplayRunner(self.options.python)
         try:
             yield child
         except BaseException:
@@ -122,7 +122,7 @@ class DynamoOfflineTarget(ListedTarget):
 class _Replays:
     """The replays that one scenario can take. Usually the first is all."""
 
-    def __init__(self, child: Child, translation: Translation, limits: Limits) -> None:
+    def __init__(self, child: ReplayRunner, translation: Translation, limits: Limits) -> None:
         self._child, self._translation, self._limits = child, translation, limits
 
     def whole(self, spec: ReplaySpec) -> Outcome:

@@ -12,7 +12,7 @@ from harness.replayer.header import placement_name
 from harness.replayer.run import offline_log
 from harness.targets.base import ListedTarget
 from harness.targets.dynamo.quirks import QUIRKS
-from harness.targets.dynamo.replay.client import Child, Job, Limits, Outcome, Row
+from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.request import Request, Scenario
 
@@ -27,8 +27,8 @@ class DynamoOnlineTarget(ListedTarget):
         translation = Translation(scenario)
         plain = translation.plain_job()
         job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
-        with closing(Child(self.options.python, self.name)) as child:
-            wall_s = self.options.timeout_s or self._patience_s(scenario)
+        with closing(ReplayRunner(self.options.python, self.name)) as child:
+            wall_s = self.options.timeout_s or self._default_timeout_s(scenario)
             outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
         named = scenario.spec.max_in_flight is not None or scenario.has_turns
         rows = translation.restore(outcome).rows if named else _recognized(outcome, scenario.requests)
@@ -42,7 +42,7 @@ class DynamoOnlineTarget(ListedTarget):
         del header["pools"]["agg"]["max_num_seqs"]
         return EventLog(header, events)
 
-    def _patience_s(self, scenario: Scenario) -> float:
+    def _default_timeout_s(self, scenario: Scenario) -> float:
         """Allow for the whole run, since Dynamo shows no sign of life before its end."""
         events = offline_log(scenario).events
         return _GRACE_S + 2 * float(events[-1]["t_ms"]) / 1000

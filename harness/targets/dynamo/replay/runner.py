@@ -37,7 +37,7 @@ class Scripted:
 
 
 def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Only what Dynamo's replay itself raises is its `error`. Anything else that goes wrong here is ours."""
+    """Run one replay. Only what Dynamo itself raises is its `error`; anything else that goes wrong is ours."""
     for name in arguments:
         if name.endswith("_engine_args"):
             arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
@@ -59,7 +59,7 @@ def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def work(core: Any, job: dict[str, Any], output: int) -> NoReturn:
-    """The life of a fork."""
+    """Run one job under its limits, in the fork."""
     try:
         os.dup2(output, 1)
         os.dup2(output, 2)

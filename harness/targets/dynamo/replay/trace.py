@@ -8,10 +8,8 @@ Dynamo's trace replay lacks two things, and extra rows supply them without touch
 """
 
 import json
-import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 from harness.errors import UnsupportedError
@@ -19,65 +17,13 @@ from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.dynamo.arguments import cluster_arguments
 from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.dynamo.replay.client import Job, Outcome, Row
+from harness.targets.dynamo.replay.timestamps import encode_times
+from harness.util.integers import cdiv
 from harness.workload.request import Request, Scenario
-
-# Writing arrival times so that Dynamo reads back the very same floats.
-#
-# Dynamo takes a decimal's digits as one integer, makes that a float and scales it by a power of ten. Beyond 15 digits
-# this can miss by one step, and a step decides whether an arrival joins the pass that starts at that instant.
-
-
-def encode_times(times: Sequence[float], *, may_scale: bool = True) -> tuple[list[str], float]:
-    """Timestamps, and the speed-up ratio by which Dynamo turns them into `times`.
-
-    Should no ratio suit them all, the few that are left over come out one step off.
-    """
-    best: tuple[int, dict[float, str | None], float] | None = None
-    for ratio in _ratios(max(times, default=0.0)) if may_scale else [1.0]:
-        stamps = {time: _exact_stamp(time, ratio) for time in set(times)}
-        misses = sum(stamp is None for stamp in stamps.values())
-        if best is None or misses < best[0]:
-            best = misses, stamps, ratio
-        if not misses:
-            break
-    assert best is not None
-    _, stamps, ratio = best
-    return [stamps[time] or repr(time * ratio) for time in times], ratio
-
-
-def _ratios(latest: float) -> Iterator[float]:
-    yield 1.0
-    # Scaled by a power of two to just under 2**64, all but the earliest times are integers, which are read exactly.
-    top = min(64 - math.frexp(latest)[1], 80)
-    yield from (2.0 ** (top - less) for less in range(8))
-
-
-def _exact_stamp(time: float, ratio: float) -> str | None:
-    for digits, exponent in _decimals_near(time * ratio):
-        if digits < 2**64 and abs(exponent) <= 308 and _as_dynamo_reads(digits, exponent) / ratio == time:
-            return f"{digits}e{exponent}"
-    return None
-
-
-def _decimals_near(value: float) -> Iterator[tuple[int, int]]:
-    if value.is_integer():
-        yield int(value), 0
-    exact = Decimal(value)
-    for length in (15, 16, 17, 18, 19, 20):
-        exponent = exact.adjusted() - length + 1
-        yield round(exact.scaleb(-exponent)), exponent
-
-
-def _as_dynamo_reads(digits: int, exponent: int) -> float:
-    scale = float(10 ** abs(exponent))
-    return float(digits) * scale if exponent >= 0 else float(digits) / scale
-
-
-# Sessions and graphs in Dynamo's trace formats.
 
 
 def places_in_sessions(scenario: Scenario) -> list[tuple[Request, int]]:
-    """For each request, the first turn of its session and its own number there."""
+    """Return, for each request, the first turn of its session and its own number there."""
     places: list[tuple[Request, int]] = []
     for request in scenario.requests:
         first, number = places[request.follows.turn] if request.follows else (request, -1)
@@ -113,7 +59,7 @@ def graph_header(block_size: int) -> str:
 
 
 def graph_keys(request: Request, requests: Sequence[Request], stamps: dict[float, str]) -> str:
-    """The keys that place a row in its graph. Times are spliced in as text, to keep their digits."""
+    """Write the keys that place a row in its graph. Times are spliced in as text, to keep their digits."""
     dependencies = []
     for other, delay_ms, trigger in request.dependencies:
         named = {"request_id": requests[other].id, "trigger": trigger, "relation": "spawn"}
@@ -123,7 +69,7 @@ def graph_keys(request: Request, requests: Sequence[Request], stamps: dict[float
 
 
 def members(row: dict[str, Any]) -> str:
-    """A JSON object without its braces."""
+    """Write a JSON object without its braces."""
     return json.dumps(row, separators=(",", ":"))[1:-1]
 
 
@@ -172,11 +118,11 @@ class Translation:
         """What Dynamo has to work through: prompt tokens and output tokens."""
 
     def plain_job(self) -> Job:
-        """The replay as a user of Dynamo would run it."""
+        """Build the job as a user of Dynamo would run it."""
         return self._job(self._lines, self._spec.max_sim_time_ms)
 
     def named_job(self, first: int | None = None) -> Job:
-        """The same replay with rows that can be told apart. In an open loop, it also survives a dead end.
+        """Build a job with rows that can be told apart. In an open loop, it also survives a dead end.
 
         With `first`, the spec's time limit is lifted, and only that many requests run if none waits for another.
         """
@@ -185,7 +131,7 @@ class Translation:
         return self._named_job(self._lines[: None if self._has_waits else len(self._anchors) + first], None)
 
     def job_until(self, limit_ms: float | None) -> Job:
-        """A named job under another time limit."""
+        """Build a named job under another time limit."""
         return self._named_job(self._lines, limit_ms)
 
     def _named_job(self, lines: list[str], limit: float | None) -> Job:
@@ -196,7 +142,7 @@ class Translation:
         )
 
     def restore(self, outcome: Outcome) -> Outcome:
-        """The outcome of a named job, with the requests' own ids and labels, and no sign of the extra rows."""
+        """Give a named job's outcome the requests' own ids and labels, and remove the extra rows."""
         if outcome.failure:
             return outcome
         by_session = {(row["session_id"], row["turn_index"]): row for row in outcome.rows}
@@ -209,7 +155,7 @@ class Translation:
         return replace(outcome, summary=summary, rows=rows)
 
     def rows_due(self, rows: Sequence[Row]) -> int:
-        """How many rows a run that is not cut short has, given that a failed turn ends its session."""
+        """Count the rows of a run that is not cut short, given that a failed turn ends its session."""
         failed = {row["request_id"] for row in rows if row["terminal_status"] == "failed"}
         requests, dropped = self._scenario.requests, set()
         for request in requests:
@@ -218,14 +164,14 @@ class Translation:
         return len(requests) - len(dropped)
 
     def arrived(self, outcome: Outcome) -> list[Request]:
-        """The requests that may have arrived before a stall."""
+        """Return the requests that may have arrived before a stall."""
         if not self._has_waits:
             return self.requests[: outcome.summary.get("num_requests")]
         requests, ended = self._scenario.requests, {row["request_id"] for row in outcome.rows}
         return [r for r in self.requests if not r.follows or requests[r.follows.turn].id in ended]
 
     def _file_order(self, request: Request) -> tuple[float | str, int, int]:
-        """Where turns can tie with starts, the order of sessions in the file breaks the tie, so it must be ours."""
+        """Order the rows as our replay breaks ties: Dynamo breaks those of turns with starts by file order."""
         if request.play_id:
             return request.id, 0, 0
         first, number = self._places[request.index]
@@ -273,12 +219,12 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     never_rejected = pool.name == "agg" and QUIRKS[rank.backend].queues_oversized_prompts
     if scales or never_rejected or length * count > _MAX_ANCHOR_TOKENS:
         raise UnsupportedError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
-    hash_ids = [0] * -(-length // spec.trace_block_size)
+    hash_ids = [0] * cdiv(length, spec.trace_block_size)
     return [Request(-1 - n, "anchor", 0.0, length, 0, hash_ids) for n in range(count)]
 
 
 def _history_tokens(requests: Sequence[Request]) -> int:
-    """What the prompts of extending turns repeat."""
+    """Count the tokens that the prompts of extending turns repeat."""
     history: dict[int, int] = {}
     for request in requests:
         if request.follows and request.follows.extends_prompt:
@@ -288,7 +234,7 @@ def _history_tokens(requests: Sequence[Request]) -> int:
 
 
 def _prompts(requests: Sequence[Request], scenario: Scenario) -> tuple[list[dict[str, Any]], int]:
-    """Each request's `hash_ids` and `output_token_ids`, and the number of tokens that one id stands for."""
+    """Return each request's `hash_ids` and `output_token_ids`, and the number of tokens that one id stands for."""
     by_token = any(request.input_token_ids is not None for request in requests)
     trace_block_size, hashes = scenario.spec.trace_block_size, _Numbering()
     hashes.of(scenario.hash_id_tokens())
@@ -296,7 +242,7 @@ def _prompts(requests: Sequence[Request], scenario: Scenario) -> tuple[list[dict
     def symbols(request: Request) -> Iterable[Hashable]:
         if request.input_token_ids is not None:
             return request.input_token_ids
-        length = request.input_length if by_token else -(-request.input_length // trace_block_size)
+        length = request.input_length if by_token else cdiv(request.input_length, trace_block_size)
         if request.hash_ids is None and by_token:
             # The tokens that a spec gives to a prompt of which it knows only the length.
             return [(_LENGTH_ONLY_STRIDE * request.index + p) % 2**32 for p in range(length)]
