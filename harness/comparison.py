@@ -7,7 +7,7 @@ from dataclasses import replace
 from harness.checks import default_level, judge
 from harness.checks.compare.logs import Standard
 from harness.checks.history import History
-from harness.checks.router import CHOICE, Judgement, bad_choice, judge_choices
+from harness.checks.router import CHOICE, RouterFindings, bad_choice, judge_choices
 from harness.checks.verdict import Verdict
 from harness.errors import InputError
 from harness.events.log import EventLog
@@ -43,31 +43,31 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     pinned = counted(len(pins.choices), "placement")
     if history.virtual:
         verdict = compare(offline_log(scenario, Policies(pins=pins)))
-        breaches = [bad_choice(o.request_id, o.pool, o.at_ms, o.recorded, o.costs) for o in pins.illegal_placements]
-        judgement = Judgement(breaches, {CHOICE} if pins.followed else set(), pins.ties)
+        violations = [bad_choice(o.request_id, o.pool, o.at_ms, o.recorded, o.costs) for o in pins.illegal_placements]
+        outcome = RouterFindings(violations, {CHOICE} if pins.followed else set(), pins.ties)
         if history.of("stalled"):
             why = "whether {} were the cheapest: a log that stalls may lack those of its unfinished requests"
-            judgement = Judgement(left_out=Counter({why: len(pins.choices)}))
+            outcome = RouterFindings(left_out=Counter({why: len(pins.choices)}))
     else:
         # The replay is never in quite the state of a run on a real clock, so its illegal_placements prove nothing.
         verdict = compare(offline_log(_arriving_as(scenario, history), Policies(pins=pins)))
         metadata = {request.id: request.metadata for request in scenario.requests if request.metadata}
-        judgement = judge_choices(history, config, list(scenario.spec.pools), metadata)
+        outcome = judge_choices(history, config, list(scenario.spec.pools), metadata)
         pinned = f"arrivals and {pinned}"
-    notes, findings = judgement.not_compared(), judgement.findings()
+    notes, findings = outcome.not_compared(), outcome.findings()
     if config.router_temperature:
         notes.append("the odds of the router's draws: with a temperature, any usable worker is a legal choice")
-    ties = f" ({counted(judgement.ties, 'tie')} followed)" if judgement.rules else ""
+    ties = f" ({counted(outcome.ties, 'tie')} followed)" if outcome.rules else ""
     return replace(
         verdict,
         scope=f"{verdict.scope}, pinned to {name}'s {pinned}{ties}",
         findings=[*(replace(finding, log=name) for finding in findings), *verdict.findings],
-        passed=[*verdict.passed, *sorted(judgement.rules - {f.rule for f in findings})] if verdict.passed else [],
+        passed=[*verdict.passed, *sorted(outcome.rules - {f.rule for f in findings})] if verdict.passed else [],
         not_compared=[*verdict.not_compared, *notes],
     )
 
 
-def both(first: Verdict, second: Verdict) -> Verdict:
+def merge_verdicts(first: Verdict, second: Verdict) -> Verdict:
     """Two runs that each drew their own lots agree if each agrees with the replayer."""
     return Verdict(
         [*first.findings, *second.findings],
@@ -142,5 +142,7 @@ def compare_targets(
         return with_replayer(second.run(scenario), target, expected=False)
     logs = first.run(scenario), second.run(scenario)
     if has_random_routing(scenario.spec):
-        return both(*(with_replayer(log, label, expected=False) for log, label in zip(logs, labels, strict=True)))
+        return merge_verdicts(
+            *(with_replayer(log, label, expected=False) for log, label in zip(logs, labels, strict=True))
+        )
     return judged(*logs, labels)

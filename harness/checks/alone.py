@@ -47,7 +47,7 @@ def _servable(history: History, replayed: Callable[[], Container[str | None]] | 
         for pool in history.pools.values()
     )
     longest = min(limits, default=inf)
-    return any(sum(length or 0 for length in history.lengths(story)) < longest for story in history.stories.values())
+    return any(sum(length or 0 for length in history.lengths(req)) < longest for req in history.requests.values())
 
 
 def _finding(rule: str, ends: list[Event], what: str) -> Finding:

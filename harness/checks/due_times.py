@@ -20,7 +20,7 @@ class Waits:
             after["request"]: name for name, wait in self.of.items() if "play" not in wait for after in wait["after"]
         }
         named = self.of.keys() | {after["request"] for wait in self.of.values() for after in wait["after"]}
-        self._occurring = {name for name in self.of if name in history.stories}
+        self._occurring = {name for name in self.of if name in history.requests}
         self._firsts: dict[str, dict[str, tuple[Any, ...]]] = {kind: {} for kind in _KEPT}
         for event in history.of(*_KEPT) if named else ():
             if event["request"] in named:

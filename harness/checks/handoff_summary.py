@@ -189,7 +189,7 @@ def _valid_values(offline: History) -> Fields:
     }
 
 
-def _breaches(fields: Fields, valid: Fields, offline: Fields) -> Iterator[Finding]:
+def _violations(fields: Fields, valid: Fields, offline: Fields) -> Iterator[Finding]:
     if _SHOW_A_HANDOFF.isdisjoint(fields):
         yield Finding("nothing-checked", None, "no field of the summary that shows a handoff is observable")
     for name, value in fields.items():
@@ -213,9 +213,9 @@ def judge_handoff(runs: Mapping[str, EventLog], offline: EventLog) -> HandoffRep
     for name, log in runs.items():
         history = History(log)
         (fields, lacks), invariants = _read(history), check(history)
-        breaches = list(_breaches(fields, valid, reference))
-        shown.insert(0 if breaches else len(shown), fields)
-        findings += (replace(finding, log=name) for finding in (*breaches, *invariants.findings))
+        violations = list(_violations(fields, valid, reference))
+        shown.insert(0 if violations else len(shown), fields)
+        findings += (replace(finding, log=name) for finding in (*violations, *invariants.findings))
         judged, requests = judged + invariants.judged, requests + invariants.requests
         passed += (*fields, *invariants.passed)
         not_observable |= {**lacks, **invariants.not_observable}

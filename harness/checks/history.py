@@ -57,21 +57,21 @@ class RequestHistory:
         return "terminal" in self.positions and self.events[self.positions["terminal"]].get("status") == "completed"
 
 
-def stories_of(events: Iterable[Event]) -> dict[str, RequestHistory]:
-    stories: dict[str, RequestHistory] = {}
+def by_request(events: Iterable[Event]) -> dict[str, RequestHistory]:
+    reqs: dict[str, RequestHistory] = {}
     for event in events:
         request = event.get("request")
         if request is None:
             continue
-        story, kind = stories.get(request), event["kind"]
-        if story is None:
-            story = stories[request] = RequestHistory(request, [], {})
-        if kind not in story.positions:
-            story.positions[kind] = len(story.events)
+        req, kind = reqs.get(request), event["kind"]
+        if req is None:
+            req = reqs[request] = RequestHistory(request, [], {})
+        if kind not in req.positions:
+            req.positions[kind] = len(req.events)
         if kind in ("admitted", "kv_stored") and "pool" in event:
-            story.positions.setdefault(f"{kind} on {event['pool']}", len(story.events))
-        story.events.append(event)
-    return stories
+            req.positions.setdefault(f"{kind} on {event['pool']}", len(req.events))
+        req.events.append(event)
+    return reqs
 
 
 def in_batches(requests: Iterable[str], size_of: Callable[[str], int]) -> Iterator[list[str]]:
@@ -126,8 +126,8 @@ class History:
         self._derived: dict[Callable[[History], Any], Any] = {}
 
     @cached_property
-    def stories(self) -> Mapping[str, RequestHistory]:
-        return stories_of(self.events)
+    def requests(self) -> Mapping[str, RequestHistory]:
+        return by_request(self.events)
 
     @cached_property
     def _by_kind(self) -> dict[str, list[int]]:
@@ -138,7 +138,7 @@ class History:
 
     def _part_with(self, events: Sequence[Event]) -> "History":
         part = History.__new__(History)
-        own = ("stories", "_by_kind")
+        own = ("requests", "_by_kind")
         vars(part).update({k: v for k, v in vars(self).items() if k not in own}, events=events, _entire=self.entire)
         return part
 
@@ -153,8 +153,8 @@ class History:
 
     def part(self, requests: Sequence[str]) -> "History":
         """The part that has these requests, as far as they occur. Only each one's own order is promised."""
-        stories = (self.stories[request] for request in requests if request in self.stories)
-        return self._part_with([event for story in stories for event in story.events])
+        reqs = (self.requests[request] for request in requests if request in self.requests)
+        return self._part_with([event for req in reqs for event in req.events])
 
     def derived(self, derive: Callable[["History"], Derived]) -> Derived:
         """What `derive` makes of the entire log. It is asked once for all parts."""
@@ -173,7 +173,7 @@ class History:
 
     def size_of(self, request: str) -> int:
         """How many events the request has."""
-        return len(self.stories[request].events) if request in self.stories else 0
+        return len(self.requests[request].events) if request in self.requests else 0
 
     def count_requests(self, *kinds: str) -> int:
         """How many requests have an event of these kinds."""
@@ -213,20 +213,20 @@ class History:
             return bool(self.pools) and all(name in pool for pool in self.pools.values())
         return where in self.observes and (not name or name in self.observes[where])
 
-    def lengths(self, story: RequestHistory) -> tuple[int | None, int | None]:
+    def lengths(self, req: RequestHistory) -> tuple[int | None, int | None]:
         """The prompt and the output that were asked for: by the spec's word or, without it, by the log's."""
-        prompt = story.value("arrived", "input_length")
+        prompt = req.value("arrived", "input_length")
         if not self.specified:
-            return prompt, story.value("arrived", "requested_output_length")
-        asked = self.asked.get(story.id, {})
-        if story.id not in self.extending:
+            return prompt, req.value("arrived", "requested_output_length")
+        asked = self.asked.get(req.id, {})
+        if req.id not in self.extending:
             prompt = asked.get("input_length")
         return prompt, asked.get("output_length")
 
-    def beyond_context(self, story: RequestHistory) -> bool:
+    def beyond_context(self, req: RequestHistory) -> bool:
         """Whether a server may refuse the request, or cut its output, for its `max_model_len`. Real ones do either."""
         limit = self.setting(self.last_pool, "max_model_len") if self.server else None
-        tokens = sum(length or 0 for length in self.lengths(story))
+        tokens = sum(length or 0 for length in self.lengths(req))
         return limit is not None and tokens > limit - self.server.get("reserved_tokens", 0)
 
     def setting(self, pool: str | None, name: str) -> Any:
@@ -274,7 +274,7 @@ def paired_parts(a: History, b: History) -> Iterator[tuple[History, History]]:
     if a.in_memory and b.in_memory:
         yield a, b
         return
-    requests = chain(a.stories, (request for request in b.stories if request not in a.stories))
+    requests = chain(a.requests, (request for request in b.requests if request not in a.requests))
     for batch in in_batches(requests, lambda request: max(a.size_of(request), b.size_of(request))):
         ours = a.part(batch)
         yield ours, b._part_with(ours.events) if b.has_events_of(a) else b.part(batch)

@@ -12,7 +12,7 @@ from math import inf
 from harness.checks.history import History, RequestHistory
 from harness.events.log import Event
 
-Stretch = tuple[str, int, int]
+Segment = tuple[str, int, int]
 """A chain, by the id of its request, and the positions from and until which a sequence runs along it."""
 
 
@@ -48,14 +48,14 @@ class Prefixes:
         self._parents: dict[str, tuple[str, int]] = {}
         self.may_repeat_output: set[str] = set()
         """Requests that may share more than the tree shows."""
-        self.lookups = [lookup for story in history.stories.values() if (lookup := _lookup(history, story))]
+        self.lookups = [lookup for req in history.requests.values() if (lookup := _lookup(history, req))]
         self.lookups.sort(key=lambda lookup: lookup.arrived_ms)
         if history.specified:
             self._read_spec(history)
         else:
             self._read_blocks(history)
 
-    def route(self, request: str, length: int) -> Iterator[Stretch]:
+    def route(self, request: str, length: int) -> Iterator[Segment]:
         """The stretches of the request's first `length` tokens, the last one first."""
         while length > 0:
             parent, start = self._parents.get(request, ("", 0))
@@ -102,30 +102,30 @@ class Prefixes:
             last_blocks.add(blocks[-1] if blocks else None)
 
 
-def _lookup(history: History, story: RequestHistory) -> Lookup | None:
-    arrival, (prompt, output) = story.first("arrived"), history.lengths(story)
+def _lookup(history: History, req: RequestHistory) -> Lookup | None:
+    arrival, (prompt, output) = req.first("arrived"), history.lengths(req)
     if arrival is None or prompt is None or output is None:
         return None
     pool = history.first_pool
-    admissions = [e for e in story.events if e["kind"] == "admitted" and e.get("pool", pool) == pool]
+    admissions = [e for e in req.events if e["kind"] == "admitted" and e.get("pool", pool) == pool]
     first = admissions[0] if admissions else None
-    latest = first if history.virtual and first else story.first("first_token") or story.first("terminal")
+    latest = first if history.virtual and first else req.first("first_token") or req.first("terminal")
     chunked = len(admissions) > 1 and history.quirks(pool).matches_first_chunk_only
     left_ms = inf
-    if story.completed and output:
+    if req.completed and output:
         last_steps = ["terminal"]
         if pool == "prefill" and history.quirks(pool).source_stores_on_release and history.sees("source_released"):
             last_steps.append("source_released")
-        left_ms = max(story.value(step, "t_ms") if step in story.positions else inf for step in last_steps)
+        left_ms = max(req.value(step, "t_ms") if step in req.positions else inf for step in last_steps)
     return Lookup(
-        story.id,
+        req.id,
         prompt,
         output,
         arrival["t_ms"],
         latest["t_ms"] if latest else inf,
         left_ms,
-        prompt + (0 if pool == "prefill" else max(0, (story.value("terminal", "output_length") or 0) - 1)),
+        prompt + (0 if pool == "prefill" else max(0, (req.value("terminal", "output_length") or 0) - 1)),
         first,
         first.get("worker") if first and history.sees("admitted.worker") else None,
-        whole=story.completed and not chunked,
+        whole=req.completed and not chunked,
     )

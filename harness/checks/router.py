@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from harness.checks.history import History
-from harness.checks.router_state import Booking, Books, Load, last_step
+from harness.checks.router_state import Load, RankState, RequestLoad, last_step
 from harness.checks.verdict import Finding, shown
 from harness.events.log import Event
 from harness.spec.limits import UNLIMITED
@@ -25,10 +25,10 @@ _ROUNDING = 1 + 1e-12
 
 
 @dataclass(slots=True)
-class Judgement:
+class RouterFindings:
     """Of the choices of all pools."""
 
-    breaches: list[Finding] = field(default_factory=list)
+    violations: list[Finding] = field(default_factory=list)
     rules: set[str] = field(default_factory=set)
     """Those that had something to judge."""
     ties: int = 0
@@ -36,8 +36,10 @@ class Judgement:
 
     def findings(self) -> list[Finding]:
         """The first breach of each rule."""
-        by_rule = [[breach for breach in self.breaches if breach.rule == rule] for rule in (CHOICE, OVERLAP, QUEUE)]
-        return [replace(breaches[0], others=len(breaches) - 1) for breaches in by_rule if breaches]
+        by_rule = [
+            [violation for violation in self.violations if violation.rule == rule] for rule in (CHOICE, OVERLAP, QUEUE)
+        ]
+        return [replace(violations[0], others=len(violations) - 1) for violations in by_rule if violations]
 
     def not_compared(self) -> list[str]:
         return [what.format(counted(number, "placement")) for what, number in self.left_out.items()]
@@ -58,16 +60,16 @@ def bad_choice(request: str, pool: str, at_ms: float, chosen: int, costs: Mappin
 
 def judge_choices(
     history: History, config: RouterConfig, pools: list[PoolSpec], metadata: Mapping[str, Mapping[str, Any]]
-) -> Judgement:
+) -> RouterFindings:
     """`metadata` has the requests' priorities, by id."""
-    judgement = Judgement()
+    outcome = RouterFindings()
     if history.sees(*_EVIDENCE) and "blocks" in history.declared.get("arrived", ()):
         for pool in pools:
-            _Router(history, config, pool, metadata, judgement).follow()
+            _Router(history, config, pool, metadata, outcome).follow()
     else:
         why = "whether {} were the cheapest: the log does not show what the router had heard of the caches"
-        judgement.left_out[why] = len(history.of("placed"))
-    return judgement
+        outcome.left_out[why] = len(history.of("placed"))
+    return outcome
 
 
 class _Router:
@@ -79,24 +81,24 @@ class _Router:
         config: RouterConfig,
         pool: PoolSpec,
         metadata: Mapping[str, Mapping[str, Any]],
-        judgement: Judgement,
+        outcome: RouterFindings,
     ) -> None:
-        self._history, self._config, self._metadata, self._judgement = history, config, metadata, judgement
+        self._history, self._config, self._metadata, self._outcome = history, config, metadata, outcome
         self._pool, self._size = pool.name, pool.rank.block_tokens
         self._tracks_prefill = config.router_track_prefill_tokens and pool.name != "decode"
         self._queue_policy = pool.rank.router_queue_policy or config.router_queue_policy
         budget, threshold = pool.rank.max_num_batched_tokens, config.router_queue_threshold
         self._busy_above = inf if threshold is None else threshold * (10_000_000 if budget >= UNLIMITED else budget)
-        self._ranks = [Books() for _ in range(pool.workers.initial_workers * pool.role.dp_size)]
+        self._ranks = [RankState() for _ in range(pool.workers.initial_workers * pool.role.dp_size)]
         self._waiting: dict[str, tuple[list[int], tuple[float, ...]]] = {}
         """The overlaps on arrival, and the standing in the queue."""
         self._heard: dict[tuple[str, int], float] = {}
-        self._booked_on: dict[str, Books] = {}
-        self._in_doubt: set[str] = set()
+        self._placed_on: dict[str, RankState] = {}
+        self._uncertain: set[str] = set()
 
     def follow(self) -> None:
         history, name = self._history, self._pool
-        self._collect_news()
+        self._collect_unheard()
         batch_ms, killing = None, False
         for event in history.of(
             "arrived", "router_heard", "queued", "placed", "fault", "terminal", "handoff_completed"
@@ -109,7 +111,7 @@ class _Router:
             killing = killing or event.get("fault") == "kill"
             if killing:
                 if kind == "placed":
-                    self._judgement.left_out["whether {} were the cheapest: a worker had been killed"] += 1
+                    self._outcome.left_out["whether {} were the cheapest: a worker had been killed"] += 1
             elif kind == "router_heard":
                 if event["t_ms"] != batch_ms:
                     batch_ms = event["t_ms"]
@@ -117,21 +119,21 @@ class _Router:
                         rank.just_dropped.clear()
                 self._ranks[event["worker"]].hear(event["until_ms"])
             elif kind == "arrived":
-                self._end_doubts()
+                self._drop_uncertain()
             elif kind == "queued" and self._has_arrived(event):
                 self._enqueue(event)
             elif kind == "placed" and self._has_arrived(event):
                 self._place(event)
-            elif (request := event["request"]) in self._booked_on and kind != "fault":
-                self._doubt(request)
+            elif (request := event["request"]) in self._placed_on and kind != "fault":
+                self._mark_uncertain(request)
 
     def _has_arrived(self, event: Event) -> bool:
-        return "arrived" in self._history.stories[event["request"]].positions
+        return "arrived" in self._history.requests[event["request"]].positions
 
-    def _collect_news(self) -> None:
+    def _collect_unheard(self) -> None:
         ends = {}
         for placed in self._history.of("placed"):
-            end = last_step(self._history.stories[placed["request"]], self._pool)
+            end = last_step(self._history.requests[placed["request"]], self._pool)
             if placed["pool"] == self._pool and end:
                 ends[id(end)] = placed["worker"]
         kinds = ("kv_stored", "kv_removed", "first_token", "source_held") if self._pool != "decode" else ()
@@ -140,30 +142,30 @@ class _Router:
             if event["kind"] in kinds and event.get("pool") == self._pool:
                 worker = event.get("worker")
             if worker is not None and worker < len(self._ranks):
-                self._ranks[worker].news.append(event)
+                self._ranks[worker].unheard.append(event)
 
     # A handoff that is stopped loses its bookings when the router hears of the cleanup, which no event marks.
 
-    def _doubt(self, request: str) -> None:
-        story = self._history.stories[request]
-        if last_step(story, self._pool) is None:
-            self._booked_on[request].doubt(request)
-            if story.value("handoff_completed", "outcome") == "canceled":
-                self._in_doubt.add(request)
+    def _mark_uncertain(self, request: str) -> None:
+        req = self._history.requests[request]
+        if last_step(req, self._pool) is None:
+            self._placed_on[request].mark_uncertain(request)
+            if req.value("handoff_completed", "outcome") == "canceled":
+                self._uncertain.add(request)
 
-    def _end_doubts(self) -> None:
-        for request in list(self._in_doubt):
-            story = self._history.stories[request]
-            heard = (self._heard.get((e["pool"], e["worker"]), -inf) for e in story.events if e["kind"] == "placed")
-            if min(heard) >= story.value("handoff_completed", "t_ms"):
-                self._in_doubt.remove(request)
-                self._booked_on[request].doubtful.pop(request, None)
+    def _drop_uncertain(self) -> None:
+        for request in list(self._uncertain):
+            req = self._history.requests[request]
+            heard = (self._heard.get((e["pool"], e["worker"]), -inf) for e in req.events if e["kind"] == "placed")
+            if min(heard) >= req.value("handoff_completed", "t_ms"):
+                self._uncertain.remove(request)
+                self._placed_on[request].uncertain.pop(request, None)
 
     # Decisions
 
     def _prompt(self, request: str) -> tuple[int, list[int]]:
-        story = self._history.stories[request]
-        return story.value("arrived", "input_length"), story.value("arrived", "blocks") or []
+        req = self._history.requests[request]
+        return req.value("arrived", "input_length"), req.value("arrived", "blocks") or []
 
     def _overlaps(self, request: str) -> list[int]:
         return [rank.overlap(self._prompt(request)[1]) for rank in self._ranks]
@@ -185,43 +187,45 @@ class _Router:
         self._waiting[request] = overlaps, (metadata.get("strict_priority") or 0, score, -seconds)
         least = min(rank.bounds(frozenset(), mid_report=False)[1].tokens for rank in self._ranks)
         if self._config.router_policy_config is None and least <= self._busy_above:
-            self._breach(QUEUE, event, f"queued, though a worker had only {least} tokens to prefill")
+            self._violation(QUEUE, event, f"queued, though a worker had only {least} tokens to prefill")
 
     def _place(self, event: Event) -> None:
-        request, chosen, judgement = event["request"], event["worker"], self._judgement
-        overlaps, standing = self._waiting.pop(request, None) or (self._overlaps(request), None)
+        request, chosen, outcome = event["request"], event["worker"], self._outcome
+        overlaps, priority = self._waiting.pop(request, None) or (self._overlaps(request), None)
         length, blocks = self._prompt(request)[0], self._active_blocks(request)
-        lows, highs = zip(*(rank.bounds(blocks, mid_report=standing is not None) for rank in self._ranks), strict=True)
-        judgement.rules |= {CHOICE, OVERLAP}
+        lows, highs = zip(*(rank.bounds(blocks, mid_report=priority is not None) for rank in self._ranks), strict=True)
+        outcome.rules |= {CHOICE, OVERLAP}
         for name, due in (("overlap_blocks", overlaps[chosen]), ("best_overlap_blocks", max(overlaps))):
             if event.get(name, due) != due:
-                self._breach(OVERLAP, event, f"{name} is {event[name]}, but the KV events it had heard of give {due}")
+                self._violation(
+                    OVERLAP, event, f"{name} is {event[name]}, but the KV events it had heard of give {due}"
+                )
                 break
         least_low, least_high = (min(load.tokens for load in loads) for loads in (lows, highs))
-        self._judge_release(event, standing, least_low)
+        self._judge_release(event, priority, least_low)
         # Each doubt is settled in favour of the choice.
         costs = {rank: self._cost(length, overlaps[rank], high, least_low) for rank, high in enumerate(highs)}
         costs[chosen] = self._cost(length, overlaps[chosen], lows[chosen], least_high)
         if costs[chosen] > min(costs.values()) * _ROUNDING and not self._config.router_temperature:
-            judgement.breaches.append(bad_choice(request, self._pool, event["t_ms"], chosen, costs))
-        judgement.ties += sorted(costs.values())[:2] == [costs[chosen]] * 2
+            outcome.violations.append(bad_choice(request, self._pool, event["t_ms"], chosen, costs))
+        outcome.ties += sorted(costs.values())[:2] == [costs[chosen]] * 2
         tokens = length - overlaps[chosen] * self._size if self._tracks_prefill else 0
-        self._booked_on[request] = self._ranks[chosen]
-        self._ranks[chosen].book(request, Booking(tokens, blocks, 1))
+        self._placed_on[request] = self._ranks[chosen]
+        self._ranks[chosen].add(request, RequestLoad(tokens, blocks, 1))
 
-    def _judge_release(self, event: Event, standing: tuple[float, ...] | None, least: int) -> None:
+    def _judge_release(self, event: Event, priority: tuple[float, ...] | None, least: int) -> None:
         if self._config.router_policy_config is not None:
-            self._judgement.left_out["the waiting of {} in several queues: a race decides who is served"] += 1
+            self._outcome.left_out["the waiting of {} in several queues: a race decides who is served"] += 1
             return
         if self._busy_above < inf:
-            self._judgement.rules.add(QUEUE)
+            self._outcome.rules.add(QUEUE)
         if least > self._busy_above:
-            self._breach(QUEUE, event, f"placed, though every worker had {least} tokens or more to prefill")
-        elif ahead := next(self._ahead_of(standing), None):
-            self._breach(QUEUE, event, f"placed before {shown(ahead)}, which stood ahead of it in the queue")
+            self._violation(QUEUE, event, f"placed, though every worker had {least} tokens or more to prefill")
+        elif ahead := next(self._ahead_of(priority), None):
+            self._violation(QUEUE, event, f"placed before {shown(ahead)}, which stood ahead of it in the queue")
 
-    def _ahead_of(self, standing: tuple[float, ...] | None) -> Iterator[str]:
-        return (other for other, (_, theirs) in self._waiting.items() if standing is None or theirs > standing)
+    def _ahead_of(self, priority: tuple[float, ...] | None) -> Iterator[str]:
+        return (other for other, (_, theirs) in self._waiting.items() if priority is None or theirs > priority)
 
     def _cost(self, length: int, overlap: int, load: Load, least_tokens: int) -> float:
         config, size = self._config, self._size
@@ -233,6 +237,6 @@ class _Router:
         prefill = max((load.tokens + length) / size - credit * overlap, 0.0) if self._tracks_prefill else 0.0
         return scale * prefill + load.blocks + config.decode_active_request_weight * load.requests
 
-    def _breach(self, rule: str, event: Event, message: str) -> None:
+    def _violation(self, rule: str, event: Event, message: str) -> None:
         where = f"in the {self._pool} pool at {event['t_ms']:.6f} ms"
-        self._judgement.breaches.append(Finding(rule, event["request"], f"{where}: {message}"))
+        self._outcome.violations.append(Finding(rule, event["request"], f"{where}: {message}"))

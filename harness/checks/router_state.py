@@ -14,70 +14,70 @@ from harness.events.log import Event
 
 
 @dataclass(frozen=True, slots=True)
-class Booking:
+class RequestLoad:
     tokens: int = 0
     """To prefill."""
     blocks: frozenset[object] = frozenset()
     requests: int = 0
 
 
-class Books:
+class RankState:
     def __init__(self) -> None:
-        self.news: deque[Event] = deque()
+        self.unheard: deque[Event] = deque()
         """What the rank did, and the router has yet to hear of."""
         self.heard_ms = -inf
         self.index: set[int] = set()
-        self.sure: dict[str, Booking] = {}
-        self.doubtful: dict[str, Booking] = {}
-        self.just_dropped: list[Booking] = []
+        self.certain: dict[str, RequestLoad] = {}
+        self.uncertain: dict[str, RequestLoad] = {}
+        self.just_dropped: list[RequestLoad] = []
         """By the latest report. A request may leave the queue when only part of that has been read."""
         self._blocks: Counter[object] = Counter()
 
     def overlap(self, prompt: list[int]) -> int:
         return sum(1 for _ in takewhile(self.index.__contains__, prompt))
 
-    def book(self, request: str, booking: Booking) -> None:
-        self.sure[request] = booking
-        self._blocks.update(booking.blocks)
+    def add(self, request: str, load: RequestLoad) -> None:
+        self.certain[request] = load
+        self._blocks.update(load.blocks)
 
-    def doubt(self, request: str) -> None:
-        if request in self.sure:
-            self.doubtful[request] = self._take(request)
+    def mark_uncertain(self, request: str) -> None:
+        if request in self.certain:
+            self.uncertain[request] = self._take(request)
 
     def hear(self, until_ms: float) -> None:
         self.heard_ms = until_ms
-        while self.news and self.news[0]["t_ms"] <= until_ms:
-            event = self.news.popleft()
+        while self.unheard and self.unheard[0]["t_ms"] <= until_ms:
+            event = self.unheard.popleft()
             kind, request = event["kind"], event.get("request")
             if kind == "kv_stored":
                 self.index.update(event["blocks"])
             elif kind == "kv_removed":
                 self.index.difference_update(event["blocks"])
-            elif request not in self.sure:
+            elif request not in self.certain:
                 continue
             elif kind in ("first_token", "source_held"):
-                self.just_dropped.append(Booking(self.sure[request].tokens))
-                self.sure[request] = replace(self.sure[request], tokens=0)
+                self.just_dropped.append(RequestLoad(self.certain[request].tokens))
+                self.certain[request] = replace(self.certain[request], tokens=0)
             else:
                 self.just_dropped.append(self._take(request))
 
-    def _take(self, request: str) -> Booking:
-        booking = self.sure.pop(request)
-        for block in booking.blocks:
+    def _take(self, request: str) -> RequestLoad:
+        load = self.certain.pop(request)
+        for block in load.blocks:
             self._blocks[block] -= 1
             if not self._blocks[block]:
                 del self._blocks[block]
-        return booking
+        return load
 
     def bounds(self, blocks: frozenset[object], *, mid_report: bool) -> tuple["Load", "Load"]:
         """The least and the most that the rank's load can be, with a prompt's `blocks` among the active ones."""
-        maybe = [*self.doubtful.values(), *(self.just_dropped if mid_report else ())]
-        tokens, active = sum(booking.tokens for booking in self.sure.values()), self._blocks.keys()
-        most_blocks = blocks.union(*(booking.blocks for booking in maybe))
-        return Load(tokens, len(active) + len(blocks.difference(active)), len(self.sure)), Load(
-            tokens + sum(booking.tokens for booking in maybe),
+        maybe = [*self.uncertain.values(), *(self.just_dropped if mid_report else ())]
+        tokens, active = sum(load.tokens for load in self.certain.values()), self._blocks.keys()
+        most_blocks = blocks.union(*(load.blocks for load in maybe))
+        return Load(tokens, len(active) + len(blocks.difference(active)), len(self.certain)), Load(
+            tokens + sum(load.tokens for load in maybe),
             len(active) + len(most_blocks.difference(active)),
-            len(self.sure) + sum(booking.requests for booking in maybe),
+            len(self.certain) + sum(load.requests for load in maybe),
         )
 
 
@@ -88,9 +88,9 @@ class Load:
     requests: int
 
 
-def last_step(story: RequestHistory, pool: str) -> Event | None:
+def last_step(req: RequestHistory, pool: str) -> Event | None:
     """The worker's event on which the router drops a booking. None if it is dropped in a cleanup instead."""
     if pool == "prefill":
-        return story.first("source_released")
-    undisturbed = story.value("handoff_completed", "outcome") == "success" and "fault" not in story.positions
-    return story.first("terminal") if pool == "agg" or story.completed or undisturbed else None
+        return req.first("source_released")
+    undisturbed = req.value("handoff_completed", "outcome") == "success" and "fault" not in req.positions
+    return req.first("terminal") if pool == "agg" or req.completed or undisturbed else None

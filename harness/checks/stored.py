@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from harness.checks.history import History, RequestHistory, in_batches, stories_of
+from harness.checks.history import History, RequestHistory, by_request, in_batches
 from harness.events.files import parse_events, parse_header
 from harness.events.log import Event, EventLog, Header
 from harness.util.text import display_name, read_lines
@@ -40,10 +40,10 @@ class LongHistory(History):
         self._describe(header, spool.carried)
         self.spool = spool
         self.events = spool.select(range(len(spool.times)))
-        self.stories = _Stories(spool)
+        self.requests = _StoredRequests(spool)
 
     def parts(self) -> Iterator[History]:
-        yield from map(self.part, in_batches(self.stories, self.size_of))
+        yield from map(self.part, in_batches(self.requests, self.size_of))
         for positions in self.spool.without_request():
             yield self._part_with(self.spool.events_at(positions))
 
@@ -66,7 +66,7 @@ class LongHistory(History):
         return isinstance(other, LongHistory) and other.spool is self.spool
 
 
-class _Stories(Mapping[str, RequestHistory]):
+class _StoredRequests(Mapping[str, RequestHistory]):
     def __init__(self, spool: "Spool") -> None:
         self._spool = spool
 
@@ -80,18 +80,18 @@ class _Stories(Mapping[str, RequestHistory]):
         return request is not None and request in self._spool.requests
 
     def __getitem__(self, request: str) -> RequestHistory:
-        return stories_of(self._spool.events_of([request]))[request]
+        return by_request(self._spool.events_of([request]))[request]
 
     def values(self) -> ValuesView[RequestHistory]:
         return _InBatches(self)
 
-    def in_turn(self) -> Iterator[RequestHistory]:
+    def read_all(self) -> Iterator[RequestHistory]:
         for requests in in_batches(self, lambda request: len(self._spool.of_request(request))):
-            yield from stories_of(self._spool.events_of(requests)).values()
+            yield from by_request(self._spool.events_of(requests)).values()
 
 
 class _InBatches(ValuesView[RequestHistory]):
-    _mapping: _Stories
+    _mapping: _StoredRequests
 
     def __iter__(self) -> Iterator[RequestHistory]:
-        return self._mapping.in_turn()
+        return self._mapping.read_all()

@@ -168,7 +168,7 @@ def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | N
         raise UnsupportedError("the case is about a limit of its own engine settings, which a client cannot set")
     log = _with_unknown_cache(target.run(cell.scenario))
     history = History(log)
-    if any(map(history.beyond_context, history.stories.values())):
+    if any(map(history.beyond_context, history.requests.values())):
         raise UnsupportedError("a request of the case is longer than the server's max_model_len")
     result = CaseResult(cell, name, _without_reuse(log))
     result.judge(standard)

@@ -22,12 +22,12 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     pools, observes = scenario.spec.pools, observed(log)
     pool_names = [pool.name for pool in pools]
     records: dict[str, Record] = {}
-    stories: defaultdict[str, list[Event]] = defaultdict(list)
+    by_request: defaultdict[str, list[Event]] = defaultdict(list)
     warnings = []
     queued: dict[tuple[str, str], float] = {}
     for event in log.events:
         kind, name, pool = event["kind"], event.get("request", ""), event.get("pool", pool_names[0])
-        stories[name].append(event)
+        by_request[name].append(event)
         if kind == "arrived" and name in requests:
             request = requests[name]
             if request.follows and request.follows.extends_prompt:
@@ -56,7 +56,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     if is_url(log.header.get("target", "")):
         worker_seconds = {}
     result = Result(scenario, list(records.values()), worker_seconds, wall_time_ms, warnings, log)
-    _add_replies(result, stories, log.header)
+    _add_replies(result, by_request, log.header)
     result.was_cut = any(event["kind"] == "time_limit" for event in log.events)
     result.has_preemptions = "preempted" in observes
     result.has_reuse = "reused_input_tokens" in observes.get("admitted", ())
@@ -68,12 +68,12 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     return result
 
 
-def _add_replies(result: Result, stories: Mapping[str, list[Event]], header: Header) -> None:
+def _add_replies(result: Result, by_request: Mapping[str, list[Event]], header: Header) -> None:
     early, uncounted = set(), set()
     for record in result.records:
-        story = stories[record.request.id]
-        reply = reply_of(story, header)
-        times = array("d", (event["t_ms"] for event in story if event["kind"] == "token"))
+        events = by_request[record.request.id]
+        reply = reply_of(events, header)
+        times = array("d", (event["t_ms"] for event in events if event["kind"] == "token"))
         if times and len(times) == reply.length:
             record.set_tokens(times, (0, len(times)))
         elif reply.completed and reply.length not in (0, 1):

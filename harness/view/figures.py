@@ -15,13 +15,13 @@ NOT_OBSERVED = "not observed"
 _PLACEMENTS = {"round_robin": "round robin", "kv_router": "KV router", "custom": "a custom policy"}
 
 
-def status_of(story: RequestHistory) -> str:
-    return (story.value("terminal", "status") or "ended") if "terminal" in story.positions else "unfinished"
+def status_of(req: RequestHistory) -> str:
+    return (req.value("terminal", "status") or "ended") if "terminal" in req.positions else "unfinished"
 
 
 def summary(history: History) -> Iterator[tuple[str, str]]:
     """Labels with their texts. Every log gives the same labels."""
-    header, stories = history.header, history.stories.values()
+    header, reqs = history.header, history.requests.values()
     clock = f", {header['clock']} clock" if "clock" in header else ""
     yield "Target", f"{header.get('target', 'unnamed')} {header.get('target_version', '')}".strip() + clock
     cluster = " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools)
@@ -30,14 +30,14 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     placed = history.sees("placed") or "placement" in header
     yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
 
-    ends = Counter(map(status_of, stories))
+    ends = Counter(map(status_of, reqs))
     ends["unfinished"] += len(_lost_in_stall(history))
     total = max(header.get("request_count", 0), ends.total())
     ends["not in the log" if history.of("stalled") else "never sent"] = total - ends.total()
     losses = [f"{count:,} {status}" for status, count in ends.items() if count and status != "completed"]
-    done = [story for story in stories if story.completed]
-    replies = [reply_of(story.events, header) for story in done]
-    asked = (story.value("arrived", "requested_output_length") or 0 for story in done)
+    done = [req for req in reqs if req.completed]
+    replies = [reply_of(req.events, header) for req in done]
+    asked = (req.value("arrived", "requested_output_length") or 0 for req in done)
     short = sum(reply.length is not None and reply.length < n for reply, n in zip(replies, asked, strict=True))
     completed = f"{len(done):,} of {total:,} completed" + f" ({short:,} cut short)" * bool(short)
     yield "Requests", ", ".join([completed, *losses])
@@ -64,11 +64,11 @@ def pools_of(history: History) -> list[str]:
 
 def _lost_in_stall(history: History) -> set[str]:
     """The requests that a stall names, and of which the log has nothing else."""
-    return {request for event in history.of("stalled") for request in event.get("requests", ())} - set(history.stories)
+    return {request for event in history.of("stalled") for request in event.get("requests", ())} - set(history.requests)
 
 
-def _total(history: History, stories: list[RequestHistory], kind: str, name: str) -> int | None:
-    return sum(story.value(kind, name) or 0 for story in stories) if history.sees(f"{kind}.{name}") else None
+def _total(history: History, reqs: list[RequestHistory], kind: str, name: str) -> int | None:
+    return sum(req.value(kind, name) or 0 for req in reqs) if history.sees(f"{kind}.{name}") else None
 
 
 def _pool(history: History, name: str) -> str:
@@ -90,7 +90,7 @@ def alerts(history: History) -> Iterator[str]:
         yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given').rstrip('.')}."
     for event in history.of("time_limit"):
         yield f"The time limit cut the run at {event['t_ms']:,.3f} ms."
-    if early := sum(reply_of(story.events, history.header).stopped_early for story in history.stories.values()):
+    if early := sum(reply_of(req.events, history.header).stopped_early for req in history.requests.values()):
         yield f"The target ended {early:,} of the replies early, so the latencies leave them out."
     for kind, noun in (("fault", "injected fault"), ("worker_lost", "lost worker"), ("unblocked", "broken deadlock")):
         if events := history.of(kind):

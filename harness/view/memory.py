@@ -28,23 +28,23 @@ def shows_holds(history: History) -> bool:
     return history.sees("arrived.input_length", "admitted", "terminal", *handoff)
 
 
-def holds(story: RequestHistory, end_ms: float) -> Iterator[Hold]:
-    prompt = story.value("arrived", "input_length") or 0
-    output = story.value("terminal", "output_length")
+def holds(req: RequestHistory, end_ms: float) -> Iterator[Hold]:
+    prompt = req.value("arrived", "input_length") or 0
+    output = req.value("terminal", "output_length")
     if output is None:
-        output = story.value("arrived", "requested_output_length") or 0
+        output = req.value("arrived", "requested_output_length") or 0
     since: dict[str, float] = {}
 
     def ended(pool: str, now: float) -> Hold:
         return Hold(pool, since.pop(pool), now, prompt, 0 if pool == "prefill" else output)
 
-    for event in story.events:
+    for event in req.events:
         kind, now = event["kind"], event["t_ms"]
         if kind in ("admitted", "destination_reserved"):
             since.setdefault(event.get("pool", "agg" if kind == "admitted" else "decode"), now)
         elif kind == "terminal":
             # A source may be released after its request has ended.
-            released = "source_released" in story.positions or "source_canceled" in story.positions
+            released = "source_released" in req.positions or "source_canceled" in req.positions
             yield from [ended(pool, now) for pool in list(since) if pool != "prefill" or not released]
         elif (pool := event.get("pool", "agg") if kind == "preempted" else _LETS_GO.get(kind)) in since:
             yield ended(pool, now)

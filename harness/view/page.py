@@ -23,9 +23,9 @@ _LEAVES = ("source_released", "source_canceled", "destination_canceled")
 _ENDS = ("terminal", "handoff_completed", *_LEAVES)
 
 
-def with_loss(story: RequestHistory, losses: Sequence[Event]) -> list[Event]:
+def with_loss(req: RequestHistory, losses: Sequence[Event]) -> list[Event]:
     """The request's events, and among them the death that it brought about or failed by."""
-    events, loss = story.events, _loss_of(story, losses) if losses else None
+    events, loss = req.events, _loss_of(req, losses) if losses else None
     if loss is None:
         return events
     # Within its instant, it comes after the steps that led to it and before those that end the request.
@@ -34,20 +34,20 @@ def with_loss(story: RequestHistory, losses: Sequence[Event]) -> list[Event]:
     return [*events[:at], loss, *events[at:]]
 
 
-def _loss_of(story: RequestHistory, losses: Sequence[Event]) -> Event | None:
-    if kill := next((event for event in story.events if event.get("fault") == "kill"), None):
+def _loss_of(req: RequestHistory, losses: Sequence[Event]) -> Event | None:
+    if kill := next((event for event in req.events if event.get("fault") == "kill"), None):
         since = (loss for loss in losses if loss["t_ms"] >= kill["t_ms"])
-        return min(since, key=lambda loss: (loss["t_ms"], not _was_on(story, loss)), default=None)
-    if story.value("terminal", "status") != "failed":
+        return min(since, key=lambda loss: (loss["t_ms"], not _was_on(req, loss)), default=None)
+    if req.value("terminal", "status") != "failed":
         return None
-    until = (loss for loss in reversed(losses) if loss["t_ms"] <= story.value("terminal", "t_ms"))
-    return next((loss for loss in until if _was_on(story, loss)), None)
+    until = (loss for loss in reversed(losses) if loss["t_ms"] <= req.value("terminal", "t_ms"))
+    return next((loss for loss in until if _was_on(req, loss)), None)
 
 
-def _was_on(story: RequestHistory, loss: Event) -> bool:
+def _was_on(req: RequestHistory, loss: Event) -> bool:
     """Whether it had come to that worker, and not left. A log may not say where it was."""
-    before = [event for event in story.events if event["t_ms"] <= loss["t_ms"]]
-    if not any("worker" in event for event in story.events):
+    before = [event for event in req.events if event["t_ms"] <= loss["t_ms"]]
+    if not any("worker" in event for event in req.events):
         return bool(before)
     there = [event for event in before if worker_of(event) == worker_of(loss)]
     return bool(there) and not any(event["kind"] in _LEAVES and event["t_ms"] < loss["t_ms"] for event in there)
@@ -70,27 +70,27 @@ def _first_divergence(verdict: Verdict) -> Finding | None:
     return min(verdict.findings, key=lambda finding: finding.log is not None, default=None)
 
 
-def places(finding: Finding, names: Sequence[str]) -> list[Event | None]:
+def marked_events(finding: Finding, names: Sequence[str]) -> list[Event | None]:
     """For each log, the event that the finding is about."""
     if len(finding.events) == len(names):
         return list(finding.events)
     return [finding.events[0] if finding.events and name == finding.log else None for name in names]
 
 
-def _places_with_twins(finding: Finding, findings: Sequence[Finding], names: Sequence[str]) -> list[Event | None]:
+def _marked_in_both(finding: Finding, findings: Sequence[Finding], names: Sequence[str]) -> list[Event | None]:
     """A rule that both logs break, on the same request, is marked in both."""
-    twins = [
-        places(other, names)
+    alike = [
+        marked_events(other, names)
         for other in (finding, *findings)
         if other.log is not None and (other.rule, _subject(other)) == (finding.rule, _subject(finding))
     ]
-    return [next(filter(None, side), None) for side in zip(places(finding, names), *twins, strict=True)]
+    return [next(filter(None, side), None) for side in zip(marked_events(finding, names), *alike, strict=True)]
 
 
 def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
     first, text = _first_divergence(verdict), verdict.render()
     findings = sorted(verdict.findings, key=lambda finding: finding is not first)
-    marked = [_places_with_twins(finding, findings, names) for finding in findings]
+    marked = [_marked_in_both(finding, findings, names) for finding in findings]
     return {
         "phases": PHASES,
         "runs": [
@@ -124,7 +124,7 @@ def _ms(value: float | None) -> float | None:
 
 def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
     phases = Phases(history)
-    has_holds = bool(history.stories) and phases.admissions and memory.shows_holds(history)
+    has_holds = bool(history.requests) and phases.admissions and memory.shows_holds(history)
     pools = figures.pools_of(history)
     wanted = {(event.get("request"), event["kind"], event["t_ms"]) for event in marked if event}
     shapes: dict[tuple[str, ...], int] = {}
@@ -137,23 +137,23 @@ def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
 
     requests = [
         [
-            story.id,
-            figures.status_of(story),
-            list(map(_ms, (reply := reply_of(story.events, history.header)).latencies)),
-            [[PHASES.index(phase), _ms(start), _ms(end)] for phase, start, end in phases.of(story)],
+            req.id,
+            figures.status_of(req),
+            list(map(_ms, (reply := reply_of(req.events, history.header)).latencies)),
+            [[PHASES.index(phase), _ms(start), _ms(end)] for phase, start, end in phases.of(req)],
             [
                 [pools.index(hold.pool), _ms(hold.start_ms), _ms(hold.end_ms), hold.prompt_tokens, hold.output_tokens]
-                for hold in (memory.holds(story, phases.end_ms) if has_holds else ())
+                for hold in (memory.holds(req, phases.end_ms) if has_holds else ())
                 if hold.pool in pools
             ],
             [
                 packed(event)
-                for event in with_loss(story, losses)
-                if event["kind"] not in _DETAIL or (story.id, event["kind"], event["t_ms"]) in wanted
+                for event in with_loss(req, losses)
+                if event["kind"] not in _DETAIL or (req.id, event["kind"], event["t_ms"]) in wanted
             ],
             int(reply.completed and not reply.stopped_early),
         ]
-        for story in history.stories.values()
+        for req in history.requests.values()
     ]
     incidents = [[event.get("request"), packed(event)] for event in history.of(*INCIDENTS)]
     return {

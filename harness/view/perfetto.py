@@ -12,7 +12,7 @@ from harness.checks.verdict import Verdict
 from harness.events.log import Event, EventLog
 from harness.events.replies import reply_of
 from harness.view import figures, memory
-from harness.view.page import INCIDENTS, places
+from harness.view.page import INCIDENTS, marked_events
 from harness.view.phases import Phases, Span
 
 Entry = dict[str, Any]
@@ -35,7 +35,7 @@ def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict
         found = [
             _instant(f"[{finding.rule}] {finding.message}", event)
             for finding in verdict.findings
-            if (event := places(finding, names)[side])
+            if (event := marked_events(finding, names)[side])
         ]
         for entry in (*_entries(history, phases[side], names[side]), *found):
             yield separator + encode({"pid": side + 1, **entry})
@@ -49,7 +49,7 @@ def _ns(t_ms: float) -> int:
 
 
 def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
-    spans = {story.id: phases.of(story) for story in history.stories.values()}
+    spans = {req.id: phases.of(req) for req in history.requests.values()}
     yield {"ph": "M", "name": "process_name", "args": {"name": name}}
     yield _lane_name(_EVENTS_LANE, "events")
     yield from (_instant(event["kind"], event) for event in history.of(*INCIDENTS, "preempted"))
@@ -62,10 +62,10 @@ def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
         changes[counter][_ns(end_ms)] -= amount
 
     has_holds = phases.admissions and memory.shows_holds(history)
-    for story in history.stories.values():
-        for phase, start_ms, end_ms in spans[story.id]:
+    for req in history.requests.values():
+        for phase, start_ms, end_ms in spans[req.id]:
             add(f"requests: {phase}", start_ms, end_ms, 1)
-        for hold in memory.holds(story, phases.end_ms) if has_holds else ():
+        for hold in memory.holds(req, phases.end_ms) if has_holds else ():
             add(f"prompt tokens held: {hold.pool}", hold.start_ms, hold.end_ms, hold.prompt_tokens)
     for counter, steps in changes.items():
         value = 0
@@ -82,8 +82,8 @@ def _requests(history: History, spans: dict[str, list[Span]]) -> Iterator[Entry]
     busy: list[tuple[int, int]] = []
     free: list[int] = []
     fresh = count(_EVENTS_LANE + 1)
-    for story in sorted(history.stories.values(), key=lambda story: story.events[0]["t_ms"]):
-        own, start_ms = spans[story.id], story.events[0]["t_ms"]
+    for req in sorted(history.requests.values(), key=lambda req: req.events[0]["t_ms"]):
+        own, start_ms = spans[req.id], req.events[0]["t_ms"]
         end_ms = own[-1].end_ms if own else start_ms
         while busy and busy[0][0] < _ns(start_ms):
             heappush(free, heappop(busy)[1])
@@ -93,20 +93,20 @@ def _requests(history: History, spans: dict[str, list[Span]]) -> Iterator[Entry]
             lane = next(fresh)
             yield _lane_name(lane, "requests")
         heappush(busy, (_ns(end_ms), lane))
-        yield _slice(story.id, "request", lane, start_ms, end_ms) | {"args": _facts(history, story)}
+        yield _slice(req.id, "request", lane, start_ms, end_ms) | {"args": _facts(history, req)}
         yield from (_slice(span.phase, "phase", lane, span.start_ms, span.end_ms) for span in own)
 
 
-def _facts(history: History, story: RequestHistory) -> Entry:
-    reply = reply_of(story.events, history.header)
+def _facts(history: History, req: RequestHistory) -> Entry:
+    reply = reply_of(req.events, history.header)
     facts = {
-        "status": figures.status_of(story),
-        "reason": story.value("terminal", "reason"),
-        "input_length": story.value("arrived", "input_length"),
-        "output_length": story.value("terminal", "output_length"),
+        "status": figures.status_of(req),
+        "reason": req.value("terminal", "reason"),
+        "input_length": req.value("arrived", "input_length"),
+        "output_length": req.value("terminal", "output_length"),
         "stopped_early": reply.stopped_early or None,
-        "reused_input_tokens": story.value("admitted", "reused_input_tokens"),
-        **{f"{e['pool']}_worker": e.get("worker") for e in story.events if e["kind"] == "placed" and "pool" in e},
+        "reused_input_tokens": req.value("admitted", "reused_input_tokens"),
+        **{f"{e['pool']}_worker": e.get("worker") for e in req.events if e["kind"] == "placed" and "pool" in e},
         **dict(zip(("ttft_ms", "tpot_ms", "e2e_ms"), reply.latencies, strict=True)),
     }
     return {name: value for name, value in facts.items() if value is not None}

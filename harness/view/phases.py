@@ -25,11 +25,11 @@ def times_admissions(history: History) -> bool:
     """A client that learns of an admission only from the reply gives it the arrival's time, which no clock read."""
     if not history.sees("admitted"):
         return False
-    admitted = [story for story in history.stories.values() if "admitted" in story.positions]
+    admitted = [req for req in history.requests.values() if "admitted" in req.positions]
     return (
         history.virtual
         or not admitted
-        or any(story.value("admitted", "t_ms") != story.value("arrived", "t_ms") for story in admitted)
+        or any(req.value("admitted", "t_ms") != req.value("arrived", "t_ms") for req in admitted)
     )
 
 
@@ -53,10 +53,10 @@ class Phases:
         self._asks = "destination_accepted" if sees("destination_accepted") else "placed"
         self._held = QUEUE if sees(f"{self._asks}.pool") and self._memory == MEMORY else UNSPLIT
 
-    def of(self, story: RequestHistory) -> list[Span]:
+    def of(self, req: RequestHistory) -> list[Span]:
         """From its first event to its end or, if it has none, to the log's. Neighbours differ, and none is empty."""
         spans: list[Span] = []
-        for span in self._spans(story):
+        for span in self._spans(req):
             if span.end_ms <= span.start_ms:
                 continue
             if spans and spans[-1].phase == span.phase:
@@ -64,10 +64,10 @@ class Phases:
             spans.append(span)
         return spans
 
-    def _spans(self, story: RequestHistory) -> Iterator[Span]:
-        phase, since = UNSPLIT, story.events[0]["t_ms"]
+    def _spans(self, req: RequestHistory) -> Iterator[Span]:
+        phase, since = UNSPLIT, req.events[0]["t_ms"]
         past: set[str] = set()
-        for event in story.events:
+        for event in req.events:
             kind = event["kind"]
             if kind == "token":
                 continue

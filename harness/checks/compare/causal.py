@@ -7,15 +7,15 @@ from math import inf
 from operator import itemgetter
 
 from harness.checks.compare.fault_races import FaultRaces
-from harness.checks.compare.overlap import Place, RaceFreeFacts
-from harness.checks.compare.round_robin import batches, in_turn
+from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool
+from harness.checks.compare.round_robin import batches, is_round_robin
 from harness.checks.compare.tracks import Track, paired
 from harness.checks.due_times import Waits
 from harness.checks.history import History, worker_of
 from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
-_WINDING_UP = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
+_CLEANUP_ORDER = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _OPEN_ONLY_IN_WORKER = frozenset({"arrived", "first_token", "token", "terminal"})
 _OVERLAP = "overlap could have changed it"
 _REASONS = {
@@ -41,9 +41,9 @@ class CausalTracks:
     def __init__(self, expected: History, actual: History) -> None:
         self._sides = expected, actual
         """The logs, or the parts of them that are being compared."""
-        self._settled = RaceFreeFacts(expected, actual)
+        self._race_free = RaceFreeFacts(expected, actual)
         self._races = FaultRaces(expected, actual)
-        self._settled.forget(self._races.unsettled, self._races.from_ms)
+        self._race_free.forget(self._races.after_kill, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
         self._charges_prompt = "full_prompt" in modes
         # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
@@ -51,12 +51,12 @@ class CausalTracks:
         self._left_out: dict[str, set[object]] = defaultdict(set)
         self._counts: Counter[str] = Counter()
 
-    def of_requests(self, stories: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
+    def of_requests(self, reqs: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
         """`stories` has all the comparable events of each request of these parts."""
         self._sides = parts
         cut = any(side.cut for side in parts)
-        for story in stories:
-            request, ours, theirs = story.request, list(story.expected), list(story.actual)
+        for req in reqs:
+            request, ours, theirs = req.request, list(req.expected), list(req.actual)
             assert request is not None
             if cut and any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
@@ -65,7 +65,7 @@ class CausalTracks:
                 self._left_out["length"].add(request)
                 yield Track(request, *[[e for e in theirs if e["kind"] == "terminal"]] * 2)
                 continue
-            if request in self._races.by_chance:
+            if request in self._races.outcome_raced:
                 self._left_out["fate"].add(request)
                 if ours and theirs:
                     yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
@@ -75,23 +75,23 @@ class CausalTracks:
                 self._left_out["progress"].add(request)
                 yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
-            if not completed and any(_turned_away(side, request) for side in self._sides):
+            if not completed and any(_rejected_by_router(side, request) for side in self._sides):
                 self._left_out["outcome"].add(request)
                 continue
-            if request in self._races.overrunning:
+            if request in self._races.decoding_raced:
                 self._left_out["decoding"].add(request)
                 ours, theirs = _without_decoding(ours), _without_decoding(theirs)
-            if request in self._races.reserving:
+            if request in self._races.reservation_raced:
                 self._left_out["reservation"].add(request)
                 ours, theirs = ([e for e in side if e["kind"] != "destination_reserved"] for side in (ours, theirs))
-            if not completed and self._stopped_by_chance(request):
+            if not completed and self._token_count_raced(request):
                 self._left_out["token count"].add(request)
                 ours, theirs = _without_token_count(ours), _without_token_count(theirs)
             if not completed and any(side.server for side in self._sides):
                 # A client hears of an admission only with the output.
                 ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
             protocol = self._protocol(ours)
-            if story.expected is story.actual and protocol:
+            if req.expected is req.actual and protocol:
                 # No track of equal stories can part, but the verdict must still say what is left out.
                 self._note_open_placements_and_stores(request, ours)
                 yield Track(request, protocol, protocol)
@@ -105,12 +105,14 @@ class CausalTracks:
     def of_workers(self, expected: Iterable[Event], actual: Iterable[Event]) -> Iterator[Track]:
         """Given the comparable events that have no request."""
         self._sides = self._sides[0].entire, self._sides[1].entire
-        yield from self._workers(list(self._settled_evictions(expected, 0)), list(self._settled_evictions(actual, 1)))
+        yield from self._workers(
+            list(self._race_free_evictions(expected, 0)), list(self._race_free_evictions(actual, 1))
+        )
         self._count_left_out()
         a, b = self._sides
         if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_events_of(a):
             for batch in batches(a, b):
-                if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
+                if self._races.after_kill.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))
 
     def _note_open_placements_and_stores(self, request: str, events: list[Event]) -> None:
@@ -127,13 +129,13 @@ class CausalTracks:
         self._counts.update({fact: len(who) for fact, who in self._left_out.items()})
         self._left_out.clear()
 
-    def _settled_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
+    def _race_free_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
         """Of the evictions that will not be compared, one for each worker is enough to say so."""
         evicting = set()
         for event in events:
             if event["kind"] == "kv_removed":
                 worker = worker_of(event)
-                if worker in evicting and event["t_ms"] >= self._settled.workers.get(worker, (0.0, 0.0))[side]:
+                if worker in evicting and event["t_ms"] >= self._race_free.workers.get(worker, (0.0, 0.0))[side]:
                     continue
                 evicting.add(worker)
             yield event
@@ -148,20 +150,20 @@ class CausalTracks:
     def _server_chooses(self, request: str) -> bool:
         """Whether a server was free to refuse the request or to cut it. `output-complete` says where it may cut."""
         servers = [side for side in self._sides if side.server]
-        stories = [side.stories[request] for side in self._sides if request in side.stories]
+        reqs = [side.requests[request] for side in self._sides if request in side.requests]
         for server in servers:
-            if request not in server.stories:
+            if request not in server.requests:
                 return request in server.derived(_stopped_by_a_refusal)
-            if server.stories[request].value("terminal", "status") not in ("completed", "rejected"):
+            if server.requests[request].value("terminal", "status") not in ("completed", "rejected"):
                 return False
-        return any(server.beyond_context(story) for server in servers for story in stories)
+        return any(server.beyond_context(req) for server in servers for req in reqs)
 
-    def _stopped_by_chance(self, request: str) -> bool:
+    def _token_count_raced(self, request: str) -> bool:
         """A worker's requests share one source of draws, so bursts are alike only while all else has been."""
         pool = self._sides[0].last_pool
         return (
             any(side.setting(pool, "speculative") for side in self._sides)
-            and (request, pool) not in self._settled.everything
+            and (request, pool) not in self._race_free.everything
             and all(_failed_while_decoding(side, request) for side in self._sides)
         )
 
@@ -171,7 +173,7 @@ class CausalTracks:
         for event in events:
             kind = event["kind"]
             place = event["request"], event.get("pool")
-            if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._settled.worker):
+            if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._race_free.worker):
                 kept.append(event)
                 continue
             if kind == "queued":
@@ -183,34 +185,34 @@ class CausalTracks:
                 admitted.add(place)
             if again and not self._sees_readmissions:
                 self._left_out["readmissions"].add(place[0])
-            elif ((again or kind in ("preempted", "unblocked")) and place not in self._settled.schedule) or (
-                kind == "unblocked" and place not in self._settled.everything
+            elif ((again or kind in ("preempted", "unblocked")) and place not in self._race_free.schedule) or (
+                kind == "unblocked" and place not in self._race_free.everything
             ):
                 self._left_out["preemptions and readmissions"].add(place[0])
             else:
                 kept.append(self._without_open_fields(event, place, again))
         if any(event["kind"] == "fault" or event.get("outcome") == "canceled" for event in events):
             # A stop reaches the client and each of the two workers in no fixed order. The invariants limit it.
-            kept.sort(key=lambda event: _WINDING_UP.get(event["kind"], 0))
+            kept.sort(key=lambda event: _CLEANUP_ORDER.get(event["kind"], 0))
         return kept
 
-    def _without_open_fields(self, event: Event, place: Place, again: bool) -> Event:
-        kind, settled = event["kind"], self._settled
+    def _without_open_fields(self, event: Event, place: RequestInPool, again: bool) -> Event:
+        kind, race_free = event["kind"], self._race_free
         hidden: dict[str, str] = {}
-        if "worker" in event and place not in settled.worker:
+        if "worker" in event and place not in race_free.worker:
             hidden["worker"] = "worker choice"
         if kind == "placed":
             hidden |= dict.fromkeys(("overlap_blocks", "best_overlap_blocks"), "router overlaps")
         elif kind == "admitted":
-            if place not in settled.schedule:
+            if place not in race_free.schedule:
                 self._left_out["preemptions and readmissions"].add(place[0])
             # A destination's first admission looks nothing up: it has the KV already.
             loaded = place[1] == "decode" and not again
-            if not loaded and place not in (settled.everything if again else settled.hits):
+            if not loaded and place not in (race_free.everything if again else race_free.hits):
                 hidden["reused_input_tokens"] = "reuse"
-        elif kind == "destination_reserved" and place not in settled.hits:
+        elif kind == "destination_reserved" and place not in race_free.hits:
             hidden["missing_tokens"] = "missing tokens"
-        elif kind == "transfer_started" and not self._charges_prompt and (place[0], "decode") not in settled.hits:
+        elif kind == "transfer_started" and not self._charges_prompt and (place[0], "decode") not in race_free.hits:
             hidden |= dict.fromkeys(("tokens", "duration_ms"), "transfer size")
         if not hidden:
             return event
@@ -231,10 +233,10 @@ class CausalTracks:
         for pool, sides in _by_pool("kv_stored", ours, theirs).items():
             # With caching off, a destination announces a prompt only if it computes it, as after a preemption.
             caches = all(side.setting(pool, "prefix_caching") is not False for side in self._sides)
-            stores_alike = caches or pool != "decode" or (request, pool) in self._settled.schedule
-            if (request, pool) in self._settled.everything:
+            stores_alike = caches or pool != "decode" or (request, pool) in self._race_free.schedule
+            if (request, pool) in self._race_free.everything:
                 yield Track(request, _joined(sides[0]), _joined(sides[1]))
-            elif (request, pool) in self._settled.hits and self._completed(request) and stores_alike:
+            elif (request, pool) in self._race_free.hits and self._completed(request) and stores_alike:
                 yield Track(request, _joined(sides[0], only=prompt), _joined(sides[1], only=prompt))
                 if any(not prompt.issuperset(event.get("blocks", ())) for side in sides for event in side):
                     self._left_out["stored output blocks"].add(request)
@@ -243,7 +245,7 @@ class CausalTracks:
 
     def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         cut = any(side.cut for side in self._sides)
-        if self._races.unsettled:
+        if self._races.after_kill:
             yield from self._losses(ours, theirs)
             ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():
@@ -252,7 +254,7 @@ class CausalTracks:
             elif kind in LIFECYCLE:
                 self._left_out["scaling"].add(worker)
             elif kind == "kv_removed":
-                limits = self._settled.workers.get(worker, (0.0, 0.0))
+                limits = self._race_free.workers.get(worker, (0.0, 0.0))
                 a, b = (
                     _joined([event for event in side if event["t_ms"] < limit_ms])
                     for side, limit_ms in zip(sides, limits, strict=True)
@@ -265,24 +267,24 @@ class CausalTracks:
 
     def _losses(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         """Which worker dies follows from a choice that raced. A bystander may not live to meet its own fault."""
-        if not any(event["request"] in self._races.by_chance for side in self._sides for event in side.of("fault")):
+        if not any(event["request"] in self._races.outcome_raced for side in self._sides for event in side.of("fault")):
             for sides in _by_pool("worker_lost", ours, theirs).values():
                 yield Track(None, *([{k: v for k, v in e.items() if k != "worker"} for e in side] for side in sides))
 
     def _completed(self, request: str) -> bool:
-        ours, theirs = self._sides[0].stories.get(request), self._sides[1].stories.get(request)
+        ours, theirs = self._sides[0].requests.get(request), self._sides[1].requests.get(request)
         return ours is not None and theirs is not None and ours.completed and theirs.completed
 
 
 def _stopped_by_a_refusal(server: History) -> set[str]:
-    refused = (story for story in server.stories.values() if story.value("terminal", "status") == "rejected")
+    refused = (req for req in server.requests.values() if req.value("terminal", "status") == "rejected")
     return server.derived(Waits).excused() if any(map(server.beyond_context, refused)) else set()
 
 
 def _cut_short(history: History, request: str) -> bool:
     if not history.cut:
         return False
-    steps = history.stories[request].positions if request in history.stories else {}
+    steps = history.requests[request].positions if request in history.requests else {}
     last_steps = [kind for kind in ("source_released", "handoff_completed") if history.sees(kind)]
     handing_off = history.may_hand_off and last_steps and last_steps[-1] not in steps
     return "terminal" not in steps or bool(handing_off)
@@ -290,33 +292,31 @@ def _cut_short(history: History, request: str) -> bool:
 
 def _died_with_worker(history: History, request: str) -> bool:
     """Whether it failed with a worker that was killed at an event of some other request."""
-    story = history.stories.get(request)
-    if story is None or story.value("terminal", "status") != "failed" or "fault" in story.positions:
+    req = history.requests.get(request)
+    if req is None or req.value("terminal", "status") != "failed" or "fault" in req.positions:
         return False
-    return any(
-        history.lost(event, story.value("terminal", "t_ms")) for event in story.events if event["kind"] == "placed"
-    )
+    return any(history.lost(event, req.value("terminal", "t_ms")) for event in req.events if event["kind"] == "placed")
 
 
-def _turned_away(history: History, request: str) -> bool:
+def _rejected_by_router(history: History, request: str) -> bool:
     """Whether a router's queue refused it. That takes an earlier request, to make the workers busy."""
-    story = history.stories.get(request)
-    if in_turn(history) or story is None or story.value("terminal", "status") != "rejected":
+    req = history.requests.get(request)
+    if is_round_robin(history) or req is None or req.value("terminal", "status") != "rejected":
         return False
-    if any(event.get("pool") == history.first_pool for event in story.events):
+    if any(event.get("pool") == history.first_pool for event in req.events):
         return False
-    now = story.value("terminal", "t_ms")
+    now = req.value("terminal", "t_ms")
     return any(other != request and start_ms <= now for start_ms, other in history.derived(_first_two))
 
 
 def _first_two(history: History) -> list[tuple[float, str]]:
     """The two requests that begin first, so that one is not the request in question."""
-    return nsmallest(2, ((story.events[0]["t_ms"], story.id) for story in history.stories.values()))
+    return nsmallest(2, ((req.events[0]["t_ms"], req.id) for req in history.requests.values()))
 
 
 def _failed_while_decoding(history: History, request: str) -> bool:
-    story = history.stories.get(request)
-    return story is not None and story.value("terminal", "status") == "failed" and "first_token" in story.positions
+    req = history.requests.get(request)
+    return req is not None and req.value("terminal", "status") == "failed" and "first_token" in req.positions
 
 
 def _without_token_count(events: list[Event]) -> list[Event]:

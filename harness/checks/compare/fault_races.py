@@ -13,7 +13,7 @@ _STOPS = ("cancel", "fail", "timeout", "disconnect", "kill")
 
 class _Kill(NamedTuple):
     request: str
-    struck_ms: float
+    fired_ms: float
     loss: Event
 
 
@@ -21,51 +21,51 @@ class FaultRaces:
     """Each set holds requests, and is empty unless a race was possible."""
 
     def __init__(self, a: History, b: History) -> None:
-        self.by_chance: set[str] = set()
+        self.outcome_raced: set[str] = set()
         """Harmed by another request's `kill`, or ahead of their own stop on one side; and all that wait for them."""
-        self.unsettled: set[str] = set()
+        self.after_kill: set[str] = set()
         """Not over by a death among overlapping requests, after which turns and caches may differ."""
         self.from_ms = (inf, inf)
         """The time of the first death on each side, if there was such a race."""
-        self.overrunning: set[str] = set()
+        self.decoding_raced: set[str] = set()
         """Stopped on both sides after activation, by a fault that a delay or other requests could hold up."""
-        self.reserving: set[str] = set()
+        self.reservation_raced: set[str] = set()
         """Stopped on both sides before the transfer, when other requests could have held up the reservation."""
         if (a.virtual and b.virtual) or not (a.of("fault") and b.of("fault")):
             return
         self._find_stops(a, b)
-        self._find_deaths(a, b)
-        self.by_chance = _with_waiters(self.by_chance, (a, b))
+        self._find_kills(a, b)
+        self.outcome_raced = _with_waiters(self.outcome_raced, (a, b))
 
     def _find_stops(self, a: History, b: History) -> None:
         ours, theirs = _stops(a), _stops(b)
         for request in ours.keys() & theirs.keys():
             stops = (a, ours[request]), (b, theirs[request])
-            steps = [side.stories[request].positions for side in (a, b)]
+            steps = [side.requests[request].positions for side in (a, b)]
             if not any("transfer_started" in seen for seen in steps):
-                if any(_in_company(*stop, since="arrived") for stop in stops):
-                    self.reserving.add(request)
-            elif all("destination_activated" in seen for seen in steps) and any(_held_up(*stop) for stop in stops):
-                outran = [_outran(*stop) for stop in stops]
+                if any(_overlapped(*stop, since="arrived") for stop in stops):
+                    self.reservation_raced.add(request)
+            elif all("destination_activated" in seen for seen in steps) and any(_may_be_late(*stop) for stop in stops):
+                outran = [_completed_first(*stop) for stop in stops]
                 if not all(outran):
-                    (self.by_chance if any(outran) else self.overrunning).add(request)
+                    (self.outcome_raced if any(outran) else self.decoding_raced).add(request)
 
-    def _find_deaths(self, a: History, b: History) -> None:
+    def _find_kills(self, a: History, b: History) -> None:
         kills = _kills(a), _kills(b)
         met = [
-            (story, kill)
-            for side, deaths in zip((a, b), kills, strict=True)
-            for kill in deaths
-            for story in side.stories.values()
-            if story.id != kill.request and _under_way(story, kill.struck_ms, kill.loss["t_ms"])
+            (req, kill)
+            for side, own_kills in zip((a, b), kills, strict=True)
+            for kill in own_kills
+            for req in side.requests.values()
+            if req.id != kill.request and _in_flight(req, kill.fired_ms, kill.loss["t_ms"])
         ]
         if not met:
             return
-        self.by_chance |= {story.id for story, kill in met if _harmed(story, kill)}
-        first_a, first_b = (min((kill.struck_ms for kill in deaths), default=inf) for deaths in kills)
+        self.outcome_raced |= {req.id for req, kill in met if _failed_by(req, kill)}
+        first_a, first_b = (min((kill.fired_ms for kill in own_kills), default=inf) for own_kills in kills)
         self.from_ms = first_a, first_b
         for side, from_ms in zip((a, b), self.from_ms, strict=True):
-            self.unsettled |= {name for name, story in side.stories.items() if story.events[-1]["t_ms"] >= from_ms}
+            self.after_kill |= {name for name, req in side.requests.items() if req.events[-1]["t_ms"] >= from_ms}
 
 
 def _kills(history: History) -> list[_Kill]:
@@ -74,25 +74,23 @@ def _kills(history: History) -> list[_Kill]:
     return [_Kill(fault["request"], fault["t_ms"], loss) for fault, loss in pairs]
 
 
-def _under_way(story: RequestHistory, from_ms: float, until_ms: float) -> bool:
-    return bool(story.events[0]["t_ms"] <= until_ms and story.events[-1]["t_ms"] >= from_ms)
+def _in_flight(req: RequestHistory, from_ms: float, until_ms: float) -> bool:
+    return bool(req.events[0]["t_ms"] <= until_ms and req.events[-1]["t_ms"] >= from_ms)
 
 
-def _harmed(story: RequestHistory, kill: _Kill) -> bool:
+def _failed_by(req: RequestHistory, kill: _Kill) -> bool:
     """Whether it came to grief, and the dead worker had it or may have been chosen for it."""
     pool = kill.loss.get("pool")
-    if any(event.get("pool") == pool and worker_of(event) != worker_of(kill.loss) for event in _placements(story)):
+    if any(event.get("pool") == pool and worker_of(event) != worker_of(kill.loss) for event in _placements(req)):
         return False
-    released_ms = story.value("source_released", "t_ms")
-    if pool == "prefill" and released_ms is not None and released_ms < kill.struck_ms:
+    released_ms = req.value("source_released", "t_ms")
+    if pool == "prefill" and released_ms is not None and released_ms < kill.fired_ms:
         return False
-    return bool(
-        story.value("terminal", "status") == "failed" or story.value("handoff_completed", "outcome") == "canceled"
-    )
+    return bool(req.value("terminal", "status") == "failed" or req.value("handoff_completed", "outcome") == "canceled")
 
 
-def _placements(story: RequestHistory) -> Iterable[Event]:
-    return (event for event in story.events if event["kind"] == "placed")
+def _placements(req: RequestHistory) -> Iterable[Event]:
+    return (event for event in req.events if event["kind"] == "placed")
 
 
 def _with_waiters(requests: set[str], sides: Iterable[History]) -> set[str]:
@@ -112,19 +110,19 @@ def _stops(history: History) -> dict[str, Event]:
     return {event["request"]: event for event in reversed(history.of("fault")) if event.get("fault") in _STOPS}
 
 
-def _in_company(history: History, stop: Event, since: str) -> bool:
+def _overlapped(history: History, stop: Event, since: str) -> bool:
     """Whether another request was under way between this step and the stop."""
-    story = history.stories[stop["request"]]
-    from_ms = story.value(since, "t_ms") or 0.0
-    return any(other.id != story.id and _under_way(other, from_ms, stop["t_ms"]) for other in history.stories.values())
+    req = history.requests[stop["request"]]
+    from_ms = req.value(since, "t_ms") or 0.0
+    return any(other.id != req.id and _in_flight(other, from_ms, stop["t_ms"]) for other in history.requests.values())
 
 
-def _held_up(history: History, stop: Event) -> bool:
+def _may_be_late(history: History, stop: Event) -> bool:
     """Whether the decode worker may have had a head start."""
-    delayed = any(event.get("fault") == "delay" for event in history.stories[stop["request"]].events)
-    return delayed or _in_company(history, stop, since="destination_activated")
+    delayed = any(event.get("fault") == "delay" for event in history.requests[stop["request"]].events)
+    return delayed or _overlapped(history, stop, since="destination_activated")
 
 
-def _outran(history: History, stop: Event) -> bool:
-    story = history.stories[stop["request"]]
-    return bool(story.completed and story.value("terminal", "t_ms") <= stop["t_ms"])
+def _completed_first(history: History, stop: Event) -> bool:
+    req = history.requests[stop["request"]]
+    return bool(req.completed and req.value("terminal", "t_ms") <= stop["t_ms"])

@@ -7,7 +7,7 @@ from itertools import chain, permutations
 from typing import Literal, get_args
 
 from harness.checks.compare.causal import CausalTracks
-from harness.checks.compare.round_robin import in_turn
+from harness.checks.compare.round_robin import is_round_robin
 from harness.checks.compare.timing import Tolerance, with_timing
 from harness.checks.compare.tracks import (
     Comparable,
@@ -138,7 +138,7 @@ def _compare_events(
     else:
         ours, theirs = _comparables(expected, actual, shared)
         for parts in paired_parts(expected, actual):
-            tracks = _stories(parts, ours, theirs)
+            tracks = _request_tracks(parts, ours, theirs)
             tally.take(causal.of_requests(tracks, parts) if causal else tracks)
         if causal:
             tally.take(causal.of_workers(ours(expected.of(*WITHOUT_REQUEST)), theirs(actual.of(*WITHOUT_REQUEST))))
@@ -155,7 +155,7 @@ def _compare_events(
         targets=targets_of(expected.header, actual.header),
         rule_sets=rule_sets_of(expected.header, actual.header),
         judged=tally.ends,
-        requests=max(max(len(side.stories), side.header.get("request_count", 0)) for side in (expected, actual)),
+        requests=max(max(len(side.requests), side.header.get("request_count", 0)) for side in (expected, actual)),
     )
     if tally.after_stall and not tally.earliest:
         return replace(verdict, not_compared=[*not_compared, "what would have followed the stall"])
@@ -171,20 +171,20 @@ def _compare_events(
 
 def _comparables(expected: History, actual: History, shared: Observation) -> tuple[Comparable, Comparable]:
     # A turn that only one run sent must not name the blocks that the turn before it generated in both.
-    in_both = [request for request in expected.stories if request in actual.stories]
-    cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.stories if r not in b.stories)
+    in_both = [request for request in expected.requests if request in actual.requests]
+    cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.requests if r not in b.requests)
     ours = Comparable(expected, shared, cohorts)
     return ours, ours if actual.has_events_of(expected) else Comparable(actual, shared, cohorts)
 
 
-def _stories(parts: tuple[History, History], ours: Comparable, theirs: Comparable) -> list[Track]:
+def _request_tracks(parts: tuple[History, History], ours: Comparable, theirs: Comparable) -> list[Track]:
     """Each request's comparable events. Sides that are known to be equal are one list."""
     a, b = parts
     if b.has_events_of(a):
         alike = grouped(ours(a.events), lambda event: event.get("request"))
         return [Track(request, events, events) for request, events in alike.items() if request is not None]
-    stories = paired(ours(a.events), theirs(b.events), lambda event: event.get("request"))
-    return [Track(request, *sides) for request, sides in stories.items() if request is not None]
+    reqs = paired(ours(a.events), theirs(b.events), lambda event: event.get("request"))
+    return [Track(request, *sides) for request, sides in reqs.items() if request is not None]
 
 
 class _Tally:
@@ -255,7 +255,7 @@ def _unshared(expected: History, actual: History, names: Names) -> list[str]:
             unseen.setdefault((kind in a, kind in b), []).append(kind)
             continue
         for name in fields:
-            if name.endswith("overlap_blocks") and in_turn(expected, actual):
+            if name.endswith("overlap_blocks") and is_round_robin(expected, actual):
                 continue
             if name != "reason" and not (name in a[kind] and name in b[kind]):
                 unseen.setdefault((name in a[kind], name in b[kind]), []).append(f"{kind}.{name}")

@@ -16,13 +16,13 @@ from harness.events.log import Event
 Batch = tuple[list[Event], list[Event]]
 
 
-def in_turn(*sides: History) -> bool:
+def is_round_robin(*sides: History) -> bool:
     return all(side.header.get("placement", "round_robin") == "round_robin" for side in sides)
 
 
 def batches(a: History, b: History) -> Iterator[Batch]:
     """Placements that must have gone to the same workers on both sides, in some order. A router has no such."""
-    if not in_turn(a, b):
+    if not is_round_robin(a, b):
         return
     ours, theirs = a.derived(_boundaries), b.derived(_boundaries)
     for pool, ends in ours.items():
@@ -47,23 +47,23 @@ def _boundaries(history: History) -> dict[str | None, bytes]:
 
 
 def _boundaries_in(history: History, pool: str | None, ends: list[float]) -> bytes:
-    starts, doubt_ms = ends, inf
+    starts, unknown_ms = ends, inf
     if not history.virtual:
         arrived_ms = {event["request"]: event["t_ms"] for event in reversed(history.of("arrived"))}
         requests = [event["request"] for event in _placements(history, pool)]
         starts = [arrived_ms.get(request, 0.0) for request in requests]
-        doubt_ms = _first_doubt(history, set(requests))
+        unknown_ms = _first_unknown_turn_ms(history, set(requests))
     earliest_after = [*list(accumulate(reversed(starts), min))[::-1], inf]
-    return bytes(end_ms < min(earliest_after[k], doubt_ms) for k, end_ms in enumerate(ends, 1))
+    return bytes(end_ms < min(earliest_after[k], unknown_ms) for k, end_ms in enumerate(ends, 1))
 
 
-def _first_doubt(history: History, placed: set[str]) -> float:
+def _first_unknown_turn_ms(history: History, placed: set[str]) -> float:
     """A request that never reached the pool may have held a turn. If another arrived meanwhile, turns have shifted."""
     for earlier, later in pairwise(history.of("arrived")):
         if earlier["request"] in placed:
             continue
-        story = history.stories[earlier["request"]]
-        until_ms = story.events[-1]["t_ms"] if "terminal" in story.positions else inf
+        req = history.requests[earlier["request"]]
+        until_ms = req.events[-1]["t_ms"] if "terminal" in req.positions else inf
         if later["t_ms"] < until_ms:
             return float(earlier["t_ms"])
     return inf

@@ -59,8 +59,8 @@ def with_timing(
     sides = expected, actual
     completed = [
         request
-        for request in expected.stories
-        if all(request in side.stories and side.stories[request].completed for side in sides)
+        for request in expected.requests
+        if all(request in side.requests and side.requests[request].completed for side in sides)
     ]
     raced = _raced(expected, actual).intersection(completed)
     latencies = _latencies(expected, actual, completed, raced)
@@ -70,16 +70,16 @@ def with_timing(
         return replace(verdict, findings=[Finding("nothing-compared", None, why)])
 
     # Lateness can lengthen a latency at one end and shorten it at the other, so it gets half the allowance.
-    bearable_ms = min(tolerance.around(latency.expected_ms) for latency in latencies) / 2
+    allowed_ms = min(tolerance.around(latency.expected_ms) for latency in latencies) / 2
     disturbed: set[str] = set()
     for name, side in zip(names, sides, strict=True):
-        if (late_ms := side.header.get("lateness_ms", 0.0)) <= bearable_ms:
+        if (late_ms := side.header.get("lateness_ms", 0.0)) <= allowed_ms:
             continue
-        disturbed |= _disturbed(side, completed, bearable_ms)
+        disturbed |= _disturbed(side, completed, allowed_ms)
         if len(disturbed) > _MOST_DISTURBED * len(completed):
             why = (
                 f"the host was too busy to time {name}: a send or timer came {late_ms:.1f} ms late, and this "
-                f"tolerance bears {bearable_ms:.1f} ms. The causal level holds. Run it on a quieter host"
+                f"tolerance bears {allowed_ms:.1f} ms. The causal level holds. Run it on a quieter host"
             )
             return replace(causal, passed=["causal"], undecided=why)
 
@@ -94,14 +94,14 @@ def with_timing(
     return replace(verdict, findings=[_explain(off, sides, tolerance, names)])
 
 
-def _disturbed(side: History, completed: list[str], bearable_ms: float) -> set[str]:
+def _disturbed(side: History, completed: list[str], allowed_ms: float) -> set[str]:
     """The requests that were under way while the host was late; all of them, unless the log lists every such time."""
     listed = side.header.get("late_spells", [])
-    spells = [(spell["t_ms"], spell["t_ms"] + spell["late_ms"]) for spell in listed if spell["late_ms"] > bearable_ms]
+    spells = [(spell["t_ms"], spell["t_ms"] + spell["late_ms"]) for spell in listed if spell["late_ms"] > allowed_ms]
     # The list has the longest, so it is complete only if it reaches down to a bearable one.
     if len(spells) in (0, len(listed)):
         return set(completed)
-    spans = {request: [event["t_ms"] for event in side.stories[request].events] for request in completed}
+    spans = {request: [event["t_ms"] for event in side.requests[request].events] for request in completed}
     return {
         request
         for request, times in spans.items()
@@ -114,9 +114,9 @@ def _raced(expected: History, actual: History) -> set[str]:
     if expected.virtual and actual.virtual:
         return set()
     raced = _overlapping(expected) | _overlapping(actual)
-    for request in expected.stories.keys() & actual.stories.keys():
+    for request in expected.requests.keys() & actual.requests.keys():
         for step, name in (("admitted", "reused_input_tokens"), ("destination_reserved", "missing_tokens")):
-            ours, theirs = (side.stories[request].value(step, name) for side in (expected, actual))
+            ours, theirs = (side.requests[request].value(step, name) for side in (expected, actual))
             if None not in (ours, theirs) and ours != theirs:
                 raced.add(request)
     return raced
@@ -124,8 +124,8 @@ def _raced(expected: History, actual: History) -> set[str]:
 
 def _overlapping(history: History) -> set[str]:
     spans = sorted(
-        (story.events[0]["t_ms"], story.value("terminal", "t_ms") if "terminal" in story.positions else inf, story.id)
-        for story in history.stories.values()
+        (req.events[0]["t_ms"], req.value("terminal", "t_ms") if "terminal" in req.positions else inf, req.id)
+        for req in history.requests.values()
     )
     found: set[str] = set()
     busy_until_ms, longest = -inf, ""
@@ -141,10 +141,10 @@ def _latencies(expected: History, actual: History, completed: list[str], raced: 
     single: list[_Latency] = []
     pooled: dict[str, list[_Latency]] = {name: [] for name in _SPANS}
     for request in completed:
-        stories = expected.stories[request], actual.stories[request]
+        reqs = expected.requests[request], actual.requests[request]
         for name, (first, last) in _SPANS.items():
-            if all(first in story.positions and last in story.positions for story in stories):
-                ours, theirs = (story.value(last, "t_ms") - story.value(first, "t_ms") for story in stories)
+            if all(first in req.positions and last in req.positions for req in reqs):
+                ours, theirs = (req.value(last, "t_ms") - req.value(first, "t_ms") for req in reqs)
                 (pooled[name] if request in raced else single).append(_Latency(name, request, last, ours, theirs))
     return single + [latency for group in pooled.values() for latency in _percentiles(group)]
 
@@ -172,7 +172,7 @@ def _left_out(
         notes.append("time to first token: no request has one in both logs")
     if raced:
         notes.append(f"single latencies of {counted(len(raced), 'request')}: they overlap, so their percentiles count")
-    if unfinished := len(sides[0].stories) - len(completed):
+    if unfinished := len(sides[0].requests) - len(completed):
         notes.append(f"latencies of {counted(unfinished, 'request')}: not completed")
     return notes + [
         f"whether the host of {name} was busy: its log has no lateness_ms"
@@ -192,7 +192,7 @@ def _explain(
     context = []
     if request is not None:
         for label, side in zip(names, sides, strict=True):
-            steps = [e for e in side.stories[request].events if e["kind"] in ("arrived", "first_token", "terminal")]
+            steps = [e for e in side.requests[request].events if e["kind"] in ("arrived", "first_token", "terminal")]
             context += [f"{label}:", *excerpt(steps, [event["kind"] for event in steps].index(last_step))]
-    events = [] if request is None else [side.stories[request].first(last_step) for side in sides]
+    events = [] if request is None else [side.requests[request].first(last_step) for side in sides]
     return Finding("timing", request, message, context, others=len(off) - 1, events=events)

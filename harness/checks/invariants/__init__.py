@@ -29,7 +29,7 @@ from harness.checks.invariants import (
     transfer,
     waits,
 )
-from harness.checks.invariants.rule import INVARIANTS, Breaches, Invariant
+from harness.checks.invariants.rule import INVARIANTS, Invariant, Violations
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, rule_sets_of, targets_of
 from harness.events.log import Event, EventLog
 from harness.util.formatting import counted
@@ -91,7 +91,7 @@ def _verdict(history: History, states: list["_RuleState"], not_observable: dict[
     findings = [finding for state in states if (finding := state.conclude(history))]
     passed = [state.rule.id for state in states if not state.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
-    if not findings and not (history.stories and any(kind in history.carried for kind in about_requests)):
+    if not findings and not (history.requests and any(kind in history.carried for kind in about_requests)):
         why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
         findings, passed = [Finding("nothing-checked", None, why)], []
     return Verdict(
@@ -103,7 +103,7 @@ def _verdict(history: History, states: list["_RuleState"], not_observable: dict[
         rule_sets=rule_sets_of(history.header),
         undecided=bounds.unproven_cache(history),
         judged=history.count_requests("terminal"),
-        requests=max(len(history.stories), history.header.get("request_count", 0)),
+        requests=max(len(history.requests), history.header.get("request_count", 0)),
     )
 
 
@@ -148,8 +148,8 @@ class _RuleState:
         context = [f"rule: {rule.sentence}", *(_around(event, history) if event else ())]
         return replace(first, context=context, others=self.count - 1, more=more)
 
-    def _note(self, breaches: Breaches) -> None:
-        for event, message in breaches:
+    def _note(self, violations: Violations) -> None:
+        for event, message in violations:
             self.count += 1
             insort(self._earliest, (event["t_ms"] if event else inf, event, message), key=itemgetter(0))
             del self._earliest[MOST_PLACES:]
@@ -159,7 +159,7 @@ def _around(event: Event, history: History) -> list[str]:
     """Show the event among those of its request or, if it has none, of its worker."""
     events: Iterable[Event]
     if "request" in event:
-        events = history.stories[event["request"]].events
+        events = history.requests[event["request"]].events
     else:
         events = (e for e in history.entire.events if "pool" not in event or worker_of(e) == worker_of(event))
     return excerpt_at(events, event)

@@ -15,7 +15,7 @@ from heapq import heappop, heappush
 from math import gcd, inf
 
 from harness.checks.history import History
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.prefixes import Lookup, Prefixes
 from harness.checks.verdict import shown
 from harness.util.formatting import counted
@@ -63,7 +63,7 @@ class _Computed:
 
 
 @invariant(_NEEDS, across=True)
-def false_hit(history: History) -> Breaches:
+def false_hit(history: History) -> Violations:
     """A first admission reuses only tokens that another request, which had arrived by then, computed on its worker."""
     prefixes = history.derived(Prefixes)
     chance = history.server.get("chance_tokens", 0)
@@ -94,7 +94,7 @@ def false_hit(history: History) -> Breaches:
 
 
 @invariant(f"{_NEEDS} terminal.status pools.block_size pools.num_blocks pools.workers pools.dp_size", across=True)
-def stale_hit(history: History) -> Breaches:
+def stale_hit(history: History) -> Violations:
     """A first admission reuses no more than could stay in memory beside a request that ran since it was last used."""
     prefixes, pool = history.derived(Prefixes), history.pools.get(history.first_pool)
     if pool is None or prefixes.may_repeat_output:
@@ -229,7 +229,7 @@ def sure_hits(history: History, *, endless_cache: bool = False) -> Iterator[tupl
 
 
 @invariant(f"{_NEEDS} terminal.status pools.prefix_caching", applies=_keeps_its_cache, across=True)
-def missed_hit(history: History) -> Breaches:
+def missed_hit(history: History) -> Violations:
     """A first admission reuses the whole blocks that finished requests left on its worker, until its cache is full."""
     hint = f". {_DESCRIBE}" * bool(history.server)
     for one, least in sure_hits(history):
@@ -262,7 +262,7 @@ def unproven_cache(history: History) -> str | None:
 @invariant(
     "preempted.pool preempted.worker placed.pool placed.worker lengths pools.block_size pools.num_blocks", across=True
 )
-def preemption_needs_pressure(history: History) -> Breaches:
+def preemption_needs_pressure(history: History) -> Violations:
     """A worker preempts only if the requests placed on it so far cannot all fit its memory at once."""
     if "preempted" not in history.carried:
         return
@@ -273,7 +273,7 @@ def preemption_needs_pressure(history: History) -> Breaches:
         if pool is None:
             continue
         if event["kind"] == "placed":
-            tokens = sum(length or 0 for length in history.lengths(history.stories[event["request"]]))
+            tokens = sum(length or 0 for length in history.lengths(history.requests[event["request"]]))
             needed[worker] += (tokens + _DRAFT_TOKENS * pool.get("speculative", 0)) // pool["block_size"] + 1
         elif needed[worker] <= pool["num_blocks"]:
             yield event, f"preempted, but all requests so far need {needed[worker]} of {pool['num_blocks']} blocks"

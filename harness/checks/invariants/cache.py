@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from harness.checks.history import History, Worker, worker_of
-from harness.checks.invariants.rule import Breaches, in_order, invariant
+from harness.checks.invariants.rule import Violations, in_order, invariant
 from harness.checks.verdict import shown
 from harness.events.log import Event
 from harness.util.formatting import counted
@@ -33,7 +33,7 @@ def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
 
 
 @invariant(KV_EVENTS, across=True)
-def stored_once(history: History) -> Breaches:
+def stored_once(history: History) -> Violations:
     """A worker does not store a block that it already has."""
     for event, cache in _replay(history):
         blocks = event.get("blocks", [])
@@ -45,7 +45,7 @@ def stored_once(history: History) -> Breaches:
 
 
 @invariant(KV_EVENTS, across=True)
-def removed_was_stored(history: History) -> Breaches:
+def removed_was_stored(history: History) -> Violations:
     """A worker removes only blocks that it has."""
     for event, cache in _replay(history):
         blocks = event.get("blocks", [])
@@ -57,7 +57,7 @@ def removed_was_stored(history: History) -> Breaches:
 
 
 @invariant(f"{KV_EVENTS} pools.num_blocks", across=True)
-def cache_capacity(history: History) -> Breaches:
+def cache_capacity(history: History) -> Violations:
     """After each instant, a worker has no more blocks than its memory holds."""
     caches: dict[Worker, set[int]] = defaultdict(set)
     for _, instant in groupby(history.of("kv_stored", "kv_removed", "worker_lost"), itemgetter("t_ms")):
@@ -73,7 +73,7 @@ def cache_capacity(history: History) -> Breaches:
 
 
 @invariant("arrived.blocks arrived.input_length pools.block_size")
-def prompt_blocks(history: History) -> Breaches:
+def prompt_blocks(history: History) -> Violations:
     """An arrival names each full block of its prompt, and no two alike."""
     size = history.setting(history.first_pool, "block_size")
     for event in history.of("arrived") if size else ():
@@ -88,10 +88,13 @@ def prompt_blocks(history: History) -> Breaches:
     "kv_stored.pool kv_stored.first_block kv_stored.blocks pools.block_size "
     "arrived.blocks arrived.input_length arrived.requested_output_length"
 )
-def stores_own_blocks(history: History) -> Breaches:
+def stores_own_blocks(history: History) -> Violations:
     """A request stores the blocks of its own prompt, each at its position, and nothing beyond its output."""
     for event in history.of("kv_stored"):
-        arrival, size = history.stories[event["request"]].first("arrived"), history.setting(event["pool"], "block_size")
+        arrival, size = (
+            history.requests[event["request"]].first("arrived"),
+            history.setting(event["pool"], "block_size"),
+        )
         if arrival is None or size is None:
             continue
         start, end = event["first_block"], event["first_block"] + len(event["blocks"])
@@ -107,14 +110,14 @@ def stores_own_blocks(history: History) -> Breaches:
 
 
 @invariant("kv_stored.pool admitted.pool")
-def store_needs_admission(history: History) -> Breaches:
+def store_needs_admission(history: History) -> Violations:
     """A worker that computes a prompt stores nothing of it before admitting it."""
     for pool in ("agg", "prefill"):
         yield from in_order(history, f"admitted on {pool}", f"kv_stored on {pool}")
 
 
 @invariant("kv_stored.pool pools.prefix_caching pools.engine_type")
-def store_needs_caching(history: History) -> Breaches:
+def store_needs_caching(history: History) -> Violations:
     """With prefix caching off nothing is stored, except on Dynamo's SGLang, which announces the blocks in use."""
     uncached = (name for name, pool in history.pools.items() if not pool["prefix_caching"])
     silent = {name for name in uncached if not history.quirks(name).stores_without_caching}

@@ -4,7 +4,7 @@ from functools import partial
 from operator import attrgetter
 
 from harness.checks.history import History, RequestHistory
-from harness.checks.invariants.rule import Breaches, in_order, invariant, repeats
+from harness.checks.invariants.rule import Violations, in_order, invariant, repeats
 
 handoff_invariant = partial(invariant, applies=attrgetter("may_hand_off"))
 
@@ -15,14 +15,14 @@ _CLOSES = {"source_released": "prefill", "source_canceled": "prefill", "destinat
 
 
 @handoff_invariant("source_held destination_reserved destination_activated")
-def handoff_step_once(history: History) -> Breaches:
+def handoff_step_once(history: History) -> Violations:
     """No step of a handoff happens twice."""
     steps = ("source_held", *_DESTINATION_STEPS, *_TRANSFER_STEPS, "destination_activated", "handoff_completed")
     return repeats(history, *steps)
 
 
 @handoff_invariant("source_held destination_reserved transfer.order")
-def handoff_order(history: History) -> Breaches:
+def handoff_order(history: History) -> Violations:
     """The prefill ends before the destination is asked (as in vLLM), or starts after it has reserved (as in SGLang)."""
     if history.transfer["order"] == "destination_first":
         return in_order(history, *_DESTINATION_STEPS, *_SOURCE_STEPS)
@@ -30,84 +30,84 @@ def handoff_order(history: History) -> Breaches:
 
 
 @handoff_invariant("source_held.output_length arrived.requested_output_length")
-def source_one_token(history: History) -> Breaches:
+def source_one_token(history: History) -> Violations:
     """The source makes one token, or none if the request wants none."""
     for event in history.of("source_held"):
-        wanted = history.stories[event["request"]].value("arrived", "requested_output_length")
+        wanted = history.requests[event["request"]].value("arrived", "requested_output_length")
         if wanted is not None and event["output_length"] != min(wanted, 1):
             yield event, f"the source's output_length is {event['output_length']}, not {min(wanted, 1)}"
 
 
 @handoff_invariant("source_held destination_reserved transfer_started")
-def transfer_needs_both(history: History) -> Breaches:
+def transfer_needs_both(history: History) -> Violations:
     """A transfer starts only when the source holds the KV and the destination has the memory."""
     yield from in_order(history, "source_held", "transfer_started")
     yield from in_order(history, "destination_reserved", "transfer_started")
 
 
 @handoff_invariant("transfer_completed destination_activated")
-def activation_needs_transfer(history: History) -> Breaches:
+def activation_needs_transfer(history: History) -> Violations:
     """The destination is activated only after a transfer that started and finished."""
     return in_order(history, *_TRANSFER_STEPS, "destination_activated")
 
 
 @handoff_invariant("destination_activated first_token")
-def decode_needs_activation(history: History) -> Breaches:
+def decode_needs_activation(history: History) -> Violations:
     """The destination admits, decodes and completes a request only after its activation."""
     for step in ("admitted on decode", "first_token", "token"):
         yield from in_order(history, "destination_activated", step)
-    for story in history.stories.values():
-        if story.completed and "destination_activated" not in story.positions:
-            yield story.first("terminal"), "completed with no destination_activated"
+    for req in history.requests.values():
+        if req.completed and "destination_activated" not in req.positions:
+            yield req.first("terminal"), "completed with no destination_activated"
 
 
 @handoff_invariant("destination_activated kv_stored.pool")
-def store_needs_activation(history: History) -> Breaches:
+def store_needs_activation(history: History) -> Violations:
     """The destination makes none of a request's blocks findable before its activation."""
     return in_order(history, "destination_activated", "kv_stored on decode")
 
 
 @handoff_invariant("destination_activated source_released")
-def release_needs_activation(history: History) -> Breaches:
+def release_needs_activation(history: History) -> Violations:
     """The source is released only after the destination is activated."""
     return in_order(history, "destination_activated", "source_released")
 
 
 @handoff_invariant("source_held source_released terminal.status")
-def source_let_go(history: History) -> Breaches:
+def source_let_go(history: History) -> Violations:
     """Every hold is let go exactly once, by a release or a cancel."""
     yield from repeats(history, "source_released", "source_canceled")
     yield from in_order(history, "source_held", "source_released")
     visible = history.sees("source_canceled")
-    for story in history.stories.values():
-        ways = sorted(story.positions[k] for k in ("source_released", "source_canceled") if k in story.positions)
+    for req in history.requests.values():
+        ways = sorted(req.positions[k] for k in ("source_released", "source_canceled") if k in req.positions)
         if len(ways) == 2:
-            yield story.events[ways[1]], "the source is both released and canceled"
-        hold = story.first("source_held")
-        if hold and not ways and history.whole and (visible or story.completed) and not history.lost(hold):
+            yield req.events[ways[1]], "the source is both released and canceled"
+        hold = req.first("source_held")
+        if hold and not ways and history.whole and (visible or req.completed) and not history.lost(hold):
             yield hold, "the source never lets go of this hold"
 
 
 @handoff_invariant("destination_reserved destination_activated destination_canceled")
-def destination_let_go(history: History) -> Breaches:
+def destination_let_go(history: History) -> Violations:
     """Whatever the destination accepts or reserves is activated or canceled, and it is canceled at most once."""
     yield from repeats(history, "destination_canceled")
     yield from in_order(history, "destination_accepted", "destination_canceled")
-    for story in history.stories.values() if history.whole else ():
-        taken = story.first("destination_reserved") or story.first("destination_accepted")
-        kept = story.positions.keys().isdisjoint(("destination_activated", "destination_canceled"))
+    for req in history.requests.values() if history.whole else ():
+        taken = req.first("destination_reserved") or req.first("destination_accepted")
+        kept = req.positions.keys().isdisjoint(("destination_activated", "destination_canceled"))
         if taken and kept and not history.lost(taken):
             yield taken, "the destination neither activates nor cancels this request"
 
 
 @handoff_invariant("source_held source_released")
-def nothing_after_let_go(history: History) -> Breaches:
+def nothing_after_let_go(history: History) -> Violations:
     """A source does not run a request that it holds, and neither side works on one that it has let go."""
     excused = ("kv_stored", "prefill") if history.quirks("prefill").source_stores_on_release else None
-    for story in history.stories.values():
+    for req in history.requests.values():
         closed_by: dict[str | None, str] = {}
         held = False
-        for event in story.events:
+        for event in req.events:
             kind, pool = event["kind"], event.get("pool")
             if kind in _CLOSES:
                 closed_by.setdefault(_CLOSES[kind], kind)
@@ -120,23 +120,23 @@ def nothing_after_let_go(history: History) -> Breaches:
 
 
 @handoff_invariant("handoff_completed.outcome source_released source_canceled destination_canceled")
-def handoff_ends(history: History) -> Breaches:
+def handoff_ends(history: History) -> Violations:
     """Every handoff ends: in `success` after the release if neither side was canceled, and otherwise as `canceled`."""
-    for story in history.stories.values():
-        steps, end = story.positions, story.first("handoff_completed")
+    for req in history.requests.values():
+        steps, end = req.positions, req.first("handoff_completed")
         if end is None:
             if history.whole and ("source_held" in steps or "destination_accepted" in steps):
-                yield story.events[-1], "the handoff never ends"
+                yield req.events[-1], "the handoff never ends"
         elif end["outcome"] == "success":
-            if steps.get("source_released", len(story.events)) > steps["handoff_completed"]:
+            if steps.get("source_released", len(req.events)) > steps["handoff_completed"]:
                 yield end, "success with no source_released before it"
             elif "source_canceled" in steps or "destination_canceled" in steps:
                 yield end, "success, although a side was canceled"
-        elif story.completed and "source_released" in steps and _undisturbed(history, story):
+        elif req.completed and "source_released" in steps and _undisturbed(history, req):
             yield end, "canceled, although every step succeeded and nothing stopped it"
 
 
-def _undisturbed(history: History, story: RequestHistory) -> bool:
+def _undisturbed(history: History, req: RequestHistory) -> bool:
     """On a real clock a deadline may pass between the release and its answer, and leave no trace."""
-    stopped = story.positions.keys() & {"fault", "source_canceled", "destination_canceled"}
+    stopped = req.positions.keys() & {"fault", "source_canceled", "destination_canceled"}
     return history.virtual and not stopped and "worker_lost" not in history.carried

@@ -9,7 +9,7 @@ from math import inf
 
 from harness.checks.due_times import Waits
 from harness.checks.history import History, RequestHistory, Worker, worker_of
-from harness.checks.invariants.rule import Breaches, invariant, repeats
+from harness.checks.invariants.rule import Violations, invariant, repeats
 from harness.checks.verdict import shown
 from harness.events.log import Event
 from harness.util.formatting import counted
@@ -20,7 +20,7 @@ _CLEANUP = frozenset({"source_released", "source_canceled", "destination_cancele
 
 
 @invariant("stalled", across=True)
-def no_stall(history: History) -> Breaches:
+def no_stall(history: History) -> Violations:
     """The target neither hangs nor aborts."""
     for event in history.of("stalled"):
         stuck = f" with {shown(event['requests'])} unfinished" if event.get("requests") else ""
@@ -47,15 +47,15 @@ def _holders(history: History) -> dict[Worker, list[str]]:
     undone_by = {"admitted": "preempted", "source_held": "source_released", "destination_reserved": "terminal"}
     taking = {kind for kind, undoing in undone_by.items() if history.sees(undoing)}
     found: dict[Worker, list[str]] = {}
-    for story in history.stories.values():
-        for worker in _held(history, story, taking):
-            found.setdefault(worker, []).append(story.id)
+    for req in history.requests.values():
+        for worker in _held(history, req, taking):
+            found.setdefault(worker, []).append(req.id)
     return found
 
 
-def _held(history: History, story: RequestHistory, taking: set[str]) -> Iterator[Worker]:
+def _held(history: History, req: RequestHistory, taking: set[str]) -> Iterator[Worker]:
     taken = {}
-    for event in story.events:
+    for event in req.events:
         kind, worker = event["kind"], worker_of(event)
         if kind in taking:
             taken[worker] = event
@@ -64,12 +64,12 @@ def _held(history: History, story: RequestHistory, taking: set[str]) -> Iterator
     for worker, event in taken.items():
         # A source stays held after the client has had its answer.
         outlives_request = event["kind"] == "source_held"
-        if (outlives_request or not story.first("terminal")) and not history.lost(event):
+        if (outlives_request or not req.first("terminal")) and not history.lost(event):
             yield worker
 
 
-@invariant(applies=lambda history: bool(history.stories), across=True)
-def ends_shown(history: History) -> Breaches:
+@invariant(applies=lambda history: bool(history.requests), across=True)
+def ends_shown(history: History) -> Violations:
     """The log shows how requests end: `terminal` events, each with `status` and `output_length`."""
     if "terminal" not in history.declared and history.whole:
         yield None, "the log has no terminal events, and a pass needs each request's end"
@@ -81,7 +81,7 @@ def ends_shown(history: History) -> Breaches:
 
 
 @invariant("header.observes", across=True)
-def as_declared(history: History) -> Breaches:
+def as_declared(history: History) -> Violations:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
     # Sorted, so that a log read in parts gives the same first breach.
     for kind, fields in sorted(history.carried.items()):
@@ -94,7 +94,7 @@ def as_declared(history: History) -> Breaches:
 
 
 @invariant(across=True)
-def time_order(history: History) -> Breaches:
+def time_order(history: History) -> Violations:
     """Time never goes back."""
     for position, (before_ms, t_ms) in enumerate(pairwise(history.times()), 1):
         if t_ms < before_ms:
@@ -103,7 +103,7 @@ def time_order(history: History) -> Breaches:
 
 
 @invariant(applies=lambda history: history.cut or "max_sim_time_ms" in history.header, across=True)
-def time_limit(history: History) -> Breaches:
+def time_limit(history: History) -> Violations:
     """A run is cut only at `max_sim_time_ms`, and on a virtual clock nothing happens after it."""
     limit = history.header.get("max_sim_time_ms", inf)
     for event in history.of("time_limit"):
@@ -116,18 +116,18 @@ def time_limit(history: History) -> Breaches:
 
 
 @invariant("arrived")
-def arrives_first(history: History) -> Breaches:
+def arrives_first(history: History) -> Violations:
     """A request arrives once, before anything else happens to it."""
-    for story in history.stories.values():
-        if story.positions.get("arrived") != 0:
-            yield story.events[0], f"{story.events[0]['kind']} with no arrived before it"
+    for req in history.requests.values():
+        if req.positions.get("arrived") != 0:
+            yield req.events[0], f"{req.events[0]['kind']} with no arrived before it"
     yield from repeats(history, "arrived")
 
 
 @invariant("header.request_count", whole_run=True, across=True)
-def all_arrive(history: History) -> Breaches:
+def all_arrive(history: History) -> Violations:
     """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
-    arrived = history.count_requests("arrived") if history.sees("arrived") else len(history.stories)
+    arrived = history.count_requests("arrived") if history.sees("arrived") else len(history.requests)
     stopped, count = len(history.derived(Waits).excused()), history.header["request_count"]
     if arrived + stopped != count:
         others = f" and a failure stopped {stopped:,}" if stopped else ""
@@ -135,25 +135,25 @@ def all_arrive(history: History) -> Breaches:
 
 
 @invariant("terminal", whole_run=True)
-def all_end(history: History) -> Breaches:
+def all_end(history: History) -> Violations:
     """Every request ends."""
-    for story in history.stories.values():
-        if "terminal" not in story.positions:
-            yield story.events[-1], "the request never ends"
+    for req in history.requests.values():
+        if "terminal" not in req.positions:
+            yield req.events[-1], "the request never ends"
 
 
 @invariant("terminal")
-def ends_once(history: History) -> Breaches:
+def ends_once(history: History) -> Violations:
     """No request ends twice."""
     return repeats(history, "terminal")
 
 
 @invariant("terminal.status")
-def nothing_after_end(history: History) -> Breaches:
+def nothing_after_end(history: History) -> Violations:
     """After a request's end come only its cleanup and, if it was stopped, work that was already under way."""
-    for story in history.stories.values():
-        if end := story.first("terminal"):
-            for event in story.events[story.positions["terminal"] + 1 :]:
+    for req in history.requests.values():
+        if end := req.first("terminal"):
+            for event in req.events[req.positions["terminal"] + 1 :]:
                 if not _may_follow(end, event):
                     yield event, f"{event['kind']} after the request ended as {end['status']}"
 
@@ -169,7 +169,7 @@ def _may_follow(end: Event, event: Event) -> bool:
 
 
 @invariant("arrived terminal", applies=lambda history: "max_in_flight" in history.header, across=True)
-def max_in_flight(history: History) -> Breaches:
+def max_in_flight(history: History) -> Violations:
     """No more sessions are in flight than `max_in_flight`. A request without turns is a session."""
     limit, waits = history.header["max_in_flight"], history.derived(Waits)
     arrivals = history.of("arrived")

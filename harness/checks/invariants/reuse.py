@@ -12,7 +12,7 @@ from typing import NamedTuple
 from harness.checks.history import History, RequestHistory, Worker, worker_of
 from harness.checks.invariants.cache import KV_EVENTS
 from harness.checks.invariants.handoff import handoff_invariant
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.events.log import Event
 from harness.util.formatting import counted
 
@@ -21,7 +21,7 @@ _MISSING = "destination_reserved.missing_tokens arrived.input_length pools.block
 
 
 @dataclass(slots=True)
-class _Stay:
+class _CachedInterval:
     """One spell of a block in a worker's cache."""
 
     request: str
@@ -29,52 +29,52 @@ class _Stay:
     until_ms: float = inf
 
 
-class _Stays:
+class _CachedIntervals:
     """When each worker had each of the `wanted` blocks. Following only those keeps this small on a long log."""
 
     def __init__(self, history: History, wanted: Iterable[int]) -> None:
         blocks = set(wanted)
-        self._stays: dict[tuple[Worker, int], list[_Stay]] = defaultdict(list)
+        self._intervals: dict[tuple[Worker, int], list[_CachedInterval]] = defaultdict(list)
         for event in history.of("kv_stored", "kv_removed", "worker_lost"):
             for block in blocks.intersection(event.get("blocks", blocks)):
-                stays = self._stays[worker_of(event), block]
+                intervals = self._intervals[worker_of(event), block]
                 if event["kind"] == "kv_stored":
-                    stays.append(_Stay(event["request"], event["t_ms"]))
-                elif stays:
-                    stays[-1].until_ms = min(stays[-1].until_ms, event["t_ms"])
+                    intervals.append(_CachedInterval(event["request"], event["t_ms"]))
+                elif intervals:
+                    intervals[-1].until_ms = min(intervals[-1].until_ms, event["t_ms"])
 
-    def between(self, worker: Worker, block: int, from_ms: float, until_ms: float) -> Iterator[_Stay]:
+    def between(self, worker: Worker, block: int, from_ms: float, until_ms: float) -> Iterator[_CachedInterval]:
         """The stays that reach into this time, ends included."""
-        stays = self._stays.get((worker, block), [])
-        for position in range(bisect_right(stays, until_ms, key=attrgetter("from_ms")) - 1, -1, -1):
-            if stays[position].until_ms < from_ms:
+        intervals = self._intervals.get((worker, block), [])
+        for position in range(bisect_right(intervals, until_ms, key=attrgetter("from_ms")) - 1, -1, -1):
+            if intervals[position].until_ms < from_ms:
                 return
-            yield stays[position]
+            yield intervals[position]
 
 
-def _prompt(story: RequestHistory) -> list[int]:
-    return story.value("arrived", "blocks") or []
+def _prompt(req: RequestHistory) -> list[int]:
+    return req.value("arrived", "blocks") or []
 
 
-def _is_first(story: RequestHistory, admission: Event) -> bool:
-    return story.first(f"admitted on {admission['pool']}") is admission
+def _is_first(req: RequestHistory, admission: Event) -> bool:
+    return req.first(f"admitted on {admission['pool']}") is admission
 
 
 def _admissions(history: History) -> Iterator[tuple[RequestHistory, int, Event, bool]]:
     """Yield each admission, its position, and whether it may be a later chunk, which counts earlier ones as reuse."""
-    for story in history.stories.values():
+    for req in history.requests.values():
         running = set()
-        for position, event in enumerate(story.events):
+        for position, event in enumerate(req.events):
             if event["kind"] == "preempted":
                 running.discard(event.get("pool"))
             elif event["kind"] == "admitted":
                 chunked = history.quirks(event["pool"]).admits_each_chunk
-                yield story, position, event, chunked and event["pool"] in running
+                yield req, position, event, chunked and event["pool"] in running
                 running.add(event["pool"])
 
 
 @invariant(f"{_REUSE} pools.block_size")
-def reuse_whole_blocks(history: History) -> Breaches:
+def reuse_whole_blocks(history: History) -> Violations:
     """Reuse is a whole number of blocks."""
     for event in history.of("admitted"):
         size = history.setting(event["pool"], "block_size")
@@ -83,28 +83,28 @@ def reuse_whole_blocks(history: History) -> Breaches:
 
 
 @invariant(f"{_REUSE} arrived.input_length arrived.requested_output_length")
-def reuse_bounded(history: History) -> Breaches:
+def reuse_bounded(history: History) -> Violations:
     """An admission reuses no more than the prompt and the tokens made so far."""
     counts_tokens = history.sees("token")
 
     @lru_cache(maxsize=1)
     def token_positions(request: str) -> list[int]:
-        return [at for at, event in enumerate(history.stories[request].events) if event["kind"] == "token"]
+        return [at for at, event in enumerate(history.requests[request].events) if event["kind"] == "token"]
 
-    for story, position, event, _ in _admissions(history):
-        if arrival := story.first("arrived"):
+    for req, position, event, _ in _admissions(history):
+        if arrival := req.first("arrived"):
             known = arrival["input_length"]
             # Tokens made after a stop reach no client, and so are not in the log.
-            if counts_tokens and position < story.positions.get("terminal", inf):
+            if counts_tokens and position < req.positions.get("terminal", inf):
                 known += bisect_right(token_positions(event["request"]), position)
-            elif not _is_first(story, event):
+            elif not _is_first(req, event):
                 known += arrival["requested_output_length"]
             if event["reused_input_tokens"] > known:
                 yield event, f"{event['reused_input_tokens']} tokens are reused, but the request has at most {known}"
 
 
 @invariant(f"{_REUSE} pools.prefix_caching pools.engine_type")
-def reuse_needs_caching(history: History) -> Breaches:
+def reuse_needs_caching(history: History) -> Violations:
     """With prefix caching off nothing is reused, except a request's own earlier chunks on Dynamo's SGLang."""
     if all(pool["prefix_caching"] for pool in history.pools.values()):
         return
@@ -125,27 +125,27 @@ class _Claim(NamedTuple):
 
 
 def _claims(history: History) -> Iterator[_Claim]:
-    for story, position, event, later_chunk in _admissions(history):
+    for req, position, event, later_chunk in _admissions(history):
         size = history.setting(event["pool"], "block_size")
-        if later_chunk or not size or not (blocks := _prompt(story)[: event["reused_input_tokens"] // size]):
+        if later_chunk or not size or not (blocks := _prompt(req)[: event["reused_input_tokens"] // size]):
             continue
         start_ms = event["t_ms"]
         # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
-        later = map(story.events.__getitem__, range(position, len(story.events)))
+        later = map(req.events.__getitem__, range(position, len(req.events)))
         end_ms = next((e["t_ms"] for e in later if e["t_ms"] > start_ms and _follows_pass(e, event["pool"])), None)
-        if (end_ms is None and not story.completed) or history.lost(event, end_ms or start_ms):
+        if (end_ms is None and not req.completed) or history.lost(event, end_ms or start_ms):
             continue  # The pass was never delivered.
-        yield _Claim(event, _is_first(story, event), end_ms or start_ms, blocks)
+        yield _Claim(event, _is_first(req, event), end_ms or start_ms, blocks)
 
 
 @invariant(f"{_REUSE} admitted.worker arrived.blocks pools.block_size pools.engine_type {KV_EVENTS}", gathers=_claims)
-def reuse_was_stored(history: History, claims: list[_Claim]) -> Breaches:
+def reuse_was_stored(history: History, claims: list[_Claim]) -> Violations:
     """An admission reuses only prompt blocks that its worker has, or that another request stores in the same pass."""
-    stays = _Stays(history, (block for claim in claims for block in claim.blocks))
+    intervals = _CachedIntervals(history, (block for claim in claims for block in claim.blocks))
     for event, is_first, end_ms, blocks in claims:
         for index, block in enumerate(blocks):
-            candidates = stays.between(worker_of(event), block, event["t_ms"], end_ms)
-            if not any(_could_hit(history, event, stay, is_first=is_first) for stay in candidates):
+            candidates = intervals.between(worker_of(event), block, event["t_ms"], end_ms)
+            if not any(_could_hit(history, event, interval, is_first=is_first) for interval in candidates):
                 reused = event["reused_input_tokens"]
                 yield event, f"{reused} tokens are reused, but the worker has only {counted(index, 'block')} of them"
                 break
@@ -156,13 +156,13 @@ def _follows_pass(event: Event, pool: str) -> bool:
     return event.get("pool") == pool or event.get("status") == "completed"
 
 
-def _could_hit(history: History, admission: Event, stay: _Stay, *, is_first: bool = False) -> bool:
+def _could_hit(history: History, admission: Event, interval: _CachedInterval, *, is_first: bool = False) -> bool:
     start_ms = admission["t_ms"]
-    if stay.request == admission["request"]:
-        return stay.from_ms <= start_ms and (admission["pool"] == "decode" or not is_first)
+    if interval.request == admission["request"]:
+        return interval.from_ms <= start_ms and (admission["pool"] == "decode" or not is_first)
     return bool(
-        stay.from_ms <= start_ms
-        or history.derived(_admitted_ms).get((stay.request, admission["pool"]), inf) <= start_ms
+        interval.from_ms <= start_ms
+        or history.derived(_admitted_ms).get((interval.request, admission["pool"]), inf) <= start_ms
     )
 
 
@@ -173,23 +173,23 @@ def _admitted_ms(history: History) -> dict[tuple[str, str | None], float]:
 
 def _stores_due(history: History) -> Iterator[tuple[Event, int]]:
     """Each placement on a worker that must come to have the prompt, with the prompt's last block."""
-    for story in history.stories.values():
-        for event in story.events if story.completed and _prompt(story) else ():
+    for req in history.requests.values():
+        for event in req.events if req.completed and _prompt(req) else ():
             if event["kind"] == "placed":
                 on_release = event["pool"] == "prefill" and history.quirks("prefill").source_stores_on_release
-                pending = on_release and "source_released" not in story.positions
+                pending = on_release and "source_released" not in req.positions
                 if history.setting(event["pool"], "prefix_caching") and not pending:
-                    yield event, _prompt(story)[-1]
+                    yield event, _prompt(req)[-1]
 
 
 @invariant(
     f"arrived.blocks placed.pool placed.worker terminal.status pools.prefix_caching {KV_EVENTS}", gathers=_stores_due
 )
-def prompt_gets_stored(history: History, due: list[tuple[Event, int]]) -> Breaches:
+def prompt_gets_stored(history: History, due: list[tuple[Event, int]]) -> Violations:
     """With prefix caching on, each worker of a completed request had its prompt's last full block at some time."""
-    stays = _Stays(history, (block for _, block in due))
+    intervals = _CachedIntervals(history, (block for _, block in due))
     for event, block in due:
-        if not any(stays.between(worker_of(event), block, event["t_ms"], inf)):
+        if not any(intervals.between(worker_of(event), block, event["t_ms"], inf)):
             yield event, f"{event['pool']} worker {event['worker']} never stores the end of this prompt"
 
 
@@ -197,17 +197,17 @@ def _reservations(history: History) -> Iterator[tuple[Event, RequestHistory, int
     """Each reservation, with the block size and the tokens that it would miss in an empty cache."""
     size = history.setting("decode", "block_size")
     for event in history.of("destination_reserved") if size else ():
-        story = history.stories[event["request"]]
-        if arrival := story.first("arrived"):
-            yield event, story, size, -(-arrival["input_length"] // size) * size
+        req = history.requests[event["request"]]
+        if arrival := req.first("arrived"):
+            yield event, req, size, -(-arrival["input_length"] // size) * size
 
 
 @handoff_invariant(_MISSING)
-def missing_whole_blocks(history: History) -> Breaches:
+def missing_whole_blocks(history: History) -> Violations:
     """A reservation misses whole blocks: at most the prompt's, at least its partial one, and all with caching off."""
     caching = history.setting("decode", "prefix_caching")
-    for event, story, size, most in _reservations(history):
-        missing, partial = event["missing_tokens"], story.value("arrived", "input_length") % size
+    for event, req, size, most in _reservations(history):
+        missing, partial = event["missing_tokens"], req.value("arrived", "input_length") % size
         least = (size if partial else 0) if caching else most
         if missing % size or not least <= missing <= most:
             yield event, f"{missing} tokens are missing; it must be a multiple of {size} from {least} to {most}"
@@ -215,17 +215,17 @@ def missing_whole_blocks(history: History) -> Breaches:
 
 def _expected_hits(history: History) -> Iterator[tuple[Event, list[int], int]]:
     """Each reservation, with the blocks that it counts on and the one after them, and the number of the former."""
-    for event, story, size, most in _reservations(history) if history.setting("decode", "prefix_caching") else ():
+    for event, req, size, most in _reservations(history) if history.setting("decode", "prefix_caching") else ():
         hits = max(0, most - event["missing_tokens"]) // size
-        yield event, _prompt(story)[: hits + 1], hits
+        yield event, _prompt(req)[: hits + 1], hits
 
 
 @handoff_invariant(f"{_MISSING} destination_reserved.worker arrived.blocks {KV_EVENTS}", gathers=_expected_hits)
-def missing_matches_cache(history: History, claims: list[tuple[Event, list[int], int]]) -> Breaches:
+def missing_matches_cache(history: History, claims: list[tuple[Event, list[int], int]]) -> Violations:
     """A reservation misses just what follows the longest prefix that the destination has, or on vLLM the last block."""
     if not claims:
         return
-    stays = _Stays(history, (block for _, blocks, _ in claims for block in blocks))
+    intervals = _CachedIntervals(history, (block for _, blocks, _ in claims for block in blocks))
     quirks = history.quirks("decode")
     shown = _times_shown(history) if quirks.reserves_within_pass else {}
     for event, blocks, hits in claims:
@@ -236,9 +236,9 @@ def missing_matches_cache(history: History, claims: list[tuple[Event, list[int],
         for index, block in enumerate(blocks):
             # What others store or evict at this very instant may have come before the reservation or after it.
             around = [
-                stay
-                for stay in stays.between(worker, block, now_ms, end_ms)
-                if stay.request != event["request"] and _could_hit(history, event | {"pool": "decode"}, stay)
+                interval
+                for interval in intervals.between(worker, block, now_ms, end_ms)
+                if interval.request != event["request"] and _could_hit(history, event | {"pool": "decode"}, interval)
             ]
             if index < hits and not around:
                 yield event, f"it counts on {counted(hits, 'block')}, but the destination has only {index} of them"

@@ -8,9 +8,9 @@ from typing import Any
 from harness.checks.history import History
 from harness.events.log import Event
 
-Breaches = Iterator[tuple[Event | None, str]]
+Violations = Iterator[tuple[Event | None, str]]
 """Each place that breaks a rule, with what is wrong there. The event is None if the fault is in no single one."""
-Checker = Callable[..., Breaches]
+Checker = Callable[..., Violations]
 Gatherer = Callable[[History], Iterable[Any]]
 
 
@@ -59,17 +59,17 @@ def invariant(
     return register
 
 
-def in_order(history: History, *steps: str) -> Breaches:
+def in_order(history: History, *steps: str) -> Violations:
     """Each of these steps that the log shows may occur only after the one before it."""
     visible = [s for s in steps if history.sees(s.partition(" ")[0] + (".pool" if " on " in s else ""))]
     for earlier, later in pairwise(visible):
-        for story in history.stories.values():
-            position = story.positions.get(later)
-            if position is not None and story.positions.get(earlier, position) >= position:
-                yield story.events[position], f"{later} with no {earlier} before it"
+        for req in history.requests.values():
+            position = req.positions.get(later)
+            if position is not None and req.positions.get(earlier, position) >= position:
+                yield req.events[position], f"{later} with no {earlier} before it"
 
 
-def repeats(history: History, *kinds: str) -> Breaches:
+def repeats(history: History, *kinds: str) -> Violations:
     """Every event of these kinds that is not its request's first of the kind."""
     seen = set()
     for event in history.of(*kinds):

@@ -3,7 +3,7 @@
 from math import inf
 
 from harness.checks.history import History, Worker, worker_of
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.verdict import shown
 from harness.events.log import LIFECYCLE
 from harness.util.formatting import counted
@@ -44,7 +44,7 @@ def _removals(history: History) -> dict[Worker, float]:
 
 
 @invariant(_EVIDENCE, applies=_scales, across=True)
-def legal_transitions(history: History) -> Breaches:
+def legal_transitions(history: History) -> Violations:
     """A worker is starting, active, draining and removed in that order, or its start-up is canceled; no id returns."""
     states = dict.fromkeys(_first_workers(history), "active")
     for event in history.of(*LIFECYCLE):
@@ -56,7 +56,7 @@ def legal_transitions(history: History) -> Breaches:
 
 
 @invariant(f"{_EVIDENCE} placed.pool placed.worker", applies=_scales, across=True)
-def placed_on_active(history: History) -> Breaches:
+def placed_on_active(history: History) -> Violations:
     """No request is placed on a worker that is starting, draining or removed."""
     ready = _times(history, "worker_ready") | dict.fromkeys(_first_workers(history), 0.0)
     retired = _times(history, "worker_draining")
@@ -69,7 +69,7 @@ def placed_on_active(history: History) -> Breaches:
 
 
 @invariant(f"{_EVIDENCE} placed.pool placed.worker terminal", applies=_scales)
-def drain_loses_nothing(history: History) -> Breaches:
+def drain_loses_nothing(history: History) -> Violations:
     """A worker is removed only when every request placed on it has left it, and nothing happens on it afterwards."""
     removed = history.derived(_removals)
     for event in history.of("worker_removed"):
@@ -89,16 +89,16 @@ def drain_loses_nothing(history: History) -> Breaches:
 
 
 def _left_ms(history: History, request: str, pool: str) -> float:
-    story, steps = history.stories[request], ["terminal"]
+    req, steps = history.requests[request], ["terminal"]
     if pool == "prefill":
         if not history.sees("source_released"):
             return 0.0
         steps += ["source_released", "source_canceled"]
-    return float(min((event["t_ms"] for step in steps if (event := story.first(step))), default=inf))
+    return float(min((event["t_ms"] for step in steps if (event := req.first(step))), default=inf))
 
 
 @invariant(_EVIDENCE, applies=lambda history: "worker_draining" in history.carried, whole_run=True, across=True)
-def drain_ends(history: History) -> Breaches:
+def drain_ends(history: History) -> Violations:
     """Every worker that begins to drain has been removed when the run is over."""
     removed = _times(history, "worker_removed")
     for event in history.of("worker_draining"):

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from operator import itemgetter
 
 from harness.checks.history import History, Worker, worker_of
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.invariants.scaling import hides_workers
 from harness.checks.verdict import shown
 from harness.util.formatting import counted
@@ -28,7 +28,7 @@ def _added(history: History) -> set[Worker]:
 
 
 @invariant("placed.pool placed.worker pools.workers pools.dp_size")
-def worker_exists(history: History) -> Breaches:
+def worker_exists(history: History) -> Violations:
     """Every event names a worker that exists, in a pool where that kind of event can happen."""
     schedulers = _schedulers(history)
     added = history.derived(_added)
@@ -46,11 +46,11 @@ def worker_exists(history: History) -> Breaches:
 
 
 @invariant("placed.pool placed.worker")
-def stays_where_placed(history: History) -> Breaches:
+def stays_where_placed(history: History) -> Violations:
     """A request is placed once in a pool, and all that happens to it there happens later and on that worker."""
-    for story in history.stories.values():
+    for req in history.requests.values():
         placed: dict[str, int] = {}
-        for event in story.events:
+        for event in req.events:
             kind, pool = event["kind"], event.get("pool")
             if pool is None:
                 continue
@@ -68,11 +68,11 @@ def stays_where_placed(history: History) -> Breaches:
 
 
 @invariant("admitted.pool first_token terminal.status")
-def work_needs_admission(history: History) -> Breaches:
+def work_needs_admission(history: History) -> Violations:
     """Tokens, a hold and completion come only while the request is admitted, and not preempted, in that pool."""
-    for story in history.stories.values():
+    for req in history.requests.values():
         running: set[str] = set()
-        for event in story.events:
+        for event in req.events:
             kind = event["kind"]
             if kind == "admitted":
                 running.add("source" if event["pool"] == "prefill" else "client")
@@ -85,11 +85,11 @@ def work_needs_admission(history: History) -> Breaches:
 
 
 @invariant("admitted.pool preempted.pool pools.engine_type")
-def admission_alternates(history: History) -> Breaches:
+def admission_alternates(history: History) -> Violations:
     """Admissions and preemptions alternate, but Dynamo's SGLang admits each chunk and TRT-LLM never preempts."""
-    for story in history.stories.values():
+    for req in history.requests.values():
         state: dict[str | None, str] = {}
-        for event in story.events:
+        for event in req.events:
             kind, pool = event["kind"], event.get("pool")
             if kind in ("first_token", "token", "source_held"):
                 if pool in state:
@@ -106,23 +106,23 @@ def admission_alternates(history: History) -> Breaches:
                     yield event, "preempted by an engine that guarantees no eviction"
 
 
-_Stretch = tuple[float, float, str, int, str, int]
+_RunningInterval = tuple[float, float, str, int, str, int]
 """From and until when, on which pool and worker, for which request, and where its story has the admission."""
 
 
-def _stretches(history: History) -> Iterator[_Stretch]:
+def _running_intervals(history: History) -> Iterator[_RunningInterval]:
     """Each admission, with the time until which the request is known to have kept its slot.
 
     An admission that nothing follows up proves nothing: a chunk may hold no slot after its pass, and the target
     may not show preemptions.
     """
-    for story in history.stories.values():
+    for req in history.requests.values():
         admission, position, until_ms = None, 0, None
-        for at, event in enumerate(story.events):
+        for at, event in enumerate(req.events):
             kind = event["kind"]
             if kind == "admitted":
                 if admission and until_ms is not None:
-                    yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], story.id, position
+                    yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], req.id, position
                 admission, position, until_ms = event, at, None
             elif admission is None:
                 continue
@@ -135,22 +135,22 @@ def _stretches(history: History) -> Iterator[_Stretch]:
             elif kind in ("token", "first_token") or event.get("status") == "completed":
                 until_ms = event["t_ms"]
         if admission and until_ms is not None:
-            yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], story.id, position
+            yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], req.id, position
 
 
-@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_stretches)
-def max_num_seqs(history: History, stretches: list[_Stretch]) -> Breaches:
+@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_running_intervals)
+def max_num_seqs(history: History, intervals: list[_RunningInterval]) -> Violations:
     """No worker runs more requests at once than `max_num_seqs`."""
     ends: dict[Worker, list[float]] = defaultdict(list)
-    for _, until_ms, pool, worker, _, _ in sorted(stretches, key=itemgetter(1)):
+    for _, until_ms, pool, worker, _, _ in sorted(intervals, key=itemgetter(1)):
         ends[pool, worker].append(until_ms)
     admitted: Counter[Worker] = Counter()
-    for from_ms, _, pool, worker, request, position in sorted(stretches, key=itemgetter(0)):
+    for from_ms, _, pool, worker, request, position in sorted(intervals, key=itemgetter(0)):
         admitted[pool, worker] += 1
         # Within an instant departures count first, since the order of different requests means nothing there.
         running = admitted[pool, worker] - bisect_right(ends[pool, worker], from_ms)
         if (limit := history.setting(pool, "max_num_seqs")) is not None and running > limit:
-            event = history.stories[request].events[position]
+            event = history.requests[request].events[position]
             yield event, f"{running} requests run on this worker, and max_num_seqs is {limit}"
 
 
@@ -159,7 +159,7 @@ def max_num_seqs(history: History, stretches: list[_Stretch]) -> Breaches:
     whole_run=True,
     across=True,
 )
-def workers_drained(history: History) -> Breaches:
+def workers_drained(history: History) -> Violations:
     """When the run is over, every worker reports that it holds no block and no request."""
     reports = history.of("worker_final")
     for event in reports:

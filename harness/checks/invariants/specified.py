@@ -3,7 +3,7 @@ cache hits then go by that, whatever the target reports.
 """
 
 from harness.checks.history import TOLERANCE_MS, History, close
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.verdict import shown
 
 _CLOCK_START_MS = 250.0
@@ -17,7 +17,7 @@ def _is_specified(history: History) -> bool:
 
 
 @invariant(applies=_is_specified, across=True)
-def set_up_as_specified(history: History) -> Breaches:
+def set_up_as_specified(history: History) -> Violations:
     """A target reports no set-up, fault or scaling other than the spec's."""
     for claim in history.specified.get("contradicted", ()):
         yield None, f"{claim['key']} is {claim['spec']} in the spec, but the target's header says {claim['log']}"
@@ -34,14 +34,14 @@ def set_up_as_specified(history: History) -> Breaches:
 
 
 @invariant("arrived", applies=_is_specified)
-def request_as_specified(history: History) -> Breaches:
+def request_as_specified(history: History) -> Violations:
     """Each request is one of the spec's, with its lengths. It arrives at its time: on a real clock, not before it."""
-    for story in history.stories.values():
-        asked, arrival = history.asked.get(story.id), story.first("arrived")
+    for req in history.requests.values():
+        asked, arrival = history.asked.get(req.id), req.first("arrived")
         if asked is None:
-            yield story.events[0], f"the spec has no request {shown(story.id)}"
+            yield req.events[0], f"the spec has no request {shown(req.id)}"
         elif arrival:
-            for name, due in zip(("input_length", "requested_output_length"), history.lengths(story), strict=True):
+            for name, due in zip(("input_length", "requested_output_length"), history.lengths(req), strict=True):
                 if arrival.get(name, due) != due:
                     yield arrival, f"{name} is {arrival[name]}, but the spec has {due}"
             if "arrival_ms" in asked and not _on_time(history, arrival["t_ms"], asked["arrival_ms"]):
@@ -49,12 +49,12 @@ def request_as_specified(history: History) -> Breaches:
 
 
 @invariant("arrived", applies=lambda history: _is_specified(history) and history.cut, across=True)
-def arrives_before_cut(history: History) -> Breaches:
+def arrives_before_cut(history: History) -> Violations:
     """A time limit excuses only the requests that were not yet due."""
     limit_ms = history.header.get("max_sim_time_ms", 0.0)
     slack_ms = TOLERANCE_MS if history.virtual else _SENDING_MS + history.header.get("lateness_ms", 0.0)
     for name, asked in history.asked.items():
-        if asked.get("arrival_ms", limit_ms) < limit_ms - slack_ms and name not in history.stories:
+        if asked.get("arrival_ms", limit_ms) < limit_ms - slack_ms and name not in history.requests:
             due = f"it was due at {asked['arrival_ms']} ms and the run lasted until {limit_ms} ms"
             yield None, f"request {shown(name)} never arrives, although {due}"
 

@@ -2,7 +2,7 @@
 
 from harness.checks.history import History, close
 from harness.checks.invariants.handoff import handoff_invariant
-from harness.checks.invariants.rule import Breaches
+from harness.checks.invariants.rule import Violations
 
 _COST = "transfer.bytes_per_token transfer.bandwidth_gb_s transfer.fallback_ms"
 _TIMER_SLACK_MS = 1e-3
@@ -20,7 +20,7 @@ def _charged(history: History, request: str) -> int | None:
     """The tokens that the timing mode charges, if the log shows them."""
     by_prompt = history.header["transfer"]["timing_mode"] == "full_prompt"
     step, name = ("arrived", "input_length") if by_prompt else ("destination_reserved", "missing_tokens")
-    tokens: int | None = history.stories[request].value(step, name)
+    tokens: int | None = history.requests[request].value(step, name)
     return tokens
 
 
@@ -31,7 +31,7 @@ def _too_short(history: History, now_ms: float, due_ms: float) -> bool:
 @handoff_invariant(
     "transfer_started.tokens arrived.input_length destination_reserved.missing_tokens transfer.timing_mode"
 )
-def transfer_size(history: History) -> Breaches:
+def transfer_size(history: History) -> Violations:
     """A transfer is charged the prompt under `full_prompt`, and the missing tokens under `destination_missing`."""
     mode = history.header["transfer"]["timing_mode"]
     for event in history.of("transfer_started"):
@@ -41,7 +41,7 @@ def transfer_size(history: History) -> Breaches:
 
 
 @handoff_invariant(f"transfer_started.tokens transfer_started.duration_ms {_COST}")
-def transfer_cost(history: History) -> Breaches:
+def transfer_cost(history: History) -> Violations:
     """A transfer's planned time is its bytes over the bandwidth, or the fallback if either is unset."""
     for event in history.of("transfer_started"):
         due_ms = _cost_ms(history, event["tokens"])
@@ -50,10 +50,10 @@ def transfer_cost(history: History) -> Breaches:
 
 
 @handoff_invariant("transfer_started.duration_ms transfer_completed header.clock")
-def transfer_duration(history: History) -> Breaches:
+def transfer_duration(history: History) -> Violations:
     """A transfer takes its planned time: exactly on a virtual clock, and at least on a real one."""
     for event in history.of("transfer_completed"):
-        if start := history.stories[event["request"]].first("transfer_started"):
+        if start := history.requests[event["request"]].first("transfer_started"):
             now_ms, due_ms = event["t_ms"], start["t_ms"] + start["duration_ms"]
             if not close(now_ms, due_ms) if history.virtual else _too_short(history, now_ms, due_ms):
                 yield event, f"the transfer took {now_ms - start['t_ms']:.6f} ms, not {start['duration_ms']} ms"
@@ -62,15 +62,15 @@ def transfer_duration(history: History) -> Breaches:
 @handoff_invariant(
     f"source_held destination_reserved destination_activated arrived.input_length transfer.timing_mode {_COST}"
 )
-def activation_waits(history: History) -> Breaches:
+def activation_waits(history: History) -> Violations:
     """From when both sides are ready until the activation, there is time for the transfer as far as its size shows."""
     for event in history.of("destination_activated"):
-        story = history.stories[event["request"]]
-        ready = [story.value(step, "t_ms") for step in ("source_held", "destination_reserved")]
+        req = history.requests[event["request"]]
+        ready = [req.value(step, "t_ms") for step in ("source_held", "destination_reserved")]
         if None in ready:
             yield event, "activated although a side was never ready"
             continue
-        cost_ms = _cost_ms(history, _charged(history, story.id) or 0)
+        cost_ms = _cost_ms(history, _charged(history, req.id) or 0)
         if _too_short(history, event["t_ms"], max(ready) + cost_ms):
             waited_ms = event["t_ms"] - max(ready)
             yield (

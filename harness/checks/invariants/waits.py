@@ -5,7 +5,7 @@ from math import inf
 
 from harness.checks.due_times import Wait, Waits
 from harness.checks.history import History, close
-from harness.checks.invariants.rule import Breaches, invariant
+from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.verdict import shown
 from harness.events.log import Event
 
@@ -19,7 +19,7 @@ def _arrivals(history: History, waits: Waits) -> Iterator[tuple[Event, Wait]]:
 
 
 @invariant("arrived terminal", applies=_has_waits)
-def waits_kept(history: History) -> Breaches:
+def waits_kept(history: History) -> Violations:
     """A request arrives only after the turn or the dependencies that it waits for, and their delays."""
     waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
@@ -33,7 +33,7 @@ def waits_kept(history: History) -> Breaches:
 
 
 @invariant("arrived terminal", applies=lambda history: _has_waits(history) and history.virtual)
-def released_when_due(history: History) -> Breaches:
+def released_when_due(history: History) -> Violations:
     """On a virtual clock, a request that waits for others arrives as soon as it may."""
     waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
@@ -42,7 +42,7 @@ def released_when_due(history: History) -> Breaches:
 
 
 @invariant("arrived terminal.status", applies=_has_waits)
-def failure_stops_the_rest(history: History) -> Breaches:
+def failure_stops_the_rest(history: History) -> Violations:
     """No turn follows one that failed or was canceled, and a play releases nothing once a request of it is lost."""
     waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):
@@ -57,7 +57,7 @@ def failure_stops_the_rest(history: History) -> Breaches:
     "arrived.input_length terminal.output_length",
     applies=lambda history: any("added_tokens" in wait for wait in history.header.get("waits", ())),
 )
-def prompt_extends(history: History) -> Breaches:
+def prompt_extends(history: History) -> Violations:
     """A turn that extends a prompt is as long as the turn before, its output and the added tokens together."""
     waits = history.derived(Waits)
     for event, wait in _arrivals(history, waits):

@@ -34,7 +34,7 @@ class Parting:
         histories = History(ours), History(theirs)
         shared = common(*(history.declared for history in histories))
         shared.pop("time_limit", None)
-        cohorts = [list(histories[0].stories)]
+        cohorts = [list(histories[0].requests)]
         sides = [list(Comparable(history, shared, cohorts)(history.events)) for history in histories]
         a, b = (Counter(json.dumps(event, sort_keys=True) for event in side) for side in sides)
         only = [list(map(json.loads, extra)) for extra in (a - b, b - a)]

@@ -43,4 +43,4 @@ def changed(log, request, kind, **fields):
 
 def spans(log, request):
     history = History(log)
-    return Phases(history).of(history.stories[request])
+    return Phases(history).of(history.requests[request])

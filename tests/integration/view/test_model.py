@@ -57,7 +57,7 @@ def test_phases_cover_each_request_of_the_goldens():
     for path in paths:
         history = History(read_log(path))
         phases = Phases(history)
-        for story in history.stories.values():
+        for story in history.requests.values():
             own, end = phases.of(story), story.value("terminal", "t_ms")
             starts = [*(span.start_ms for span in own), phases.end_ms if end is None else end]
             assert starts == [story.value("arrived", "t_ms"), *(span.end_ms for span in own)], path
@@ -67,7 +67,7 @@ def test_phases_cover_each_request_of_the_goldens():
 @pytest.mark.parametrize("tokens", [False, True])
 def test_latencies_are_those_of_the_report(tokens):
     run = harness.replay(aggregated([(0, 8, 3), (1, 20, 5), (2, 4, 1), (3, 4, 0)]) | {"capture": {"tokens": tokens}})
-    stories = History(run.log).stories
+    stories = History(run.log).requests
     for row in run.rows():
         assert reply_of(stories[row["request_id"]].events, run.log.header).latencies == (
             row["ttft_ms"],
@@ -77,7 +77,7 @@ def test_latencies_are_those_of_the_report(tokens):
 
 
 def test_memory_is_held_from_admission_or_reservation():
-    story = History(handoffs()).stories["r1"]
+    story = History(handoffs()).requests["r1"]
     assert list(memory.holds(story, 99)) == [("prefill", 10, 32, 8, 0), ("decode", 24, 38, 8, 3)]
 
 

@@ -69,7 +69,7 @@ def test_a_log_without_reasons_shows_what_happened_too(show, fault, words):
 @pytest.mark.parametrize("name", ["kill-fails-others", "kill-spares-others", "kill-prefill", "kill-decode"])
 def test_a_death_belongs_to_the_requests_that_it_struck_or_failed(name):
     history = History(read_log(built_in("golden") / f"faults/{name}.vllm.full_prompt.jsonl"))
-    for story in history.stories.values():
+    for story in history.requests.values():
         kinds = [event["kind"] for event in with_loss(story, history.of("worker_lost"))]
         assert kinds.count("worker_lost") == ("fault" in kinds or not story.completed), story.id
 
