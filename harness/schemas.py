@@ -94,14 +94,10 @@ def schema(name: str) -> dict[str, Any]:
 
 @cache
 def schema_text(name: str) -> str:
-    """Checked against its dialect, since it is partly the work of whichever pydantic is installed."""
-    from jsonschema import Draft202012Validator
-
-    Draft202012Validator.check_schema(made := schema(name))
-    return json.dumps(made, indent=2) + "\n"
+    return json.dumps(schema(name), indent=2) + "\n"
 
 
-# Telling the files that the harness writes by their content, and holding each to its schema.
+# Recognising the files that the harness writes by their content, and validating each against its schema.
 
 
 _Schema = dict[str, Any]
@@ -128,7 +124,7 @@ _SWEEP_COLUMN = "sweep_version"
 
 
 def check_written(file: TraceFile) -> str | None:
-    """What the file holds, or None if it is none of ours. Raises InputError."""
+    """Validate a file that the harness wrote, and say what it holds. Return None for any other. Raises InputError."""
     head = "\n".join(line for line in file.head if not line.startswith(_NO_DATA))
     first = head.partition("\n")[0]
     if _SWEEP_COLUMN in first.split(","):
@@ -145,13 +141,13 @@ def check_written(file: TraceFile) -> str | None:
         parse_header(numbered, file.name)
         return f"{kind} of {counted(sum(1 for _ in parse_events(numbered, file.name)), 'event')}"
     if kind == _ROWS and is_lines:
-        _hold_to(_schema_of(kind), _rows(file))
+        _check_against(_schema_of(kind), _rows(file))
         return f"{counted(sum(1 for _ in _data_lines(file)), 'row')} of a report"
     document = parse_document(file.text, file.name)
     if kind == _TIMING:
         validate(LinearTiming, document)
     else:
-        _hold_to(_schema_of(kind), [document])
+        _check_against(_schema_of(kind), [document])
     return kind
 
 
@@ -175,8 +171,7 @@ def _data_lines(file: TraceFile) -> Iterator[tuple[int, str]]:
 
 def _schema_of(kind: str) -> _Schema:
     if kind in (_SUMMARY, _ROWS):
-        part: _Schema = schema("report")["$defs"]["Summary" if kind == _SUMMARY else "Row"]
-        return part
+        return {"$ref": "#/$defs/Summary" if kind == _SUMMARY else "#/$defs/Row", "$defs": schema("report")["$defs"]}
     an_object = {"type": "object"}
     # These have no published schema, and are checked in outline.
     outlines: dict[str, _Schema] = {
@@ -189,17 +184,27 @@ def _schema_of(kind: str) -> _Schema:
     return schema("sweep" if kind == _BY_FORMAT["harness.sweep"] else "artifacts")
 
 
-def _hold_to(rules: _Schema, documents: Iterable[Document]) -> None:
+def _check_against(rules: _Schema, documents: Iterable[Document]) -> None:
     from jsonschema import Draft202012Validator
 
     validator = Draft202012Validator(rules)
     found = (
         document.problem(list(error.absolute_path), _message(error))
         for document in documents
-        for error in validator.iter_errors(document.data)
+        for error in _causes(validator.iter_errors(document.data))
     )
     if problems := list(islice(found, MOST_PROBLEMS)):
         raise InputError(*([problem for problem in problems if problem.message.endswith(UPGRADE)][:1] or problems))
+
+
+def _causes(errors: Iterable["ValidationError"]) -> Iterator["ValidationError"]:
+    """Replace the error of a nullable field, which says only that no alternative fits, with those of its value."""
+    for error in errors:
+        causes = [cause for cause in error.context or () if cause.schema != {"type": "null"}]
+        if len({cause.relative_schema_path[0] for cause in causes}) == 1:
+            yield from _causes(causes)
+        else:
+            yield error
 
 
 def _message(error: "ValidationError") -> str:

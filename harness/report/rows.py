@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec import UNSET, Struct, UnsetType, to_builtins
-from msgspec.json import Encoder
+from msgspec import UNSET, Meta, Struct, UnsetType, to_builtins
+from msgspec.json import Encoder, schema_components
+from msgspec.structs import fields
 
 from harness.events.replies import latencies
+from harness.events.values import PoolName, Status
 from harness.report.result import HandoffRecord, Record, Result, Routing
 from harness.report.summary import REPORT_VERSION
 
@@ -15,10 +17,14 @@ Row = dict[str, Any]
 
 _ROWS_A_CHUNK = 64
 
+_Pool = Annotated[str, Meta(extra_json_schema={"enum": list(get_args(PoolName))})]
+
 
 class _Route(Struct, gc=False):
-    pool: str
-    outcome: str
+    """One placement."""
+
+    pool: _Pool
+    outcome: Literal["immediate", "queued"]
     queue_entered_at_ms: float | None
     released_at_ms: float | None
     queue_wait_ms: float
@@ -33,15 +39,19 @@ class _Route(Struct, gc=False):
 
 
 class _Admission(Struct, gc=False):
+    """One admission."""
+
     admission_ordinal: int
     pool_admission_ordinal: int
-    pool: str
+    pool: _Pool
     at_ms: float
     reused_input_tokens: int
     is_readmission: bool
 
 
 class _Row(Struct, gc=False):
+    """One line of the file of --report-jsonl."""
+
     request_id: str
     session_id: str | None
     turn_index: int | None
@@ -76,23 +86,36 @@ class _Row(Struct, gc=False):
     admission_count: int | None = 0
     readmission_count: int | None = 0
     pressure_record_ordinals: list[int] = []
-    terminal_status: str | None = None
+    terminal_status: Status = "completed"
     terminal_reason: str | None = None
     transfer_started_ms: float | None = None
     transfer_tokens: int | None = None
     transfer_duration_ms: float | None = None
-    report_version: int = REPORT_VERSION
+    report_version: Annotated[int, Meta(extra_json_schema={"const": REPORT_VERSION})] = REPORT_VERSION
     play_id: str | UnsetType = UNSET
     metadata: Mapping[str, Any] | UnsetType = UNSET
 
 
+def row_definitions() -> dict[str, Any]:
+    """Return the JSON Schemas of `Row` and of its parts, by name."""
+    structs = (_Row, _Route, _Admission)
+    _, schemas = schema_components(structs)
+    for struct in structs:
+        # To msgspec a key with a default is optional, but a row leaves out only those that are UNSET.
+        required = [field.name for field in fields(struct) if field.default is not UNSET]
+        schemas[struct.__name__] |= {"required": required, "additionalProperties": False}
+        for value in schemas[struct.__name__]["properties"].values():
+            value.pop("default", None)
+    return {"Row": schemas.pop("_Row") | {"title": "Row"}} | schemas
+
+
 def rows(result: Result) -> Iterator[Row]:
-    """One row for each request that ended, in order of arrival."""
+    """Yield one row for each request that ended, in order of arrival."""
     return map(to_builtins, _rows(result))
 
 
 def json_lines(result: Result) -> Iterator[str]:
-    """The same rows as JSON Lines, several at a time."""
+    """Yield the same rows as JSON Lines, several at a time."""
     remaining, encode = _rows(result), Encoder().encode_lines
     while lines := encode(islice(remaining, _ROWS_A_CHUNK)):
         yield lines.decode()
@@ -104,6 +127,7 @@ def _rows(result: Result) -> Iterator[_Row]:
         if record.status is None:
             continue
         row = _row(record)
+        row.terminal_status, row.terminal_reason = record.status, record.reason
         for placement in record.placements:
             row.routing_history.append(_route(placement, sizes[placement.pool]))
         _add_admissions(row, record)
@@ -145,7 +169,6 @@ def _row(record: Record) -> _Row:
         request.output_length,
         tokens,
     )
-    row.terminal_status, row.terminal_reason = record.status, record.reason
     if request.play_id:
         row.play_id = request.play_id
     if request.metadata is not None:
@@ -154,7 +177,7 @@ def _row(record: Record) -> _Row:
 
 
 def _add_admissions(row: _Row, record: Record) -> None:
-    """The history, and for each pool the first time and the largest reuse."""
+    """Set the admission history, and for each pool the first time and the largest reuse."""
     history = row.admission_history
     most: dict[str, int] = {}
     counts: dict[str, int] = {}

@@ -76,6 +76,11 @@ def mutants(draw, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_each_schema_is_valid_in_its_dialect(name):
+    validator(name).check_schema(schema(name))
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_the_stored_schema_has_not_drifted(name):
     stored = (SCHEMAS / file_name(name)).read_text(encoding="utf-8")
     assert stored == schema_text(name), "run `harness schema --output-dir schemas`"
