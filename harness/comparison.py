@@ -24,7 +24,7 @@ from harness.util.gc_pause import gc_paused
 from harness.util.target_names import target_labels
 from harness.workload.request import Scenario
 
-# Comparing a log with the replayer. A router draws lots, so the replayer follows the choices that the log records.
+# Comparing a log with the replayer. A router breaks ties at random, so the replayer follows the log's choices.
 
 
 def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Callable[[EventLog], Verdict]) -> Verdict:
@@ -49,7 +49,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
             why = "whether {} were the cheapest: a log that stalls may lack those of its unfinished requests"
             outcome = RouterFindings(left_out=Counter({why: len(pins.choices)}))
     else:
-        # The replay is never in quite the state of a run on a real clock, so its illegal_placements prove nothing.
+        # The replay is never in quite the state of a run on a real clock, so its illegal placements prove nothing.
         verdict = compare(offline_log(_arriving_as(scenario, history), Policies(pins=pins)))
         metadata = {request.id: request.metadata for request in scenario.requests if request.metadata}
         outcome = judge_choices(history, config, list(scenario.spec.pools), metadata)
@@ -68,7 +68,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
 
 
 def merge_verdicts(first: Verdict, second: Verdict) -> Verdict:
-    """Two runs that each drew their own lots agree if each agrees with the replayer."""
+    """Merge two verdicts. With random routing, each run is compared with a replay pinned to it."""
     return Verdict(
         [*first.findings, *second.findings],
         [rule for rule in first.passed if rule in second.passed],

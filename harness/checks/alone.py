@@ -1,4 +1,4 @@
-"""Judging a run that is compared with no other, so that nothing vouches for a refusal or a failure."""
+"""Checking a run without a reference run, which could have shown that a refusal or a failure was due."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
@@ -12,7 +12,7 @@ from harness.util.formatting import counted
 
 
 def check_alone(history: History, replayed: Callable[[], Container[str | None]] | None = None) -> Verdict:
-    """Hold a log to the invariants, and to having served.
+    """Check a log's invariants, and that the target served requests.
 
     A spec can make requests fail on a target that it sets up. `replayed` gives the statuses that the replayer has.
     """

@@ -37,7 +37,7 @@ class Waits:
         return values[_KEPT[kind].index(name)] if values else None
 
     def trigger_ms(self, after: Wait) -> float:
-        """Infinity if it never came."""
+        """Return when the awaited event came, or infinity if it never did."""
         time = self.value(after["request"], "arrived" if after["trigger"] == "dispatch" else "terminal", "t_ms")
         return inf if time is None else float(time)
 

@@ -75,7 +75,7 @@ def by_request(events: Iterable[Event]) -> dict[str, RequestHistory]:
 
 
 def in_batches(requests: Iterable[str], size_of: Callable[[str], int]) -> Iterator[list[str]]:
-    """The requests in order, cut wherever they have enough events for a part."""
+    """Yield the requests in order, cut wherever they have enough events for a part."""
     batch, size = [], 0
     for request in requests:
         batch.append(request)
@@ -157,7 +157,7 @@ class History:
         return self._part_with([event for req in reqs for event in req.events])
 
     def derived(self, derive: Callable[["History"], Derived]) -> Derived:
-        """What `derive` makes of the entire log. It is asked once for all parts."""
+        """Return `derive` of the entire log, computed once for all parts."""
         if derive not in self._derived:
             self._derived[derive] = derive(self._entire or self)
         found: Derived = self._derived[derive]
@@ -191,7 +191,7 @@ class History:
         return all(map(self._sees, evidence))
 
     def lack(self, evidence: Iterable[str]) -> str | None:
-        """The first of these that the log does not show, in words."""
+        """Describe the first of these that the log does not show."""
         for need in evidence:
             if need in _FROM_ARRIVALS:
                 if not self.specified and (lack := self.lack(_FROM_ARRIVALS[need])):
@@ -214,7 +214,7 @@ class History:
         return where in self.observes and (not name or name in self.observes[where])
 
     def lengths(self, req: RequestHistory) -> tuple[int | None, int | None]:
-        """The prompt and the output that were asked for: by the spec's word or, without it, by the log's."""
+        """Return the requested prompt and output lengths, from the spec or else from the log."""
         prompt = req.value("arrived", "input_length")
         if not self.specified:
             return prompt, req.value("arrived", "requested_output_length")
@@ -238,7 +238,7 @@ class History:
         return self._quirks.get(pool) or quirks_of({})
 
     def lost(self, event: Event | None, until_ms: float = inf) -> bool:
-        """Whether the event's worker died at its time or later, and so took whatever it had of the request along."""
+        """Whether the event's worker died at its time or later, and so lost the request's state."""
         return event is not None and any(
             worker_of(loss) == worker_of(event) and event["t_ms"] <= loss["t_ms"] <= until_ms
             for loss in self.derived(_losses)

@@ -56,7 +56,7 @@ class Prefixes:
             self._read_blocks(history)
 
     def route(self, request: str, length: int) -> Iterator[Segment]:
-        """The stretches of the request's first `length` tokens, the last one first."""
+        """Yield the segments of the request's first `length` tokens, the last one first."""
         while length > 0:
             parent, start = self._parents.get(request, ("", 0))
             if start < length:

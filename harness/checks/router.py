@@ -26,7 +26,7 @@ _ROUNDING = 1 + 1e-12
 
 @dataclass(slots=True)
 class RouterFindings:
-    """Of the choices of all pools."""
+    """The result of checking the router's choices, in all pools."""
 
     violations: list[Finding] = field(default_factory=list)
     rules: set[str] = field(default_factory=set)
@@ -35,7 +35,7 @@ class RouterFindings:
     left_out: Counter[str] = field(default_factory=Counter)
 
     def findings(self) -> list[Finding]:
-        """The first breach of each rule."""
+        """Return the first violation of each rule."""
         by_rule = [
             [violation for violation in self.violations if violation.rule == rule] for rule in (CHOICE, OVERLAP, QUEUE)
         ]
@@ -46,7 +46,7 @@ class RouterFindings:
 
 
 def bad_choice(request: str, pool: str, at_ms: float, chosen: int, costs: Mapping[int, float]) -> Finding:
-    """`costs` has the usable ranks."""
+    """Describe an illegal placement. `costs` has the usable ranks."""
     place = f"placed on {pool} worker {chosen} at {at_ms:.6f} ms"
     if chosen in costs:
         cheapest = min(costs, key=costs.__getitem__)
@@ -61,7 +61,7 @@ def bad_choice(request: str, pool: str, at_ms: float, chosen: int, costs: Mappin
 def judge_choices(
     history: History, config: RouterConfig, pools: list[PoolSpec], metadata: Mapping[str, Mapping[str, Any]]
 ) -> RouterFindings:
-    """`metadata` has the requests' priorities, by id."""
+    """Check every placement in the log. `metadata` has the requests' priorities, by id."""
     outcome = RouterFindings()
     if history.sees(*_EVIDENCE) and "blocks" in history.declared.get("arrived", ()):
         for pool in pools:
@@ -203,7 +203,7 @@ class _Router:
                 break
         least_low, least_high = (min(load.tokens for load in loads) for loads in (lows, highs))
         self._judge_release(event, priority, least_low)
-        # Each doubt is settled in favour of the choice.
+        # Where a load is uncertain, take the bound that favours the choice.
         costs = {rank: self._cost(length, overlaps[rank], high, least_low) for rank, high in enumerate(highs)}
         costs[chosen] = self._cost(length, overlaps[chosen], lows[chosen], least_high)
         if costs[chosen] > min(costs.values()) * _ROUNDING and not self._config.router_temperature:

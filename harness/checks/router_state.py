@@ -1,7 +1,7 @@
 """What a KV router on a real clock knew of one rank, rebuilt from its log.
 
-A worker's news reaches the router late, and `router_heard` says when. Where even that leaves open whether a request
-was still booked, its booking counts towards the upper bound of the load and not towards the lower.
+A worker's events reach the router late, and `router_heard` says when. Where even that leaves open whether a request
+still counted as load, it counts towards the upper bound of the load and not towards the lower.
 """
 
 from collections import Counter, deque
@@ -89,7 +89,7 @@ class Load:
 
 
 def last_step(req: RequestHistory, pool: str) -> Event | None:
-    """The worker's event on which the router drops a booking. None if it is dropped in a cleanup instead."""
+    """Return the event on which the router frees a request's load, or None if a cleanup frees it instead."""
     if pool == "prefill":
         return req.first("source_released")
     undisturbed = req.value("handoff_completed", "outcome") == "success" and "fault" not in req.positions

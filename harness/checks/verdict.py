@@ -120,7 +120,7 @@ def _lacks_by_rule(not_observable: Mapping[str, str]) -> list[str]:
 
 
 def _lacks_in_brief(not_observable: Mapping[str, str]) -> list[str]:
-    """Beside a finding, which the rules' ids would bury: only what is missing, and from which log."""
+    """Say only what is missing, and from which log: the full list of rule ids would bury a finding."""
     lacks = defaultdict(list)
     for why in dict.fromkeys(part for whys in not_observable.values() for part in whys.split("; ")):
         lack, _, logs = why.partition(" in ")

@@ -32,7 +32,7 @@ _IN_CLIENT_LANE_ONLY = frozenset(
     and kind not in {*_WORKER_KINDS, "unblocked", "time_limit", "stalled"}
 )
 
-# Among unordered events any fixed order would do. This one reads as the story usually goes.
+# Among unordered events any fixed order would do. This one follows a request's usual life.
 _EARLY = ("kv_stored", "source_released", "handoff_completed")
 _LATE = ("terminal", "source_canceled", "destination_canceled")
 _RANK = {kind: rank for rank, kind in enumerate((*_EARLY, *(k for k in FIELDS if k not in _EARLY + _LATE), *_LATE))}

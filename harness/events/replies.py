@@ -11,7 +11,7 @@ Latencies = tuple[float | None, float | None, float | None]
 
 
 def latencies(arrival_ms: float, first_ms: float | None, last_ms: float | None, length: int) -> Latencies:
-    """From the times of the first and the last token."""
+    """Compute a request's latencies from the times of its first and last token."""
     return (
         None if first_ms is None else first_ms - arrival_ms,
         None if first_ms is None or last_ms is None or length < 2 else (last_ms - first_ms) / (length - 1),
@@ -20,7 +20,7 @@ def latencies(arrival_ms: float, first_ms: float | None, last_ms: float | None, 
 
 
 class Reply(NamedTuple):
-    """One request's, as far as the log shows it."""
+    """One request's reply, as far as the log shows it."""
 
     arrival_ms: float | None
     first_ms: float | None
@@ -38,7 +38,7 @@ class Reply(NamedTuple):
 
 
 def reply_of(events: Iterable[Event], header: Header) -> Reply:
-    """`events` are those of one request."""
+    """Rebuild the reply from the events of one request."""
     first: dict[str, Event] = {}
     times = []
     for event in events:

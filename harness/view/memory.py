@@ -13,7 +13,7 @@ _LETS_GO = {"source_released": "prefill", "source_canceled": "prefill", "destina
 
 
 class Hold(NamedTuple):
-    """One stay of a request in a pool's memory."""
+    """An interval in which a request holds memory in a pool."""
 
     pool: str
     start_ms: float

@@ -24,7 +24,7 @@ _ENDS = ("terminal", "handoff_completed", *_LEAVES)
 
 
 def with_loss(req: RequestHistory, losses: Sequence[Event]) -> list[Event]:
-    """The request's events, and among them the death that it brought about or failed by."""
+    """Return the request's events, with the `worker_lost` that it caused or failed by."""
     events, loss = req.events, _loss_of(req, losses) if losses else None
     if loss is None:
         return events
@@ -66,7 +66,7 @@ _MOST_STEPS = 5000
 
 
 def _first_divergence(verdict: Verdict) -> Finding | None:
-    """Where two logs part or, if they do not, the first rule that one of them breaks."""
+    """Find where two logs diverge or, if they do not, the first rule that one of them breaks."""
     return min(verdict.findings, key=lambda finding: finding.log is not None, default=None)
 
 

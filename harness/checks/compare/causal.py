@@ -1,4 +1,32 @@
-"""The `causal` level: what must be equal in two runs whose timing, and so whose batching, may differ."""
+"""The `causal` level: what must be equal in two runs whose timing, and so whose batching, may differ.
+
+On a real clock, overlapping requests are batched differently from run to run. Comparing everything would raise false
+alarms, so this level drops times, and each fact that a race in either run could have changed. The verdict lists what
+was dropped as *not compared*, with the reason in `_REASONS`. The invariants still apply to all of it.
+
+Compared however requests overlap:
+
+- each request's order of events, token count and final status;
+- the size of a `full_prompt` transfer;
+- which workers a round robin picks, though not which request gets which (`round_robin`);
+- stalls, and what the workers still hold at the end.
+
+Compared only where `overlap` shows that no race could have changed them: a request's worker, cache hits, preemptions,
+readmissions, stored blocks and evictions. A fault adds the races of `fault_races`.
+
+Never compared:
+
+- waiting in a router's queue, a rejection by a full queue, and what scaling does to workers;
+- the overlaps that a router reports, since it may hear of a cache late (`checks.router` checks them);
+- a request that the time limit cut in either run;
+- a request beyond `max_model_len`, which a real server may either refuse or truncate;
+- anything after the arrival of a request that failed in both runs because another's `kill` took its worker;
+- the position of `placed` among a request's events, since a live system may pick both workers at once;
+- the order of the cleanup after a fault, which reaches the client and the two workers independently.
+
+With speculative decoding, a worker's requests share one random generator. So the token count of a request that fails
+while it decodes is compared only if the worker has served the same requests in both runs, one at a time.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +44,7 @@ from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
 _CLEANUP_ORDER = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
-_OPEN_ONLY_IN_WORKER = frozenset({"arrived", "first_token", "token", "terminal"})
+_ONLY_WORKER_RACES = frozenset({"arrived", "first_token", "token", "terminal"})
 _OVERLAP = "overlap could have changed it"
 _REASONS = {
     "worker choice": "the order of placement could have raced",
@@ -51,12 +79,12 @@ class CausalTracks:
         self._left_out: dict[str, set[object]] = defaultdict(set)
         self._counts: Counter[str] = Counter()
 
-    def of_requests(self, reqs: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
-        """`stories` has all the comparable events of each request of these parts."""
+    def of_requests(self, tracks: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
+        """Yield the tracks to compare. `tracks` has all the comparable events of each request of these parts."""
         self._sides = parts
         cut = any(side.cut for side in parts)
-        for req in reqs:
-            request, ours, theirs = req.request, list(req.expected), list(req.actual)
+        for track in tracks:
+            request, ours, theirs = track.request, list(track.expected), list(track.actual)
             assert request is not None
             if cut and any(_cut_short(side, request) for side in self._sides):
                 self._left_out["all events"].add(request)
@@ -91,9 +119,9 @@ class CausalTracks:
                 # A client hears of an admission only with the output.
                 ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
             protocol = self._protocol(ours)
-            if req.expected is req.actual and protocol:
-                # No track of equal stories can part, but the verdict must still say what is left out.
-                self._note_open_placements_and_stores(request, ours)
+            if track.expected is track.actual and protocol:
+                # Equal events cannot diverge, but the verdict must still say what is left out.
+                self._note_raced_placements_and_stores(request, ours)
                 yield Track(request, protocol, protocol)
                 continue
             yield Track(request, protocol, self._protocol(theirs))
@@ -103,7 +131,7 @@ class CausalTracks:
         self._count_left_out()
 
     def of_workers(self, expected: Iterable[Event], actual: Iterable[Event]) -> Iterator[Track]:
-        """Given the comparable events that have no request."""
+        """Yield the workers' tracks, given the comparable events that have no request."""
         self._sides = self._sides[0].entire, self._sides[1].entire
         yield from self._workers(
             list(self._race_free_evictions(expected, 0)), list(self._race_free_evictions(actual, 1))
@@ -115,11 +143,11 @@ class CausalTracks:
                 if self._races.after_kill.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))
 
-    def _note_open_placements_and_stores(self, request: str, events: list[Event]) -> None:
+    def _note_raced_placements_and_stores(self, request: str, events: list[Event]) -> None:
         stores = False
         for event in events:
             if event["kind"] == "placed":
-                self._without_open_fields(event, (request, event.get("pool")), False)
+                self._without_raced_fields(event, (request, event.get("pool")), False)
             elif event["kind"] == "kv_stored":
                 stores = True
         if stores:
@@ -130,7 +158,7 @@ class CausalTracks:
         self._left_out.clear()
 
     def _race_free_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
-        """Of the evictions that will not be compared, one for each worker is enough to say so."""
+        """Drop the evictions that will not be compared, but keep one for each worker so that the verdict says so."""
         evicting = set()
         for event in events:
             if event["kind"] == "kv_removed":
@@ -159,7 +187,7 @@ class CausalTracks:
         return any(server.beyond_context(req) for server in servers for req in reqs)
 
     def _token_count_raced(self, request: str) -> bool:
-        """A worker's requests share one source of draws, so bursts are alike only while all else has been."""
+        """Whether speculative decoding, whose draws depend on batching, decided how far a failed request got."""
         pool = self._sides[0].last_pool
         return (
             any(side.setting(pool, "speculative") for side in self._sides)
@@ -168,12 +196,12 @@ class CausalTracks:
         )
 
     def _protocol(self, events: list[Event]) -> list[Event]:
-        """One side's story, without what is open. Placements, stores and faults have tracks of their own."""
+        """Return one side's race-free events. Placements, stores and faults have tracks of their own."""
         kept, admitted = [], set()
         for event in events:
             kind = event["kind"]
             place = event["request"], event.get("pool")
-            if kind in _OPEN_ONLY_IN_WORKER and ("worker" not in event or place in self._race_free.worker):
+            if kind in _ONLY_WORKER_RACES and ("worker" not in event or place in self._race_free.worker):
                 kept.append(event)
                 continue
             if kind == "queued":
@@ -190,13 +218,13 @@ class CausalTracks:
             ):
                 self._left_out["preemptions and readmissions"].add(place[0])
             else:
-                kept.append(self._without_open_fields(event, place, again))
+                kept.append(self._without_raced_fields(event, place, again))
         if any(event["kind"] == "fault" or event.get("outcome") == "canceled" for event in events):
             # A stop reaches the client and each of the two workers in no fixed order. The invariants limit it.
             kept.sort(key=lambda event: _CLEANUP_ORDER.get(event["kind"], 0))
         return kept
 
-    def _without_open_fields(self, event: Event, place: RequestInPool, again: bool) -> Event:
+    def _without_raced_fields(self, event: Event, place: RequestInPool, again: bool) -> Event:
         kind, race_free = event["kind"], self._race_free
         hidden: dict[str, str] = {}
         if "worker" in event and place not in race_free.worker:
@@ -221,14 +249,14 @@ class CausalTracks:
         return {name: value for name, value in event.items() if name not in hidden}
 
     def _placements(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
-        """A live system picks both workers at once, and so may pick one that a failed request never reaches."""
+        """Yield a track for each pool. A live system may pick a worker that a failed request never reaches."""
         for pool, sides in _by_pool("placed", ours, theirs).items():
             if all(sides) or self._completed(request):
-                a, b = ([self._without_open_fields(e, (request, pool), False) for e in side] for side in sides)
+                a, b = ([self._without_raced_fields(e, (request, pool), False) for e in side] for side in sides)
                 yield Track(request, a, b)
 
     def _stores(self, request: str, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
-        """Which blocks were stored counts, but not how passes cut them into runs."""
+        """Yield a track of stored blocks for each pool, however passes grouped them into events."""
         prompt = {block for event in ours if event["kind"] == "arrived" for block in event.get("blocks", ())}
         for pool, sides in _by_pool("kv_stored", ours, theirs).items():
             # With caching off, a destination announces a prompt only if it computes it, as after a preemption.
@@ -266,7 +294,7 @@ class CausalTracks:
                 yield Track(None, a, b)
 
     def _losses(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
-        """Which worker dies follows from a choice that raced. A bystander may not live to meet its own fault."""
+        """Yield each pool's lost workers without their ids, unless a race decided which faults fired."""
         if not any(event["request"] in self._races.outcome_raced for side in self._sides for event in side.of("fault")):
             for sides in _by_pool("worker_lost", ours, theirs).values():
                 yield Track(None, *([{k: v for k, v in e.items() if k != "worker"} for e in side] for side in sides))
@@ -310,7 +338,7 @@ def _rejected_by_router(history: History, request: str) -> bool:
 
 
 def _first_two(history: History) -> list[tuple[float, str]]:
-    """The two requests that begin first, so that one is not the request in question."""
+    """Return the two requests that begin first, so that one is not the request in question."""
     return nsmallest(2, ((req.events[0]["t_ms"], req.id) for req in history.requests.values()))
 
 
@@ -330,7 +358,7 @@ def _without_token_count(events: list[Event]) -> list[Event]:
 
 
 def _without_decoding(events: list[Event]) -> list[Event]:
-    """A destination that gets to the end has nothing left to cancel."""
+    """Drop the destination's work, and its cancellation: one that gets to the end has nothing left to cancel."""
     work = ("admitted", "preempted", "first_token", "kv_stored", "destination_canceled")
     return [e for e in _without_token_count(events) if e["kind"] not in work or e.get("pool") == "prefill"]
 
@@ -352,7 +380,7 @@ def _by_pool(
 
 
 def _joined(events: list[Event], only: set[str] | None = None) -> list[Event]:
-    """One event with the blocks of all; or, given `only`, with each of those that occurs, once."""
+    """Merge the events into one with all their blocks or, given `only`, with each of those that occurs, once."""
     blocks = [block for event in events for block in event.get("blocks", ())]
     if only is not None:
         blocks = sorted(only.intersection(blocks), key=lambda name: (len(name), name))

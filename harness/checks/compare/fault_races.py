@@ -1,4 +1,16 @@
-"""What a fault leaves to chance when one of two runs has a real clock."""
+"""The races that a fault causes when one of two runs has a real clock, and what `causal` drops for each.
+
+A *stop* is a fault that ends the handoff. It takes time to reach the workers, which go on meanwhile.
+
+- A `kill` while other requests are in flight catches each at an arbitrary step. Of a request that it failed in either
+  run, and of the turns that wait for it, only the arrival is compared. For the rest, workers, reuse, stores and
+  evictions are dropped from then on. A request known to be on another worker must still end the same way.
+- A stop before the transfer, while other requests are in flight, may come before or after the reservation, so
+  `destination_reserved` is dropped.
+- A stop after activation, with a `delay` or while other requests are in flight, lets the request decode for an unknown
+  time, so its decoding, token count and `destination_canceled` are dropped. If it completed before the stop in just one
+  run, only its arrival is compared.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,11 +34,11 @@ class FaultRaces:
 
     def __init__(self, a: History, b: History) -> None:
         self.outcome_raced: set[str] = set()
-        """Harmed by another request's `kill`, or ahead of their own stop on one side; and all that wait for them."""
+        """Failed by another request's `kill`, or ahead of their own stop on one side; and all that wait for them."""
         self.after_kill: set[str] = set()
-        """Not over by a death among overlapping requests, after which turns and caches may differ."""
+        """Unfinished at a `kill` among overlapping requests, after which placements and caches may differ."""
         self.from_ms = (inf, inf)
-        """The time of the first death on each side, if there was such a race."""
+        """The time of the first `kill` on each side, if there was such a race."""
         self.decoding_raced: set[str] = set()
         """Stopped on both sides after activation, by a fault that a delay or other requests could hold up."""
         self.reservation_raced: set[str] = set()
@@ -79,7 +91,7 @@ def _in_flight(req: RequestHistory, from_ms: float, until_ms: float) -> bool:
 
 
 def _failed_by(req: RequestHistory, kill: _Kill) -> bool:
-    """Whether it came to grief, and the dead worker had it or may have been chosen for it."""
+    """Whether it failed or its handoff was canceled, and the dead worker had it or may have been chosen for it."""
     pool = kill.loss.get("pool")
     if any(event.get("pool") == pool and worker_of(event) != worker_of(kill.loss) for event in _placements(req)):
         return False
@@ -106,12 +118,12 @@ def _with_waiters(requests: set[str], sides: Iterable[History]) -> set[str]:
 
 
 def _stops(history: History) -> dict[str, Event]:
-    """The first fault that stops each request."""
+    """Return the first fault that stops each request."""
     return {event["request"]: event for event in reversed(history.of("fault")) if event.get("fault") in _STOPS}
 
 
 def _overlapped(history: History, stop: Event, since: str) -> bool:
-    """Whether another request was under way between this step and the stop."""
+    """Whether another request was in flight between this step and the stop."""
     req = history.requests[stop["request"]]
     from_ms = req.value(since, "t_ms") or 0.0
     return any(other.id != req.id and _in_flight(other, from_ms, stop["t_ms"]) for other in history.requests.values())

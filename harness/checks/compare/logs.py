@@ -40,7 +40,7 @@ _NEVER_COMPARED = ("time_limit", "router_heard")
 
 
 def standard_of(level: Level | None, relative: float | None, absolute_ms: float | None) -> Standard | None:
-    """What a user's options ask for, if anything. A tolerance implies `timing`."""
+    """Return the level and tolerance that the options ask for, if any. A tolerance implies `timing`."""
     _require_known(level or "timing")
     given = {name: value for name, value in (("relative", relative), ("absolute_ms", absolute_ms)) if value is not None}
     if given and level not in (None, "timing"):
@@ -188,7 +188,7 @@ def _request_tracks(parts: tuple[History, History], ours: Comparable, theirs: Co
 
 
 class _Tally:
-    """What the tracks have come to so far. Of the divergences only the earliest are kept."""
+    """The result of the tracks compared so far. Only the earliest divergences are kept."""
 
     def __init__(self, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> None:
         self._stalls, self._timed = stalls, timed
@@ -196,7 +196,7 @@ class _Tally:
         self.earliest: list[Divergence] = []
 
     def take(self, tracks: Iterable[Track]) -> None:
-        """All the tracks of a request must come in one call."""
+        """Compare the tracks. All those of a request must come in one call."""
         compared, ended, timed = set(), set(), self._timed
         for track in tracks:
             if track.expected or track.actual:
@@ -227,7 +227,7 @@ def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[
 
 
 def _other_set_up(expected: History, actual: History, names: Names) -> list[str]:
-    """Each log is held to its own header, so a reader must know if the two describe different runs."""
+    """Say how the headers differ. Each log is checked against its own, so nothing else would show it."""
     a, b = _set_up(expected.header), _set_up(actual.header)
     return [
         f"the set-up: {key} is {shown(a[key])} in {names[0]} and {shown(b[key])} in {names[1]}"
@@ -243,7 +243,7 @@ def _set_up(header: Header) -> dict[str, object]:
 
 
 def _unshared(expected: History, actual: History, names: Names) -> list[str]:
-    """The kinds and fields that are not compared, by who fails to observe them."""
+    """List the kinds and fields that are not compared, by who fails to observe them."""
     unseen: dict[tuple[bool, bool], list[str]] = {}
     a, b = expected.declared, actual.declared
     for kind, fields in FIELDS.items():

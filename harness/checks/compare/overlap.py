@@ -1,7 +1,17 @@
 """Which batching-dependent facts two runs must agree on although one of them raced.
 
 Requests influence each other only through a worker that they share: by being on it at the same time, or by what they
-leave in its cache. So each request's *visit* to a worker is judged on both sides, by its neighbours there.
+leave in its cache. So each request's interval on a worker is set against the other intervals there. A fact is compared
+if its condition holds in both runs:
+
+- Preemptions and readmissions: the request had its worker to itself.
+- Cache hits (reuse at the first admission, missing tokens, the size of a `destination_missing` transfer, stored prompt
+  blocks): the cached prefix is certain. That is, finished requests left it on the worker, none of it was evicted, and
+  no overlapping request could have extended it. A prompt that shares nothing always qualifies. This needs
+  `capture.blocks`.
+- All of those, evictions and stored output blocks: the worker has so far served the same requests, one at a time.
+- The request's worker: the pool has only one, or the request had the same turn in the round robin while no other was
+  being placed, or a router chose alike, as it does in a pinned run.
 """
 
 from collections import defaultdict
@@ -34,7 +44,7 @@ class _WorkerInterval:
     """This and the prompt are dropped once `hits` is known."""
     alone: bool = True
     hits: int | None = None
-    """The prompt blocks that the cache must have had, however passes were batched; None if that is open."""
+    """The prompt blocks that the cache must have had, however passes were batched; None if a race decides."""
 
     @property
     def place(self) -> RequestInPool:
@@ -42,7 +52,7 @@ class _WorkerInterval:
 
 
 class RaceFreeFacts:
-    """The facts that no race, on either side, could have changed. Each set holds places."""
+    """The facts that no race, on either side, could have changed. Each set holds requests with their pool."""
 
     def __init__(self, a: History, b: History) -> None:
         self.worker = _same_worker(a, b)
@@ -54,7 +64,7 @@ class RaceFreeFacts:
         self.hits: set[RequestInPool] = set()
         """The first admission's reuse, the missing tokens and the prompt blocks stored."""
         self.workers: dict[Worker, tuple[float, float]] = {}
-        """For each worker, the time on each side before which everything on it is settled."""
+        """For each worker, the time on each side before which everything on it is race-free."""
 
         intervals_a = _by_worker(a)
         intervals_b = intervals_a if b.has_events_of(a) and b.observes == a.observes else _by_worker(b)
@@ -78,7 +88,7 @@ class RaceFreeFacts:
         self.hits |= self.everything
 
     def forget(self, requests: set[str], from_ms: tuple[float, float]) -> None:
-        """Some other race, from this time on each side, leaves open where these requests ran and what they found."""
+        """Withdraw these requests' workers and hits, and every worker's facts from this time on each side."""
         for places in (self.worker, self.everything, self.hits):
             places -= {place for place in places if place[0] in requests}
         for worker, (a_ms, b_ms) in self.workers.items():
@@ -98,7 +108,7 @@ class RaceFreeFacts:
 
 
 def _same_worker(a: History, b: History) -> set[RequestInPool]:
-    """Placements that had the same turn in their pool on both sides, or only one worker to choose from.
+    """Find the placements that had the same turn in their pool on both sides, or only one worker to choose from.
 
     A router has no turns. Where it chose alike, as it does in a pinned run, all that follows must be on that worker.
     """
@@ -121,7 +131,7 @@ def _place(event: Event) -> RequestInPool:
 
 
 def _by_worker(history: History) -> dict[Worker, list[_WorkerInterval]]:
-    """Each worker's visits, in order of their start."""
+    """Return each worker's intervals, in order of their start."""
     by_worker = defaultdict(list)
     workers: dict[Worker, Worker] = {}
     for interval in chain.from_iterable(map(_intervals_of, history.requests.values())):
@@ -165,7 +175,7 @@ def _intervals_of(req: RequestHistory) -> list[_WorkerInterval]:
 
 
 def _mark_overlaps(intervals: list[_WorkerInterval]) -> None:
-    """A visit may begin at the instant at which another ends, but two that begin together overlap."""
+    """Clear `alone` on overlapping intervals. One may begin as another ends, but two that begin together overlap."""
     longest = previous = None
     for interval in intervals:
         if longest and interval.from_ms < longest.until_ms:
@@ -178,7 +188,7 @@ def _mark_overlaps(intervals: list[_WorkerInterval]) -> None:
 
 
 def _count_hits(intervals: list[_WorkerInterval], first_evicted_ms: dict[int, float] | None) -> None:
-    """Hits are beyond doubt if finished requests left a prefix that was not evicted, and nobody brought more of it."""
+    """Set `hits` where finished requests left a prefix that was not evicted, and no other request could extend it."""
     left_ms: dict[int, float] = {}
     for interval in sorted(intervals, key=attrgetter("until_ms"), reverse=True):
         if interval.completed and interval.from_ms < interval.until_ms:

@@ -21,7 +21,7 @@ def is_round_robin(*sides: History) -> bool:
 
 
 def batches(a: History, b: History) -> Iterator[Batch]:
-    """Placements that must have gone to the same workers on both sides, in some order. A router has no such."""
+    """Yield groups of placements that must have gone to the same workers on both sides. A router has none."""
     if not is_round_robin(a, b):
         return
     ours, theirs = a.derived(_boundaries), b.derived(_boundaries)
@@ -58,7 +58,7 @@ def _boundaries_in(history: History, pool: str | None, ends: list[float]) -> byt
 
 
 def _first_unknown_turn_ms(history: History, placed: set[str]) -> float:
-    """A request that never reached the pool may have held a turn. If another arrived meanwhile, turns have shifted."""
+    """Return when turns may have shifted: a request that never reached the pool held one while another arrived."""
     for earlier, later in pairwise(history.of("arrived")):
         if earlier["request"] in placed:
             continue

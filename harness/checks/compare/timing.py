@@ -41,7 +41,7 @@ class Tolerance:
 
 
 class _Latency(NamedTuple):
-    """One request's, or with no request a percentile of several."""
+    """A latency in both runs: of one request or, with no request, a percentile of several."""
 
     name: str
     request: str | None
@@ -95,7 +95,7 @@ def with_timing(
 
 
 def _disturbed(side: History, completed: list[str], allowed_ms: float) -> set[str]:
-    """The requests that were under way while the host was late; all of them, unless the log lists every such time."""
+    """Find the requests in flight while the host was late: all of them, unless the log lists every such time."""
     listed = side.header.get("late_spells", [])
     spells = [(spell["t_ms"], spell["t_ms"] + spell["late_ms"]) for spell in listed if spell["late_ms"] > allowed_ms]
     # The list has the longest, so it is complete only if it reaches down to a bearable one.
@@ -110,7 +110,7 @@ def _disturbed(side: History, completed: list[str], allowed_ms: float) -> set[st
 
 
 def _raced(expected: History, actual: History) -> set[str]:
-    """Requests whose own latency a race may have decided: by sharing passes, or by what it left in a cache."""
+    """Find the requests whose own latency a race may have decided: by sharing passes, or by what it left in a cache."""
     if expected.virtual and actual.virtual:
         return set()
     raced = _overlapping(expected) | _overlapping(actual)
@@ -150,7 +150,7 @@ def _latencies(expected: History, actual: History, completed: list[str], raced: 
 
 
 def _percentiles(group: list[_Latency]) -> Iterator[_Latency]:
-    """A race changes who gets which latency, but not how they are distributed."""
+    """Compare by percentile: a race changes who gets which latency, but not how they are distributed."""
     ours, theirs = sorted(one.expected_ms for one in group), sorted(one.actual_ms for one in group)
     for one in group[:1]:
         name = f"{one.name} of {counted(len(group), 'overlapping request')}"

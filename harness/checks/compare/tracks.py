@@ -42,7 +42,7 @@ class Divergence:
         return expected[0] if expected else None, actual[0] if actual else None
 
     def time_ms(self, *, shared_clock: bool) -> float:
-        """When the runs part: on the expected side's clock, unless both clocks are the same."""
+        """When the runs diverge: on the expected side's clock, unless both clocks are the same."""
         expected, actual = self.events
         if shared_clock:
             return float(min(event["t_ms"] for event in (expected, actual) if event))
@@ -104,7 +104,7 @@ def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, l
 def paired(
     expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]
 ) -> dict[Key, tuple[list[Event], list[Event]]]:
-    """Both sides' events under each key that either has."""
+    """Group both sides' events under each key that either has."""
     ours, theirs = grouped(expected, key), grouped(actual, key)
     return {name: (ours.get(name, []), theirs.get(name, [])) for name in ours | theirs}
 
@@ -165,7 +165,7 @@ def _joined(first: Event, second: Event) -> Event | None:
 def first_divergence(track: Track, *, timed: bool) -> Divergence | None:
     position = _first_difference(track, timed)
     if position is not None and track.request is not None:
-        # The order is settled regardless of time, so that times within the tolerance cannot upset it.
+        # The order is fixed regardless of time, so that times within the tolerance cannot upset it.
         track = Track(
             track.request, *(_joined_in_place(canonical_order(side)) for side in (track.expected, track.actual))
         )
@@ -193,7 +193,7 @@ def _aligned(expected: Event, actual: Event, timed: bool) -> Event:
 
 
 def explain(divergence: Divergence, rule: str, names: tuple[str, str]) -> Finding:
-    """The divergence for people: what differs, and each side's events around it."""
+    """Describe the divergence: what differs, and each side's events around it."""
     expected, actual = divergence.events
     if expected and actual and expected["kind"] == actual["kind"]:
         changes = _changes(_aligned(expected, actual, rule == "exact"), actual, names)

@@ -119,7 +119,7 @@ def _lack(rule: Invariant, history: History) -> str | None:
 
 
 class _RuleState:
-    """One rule on one log. Of its breaches only the earliest are kept."""
+    """One rule on one log. Only its earliest violations are kept."""
 
     def __init__(self, rule: Invariant) -> None:
         self.rule = rule

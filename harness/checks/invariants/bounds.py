@@ -1,4 +1,4 @@
-"""Batching decides how much overlapping requests reuse, but only within these bounds, so a race excuses no breach.
+"""Batching decides how much overlapping requests reuse, but only within these bounds, which no race excuses.
 They apply to the pool that computes prompts, in every topology, and need no KV events.
 
 - A request cannot have computed what it says that it reused, so two cold requests cannot both hit on each other.

@@ -83,7 +83,7 @@ def ends_shown(history: History) -> Violations:
 @invariant("header.observes", across=True)
 def as_declared(history: History) -> Violations:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
-    # Sorted, so that a log read in parts gives the same first breach.
+    # Sorted, so that a log read in parts gives the same first violation.
     for kind, fields in sorted(history.carried.items()):
         if kind in ("stalled", "time_limit"):
             continue

@@ -22,7 +22,7 @@ _MISSING = "destination_reserved.missing_tokens arrived.input_length pools.block
 
 @dataclass(slots=True)
 class _CachedInterval:
-    """One spell of a block in a worker's cache."""
+    """The time from a block's store on a worker to its eviction."""
 
     request: str
     from_ms: float
@@ -44,7 +44,7 @@ class _CachedIntervals:
                     intervals[-1].until_ms = min(intervals[-1].until_ms, event["t_ms"])
 
     def between(self, worker: Worker, block: int, from_ms: float, until_ms: float) -> Iterator[_CachedInterval]:
-        """The stays that reach into this time, ends included."""
+        """Yield the intervals that overlap this one, ends included."""
         intervals = self._intervals.get((worker, block), [])
         for position in range(bisect_right(intervals, until_ms, key=attrgetter("from_ms")) - 1, -1, -1):
             if intervals[position].until_ms < from_ms:

@@ -107,7 +107,7 @@ def admission_alternates(history: History) -> Violations:
 
 
 _RunningInterval = tuple[float, float, str, int, str, int]
-"""From and until when, on which pool and worker, for which request, and where its story has the admission."""
+"""From and until when, on which pool and worker, for which request, and the admission's index in its events."""
 
 
 def _running_intervals(history: History) -> Iterator[_RunningInterval]:

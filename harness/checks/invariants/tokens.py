@@ -77,7 +77,7 @@ def output_complete(history: History) -> Violations:
 
 @invariant(_LENGTHS, applies=lambda history: history.virtual)
 def full_output_completes(history: History) -> Violations:
-    """On a virtual clock, a request that got all its tokens completes, unless a fault struck it or a worker died."""
+    """On a virtual clock, a request that got all its tokens completes, unless a fault hit it or a worker died."""
     for end in history.of("terminal") if "worker_lost" not in history.carried else ():
         req = history.requests[end["request"]]
         got_all = 0 < end["output_length"] == history.lengths(req)[1]

@@ -76,7 +76,8 @@ def test_the_log_alone_gives_the_same_report_and_it_fits_the_schema(spec):
     replay = harness.replay(spec)
     rebuilt = result_from_log(load_scenario(spec), replay.log, 1.0)
     assert list(rows(rebuilt)) == list(replay.rows())
-    assert_same_summary(summarize(rebuilt) | {"target": "offline", "target_version": __version__}, replay.summary)
+    identity = {"target": "offline", "target_version": __version__, "rules": "dynamo-1.5"}
+    assert_same_summary(summarize(rebuilt) | identity, replay.summary)
     validator = jsonschema.Draft202012Validator(report_schema())
     for document in (replay.summary, *replay.rows()):
         validator.validate(document)
