@@ -1,1 +1,1 @@
-"""Child processes: groups, calls to a long-lived child, pools, and virtual environments."""
+"""Child processes: groups, calls to a long-lived child, and pools."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import distributed
 
 from harness.errors import HarnessError, InputError, MissingTargetError, Problem, TargetError
-from harness.process.pool import CallFailedError, Files, Pool, Processes, pack, source_version
+from harness.process.pool import CallFailedError, ChildProcesses, Files, Pool, pack, source_version
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class _WorkerPlugin(distributed.WorkerPlugin):
     def __init__(self, files: Files) -> None:
         self._files = {name: file.read_bytes() if isinstance(file, Path) else file for name, file in files.items()}
         self._version = source_version()
-        self._processes: Processes | None = None
+        self._processes: ChildProcesses | None = None
         self._refusal = ""
 
     def setup(self, worker: Any) -> None:
@@ -34,7 +34,7 @@ class _WorkerPlugin(distributed.WorkerPlugin):
         try:
             if source_version() != self._version:
                 raise TargetError(f"it has replay-harness {source_version()}, and this machine has {self._version}")
-            self._processes = Processes(self._files)
+            self._processes = ChildProcesses(self._files)
         except TargetError as error:
             self._refusal = f"the Dask worker {worker.address} cannot be used: {error}"
         self._files = {}

@@ -80,7 +80,7 @@ class ProcessGroup:
             sweeper.wait()
 
     def disown(self) -> None:
-        """In a fork of ours: let go of the group, which is the parent's, without ending it."""
+        """Let go of the group without ending it. Call this in a fork, since the group is the parent's."""
         for process in (*self._members, self._leader, *self._sweepers):
             process.poll()  # It is no child of the fork, so it counts as ended and is sent no signal.
         self.close()

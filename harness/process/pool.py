@@ -66,7 +66,7 @@ def unpack(text: str) -> Any:
     return pickle.loads(b64decode(text))
 
 
-class Processes:
+class ChildProcesses:
     """One process for each thread that calls at the same time. They are started on demand, and used again."""
 
     def __init__(self, files: Files) -> None:
@@ -129,7 +129,7 @@ class Processes:
 class _LocalPool(Pool):
     def __init__(self, slots: int, files: Files) -> None:
         self.slots = slots
-        self._processes, self._threads = Processes(files), ThreadPoolExecutor(slots)
+        self._processes, self._threads = ChildProcesses(files), ThreadPoolExecutor(slots)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return self._threads.submit(self._processes.call, pack((fn, args, kwargs)))

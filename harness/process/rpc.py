@@ -41,7 +41,7 @@ class RpcProcess:
 
     def __init__(self, name: str, command: Sequence[str], env: Environment, group: ProcessGroup | None) -> None:
         """Start it in `group`, or in our own. `name` is the subject of messages about it."""
-        self._name, self._unread, self._turn = name, bytearray(), threading.RLock()
+        self._name, self._unread, self._lock = name, bytearray(), threading.RLock()
         with ExitStack() as ours, ExitStack() as theirs:
             self._errors = ours.enter_context(tempfile.TemporaryFile())
             # The pipes are not Popen's, or the group would close them under a thread that waits for an answer.
@@ -66,17 +66,17 @@ class RpcProcess:
         return str(greeting["version"])
 
     def ask(self, message: Json, timeout_s: float = inf) -> Json:
-        """Raises Stall if no answer comes in time, and TargetError if the child ends. Either closes it."""
+        """Make one call. Raises Stall on a timeout, and TargetError if the child ends; either closes it."""
         return self._exchange(json.dumps(message).encode() + b"\n", timeout_s)
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        with self._turn:
+        with self._lock:
             self._files.close()
 
     def _exchange(self, line: bytes, timeout_s: float) -> Json:
-        with self._turn:
+        with self._lock:
             if self._errors.closed:
                 raise TargetError(f"{self._name} has ended")
             try:

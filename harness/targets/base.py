@@ -36,7 +36,7 @@ class Target(Protocol):
     """Turns a scenario into an event log."""
 
     def run(self, scenario: Scenario) -> EventLog:
-        """Raises UnsupportedError or TargetError. A hang or an abort of the system is a `stalled` event instead."""
+        """Run it, or raise UnsupportedError or TargetError. A hang or abort of the system is a `stalled` event."""
 
 
 class ListedTarget(ABC):

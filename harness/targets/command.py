@@ -24,18 +24,18 @@ from harness.util.target_names import COMMAND, scrub, scrubbed, target_label
 from harness.workload.request import Scenario
 from harness.workload.scenario import spelled_out
 
-_PATIENCE_MS = 60_000.0
-_MS_AN_OUTPUT_TOKEN, _MS_A_PROMPT_TOKEN = 100.0, 1.0
+_BASE_TIMEOUT_MS = 60_000.0
+_MS_PER_OUTPUT_TOKEN, _MS_PER_PROMPT_TOKEN = 100.0, 1.0
 _LONGEST_SILENCE_S = 300
 _SLOWER_WHILE_WRITING = 10
 _IN_EVERY_EVENT = b'"kind"'
-_LOOK_EVERY_S = 0.05
-_REFUSED = 2
+_POLL_S = 0.05
+_REFUSED_STATUS = 2
 _SPARE_BYTES = 32 << 20
-_BYTES_A_REQUEST, _BYTES_A_TOKEN_OR_BLOCK = 20_000, 300
-_SET_UP = ("request_count", "max_sim_time_ms", "max_in_flight", "placement", "waits", "pools", "transfer")
-_WHEN_ABSENT = {"placement": "round_robin", "speculative": False, "waits": []}
-_QUOTED = 200
+_BYTES_PER_REQUEST, _BYTES_PER_TOKEN_OR_BLOCK = 20_000, 300
+_KEYS_FROM_SPEC = ("request_count", "max_sim_time_ms", "max_in_flight", "placement", "waits", "pools", "transfer")
+_HEADER_DEFAULTS = {"placement": "round_robin", "speculative": False, "waits": []}
+_MAX_QUOTED_CHARS = 200
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class CommandTarget:
                 what = f"wrote no event for {silence_s:g} s (--target-timeout can allow it longer)"
             del output.log[output.log.rfind(b"\n") + 1 :]
             return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
-        if output.status == _REFUSED and (reason := _refusal(output.log)):
+        if output.status == _REFUSED_STATUS and (reason := _refusal(output.log)):
             raise UnsupportedError(f"{self._name} refused the spec: {scrub(reason, self._target)}")
         if output.status not in (0, 1):
             raise self._failure(describe_exit(output.status), output)
@@ -79,19 +79,19 @@ class CommandTarget:
         return self._stalled(log, what, output) if output.status and not explained else log
 
     def _execute(self, scenario: Scenario, limit_s: float, silence_s: float) -> _Output:
-        most_bytes, output = _most_bytes(scenario), _Output()
+        max_bytes, output = _max_log_bytes(scenario), _Output()
         started = heard = time.monotonic()
         # From a file, the spec cannot block us, however little of it the program reads.
-        with tempfile.TemporaryFile() as spec, ProcessGroup() as children, selectors.DefaultSelector() as pipes:
+        with tempfile.TemporaryFile() as spec, ProcessGroup() as group, selectors.DefaultSelector() as pipes:
             spec.write(json.dumps(spelled_out(scenario)).encode() + b"\n")
             spec.seek(0)
-            child = children.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            child = group.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             for pipe in filter(None, (child.stdout, child.stderr)):
                 pipes.register(pipe, selectors.EVENT_READ)
             while time.monotonic() < min(started + limit_s, heard + silence_s):
                 # The pipes may outlive the program, in a process that it left behind.
                 output.status = child.poll()
-                ready = pipes.select(_LOOK_EVERY_S if output.status is None else 0) if pipes.get_map() else []
+                ready = pipes.select(_POLL_S if output.status is None else 0) if pipes.get_map() else []
                 for key, _ in ready:
                     if not (chunk := os.read(key.fd, 1 << 16)):
                         pipes.unregister(key.fileobj)
@@ -102,13 +102,13 @@ class CommandTarget:
                             heard = time.monotonic()
                     else:
                         output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
-                if len(output.log) > most_bytes:
-                    raise self._failure(f"wrote over {most_bytes >> 20} MB, more than any log of this spec", output)
+                if len(output.log) > max_bytes:
+                    raise self._failure(f"wrote over {max_bytes >> 20} MB, more than any log of this spec", output)
                 if output.status is not None and not any(key.fileobj is child.stdout for key, _ in ready):
                     break
                 if not pipes.get_map():
                     with suppress(subprocess.TimeoutExpired):
-                        child.wait(_LOOK_EVERY_S)
+                        child.wait(_POLL_S)
         output.fell_silent = heard + silence_s <= started + limit_s
         return output
 
@@ -129,11 +129,11 @@ class CommandTarget:
         # The spec says what was asked, so a program can escape no rule by what it leaves out or claims.
         header = make_header(scenario, self._name, "real", {})
         del header["clock"], header["observes"]
-        claimed = {key: log.header[key] for key in _SET_UP if key in log.header}
+        claimed = {key: log.header[key] for key in _KEYS_FROM_SPEC if key in log.header}
         if contradicted := list(_contradictions(header, claimed)):
             header["specified"]["contradicted"] = contradicted
         for key, value in log.header.items():
-            if key not in (*_SET_UP, "specified"):
+            if key not in (*_KEYS_FROM_SPEC, "specified"):
                 header[key] = value if key in ("format", "clock", "observes") else scrubbed(value, self._target)
         events = [e | {"reason": scrub(e["reason"], self._target)} if "reason" in e else e for e in log.events]
         return EventLog(header, events)
@@ -149,26 +149,27 @@ def _unfinished(log: EventLog) -> list[str]:
 
 def _contradictions(set_up: Header, claimed: Header, path: str = "") -> Iterator[dict[str, Any]]:
     for key, value in claimed.items():
-        due = set_up.get(key, _WHEN_ABSENT.get(key))
+        due = set_up.get(key, _HEADER_DEFAULTS.get(key))
         if isinstance(value, dict) and isinstance(due, dict):
             yield from _contradictions(due, value, f"{path}{key}.")
         elif value != due:
-            spec, log = ("unset" if side is None else json.dumps(side)[:_QUOTED] for side in (due, value))
+            spec, log = ("unset" if side is None else json.dumps(side)[:_MAX_QUOTED_CHARS] for side in (due, value))
             yield {"key": f"{path}{key}", "spec": spec, "log": log}
 
 
-def _most_bytes(scenario: Scenario) -> int:
+def _max_log_bytes(scenario: Scenario) -> int:
     block = min(pool.rank.block_tokens for pool in scenario.spec.pools)
     items = sum(r.output_length + (r.input_length + r.output_length) // block for r in scenario.requests)
-    return _SPARE_BYTES + _BYTES_A_REQUEST * len(scenario.requests) + _BYTES_A_TOKEN_OR_BLOCK * items
+    return _SPARE_BYTES + _BYTES_PER_REQUEST * len(scenario.requests) + _BYTES_PER_TOKEN_OR_BLOCK * items
 
 
 def _time_needed_s(scenario: Scenario, slowdown: int = 1) -> int:
     """Allow enough time for a slow server to take the requests one by one in real time."""
     spec, requests = scenario.spec, scenario.requests
-    ms = _PATIENCE_MS + (0.0 if spec.max_in_flight else max((request.arrival_ms for request in requests), default=0.0))
+    last_arrival_ms = 0.0 if spec.max_in_flight else max((request.arrival_ms for request in requests), default=0.0)
+    ms = _BASE_TIMEOUT_MS + last_arrival_ms
     for request in requests:
-        ms += slowdown * (_MS_AN_OUTPUT_TOKEN * request.output_length + _MS_A_PROMPT_TOKEN * request.input_length)
+        ms += slowdown * (_MS_PER_OUTPUT_TOKEN * request.output_length + _MS_PER_PROMPT_TOKEN * request.input_length)
         ms += sum(wait.delay_ms for wait in (request.follows, *request.dependencies) if wait)
     if isinstance(spec.topology, Disaggregated):
         ms += len(spec.faults) * spec.topology.handoff_session_timeout_ms

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from difflib import get_close_matches
 from itertools import pairwise
 from pkgutil import resolve_name
 
@@ -13,6 +12,7 @@ from harness.rule_sets import EngineType, rows_of
 from harness.targets.base import Target, TargetOptions
 from harness.targets.table import TARGETS
 from harness.util.files import current_inputs
+from harness.util.spelling import closest
 from harness.util.target_names import COMMAND, command_words, is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
@@ -62,13 +62,13 @@ def _registered(name: str, options: TargetOptions) -> Target:
     names = [*TARGETS, *sorted(installed.names)]
     # It may be a command line whose `command:` was forgotten.
     name = target_label(COMMAND + name).removeprefix(COMMAND) if " " in name.strip() else target_label(name)
-    guess = "".join(f" Did you mean {match!r}?" for match in _guesses(name, names))
+    guess = f" Did you mean {match!r}?" if (match := _guess(name, names)) else ""
     raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")
 
 
-def _guesses(name: str, names: list[str]) -> list[str]:
+def _guess(name: str, names: list[str]) -> str | None:
     if re.fullmatch(r"[\w.-]+:\d+[\w/]*", name):
-        return [f"http://{name}"]
+        return f"http://{name}"
     if any(map(os.path.isfile, name.split())):
-        return [f"command:{name}"]
-    return get_close_matches(name, names, n=1)
+        return f"command:{name}"
+    return closest(name, names, cutoff=0.6)

@@ -16,7 +16,7 @@ from harness.targets.http.endpoint import KEY_VARIABLE, Endpoint
 from harness.targets.http.reply import Chunk
 from harness.targets.http.sse import EventParser
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 """Of one event, or of a body that is no stream."""
 _VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/server_info", "version"))
 """Where vLLM, llama.cpp and SGLang give theirs."""
@@ -127,7 +127,7 @@ class Client:
                         return
                     yield self._chunk(name, data)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise self._broken(error) from None
+            raise self._transport_error(error) from None
 
     async def _get(self, url: str, timeout_s: float) -> dict[str, Any]:
         timeout = aiohttp.ClientTimeout(total=timeout_s)
@@ -138,7 +138,7 @@ class Client:
         except TimeoutError:
             raise StreamError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise self._broken(error) from None
+            raise self._transport_error(error) from None
 
     def _with_query(self, url: str) -> str:
         return f"{url}?{self.endpoint.query}" if self.endpoint.query else url
@@ -148,26 +148,26 @@ class Client:
         if 300 <= status < 400:
             raise StreamError(f"HTTP {status}: redirects are not followed, so give the final URL", status)
         if status != 200:
-            raise StreamError(f"HTTP {status}: {self._complaint(await _body(response))}".removesuffix(": "), status)
+            raise StreamError(f"HTTP {status}: {self._error_text(await _body(response))}".removesuffix(": "), status)
 
     def _chunk(self, name: bytes, data: bytes) -> Chunk:
         chunk = _object(data)
         if name == b"error" or (chunk and (chunk.get("error") or chunk.get("object") == "error")):
             code = _error_of(chunk or {}).get("code")
-            raise StreamError(f"error inside HTTP 200: {self._complaint(data)}", code if type(code) is int else None)
+            raise StreamError(f"error inside HTTP 200: {self._error_text(data)}", code if type(code) is int else None)
         if chunk is None:
-            raise StreamError(f"a chunk is not a JSON object: {self._complaint(data)}")
+            raise StreamError(f"a chunk is not a JSON object: {self._error_text(data)}")
         return chunk
 
-    def _complaint(self, data: bytes) -> str:
+    def _error_text(self, data: bytes) -> str:
         document = _object(data)
         if document is None:
             return self.endpoint.quoted(data.decode(errors="replace"))
         said = _error_of(document).get("message") or document.get("error") or document.get("detail") or document
         return self.endpoint.quoted(said if isinstance(said, str) else json.dumps(said))
 
-    def _broken(self, error: Exception) -> StreamError | TargetError:
-        if own := _own_failure(error):
+    def _transport_error(self, error: Exception) -> StreamError | TargetError:
+        if own := _local_error(error):
             return own
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = getattr(error.certificate_error, "verify_message", "unknown cause").rstrip(".")
@@ -194,7 +194,7 @@ def _error_of(document: dict[str, Any]) -> dict[str, Any]:
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
-    while len(body) < _MOST_BYTES and (data := await response.content.readany()):
+    while len(body) < _MAX_BYTES and (data := await response.content.readany()):
         body += data
     return bytes(body)
 
@@ -208,8 +208,8 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[tuple[bytes, b
         for name, data in parser.feed(received):
             if name in (b"message", b"error") or data.strip() == _DONE or _CHUNK_KEYS & (_object(data) or {}).keys():
                 yield name, data
-        if parser.pending_bytes > _MOST_BYTES:
-            raise StreamError(f"an event is longer than {_MOST_BYTES >> 20} MiB")
+        if parser.pending_bytes > _MAX_BYTES:
+            raise StreamError(f"an event is longer than {_MAX_BYTES >> 20} MiB")
 
 
 def _raise_open_files_limit() -> None:
@@ -222,7 +222,7 @@ def _raise_open_files_limit() -> None:
         )
 
 
-def _own_failure(error: Exception) -> TargetError | None:
+def _local_error(error: Exception) -> TargetError | None:
     """Say what this host lacked, if the error is none of the server's doing."""
     match error.errno if isinstance(error, OSError) else None:
         case errno.EMFILE:

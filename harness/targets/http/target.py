@@ -25,8 +25,8 @@ _SETUP_ERRORS = {401, 403, 404, 405, *range(300, 400)}
 """Statuses that are about the URL, the model or the key, and not about the request."""
 _ODDS_AGAINST_CHANCE = 3e8
 """A cache of single tokens finds a few random ids that some other prompt had. Against more, the odds are this long."""
-_RESERVED_BY_SGLANG = 6
-"""It refuses a prompt that comes within so many tokens of its context length."""
+_RESERVED_TOKENS = {"sglang": 6}
+"""By a model's `owned_by`: the server refuses a prompt that comes within so many tokens of its context length."""
 
 _log = logging.getLogger("harness")
 
@@ -103,8 +103,8 @@ def _describe_server(header: Header, scenario: Scenario, endpoint: Endpoint, car
     # With a seed, or with one id to make prompts of, an earlier run may have left any prompt in the cache.
     cold = endpoint.seed is None and len(endpoint.tokens) > 1
     server = {"chance_tokens": ceil(log(_ODDS_AGAINST_CHANCE, len(endpoint.tokens))) if cold else None}
-    if card.get("owned_by") == "sglang":
-        server["reserved_tokens"] = _RESERVED_BY_SGLANG
+    if reserved := _RESERVED_TOKENS.get(str(card.get("owned_by"))):
+        server["reserved_tokens"] = reserved
     header["specified"]["server"] = server
 
 

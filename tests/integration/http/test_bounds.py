@@ -124,6 +124,14 @@ def test_beyond_its_context_a_server_may_refuse_or_cut_at_the_limit(serve, tmp_p
     assert statuses == [status] * 3, outputs
 
 
+@pytest.mark.parametrize(("owner", "ok"), [("sglang", True), ("vllm", False), ([], False)])
+def test_only_a_server_known_to_reserve_context_may_refuse_below_its_limit(serve, owner, ok):
+    listing = {"/v1/models": {"data": [{"id": "tiny", "max_model_len": 22, "owned_by": owner}]}}
+    url = serve(limited(None), pages=listing).url
+    verdict = harness.compare(aggregated([(0, 8, 8), (0, 12, 8)]), target=url, against="offline")
+    assert verdict.ok == ok, verdict.render()
+
+
 def test_a_refusal_for_length_may_end_a_play(serve):
     spec = aggregated([(0, 12, 8), (0, 4, 2), (0, 4, 2)], max_model_len=16)
     for request, play in zip(spec["requests"], "aab", strict=True):

@@ -118,7 +118,7 @@ def test_a_silent_hang_ends_at_the_timeout(script):
 def test_without_a_timeout_no_program_keeps_us_waiting(script, output_tokens, complaint, monkeypatch):
     """On this clock, 10 s pass between two readings."""
     monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=count(step=10).__next__))
-    monkeypatch.setattr(command, "_LOOK_EVERY_S", 0 if "sleep" in script else 600)
+    monkeypatch.setattr(command, "_POLL_S", 0 if "sleep" in script else 600)
     scenario = load_scenario(aggregated([(0, 1000, output_tokens), (5000, 1000, output_tokens)]))
     try:
         reason = find_target(shell(script)).run(scenario).events[-1]["reason"]

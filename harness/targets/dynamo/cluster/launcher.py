@@ -17,33 +17,33 @@ from typing import Any, NoReturn
 _PROGRAMS = ("dynamo.frontend", "dynamo.mocker")
 
 
-def become(order: dict[str, Any]) -> NoReturn:
+def run_program(call: dict[str, Any]) -> NoReturn:
     """Do what `python -m PROGRAM ARGUMENTS` does."""
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(os.open(order["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+        os.dup2(os.open(call["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
         os.dup2(1, 2)
-        os.chdir(order["folder"])
-        os.environ.update(order["env"])
-        sys.argv = [order["program"], *order["arguments"]]
-        import_module(f"{order['program']}.main").main()
+        os.chdir(call["folder"])
+        os.environ.update(call["env"])
+        sys.argv = [call["program"], *call["arguments"]]
+        import_module(f"{call['program']}.main").main()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def obey(order: dict[str, Any], running: set[int]) -> dict[str, Any]:
-    if "program" in order:
+def handle(call: dict[str, Any], running: set[int]) -> dict[str, Any]:
+    if "program" in call:
         pid = os.fork()
         if pid == 0:
-            become(order)
+            run_program(call)
         running.add(pid)
         return {"pid": pid}
     # Only here are they reaped, so no id in `running` can have passed to another process.
-    for pid in running.intersection(order["kill"]):
+    for pid in running.intersection(call["kill"]):
         os.kill(pid, signal.SIGKILL)
-    running -= {pid for pid in running if os.waitpid(pid, 0 if pid in order["kill"] else os.WNOHANG)[0]}
+    running -= {pid for pid in running if os.waitpid(pid, 0 if pid in call["kill"] else os.WNOHANG)[0]}
     return {"running": sorted(running)}
 
 
@@ -63,9 +63,9 @@ def main() -> None:
     running: set[int] = set()
     try:
         for line in sys.stdin:
-            send(obey(json.loads(line), running))
+            send(handle(json.loads(line), running))
     finally:
-        obey({"kill": list(running)}, running)
+        handle({"kill": list(running)}, running)
 
 
 if __name__ == "__main__":

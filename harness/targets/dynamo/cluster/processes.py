@@ -32,7 +32,7 @@ _ENVIRONMENT = {
     # The launcher forks, so it must have no threads.
     "OPENBLAS_NUM_THREADS": "1",
 }
-_USERS_OWN = ("DYN_", "ETCD_", "NATS_", "OTEL_", "MODEL_EXPRESS")
+_CLEARED_PREFIXES = ("DYN_", "ETCD_", "NATS_", "OTEL_", "MODEL_EXPRESS")
 _UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _DETAILS = ("error", "prompt_tokens", "num_gpu_blocks", "max_model_len")
 
@@ -89,7 +89,7 @@ class Launcher:
     """A running `launcher.py`. It stays in our own process group, with all that it starts."""
 
     def __init__(self, python: str) -> None:
-        env = dict.fromkeys(key for key in os.environ if key.startswith(_USERS_OWN)) | _ENVIRONMENT
+        env = dict.fromkeys(key for key in os.environ if key.startswith(_CLEARED_PREFIXES)) | _ENVIRONMENT
         self._process = RpcProcess("the launcher of Dynamo's programs", [python, str(_SCRIPT)], env, group=None)
         self.version = self._process.read_greeting()
 
@@ -107,5 +107,5 @@ class Launcher:
     async def running(self) -> list[int]:
         return list((await self._ask(kill=[]))["running"])
 
-    async def _ask(self, **order: object) -> Json:
-        return await asyncio.to_thread(self._process.ask, order, _ANSWER_S)
+    async def _ask(self, **call: object) -> Json:
+        return await asyncio.to_thread(self._process.ask, call, _ANSWER_S)

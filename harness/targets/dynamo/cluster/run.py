@@ -49,7 +49,7 @@ class _Run(Client):
         self._faults = FaultObserver(self._driver)
         self._plan = FaultPlan(self._spec.faults, self._faults.fired)
         self._handoffs: dict[str, Handoff] = {}
-        self._under_way: dict[str, asyncio.Event] = {}
+        self._in_flight: dict[str, asyncio.Event] = {}
         self._cleanups: set[asyncio.Task[None]] = set()
         """Faults being injected and handoffs being wound up, which the next request waits for."""
         self._replacing = False
@@ -81,7 +81,7 @@ class _Run(Client):
         while self._cleanups:
             await asyncio.wait(self._cleanups)
             flight.sent_ms = self._driver.now()
-        self._under_way[flight.request.id] = asyncio.Event()
+        self._in_flight[flight.request.id] = asyncio.Event()
         self._watchdog.progress()
         async with aclosing(self._stack.stream(body, uuid)) as chunks:
             async for chunk in chunks:
@@ -100,14 +100,14 @@ class _Run(Client):
         while not (await asyncio.wait([work], timeout=_TICK_S))[0]:
             await self._stack.require_alive()
             open_handoffs = any(not handoff.connection.closed.is_set() for handoff in self._handoffs.values())
-            if self._replacing or not (self._under_way or open_handoffs):
+            if self._replacing or not (self._in_flight or open_handoffs):
                 self._watchdog.progress()
             elif self._watchdog.waited(_TICK_S):
                 self._driver.stall = self._driver.now(), await self._watchdog.explain(self._stack)
                 return
 
     def _on_end(self, flight: InFlightRequest) -> None:
-        if ended := self._under_way.pop(flight.request.id, None):
+        if ended := self._in_flight.pop(flight.request.id, None):
             ended.set()
         handoff = self._handoffs.get(flight.request.id)
         # One at a time means the handoff too, which may outlast a short answer.
@@ -173,7 +173,7 @@ class _Run(Client):
         """Wait until the request and its handoff are over. A killed worker is replaced only then."""
         if kill:
             await self._stack.kill(kill)
-        if ended := self._under_way.get(request):
+        if ended := self._in_flight.get(request):
             await ended.wait()
         handoff = self._handoffs[request]
         await handoff.connection.closed.wait()
@@ -185,7 +185,7 @@ class _Run(Client):
 
     async def _settle(self, handoff: Handoff) -> None:
         await handoff.connection.closed.wait()
-        if not (self._under_way or self._replacing):
+        if not (self._in_flight or self._replacing):
             await self._stack.metrics.wait_until_idle(self._watchdog.limit_s)
 
     def _before_next_request(self, work: Coroutine[None, None, None]) -> None:

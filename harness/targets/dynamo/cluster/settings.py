@@ -12,7 +12,7 @@ from harness.workload.request import Scenario
 _STATES = ("prefilling", "asking", "awaiting_memory", "transferring")
 """Those in which a relay can keep a handoff. The others pass inside one worker, or let the decoding start."""
 
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +45,8 @@ def settings_of(scenario: Scenario) -> Settings:
 
 
 def _refuse_cluster(spec: ReplaySpec) -> None:
-    if sum(pool.workers.initial_workers for pool in spec.pools) > _MOST_WORKERS:
-        raise UnsupportedError(f"each worker is a process, and it starts at most {_MOST_WORKERS}")
+    if sum(pool.workers.initial_workers for pool in spec.pools) > _MAX_WORKERS:
+        raise UnsupportedError(f"each worker is a process, and it starts at most {_MAX_WORKERS}")
     if isinstance(spec.topology, Disaggregated):
         if spec.topology.rendezvous_first == "destination":
             raise UnsupportedError(

@@ -21,21 +21,21 @@ from harness.workload.scenario import self_contained
 OPT_IN = "HARNESS_DYNAMO_OPEN_PORTS"
 
 # The second is for root where user namespaces are switched off.
-_WAYS = (["unshare", "--map-root-user", "--net"], ["unshare", "--net"])
+_UNSHARE_COMMANDS = (["unshare", "--map-root-user", "--net"], ["unshare", "--net"])
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def _namespace_prefix() -> list[str]:
     """Return the words before a command. It is empty only if there can be no namespace, and the user accepts that."""
     causes = []
-    for way in _WAYS:
+    for command in _UNSHARE_COMMANDS:
         try:
-            trial = subprocess.run([*way, sys.executable, "-I", "-S", "-c", ""], capture_output=True, check=False)
+            trial = subprocess.run([*command, sys.executable, "-I", "-S", "-c", ""], capture_output=True, check=False)
         except OSError as error:
             causes.append(f"unshare: {error.strerror}")
             continue
         if trial.returncode == 0:
-            return way
+            return command
         causes.append(trial.stderr.decode(errors="replace").strip())
     if os.environ.get(OPT_IN) == "1":
         return []

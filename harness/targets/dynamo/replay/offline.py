@@ -146,7 +146,7 @@ class _Replays:
 
     def beyond_time_limit(self, outcome: Outcome, spec: ReplaySpec) -> tuple[list[Row], Outcome]:
         """Add rows for the requests that the limit cut short. Dynamo gives them only if they can end."""
-        longer = self._all_let_in(outcome.summary["num_requests"], spec)
+        longer = self._replay_released(outcome.summary["num_requests"], spec)
         failure = None
         if longer.failure or len(longer.rows) < longer.summary["num_requests"]:
             failure = f"Dynamo cannot finish even without the time limit: {longer.failure or 'it comes to a dead end'}"
@@ -157,15 +157,17 @@ class _Replays:
         rows = {row["request_id"]: row for row in longer.rows + outcome.rows}
         return [rows[request.id] for request in self._translation.requests if request.id in rows], outcome
 
-    def _all_let_in(self, count: int, spec: ReplaySpec) -> Outcome:
-        """Replay so many without the limit. With other ties, a closed loop may let in more than that before it."""
+    def _replay_released(self, count: int, spec: ReplaySpec) -> Outcome:
+        """Replay so many without the limit. With other ties, a closed loop may release more than that before it."""
         outcome = self._named(self._translation.named_job(first=count))
         limit = spec.max_sim_time_ms
         if outcome.failure or limit is None or not spec.max_in_flight or not has_random_routing(spec):
             return outcome
         ended = sum(row["terminal_time_ms"] <= limit for row in outcome.rows)
-        let_in = min(spec.max_in_flight + ended, len(self._translation.requests))
-        return self._all_let_in(let_in, spec) if let_in > max(count, outcome.summary["num_requests"]) else outcome
+        released = min(spec.max_in_flight + ended, len(self._translation.requests))
+        if released > max(count, outcome.summary["num_requests"]):
+            return self._replay_released(released, spec)
+        return outcome
 
     def up_to_stall(self, lost: Outcome, spec: ReplaySpec) -> Outcome:
         """Recover the rows from before a stall, by searching for the longest time limit that Dynamo survives."""
@@ -183,7 +185,7 @@ class _Replays:
                 stalled = limit_ms
             else:
                 survived, longest = limit_ms, probe
-        # In a closed loop any request may have been let in at the very instant of the stall.
+        # In a closed loop any request may have been released at the very instant of the stall.
         arrived = sum(bool(spec.max_in_flight) or r.arrival_ms <= stalled for r in self._translation.requests)
         return replace(longest, summary={"num_requests": arrived} if arrived else {}, failure=lost.failure)
 
