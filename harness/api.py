@@ -100,7 +100,7 @@ def load(source: Input, flags: Mapping[str, Any], *targets: str, objects: Collec
     """
     rules = own_rules(*targets)
     path = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
-    if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)) and os.path.isfile(path):
+    if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)):
         from harness.conformance.cases import golden_rules
 
         rules = golden_rules(path)

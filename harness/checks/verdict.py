@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from textwrap import fill
 
 from harness.events.log import Event, Header
+from harness.rule_sets import UNRECORDED_RULES
 from harness.util.formatting import counted
 
 BEFORE, AFTER = 4, 1
@@ -149,8 +150,8 @@ def targets_of(*headers: Header) -> list[str]:
 
 
 def rule_sets_of(*headers: Header) -> list[str]:
-    pools = (pool for header in headers for pool in header.get("pools", {}).values())
-    return list(dict.fromkeys(shown(pool["rules"]) for pool in pools if pool.get("rules")))
+    named = [pool.get("rules") for header in headers for pool in header.get("pools", {}).values()]
+    return list(dict.fromkeys(shown(rules or UNRECORDED_RULES) for rules in named)) if any(named) else []
 
 
 def shown(value: object) -> str:

@@ -122,6 +122,8 @@ def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
 
 def golden_rules(path: str | os.PathLike[str]) -> dict[EngineType, str]:
     """Return, by engine type, the rule set that a case's goldens record. Empty if the case has a `rules` axis."""
+    if not os.path.isfile(path):
+        return {}  # A pipe cannot be read twice, and has no goldens.
     _, case, goldens = _read(path)
     if case.axes.rules:
         return {}

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -21,7 +20,9 @@ from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.places import Place, digest_of
 from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock, try_any_server, under_own_rules
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
+from harness.spec.case import Case
 from harness.spec.known import load_known
+from harness.spec.loading.documents import read_document
 from harness.targets import table
 from harness.targets.base import Target
 from harness.util.package_data import built_in
@@ -50,9 +51,10 @@ def _identity(case: Path) -> tuple[str, bytes]:
     return case.name, case.read_bytes()
 
 
-@cache
-def _identities_in(folder: Path) -> set[tuple[str, bytes]]:
-    return {_identity(path) for path in layout.cases_in(folder)}
+def _has_built_in_spec(case: Path, cell: Cell) -> bool:
+    """Return whether a case is a built-in one or a copy of it, such as `harness init` of any release writes."""
+    namesakes = (path for path in layout.cases_in(built_in("fixtures")) if path.name == case.name)
+    return any(read_document(path, Case).data["spec"] == cell.document.data["spec"] for path in namesakes)
 
 
 class CaseFile(pytest.File):
@@ -136,7 +138,7 @@ class CellItem(pytest.Function):
             if self.config.option.update_snapshots and self.target == REFERENCE:
                 standard = None  # A golden has times, so they must be right.
             # A user's own case describes their server. One of ours cannot.
-            if is_url(self.target) and _identity(self.path) in _identities_in(built_in("fixtures")):
+            if is_url(self.target) and _has_built_in_spec(self.path, cell):
                 result = try_any_server(cell, self.target, target, standard)
             else:
                 result = CaseResult(cell, self.target, target.run(cell.scenario))

@@ -1,29 +1,44 @@
-"""A repository's first case: a copy of the built-in one that explains the format."""
+"""A repository's first case: the built-in one that explains the format, moved to the default rule set."""
 
 import os
+import re
 from pathlib import Path
 
+from harness.conformance.cases import Cell, load_cells
+from harness.conformance.golden import golden_text
 from harness.conformance.layout import FIXTURES, GOLDEN
+from harness.replayer.run import offline_log
+from harness.rule_sets import find_rules
 from harness.util.files import write_atomically
 from harness.util.package_data import built_in
 
 _CASE = "first.case.yaml"
-_GOLDEN = "first.vllm.jsonl"
 _SCHEMA = "case.schema.json"
 
 
 def write_first_case(folder: Path) -> dict[Path, bool]:
-    """Each of the files, and whether it was written rather than kept."""
-    case, golden = folder / FIXTURES / _CASE, folder / GOLDEN / _GOLDEN
-    case_text = (built_in("fixtures") / _CASE).read_text(encoding="utf-8")
+    """Write the files that do not exist yet. Return each path, and whether it was written."""
+    template = built_in("fixtures") / _CASE
+    (cell,) = load_cells(template)
+    case_text, golden = _under_default_rules(template.read_text(encoding="utf-8"), cell)
+    case, golden_path = folder / FIXTURES / _CASE, folder / GOLDEN / cell.golden.name
     written = {case: _write_new(case, case_text)}
     # Our golden is not the golden of a case that the user has changed.
     if case.is_file() and case.read_text(encoding="utf-8", errors="replace") == case_text:
-        written[golden] = _write_new(golden, (built_in("golden") / _GOLDEN).read_text(encoding="utf-8"))
+        written[golden_path] = _write_new(golden_path, golden)
     # The case's first line names it, for editors.
     schema = folder / "schemas" / _SCHEMA
     written[schema] = _write_new(schema, (built_in("schemas") / _SCHEMA).read_text(encoding="utf-8"))
     return written
+
+
+def _under_default_rules(text: str, cell: Cell) -> tuple[str, str]:
+    """Return the texts of the case and its golden. The one time that the case expects depends on the rules."""
+    rules = find_rules(cell.engine_type).name
+    log = offline_log(cell.under(rules).scenario)
+    last_ms = max(event["t_ms"] for event in log.events if event["kind"] == "first_token")
+    text = re.sub(r"at_ms: \[\d+\]", f"at_ms: [{last_ms:g}]", text.replace(f"[{cell.rules}]", f"[{rules}]"))
+    return text, golden_text(log)
 
 
 def _write_new(path: Path, text: str) -> bool:

@@ -25,6 +25,7 @@ from harness.checks.invariants import check_both
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, rule_sets_of, shown, targets_of
 from harness.errors import InputError
 from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, Observation, common
+from harness.rule_sets import UNRECORDED_RULES
 
 Level = Literal["exact", "causal", "timing"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -237,7 +238,8 @@ def _other_set_up(expected: History, actual: History, names: Names) -> list[str]
 
 
 def _set_up(header: Header) -> dict[str, object]:
-    sections = {"transfer": header.get("transfer", {}), **header.get("pools", {})}
+    pools = {name: {"rules": UNRECORDED_RULES} | pool for name, pool in header.get("pools", {}).items()}
+    sections = {"transfer": header.get("transfer", {}), **pools}
     settings = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     return settings | {key: header.get(key) for key in ("max_sim_time_ms", "max_in_flight")}
 

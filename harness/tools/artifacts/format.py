@@ -4,7 +4,7 @@ from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, json
 
-from harness.rule_sets import EngineType
+from harness.rule_sets import UNRECORDED_RULES, EngineType
 
 FORMAT: Final = "harness.artifacts"
 VERSION: Final = 1
@@ -83,6 +83,7 @@ class Header(TypedDict):
     format: Literal["harness.artifacts"]
     version: Literal[1]
     engine_type: EngineType
+    rules: NotRequired[Annotated[str, Meta(description=f"The rule set. Absent under {UNRECORDED_RULES}.")]]
     block_size: Annotated[int, Meta(ge=1)]
     kv_event_visibility: Visibility
 

@@ -17,6 +17,7 @@ from harness.replayer.aggregated import AggregatedLoop
 from harness.replayer.loop import Progress
 from harness.replayer.recorder import Recorder
 from harness.routing.policies import Policies
+from harness.rule_sets import UNRECORDED_RULES
 from harness.spec.messages import shown
 from harness.spec.replay import Capture, ReplaySpec
 from harness.spec.validation.warnings import ONLY_IN_ARTIFACTS
@@ -195,6 +196,9 @@ class WorkerArtifacts:
             "block_size": self._rank.block_tokens,
             "kv_event_visibility": self._visibility,
         }
+        # As in a golden, so that files from before rule sets still equal fresh ones.
+        if self._rank.rule_set.name != UNRECORDED_RULES:
+            header["rules"] = self._rank.rule_set.name
         lists: dict[str, Iterable[Any]] = {
             "requests": self.requests(),
             "outputs": self.outputs(),

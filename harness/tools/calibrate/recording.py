@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from harness.errors import InputError, Problem
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
+from harness.rule_sets import UNRECORDED_RULES
 from harness.spec.trace_formats import RECORDINGS
+from harness.util.target_names import is_url
 from harness.util.text import StrPath, display_name, read_text
 from harness.workload.formats.base import TraceFile
 from harness.workload.formats.detection import json_format, reader_of
@@ -23,6 +25,7 @@ Cluster = dict[str, Any]
 _KINDS = f"one of these: an event log, {RECORDINGS}"
 _RANK_KEY_OF = {
     "engine_type": "backend",
+    "rules": "rules",
     "block_size": "block_size",
     "num_blocks": "num_gpu_blocks",
     "max_num_seqs": "max_num_seqs",
@@ -100,6 +103,9 @@ def _cluster(header: Header) -> Cluster | None:
     pools, transfer = header.get("pools") or {}, header.get("transfer") or {}
     if pools.keys() not in ({"agg"}, {"prefill", "decode"}):
         return None
+    # An older log names no rule set. If it is a server's, the default describes that better than the older rules do.
+    if not is_url(header.get("target", "")):
+        pools = {name: {"rules": UNRECORDED_RULES} | pool for name, pool in pools.items()}
     sizes = {name: {"initial_workers": pool.get("workers", 1)} for name, pool in pools.items()}
     moving = {ours: transfer[key] for key, ours in _TRANSFER_KEY_OF.items() if transfer.get(key) is not None}
     roles = {

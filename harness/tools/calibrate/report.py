@@ -21,6 +21,7 @@ def as_json(calibration: Calibration) -> dict[str, Any]:
     return {
         "format": "harness.calibration",
         "version": 1,
+        "rules": _rules(calibration),
         "timing_model": calibration.fit.model.model_dump(),
         "unidentified": calibration.fit.unidentified,
         "left_out": dict(calibration.recording.left_out),
@@ -29,6 +30,10 @@ def as_json(calibration: Calibration) -> dict[str, Any]:
         "held_out": half(calibration.held_out),
         "warnings": calibration.warnings,
     }
+
+
+def _rules(calibration: Calibration) -> str:
+    return calibration.result.scenario.spec.pools[0].rank.rule_set.name
 
 
 def render(calibration: Calibration) -> str:
@@ -52,6 +57,7 @@ def _setting(calibration: Calibration) -> Iterator[str]:
             f"{rank.num_gpu_blocks:,} blocks of {rank.block_tokens:,}, {requests} requests and {tokens} tokens a pass"
             + ("" if calibration.has_settings else " (the defaults; --extra-engine-args gives the server's)")
         )
+    yield f"Rule set   {_rules(calibration)}; replay the model under the same one"
     yield (
         f"Fitted to  the {fitted.requests:,} that finished first, by {calibration.cutoff_ms / 1000:,.1f} s; "
         f"their end-to-end error is {_percent(fitted.latencies['e2e'].per_request)} per request"

@@ -15,8 +15,8 @@ from harness.conformance import layout
 from harness.conformance.cases import Cell, load_cells
 from harness.conformance.known import BUILT_IN, accepted_by, built_in_files
 from harness.conformance.places import COMPARISONS, Place
-from harness.conformance.result import REFERENCE
-from harness.errors import InputError
+from harness.conformance.result import REFERENCE, under_own_rules
+from harness.errors import InputError, UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.replayer.run import offline_log
 from harness.spec.case import is_case
@@ -94,13 +94,13 @@ def load_skips(files: Sequence[str], target: str) -> tuple[Skip, ...]:
     paths = [path for name in files for path in (built_in_files() if name == BUILT_IN else [Path(name)])]
     entries = {at: entry for path in paths for at, entry in load_known(path).items() if entry.is_about(target)}
     cases = list(_cases()) if any(entry.cells for entry in entries.values()) else []
-    return tuple(_skip(place, entry, cases) for place, entry in entries.items())
+    return tuple(_skip(place, entry, _cells(entry, cases, target)) for place, entry in entries.items())
 
 
-def _skip(place: str, entry: Divergence, cases: Sequence[Path]) -> Skip:
+def _skip(place: str, entry: Divergence, cells: Iterator[Cell]) -> Skip:
     if not entry.cells:
         return Skip(place, entry, None)
-    scenarios = [cell.scenario for cell in _cells(entry, cases)]
+    scenarios = [cell.scenario for cell in cells]
     situations = frozenset(map(Situation.of, scenarios))
     if entry.findings:
         general = {"findings": _in_general(entry.findings), "consequences": _in_general(entry.consequences)}
@@ -196,10 +196,15 @@ def _cases() -> Iterator[Path]:
             yield from (Path(folder, name) for name in names if is_case(name))
 
 
-def _cells(entry: Divergence, cases: Sequence[Path]) -> Iterator[Cell]:
+def _cells(entry: Divergence, cases: Sequence[Path], target: str) -> Iterator[Cell]:
+    """Yield the cells that an entry lists, as the suite runs them on this target."""
     for case in dict.fromkeys(cases):
         name = layout.locate(case)[1]
         if any(entry.lists(name + ending) for ending in layout.cell_endings()):
+            listed = []
             # A malformed case is for pytest to report.
             with suppress(InputError):
-                yield from (cell for cell in load_cells(case) if entry.lists(cell.id))
+                listed = [cell for cell in load_cells(case) if entry.lists(cell.id)]
+            for cell in listed:
+                with suppress(UnsupportedError):
+                    yield under_own_rules(cell, target)[0]

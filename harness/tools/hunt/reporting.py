@@ -12,6 +12,7 @@ from harness.conformance.expectations import check_expectations
 from harness.conformance.known import entry_for
 from harness.conformance.places import digest_of
 from harness.conformance.result import REFERENCE
+from harness.targets.registry import own_rules
 from harness.tools.hunt.generating import FEATURES, OVERSIZE, RACY
 from harness.tools.hunt.oracle import Comparison, Failure, places_in
 from harness.tools.hunt.search import Plan, Tally
@@ -98,15 +99,23 @@ def known_entry(match: Comparison, failure: Failure, case: Path) -> str | None:
 
 
 def rerun_command(match: Comparison, case: Path) -> str:
+    (cell,) = load_cells(case)
+    # The suite skips a case that is about other rules than the target's own.
+    if own_rules(*suspects(match)).get(cell.engine_type, cell.rules) != cell.rules:
+        return _compare_command(match, case)
     words = [f"--conformance-target={name}" for name in suspects(match)]
     words += [f"--conformance-{setting}" for setting in _settings(match, "timeout")]
     return shlex.join(["pytest", "--conformance", *words, str(case)])
 
 
 def resume_command(match: Comparison, spec: Path) -> str:
+    return f"{_compare_command(match, spec)} --shrink"
+
+
+def _compare_command(match: Comparison, source: Path) -> str:
     words = ["--target", target_label(match.target), "--against", target_label(match.against)]
     words += [f"--{setting}" for setting in _settings(match, "target-timeout")]
-    return shlex.join(["harness", "compare", str(spec), *words, "--shrink"])
+    return shlex.join(["harness", "compare", str(source), *words])
 
 
 def _settings(match: Comparison, timeout_name: str) -> list[str]:

@@ -34,6 +34,8 @@ def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool)
             f"Time limit  stopped {len(limits):,} of {len(finished):,} points at {at} s; "
             "their unfinished and unsent requests are lost. --max-requests shortens a run without losses"
         )
+    if finished:
+        yield f"Rule set    {', '.join(dict.fromkeys(figures.rules for _, figures in finished))}"
     if finished and has_default_times:
         yield f"Timing      {_DEFAULT_TIMES}"
 

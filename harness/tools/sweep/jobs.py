@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.errors import InputError, Problem
+from harness.rule_sets import EngineType
 from harness.spec.engine import LinearFileTiming, ProfileFileTiming
 from harness.spec.flags import Overlay
 from harness.spec.loading.documents import Document, validate
@@ -23,7 +24,7 @@ from harness.spec.validation.rules import role_path
 from harness.tools.sweep.grid import Axis, Point, field_path
 from harness.tools.sweep.measuring import Job
 from harness.util.spelling import did_you_mean
-from harness.workload.scenario import open_source
+from harness.workload.scenario import CaseSpec, open_source
 
 _VARY = Document(None, "--vary")
 _SIDES = ("prefill", "decode")
@@ -80,6 +81,11 @@ class Planner:
         varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
         self._document, traces = open_source(source, {**flags, **varied})
         self._written = validate(ReplaySpec, self._document)
+        self._case_rules: Mapping[EngineType, str] = {}
+        if isinstance(self._document, CaseSpec):
+            from harness.conformance.cases import golden_rules
+
+            self._case_rules = self._document.rules or golden_rules(source[0])
         # A pipe has been read by now, and cannot be read again.
         self._piped = {trace.name: trace for trace in traces or () if not os.path.isfile(trace.name)}
         for trace in self._piped.values():
@@ -142,6 +148,8 @@ class Planner:
         for axis, value in sorted(settings, key=lambda setting: len(setting[0].field)):
             if axis.field:
                 overlay.vary(axis.field, value)
+        if self._case_rules:
+            overlay.fill_rules(self._case_rules)
         return overlay
 
     def _pack(self, path: Path, content: bytes | None = None) -> str:

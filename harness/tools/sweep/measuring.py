@@ -39,6 +39,7 @@ class Figures:
     """How the input was read, in words."""
     stopped_at_ms: float | None = None
     """The time limit, if it ended the run."""
+    rules: str = ""
 
 
 @dataclass(slots=True)
@@ -106,6 +107,7 @@ def figures_of(result: Result, job: Job) -> Figures:
         warnings=[*scenario.warnings, *result.warnings],
         workload=_workload(scenario, job),
         stopped_at_ms=scenario.spec.max_sim_time_ms if result.was_cut else None,
+        rules=scenario.spec.pools[0].rank.rule_set.name,
     )
 
 

@@ -58,6 +58,7 @@ class PointEntry(TypedDict):
     percentile_tpot_ms: NotRequired[float | None]
     percentile_e2e_ms: NotRequired[float | None]
     attainment: NotRequired[float | None]
+    rules: NotRequired[str]
     workload: NotRequired[str]
     stopped_at_ms: NotRequired[float | None]
     bounds: NotRequired[dict[str, float]]
@@ -80,7 +81,7 @@ def sweep_schema() -> dict[str, Any]:
 
 
 _LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
-_DETAILS = ("workload", "stopped_at_ms", "bounds", "summary")
+_DETAILS = ("rules", "workload", "stopped_at_ms", "bounds", "summary")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _ERRORS_SHOWN = 10
 

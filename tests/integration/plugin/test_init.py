@@ -7,6 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from harness.cli import cli
+from harness.conformance.cases import load_cells
+from harness.conformance.items import _has_built_in_spec
 from harness.schemas import schema_text
 from harness.util.package_data import built_in
 from tests.integration.plugin.support import hides
@@ -23,12 +25,12 @@ def test_the_first_case_passes(project):
     project.run().assert_outcomes(passed=2)
 
 
-@pytest.mark.parametrize(("first_token_ms", "outcome"), [(26, {"passed": 1}), (27, {"failed": 1})])
-def test_the_first_case_judges_a_simulator_that_reports_the_least(project, first_token_ms, outcome):
+@pytest.mark.parametrize(("late_ms", "outcome"), [(0, {"passed": 1}), (1, {"failed": 1})])
+def test_the_first_case_judges_a_simulator_that_reports_the_least(project, late_ms, outcome):
     def least(log):
         for kind in log.header["observes"].keys() - {"arrived", "first_token", "terminal"}:
             hides(kind)(log)
-        log.events[-2]["t_ms"] = first_token_ms
+        log.events[-2]["t_ms"] += late_ms
 
     init()
     project.target("mine", least)
@@ -77,6 +79,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
 
     python("-m", "harness", "init", **installed)
     assert "function drawTimeline" in python("-m", "harness", "view", "golden/first.vllm.jsonl", "-o", "-", **installed)
+    for name in ("fixtures/first.case.yaml", "golden/first.vllm.jsonl"):
+        (project / name).write_bytes((site / "harness/_data" / name).read_bytes())
     # A case that the checkout lacks shows that the built-in ones come from the wheel.
     flags = ["--conformance", "--conformance-target=offline", "--conformance-known=builtin", "-k", "first or wheel"]
     (site / "harness/_data/fixtures/only-in-wheel.case.yaml").write_text(
@@ -90,3 +94,15 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert "builtin/first.case.yaml" not in output
     assert "builtin/only-in-wheel.case.yaml::vllm-offline PASSED" in output
     assert "\nfixtures/first.case.yaml::vllm-offline PASSED" in output
+
+
+def test_a_first_case_of_any_release_does_not_describe_a_server(tmp_path):
+    def is_ours():
+        return _has_built_in_spec(case, load_cells(case)[0])
+
+    init(str(tmp_path))
+    case = tmp_path / "fixtures/first.case.yaml"
+    case.write_text("".join(line for line in case.read_text().splitlines(True) if "rules" not in line))
+    assert is_ours()
+    case.write_text(case.read_text().replace("num_gpu_blocks: 16", "num_gpu_blocks: 999"))
+    assert not is_ours()

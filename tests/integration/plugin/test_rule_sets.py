@@ -11,9 +11,14 @@ from harness import rule_sets
 from harness.cli import cli
 from harness.conformance.cases import load_cells
 from harness.errors import InputError
+from harness.events.files import write_log
 from harness.replayer import run
 from harness.targets.table import TARGETS
+from harness.tools.calibrate.fit import scenario_of
+from harness.tools.calibrate.recording import read_runs
+from harness.tools.hunt.known import load_skips
 from harness.tools.hunt.oracle import Comparison
+from harness.tools.hunt.reporting import rerun_command
 from harness.tools.hunt.search import Plan
 from harness.util.package_data import built_in
 from tests.integration.plugin.support import BOTH_MODES, case_text, slower, unchanged
@@ -206,3 +211,74 @@ def test_the_commands_take_and_name_the_rules(move_default, follows_old):
     assert OLD in output("replay", "--rules", OLD)
     assert f"Rule set: {OLD}." in output("compare", "--against", follows_old)
     assert json.loads(output("replay", "--print-spec"))["engine"]["rank"]["rules"] == NEW
+
+
+def run_cli(*arguments, status=0):
+    result = CliRunner().invoke(cli, list(map(str, arguments)))
+    assert result.exit_code == status, result.output
+    return result.stdout
+
+
+def test_init_writes_the_default_out(project, move_default, monkeypatch):
+    old_first = rule_sets.RULE_SETS
+    move_default()
+    run_cli("init")
+    assert f"rules: [{NEW}]" in (project.root / "fixtures/first.case.yaml").read_text()
+    monkeypatch.setattr(rule_sets, "RULE_SETS", old_first)
+    project.run().assert_outcomes(passed=2)
+
+
+def test_a_sweep_of_a_stored_case_keeps_its_rules(project, move_default):
+    case = write_case(project)
+    project.update()
+    move_default()
+    flags = ["--vary=num-workers=1", "--jobs=1", f"--journal={project.root / 'journal'}", "--report-json=-"]
+    assert [point["rules"] for point in json.loads(run_cli("sweep", case, *flags))["points"]] == [OLD]
+
+
+def test_artifacts_name_their_rules(project, move_default):
+    move_default()
+    assert json.loads(run_cli("artifacts", write_case(project)))["rules"] == NEW
+
+
+def test_an_older_log_is_of_the_older_rules(project, move_default):
+    case = write_case(project)
+    project.update()
+    older = project.root / "golden/a.vllm.jsonl"
+    move_default()
+    assert harness.check(older).ok
+    assert f"Rule set: {OLD}." in str(harness.diff(older, harness.replay(case).log))
+    verdict = harness.diff(older, harness.replay(case, rules=NEW).log)
+    assert verdict.rule_sets == [OLD, NEW]
+    assert f"the set-up: agg.rules is {OLD} in expected and {NEW} in actual" in verdict.not_compared
+
+
+@pytest.mark.parametrize(
+    ("pool", "more", "expected"),
+    [({}, {}, OLD), ({"rules": NEW}, {}, NEW), ({}, {"target": "http://127.0.0.1:8000"}, NEW)],
+)
+def test_a_log_is_calibrated_under_its_rules(project, move_default, pool, more, expected):
+    log = harness.replay(write_case(project), rules=OLD).log
+    del log.header["pools"]["agg"]["rules"]
+    log.header["pools"]["agg"] |= pool
+    log.header.update(more)
+    write_log(log, project.root / "run.jsonl")
+    move_default()
+    (recording,) = read_runs(project.root / "run.jsonl")
+    assert scenario_of(recording, [None] * len(recording.served), {}).spec.pools[0].rank.rule_set.name == expected
+
+
+def test_a_hunt_reads_known_cells_under_the_rules_of_its_target(project, move_default, follows_old):
+    move_default()
+    write_case(project)
+    project.update()
+    entry = {"target": follows_old, "cells": ["a.vllm"], "rules": ["exact"], "reason": "Why."}
+    known = project.write("known.yaml", json.dumps({"version": 1, "divergences": [entry]}))
+    (skip,) = load_skips([str(known)], follows_old)
+    assert [spec["engine"]["rank"]["rules"] for spec in skip.specs] == [OLD]
+
+
+@pytest.mark.parametrize(("rules", "program"), [(OLD, "pytest --conformance"), (NEW, "harness compare")])
+def test_a_found_case_is_reproduced_by_a_command_that_runs_it(project, move_default, follows_old, rules, program):
+    case = write_case(project, extra=f"axes: {{rules: [{rules}]}}")
+    assert rerun_command(Comparison(follows_old), case).startswith(program)
