@@ -12,7 +12,7 @@ from harness.util.gc_pause import gc_paused
 @click.argument("log")
 @gc_paused()
 def command(log: str) -> None:
-    """Hold a stored event log to the invariants. LOG may be - for standard input.
+    """Check a stored event log against the invariants. LOG may be - for standard input.
 
     A rule whose evidence the log lacks is listed as not observable.
 

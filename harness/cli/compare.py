@@ -72,8 +72,8 @@ def _compare_and_shrink(
     from harness.tools.hunt.oracle import Comparison, Failure, findings_in, open_oracle
     from harness.tools.hunt.shrinking import shrink
 
-    match = Comparison(target, against, standard, options)
-    with open_oracle(match) as oracle:
+    comparison = Comparison(target, against, standard, options)
+    with open_oracle(comparison) as oracle:
         verdict = oracle.compare(scenario)
         if not (findings := findings_in(verdict)):
             conclude(verdict)
@@ -81,4 +81,4 @@ def _compare_and_shrink(
         click.echo(f"Found [{findings[0].rule}]: {findings[0].message}\nShrinking it.", err=True)
         failure = Failure(document_of(scenario), verdict, findings[0], oracle.real_clock)
         shrunk = shrink(failure, oracle, time.time() + seconds)
-    conclude_with_case(shrunk, len(scenario.requests), match, "Cut down by `harness compare --shrink`.")
+    conclude_with_case(shrunk, len(scenario.requests), comparison, "Cut down by `harness compare --shrink`.")

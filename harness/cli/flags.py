@@ -154,7 +154,7 @@ class InSections(click.Command):
 
 
 def _where_it_goes(flag: str) -> str | None:
-    """For a flag that the user knows from a server or its clients."""
+    """Say where a flag that the user knows from a server or its clients goes here."""
     from harness.spec.dynamo_args import EngineArgs
     from harness.spec.loading.documents import VLLM_NAMES
 

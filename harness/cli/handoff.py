@@ -86,7 +86,7 @@ def command(
 
 
 def _verdicts(reports: Reports, options: dict[str, str | float | None]) -> Iterator[str]:
-    """One verdict stands for all if they passed alike."""
+    """Render each report's verdict, or just one if all passed alike."""
     first, *others = (report.verdict for report in reports.values())
     if first.ok and all(other == first for other in others):
         yield first.render()
@@ -99,7 +99,7 @@ def _verdicts(reports: Reports, options: dict[str, str | float | None]) -> Itera
 
 
 def _table(reports: Reports) -> Iterator[str]:
-    """A column for each report, and a line for each milestone of the lifecycle."""
+    """Lay out a column for each report, and a line for each milestone of the lifecycle."""
     summaries = [{"(timing mode)": mode, **dict(flat(report.summary))} for (_, mode), report in reports.items()]
     rows: list[tuple[str, ...]] = []
     for name in summaries[0]:

@@ -64,7 +64,7 @@ def command(
     if against == "offline":
         raise click.UsageError("a hunt compares its target with offline, which always agrees with itself: name another")
     # Only now, so that the bound includes the time that these take to load.
-    from harness.tools.hunt.known import load_skips
+    from harness.tools.hunt.known import load_known_entries
     from harness.tools.hunt.oracle import Comparison, open_oracle
     from harness.tools.hunt.reporting import coverage
     from harness.tools.hunt.search import Plan, confirm_crash, search
@@ -72,14 +72,14 @@ def command(
 
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    match = Comparison(against, standard=standard, options=TargetOptions(target_python, target_timeout))
-    skips = load_skips(known, against)
-    for skip in skips:
-        if skip.situations is not None and not skip.situations:
-            warn([f"{skip.place}: no case here has these cells, so the entry accepts nothing"])
+    comparison = Comparison(against, standard=standard, options=TargetOptions(target_python, target_timeout))
+    known_entries = load_known_entries(known, against)
+    for entry in known_entries:
+        if entry.situations is not None and not entry.situations:
+            warn([f"{entry.place}: no case here has these cells, so the entry accepts nothing"])
     with _pool_for(against, jobs, cluster, deadline) as pool:
         plan, tally = search(
-            Plan(match, seed, skips, rules=rules), deadline, pool=pool, on_any_clock=bool(jobs or cluster)
+            Plan(comparison, seed, known_entries, rules=rules), deadline, pool=pool, on_any_clock=bool(jobs or cluster)
         )
     if tally.failure is None:
         click.echo(coverage(plan, tally, time.time() - started))
@@ -89,19 +89,19 @@ def command(
     judged = counted(tally.judged + tally.excused + 1, "spec")
     if tally.out_of_time:
         warn(["some earlier specs were not judged in time, so a longer hunt may find another"])
-    with open_oracle(plan.match) as oracle:
+    with open_oracle(plan.comparison) as oracle:
         if tally.pooled:
             confirm_crash(tally.failure, oracle, deadline)
         click.echo(f"Judged {judged}, and found [{tally.failure.finding.rule}] in the last. Shrinking it.", err=True)
-        shrunk = shrink(tally.failure, oracle, deadline, plan.skips)
+        shrunk = shrink(tally.failure, oracle, deadline, plan.known_entries)
     origin = f"Found by `harness hunt` with seed {seed}."
-    conclude_with_case(shrunk, len(tally.failure.spec["requests"]), plan.match, origin)
+    conclude_with_case(shrunk, len(tally.failure.spec["requests"]), plan.comparison, origin)
 
 
 def _pool_for(
     target: str, jobs: int | None, cluster: str | None, deadline: float
 ) -> AbstractContextManager["Pool | None"]:
-    """None where the hunt is to stay in this process."""
+    """Open a process pool, or give None if the hunt runs in this process."""
     from harness.process.pool import cores, open_pool
     from harness.tools.hunt.oracle import OutOfTime, until
 

@@ -119,7 +119,7 @@ def command(
 
 
 def _has_nothing_to_route(row: "Row") -> bool:
-    """A grid of workers and routers cannot leave out the KV router on one worker, so that point is no mistake."""
+    """Return whether a point is the KV router on one worker, which a grid of workers and routers cannot leave out."""
     from harness.spec.validation.router import NOTHING_TO_ROUTE
 
     return all(problem.endswith(NOTHING_TO_ROUTE) for problem in (row.error or "").split("\n"))

@@ -20,7 +20,7 @@ EXPECTED, ACTUAL, PAGE, REPORT = _FILES = ("expected.jsonl", "actual.jsonl", "vi
 
 
 def folder_name(case: str, test: str) -> str:
-    """One name that any CI's store of artifacts takes: `fixtures.a.b.vllm-live` for `fixtures/a/b.case.yaml`."""
+    """Make a name that any CI artifact store takes: `fixtures.a.b.vllm-live` for `fixtures/a/b.case.yaml`."""
     return re.sub(r"[^\w.-]", "_", f"{without_suffix(case).replace('/', '.')}.{test}").lstrip(".")
 
 

@@ -57,7 +57,7 @@ def wanted_values(pattern: Pattern) -> dict[str, Any]:
 
 
 def _subject(claim: Expectation) -> tuple[str | None, str]:
-    """The request that a claim is about, if any, and the field or kind."""
+    """Return the request that a claim is about, if any, and the field or kind."""
     if isinstance(claim, RequestExpectation):
         (name,) = claim.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True)
         return claim.id, ".".join(REQUEST_CLAIMS[name])
@@ -124,7 +124,7 @@ class _Reader:
         return None
 
     def _order(self, claim: OrderExpectation) -> str | None:
-        """The steps that can be seen must be in order, even if others cannot be seen."""
+        """Check that the observable steps are in order, even if others are not observable."""
         previous: int | None = None
         unseen: list[str] = []
         for wanted in map(wanted_values, claim.sequence):
@@ -162,7 +162,7 @@ class _Reader:
         return [position for position, event in enumerate(self._events) if _matches(event, wanted)]
 
     def _nearby(self, wanted: Mapping[str, Any]) -> str:
-        """The events of the same kind and request, which usually show what happened instead."""
+        """List the events of the same kind and request, which usually show what happened instead."""
         loose = {key: wanted[key] for key in ("kind", "request") if key in wanted}
         events = [self._events[position] for position in self._find(loose)]
         lines = [f"\n    {_describe(event)}" for event in events[:_SHOWN]]

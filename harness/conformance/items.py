@@ -15,7 +15,7 @@ from harness.checks.verdict import Verdict, shown
 from harness.conformance import evidence, layout
 from harness.conformance.cases import Cell, common_warnings, load_cells, orphans
 from harness.conformance.golden import GoldenExtension, golden_text, match_golden, write_golden
-from harness.conformance.known import BUILT_IN, Known, built_in_files, entry_for, rule_on
+from harness.conformance.known import BUILT_IN, Known, apply_known, built_in_files, entry_for
 from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.places import Place, digest_of
 from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock, try_any_server, under_own_rules
@@ -78,7 +78,7 @@ class CaseFile(pytest.File):
 
 
 def _labels(targets: list[str]) -> dict[str, str]:
-    """A distinct word for each target that `-k` and node ids can hold, even if it is a URL or a command."""
+    """Give each target, even a URL or a command, a distinct word that `-k` and node ids can hold."""
     words = [re.sub(r"[^\w.-]+", "_", target)[:40] for target in targets]
     return {
         target: word if words.count(word) == 1 else f"{word}_{number}"
@@ -160,27 +160,27 @@ class CellItem(pytest.Function):
     def _settle(self, broken: Sequence[Place], report: Sequence[str], result: CaseResult | None = None) -> None:
         """Returns only if nothing is broken and nothing should be."""
         digest = digest_of(result.log) if result and broken else None
-        ruling = rule_on(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
-        advice = "Its findings or its log have changed." if ruling.unaccepted else "Take it out of the entry."
-        remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in ruling.outdated]
+        matched = apply_known(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
+        advice = "Its findings or its log have changed." if matched.unaccepted else "Take it out of the entry."
+        remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in matched.outdated]
         entry = entry_for(broken, self._given, self.cell.id, digest) if broken and self.target != REFERENCE else None
-        if ruling.unaccepted:
-            rules = ", ".join(dict.fromkeys(place.rule for place in ruling.unaccepted))
-            remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(ruling.accepted)}: {rules}")
-            if ruling.accepted:
+        if matched.unaccepted:
+            rules = ", ".join(dict.fromkeys(place.rule for place in matched.unaccepted))
+            remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(matched.accepted)}: {rules}")
+            if matched.accepted:
                 # A report shows only the first place of each rule, which may be the known one.
-                remarks.append(Verdict([ruling.unaccepted[0].finding()], scope="not known").render().strip())
-            if explanations := self._known_to_us(broken, digest, ruling.unaccepted):
+                remarks.append(Verdict([matched.unaccepted[0].finding()], scope="not known").render().strip())
+            if explanations := self._known_to_us(broken, digest, matched.unaccepted):
                 remarks += explanations
             elif entry:
                 remarks.append(f"To accept all this and no more, put under `divergences` in a known file:\n{entry}")
         if remarks:
             self._fail(*report, *remarks, *([self._keep(result, *report, *remarks)] if result and report else []))
-        if ruling.accepted:
+        if matched.accepted:
             self.add_report_section("call", "known failures", "\n\n".join(report))
-            for place, accepting in ruling.accepted.items():
+            for place, accepting in matched.accepted.items():
                 self._note("known", f"{place}: {accepting.reason.strip()}")
-            pytest.xfail(f"known: {', '.join(ruling.accepted)}")
+            pytest.xfail(f"known: {', '.join(matched.accepted)}")
 
     def _folder(self) -> Path:
         root = self.config.invocation_params.dir / (self.config.option.conformance_failures or evidence.DEFAULT_FOLDER)
@@ -196,10 +196,10 @@ class CellItem(pytest.Function):
         return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
 
     def _known_to_us(self, broken: Sequence[Place], digest: str | None, unaccepted: Sequence[Place]) -> list[str]:
-        """Our own files explain a failure even when they are not asked to accept it."""
+        """Explain a failure from the built-in known divergences, even if the run does not accept them."""
         ours = {place: entry for path in built_in_files() for place, entry in load_known(path).items()}
-        ruling = rule_on(broken, ours, self._given, self.cell.id, digest)
-        entries = [] if any(place in ruling.unaccepted for place in unaccepted) else list(ruling.accepted.values())
+        matched = apply_known(broken, ours, self._given, self.cell.id, digest)
+        entries = [] if any(place in matched.unaccepted for place in unaccepted) else list(matched.accepted.values())
         if entries:
             self._note("advice", f"To accept the known faults of {self.target}: --conformance-known={BUILT_IN}")
         return [f"A known fault of {self.target}: {entry.reason.strip()}" for entry in entries]
@@ -289,5 +289,5 @@ def _failure(*paragraphs: str) -> BaseException:
 
 
 def as_typed(path: Path) -> str:
-    """As the user would type it."""
+    """Return a path relative to the working folder, if it lies under it."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -31,7 +31,7 @@ _OUTPUT = ("first_token", "token", "terminal")
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class KnownMatch:
     """What the entries make of one cell's failures."""
 
     accepted: Known
@@ -45,8 +45,8 @@ def built_in_files() -> list[Path]:
     return sorted((built_in("fixtures") / "known").glob("*.yaml"))
 
 
-def rule_on(places: Sequence[Place], known: Known, target: str, cell: str, digest: str | None = None) -> Ruling:
-    """`target` is as it was given, and `digest` that of its log."""
+def apply_known(places: Sequence[Place], known: Known, target: str, cell: str, digest: str | None = None) -> KnownMatch:
+    """Match a cell's failures against the entries. `target` is as it was given, and `digest` that of its log."""
     entries = {at: e for at, e in known.items() if e.is_about(target) and (e.cells is None or e.lists(cell))}
     taken = {
         at: accepted_by(e, places) for at, e in entries.items() if e.logs is None or e.logs.get(cell, "") == digest
@@ -55,7 +55,7 @@ def rule_on(places: Sequence[Place], known: Known, target: str, cell: str, diges
     # The very log that was accepted differs from the replayer's in no new way.
     pinned = any(entry.logs for entry in accepted.values())
     explained = set[int]().union(*taken.values())
-    return Ruling(
+    return KnownMatch(
         accepted,
         [place for n, place in enumerate(places) if n not in explained and not (pinned and place.rule in COMPARISONS)],
         {at: e for at, e in entries.items() if e.cells and at not in accepted},
@@ -63,7 +63,7 @@ def rule_on(places: Sequence[Place], known: Known, target: str, cell: str, diges
 
 
 def accepted_by(entry: Divergence, places: Sequence[Place]) -> set[int]:
-    """The positions of the places that an entry describes. Causes come before their consequences."""
+    """Return the indexes of the places that an entry describes. Causes come before their consequences."""
     fitting = {n: place for n, place in enumerate(places) if (entry.message_contains or "") in place.message}
     if entry.findings is None:
         fitting = {n: place for n, place in fitting.items() if place.rule in (entry.rules or ())}
@@ -99,7 +99,7 @@ def _may_follow(first: Place, later: Place) -> bool:
     return later_kind == kind or (kind in _CACHE and (later_name == "t_ms" or later_kind in _CACHE))
 
 
-def idle_patterns(known: Known, targets: Collection[str], cells: Collection[str]) -> Iterator[str]:
+def unused_patterns(known: Known, targets: Collection[str], cells: Collection[str]) -> Iterator[str]:
     for place, entry in known.items():
         if any(map(entry.is_about, targets)):
             for pattern in entry.cells or ():
@@ -116,7 +116,7 @@ _STEADY_WORDS = re.compile(r"[^\d/\n]+")
 
 
 def entry_for(places: Sequence[Place], target: str, cell: str, digest: str | None) -> str | None:
-    """An item for the list under `divergences`. None if the failure is of a kind that cannot be accepted."""
+    """Write an item for the list under `divergences`. None if this kind of failure cannot be accepted."""
     if any(place.rule in NO_EVIDENCE for place in places):
         return None
     first = next((place.field for place in places if place.rule in COMPARISONS), None)

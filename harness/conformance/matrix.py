@@ -110,7 +110,7 @@ class Matrix:
             reporter.write_line(f"{self._last_line}: {counts} in {time.monotonic() - self._started:.2f}s", bold=True)
 
     def _extent(self) -> str:
-        """How much was judged on each target."""
+        """Say how much was judged on each target."""
         by_target = defaultdict(list)
         for result in self._results.values():
             by_target[result.row.target].append(result)
@@ -152,7 +152,7 @@ class Matrix:
             terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
 
     def _by(self, name: str) -> dict[str, list[str]]:
-        """The node ids that have each value of a property."""
+        """Group node ids by the value of a property."""
         nodes = defaultdict(list)
         for nodeid, result in sorted(self._results.items()):
             for value in result.values(name):

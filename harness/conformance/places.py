@@ -38,11 +38,11 @@ class Place:
 
     @property
     def is_a_value(self) -> bool:
-        """Rather than a time, or an event that one log has and the other has not."""
+        """Whether a field's value differs, rather than a time or the presence of an event."""
         return "." in (self.field or "") and not (self.field or "").endswith(".t_ms")
 
     def finding(self) -> Finding:
-        """For a report."""
+        """Return this place as a finding of its own."""
         source = self.source or Finding(self.rule, self.request, self.message)
         return replace(source, rule=self.rule, others=0, more=())
 
@@ -64,7 +64,7 @@ def _place(finding: Finding) -> Place:
 
 
 def all_places(verdict: Verdict, reference: EventLog, log: EventLog, name: str, *, parted: bool = False) -> list[Place]:
-    """The places of a verdict that compares these logs. `parted` says that the runs are out of step in any case."""
+    """List the places of a verdict on these logs. `parted` says that the runs are known to be out of step."""
     places = places_of(finding for finding in verdict.findings if finding.rule not in COMPARISONS)
     for rule in COMPARISONS:
         if any(finding.rule == rule for finding in verdict.findings):
@@ -74,7 +74,7 @@ def all_places(verdict: Verdict, reference: EventLog, log: EventLog, name: str, 
 
 
 def _differences(reference: EventLog, log: EventLog, level: Level, name: str) -> Iterator[Place]:
-    """Every way in which two logs differ, the earliest first.
+    """Yield every difference between two logs, the earliest first.
 
     A comparison stops where a request's events part. So each field that differs is set aside, and the logs compared
     again. Once times or batches have parted, what is left to compare is what no batching can change.
@@ -106,7 +106,7 @@ def _differences(reference: EventLog, log: EventLog, level: Level, name: str) ->
 
 
 def _split_at_parting(places: list[Place]) -> tuple[Place | None, list[Place]]:
-    """Where times or batches first differ, and the values that differ. Those that come later may be its doing."""
+    """Return the first difference in times or batches, and the differing values. It may have caused the later ones."""
     parting, parted_ms, values = None, inf, []
     for place in places:
         times = [event["t_ms"] for event in place.finding().events if event]
@@ -120,7 +120,7 @@ def _split_at_parting(places: list[Place]) -> tuple[Place | None, list[Place]]:
 
 
 def digest_of(log: EventLog) -> str | None:
-    """Names all that a run did, but not the wording of its reasons. None on a real clock, where no run repeats."""
+    """Hash a run's events, without the wording of reasons. None on a real clock, where no run repeats."""
     if log.header.get("clock") != "virtual":
         return None
     events = [

@@ -19,7 +19,7 @@ from harness.conformance.items import (
     NoOrphans,
     as_typed,
 )
-from harness.conformance.known import BUILT_IN, Known, built_in_files, idle_patterns
+from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_patterns
 from harness.conformance.matrix import Matrix
 from harness.conformance.result import REFERENCE
 from harness.errors import HarnessError
@@ -136,4 +136,4 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cells = {item.cell.id for item in cases}
     for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
         cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
-    config.stash[_MATRIX].notices += idle_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)
+    config.stash[_MATRIX].notices += unused_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)

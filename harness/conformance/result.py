@@ -82,7 +82,7 @@ class CaseResult:
         self.broken.append(Place(rule, message))
 
     def _compare_lengths(self) -> None:
-        """A race may decide whether a request completes, but not how long it then is."""
+        """Compare the lengths of completed requests. A race may decide whether one completes, but not its length."""
         expected = _completed(offline_log(self.cell.scenario))
         for request, length in _completed(self.log).items():
             if length is not None and expected.get(request, length) != length:
@@ -189,7 +189,7 @@ def _meets_a_limit(scenario: Scenario) -> bool:
 
 
 def _without_reuse(log: EventLog) -> EventLog:
-    """How much a server reuses depends on its block size, its memory and its workers."""
+    """Drop the admissions: a server's reuse depends on its block size, its memory and its workers."""
     observes = {kind: fields for kind, fields in log.header["observes"].items() if kind != "admitted"}
     return EventLog(log.header | {"observes": observes}, [event for event in log.events if event["kind"] != "admitted"])
 

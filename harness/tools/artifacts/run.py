@@ -98,7 +98,7 @@ class Signals:
 
 
 def _index(sequence: Sequence) -> int:
-    """A path ends in its request's own chain."""
+    """Return a sequence's request index, which is the last chain of its path."""
     return sequence.path[-1][0]
 
 

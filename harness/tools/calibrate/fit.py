@@ -29,7 +29,7 @@ _ONE_WORKER: dict[str, Any] = {"topology": {"kind": "aggregated", "workers": {"i
 
 
 def scenario_of(recording: Recording, waits: Sequence[Follows | None], flags: Mapping[str, Any]) -> Scenario:
-    """All that the recording served, on its own cluster as the flags change it. The origin says what is shared."""
+    """Build the scenario of all that the recording served, on its cluster as the flags change it."""
     served, cluster = recording.served, dict(recording.cluster or _ONE_WORKER)
     size = cluster.pop("trace_block_size", None)
     rows = [
@@ -138,7 +138,7 @@ class _Errors:
 
 
 def _units(scenario: Scenario, seen: Sequence[RecordedRequest]) -> "Floats":
-    """For each term, the value that has a share of 1."""
+    """Return, for each term, the value that has a share of 1."""
     gaps = [(r.e2e_ms - (r.ttft_ms or 0)) / (r.output_length - 1) for r in seen if r.output_length > 1]
     token_ms = max(float(np.median(gaps or [r.e2e_ms for r in seen])), 1e-3)
     pool = scenario.spec.pools[-1]
@@ -162,7 +162,7 @@ def fit(scenario: Scenario, seen: Sequence[RecordedRequest]) -> Fit:
 
 
 def _unbiased(shares: "Floats", errors: _Errors) -> "Floats":
-    """All terms scaled alike, so that the end-to-end errors cancel.
+    """Scale all terms alike, so that the end-to-end errors cancel.
 
     The search discounts outliers, but those from preemptions lean one way, and a queue adds up any error of pace.
     """
@@ -174,7 +174,7 @@ def _unbiased(shares: "Floats", errors: _Errors) -> "Floats":
 
 
 def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:
-    """The terms that could change by half, and by enough to matter, with the others making up for it."""
+    """Find the terms that could change by half, and by enough to matter, with the others making up for it."""
     noise = max(float(np.mean(np.abs(errors))) * max(len(errors) / _INDEPENDENT_ERRORS, 1) ** 0.5, _LEAST_NOISE)
     loose = []
     for n, term in enumerate(TERMS):

@@ -130,7 +130,7 @@ def _cluster(header: Header) -> Cluster | None:
 
 
 def _refuse_other_clusters(log: EventLog, file: str) -> None:
-    """The fit would take the work of workers that it does not know of for a difference in speed."""
+    """Refuse a run whose workers changed: the fit would mistake that for a difference in speed."""
     kinds = {event["kind"] for event in log.events}
     found = {
         "faults": bool(kinds & {"fault", "worker_lost"}),
@@ -153,7 +153,7 @@ class Loaded(NamedTuple):
 
 
 def loaded(runs: Sequence[Recording], number: int | None, concurrency: int | None) -> Loaded:
-    """Runs on one clock, such as the steps of a sweep, are fitted together: their loads tell the terms apart."""
+    """Choose a run, or merge the runs that share a clock: their different loads tell the terms apart."""
     if number or len(runs) == 1 or any(run.origin_ms is None for run in runs):
         return _one(chosen_run(runs, number), concurrency)
     parts = sorted((_one(run, concurrency) for run in runs if run.requests), key=lambda p: p.recording.origin_ms or 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.spec.limits import UNLIMITED
 from harness.tools.calibrate.fit import TERMS
-from harness.tools.calibrate.run import Calibration, Judgement
+from harness.tools.calibrate.run import Accuracy, Calibration
 from harness.util.formatting import counted, tally
 
 _LABELS = {"ttft": "time to first token", "tpot": "time per output token", "e2e": "end to end"}
@@ -13,10 +13,10 @@ _MEANINGS = ("each pass", "each prompt token computed", "each request decoding",
 
 
 def as_json(calibration: Calibration) -> dict[str, Any]:
-    def half(judgement: Judgement) -> dict[str, Any]:
-        tables = {"latencies": judgement.latencies, "phases": judgement.phases}
+    def half(accuracy: Accuracy) -> dict[str, Any]:
+        tables = {"latencies": accuracy.latencies, "phases": accuracy.phases}
         errors = {key: {name: error._asdict() for name, error in table.items()} for key, table in tables.items()}
-        return {"requests": judgement.requests, **errors}
+        return {"requests": accuracy.requests, **errors}
 
     return {
         "format": "harness.calibration",

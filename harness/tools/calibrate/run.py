@@ -48,14 +48,14 @@ class Error(NamedTuple):
     per_request: float | None
 
 
-class Judgement(NamedTuple):
+class Accuracy(NamedTuple):
     requests: int
     latencies: dict[str, Error]
     phases: dict[str, Error]
     """The finest split of the end-to-end time that the recording allows."""
 
 
-def judge(recorded: Sequence[RecordedRequest], predicted: Mapping[str, RecordedRequest]) -> Judgement:
+def accuracy_of(recorded: Sequence[RecordedRequest], predicted: Mapping[str, RecordedRequest]) -> Accuracy:
     def errors(measures: Mapping[str, Measure], requests: Sequence[RecordedRequest]) -> dict[str, Error]:
         found = {}
         for name, measure in measures.items():
@@ -68,7 +68,7 @@ def judge(recorded: Sequence[RecordedRequest], predicted: Mapping[str, RecordedR
     for split in _SPLITS:
         whole = [request for request in recorded if all(measure(request) is not None for measure in split.values())]
         phases = phases or errors(split, whole)
-    return Judgement(len(recorded), errors(_LATENCIES, recorded), phases)
+    return Accuracy(len(recorded), errors(_LATENCIES, recorded), phases)
 
 
 def _error(pairs: Sequence[tuple[float, float]]) -> Error:
@@ -103,7 +103,7 @@ def about_terms(unidentified: Iterable[str]) -> Iterator[str]:
 
 
 def about_settings(
-    spec: ReplaySpec, recording: Recording, predicted: Mapping[str, RecordedRequest], halves: Sequence[Judgement]
+    spec: ReplaySpec, recording: Recording, predicted: Mapping[str, RecordedRequest], halves: Sequence[Accuracy]
 ) -> Iterator[str]:
     """Raises InputError if the recording shows that the settings are not the server's."""
     pool = spec.pools[-1]
@@ -150,8 +150,8 @@ class Calibration:
     fit: Fit
     cutoff_ms: float
     """The fit saw nothing later."""
-    fitted: Judgement
-    held_out: Judgement
+    fitted: Accuracy
+    held_out: Accuracy
     result: Result
     """The whole recording, replayed with the fitted model."""
     warnings: list[str]
@@ -169,7 +169,7 @@ def calibrate(
     arrived = sum(request.arrival_ms <= cutoff for request in recording.served)
     found = fit(replace(scenario, requests=scenario.requests[:arrived]), seen)
     result, predicted = predict(scenario, found.model)
-    halves = judge(seen, predicted), judge(held_out, predicted)
+    halves = accuracy_of(seen, predicted), accuracy_of(held_out, predicted)
 
     warnings = [*scenario.warnings, *about_settings(scenario.spec, recording, predicted, halves)]
     warnings += about_terms(found.unidentified)
@@ -180,7 +180,7 @@ def calibrate(
 
 
 def _halves(recording: Recording) -> tuple[list[RecordedRequest], list[RecordedRequest]]:
-    """The requests to fit, in order of finish, and those that finished after the median."""
+    """Split the requests into those to fit, in order of finish, and those that finished after the median."""
     ordered = sorted(recording.requests, key=lambda request: request.finish_ms)
     # Requests that end in one pass stay together, though rounding may have parted their times.
     median = ordered[(len(ordered) - 1) // 2].finish_ms + 1e-6 if ordered else 0.0

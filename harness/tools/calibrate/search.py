@@ -27,7 +27,7 @@ _SPREADS = (1.0, 2.0, 0.5)
 
 
 def search(errors: Callable[[Floats], Floats], start: Floats, pull: Floats) -> tuple[Floats, Floats]:
-    """The best point that has no part below zero, and the slopes of the errors around it.
+    """Find the best non-negative point, and the slopes of the errors around it.
 
     `pull` draws each part towards the start, in proportion to the error that remains: an exact fit does not feel it.
     """
@@ -76,7 +76,7 @@ def _lowest(level: Floats, slopes: Floats, centre: Floats, start: Floats, pull: 
 
 
 def _steps(slopes: Floats, change: float) -> Floats:
-    """One step along each principal direction, long enough to change the errors by so much."""
+    """Make one step along each principal direction, long enough to change the errors by the given amount."""
     gains, directions = np.linalg.eigh(slopes.T @ slopes)
     steps: Floats = (directions * np.minimum(change / np.sqrt(np.maximum(gains, 1e-18)), _WIDEST)).T
     return steps

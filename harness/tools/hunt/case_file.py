@@ -55,7 +55,7 @@ def _expectations(spec: Json) -> Json:
 
 
 def _styled(value: Any, key: str | None) -> Any:
-    """A request, or anything that holds only numbers and words, takes one line."""
+    """Set flow style on each request, and on anything that holds only scalars."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):
@@ -115,7 +115,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _free_name(text: str, name: str, suffix: str) -> Path:
-    """The first that neither a file nor a golden has, or that this very text has already."""
+    """Find the first name that neither a file nor a golden has, or whose file already holds this text."""
     goldens = set(layout.goldens_in(layout.locate(FOLDER / name)[0]).values())
 
     def will_do(path: Path) -> bool:

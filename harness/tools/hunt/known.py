@@ -24,7 +24,7 @@ from harness.spec.known import Described, Divergence, load_known
 from harness.spec.validation.router import has_random_routing
 from harness.testing.editing import Json
 from harness.tools.hunt.documents import document_of
-from harness.tools.hunt.oracle import Oracle, findings_in, first_in_trouble, places_in
+from harness.tools.hunt.oracle import Oracle, findings_in, first_abnormal, places_in
 from harness.util.package_data import built_in
 from harness.util.target_names import target_label
 from harness.workload.request import Scenario
@@ -39,18 +39,18 @@ class Situation(NamedTuple):
 
     engine_type: str
     topology: str
-    troubles: frozenset[str]
+    abnormal_outcomes: frozenset[str]
     traits: frozenset[str]
 
     @classmethod
     def of(cls, scenario: Scenario) -> "Situation":
         spec, log = scenario.spec, offline_log(scenario.capturing(tokens=False, blocks=True))
-        troubles = frozenset(first_in_trouble(log))
-        return cls(spec.pools[0].rank.backend, spec.topology.kind, troubles, frozenset(_traits(log)))
+        abnormal_outcomes = frozenset(first_abnormal(log))
+        return cls(spec.pools[0].rank.backend, spec.topology.kind, abnormal_outcomes, frozenset(_traits(log)))
 
     def is_like(self, cell: "Situation") -> bool:
-        if cell.troubles:
-            return self.engine_type == cell.engine_type and cell.troubles <= self.troubles
+        if cell.abnormal_outcomes:
+            return self.engine_type == cell.engine_type and cell.abnormal_outcomes <= self.abnormal_outcomes
         return (self.engine_type, self.topology) == (cell.engine_type, cell.topology) and cell.traits <= self.traits
 
 
@@ -77,7 +77,7 @@ def _when_and_where(event: Event) -> tuple[float, str, int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Skip:
+class KnownEntry:
     """One entry of a known-divergences file."""
 
     place: str
@@ -90,61 +90,63 @@ class Skip:
     """In which the logs of those first differ."""
 
 
-def load_skips(files: Sequence[str], target: str) -> tuple[Skip, ...]:
+def load_known_entries(files: Sequence[str], target: str) -> tuple[KnownEntry, ...]:
     paths = [path for name in files for path in (built_in_files() if name == BUILT_IN else [Path(name)])]
     entries = {at: entry for path in paths for at, entry in load_known(path).items() if entry.is_about(target)}
     cases = list(_cases()) if any(entry.cells for entry in entries.values()) else []
-    return tuple(_skip(place, entry, _cells(entry, cases, target)) for place, entry in entries.items())
+    return tuple(_known_entry(place, entry, _cells(entry, cases, target)) for place, entry in entries.items())
 
 
-def _skip(place: str, entry: Divergence, cells: Iterator[Cell]) -> Skip:
+def _known_entry(place: str, entry: Divergence, cells: Iterator[Cell]) -> KnownEntry:
     if not entry.cells:
-        return Skip(place, entry, None)
+        return KnownEntry(place, entry, None)
     scenarios = [cell.scenario for cell in cells]
     situations = frozenset(map(Situation.of, scenarios))
     if entry.findings:
         general = {"findings": _in_general(entry.findings), "consequences": _in_general(entry.consequences)}
-        return Skip(place, entry.model_copy(update=general), situations)
+        return KnownEntry(place, entry.model_copy(update=general), situations)
     # A stall would take all the target's time limit, and has no field.
     runs = "no-stall" not in (entry.rules or ()) and any(rule in COMPARISONS for rule in entry.rules or ())
-    return Skip(place, entry, situations, tuple(map(document_of, scenarios)) if runs else ())
+    return KnownEntry(place, entry, situations, tuple(map(document_of, scenarios)) if runs else ())
 
 
 def _in_general(described: Sequence[Described]) -> list[Described]:
-    """Without the names and numbers, which belong to a cell."""
+    """Drop the request ids and numbers, which belong to one cell."""
     return [
         d.model_copy(update={"request": None, "value": d.value if isinstance(d.value, str) else None})
         for d in described
     ]
 
 
-def narrowed(skip: Skip, oracle: Oracle) -> Skip:
-    """An entry that names only rules is about the differences that the target shows in its cells."""
+def narrowed(known: KnownEntry, oracle: Oracle) -> KnownEntry:
+    """Restrict an entry that names only rules to the fields in which the target differs in its cells."""
     fields = set()
-    for spec in skip.specs:
+    for spec in known.specs:
         with suppress(InputError):
             places = _places(oracle.judge(scenario := load_scenario(spec)), scenario, oracle)
-            accepted = (places[n] for n in sorted(accepted_by(skip.entry, places)))
+            accepted = (places[n] for n in sorted(accepted_by(known.entry, places)))
             fields.add(next((place.field for place in accepted if place.rule in COMPARISONS), None))
-    return replace(skip, specs=(), fields=frozenset(fields)) if skip.specs else skip
+    return replace(known, specs=(), fields=frozenset(fields)) if known.specs else known
 
 
-def sift(verdict: Verdict, scenario: Scenario, oracle: Oracle, skips: Sequence[Skip]) -> tuple[list[Finding], set[str]]:
-    """Of the oracle's last verdict: the findings that no entry accepts, and the places of those that accept one."""
+def filter_known(
+    verdict: Verdict, scenario: Scenario, oracle: Oracle, known_entries: Sequence[KnownEntry]
+) -> tuple[list[Finding], set[str]]:
+    """Return the findings that no entry accepts, and the locations of the entries that accept one."""
     findings = list(findings_in(verdict))
-    if not (findings and skips):
+    if not (findings and known_entries):
         return findings, set()
     stalls = any(finding.rule == "no-stall" for finding in findings)
-    possible = {Situation.of(drawn) for run in _and_uncut(scenario) for drawn in _with_other_lots(run)}
+    possible = {Situation.of(drawn) for run in _with_and_without_limit(scenario) for drawn in _with_other_seeds(run)}
     apt = [
-        skip
-        for skip in skips
-        if skip.situations is None or any(here.is_like(cell) for here in possible for cell in skip.situations)
+        known
+        for known in known_entries
+        if known.situations is None or any(here.is_like(cell) for here in possible for cell in known.situations)
     ]
     # A request that hangs, where ours ends, stays in the way of others. And a stall may lose the router's choices.
-    ended = any(not trouble.endswith("deadlock") for here in possible for trouble in here.troubles)
+    ended = any(not outcome.endswith("deadlock") for here in possible for outcome in here.abnormal_outcomes)
     places = _places(verdict, scenario, oracle, parted=stalls and (ended or has_random_routing(scenario.spec)))
-    taken = {skip.place: _accepted(skip, places) for skip in apt}
+    taken = {known.place: _accepted(known, places) for known in apt}
     explained = set[int]().union(*taken.values())
     if not explained:
         return findings, set()
@@ -157,29 +159,29 @@ def sift(verdict: Verdict, scenario: Scenario, oracle: Oracle, skips: Sequence[S
 
 
 def _places(verdict: Verdict, scenario: Scenario, oracle: Oracle, *, parted: bool = False) -> list[Place]:
-    """Those that are the target's fault for certain."""
+    """List the places that are certainly the target's fault."""
     verdict = replace(verdict, findings=[finding for finding in verdict.findings if finding.log != REFERENCE])
-    places = places_in(verdict, scenario, oracle.log, target_label(oracle.match.target), parted=parted)
+    places = places_in(verdict, scenario, oracle.log, target_label(oracle.comparison.target), parted=parted)
     return [place for place in places if not place.after_parting]
 
 
-def _accepted(skip: Skip, places: Sequence[Place]) -> set[int]:
-    accepted = accepted_by(skip.entry, places)
+def _accepted(known: KnownEntry, places: Sequence[Place]) -> set[int]:
+    accepted = accepted_by(known.entry, places)
     differences = sorted(n for n in accepted if places[n].rule in COMPARISONS)
-    if differences and skip.fields is not None and places[differences[0]].field not in skip.fields:
+    if differences and known.fields is not None and places[differences[0]].field not in known.fields:
         return accepted.difference(differences)
     return accepted
 
 
-def _and_uncut(scenario: Scenario) -> Iterator[Scenario]:
-    """A target may run on past the time limit, as `dynamo-offline` must, and meet a trouble there."""
+def _with_and_without_limit(scenario: Scenario) -> Iterator[Scenario]:
+    """Add the run without its time limit: a target may run past it, as `dynamo-offline` must, and stall there."""
     yield scenario
     if scenario.spec.max_sim_time_ms is not None:
         yield replace(scenario, spec=scenario.spec.model_copy(update={"max_sim_time_ms": None}))
 
 
-def _with_other_lots(scenario: Scenario) -> Iterator[Scenario]:
-    """The target's router may have drawn its way into a trouble that ours, with the spec's seed, misses."""
+def _with_other_seeds(scenario: Scenario) -> Iterator[Scenario]:
+    """Add runs with other router seeds: the target's random choices may reach a state that the spec's seed misses."""
     yield scenario
     if has_random_routing(scenario.spec):
         spec = document_of(scenario)

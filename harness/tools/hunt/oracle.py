@@ -99,27 +99,27 @@ class _Watched:
 
 
 class Oracle:
-    """The two targets of a match, ready for many runs."""
+    """The two targets of a comparison, ready for many runs."""
 
-    def __init__(self, match: Comparison, against: Target, target: Target) -> None:
-        self.match, self._targets = match, (_Watched(against), _Watched(target))
+    def __init__(self, comparison: Comparison, against: Target, target: Target) -> None:
+        self.comparison, self._targets = comparison, (_Watched(against), _Watched(target))
         self.real_clock = False
         """Whether either side has shown one so far."""
 
     @property
     def log(self) -> EventLog | None:
-        """Of the last run of the target under test."""
+        """The last log of the target under test."""
         return self._targets[1].log
 
     def compare(self, scenario: Scenario) -> Verdict:
-        match = self.match
+        comparison = self.comparison
         self._targets[1].log = None
-        verdict = compare_targets(scenario, match.target, match.against, match.standard, self._targets)
+        verdict = compare_targets(scenario, comparison.target, comparison.against, comparison.standard, self._targets)
         self.real_clock |= any(side.log and side.log.header.get("clock") != "virtual" for side in self._targets)
         return verdict
 
     def judge(self, scenario: Scenario) -> Verdict:
-        """As `compare`, but a crash is a finding."""
+        """Compare, and turn a crash into a finding."""
         try:
             return self.compare(scenario)
         except MissingTargetError:
@@ -129,27 +129,27 @@ class Oracle:
             return Verdict([Finding(CRASH, None, message, context)], scope="the target crashed")
 
     def failure(self, spec: Json, verdict: Verdict, unknown: Sequence[Finding]) -> Failure:
-        """Of the last run, which gave this verdict."""
+        """Describe the last run, which gave this verdict."""
         return Failure(spec, verdict, unknown[0], self.real_clock, self.log, unknown)
 
 
 @contextmanager
-def open_oracle(match: Comparison) -> Iterator[Oracle]:
-    targets = [find_target(name, match.options) for name in (match.against, match.target)]
+def open_oracle(comparison: Comparison) -> Iterator[Oracle]:
+    targets = [find_target(name, comparison.options) for name in (comparison.against, comparison.target)]
     with ExitStack() as stack:
         for target in targets:
             if isinstance(target, AbstractContextManager):
                 stack.enter_context(target)
-        yield Oracle(match, *targets)
+        yield Oracle(comparison, *targets)
 
 
 def findings_in(verdict: Verdict) -> Sequence[Finding]:
-    """The findings, without those that only say that there was nothing to see."""
+    """Return the findings, without those that only say that nothing was observable."""
     return [finding for finding in verdict.findings if not finding.rule.startswith("nothing-")]
 
 
 def places_in(verdict: Verdict, scenario: Scenario, log: EventLog | None, name: str, *, parted: bool) -> list[Place]:
-    """All that is wrong in a verdict on `log` and the replayer's."""
+    """List every place that is wrong in a verdict on `log` and the replayer's log."""
     verdict = replace(verdict, findings=findings_in(verdict))
     if log is None or not any(finding.rule in COMPARISONS for finding in verdict.findings):
         return places_of(verdict.findings)
@@ -163,16 +163,16 @@ def places_in(verdict: Verdict, scenario: Scenario, log: EventLog | None, name: 
     return places
 
 
-def troubles(scenario: Scenario) -> frozenset[str]:
-    """What the replayer runs into: each pool's deadlock, and each status but `completed`. It tells stalls apart."""
-    return frozenset(first_in_trouble(offline_log(scenario)))
+def abnormal_outcomes(scenario: Scenario) -> frozenset[str]:
+    """Name the replayer's deadlocks, by pool, and each status but `completed`. These tell stalls apart."""
+    return frozenset(first_abnormal(offline_log(scenario)))
 
 
-def first_in_trouble(log: EventLog) -> dict[str, str]:
-    """Each trouble, with the first request that has it."""
+def first_abnormal(log: EventLog) -> dict[str, str]:
+    """Map each abnormal outcome to the first request that has it."""
     requests: dict[str, str] = {}
     for event in log.events:
-        trouble = f"{event['pool']} deadlock" if event["kind"] == "unblocked" else event.get("status", "completed")
-        if trouble != "completed":
-            requests.setdefault(trouble, event["request"])
+        outcome = f"{event['pool']} deadlock" if event["kind"] == "unblocked" else event.get("status", "completed")
+        if outcome != "completed":
+            requests.setdefault(outcome, event["request"])
     return requests

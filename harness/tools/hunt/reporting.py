@@ -24,8 +24,8 @@ _MOST_REFUSALS = 8
 
 
 def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
-    """The report of a hunt that found nothing."""
-    target, against = target_label(plan.match.target), target_label(plan.match.against)
+    """Write the report of a hunt that found nothing."""
+    target, against = target_label(plan.comparison.target), target_label(plan.comparison.against)
     judged = tally.judged + tally.excused
     tried = counted(judged + tally.refusals.total() + tally.no_verdict, "spec")
     extent = f"judged {judged:,} of {tried} in {seconds:.0f} s, with seed {plan.seed}"
@@ -81,46 +81,49 @@ def progress_made(shrunk: Shrunk, requests: int) -> str:
     return f"Shrunk from {requests:,} to {left} in {counted(shrunk.runs, 'run')}.{cut}"
 
 
-def suspects(match: Comparison) -> list[str]:
-    """The targets on which a case can fail."""
-    names = dict.fromkeys(map(target_label, (match.target, match.against)))
+def suspects(comparison: Comparison) -> list[str]:
+    """List the targets on which a case can fail."""
+    names = dict.fromkeys(map(target_label, (comparison.target, comparison.against)))
     return [name for name in names if name != REFERENCE] or [REFERENCE]
 
 
-def known_entry(match: Comparison, failure: Failure, case: Path) -> str | None:
-    """The entry that accepts the failure in its case, and in specs like it."""
-    if match.against != REFERENCE or match.target == REFERENCE or failure.finding.log == REFERENCE:
+def known_entry(comparison: Comparison, failure: Failure, case: Path) -> str | None:
+    """Write the entry that accepts the failure in its case, and in specs like it."""
+    if comparison.against != REFERENCE or comparison.target == REFERENCE or failure.finding.log == REFERENCE:
         return None
     (cell,) = load_cells(case)
-    places = places_in(failure.verdict, cell.scenario, failure.log, target_label(match.target), parted=False)
+    places = places_in(failure.verdict, cell.scenario, failure.log, target_label(comparison.target), parted=False)
     if failure.log:
         places += check_expectations(failure.log, cell.expectations).broken
-    return entry_for(places, match.target, cell.id, digest_of(failure.log) if failure.log else None)
+    return entry_for(places, comparison.target, cell.id, digest_of(failure.log) if failure.log else None)
 
 
-def rerun_command(match: Comparison, case: Path) -> str:
+def rerun_command(comparison: Comparison, case: Path) -> str:
     (cell,) = load_cells(case)
     # The suite skips a case that is about other rules than the target's own.
-    if own_rules(*suspects(match)).get(cell.engine_type, cell.rules) != cell.rules:
-        return _compare_command(match, case)
-    words = [f"--conformance-target={name}" for name in suspects(match)]
-    words += [f"--conformance-{setting}" for setting in _settings(match, "timeout")]
+    if own_rules(*suspects(comparison)).get(cell.engine_type, cell.rules) != cell.rules:
+        return _compare_command(comparison, case)
+    words = [f"--conformance-target={name}" for name in suspects(comparison)]
+    words += [f"--conformance-{setting}" for setting in _settings(comparison, "timeout")]
     return shlex.join(["pytest", "--conformance", *words, str(case)])
 
 
-def resume_command(match: Comparison, spec: Path) -> str:
-    return f"{_compare_command(match, spec)} --shrink"
+def resume_command(comparison: Comparison, spec: Path) -> str:
+    return f"{_compare_command(comparison, spec)} --shrink"
 
 
-def _compare_command(match: Comparison, source: Path) -> str:
-    words = ["--target", target_label(match.target), "--against", target_label(match.against)]
-    words += [f"--{setting}" for setting in _settings(match, "target-timeout")]
+def _compare_command(comparison: Comparison, source: Path) -> str:
+    words = ["--target", target_label(comparison.target), "--against", target_label(comparison.against)]
+    words += [f"--{setting}" for setting in _settings(comparison, "target-timeout")]
     return shlex.join(["harness", "compare", str(source), *words])
 
 
-def _settings(match: Comparison, timeout_name: str) -> list[str]:
-    standard = match.standard
-    settings: dict[str, object] = {"target-python": match.options.python, timeout_name: match.options.timeout_s}
+def _settings(comparison: Comparison, timeout_name: str) -> list[str]:
+    standard = comparison.standard
+    settings: dict[str, object] = {
+        "target-python": comparison.options.python,
+        timeout_name: comparison.options.timeout_s,
+    }
     if isinstance(standard, Tolerance):
         settings |= {"relative-tolerance": standard.relative, "absolute-tolerance-ms": standard.absolute_ms}
     else:

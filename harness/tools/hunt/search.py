@@ -25,7 +25,7 @@ from harness.tools.hunt.generating import (
     plainest,
     samples,
 )
-from harness.tools.hunt.known import Skip, narrowed, sift
+from harness.tools.hunt.known import KnownEntry, filter_known, narrowed
 from harness.tools.hunt.oracle import (
     CRASH,
     Comparison,
@@ -51,17 +51,19 @@ _COVERED = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fau
 class Plan:
     """All that a batch needs."""
 
-    match: Comparison
+    comparison: Comparison
     seed: int
-    skips: tuple[Skip, ...] = ()
+    known_entries: tuple[KnownEntry, ...] = ()
     scope: SearchSpace = field(default_factory=SearchSpace)
     rules: str | None = None
     """The rule set that the user named."""
 
     @property
     def clusters(self) -> tuple[Cluster, ...]:
-        """All that the survey tries."""
-        return clusters_of(self.rules or next(iter(own_rules(self.match.against, self.match.target).values()), None))
+        """The clusters that the survey tries."""
+        return clusters_of(
+            self.rules or next(iter(own_rules(self.comparison.against, self.comparison.target).values()), None)
+        )
 
 
 @dataclass(slots=True)
@@ -152,7 +154,7 @@ def _spread(plan: Plan, deadline: float, numbers: Iterator[int], pool: Pool, tal
 
 
 def confirm_crash(failure: Failure, oracle: Oracle, deadline: float) -> None:
-    """A program may lack a file on another machine, or fail when run twice at once. That is no fault of a spec."""
+    """Repeat a pooled crash here: a file missing on another machine, or a parallel run, is no fault of the spec."""
     if failure.finding.rule != CRASH:
         return
     with suppress(OutOfTime), until(deadline):
@@ -164,10 +166,10 @@ def confirm_crash(failure: Failure, oracle: Oracle, deadline: float) -> None:
 def run_batch(plan: Plan, number: int, deadline: float) -> Tally:
     tally = Tally()
     try:
-        with until(deadline), open_oracle(plan.match) as oracle:
+        with until(deadline), open_oracle(plan.comparison) as oracle:
             for index in range(number * BATCH, (number + 1) * BATCH):
                 require_time(deadline)
-                _examine(draw(plan.seed, index, plan.scope), oracle, plan.skips, tally)
+                _examine(draw(plan.seed, index, plan.scope), oracle, plan.known_entries, tally)
                 if tally.failure:
                     break
     except OutOfTime:
@@ -175,7 +177,7 @@ def run_batch(plan: Plan, number: int, deadline: float) -> Tally:
     return tally
 
 
-def _examine(drawn: Draw, oracle: Oracle, skips: Sequence[Skip], tally: Tally) -> bool:
+def _examine(drawn: Draw, oracle: Oracle, known_entries: Sequence[KnownEntry], tally: Tally) -> bool:
     """Run one spec, and count it. False if the target refuses it."""
     scenario = load_scenario(drawn.spec)
     try:
@@ -183,7 +185,7 @@ def _examine(drawn: Draw, oracle: Oracle, skips: Sequence[Skip], tally: Tally) -
     except UnsupportedError as refusal:
         tally.refusals[re.sub(r"(?<![\w.-])r?\d[\d,]*\b", "N", str(refusal))] += 1
         return False
-    findings, places = sift(verdict, scenario, oracle, skips)
+    findings, places = filter_known(verdict, scenario, oracle, known_entries)
     if findings:
         tally.failure = oracle.failure(drawn.spec, verdict, findings)
     elif places:
@@ -222,14 +224,16 @@ class _Survey:
         return self._plan
 
     def _entries(self) -> None:
-        if any(skip.specs for skip in self._plan.skips):
-            with open_oracle(self._plan.match) as oracle:
-                self._plan = replace(self._plan, skips=tuple(narrowed(skip, oracle) for skip in self._plan.skips))
+        if any(known.specs for known in self._plan.known_entries):
+            with open_oracle(self._plan.comparison) as oracle:
+                self._plan = replace(
+                    self._plan, known_entries=tuple(narrowed(known, oracle) for known in self._plan.known_entries)
+                )
 
     def _clusters(self) -> None:
-        match, server = self._plan.match, is_url(self._plan.match.target)
+        comparison, server = self._plan.comparison, is_url(self._plan.comparison.target)
         supported, slowest_s = [], 0.0
-        with open_oracle(match) as oracle:
+        with open_oracle(comparison) as oracle:
             for cluster in self._plan.clusters[: 1 if server else None]:
                 started = time.monotonic()
                 if self._takes(str(cluster), iter([plainest(cluster)]), oracle):
@@ -241,17 +245,19 @@ class _Survey:
                         raise TargetError("\n".join([failure.finding.message, *failure.finding.context]))
                     break
         # By its own rule a program may hang for a minute, which would be the whole hunt.
-        if match.options.timeout_s is None and isinstance(find_target(match.target, match.options), CommandTarget):
+        if comparison.options.timeout_s is None and isinstance(
+            find_target(comparison.target, comparison.options), CommandTarget
+        ):
             patience_s = float(round(_LEAST_PATIENCE_S * (1 + oracle.real_clock) + _PATIENCE_FACTOR * slowest_s))
-            match = replace(match, options=replace(match.options, timeout_s=patience_s))
+            comparison = replace(comparison, options=replace(comparison.options, timeout_s=patience_s))
         self._plan = replace(
-            self._plan, match=match, scope=SearchSpace(tuple(supported), (), oracle.real_clock, server)
+            self._plan, comparison=comparison, scope=SearchSpace(tuple(supported), (), oracle.real_clock, server)
         )
 
     def _features(self) -> None:
         plan, scope = self._plan, self._plan.scope
         supported = []
-        with open_oracle(plan.match) as oracle:
+        with open_oracle(plan.comparison) as oracle:
             for feature in ("sessions",) if scope.fixed_set_up else FEATURES:
                 cluster = next((cluster for cluster in scope.clusters if can_have(cluster, feature)), None)
                 if self.tally.failure or cluster is None or (scope.real_clock and feature in RACY):
@@ -263,7 +269,7 @@ class _Survey:
     def _takes(self, name: str, draws: Iterator[Draw], oracle: Oracle) -> bool:
         for drawn in draws:
             require_time(self._deadline)
-            if _examine(drawn, oracle, self._plan.skips, self.tally):
+            if _examine(drawn, oracle, self._plan.known_entries, self.tally):
                 return True
         self.tally.unsupported.append(name)
         return False

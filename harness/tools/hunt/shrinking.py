@@ -18,8 +18,8 @@ from harness.replayer.run import offline_log
 from harness.spec.messages import FieldPath
 from harness.testing.editing import DROP, Json, changed, fields, value_at
 from harness.tools.hunt.documents import document_of, trimmed, with_requests
-from harness.tools.hunt.known import Skip, sift
-from harness.tools.hunt.oracle import CRASH, Failure, Oracle, first_in_trouble, require_time, troubles, until
+from harness.tools.hunt.known import KnownEntry, filter_known
+from harness.tools.hunt.oracle import CRASH, Failure, Oracle, abnormal_outcomes, first_abnormal, require_time, until
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
 
@@ -122,7 +122,7 @@ class Reducer:
             self.attempt(changed(self.spec, [*drafts, *longer]))
 
     def _smaller_clusters(self) -> Iterator[Json]:
-        """Some requests only take other workers' turns, or fill a cache. They can go only with those, or that room."""
+        """Shrink the cluster too: requests that only occupy other workers, or fill a cache, can go only with it."""
         spec = self.spec
         rows = spec["requests"]
         if len(rows) > _FEW // 2:
@@ -161,7 +161,7 @@ class Reducer:
         )
 
     def _halve(self, *keys: str) -> None:
-        """All together, as one of them alone often cannot go down."""
+        """Halve the values together, as one alone often cannot go down."""
         while self.attempt(changed(self.spec, [(path, -(-value // 2)) for path, value in self._numbers(*keys)])):
             pass
 
@@ -221,8 +221,8 @@ class Shrunk:
     """False if the time ran out, or the user stopped it."""
 
 
-def shrink(failure: Failure, oracle: Oracle, deadline: float, skips: Sequence[Skip] = ()) -> Shrunk:
-    shrinker = _Shrinker(failure, oracle, deadline, skips)
+def shrink(failure: Failure, oracle: Oracle, deadline: float, known_entries: Sequence[KnownEntry] = ()) -> Shrunk:
+    shrinker = _Shrinker(failure, oracle, deadline, known_entries)
     try:
         with until(deadline):
             shrinker.run()
@@ -232,33 +232,33 @@ def shrink(failure: Failure, oracle: Oracle, deadline: float, skips: Sequence[Sk
 
 
 class _Shrinker:
-    def __init__(self, failure: Failure, oracle: Oracle, deadline: float, skips: Sequence[Skip]) -> None:
+    def __init__(self, failure: Failure, oracle: Oracle, deadline: float, known_entries: Sequence[KnownEntry]) -> None:
         self.best, self.runs = failure, 0
-        self._oracle, self._deadline, self._skips = oracle, deadline, skips
+        self._oracle, self._deadline, self._known_entries = oracle, deadline, known_entries
         self._one_at_a_time = failure.real_clock and failure.spec.get("max_in_flight") == 1
         self._troubles: frozenset[str] = frozenset()
 
     def run(self) -> None:
         scenario = load_scenario(self.best.spec)
         log = offline_log(scenario)
-        troubled = first_in_trouble(log)
+        troubled = first_abnormal(log)
         self._troubles = frozenset(troubled)
         spec, finding = document_of(scenario), self.best.finding
         reducer = Reducer(spec, self._still_fails)
         suspected = sorted(troubled.items()) if finding.rule == "no-stall" else []
-        guesses = (self._least_with(trouble, spec, _around(request, spec, log)) for trouble, request in suspected)
+        guesses = (self._least_with(outcome, spec, _around(request, spec, log)) for outcome, request in suspected)
         any(map(reducer.attempt, chain(guesses, _around(finding.request, spec, log))))
         reducer.run()
 
-    def _least_with(self, trouble: str, spec: Json, shortcuts: Iterator[Json]) -> Json:
-        """A guess from the replayer alone. Each stall costs the target's whole time limit, and this saves most."""
+    def _least_with(self, outcome: str, spec: Json, shortcuts: Iterator[Json]) -> Json:
+        """Guess a smaller spec from the replayer alone, since each stall costs the target's whole time limit."""
         allowed = self._troubles
 
         def has_it(smaller: Json) -> bool:
             nonlocal allowed
             scenario = self._load(smaller)
-            met = troubles(scenario) if scenario else frozenset()
-            if holds := trouble in met and met <= allowed:
+            met = abnormal_outcomes(scenario) if scenario else frozenset()
+            if holds := outcome in met and met <= allowed:
                 allowed = met
             return holds
 
@@ -280,13 +280,13 @@ class _Shrinker:
         scenario = self._load(spec)
         try:
             # A smaller cache must not turn a deadlock into a request that never fits, though both are stalls.
-            if scenario is None or not (met := troubles(scenario)) <= self._troubles:
+            if scenario is None or not (met := abnormal_outcomes(scenario)) <= self._troubles:
                 return False
             self.runs += 1
             verdict = self._oracle.judge(scenario)
         except InputError:
             return False
-        findings, _ = sift(verdict, scenario, self._oracle, self._skips)
+        findings, _ = filter_known(verdict, scenario, self._oracle, self._known_entries)
         if not findings or _reason(findings[0]) != _reason(self.best.finding):
             return False
         self.best = replace(self._oracle.failure(spec, verdict, findings), real_clock=self.best.real_clock)
@@ -295,7 +295,7 @@ class _Shrinker:
 
 
 def _reason(finding: Finding) -> tuple[str | None, ...]:
-    """What a smaller spec must still show first. A crash is told by its last line, without the numbers."""
+    """Return what a smaller spec must still show first. A crash is known by its last line, without the numbers."""
     last_line = [finding.message, *filter(str.strip, finding.context)][-1] if finding.rule == CRASH else ""
     kind = next((event["kind"] for event in finding.events if event), None)
     return finding.rule, finding.log, finding.field or kind, re.sub(r"\S*\d\S*", "", last_line).partition("[")[0]

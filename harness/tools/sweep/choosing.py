@@ -18,7 +18,7 @@ _DEFAULT_TIMES = "a default model, not your GPUs; `harness calibrate` fits one t
 
 
 def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool) -> Iterator[str]:
-    """The lines above the table."""
+    """Yield the lines above the table."""
     finished = [(row.settings, row.figures) for row in rows if row.figures]
     readings = defaultdict(list)
     for settings, figures in finished:
@@ -41,7 +41,7 @@ def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool)
 
 
 def untried(row: Row, axes: Sequence[Axis], *, is_met: bool) -> Iterator[str]:
-    """The numbers of workers that the grid lacks, and that might beat this answer."""
+    """Yield the numbers of workers that the grid lacks, and that might beat this answer."""
     if not is_met and row.figures and row.figures.stopped_at_ms is not None:
         return  # No fleet serves what is due after the time limit.
     for axis in axes:
@@ -66,14 +66,14 @@ class Goal:
     cost: Literal["gpus", "gpu-hours"] = "gpus"
 
     def is_met(self, figures: Figures) -> bool | None:
-        """None if the point has no bounds."""
+        """Return whether a point meets the SLA; None if it has no bounds."""
         if not figures.bounds:
             return None
         too_many_lost, ratio = self.shortfall(figures)
         return not too_many_lost and ratio <= 1
 
     def shortfall(self, figures: Figures) -> tuple[float, float]:
-        """The share that was lost beyond what may be, and the worst ratio of a figure to its limit."""
+        """Return the share lost beyond `max_lost`, and the worst ratio of a figure to its limit."""
         too_many_lost = max(figures.lost_requests / figures.requests - self.max_lost, 0) if figures.requests else 1
         if self.attainment is not None:
             return too_many_lost, self.attainment / figures.attainment if figures.attainment else math.inf

@@ -85,7 +85,7 @@ def read_axes(texts: Sequence[str]) -> list[Axis]:
 
 
 def points(axes: Sequence[Axis]) -> list[Point]:
-    """The last axis changes fastest."""
+    """List the grid's points. The last axis changes fastest."""
     return list(product(*(axis.values for axis in axes)))
 
 
@@ -146,7 +146,7 @@ def _item(name: str, text: str) -> list[Any]:
 
 
 def _range(name: str, match: re.Match[str]) -> Iterator[Decimal]:
-    """In decimals, so that 0.1..0.3:0.1 reaches its end."""
+    """Expand a range in decimals, so that 0.1..0.3:0.1 reaches its end."""
     first, last, multiplies, step = Decimal(match[1]), Decimal(match[2]), bool(match[3]), Decimal(match[4] or 1)
     if first > last or step <= multiplies or (multiplies and first <= 0):
         raise _refusal(name, f"{match[0]} must rise from its first value to its last")

@@ -96,7 +96,7 @@ class Planner:
 
     @property
     def paths(self) -> list[str]:
-        """Of the files that were read."""
+        """The paths of the files that were read."""
         return list(map(str, self._names))
 
     @property
@@ -105,7 +105,7 @@ class Planner:
         return any(len(sizes) > 1 for sizes in self._gpus.values())
 
     def job(self, point: Point) -> tuple[Job, list[str]]:
-        """The job, and warnings about the flags."""
+        """Return a point's job, and warnings about the flags."""
         overlay = self._overlay(point)
         spec = overlay.spec()
         for axis in self._axes:
@@ -128,17 +128,17 @@ class Planner:
         job = Job(data, self._requests, overlay.request_limit, self._percentile)
         return job, [str(warning) for warning in overlay.warnings]
 
-    def at_home(self, text: str) -> str:
-        """A job's message, with the files as the user knows them."""
+    def with_local_paths(self, text: str) -> str:
+        """Replace the content hashes in a job's message with the user's paths."""
         for path, name in self._names.items():
             text = text.replace(name, str(path))
         return text
 
     def located(self, point: Point, problem: Problem) -> str:
-        """A job's complaint, with the line or the flag that is to blame."""
+        """Give a job's error the line or the flag that caused it."""
         if problem.file is None and problem.field:
             problem = self._overlay(point).problem(field_path(problem.field), problem.message)
-        return self.at_home(str(problem))
+        return self.with_local_paths(str(problem))
 
     def _overlay(self, point: Point) -> Overlay:
         settings = list(zip(self._axes, point, strict=True))
@@ -171,7 +171,7 @@ def _put(data: Any, path: FieldPath, value: Any) -> None:
 
 
 def _refuse_unknown(spec: ReplaySpec, field: FieldPath) -> None:
-    """A spec may have keys that mean nothing, but to vary one would give a table of equal rows."""
+    """Refuse to vary a key that a spec ignores, which would give a table of equal rows."""
     holder: Any = spec
     for part in field:
         if not isinstance(holder, BaseModel):

@@ -112,7 +112,7 @@ def figures_of(result: Result, job: Job) -> Figures:
 
 
 def _workload(scenario: Scenario, job: Job) -> str:
-    """With the pace of the load, by which a reader can tell a wrong unit of time."""
+    """Describe the workload with its pace, by which a reader can tell a wrong unit of time."""
     load = counted(len(scenario.requests), "request")
     if job.max_requests == len(scenario.requests):
         load += " (--max-requests)"
@@ -125,6 +125,6 @@ def _workload(scenario: Scenario, job: Job) -> str:
 
 
 def _at(percentile: float, samples: list[float], lost: int) -> float | None:
-    """The nearest sample, as in the summary, but with the lost requests as the slowest. None if it is one of them."""
+    """Take the nearest sample, as the summary does, with lost requests as the slowest. None if it is a lost one."""
     at = position(len(samples) + lost, percentile)
     return sorted(samples)[at] if at < len(samples) else None

@@ -182,7 +182,7 @@ def _record(row: Row, goal: Goal) -> dict[str, Any]:
 
 
 def as_json(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> dict[str, Any]:
-    """A `format.SweepReport`."""
+    """Build a `SweepReport`."""
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -219,7 +219,7 @@ def write_csv(path: str, rows: Sequence[Row], goal: Goal, answers: Sequence[Answ
 
 
 def _csv_cell(value: Any) -> str:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe stands before it."""
+    """Format a cell, with an apostrophe before text that a spreadsheet would run as a formula."""
     if value is None:
         return ""
     text = printable(as_text(value))

@@ -45,7 +45,7 @@ class Journal:
             raise InputError(Problem(message, str(folder))) from None
 
     def get(self, key: str) -> Figures | None:
-        """An entry that is damaged, or of another version, counts as none."""
+        """Return a point's figures; None if its entry is missing, damaged or of another version."""
         try:
             return msgspec.convert(json.loads((self.folder / f"{key}.json").read_bytes()), _Entry).figures
         except (OSError, ValueError, msgspec.ValidationError):
@@ -117,5 +117,5 @@ class Sweep:
                 self._fill(row, figures)
 
     def _fill(self, row: Row, figures: Figures) -> None:
-        row.figures = replace(figures, workload=self._planner.at_home(figures.workload))
-        row.warnings += map(self._planner.at_home, figures.warnings)
+        row.figures = replace(figures, workload=self._planner.with_local_paths(figures.workload))
+        row.warnings += map(self._planner.with_local_paths, figures.warnings)

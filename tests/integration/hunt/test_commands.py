@@ -10,7 +10,7 @@ import pytest
 from harness.conformance.cases import load_cells
 from harness.errors import InputError, UnsupportedError
 from harness.tools.hunt.case_file import write_case
-from harness.tools.hunt.known import load_skips, sift
+from harness.tools.hunt.known import filter_known, load_known_entries
 from harness.tools.hunt.oracle import Comparison, findings_in, open_oracle
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
@@ -101,14 +101,14 @@ def test_a_known_divergence_is_skipped_and_the_hunt_goes_on(harness, add_target)
 def test_an_entry_with_cells_skips_only_specs_like_them(pytester):
     entry = {"target": "*", "cells": ["handoff/deadlock.vllm"], "rules": ["no-stall", "exact"], "reason": "Known."}
     Path("known.json").write_text(json.dumps({"version": 1, "divergences": [entry]}))
-    skips = load_skips(["known.json"], "any")
+    known_entries = load_known_entries(["known.json"], "any")
 
     def left(target, case):
         scenario = load_cells(built_in("fixtures") / f"{case}.case.yaml")[0].scenario
         with open_oracle(Comparison(target)) as oracle:
             verdict = oracle.judge(scenario)
         assert verdict.findings[0].rule == "no-stall"
-        return sift(verdict, scenario, oracle, skips)[0]
+        return filter_known(verdict, scenario, oracle, known_entries)[0]
 
     assert not left("vllm-deadlock-stands", "handoff/tight-destination")
     assert left("oversized-prompt-blocks-the-queue", "limits/prompt-never-fits")
@@ -120,7 +120,7 @@ def test_a_known_stall_beyond_the_time_limit_is_skipped():
     with open_oracle(Comparison("dynamo-offline")) as oracle:
         (stall,) = findings_in(verdict := oracle.judge(scenario))
     assert "cannot finish even without the time limit" in stall.message
-    assert sift(verdict, scenario, oracle, load_skips(["builtin"], "dynamo-offline"))[0] == []
+    assert filter_known(verdict, scenario, oracle, load_known_entries(["builtin"], "dynamo-offline"))[0] == []
 
 
 def test_a_hunt_of_the_replayer_against_itself_is_refused(harness):

@@ -7,7 +7,7 @@ import pytest
 
 from harness.conformance.cases import load_cells
 from harness.tools.hunt import search as searching
-from harness.tools.hunt.known import load_skips, sift
+from harness.tools.hunt.known import filter_known, load_known_entries
 from harness.tools.hunt.oracle import Comparison, open_oracle
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, search
@@ -25,7 +25,7 @@ def _in_an_empty_folder_with_small_batches(monkeypatch, pytester):
 
 def searched(target, entries):
     Path("known.yaml").write_text(f"version: 1\ndivergences:\n{entries}\n")
-    return search(Plan(Comparison(target), 0, load_skips(["known.yaml"], target)), time.time() + 600, batches=1)
+    return search(Plan(Comparison(target), 0, load_known_entries(["known.yaml"], target)), time.time() + 600, batches=1)
 
 
 def scenario_of(case):
@@ -34,7 +34,10 @@ def scenario_of(case):
 
 def left(target, scenario, file="builtin", named="vllm-scheduler"):
     with open_oracle(Comparison(target)) as oracle:
-        return [f.field or f.rule for f in sift(oracle.judge(scenario), scenario, oracle, load_skips([file], named))[0]]
+        return [
+            f.field or f.rule
+            for f in filter_known(oracle.judge(scenario), scenario, oracle, load_known_entries([file], named))[0]
+        ]
 
 
 def late_in_one_plain_request(log):
@@ -66,11 +69,11 @@ def test_an_entry_that_names_only_rules_is_about_what_its_cells_show(add_target)
 
     entry = "  - {target: '*', cells: [engine/single-request], rules: [exact], reason: It ends late.}"
     name = add_target("twofold", two_bugs)
-    (skip,) = searched(name, entry)[0].skips
+    (known,) = searched(name, entry)[0].known_entries
     for case, found in (("engine/single-request", []), ("cluster/round-robin", ["placed.worker"])):
         with open_oracle(Comparison(name)) as oracle:
             scenario = scenario_of(case)
-            assert [f.field for f in sift(oracle.judge(scenario), scenario, oracle, [skip])[0]] == found
+            assert [f.field for f in filter_known(oracle.judge(scenario), scenario, oracle, [known])[0]] == found
 
 
 def test_vllm_s_entries_accept_neither_another_field_nor_another_kind_of_input(add_target):

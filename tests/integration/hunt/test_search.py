@@ -8,7 +8,7 @@ import pytest
 from harness.errors import TargetError, UnsupportedError
 from harness.tools.hunt import search as searching
 from harness.tools.hunt.generating import FEATURES, OVERSIZE, SOUND_SPECS, SearchSpace, clusters_of, draw
-from harness.tools.hunt.oracle import Comparison, troubles
+from harness.tools.hunt.oracle import Comparison, abnormal_outcomes
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, search
 from harness.workload.scenario import load_scenario
@@ -38,7 +38,7 @@ def test_specs_are_valid_and_have_every_feature():
 def test_the_first_specs_can_be_served():
     for number in range(SOUND_SPECS):
         scenario = load_scenario(draw(3, number, EVERYTHING).spec)
-        assert scenario.spec.faults or all(trouble.endswith("deadlock") for trouble in troubles(scenario))
+        assert scenario.spec.faults or all(outcome.endswith("deadlock") for outcome in abnormal_outcomes(scenario))
 
 
 def test_a_spec_follows_from_its_seed_and_number():

@@ -4,7 +4,7 @@ import time
 
 from harness.errors import TargetError
 from harness.tools.hunt.documents import with_requests
-from harness.tools.hunt.oracle import Comparison, Failure, open_oracle, troubles
+from harness.tools.hunt.oracle import Comparison, Failure, abnormal_outcomes, open_oracle
 from harness.tools.hunt.shrinking import Reducer, shrink
 from harness.workload.scenario import load_scenario
 from tests.integration.plugin.bugs import misplaces
@@ -66,7 +66,11 @@ def test_requests_that_only_take_turns_go_with_their_workers():
 
 def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
     def stalls_on_both(scenario):
-        bug = "vllm-deadlock-stands" if "decode deadlock" in troubles(scenario) else "oversized-prompt-blocks-the-queue"
+        bug = (
+            "vllm-deadlock-stands"
+            if "decode deadlock" in abnormal_outcomes(scenario)
+            else "oversized-prompt-blocks-the-queue"
+        )
         return FAULTY[bug].run(scenario)
 
     rank = {"block_size": 4, "timing_model": {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}}
@@ -76,7 +80,7 @@ def test_a_deadlock_does_not_become_a_request_that_never_fits(add_target):
     spec["requests"].append(request("c", arrival_time_ms=500))
     failure = shrunk(add_target("stalling", stalls_on_both), spec).failure
     assert len(failure.spec["requests"]) == 2
-    assert troubles(load_scenario(failure.spec)) == {"decode deadlock"}
+    assert abnormal_outcomes(load_scenario(failure.spec)) == {"decode deadlock"}
 
 
 def test_a_smaller_spec_that_breaks_another_rule_is_not_taken(add_target):
@@ -116,7 +120,7 @@ def test_a_deadlock_on_a_prefill_worker_is_another_trouble_than_one_on_a_decode_
             {"id": "short", "arrival_time_ms": 0, "input_tokens": 1, "output_tokens": 1},
         ],
     }
-    assert troubles(load_scenario(spec)) == {"prefill deadlock"}
+    assert abnormal_outcomes(load_scenario(spec)) == {"prefill deadlock"}
 
 
 def test_a_smaller_spec_that_differs_in_another_field_is_not_taken(add_target):

@@ -42,7 +42,7 @@ def surveyed(monkeypatch):
     """Spares a test the survey."""
 
     def survey(plan, deadline):
-        scope = SearchSpace(clusters_of(None), (), real_clock=plan.match.target == "live")
+        scope = SearchSpace(clusters_of(None), (), real_clock=plan.comparison.target == "live")
         return SimpleNamespace(tally=Tally(), run=lambda: replace(plan, scope=scope))
 
     monkeypatch.setattr(searching, "_Survey", survey)

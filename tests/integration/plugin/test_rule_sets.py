@@ -16,7 +16,7 @@ from harness.replayer import run
 from harness.targets.table import TARGETS
 from harness.tools.calibrate.fit import scenario_of
 from harness.tools.calibrate.recording import read_runs
-from harness.tools.hunt.known import load_skips
+from harness.tools.hunt.known import load_known_entries
 from harness.tools.hunt.oracle import Comparison
 from harness.tools.hunt.reporting import rerun_command
 from harness.tools.hunt.search import Plan
@@ -274,8 +274,8 @@ def test_a_hunt_reads_known_cells_under_the_rules_of_its_target(project, move_de
     project.update()
     entry = {"target": follows_old, "cells": ["a.vllm"], "rules": ["exact"], "reason": "Why."}
     known = project.write("known.yaml", json.dumps({"version": 1, "divergences": [entry]}))
-    (skip,) = load_skips([str(known)], follows_old)
-    assert [spec["engine"]["rank"]["rules"] for spec in skip.specs] == [OLD]
+    (known,) = load_known_entries([str(known)], follows_old)
+    assert [spec["engine"]["rank"]["rules"] for spec in known.specs] == [OLD]
 
 
 @pytest.mark.parametrize(("rules", "program"), [(OLD, "pytest --conformance"), (NEW, "harness compare")])
