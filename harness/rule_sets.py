@@ -4,6 +4,7 @@ Code that depends on the rules reads a column of this table, and never asks for 
 Classes are named as `module:attribute`, so that specs can be checked without loading any engine.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, Literal, get_args
 
@@ -24,8 +25,14 @@ class Rules:
     """A subclass of `Scheduler`."""
     block_size: int
     """The default, in tokens."""
+    max_num_seqs: int = 256
+    """The default."""
+    polls: bool = False
+    """Whether the scheduler is a `PollingScheduler`: it can schedule ahead, and hands off without a coordinator."""
     handoff: Literal["source_first", "destination_first"] | None = None
     """Whether the prefill or the reservation comes first. None if the engine cannot be disaggregated."""
+    messages: tuple[str, ...] = ()
+    """Those of a handoff, which faults can drop, delay or repeat."""
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
@@ -52,6 +59,11 @@ class Rules:
         return setting not in self.ignores + self.refuses
 
 
+COORDINATOR_MESSAGES: Final = (
+    "reserve", "accepted", "reserved", "transfer_completed", "activate", "activated", "cancel", "canceled",
+)  # fmt: skip
+_ONLY_IN_DYNAMO: Final = ("preemption_mode", "aic_nextn")
+
 RULE_SETS: Final = (
     Rules(
         "dynamo-1.5",
@@ -59,8 +71,10 @@ RULE_SETS: Final = (
         "harness.engine.vllm.dynamo_deadlocks:DeadlockFreeVllm",
         block_size=64,
         handoff="source_first",
+        messages=COORDINATOR_MESSAGES,
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
         min_block_size=2,
+        refuses=("async_scheduling", "vllm.scheduling_policy", "vllm.kv_load_failure_policy", "vllm.kv_lease_duration"),
         fifo_preemption_skips=True,
     ),
     Rules(
@@ -69,10 +83,18 @@ RULE_SETS: Final = (
         "harness.engine.sglang.dynamo_deadlocks:DeadlockFreeSglang",
         block_size=1,
         handoff="destination_first",
+        messages=COORDINATOR_MESSAGES,
         pricing="harness.engine.pricing:price_as_dynamo_sglang",
         forecast="harness.engine.sglang.fast_forward:DynamoForecast",
         ignores=("max_num_batched_tokens", "preemption_mode"),
-        refuses=("max_model_len", "enable_chunked_prefill", "emit_kv_token_ids"),
+        refuses=(
+            "max_model_len",
+            "enable_chunked_prefill",
+            "emit_kv_token_ids",
+            "async_scheduling",
+            "sglang.num_reserved_decode_tokens",
+            "sglang.disaggregation_decode_enable_radix_cache",
+        ),
         charges_recomputation=True,
         signals_reuse=False,
         spare_blocks=2,
@@ -85,7 +107,34 @@ RULE_SETS: Final = (
         block_size=32,
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
         min_block_size=2,
-        refuses=("max_model_len",),
+        refuses=("max_model_len", "async_scheduling"),
+    ),
+    Rules(
+        "vllm-0.36",
+        "vllm",
+        "harness.engine.vllm.scheduler:VllmScheduler",
+        block_size=64,
+        max_num_seqs=1024,
+        polls=True,
+        handoff="source_first",
+        messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
+        pricing="harness.engine.pricing:price_as_vllm",
+        refuses=_ONLY_IN_DYNAMO,
+        charges_recomputation=True,
+    ),
+    Rules(
+        "sglang-1.0",
+        "sglang",
+        "harness.engine.sglang.scheduler:SglangScheduler",
+        block_size=1,
+        max_num_seqs=4096,
+        polls=True,
+        handoff="destination_first",
+        messages=("reserved", "kv", "cancel", "canceled"),
+        pricing="harness.engine.pricing:price_as_sglang",
+        ignores=("max_num_batched_tokens",),
+        refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
+        charges_recomputation=True,
     ),
 )
 """An engine type's first row is its default."""
@@ -97,6 +146,12 @@ def rule_set_names() -> list[str]:
 
 def has_engine_type(name: str, engine_type: str) -> bool:
     return any((rules.name, rules.engine_type) == (name, engine_type) for rules in RULE_SETS)
+
+
+def or_use(rules: Rules, candidates: Iterable[Rules]) -> str:
+    """End a refusal with the first of the candidates that has the same engine type, if there is one."""
+    names = [other.name for other in candidates if other.engine_type == rules.engine_type]
+    return f", or use `--rules {names[0]}`" if names else ""
 
 
 def rows_of(name: str | None) -> list[Rules]:

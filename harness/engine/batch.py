@@ -32,11 +32,11 @@ class Load(NamedTuple):
 
 
 class Batch:
-    """What `Scheduler.schedule` decided. All of it happens at the start of the pass."""
+    """What `Scheduler.schedule` decided. It takes effect then, even if its pass starts later."""
 
     __slots__ = (
         "admitted", "context", "decode_ms", "finished", "load", "num_decodes", "preempted", "prefill_ms", "refused",
-        "reserved", "sampled", "scheduled", "unblocked",
+        "sampled", "scheduled", "unblocked",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -47,10 +47,8 @@ class Batch:
         self.admitted: list[tuple[Sequence, int]] = []
         """With the tokens that each found in the cache."""
         self.preempted: list[Sequence] = []
-        self.reserved: list[Sequence] = []
-        """Handoffs that got their memory, under rules that reserve while they schedule."""
         self.finished: list[Sequence] = []
-        """Those that end without a token, because they ask for none."""
+        """Those that complete without a pass: they ask for no token, or only for the one that their source made."""
         self.refused: list[Sequence] = []
         """Those that were rejected or failed."""
         self.unblocked: Unblocked | None = None
@@ -65,26 +63,26 @@ class Batch:
         """The pass ends at `(start + prefill_ms) + decode_ms`. Another order of additions changes the last bits."""
 
     @property
+    def computes(self) -> bool:
+        return bool(self.num_decodes or self.scheduled)
+
+    @property
     def is_empty(self) -> bool:
         """If so, nothing changed, and to schedule again is pointless until something else happens."""
         return not (
-            self.num_decodes
-            or self.scheduled
-            or self.admitted
-            or self.preempted
-            or self.reserved
-            or self.finished
-            or self.refused
+            self.num_decodes or self.scheduled or self.admitted or self.preempted or self.finished or self.refused
         )
 
 
 class Pass:
     """What `Scheduler.update_from_output` made of a batch. All of it happens at the end of the pass."""
 
-    __slots__ = ("batch", "emitted", "kv", "load", "outputs", "tokens")
+    __slots__ = ("batch", "chosen", "emitted", "kv", "load", "outputs", "tokens")
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
+        self.chosen = batch
+        """What was decided when the pass started. Under asynchronous scheduling, that is the next pass's batch."""
         self.outputs: list[Sequence] = []
         """In order of delivery: those that ended, which have a `status`, and those that got their first token."""
         self.tokens: list[tuple[Sequence, int]] = []

@@ -1,18 +1,19 @@
-"""One rank's engine, as every driver sees it. It is written once, for all rule sets.
+"""One rank's engine, as every driver sees it.
 
-The core has no clock. `step` runs a whole pass at once, and the driver lets the time go by that the result names
-before it shows the outputs to anyone. Until then it may only add requests. The other calls take effect at once, and
-return what they caused, so a driver need not know when a rule set reserves memory.
+The core has no clock. A driver calls `step` at the start of a pass, lets the time go by that the result names, and
+calls `finish`. In between it may only add requests. The other calls here are a coordinator's: they take effect at
+once, and return what they caused, so a driver need not know when a rule set reserves memory. Real engines have no
+coordinator, and `polling.py` has their loop.
 """
 
 from pkgutil import resolve_name
 from typing import Final, NamedTuple
 
-from harness.engine.batch import Batch, Load, Pass, Unblocked
-from harness.engine.fast_forward import FastForward
+from harness.engine.batch import Load, Pass, Unblocked
+from harness.engine.fast_forward import FastForward, Forecast
 from harness.engine.pricing import Pricing
 from harness.engine.running_queue import RunningQueue
-from harness.engine.scheduler import ReportOptions, Scheduler
+from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import KvEvent, Sequence, State
 from harness.engine.timing import Timing
 from harness.spec.replay import PoolSpec
@@ -32,23 +33,24 @@ _NOTHING: Final = Effects([], [], None)
 
 
 class EngineCore:
-    def __init__(self, pool: PoolSpec, scheduler_id: int, timing: Timing, report: ReportOptions) -> None:
+    def __init__(self, scheduler: Scheduler, pool: PoolSpec, scheduler_id: int, timing: Timing) -> None:
         rules = pool.rank.rule_set
         self.id = scheduler_id
         self.role: str = pool.name
-        self.scheduler: Scheduler = resolve_name(rules.scheduler)(pool, scheduler_id, report)
-        self.fast_forward = FastForward(self.scheduler, resolve_name(rules.forecast)(self.scheduler), timing)
-        self._price: Pricing = resolve_name(rules.pricing)
-        self._timing = timing
-        self._running: RunningQueue = self.scheduler.running
-        self._batches_decodes = not (report.per_token or self.scheduler.speculator or self.scheduler.async_scheduling)
-        self._next_batch: Batch | None = None
-        """Under asynchronous scheduling: the one that was chosen while the last pass ran."""
+        self.scheduler = scheduler
+        self.price: Pricing = resolve_name(rules.pricing)
+        self.timing = timing
+        self.batches_decodes = not (scheduler.report.per_token or scheduler.speculator)
+        self._running: RunningQueue = scheduler.running
+        self.fast_forward = self.make_fast_forward(resolve_name(rules.forecast)(scheduler), timing)
+
+    def make_fast_forward(self, forecast: Forecast, timing: Timing) -> FastForward:
+        return FastForward(self.scheduler, forecast, timing)
 
     @property
     def has_work(self) -> bool:
         running = self._running
-        return bool(running.steady or running.rest or self.scheduler.has_waiting() or self._next_batch)
+        return bool(running.steady or running.rest or self.scheduler.has_waiting())
 
     @property
     def used_blocks(self) -> int:
@@ -62,33 +64,29 @@ class EngineCore:
 
     # Passes
 
-    def step(self, tick: int) -> Pass:
-        """Run the worker's pass number `tick`: schedule, price, and update from the output."""
+    def step(self, tick: int, now: float) -> Pass:
+        """Start the worker's pass number `tick`. Nothing can reach into it, so it is run to its end at once."""
         scheduler, running = self.scheduler, self._running
         running.begin_pass(tick)
-        batch = self._next_batch or self._schedule()
-        if scheduler.async_scheduling and not batch.is_empty:
-            ahead = self._schedule()
-            self._next_batch = None if ahead.is_empty else ahead
+        batch = scheduler.schedule()
+        if scheduler.report.load and batch.load is None:
+            batch.load = scheduler.measure_batch(batch)
+        running.count_decodes(batch)
+        self.price(batch, self.timing, self.role)
         result = scheduler.update_from_output(batch)
-        if batch.refused:
-            result.outputs += batch.refused
         if batch.load:
             result.load = scheduler.with_queues(batch.load)
-        if batch.sampled and self._batches_decodes:
+        if batch.refused:
+            result.outputs += batch.refused
+        if batch.sampled and self.batches_decodes:
             running.batch_decodes(tick)
         if scheduler.kv_events:
             result.kv = scheduler.take_kv_events()
         return result
 
-    def _schedule(self) -> Batch:
-        scheduler = self.scheduler
-        batch = scheduler.schedule()
-        if scheduler.report.load and batch.load is None:
-            batch.load = scheduler.measure_batch(batch)
-        self._running.count_decodes(batch)
-        self._price(batch, self._timing, self.role)
-        return batch
+    def finish(self, started: Pass, now: float) -> Pass:
+        """End the pass, and return its outputs."""
+        return started
 
     def end_pass(self) -> Effects:
         """Call it once the outputs of a pass have been delivered."""
@@ -155,9 +153,3 @@ class EngineCore:
         kv = scheduler.take_kv_events()
         reserved = scheduler.between_passes()
         return Effects(kv, scheduler.take_kv_events(), reserved)
-
-
-def make_ranks(pool: PoolSpec, worker_id: int, timing: Timing, report: ReportOptions) -> list[EngineCore]:
-    """Make the engines of one worker."""
-    ranks = pool.role.dp_size
-    return [EngineCore(pool, worker_id * ranks + rank, timing, report) for rank in range(ranks)]

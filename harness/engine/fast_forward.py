@@ -51,7 +51,7 @@ class FastForward:
     def __init__(self, scheduler: Scheduler, forecast: Forecast, timing: Timing) -> None:
         self.running = scheduler.running
         self.timing = timing
-        self._scheduler, self._forecast = scheduler, forecast
+        self._scheduler, self.forecast = scheduler, forecast
         self._load: Load | None = None
 
     def length(self) -> int:
@@ -60,7 +60,7 @@ class FastForward:
         if running.rest or not running.steady or (scheduler.prealloc_queue and not scheduler.prealloc_blocked):
             return 0
         passes = running.passes_within(running.room)
-        return self._forecast.blocked_passes(passes) if scheduler.has_waiting() else passes
+        return self.forecast.blocked_passes(passes) if scheduler.has_waiting() else passes
 
     def durations(self, passes: int) -> Floats:
         return self.timing.decodes(self.running.context(), len(self.running.steady), passes)
@@ -72,7 +72,7 @@ class FastForward:
 
     def survives_arrival(self) -> bool:
         # A measured load needs the same queue in all its passes.
-        return not self._scheduler.report.load and self._forecast.ignores_arrival()
+        return not self._scheduler.report.load and self.forecast.ignores_arrival()
 
     def apply(self, passes: int) -> Pass:
         """Skip up to `length` passes. It may be called several times after one `begin`."""
@@ -85,19 +85,22 @@ class FastForward:
             result.kv = self._scheduler.take_kv_events()
         return result
 
+    def finish(self, result: Pass, now: float) -> None:
+        """Do what else is done at the end of the last skipped pass."""
+
     def run_decodes(self, passes: int) -> list[Sequence]:
         """As `apply`, for a driver that asked for no reports. Returns the sequences that completed."""
         finished = self.running.decode(passes)
         for sequence in finished:
             self._scheduler.complete(sequence)
-        self._forecast.skipped(passes)
+        self.forecast.skipped(passes)
         return finished
 
     # For the same driver: passes in which the steady sequences decode, and one prompt takes the rest of the budget.
 
     def chunk_length(self) -> int:
         running = self.running
-        if len(running.rest) != 1 or (chunk := self._forecast.chunk_size()) <= 0:
+        if len(running.rest) != 1 or (chunk := self.forecast.chunk_size()) <= 0:
             return 0
         sequence = running.rest[0]
         passes = (sequence.prompt_length - sequence.num_computed_tokens - 1) // chunk
@@ -110,9 +113,9 @@ class FastForward:
 
     def chunk_ms(self) -> float:
         """The prefill time of each pass."""
-        return self.timing.prefill(self._forecast.chunk_size())
+        return self.timing.prefill(self.forecast.chunk_size())
 
     def run_chunks(self, passes: int) -> list[Sequence]:
         """Skip up to `chunk_length` passes. Returns the sequences that completed."""
-        self._forecast.skip_chunks(self.running.rest[0], passes * self._forecast.chunk_size())
+        self.forecast.skip_chunks(self.running.rest[0], passes * self.forecast.chunk_size())
         return self.run_decodes(passes)

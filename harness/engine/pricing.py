@@ -8,6 +8,29 @@ from harness.engine.timing import Timing
 Pricing = Callable[[Batch, Timing, str], None]
 
 
+def price_as_vllm(batch: Batch, timing: Timing, role: str) -> None:
+    """Prefills and decodes share a pass. A prefill worker's one token comes with its prefill."""
+    if batch.scheduled:
+        batch.prefill_ms = timing.prefill(_new_tokens(batch))
+    if batch.num_decodes and role != "prefill":
+        batch.decode_ms = timing.decode(batch.context, batch.num_decodes, batch.prefill_ms)
+
+
+def price_as_sglang(batch: Batch, timing: Timing, role: str) -> None:
+    """A pass prefills or decodes, and a first token comes with its prefill."""
+    if batch.scheduled:
+        batch.prefill_ms = timing.prefill(_new_tokens(batch))
+    elif batch.num_decodes:
+        batch.decode_ms = timing.decode(batch.context, batch.num_decodes, 0.0)
+
+
+def _new_tokens(batch: Batch) -> int:
+    tokens = 0
+    for first, end in batch.scheduled.values():
+        tokens += end - first
+    return tokens
+
+
 def price_as_dynamo_vllm(batch: Batch, timing: Timing, role: str) -> None:
     """A decode worker prefills for free, and a prefill worker decodes for free."""
     if batch.scheduled and role != "decode":

@@ -38,11 +38,9 @@ class Scheduler:
         self.role: str = pool.name
         self.block_size = config.block_tokens
         self.num_blocks = config.num_gpu_blocks
-        self.max_num_seqs = config.max_num_seqs
+        self.max_num_seqs = config.max_running
         self.report = report
         self.speculator = Speculator(config, scheduler_id) if config.aic_nextn else None
-        self.async_scheduling = False
-        """Whether the next batch is chosen before the present one's output is known."""
 
         self.requests: dict[Sequence, None] = {}
         """Every sequence that this rank has taken on and not let go, in any state."""

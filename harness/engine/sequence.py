@@ -53,9 +53,9 @@ class Sequence:
     """One request on one scheduler. A handoff has two: the source's and the destination's."""
 
     __slots__ = (
-        "announced", "blocks", "id", "last_node", "limit", "missing_tokens", "num_computed_tokens", "num_tokens",
-        "offset", "output_is_shared", "owner", "path", "pins", "preempted", "prompt_length", "published", "reason",
-        "serial", "spans", "state", "status",
+        "announced", "blocks", "id", "ignore_eos", "last_node", "lease_ms", "limit", "max_length", "missing_tokens",
+        "num_computed_tokens", "num_tokens", "offset", "output_is_shared", "owner", "path", "pins", "preempted",
+        "priority", "prompt_length", "published", "reason", "serial", "spans", "state", "status",
     )  # fmt: skip
 
     def __init__(
@@ -73,6 +73,13 @@ class Sequence:
         """Prompt plus the tokens generated so far. Stale while the sequence is steady in a `RunningQueue`."""
         self.limit = prompt_length + output_length
         """The `num_tokens` at which it completes."""
+        self.max_length = self.limit
+        """The limit that the client set. If it is larger, a stop token that no scheduler foresees ends the sequence."""
+        self.ignore_eos = False
+        self.priority = 0
+        """Higher goes first."""
+        self.lease_ms = 0.0
+        """vLLM: until when the source holds the KV, as far as this side knows. The proxy passes it on."""
         self.path = path
         self.output_is_shared = output_is_shared
         """Others can hit its generated blocks while it runs, so they must be published as they fill."""

@@ -21,11 +21,11 @@ _Fault = TypeVar("_Fault", bound=Fault)
 class Ending(NamedTuple):
     """How a request ends, unless it has ended already."""
 
-    status: Literal["canceled", "failed"]
+    status: Literal["canceled", "failed", "rejected"]
     reason: str
 
 
-_ENDINGS: Final = {
+ENDINGS: Final = {
     "cancel": Ending("canceled", "the client canceled it"),
     "fail": Ending("failed", "a worker reported a failure"),
     "timeout": Ending("failed", "the handoff timed out"),
@@ -70,6 +70,9 @@ class Delivery(NamedTuple):
     """None: at once, ahead of later messages. Infinite: when the request has ended."""
 
 
+_INTACT: Final = Delivery()
+
+
 class FaultPlan:
     def __init__(self, faults: Iterable[Fault], on_fired: Callable[[Fault], None]) -> None:
         """`on_fired` is called before a fault takes effect, so that the log shows the cause first."""
@@ -78,6 +81,7 @@ class FaultPlan:
         for fault in faults:
             self._faults.setdefault(fault.request, []).append(fault)
         self._fired: dict[Fault, None] = {}
+        self._armed: set[Fault] = set()
 
     def of(self, request: str) -> tuple[Fault, ...]:
         """Return the request's faults, fired or not."""
@@ -85,7 +89,7 @@ class FaultPlan:
 
     def stop_points(self, request: str) -> list[str]:
         """Return the states at which a fault stops the request or kills its worker, fired or not."""
-        return [fault.state for fault in self.of(request) if isinstance(fault, StopFault | Kill)]
+        return [fault.state for fault in self.of(request) if isinstance(fault, StopFault | Kill) and fault.state]
 
     def denies_memory(self, request: str) -> bool:
         """Say whether the decode worker must never find memory for the request."""
@@ -105,14 +109,17 @@ class FaultPlan:
         if isinstance(fault, Kill):
             injector.kill(request, fault.pool)
         elif fault:
-            getattr(injector, fault.kind)(request, _ENDINGS[fault.kind])
+            getattr(injector, fault.kind)(request, ENDINGS[fault.kind])
 
     def at_message(self, request: str, message: str | None) -> Delivery:
         """Fire the fault of a message that is being sent, and say how the message arrives."""
-        on_messages = (fault for fault in self.of(request) if isinstance(fault, MessageFault | Delay))
-        fault = self._fire(fault for fault in on_messages if fault.message == message)
+        if request not in self._faults:
+            return _INTACT
+        faults = [f for f in self.of(request) if isinstance(f, MessageFault | Delay) and f.message == message]
+        fault = self._fire(faults)
         if fault is None:
-            return Delivery()
+            # One lost heartbeat changes nothing, so that fault takes all of them.
+            return Delivery(copies=0) if faults and message == "heartbeat" else _INTACT
         if isinstance(fault, Delay):
             return Delivery(delay_ms=inf if fault.delay_ms is None else fault.delay_ms)
         return Delivery(copies=2 if fault.kind == "duplicate" else 0)
@@ -120,6 +127,23 @@ class FaultPlan:
     def at_acceptance(self, request: str) -> None:
         """Fire `full_destination`, now that the decode worker has queued the request for memory."""
         self._fire(fault for fault in self.of(request) if isinstance(fault, FullDestination))
+
+    # Where there is no coordinator: the events of the log
+
+    def armed_by(self, request: str, kind: str) -> list[StopFault | Kill]:
+        """Return the faults that this event sets off, each only once. They are due `delay_ms` later."""
+        stops = (fault for fault in self.of(request) if isinstance(fault, StopFault | Kill))
+        armed = [fault for fault in stops if fault.milestone == kind and fault not in self._armed]
+        self._armed.update(armed)
+        return armed
+
+    def disarm(self, request: str) -> tuple[Fault, ...]:
+        """Return the faults of a request that has ended. No event sets them off any more."""
+        self._armed.update(self.of(request))
+        return self.of(request)
+
+    def fire(self, fault: Fault) -> None:
+        self._fire([fault])
 
     def _fire(self, candidates: Iterable[_Fault]) -> _Fault | None:
         fault = next((fault for fault in candidates if fault not in self._fired), None)

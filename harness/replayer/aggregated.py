@@ -31,8 +31,12 @@ class AggregatedLoop(Loop):
         self._placers.append(self._placer)
 
     def _before_passes(self) -> None:
-        while worker := self._take_due(Worker):
-            self._deliver(worker)
+        if self._polls:
+            for due in self._workers_due():
+                self._deliver(due)
+        else:
+            while worker := self._take_due(Worker):
+                self._deliver(worker)
         if self.scaler:
             self._finish_starting(self.scaler)
         first = True
@@ -50,9 +54,7 @@ class AggregatedLoop(Loop):
             for worker in pool.workers.values():
                 if worker.fast_forwarding:
                     self._settle(worker)
-        shared = bool(request.output_token_ids)
-        sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
-        self._place(sequence)
+        self._place(self._sequence_of(request, path, record))
 
     def _place(self, sequence: Sequence) -> None:
         self._placer.place(sequence.owner, sequence.path, sequence, self.now)
@@ -80,9 +82,13 @@ class AggregatedLoop(Loop):
                     if rank.scheduler.speculator and sequence.generated > 1 and sequence.spans[0] == worker.passes - 1:
                         # One burst held its first token and its last, and a queue can drain between the two.
                         self._placer.prefill_completed(sequence.id, self.now)
-                    self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
-                    self._placer.left(sequence.id, self.now)
+                    self._sequence_ended(sequence, worker)
         self._woken.add(worker.order)
+
+    def _sequence_ended(self, sequence: Sequence, worker: Worker) -> None:
+        assert sequence.status is not None
+        self._end_with_tokens(sequence.owner, sequence, worker, sequence.status)
+        self._placer.left(sequence.id, self.now)
 
     def _on_empty_pass(self, worker: Worker) -> bool:
         # No memory comes back from outside here, so waiting cannot help.
@@ -132,8 +138,7 @@ class IndependentLoop(AggregatedLoop):
             self.now = arrival_ms
             record = self._open_record(request)
             record.placements.append(Routing(pool.name, scheduler_id))
-            path, shared = to_path(self._prompts.add(request), pool.block_size), bool(request.output_token_ids)
-            sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, record)
+            sequence = self._sequence_of(request, to_path(self._prompts.add(request), pool.block_size), record)
             worker.ranks[scheduler_id % pool.dp_size].add(sequence)
         for worker in pool.workers.values():
             self._catch_up(worker, inf)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Final
 
-from harness.engine.batch import Pass
 from harness.engine.core import Effects, EngineCore
 from harness.engine.sequence import KvEvent, Sequence, State, Status
 from harness.handoff.coordinator import Coordinator, Issued
@@ -140,11 +139,6 @@ class DisaggregatedLoop(Loop):
                 self.report_fact(handoff, Fact.SOURCE_HELD)
         self.report_reservation(rank, rank.end_pass())
         self._woken.add(worker.order)
-
-    def _pass_started(self, rank: EngineCore, result: Pass) -> None:
-        super()._pass_started(rank, result)
-        for sequence in result.batch.reserved:
-            self._reserved(rank, sequence)
 
     def _on_empty_pass(self, worker: Worker) -> bool:
         rank = worker.ranks[0]

@@ -117,15 +117,7 @@ class FaultyLoop(DisaggregatedLoop):
             session.held_back.clear()
 
     def stop_request(self, handoff: Handoff, ending: Ending) -> None:
-        """End it with the tokens that have reached the client; those of a pass under way never will."""
-        record, spans, worker = handoff.record, handoff.destination.spans, handoff.decode
-        if record.status is None and worker is not None:
-            pairs = ((first, min(end, worker.passes)) for first, end in zip(spans[::2], spans[1::2], strict=True))
-            delivered = [(first, end) for first, end in pairs if first < end]
-            if delivered:
-                record.output_length = sum(end - first for first, end in delivered)
-                record.set_tokens(worker.times, [edge for span in delivered for edge in span])
-        self.end_request(record, ending.status, ending.reason)
+        self.stop_with_delivered(handoff.record, handoff.destination, handoff.decode, ending)
 
     def abort(self, handoff: Handoff, ending: Ending) -> None:
         """Leave the coordinator out: each side cancels its own half."""
@@ -158,18 +150,15 @@ class FaultyLoop(DisaggregatedLoop):
         # A pinned run may have chosen the worker before the handoff reached it.
         pinned = workers.workers.get(self._pinned.get((pool, request), -1))
         worker: Worker = getattr(named, pool) or pinned or workers.next_in_turn()
-        if self._recorder:
-            self._recorder.worker_lost(self.now, worker.ranks[0])
         ending = worker_died(pool, worker.id)
         victims = [handoff for handoff in self._handoffs.values() if getattr(handoff, pool) is worker]
         # First, since a victim's end may make the policy release another request to this place.
-        self._workers[worker.order] = workers.replace(worker)
+        self.replace_worker(workers, worker)
         for handoff in dict.fromkeys([named, *victims]):
             if pool == "decode":
                 self.stop_request(handoff, ending)
             self.abort(handoff, ending)
             setattr(handoff, pool, None)
-        self._scheduled.pop(worker, None)
         self._tasks += self._set_aside.pop(worker, ())
         self._tasks.append(partial(self._placers[pool == "decode"].topology_settled, self.now))
 

@@ -130,7 +130,7 @@ def make_header(
             "gpus_per_worker": pool.gpus_per_worker,
             "block_size": pool.rank.block_tokens,
             "num_blocks": pool.rank.num_gpu_blocks,
-            "max_num_seqs": pool.rank.max_num_seqs,
+            "max_num_seqs": pool.rank.max_running,
             "max_model_len": pool.rank.max_model_len,
             "prefix_caching": pool.rank.enable_prefix_caching,
             **({"speculative": True} if pool.rank.aic_nextn else {}),

@@ -14,8 +14,11 @@ from typing import Any, Final, TypeVar
 
 from harness.engine.batch import Pass, Unblocked
 from harness.engine.core import EngineCore
+from harness.engine.polling import PollingCore
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import KvEvent, Sequence, Status
+from harness.engine.sequence import KvEvent, Path, Sequence, Status
+from harness.handoff.faults import Ending
+from harness.replayer.agenda import Agenda
 from harness.replayer.header import time_limit
 from harness.replayer.placer import Placer
 from harness.replayer.pool import Pool
@@ -44,6 +47,10 @@ _AFTER_PASSES: Final = 1 << 60
 _PROGRESS_EVERY: Final = 256
 _MOST_IDLE_TICKS = 10_000
 """Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
+
+
+def _order_of(worker: Worker) -> int:
+    return worker.order
 
 
 class Loop(ABC):
@@ -83,6 +90,9 @@ class Loop(ABC):
         """What a topology must still do in this instant."""
         self._alarm_ms = inf
         """When a topology wants to be woken. Unlike an event, this does not put off the breaking of deadlocks."""
+        self._agenda = Agenda()
+        self._ignore_eos = spec.ignore_eos
+        self._polls = spec.pools[0].rank.rule_set.polls
         self._placers: list[Placer[Any]] = []
         self._idle_ticks = 0
         self._round = 0
@@ -102,6 +112,8 @@ class Loop(ABC):
             upcoming = self._next_event_ms()
             if releaser.next_ms < upcoming:
                 upcoming = releaser.next_ms
+            if self._agenda.next_ms < upcoming:
+                upcoming = self._agenda.next_ms
             if (
                 (self.scaler and self._scale(self.scaler, upcoming))
                 or upcoming <= self.now
@@ -131,9 +143,13 @@ class Loop(ABC):
     def _deliver(self, worker: Worker) -> None:
         """End the worker's pass."""
 
-    @abstractmethod
     def _on_empty_pass(self, worker: Worker) -> bool:
         """The worker has work but could do nothing. True if it should try again at once."""
+        return False
+
+    def _sequence_ended(self, sequence: Sequence, worker: Worker) -> None:
+        """Act on the `status` that a scheduler has given a sequence."""
+        raise NotImplementedError
 
     # Scaling
 
@@ -206,6 +222,15 @@ class Loop(ABC):
                 break
         return None
 
+    def _workers_due(self) -> list[Worker]:
+        """Take all the workers whose passes end now, by their order."""
+        workers = []
+        while worker := self._take_due(Worker):
+            workers.append(worker)
+        if len(workers) > 1:
+            workers.sort(key=_order_of)
+        return workers
+
     # Passes
 
     def _wake(self, worker: Worker) -> None:
@@ -269,9 +294,26 @@ class Loop(ABC):
 
     def _finish_pass(self, worker: Worker) -> list[tuple[EngineCore, Pass]]:
         results = worker.finish()
-        if self.scaler:
+        if self.scaler and any(result.load for _, result in results):
             self.scaler.pass_ended(worker, results)
         return results
+
+    def replace_worker(self, pool: Pool, worker: Worker) -> None:
+        """Put an empty worker in the place of one that has died."""
+        if self._recorder:
+            for rank in worker.ranks:
+                self._recorder.worker_lost(self.now, rank)
+        self._workers[worker.order] = pool.replace(worker)
+        self._scheduled.pop(worker, None)
+
+    def _sequence_of(self, request: Request, path: Path, owner: object) -> Sequence:
+        shared = bool(request.output_token_ids)
+        sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, owner)
+        if self._polls:
+            sequence.max_length = request.input_length + (request.max_tokens or request.output_length)
+            sequence.ignore_eos = self._ignore_eos if request.ignore_eos is None else request.ignore_eos
+            sequence.priority = request.priority
+        return sequence
 
     def _open_record(self, request: Request) -> Record:
         record = Record(request, self.now)
@@ -287,14 +329,30 @@ class Loop(ABC):
             pool.show_kv(rank, events, self.now)
 
     def _pass_started(self, rank: EngineCore, result: Pass) -> None:
-        for sequence, reused in result.batch.admitted:
+        chosen = result.chosen
+        for sequence, reused in chosen.admitted:
             self._record_of(sequence).admissions.append((rank.role, self.now, reused))
-        for sequence in result.batch.preempted:
+        for sequence in chosen.preempted:
             self._record_of(sequence).preemptions += 1
-        if result.batch.unblocked:
-            self._warn_of_deadlock(rank, result.batch.unblocked)
+        if chosen.unblocked:
+            self._warn_of_deadlock(rank, chosen.unblocked)
         if self._recorder:
             self._recorder.pass_started(self.now, rank, result)
+        if (chosen.finished or chosen.refused) and isinstance(rank, PollingCore):
+            pool = self.pools[rank.role == "decode"]
+            for sequence in chosen.finished + chosen.refused:
+                if sequence.status == "completed" and sequence.generated:
+                    self._give_only_token(rank, sequence)
+                self._sequence_ended(sequence, pool.workers[rank.id // pool.dp_size])
+
+    def _give_only_token(self, rank: EngineCore, sequence: Sequence) -> None:
+        """Pass on the token that the source made, which no pass of this worker delivers."""
+        record = self._record_of(sequence)
+        if record.status is None:
+            record.output_length = 1
+            record.set_tokens([self.now], [0, 1])
+            if self._recorder:
+                self._recorder.only_token(self.now, rank, sequence)
 
     @abstractmethod
     def _record_of(self, sequence: Sequence) -> Record: ...
@@ -320,6 +378,17 @@ class Loop(ABC):
             record.output_length = sequence.num_tokens - sequence.prompt_length
             record.set_tokens(worker.times, sequence.spans)
         self.end_request(record, status, sequence.reason)
+
+    def stop_with_delivered(self, record: Record, sequence: Sequence, worker: Worker | None, ending: Ending) -> None:
+        """End a request with the tokens that have reached the client; those of a pass under way never will."""
+        spans = sequence.spans
+        if record.status is None and worker is not None:
+            pairs = ((first, min(end, worker.passes)) for first, end in zip(spans[::2], spans[1::2], strict=True))
+            delivered = [(first, end) for first, end in pairs if first < end]
+            if delivered:
+                record.output_length = sum(end - first for first, end in delivered)
+                record.set_tokens(worker.times, [edge for span in delivered for edge in span])
+        self.end_request(record, ending.status, ending.reason)
 
     def _unblock(self, worker: Worker) -> bool:
         changed = False

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from harness.engine.core import EngineCore, make_ranks
+from harness.engine.core import EngineCore
+from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import KvEvent, block_names
 from harness.engine.timing import make_timing

@@ -22,6 +22,7 @@ class Recorder:
         self.events: list[Event] = []
         self._drain = drain
         """Takes the events of instants that are over, so that only the latest stay in `events`."""
+        self.on_event: Callable[[Event], None] | None = None
         self._capture = capture
         self._stopped: set[str] = set()
         """Requests whose clients have gone, so that tokens which were under way reach nobody."""
@@ -56,12 +57,12 @@ class Recorder:
             self.events[-1]["reason"] = reason
 
     def pass_started(self, now: float, rank: EngineCore, result: Pass) -> None:
-        for sequence, reused in result.batch.admitted:
+        for sequence, reused in result.chosen.admitted:
             self.at(now, "admitted", sequence.id, rank, reused_input_tokens=reused)
-        for sequence in result.batch.preempted:
+        for sequence in result.chosen.preempted:
             self.at(now, "preempted", sequence.id, rank)
-        if result.batch.unblocked:
-            self.unblocked(now, rank, result.batch.unblocked)
+        if result.chosen.unblocked:
+            self.unblocked(now, rank, result.chosen.unblocked)
 
     def pass_ended(self, now: float, rank: EngineCore, result: Pass, tick: int) -> None:
         """KV events, then tokens or holds. `tick` is the number that the pass was given."""
@@ -78,6 +79,11 @@ class Recorder:
             for sequence, index in result.tokens:
                 if sequence.id not in self._stopped:
                     self.at(now, "token", sequence.id, rank, index=index)
+
+    def only_token(self, now: float, rank: EngineCore, sequence: Sequence) -> None:
+        self.at(now, "first_token", sequence.id, rank)
+        if self._capture.tokens:
+            self.at(now, "token", sequence.id, rank, index=0)
 
     def reserved(self, now: float, rank: EngineCore, sequence: Sequence) -> None:
         self.at(now, "destination_reserved", sequence.id, rank, missing_tokens=sequence.missing_tokens)
@@ -121,3 +127,5 @@ class Recorder:
             self._drain(events)
             events.clear()
         events.append(event)
+        if self.on_event:
+            self.on_event(event)

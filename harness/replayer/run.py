@@ -9,24 +9,30 @@ from harness.replayer.disaggregated import DisaggregatedLoop
 from harness.replayer.faults import FaultyLoop
 from harness.replayer.header import full_observation, make_header, placement_name
 from harness.replayer.loop import Loop, Progress
+from harness.replayer.peers import PeerLoop
 from harness.replayer.recorder import Recorder
+from harness.replayer.triggers import FaultyAggregatedLoop
 from harness.report.result import Result
 from harness.routing.policies import Policies
-from harness.spec.replay import Aggregated, ReplaySpec
+from harness.spec.replay import Aggregated, Capture
 from harness.util.gc_pause import gc_paused
 from harness.workload.request import Scenario
 
 
-def _loop_for(spec: ReplaySpec) -> type[Loop]:
-    if isinstance(spec.topology, Aggregated):
-        return AggregatedLoop
-    return FaultyLoop if spec.faults else DisaggregatedLoop
-
-
 def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None) -> Loop:
+    spec = scenario.spec
+    if spec.faults:
+        # A fault may wait for an event, so events are made even if nobody keeps them.
+        recorder = recorder or Recorder(Capture(), drain=lambda events: None)
+        if isinstance(spec.topology, Aggregated):
+            return FaultyAggregatedLoop(scenario, policies, recorder, progress)
     if recorder is None and has_independent_workers(scenario, policies):
         return IndependentLoop(scenario, policies, progress)
-    return _loop_for(scenario.spec)(scenario, policies, recorder, progress)
+    if isinstance(spec.topology, Aggregated):
+        return AggregatedLoop(scenario, policies, recorder, progress)
+    if spec.pools[0].rank.rule_set.polls:
+        return PeerLoop(scenario, policies, recorder, progress)
+    return (FaultyLoop if spec.faults else DisaggregatedLoop)(scenario, policies, recorder, progress)
 
 
 def simulate(

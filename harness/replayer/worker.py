@@ -10,6 +10,7 @@ import numpy as np
 from harness.engine.batch import Pass
 from harness.engine.core import EngineCore
 from harness.engine.fast_forward import FastForward
+from harness.engine.polling import PollingCore
 from harness.engine.sequence import Sequence
 
 _MOST_SKIPPED_PASSES: Final = 4096
@@ -26,6 +27,7 @@ class Worker:
     """Runs single passes, or a fast-forward: many decode passes, planned at its start and applied at its end."""
 
     __slots__ = (
+        "_polls",
         "_timeline",
         "end",
         "fast_forwarding",
@@ -45,6 +47,8 @@ class Worker:
         self.order = order
         """Within one instant, workers start their passes in this order."""
         self.ranks = ranks
+        self._polls = isinstance(ranks[0], PollingCore)
+        """If so, even an empty pass is delivered."""
         self.times = array("d")
         """The end of every pass. Sequences refer to their tokens by position in it."""
         self._timeline = np.empty(0)
@@ -98,9 +102,9 @@ class Worker:
 
     def step(self, busy: list[EngineCore], now: float) -> bool:
         """Start a single pass."""
-        tick, end, worked = self.passes, now, False
+        tick, end, worked = self.passes, now, self._polls
         for rank in busy:
-            result = rank.step(tick)
+            result = rank.step(tick, now)
             self.results.append((rank, result))
             if not result.batch.is_empty:
                 worked = True
@@ -199,9 +203,13 @@ class Worker:
         """End the pass or fast-forward under way, and hand over what it did."""
         if self.fast_forwarding:
             results = self._apply(self.planned - self.passes)
+            for rank, result in results:
+                rank.fast_forward.finish(result, self.end)
             self.fast_forwarding = []
             return results
         results, self.results = self.results, []
+        if self._polls:
+            results = [(rank, rank.finish(started, self.end)) for rank, started in results]
         if self.passes == len(self.times):
             self._make_room(1)
         self.times[self.passes] = self.end

@@ -33,6 +33,8 @@ class _SglangArgs(Model):
     max_prefill_tokens: Count | None = None
     clip_max_new_tokens: Count | None = None
     schedule_conservativeness: float | None = None
+    num_reserved_decode_tokens: Count | None = None
+    disaggregation_decode_enable_radix_cache: bool | None = None
 
 
 class _TrtllmArgs(Model):

@@ -111,6 +111,26 @@ class SglangOptions(Model):
     schedule_conservativeness: float = Field(
         default=1.0, description="Scales the memory kept for the output of running requests."
     )
+    num_reserved_decode_tokens: Count = Field(
+        default=512, description="What a decode worker keeps free for each of its requests."
+    )
+    disaggregation_decode_enable_radix_cache: bool = Field(
+        default=False, description="Whether a decode worker has a prefix cache."
+    )
+
+
+class VllmOptions(Model):
+    """Scheduler settings that only the vLLM type reads."""
+
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        default="fcfs", description="The queue's order: by arrival, or by `metadata.priority`, highest first."
+    )
+    kv_load_failure_policy: Literal["fail", "recompute"] = Field(
+        default="fail", description="What a decode worker does with a request whose transfer has failed."
+    )
+    kv_lease_duration: Positive = Field(
+        default=30, description="The seconds for which a prefill worker holds KV that nobody reads or asks it to keep."
+    )
 
 
 class TrtllmOptions(Model):
@@ -141,7 +161,14 @@ class RankConfig(Model):
         default=None, description="Tokens in a KV block. Default: the rule set's."
     )
     max_model_len: Positive | None = Field(default=None, description="The longest prompt plus output.")
-    max_num_seqs: Positive = Field(default=256, description="The most requests that run at once.")
+    max_num_seqs: Positive | None = Field(
+        default=None, description="The most requests that run at once. Default: the rule set's."
+    )
+    async_scheduling: bool | None = Field(
+        default=None,
+        description="Whether a batch is chosen while the one before it runs. SGLang calls this overlap. Default: on "
+        "under the real engines' rules.",
+    )
     max_num_batched_tokens: Positive = Field(default=8192, description="The token budget of a pass.")
     enable_prefix_caching: bool = Field(default=True, description="Whether a prompt can reuse cached blocks.")
     enable_chunked_prefill: bool = Field(default=True, description="Whether a prompt can be split over several passes.")
@@ -189,6 +216,7 @@ class RankConfig(Model):
         default_factory=lambda: PolynomialTiming(type="polynomial"),
         description="What gives the length of a pass. Default: `polynomial`.",
     )
+    vllm: VllmOptions = Field(default_factory=VllmOptions)
     sglang: SglangOptions = Field(default_factory=SglangOptions)
     trtllm: TrtllmOptions = Field(default_factory=TrtllmOptions)
 
@@ -200,6 +228,15 @@ class RankConfig(Model):
     def block_tokens(self) -> int:
         """`block_size`, with the engine type's default filled in."""
         return self.block_size or self.rule_set.block_size
+
+    @property
+    def max_running(self) -> int:
+        """`max_num_seqs`, with the rule set's default filled in."""
+        return self.max_num_seqs or self.rule_set.max_num_seqs
+
+    @property
+    def is_async(self) -> bool:
+        return self.rule_set.polls if self.async_scheduling is None else self.async_scheduling
 
     @property
     def transfer_bytes_per_token(self) -> int | None:

@@ -1,6 +1,6 @@
-"""Faults to inject into handoffs. `docs/handoff.md` says what each does."""
+"""Faults to inject. `docs/handoff.md` says what each does."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
@@ -18,26 +18,68 @@ FaultState = Literal[
     "releasing",
     "cleaning_up",
 ]
+Milestone = Literal[
+    "arrived",
+    "admitted",
+    "preempted",
+    "first_token",
+    "source_held",
+    "destination_accepted",
+    "destination_reserved",
+    "transfer_started",
+    "transfer_completed",
+    "destination_activated",
+]
 MessageName = Literal[
-    "reserve", "accepted", "reserved", "transfer_completed", "activate", "activated", "cancel", "canceled"
+    "reserve",
+    "accepted",
+    "reserved",
+    "transfer_completed",
+    "activate",
+    "activated",
+    "cancel",
+    "canceled",
+    "kv",
+    "heartbeat",
 ]
 
+MILESTONE_OF: Final[dict[FaultState, Milestone]] = {
+    "new": "arrived",
+    "prefilling": "admitted",
+    "awaiting_memory": "destination_accepted",
+    "transferring": "transfer_started",
+    "activating": "transfer_completed",
+}
+"""Where there is no coordinator: the event that begins each of the states that still exist."""
 
-class StopFault(Model):
-    """The handoff is stopped, or loses its connection, when its coordinator is in this state."""
+
+class Triggered(Model):
+    """A fault that fires in a `state` of a handoff, or `after` an event of its request."""
+
+    request: Name
+    state: FaultState | None = Field(default=None, description="The state of the handoff in which it fires.")
+    after: Milestone | None = Field(default=None, description="It fires after the request's first event of this kind.")
+    delay_ms: NonNegative = Field(default=0.0, description="How long after that event.")
+
+    @property
+    def milestone(self) -> Milestone | None:
+        return self.after or (MILESTONE_OF.get(self.state) if self.state else None)
+
+
+class StopFault(Triggered):
+    """The client cancels the request, or its handoff fails, times out or loses its connection."""
 
     kind: Literal["cancel", "timeout", "fail", "disconnect"]
-    request: Name
-    state: FaultState
+    pool: Literal["prefill", "decode"] | None = Field(
+        default=None, description="For `cancel` under the real engines' rules: the only pool that hears of it."
+    )
 
 
-class Kill(Model):
-    """The request's worker in this pool dies in this state, and is replaced by an empty one."""
+class Kill(Triggered):
+    """The request's worker dies, and is replaced by an empty one."""
 
     kind: Literal["kill"]
-    request: Name
-    state: FaultState
-    pool: Literal["prefill", "decode"]
+    pool: Literal["agg", "prefill", "decode"] = Field(default="agg", description="The pool of the worker.")
 
 
 class MessageFault(Model):

@@ -133,6 +133,10 @@ class ReplaySpec(OpenModel):
         description="Keep a row for each request. `--report-jsonl` and `capture.per_request` keep them even if this is"
         " false.",
     )
+    ignore_eos: bool = Field(
+        default=False,
+        description="Whether requests set `ignore_eos`, as load generators do. It changes how SGLang admits them.",
+    )
     sla: Sla = Field(default_factory=Sla)
     faults: list[Fault] = Field(default_factory=list)
     capture: Capture = Field(default_factory=Capture)

@@ -70,6 +70,12 @@ class RequestSpec(OpenModel):
     )
     input_tokens: Tokens = Field(description="The prompt's length.")
     output_tokens: Tokens = Field(description="How many tokens to generate.")
+    max_tokens: Tokens | None = Field(
+        default=None,
+        description="The limit that the client sets. If it is above `output_tokens`, the last token is a stop token. "
+        "Default: `output_tokens`.",
+    )
+    ignore_eos: bool | None = Field(default=None, description="Default: the spec's.")
     hash_ids: _HashIds | None = Field(
         default=None,
         description="One id for each `trace_block_size` tokens of the prompt. Prompts share the prefix that their ids "

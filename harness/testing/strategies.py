@@ -14,9 +14,9 @@ from typing import Final, Literal, TypeVar, get_args
 
 from hypothesis import strategies as st
 
-from harness.rule_sets import EngineType, Rules, find_rules
+from harness.rule_sets import COORDINATOR_MESSAGES, EngineType, Rules, find_rules
 from harness.spec.engine import TimingMode
-from harness.spec.faults import FaultState, MessageName
+from harness.spec.faults import FaultState
 from harness.testing.editing import Json, changed, fields
 from harness.testing.features import check_features, with_features
 
@@ -338,7 +338,7 @@ def _profile(draw: _ByteSource) -> Json:
 
 
 _STATES: Final = get_args(FaultState)
-_MESSAGES: Final = get_args(MessageName)
+_MESSAGES: Final = COORDINATOR_MESSAGES
 _STARTS_CLEANUP: Final = ("cancel", "fail")
 _MOST_FAULTS: Final = 6
 

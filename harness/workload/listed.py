@@ -15,6 +15,7 @@ from harness.workload.request import Follows, Request
 
 _OPTIONAL_KEYS = (
     "hash_ids", "input_token_ids", "output_token_ids", "dp_rank", "session_id", "turn_index", "metadata", "play_id",
+    "max_tokens", "ignore_eos",
 )  # fmt: skip
 
 

@@ -49,6 +49,14 @@ class Request:
     play_id: str | None = None
     """Set on every request of a graph, and on no other."""
     dependencies: Sequence[Dependency] = ()
+    max_tokens: int | None = None
+    """Above `output_length` if a stop token ends it."""
+    ignore_eos: bool | None = None
+
+    @property
+    def priority(self) -> int:
+        """Higher goes first."""
+        return int((self.metadata or {}).get("priority") or 0)
 
     @property
     def uuid(self) -> str:

@@ -20,6 +20,7 @@ from harness.spec.loading.linked_files import read_linear, read_profile, with_po
 from harness.spec.messages import FieldErrors
 from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
 from harness.spec.validation import rules
+from harness.spec.validation.faults import broken_fault_rules
 from harness.spec.validation.router import broken_router_rules, router_cautions, unsupported_router_settings
 from harness.spec.validation.rules import broken_generator_rules, idle_workload_options
 from harness.spec.validation.warnings import cautions
@@ -110,12 +111,13 @@ def self_contained(scenario: Scenario) -> dict[str, Any]:
 
 
 def spelled_out(scenario: Scenario) -> dict[str, Any]:
-    """Write `self_contained` for another program, with the default engine, rules and block sizes made explicit."""
+    """Write `self_contained` for another program, with the default engine, and the rule set and its defaults."""
     spec = self_contained(scenario)
     engine = spec.setdefault("engine", Engine().model_dump(mode="json", exclude_none=True))
     for pool in scenario.spec.pools:
         rank = engine.get(pool.name, engine)["rank"]
         rank["block_size"], rank["rules"] = pool.rank.block_tokens, pool.rank.rule_set.name
+        rank["max_num_seqs"] = pool.rank.max_running
     return spec
 
 
@@ -189,7 +191,7 @@ def _check_workload(spec: ReplaySpec, requests: Sequence[Request], overlay: Over
             advice = "" if key == "input_tokens" else "; check --trace-time-unit and the speed-up"
             raise InputError(Problem(message + advice, spec.trace.path))
         raise InputError(overlay.problem(("synthetic",) if spec.synthetic else ("requests", index, key), message))
-    if spec.faults and (broken := list(rules.broken_fault_rules(spec, {r.id: None for r in requests}))):
+    if spec.faults and (broken := list(broken_fault_rules(spec, {r.id: None for r in requests}))):
         raise InputError(*locate(broken, overlay))
 
 

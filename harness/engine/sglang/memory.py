@@ -104,7 +104,7 @@ class SglangRunningQueue(RunningQueue):
     __slots__ = ("_first_pages", "_memory")
 
     def __init__(self, config: RankConfig, memory: PagedMemory) -> None:
-        super().__init__(config.block_tokens, token_lag=0, max_steady=config.max_num_seqs)
+        super().__init__(config.block_tokens, token_lag=0, max_steady=config.max_running)
         self._memory = memory
         self._first_pages: list[tuple[int, int, Sequence]] = []
         """A heap of the passes in which steady sequences fill their first page."""

@@ -5,7 +5,7 @@ from itertools import chain, pairwise
 
 from pydantic import BaseModel
 
-from harness.rule_sets import find_rules
+from harness.rule_sets import RULE_SETS, find_rules, or_use
 from harness.spec.base import changed
 from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role
 from harness.spec.limits import (
@@ -19,12 +19,11 @@ from harness.spec.limits import (
 from harness.spec.messages import FieldErrors, FieldPath, as_flag, shown
 from harness.spec.replay import Disaggregated, ReplaySpec
 from harness.spec.replay import role_path as role_path
+from harness.spec.validation.faults import impossible_faults
 from harness.spec.validation.scaling import broken_scaling_rules, unsupported_scaling
 from harness.spec.validation.stray_keys import mistaken_keys
 from harness.spec.workload import RequestSpec, Synthetic, Trace
-from harness.util.spelling import did_you_mean
 
-_MOST_GUESSES = 1000
 _METADATA_RANGES = {"priority": (-(2**31), 2**31 - 1), "strict_priority": (0, 2**32 - 1)}
 
 
@@ -76,14 +75,18 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
     yield from broken_scaling_rules(spec)
     if len(spec.pools) > 1:
         yield from _disaggregation(spec)
-    elif spec.faults:
-        yield ("faults",), "strike handoffs, so they need a disaggregated topology"
+    yield from impossible_faults(spec)
 
 
 def _refused_by_rule_set(rank: RankConfig) -> FieldErrors:
     rules = rank.rule_set
-    for name in changed(rank, *rules.refuses):
-        yield (name,), f"cannot be {shown(getattr(rank, name))} for {rank.backend} under {rules.name}; leave it out"
+    for key in rules.refuses:
+        *sections, name = key.split(".")
+        owner = getattr(rank, sections[0]) if sections else rank
+        if changed(owner, name) and (name != "async_scheduling" or rank.is_async):
+            others = or_use(rules, (other for other in RULE_SETS if key not in other.refuses))
+            problem = f"cannot be {shown(getattr(owner, name))} for {rank.backend} under {rules.name}"
+            yield (*sections, name), f"{problem}; leave it out{others}"
     if rank.block_tokens < rules.min_block_size:
         yield ("block_size",), f"must be at least {rules.min_block_size} for {rank.backend}"
     if not rules.reads("sglang"):
@@ -165,17 +168,6 @@ def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> F
             yield ("requests", index, "id"), f"{shown(request.id)} is the id of requests[{first_use[request.id]}] too"
         for path, message in _request(request, ranks):
             yield ("requests", index, *path), message
-
-
-def broken_fault_rules(spec: ReplaySpec, request_ids: Collection[str]) -> FieldErrors:
-    first_use: dict[object, int] = {}
-    for index, fault in enumerate(spec.faults):
-        if fault.request not in request_ids:
-            hint = did_you_mean(fault.request, list(request_ids)[:_MOST_GUESSES])
-            yield ("faults", index, "request"), f"no request has the id {shown(fault.request)}{hint}"
-        place = fault.request, getattr(fault, "state", None), getattr(fault, "message", None)
-        if first_use.setdefault(place, index) != index:
-            yield ("faults", index), f"strikes the same request at the same point as faults[{first_use[place]}]"
 
 
 def _request(request: RequestSpec, ranks: int) -> FieldErrors:

@@ -78,7 +78,7 @@ def _engine_arguments(pool: PoolSpec) -> dict[str, Any]:
         "dp_size": pool.role.dp_size,
         "aic_tp_size": pool.role.tensor_parallel_size,
         "kv_bytes_per_token": rank.transfer_bytes_per_token,
-        "max_num_seqs": _limit(rank.max_num_seqs),
+        "max_num_seqs": _limit(rank.max_running),
         "max_num_batched_tokens": _limit(rank.max_num_batched_tokens),
     }
     if rank.backend == "sglang":

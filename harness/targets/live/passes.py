@@ -149,11 +149,9 @@ class PassRunner:
         if self._paused_for:
             return
         start = end = self.clock.now()
-        self._under_way = [(rank, rank.step(self._tick)) for rank in self.ranks if rank.has_work]
+        self._under_way = [(rank, rank.step(self._tick, start)) for rank in self.ranks if rank.has_work]
         for rank, result in self._under_way:
             self.recorder.pass_started(start, rank, result)
-            for sequence in result.batch.reserved:
-                self._report_reservation(rank, Effects([], [], sequence))
             end = max(end, (start + result.batch.prefill_ms) + result.batch.decode_ms)
             self._preemptions_without_token += len(result.batch.preempted)
             if result.tokens or result.outputs:

@@ -4,7 +4,7 @@ import logging
 import os
 from contextlib import ExitStack, closing
 
-from harness.engine.core import make_ranks
+from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.timing import make_timing
 from harness.errors import TargetError, UnsupportedError

@@ -44,7 +44,7 @@ def pool_settings(spec: ReplaySpec, pool: PoolSpec) -> dict[str, Any]:
         "num_blocks": rank.num_gpu_blocks,
         "max_model_len": _longest(pool)[0],
         # vLLM insists on this. It changes nothing: every running request takes a token of the budget.
-        "max_num_seqs": min(rank.max_num_seqs, rank.max_num_batched_tokens),
+        "max_num_seqs": min(rank.max_running, rank.max_num_batched_tokens),
         "max_num_batched_tokens": rank.max_num_batched_tokens,
         "enable_chunked_prefill": rank.enable_chunked_prefill,
         "enable_prefix_caching": rank.enable_prefix_caching,

@@ -46,7 +46,7 @@ def _setting(calibration: Calibration) -> Iterator[str]:
     yield f"Recording  {recording.format}, {len(recording.requests):,} requests" + (lost and f"; left out: {lost}")
     yield "Load       " + "; ".join(filter(None, (calibration.load, calibration.result.scenario.origin)))
     for pool in calibration.result.scenario.spec.pools:
-        rank, limits = pool.rank, (pool.rank.max_num_seqs, pool.rank.max_num_batched_tokens)
+        rank, limits = pool.rank, (pool.rank.max_running, pool.rank.max_num_batched_tokens)
         requests, tokens = ("unlimited" if limit == UNLIMITED else f"{limit:,}" for limit in limits)
         if not rank.rule_set.reads("max_num_batched_tokens"):
             tokens = f"{rank.sglang.chunked_prefill_size:,}"

@@ -3,7 +3,7 @@
 from math import inf
 from uuid import UUID
 
-from harness.engine.core import make_ranks
+from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.timing import make_timing
 from harness.handoff import frames

@@ -107,9 +107,9 @@ def token_reaches_a_client_that_has_gone(recorder, original, *end):
 @bug(Recorder, "pass_started", "work-needs-admission", "engine/preemption-*")
 def readmission_not_reported(recorder, original, now, rank, result):
     result = copy(result)
-    result.batch = copy(result.batch)
-    result.batch.admitted = [
-        (sequence, reused) for sequence, reused in result.batch.admitted if sequence.generated <= 1
+    result.chosen = copy(result.chosen)
+    result.chosen.admitted = [
+        (sequence, reused) for sequence, reused in result.chosen.admitted if sequence.generated <= 1
     ]
     original(recorder, now, rank, result)
 

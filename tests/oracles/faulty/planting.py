@@ -10,7 +10,7 @@ from unittest.mock import patch
 from harness.events.log import EventLog
 from harness.replayer.header import full_observation, make_header
 from harness.replayer.recorder import Recorder
-from harness.replayer.run import _loop_for
+from harness.replayer.run import _make_loop
 from harness.replayer.worker import Worker
 from harness.routing.policies import Policies
 
@@ -33,7 +33,7 @@ class FaultyTarget:
         spec = scenario.spec
         recorder = Recorder(spec.capture)
         with self.plant(), _watchdog(scenario):
-            loop = _loop_for(spec)(scenario, Policies(), recorder, None)
+            loop = _make_loop(scenario, Policies(), recorder, None)
             try:
                 loop.run()
             except Exception as error:  # A bug may end in any crash, which an adapter reports as a stall.

@@ -46,9 +46,9 @@ def oversized_prompt_blocks_the_queue(rank, original, sequence):
 
 
 @bug(EngineCore, "step", "token-order", "engine/preemption-*")
-def token_resent_after_preemption(core, original, tick):
+def token_resent_after_preemption(core, original, tick, now):
     made = {sequence: sequence.generated for sequence in core.scheduler.waiting}
-    result = original(core, tick)
+    result = original(core, tick, now)
     result.tokens[:0] = [(sequence, made[sequence] - 1) for sequence, _ in result.batch.admitted if made.get(sequence)]
     return result
 

@@ -30,7 +30,7 @@ REFUSALS = {
     | {"faults": [{"kind": "cancel", "request": "r0", "state": "transferring"}]},
     "external timing": aggregated([(0, 4, 2)], timing_model={"type": "external", "provider": "aic"}),
     "native_host_offload": aggregated([(0, 4, 2)], native_host_offload={"num_host_blocks": 4}),
-    "does not support TRT-LLM": disaggregated([(0, 4, 2)], backend="trtllm"),
+    "trtllm has no handoff": disaggregated([(0, 4, 2)], backend="trtllm"),
 }
 
 

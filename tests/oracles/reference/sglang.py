@@ -103,7 +103,7 @@ class SglangScheduler:
 
     def run_pass(self):
         self.now = Pass()
-        while self.ready and len(self.running) < self.rank.max_num_seqs:
+        while self.ready and len(self.running) < self.rank.max_running:
             self.running.append(self.ready.pop(0))
             self.now.admitted.append((self.running[-1].request, 0))
         if self.options.schedule_policy == "lpm" and self.caching and len(self.waiting) <= LONGEST_SORTED_QUEUE:
@@ -134,7 +134,7 @@ class SglangScheduler:
             reserve += min(seq.left, options.clip_max_new_tokens) * self.ratio
         memory = self.room * self.size - reserve
         input_budget, chunk_budget = options.max_prefill_tokens, options.chunked_prefill_size
-        while self.waiting and len(self.running) + len(batch) < self.rank.max_num_seqs:
+        while self.waiting and len(self.running) + len(batch) < self.rank.max_running:
             seq = self.waiting[0]
             todo = seq.length - seq.held
             take = todo if todo <= options.chunked_prefill_size else chunk_budget // self.size * self.size

@@ -91,7 +91,7 @@ class VllmScheduler:
                 cursor += 1
 
     def admit_waiting(self):
-        while self.waiting and len(self.running) < self.rank.max_num_seqs and not self.now.preempted:
+        while self.waiting and len(self.running) < self.rank.max_running and not self.now.preempted:
             seq = next((seq for seq in self.waiting if seq.loaded or not self.pending), None)
             if seq is None:
                 break
@@ -246,7 +246,7 @@ class VllmScheduler:
         if not self.pending:
             return None
         tried, self.tried = self.tried, True
-        if tried or len(self.running) >= self.rank.max_num_seqs:
+        if tried or len(self.running) >= self.rank.max_running:
             return None
         request = self.pending[0]
         hits = self.pool.find(request.prompt, self.size)

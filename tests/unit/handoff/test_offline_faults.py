@@ -56,7 +56,7 @@ CANCEL = {"kind": "cancel", "request": "r0", "state": "new"}
 @pytest.mark.parametrize(
     ("spec", "faults", "words"),
     [
-        (aggregated([(0, 4, 1)]), [CANCEL], "faults: .*disaggregated"),
+        (aggregated([(0, 4, 1)]), [CANCEL], "state: .*disaggregated"),
         (disaggregated([(0, 4, 1)]), [CANCEL | {"request": "r00"}], r"faults\[0\].request: .*did you mean"),
         (disaggregated([(0, 4, 1)]), [CANCEL, CANCEL | {"kind": "fail"}], r"faults\[1\]: .*same point"),
         (disaggregated([(0, 4, 1)]), [CANCEL | {"state": "transfering"}], r"faults\[0\].state"),

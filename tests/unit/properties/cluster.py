@@ -3,7 +3,7 @@
 from collections import deque
 from functools import partial
 
-from harness.engine.core import make_ranks
+from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import ENDLESS, Sequence, State
 from harness.engine.timing import make_timing
@@ -104,7 +104,7 @@ class Cluster:
         rank = self.ranks[pool]
         if not rank.has_work:
             return False
-        result = rank.step(self._ticks[pool])
+        result = rank.step(self._ticks[pool], 0.0)
         self._ticks[pool] += not result.batch.is_empty
         for sequence in result.outputs:
             if sequence.state == State.HELD:

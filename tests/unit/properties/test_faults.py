@@ -3,13 +3,12 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.events.normalize import normalize
-from harness.spec.faults import MessageName
+from harness.rule_sets import COORDINATOR_MESSAGES
 from harness.testing import specs, specs_with_faults
 from tests.oracles.parity.support import seeded, without_time_limit
 from tests.unit.properties.support import assert_nothing_is_lost_or_left, by_request, every_engine_and_mode, full_log
@@ -45,7 +44,7 @@ def test_duplicating_every_message_changes_nothing(cell, data):
     faults = [
         {"kind": "duplicate", "request": request["id"], "message": message}
         for request in spec["requests"]
-        for message in get_args(MessageName)
+        for message in COORDINATOR_MESSAGES
     ]
     log = full_log(spec | {"faults": faults})
     # A fault event has a say in the canonical order of its instant.

@@ -166,6 +166,6 @@ def _with_cause(end: Event, driver: Driver, stack: Stack) -> Event:
     said |= {p.name: p.too_long[length] for p in processes if uuid in p.received and length in p.too_long}
     sentences = [end["reason"], *(f"The {name} logged: {text}" for name, text in said.items())]
     if any("handoff session limit" in text for text in said.values()):
-        sentences.append(_SESSION_LIMIT.format(driver.scenario.spec.pools[0].rank.max_num_seqs))
+        sentences.append(_SESSION_LIMIT.format(driver.scenario.spec.pools[0].rank.max_running))
     rejected = not flight.reply.pieces and any(_REJECTION.search(text) for text in said.values())
     return end | {"status": "rejected" if rejected else "failed", "reason": ". ".join(sentences)}

@@ -1,0 +1,200 @@
+"""The base of the real engines' rule sets, and the loop that runs them.
+
+Dynamo's mock is told what to do by a coordinator, and does it at once. A real engine polls. Whatever reaches it
+(requests, aborts, the messages of a handoff) waits until its loop next looks, and it talks to the other side of a
+handoff by itself. So the calls that give it something return nothing, and all that it does comes out of a *turn*:
+
+1. `schedule` chooses a batch, which may be empty, and the batch joins a queue.
+2. The oldest batch in the queue runs. An empty one takes no time.
+3. `update_from_output` delivers that batch, and `poll` then takes in the news of transfers.
+
+Under asynchronous scheduling (SGLang's overlap) the queue starts with one empty batch in it, so each batch is chosen
+when the one before it starts. A real engine turns for ever. Ours rests after two turns in which nothing happened.
+
+To be fast-forwarded, a scheduler keeps nothing that a plain decode step changes outside a sequence's `num_tokens`,
+`num_computed_tokens`, `blocks` and `spans`, or else brings it up to date in its `Forecast.skipped`.
+"""
+
+from math import inf
+from typing import Final, Literal, NamedTuple
+
+from harness.engine.batch import Batch, Pass
+from harness.engine.core import EngineCore
+from harness.engine.fast_forward import FastForward, Forecast
+from harness.engine.scheduler import ReportOptions, Scheduler
+from harness.engine.sequence import Sequence, State
+from harness.engine.timing import Timing
+from harness.spec.replay import PoolSpec
+
+Message = Literal["abort", "reserved", "kv", "transfer_completed", "heartbeat", "cancel", "canceled", "failed"]
+"""`abort` comes from the client. `kv` (to the destination) and `transfer_completed` (to the source) come from the wire
+when a transfer ends, and `failed` when it breaks. The others come from the other side."""
+
+NoticeKind = Literal["reserved", "start_transfer", "activated", "freed", "send"]
+
+_QUIET_TURNS: Final = 2
+
+
+class Notice(NamedTuple):
+    """A step of a handoff that a scheduler has taken."""
+
+    kind: NoticeKind
+    sequence: Sequence
+    message: Message | None = None
+    """What to `send` to the other side."""
+
+
+class PollingScheduler(Scheduler):
+    """In its batches, `scheduled` has the prefills and recomputations alone, and never a plain decode step."""
+
+    def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
+        super().__init__(pool, scheduler_id, report)
+        self.async_scheduling = pool.rank.is_async
+        """Whether the next batch is chosen before the present one's output is known."""
+        self.now = 0.0
+        """The time of the present call, for leases and timeouts."""
+        self.inbox: list[tuple[Message, Sequence]] = []
+        """What has come and not been looked at. It may be repeated, or about a sequence that is long gone."""
+        self.notices: list[Notice] = []
+
+    def add_handoff(self, sequence: Sequence) -> bool:
+        """Queue the decode side of a handoff. One that must be refused is refused in a turn."""
+        self.requests[sequence] = None
+        sequence.state = State.PENDING
+        self.prealloc_queue.append(sequence)
+        return True
+
+    def poll(self) -> list[Sequence]:
+        """Take in the news of transfers, after a delivery. Return the sequences that fail by it."""
+        return []
+
+    def next_timer_ms(self) -> float:
+        """When a lease, a heartbeat or a timeout is next due. It is later than the last turn."""
+        return inf
+
+    def notify(self, kind: NoticeKind, sequence: Sequence) -> None:
+        self.notices.append(Notice(kind, sequence))
+
+    def send(self, message: Message, sequence: Sequence) -> None:
+        self.notices.append(Notice("send", sequence, message))
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        if self.role != "agg":
+            self.notify("freed", sequence)
+
+
+class PollingCore(EngineCore):
+    def __init__(self, scheduler: PollingScheduler, pool: PoolSpec, scheduler_id: int, timing: Timing) -> None:
+        super().__init__(scheduler, pool, scheduler_id, timing)
+        self.polling = scheduler
+        self.ahead: Batch | None = Batch() if scheduler.async_scheduling else None
+        """The batch that runs next, if that has been chosen."""
+        self._quiet_turns = _QUIET_TURNS
+
+    def make_fast_forward(self, forecast: Forecast, timing: Timing) -> FastForward:
+        return _PollingFastForward(self, forecast, timing)
+
+    @property
+    def has_work(self) -> bool:
+        return self._quiet_turns < _QUIET_TURNS
+
+    # What reaches the engine
+
+    def wake(self) -> None:
+        self._quiet_turns = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.polling.add_request(sequence)
+        self.wake()
+
+    def accept(self, sequence: Sequence) -> None:
+        """Queue the decode side of a handoff."""
+        self.polling.add_handoff(sequence)
+        self.wake()
+
+    def receive(self, message: Message, sequence: Sequence) -> None:
+        self.polling.inbox.append((message, sequence))
+        self.wake()
+
+    # A turn
+
+    def step(self, tick: int, now: float) -> Pass:
+        """Choose a batch, and start the oldest. The result has no outputs yet."""
+        scheduler, running = self.polling, self.polling.running
+        running.unbatch()
+        running.tick, scheduler.now = tick, now
+        batch = chosen = scheduler.schedule()
+        chosen.num_decodes = len(chosen.sampled)
+        for sequence in chosen.sampled:
+            chosen.context += sequence.num_computed_tokens
+        if self.ahead is not None:
+            batch, self.ahead = self.ahead, chosen
+        self._quiet_turns = self._quiet_turns + 1 if chosen.is_empty and not batch.computes else 0
+        self.price(batch, self.timing, self.role)
+        result = Pass(batch)
+        result.chosen = chosen
+        if scheduler.report.load and batch.computes:
+            prefills = ((sequence, first, end) for sequence, (first, end) in batch.scheduled.items())
+            decoding = (sequence for sequence in batch.sampled if sequence not in batch.scheduled)
+            result.load = scheduler.with_queues(scheduler.measure(prefills, decoding))
+        return result
+
+    def finish(self, started: Pass, now: float) -> Pass:
+        scheduler, batch, ahead = self.polling, started.batch, self.ahead
+        scheduler.now = now
+        result = scheduler.update_from_output(batch)
+        result.outputs += scheduler.poll()
+        result.load = started.load
+        if result.outputs:
+            self.wake()
+        # The changes of a batch that is about to run are announced when it ends.
+        if scheduler.kv_events and (batch.computes or ahead is None or not ahead.computes):
+            result.kv = scheduler.take_kv_events()
+        if self.batches_decodes and batch.sampled and self._only_decodes():
+            scheduler.running.batch_decodes(scheduler.running.tick)
+        return result
+
+    def _only_decodes(self) -> bool:
+        ahead, running = self.ahead, self.polling.running.rest
+        if ahead is None:
+            return True
+        return not ahead.scheduled and ahead.sampled == running
+
+    def take_notices(self) -> list[Notice]:
+        """Call it after each `step` and each `finish`."""
+        notices = self.polling.notices
+        if notices:
+            self.polling.notices = []
+            self.wake()
+        return notices
+
+    def break_deadlock(self) -> None:
+        """These rule sets refuse a request that cannot be served as soon as they meet it."""
+        return
+
+
+class _PollingFastForward(FastForward):
+    """It stops before the pass that completes a request, which is the scheduler's to deliver."""
+
+    def __init__(self, core: PollingCore, forecast: Forecast, timing: Timing) -> None:
+        super().__init__(core.scheduler, forecast, timing)
+        self._core = core
+
+    def length(self) -> int:
+        running, scheduler = self.running, self._core.polling
+        if running.rest or not running.steady or scheduler.inbox:
+            return 0
+        passes = min(running.passes_within(running.room), running.passes_to_next_finish() - 1)
+        return self.forecast.blocked_passes(passes) if passes and scheduler.has_waiting() else passes
+
+    def run_decodes(self, passes: int) -> list[Sequence]:
+        if ahead := self._core.ahead:
+            ahead.context += passes * ahead.num_decodes
+        return super().run_decodes(passes)
+
+    def finish(self, result: Pass, now: float) -> None:
+        scheduler = self._core.polling
+        scheduler.now = now
+        if scheduler.role != "agg":
+            result.outputs += scheduler.poll()
