@@ -9,14 +9,17 @@ most of a run on near copies of them.
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cache
 from random import Random
 from typing import Final, Literal, TypeVar, get_args
 
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
-from harness.rule_sets import COORDINATOR_MESSAGES, EngineType, Rules, find_rules
+from harness.rule_sets import EngineType, Rules, find_rules
 from harness.spec.engine import TimingMode
-from harness.spec.faults import FaultState
+from harness.spec.faults import Fault, FaultState, MessageName, Milestone
+from harness.spec.validation.faults import handoff_fault_errors
 from harness.testing.editing import Json, changed, fields
 from harness.testing.features import check_features, with_features
 
@@ -269,6 +272,8 @@ def _rank(draw: _ByteSource, shape: _Shape, generates: bool) -> Json:
         rank |= {"aic_nextn": draw.between(1, 5), "aic_nextn_accept_rates": draw.pick(None, "1,0.5,0.5", "0")}
         rank.pop("decode_speedup_ratio", None)
     rank |= (_sglang_scheduling if shape.rules.reads("sglang") else _vllm_scheduling)(draw, shape)
+    if shape.rules.reads("async_scheduling") and draw.chance(40):
+        rank["async_scheduling"] = False
     if not shape.rules.reads("aic_nextn"):
         rank.pop("aic_nextn_accept_rates", None)
     return {key: value for key, value in rank.items() if shape.rules.reads(key)}
@@ -337,18 +342,33 @@ def _profile(draw: _ByteSource) -> Json:
     }
 
 
-_STATES: Final = get_args(FaultState)
-_MESSAGES: Final = COORDINATOR_MESSAGES
+_TRIGGERS: Final[list[Json]] = [
+    *({"state": state} for state in get_args(FaultState)),
+    *({"after": event, "delay_ms": ms} for event in get_args(Milestone) for ms in (0.0, 3.0)),
+]
+_MESSAGES: Final = get_args(MessageName)
 _STARTS_CLEANUP: Final = ("cancel", "fail")
 _MOST_FAULTS: Final = 6
 
 _VARIANTS: Final[dict[str, list[Json]]] = {
-    **{kind: [{"state": state} for state in _STATES] for kind in (*_STARTS_CLEANUP, "timeout", "disconnect")},
-    "kill": [{"state": state, "pool": pool} for state in _STATES for pool in ("prefill", "decode")],
+    "cancel": [*_TRIGGERS, *(trigger | {"pool": pool} for trigger in _TRIGGERS for pool in ("prefill", "decode"))],
+    **dict.fromkeys(("fail", "timeout", "disconnect"), _TRIGGERS),
+    "kill": [trigger | {"pool": pool} for trigger in _TRIGGERS for pool in ("prefill", "decode")],
     **{kind: [{"message": message} for message in _MESSAGES] for kind in ("duplicate", "drop")},
     "delay": [{"message": message, "delay_ms": ms} for message in _MESSAGES for ms in (None, 0.0, 2.0, 45.0)],
     "full_destination": [{}],
 }
+
+
+@cache
+def _variants_under(rules: Rules) -> dict[str, list[Json]]:
+    """Return, by kind, the faults that a rule set's handoff can take."""
+    parse = TypeAdapter[Fault](Fault).validate_python
+    allowed = {
+        kind: [v for v in variants if not any(handoff_fault_errors(parse({"kind": kind, "request": "r", **v}), rules))]
+        for kind, variants in _VARIANTS.items()
+    }
+    return {kind: variants for kind, variants in allowed.items() if variants}
 
 
 def specs_with_faults(
@@ -373,18 +393,27 @@ def seeded_faults(seed: int, spec: Json) -> Json:
 
 def _with_faults(spec: Json, entropy: list[bytes]) -> Json:
     ids = [request["id"] for request in spec["requests"]]
-    drawn = (fault for four in entropy for fault in _faults(ids, *four))
+    rank = spec["engine"].get("prefill", spec["engine"])["rank"]
+    variants = _variants_under(find_rules(rank["backend"], rank.get("rules")))
+    drawn = (fault for four in entropy for fault in _faults(ids, variants, *four))
     # A spec allows one fault at each point of a request.
-    faults = list({(fault["request"], fault.get("state"), fault.get("message")): fault for fault in drawn}.values())
+    faults = list({tuple(map(fault.get, ("request", "state", "after", "message"))): fault for fault in drawn}.values())
     return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
 
 
-def _faults(ids: list[str], request_byte: int, kind_byte: int, variant_byte: int, stop_byte: int) -> Iterator[Json]:
+def _faults(
+    ids: list[str],
+    variants: dict[str, list[Json]],
+    request_byte: int,
+    kind_byte: int,
+    variant_byte: int,
+    stop_byte: int,
+) -> Iterator[Json]:
     """Yield one fault and, if it can fire only during cleanup, the stop that leads there."""
-    request, kind = ids[request_byte % len(ids)], list(_VARIANTS)[kind_byte % len(_VARIANTS)]
-    variant = _VARIANTS[kind][variant_byte % len(_VARIANTS[kind])]
+    request, kind = ids[request_byte % len(ids)], list(variants)[kind_byte % len(variants)]
+    variant = variants[kind][variant_byte % len(variants[kind])]
     if variant.get("state") == "cleaning_up" or variant.get("message") in ("cancel", "canceled"):
-        states = [state for state in _STATES if state not in ("new", "cleaning_up")]
-        turn, state = divmod(stop_byte, len(states))
-        yield {"kind": _STARTS_CLEANUP[turn % 2], "request": request, "state": states[state]}
+        triggers = [trigger for trigger in variants["fail"] if trigger.get("state") not in ("new", "cleaning_up")]
+        turn, trigger = divmod(stop_byte, len(triggers))
+        yield {"kind": _STARTS_CLEANUP[turn % 2], "request": request, **triggers[trigger]}
     yield {"kind": kind, "request": request, **variant}

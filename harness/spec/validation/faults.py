@@ -34,7 +34,7 @@ def impossible_faults(spec: ReplaySpec) -> FieldErrors:
         if isinstance(fault, Triggered) and (fault.state is None) == (fault.after is None):
             yield ("faults", index), "needs one of `state` and `after`, to say when it fires"
             continue
-        errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else _in_handoff(fault, rules)
+        errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else handoff_fault_errors(fault, rules)
         for path, message in errors:
             yield ("faults", index, *path), message
 
@@ -50,7 +50,7 @@ def _in_aggregated_run(fault: Fault) -> FieldErrors:
         yield ("pool",), f"{remedy}; leave it out"
 
 
-def _in_handoff(fault: Fault, rules: Rules) -> FieldErrors:
+def handoff_fault_errors(fault: Fault, rules: Rules) -> FieldErrors:
     if isinstance(fault, Kill) and fault.pool == "agg":
         yield ("pool",), "must be prefill or decode"
     others = or_use(rules, (other for other in RULE_SETS if other.polls != rules.polls))

@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 from typing import Any, Final, NamedTuple, get_args
 
-from harness.rule_sets import Rules, rows_of
+from harness.rule_sets import Rules, find_rules, rows_of
 from harness.testing.editing import DROP, Json, changed, fields
 from harness.testing.features import ADDERS, EXCLUDES, NEEDS_TOPOLOGY
 from harness.testing.strategies import Topology, seeded_faults, seeded_spec
@@ -166,7 +166,9 @@ def _with_a_tight_limit(random: Random, spec: Json, rules: Rules) -> Json:
 def _faults(random: Random, spec: Json) -> Json:
     """Add a mixture of faults, or one fault on many requests, so that it meets them in every situation."""
     style = random.choice(("mixed", "mixed", "late stops", "kills", "deadlines"))
-    if style == "mixed":
+    rank = spec["engine"].get("prefill", spec["engine"])["rank"]
+    # Only a coordinator has a `releasing` state and deadlines.
+    if style == "mixed" or (style != "kills" and find_rules(rank["backend"], rank["rules"]).polls):
         return seeded_faults(random.getrandbits(64), spec)
     fault = {
         "late stops": {"kind": random.choice(("cancel", "fail", "timeout")), "state": "releasing"},

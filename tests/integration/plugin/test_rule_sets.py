@@ -16,11 +16,13 @@ from harness.replayer import run
 from harness.targets.table import TARGETS
 from harness.tools.calibrate.fit import scenario_of
 from harness.tools.calibrate.recording import read_runs
+from harness.tools.hunt.generating import FEATURES, SearchSpace, clusters_of, draw
 from harness.tools.hunt.known import load_known_entries
 from harness.tools.hunt.oracle import Comparison
 from harness.tools.hunt.reporting import rerun_command
 from harness.tools.hunt.search import Plan
 from harness.util.package_data import built_in
+from harness.workload.scenario import load_scenario
 from tests.integration.plugin.support import BOTH_MODES, case_text, slower, unchanged
 
 OLD, NEW = "dynamo-1.5", "next-2.0"
@@ -282,3 +284,10 @@ def test_a_hunt_reads_known_cells_under_the_rules_of_its_target(project, move_de
 def test_a_found_case_is_reproduced_by_a_command_that_runs_it(project, move_default, follows_old, rules, program):
     case = write_case(project, extra=f"axes: {{rules: [{rules}]}}")
     assert rerun_command(Comparison(follows_old), case).startswith(program)
+
+
+@pytest.mark.parametrize("cluster", [c for name in rule_sets.rule_set_names() for c in clusters_of(name)], ids=str)
+def test_every_rule_set_accepts_the_specs_that_are_generated_for_it(cluster):
+    drawn = [draw(0, number, SearchSpace((cluster,), FEATURES)) for number in range(60)]
+    assert {load_scenario(spec).spec.pools[0].rank.rule_set for spec, _ in drawn} == {cluster.rules}
+    assert any("faults" in spec for spec, _ in drawn) == (cluster.topology == "disaggregated")
