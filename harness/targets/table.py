@@ -89,10 +89,13 @@ _VLLM = Recipe(
         Install(
             "vLLM's requirements",
             "transformers==5.27.1 pydantic==2.14.4 llguidance==1.7.6 aiohttp blake3 cachetools cbor2 cloudpickle einops"
-            " msgspec numpy openai openai-harmony pillow prometheus_client psutil py-cpuinfo pybase64 pyzmq regex"
-            " requests tqdm uvloop",
+            " loguru==0.8.0 msgspec numpy openai openai-harmony pillow prometheus_client psutil py-cpuinfo pybase64"
+            " pyzmq regex requests tqdm uvloop",
         ),
-        Install("vLLM, without its CUDA libraries", "--no-deps vllm==0.28.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11"),
+        Install(
+            "vLLM, without its CUDA libraries",
+            "--no-deps vllm==0.36.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1",
+        ),
     ),
 )
 _IN_DYNAMO = _ALL - {"unequal block sizes", "empty prompts"}

@@ -1,80 +1,68 @@
-"""What the driver needs of a real engine's scheduler, which runs in another process.
+"""Our end of the protocol to a runner, which holds a real engine's schedulers in another process.
 
-A pass is two calls, as in the engines themselves, so that one which schedules ahead can have several batches in flight.
+`runner_protocol.py` is the other end, and says what the calls and their results mean.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from harness.process.rpc import Json
-from harness.workload.request import Request
-
-
-class Chunk(NamedTuple):
-    """One request's part of a batch."""
-
-    prompt_length: int
-    num_tokens: int
-    """The prompt and the output so far."""
-    first: int
-    end: int
-    """The positions that the pass computes."""
-
-    @property
-    def emits(self) -> bool:
-        return self.end >= self.num_tokens
+from harness.errors import TargetError, UnsupportedError
+from harness.process.rpc import START_S, Json, Stall
+from harness.targets.schedulers.runner_protocol import Holdings, Mail, Step
+from harness.targets.system_process import SystemProcess
 
 
-@dataclass(frozen=True, slots=True)
-class Scheduled:
-    """What happens at the start of a pass."""
+class Runner:
+    """A call raises Stall if the engine fails or hangs, and TargetError if the adapter does."""
 
-    chunks: list[Chunk]
-    admitted: list[tuple[str, int]]
-    """With the reused tokens."""
-    preempted: list[str]
-    reserved: list[tuple[str, int]]
-    """Handoffs that got their memory, with the tokens that they lack."""
-    kv_events: list[Json]
-    """Events of the log, less their time, pool and worker."""
+    def __init__(self, process: SystemProcess, engine: str, timeout_s: float) -> None:
+        self.system = f"{engine} {process.version}"
+        self._process, self._timeout_s = process, timeout_s
 
+    def reset(self) -> None:
+        """Drop the schedulers of the run before."""
+        self.call({"method": "reset"}, START_S)
 
-class Output(NamedTuple):
-    """What one request got from a pass."""
-
-    request: str
-    tokens: int
-    finished: bool
-    failure: str | None
-    handoff: Json | None
-    """What the decode worker must be told of a finished prefill. The driver does not look inside."""
+    def call(self, message: Json, timeout_s: float | None = None) -> Any:
+        answer = self._process.ask(message, timeout_s or self._timeout_s)
+        if "result" in answer:
+            return answer["result"]
+        if "refused" in answer:
+            raise UnsupportedError(f"{self.system} does not accept these settings: {answer['refused']}")
+        if "engine_error" in answer:
+            raise Stall(f"{self.system} raised {answer['engine_error']}")
+        raise TargetError(f"the harness does not know the interface of {self.system}: {answer['adapter_error']}")
 
 
-@dataclass(frozen=True, slots=True)
-class Outputs:
-    """What happens at the end of a pass."""
+class RemoteScheduler:
+    """One rank. What it is sent travels with the next call, since the engine would look at it no sooner."""
 
-    requests: list[Output]
-    kv_events: list[Json]
+    def __init__(self, runner: Runner, name: str, settings: Json) -> None:
+        """It takes the place of an earlier one of the same name."""
+        self._runner, self._name = runner, name
+        self._mail: list[Mail] = []
+        runner.call({"method": "open", "name": name, "settings": settings}, START_S)
 
+    def post(self, message: str, request: str, payload: Any = None) -> None:
+        self._mail.append((message, request, payload))
 
-class RemoteScheduler(Protocol):
-    """One rank. Any call raises Stall if the engine fails or hangs, and TargetError if the adapter does."""
+    def choose(self, now_ms: float) -> Step:
+        return self._step("choose", now_ms)
 
-    def add(self, request: Request, prompt: list[int], output: list[int], handoff: Json | None) -> list[int]:
-        """Queue a request that is to generate `output`, and return the names of its prompt's full blocks."""
+    def deliver(self, now_ms: float) -> Step:
+        return self._step("deliver", now_ms)
 
-    def schedule(self) -> Scheduled:
-        """Choose the next batch."""
+    def read_kv(self, request: str) -> Any:
+        return self._call("read_kv", [request])
 
-    def update_from_output(self) -> Outputs:
-        """Complete the oldest batch in flight."""
+    def holdings(self) -> Holdings:
+        holdings: Holdings = self._call("holdings", [])
+        return holdings
 
-    def kv_received(self, request_id: str) -> bool:
-        """Tell a decode worker that the KV has arrived. Return whether it has taken note."""
+    def _step(self, method: str, now_ms: float) -> Step:
+        mail, self._mail = self._mail, []
+        step: Step = self._call(method, [now_ms, mail])
+        return step
 
-    def kv_sent(self, request_id: str) -> bool:
-        """Tell a prefill worker that the KV has been read. Return whether it has released the request."""
-
-    def holdings(self) -> Json:
-        """Return the `used_blocks` and `requests` of a `worker_final` event."""
+    def _call(self, method: str, arguments: Sequence[Any]) -> Any:
+        return self._runner.call({"method": method, "name": self._name, "arguments": arguments})

@@ -1,0 +1,48 @@
+"""What the targets for real schedulers share: a runner that is kept between runs, and the driver."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import ClassVar
+
+from harness.events.log import EventLog
+from harness.process.group import Environment
+from harness.process.rpc import Json
+from harness.replayer.header import full_observation
+from harness.spec.replay import PoolSpec, ReplaySpec
+from harness.targets.base import ListedTarget
+from harness.targets.schedulers.driver import Driver
+from harness.targets.schedulers.remote import RemoteScheduler, Runner
+from harness.targets.system_process import SystemProcess, cached_process, interpreter
+from harness.workload.request import Scenario
+
+_ANSWER_S = 120.0
+
+
+class SchedulerTarget(ListedTarget):
+    engine: ClassVar[str]
+    """What messages call it."""
+    script: ClassVar[str]
+    """The runner, in this folder."""
+    environment: ClassVar[Environment]
+
+    @abstractmethod
+    def settings(self, spec: ReplaySpec, pool: PoolSpec) -> Json:
+        """Return what the runner needs to build one of the pool's schedulers, or raise UnsupportedError."""
+
+    def _run(self, scenario: Scenario) -> EventLog:
+        spec = scenario.spec
+        settings = {pool.name: self.settings(spec, pool) for pool in spec.pools}
+        with cached_process(self.info, interpreter(self.info, self.options.python), self._start) as process:
+            runner = Runner(process, self.engine, self.options.timeout_s or _ANSWER_S)
+            runner.reset()
+
+            def connect(pool: str, number: int) -> RemoteScheduler:
+                return RemoteScheduler(runner, f"{pool}-{number}", settings[pool] | {"number": number})
+
+            events = Driver(scenario, runner.system, connect).run()
+        observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
+        del observes["unblocked"]
+        return EventLog(self.header(scenario, observes, process.version), events)
+
+    def _start(self, python: str) -> SystemProcess:
+        return SystemProcess(self.info, python, [python, str(Path(__file__).with_name(self.script))], self.environment)
