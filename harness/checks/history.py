@@ -20,6 +20,8 @@ Worker = tuple[str | None, int | None]
 """A pool, and a scheduler's number in it. Either is None if the target does not observe it."""
 
 HANDOFF_KINDS = frozenset(k for k in FIELDS if k.startswith(("source_", "destination_", "transfer_", "handoff_")))
+ALARMS = frozenset({"stalled", "wrong_kv"})
+"""The kinds that count wherever they occur, whatever the header declares."""
 
 _FROM_ARRIVALS = {
     "lengths": ("arrived.input_length", "arrived.requested_output_length"),
@@ -117,8 +119,8 @@ class History:
         self.declared = declared(header, occurring)
         # Rules may index any field that they asked for, so a field that some event lacks does not count as observed.
         self.observes = {kind: fields & self.carried.get(kind, fields) for kind, fields in self.declared.items()}
-        if "stalled" in self.carried:
-            self.observes.setdefault("stalled", frozenset())
+        for alarm in ALARMS & self.carried.keys():
+            self.observes.setdefault(alarm, frozenset())
         if "arrived" in self.observes and len({pool.get("block_size") for pool in self.pools.values()}) > 1:
             # An arrival names the first pool's blocks, which say nothing about blocks of another size.
             self.observes["arrived"] -= {"blocks"}

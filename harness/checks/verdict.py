@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import fill
 
+from harness.checks.history import ALARMS
 from harness.events.log import Event, Header
 from harness.rule_sets import UNRECORDED_RULES
 from harness.util.formatting import counted
@@ -191,7 +192,7 @@ def excerpt_at(events: Iterable[Event], event: Event) -> list[str]:
 
 
 def _event_line(event: Event) -> str:
-    # A stall's reason is long, and its finding has it already.
-    left_out = ("t_ms", "kind", "reason") if event["kind"] == "stalled" else ("t_ms", "kind")
+    # An alarm's reason is long, and its finding has it already.
+    left_out = ("t_ms", "kind", "reason") if event["kind"] in ALARMS else ("t_ms", "kind")
     fields = (f"{key}={shown(value)}" for key, value in event.items() if key not in left_out)
     return f"{event['t_ms']:14.6f} ms  {' '.join((event['kind'], *fields))}"

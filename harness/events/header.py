@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Struct, UnsetType, defstruct
 
 from harness.events.log import FIELDS
-from harness.events.values import Amount, Count, FaultKind, HandoffOrder, Positive, doc
+from harness.events.values import Amount, Count, FaultKind, HandoffOrder, PoolName, Positive, doc
 from harness.rule_sets import EngineType
 
 _Id = Annotated[str, doc("The request's id.")]
@@ -33,6 +33,17 @@ class Pool(_Closed):
     max_model_len: Annotated[Positive | UnsetType | None, doc("The most tokens of a prompt and its output.")] = UNSET
     prefix_caching: Annotated[bool | UnsetType, doc("Whether prefix caching is on.")] = UNSET
     speculative: Annotated[bool | UnsetType, doc("Whether speculative decoding is on.")] = UNSET
+    async_scheduling: Annotated[bool | UnsetType, doc("Whether a batch is chosen while the last one runs.")] = UNSET
+    max_unchunked_tokens: Annotated[
+        Positive | UnsetType, doc("The token budget of a pass, if chunked prefill is off.")
+    ] = UNSET
+    lease_ms: Annotated[Amount | UnsetType, doc("How long a source holds KV that nobody asks it to keep.")] = UNSET
+    kv_load_failure_policy: Annotated[
+        Literal["fail", "recompute"] | UnsetType, doc("What a destination does after a failed transfer.")
+    ] = UNSET
+    reserved_decode_tokens: Annotated[
+        Count | UnsetType, doc("The tokens that a destination keeps free for each of its requests.")
+    ] = UNSET
 
 
 class Pools(_Closed):
@@ -88,6 +99,17 @@ class SpecifiedRequest(_Closed):
     prefix_of: Annotated[str | UnsetType, doc("The earlier request with which it shares a prefix.")] = UNSET
     prefix_length: Annotated[Count | UnsetType, doc("The tokens of that prefix.")] = UNSET
     faults: Annotated[list[FaultKind] | UnsetType, doc("The kinds of the faults injected into it.")] = UNSET
+
+
+class PlannedFault(_Closed):
+    """One fault of the spec. A `fault` event shows that it fired."""
+
+    request: _Id
+    kind: Annotated[FaultKind, doc("The kind of fault.")]
+    after: Annotated[str | UnsetType, doc("The kind of event that sets it off.")] = UNSET
+    delay_ms: Annotated[Amount | UnsetType, doc("The wait after that event, or the delay of the message.")] = UNSET
+    pool: Annotated[PoolName | UnsetType, doc("The pool that loses a worker, or that alone hears a cancel.")] = UNSET
+    message: Annotated[str | UnsetType, doc("The message that is dropped, delayed or repeated.")] = UNSET
 
 
 class Contradiction(_Closed):
@@ -155,6 +177,10 @@ class LogHeader(Struct, gc=False):
         doc("The placement policy; `custom` is a user's own. Without this key, it is `round_robin`."),
     ] = UNSET
     waits: Annotated[list[Wait] | UnsetType, doc("An entry for each later turn and each request of a graph.")] = UNSET
+    max_tokens: Annotated[
+        dict[str, Count] | UnsetType, doc("The `max_tokens` of each request that a stop token ends before that.")
+    ] = UNSET
+    faults: Annotated[list[PlannedFault] | UnsetType, doc("The spec's faults, under a real engine's rules.")] = UNSET
     pools: Annotated[Pools | UnsetType, doc("The set-up of each pool of workers.")] = UNSET
     transfer: Annotated[Transfer | UnsetType, doc("In a disaggregated run, the set-up of the handoff.")] = UNSET
     specified: Annotated[

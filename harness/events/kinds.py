@@ -222,6 +222,12 @@ class Stalled(BaseEvent):
     reason: _Reason = UNSET
 
 
+class WrongKv(_RequestOnWorker):
+    """A pass of the request reads or writes a block that is free, or that holds another request's KV."""
+
+    reason: _Reason = UNSET
+
+
 EVENT_TYPES: Final[dict[str, type[BaseEvent]]] = {
     _snake_case(name): struct
     for name, struct in globals().items()

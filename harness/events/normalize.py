@@ -19,6 +19,7 @@ _DECODE_RUN = (_DESTINATION, _CLIENT)
 _LANES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("admitted", "preempted", "first_token", "token", "kv_stored", "unblocked"), _DECODE_RUN),
     "terminal": (_CLIENT,),
+    "wrong_kv": (),
     "source_released": (_SOURCE,),
     "source_canceled": (_SOURCE,),
     "destination_canceled": (_DESTINATION, _CLEANUP),

@@ -7,10 +7,13 @@ from typing import Any, Literal
 
 from harness.events.log import FIELDS, FORMAT, LIFECYCLE, VERSION, Event, Header
 from harness.routing.policies import Policies
-from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.spec.faults import Fault, Triggered
+from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
 from harness.version import __version__
 from harness.workload.prompts import PromptTree
 from harness.workload.request import Dependency, Request, Scenario
+
+_ONLY_IN_SOME_TARGETS = ("time_limit", "router_heard", "wrong_kv")
 
 # The `waits` entry of a log's header, from which a checker knows when each request was due.
 
@@ -75,7 +78,7 @@ def placement_name(spec: ReplaySpec, policies: Policies | None = None) -> Litera
 def full_observation(spec: ReplaySpec, policies: Policies | None = None) -> dict[str, list[str]]:
     """The `observes` entry of a target that sees everything which the spec can bring about and asks to capture."""
     capture = spec.capture
-    observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind not in ("time_limit", "router_heard")}
+    observes = {kind: list(fields) for kind, fields in FIELDS.items() if kind not in _ONLY_IN_SOME_TARGETS}
     if not spec.faults:
         del observes["fault"], observes["worker_lost"]
     if placement_name(spec, policies) == "round_robin":
@@ -94,6 +97,42 @@ def full_observation(spec: ReplaySpec, policies: Policies | None = None) -> dict
 def time_limit(limit_ms: float, last_active_ms: float) -> Event:
     """The last event of a run that `max_sim_time_ms` cut."""
     return {"t_ms": limit_ms, "kind": "time_limit", "last_active_ms": last_active_ms}
+
+
+def _fault_entry(fault: Fault) -> dict[str, Any]:
+    entry = fault.model_dump(exclude_none=True, exclude={"state"})
+    return entry | {"after": fault.milestone} if isinstance(fault, Triggered) else entry
+
+
+def _pool_entry(pool: PoolSpec) -> dict[str, Any]:
+    rank, rules = pool.rank, pool.rank.rule_set
+    entry: dict[str, Any] = {
+        "engine_type": rank.backend,
+        "rules": rules.name,
+        "workers": pool.workers.initial_workers,
+        "dp_size": pool.role.dp_size,
+        "gpus_per_worker": pool.gpus_per_worker,
+        "block_size": rank.block_tokens,
+        "num_blocks": rank.num_gpu_blocks,
+        "max_num_seqs": rank.max_running,
+        "max_model_len": rank.max_model_len,
+        "prefix_caching": rank.enable_prefix_caching,
+    }
+    if rank.aic_nextn:
+        entry["speculative"] = True
+    if not rules.polls:
+        return entry
+    entry["async_scheduling"] = rank.is_async
+    if not rank.enable_chunked_prefill:
+        entry["max_unchunked_tokens"] = rank.max_num_batched_tokens
+    if rules.reads("vllm") and pool.name != "agg":
+        entry["lease_ms"] = rank.vllm.kv_lease_duration * 1000.0
+        if pool.name == "decode":
+            entry["kv_load_failure_policy"] = rank.vllm.kv_load_failure_policy
+    if rules.reads("sglang") and pool.name == "decode":
+        entry["prefix_caching"] &= rank.sglang.disaggregation_decode_enable_radix_cache
+        entry["reserved_decode_tokens"] = rank.sglang.num_reserved_decode_tokens
+    return entry
 
 
 def make_header(
@@ -121,22 +160,11 @@ def make_header(
         header["placement"] = placement
     if waits := waits_of(scenario):
         header["waits"] = waits
-    header["pools"] = {
-        pool.name: {
-            "engine_type": pool.rank.backend,
-            "rules": pool.rank.rule_set.name,
-            "workers": pool.workers.initial_workers,
-            "dp_size": pool.role.dp_size,
-            "gpus_per_worker": pool.gpus_per_worker,
-            "block_size": pool.rank.block_tokens,
-            "num_blocks": pool.rank.num_gpu_blocks,
-            "max_num_seqs": pool.rank.max_running,
-            "max_model_len": pool.rank.max_model_len,
-            "prefix_caching": pool.rank.enable_prefix_caching,
-            **({"speculative": True} if pool.rank.aic_nextn else {}),
-        }
-        for pool in spec.pools
-    }
+    if limits := {request.id: request.max_tokens for request in scenario.requests if request.max_tokens}:
+        header["max_tokens"] = limits
+    if spec.faults and spec.pools[0].rank.rule_set.polls:
+        header["faults"] = [_fault_entry(fault) for fault in spec.faults]
+    header["pools"] = {pool.name: _pool_entry(pool) for pool in spec.pools}
     if isinstance(spec.topology, Disaggregated):
         source = spec.pools[0].rank
         header["transfer"] = {

@@ -124,3 +124,11 @@ def store_needs_caching(history: History) -> Violations:
     for event in history.of("kv_stored") if silent else ():
         if event["pool"] in silent:
             yield event, "blocks are stored although prefix caching is off"
+
+
+@invariant("wrong_kv", applies=lambda history: history.sees("wrong_kv"))
+def own_kv(history: History) -> Violations:
+    """No pass reads or writes a block that is free, or that holds another request's KV."""
+    for event in history.of("wrong_kv"):
+        reason = f": {shown(event['reason'])}" if "reason" in event else ""
+        yield event, f"a pass used KV that is not the request's{reason}"

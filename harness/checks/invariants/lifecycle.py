@@ -8,7 +8,7 @@ from itertools import pairwise
 from math import inf
 
 from harness.checks.due_times import Waits
-from harness.checks.history import History, RequestHistory, Worker, worker_of
+from harness.checks.history import ALARMS, History, RequestHistory, Worker, worker_of
 from harness.checks.invariants.rule import Violations, invariant, repeats
 from harness.checks.verdict import shown
 from harness.events.log import Event
@@ -17,6 +17,7 @@ from harness.util.formatting import counted
 _WORKERS_SHOWN = 4
 _FREEING = frozenset({"preempted", "source_released", "source_canceled", "destination_canceled"})
 _CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
+_AT_ANY_TIME = _CLEANUP | {"terminal", "fault", "wrong_kv"}
 
 
 @invariant("stalled", across=True)
@@ -85,7 +86,7 @@ def as_declared(history: History) -> Violations:
     """Events are of the kinds that the header declares, and have the fields that it declares."""
     # Sorted, so that a log read in parts gives the same first violation.
     for kind, fields in sorted(history.carried.items()):
-        if kind in ("stalled", "time_limit"):
+        if kind in ALARMS or kind == "time_limit":
             continue
         if kind not in history.declared:
             yield history.of(kind)[0], f"the header does not declare {kind}"
@@ -160,7 +161,11 @@ def nothing_after_end(history: History) -> Violations:
 
 def _may_follow(end: Event, event: Event) -> bool:
     kind, pool = event["kind"], event.get("pool")
-    if kind in _CLEANUP or kind in ("terminal", "fault") or (kind == "kv_stored" and pool in ("prefill", None)):
+    if (
+        kind in _CLEANUP
+        or kind in ("terminal", "fault", "wrong_kv")
+        or (kind == "kv_stored" and pool in ("prefill", None))
+    ):
         return True
     if end["status"] in ("completed", "rejected") or kind in ("first_token", "token"):
         return False

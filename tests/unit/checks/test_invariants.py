@@ -37,7 +37,10 @@ SOUND = PLAIN_LOGS | SOUND_WAITS | {"specified and cut": specified(CUT, ASKED[:3
 STALL = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"], "reason": "no progress"}
 NO_INDEX = [{name: value for name, value in event.items() if name != "index"} for event in AGG.events]
 
+WRONG_KV = {"t_ms": 50.0, "kind": "wrong_kv", "request": "a", "pool": "agg", "worker": 0, "reason": "block 1 is b's"}
+
 BROKEN = {
+    "own-kv": [EventLog(AGG.header, [*AGG.events, WRONG_KV])],
     **BROKEN_WAITS,
     "set-up-as-specified": [
         specified(AGG, contradicted=[{"key": "max_in_flight", "spec": "unset", "log": "2"}]),
