@@ -54,8 +54,8 @@ class Rules:
 
     def reads(self, setting: str) -> bool:
         """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
-        if setting in ENGINE_TYPES:
-            return setting == self.engine_type
+        if (section := setting.partition(".")[0]) in ENGINE_TYPES and section != self.engine_type:
+            return False
         return setting not in self.ignores + self.refuses
 
 

@@ -43,6 +43,9 @@ MessageName = Literal[
     "heartbeat",
 ]
 
+AGGREGATED_MILESTONES: Final[tuple[Milestone, ...]] = ("arrived", "admitted", "preempted", "first_token")
+ONLY_FAULT_OF: Final = {"reserve": "delay", "kv": "delay", "heartbeat": "drop"}
+"""Without a coordinator. A request or a transfer that is lost is a `fail`, and heartbeats repeat anyway."""
 MILESTONE_OF: Final[dict[FaultState, Milestone]] = {
     "new": "arrived",
     "prefilling": "admitted",

@@ -5,6 +5,8 @@ from random import Random
 from typing import Any, Final
 
 from harness.testing.editing import DROP, Json, changed, fields
+from harness.testing.faults import rules_of
+from harness.testing.real_engines import tokens_to_fit
 
 NEEDS_TOPOLOGY: Final = {"handoff latency": "disaggregated", "growing prompts": "aggregated", "graph": "aggregated"}
 EXCLUDES: Final = {"growing prompts": {"sessions"}, "graph": {"sessions", "growing prompts"}}
@@ -84,7 +86,11 @@ def _growing_prompts(random: Random, spec: Json) -> Json:
     # Room for a prompt made of all the requests.
     tokens = sum(row["input_tokens"] + row["output_tokens"] for row in spec["requests"])
     rank = ("engine", "rank")
-    blocks = tokens // spec["engine"]["rank"]["block_size"] + 2
+    rules, block_size = rules_of(spec), spec["engine"]["rank"]["block_size"]
+    if rules.polls:
+        whole = {"input_tokens": tokens, "output_tokens": max(row.get("max_tokens", 0) for row in spec["requests"])}
+        tokens = tokens_to_fit(whole, rules, block_size, generates=True)
+    blocks = tokens // block_size + 2
     limits = ("max_model_len",), ("enable_chunked_prefill",), ("sglang", "max_prefill_tokens")
     return changed(grown, [((*rank, "num_gpu_blocks"), blocks), *(((*rank, *limit), DROP) for limit in limits)])
 

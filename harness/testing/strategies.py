@@ -7,24 +7,22 @@ A spec is built from one string of bytes. Given many small draws instead, Hypoth
 most of a run on near copies of them.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
 from random import Random
-from typing import Final, Literal, TypeVar, get_args
+from typing import Literal, get_args
 
 from hypothesis import strategies as st
-from pydantic import TypeAdapter
 
-from harness.rule_sets import EngineType, Rules, find_rules
+from harness.rule_sets import EngineType, Rules, find_rules, rows_of
 from harness.spec.engine import TimingMode
-from harness.spec.faults import Fault, FaultState, MessageName, Milestone
-from harness.spec.validation.faults import handoff_fault_errors
+from harness.testing import real_engines
 from harness.testing.editing import Json, changed, fields
+from harness.testing.entropy import ByteSource
+from harness.testing.faults import MOST_FAULTS, fault_bytes, seeded_faults, with_faults
 from harness.testing.features import check_features, with_features
 
 Topology = Literal["aggregated", "disaggregated"]
-T = TypeVar("T")
 
 _SPEC_BYTES = 112
 _REQUEST_BYTES = 20
@@ -49,7 +47,7 @@ def specs(
     """
     row = _row(engine_type, topology, rules)
     check_features(features, topology)
-    size = _SPEC_BYTES + _REQUEST_BYTES * max_requests
+    size = _size(row, max_requests)
     plain = st.binary(min_size=size, max_size=size).map(
         lambda entropy: _naming(rules, _spec(entropy, row, topology, timing_mode, fits_alone))
     )
@@ -66,8 +64,8 @@ def seeded_spec(
     rules: str | None = None,
 ) -> Json:
     """Draw one of `specs` without Hypothesis: much faster, but it does not shrink."""
-    entropy = Random(seed).randbytes(_SPEC_BYTES + _REQUEST_BYTES * max_requests)
-    return _naming(rules, _spec(entropy, _row(engine_type, topology, rules), topology, None, fits_alone))
+    row = _row(engine_type, topology, rules)
+    return _naming(rules, _spec(Random(seed).randbytes(_size(row, max_requests)), row, topology, None, fits_alone))
 
 
 def _row(engine_type: EngineType, topology: Topology, rules: str | None) -> Rules:
@@ -85,27 +83,25 @@ def _naming(rules: str | None, spec: Json) -> Json:
     return changed(spec, [((*path, "rules"), rules) for path in ranks]) if rules else spec
 
 
-class _ByteSource:
-    """Even choices, each made by one byte. A zero makes the first and simplest."""
+def _sizes(rules: Rules) -> tuple[int, int]:
+    """Count the bytes that a spec takes for itself, and for each request."""
+    return (
+        _SPEC_BYTES + rules.polls * real_engines.SPEC_BYTES,
+        _REQUEST_BYTES + rules.polls * real_engines.REQUEST_BYTES,
+    )
 
-    def __init__(self, entropy: bytes) -> None:
-        self._entropy = iter(entropy)
 
-    def between(self, low: int, high: int) -> int:
-        return low + next(self._entropy) * (max(high - low, 0) + 1) // 256
-
-    def pick(self, *choices: T) -> T:
-        return choices[self.between(0, len(choices) - 1)]
-
-    def chance(self, percent: int) -> bool:
-        return self.between(1, 100) > 100 - percent
+def _size(rules: Rules, max_requests: int) -> int:
+    own, per_request = _sizes(rules)
+    return own + per_request * max_requests
 
 
 def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool) -> Json:
-    draw = _ByteSource(entropy[:_SPEC_BYTES])
+    spec_bytes, request_bytes = _sizes(rules)
+    draw = ByteSource(entropy[:spec_bytes])
     # Each request has its own bytes, so that shrinking one leaves the others as they are.
     per_request = [
-        _ByteSource(entropy[at : at + _REQUEST_BYTES]) for at in range(_SPEC_BYTES, len(entropy), _REQUEST_BYTES)
+        ByteSource(entropy[at : at + request_bytes]) for at in range(spec_bytes, len(entropy), request_bytes)
     ]
     share = draw.pick(15, 40, 70, 90, 90)
     per_request = [own for own in per_request if own.chance(share)] or per_request[:1]
@@ -122,10 +118,17 @@ def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingM
     if draw.chance(15):
         places = {request["id"]: own.between(0, 255) for request, own in zip(requests, per_request, strict=True)}
         requests.sort(key=lambda request: places[request["id"]])
-    shape = _Shape(rules, block_size, on_grid, requests, roomy=not draw.chance(20) or fits_alone)
+    shared: Json = {}
+    if rules.polls:
+        requests = real_engines.with_client_options(draw, per_request, requests)
+        shared = real_engines.engine_options(draw, rules, block_size, requests, topology == "disaggregated")
+    shape = _Shape(rules, block_size, on_grid, requests, not draw.chance(20) or fits_alone, shared)
     cluster = _aggregated(draw, shape) if topology == "aggregated" else _disaggregated(draw, shape, timing_mode)
     options = _options(draw, first_arrival_ms=min(request["arrival_time_ms"] for request in requests))
-    return {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
+    spec = {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
+    if rules.polls and not fits_alone and draw.chance(25):
+        spec = real_engines.with_a_request_at_a_limit(draw, spec, rules)
+    return real_engines.slowed(spec) if rules.polls and topology == "disaggregated" and draw.chance(20) else spec
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,12 @@ class _Shape:
     requests: list[Json]
     roomy: bool
     """Each request fits alone."""
+    options: Json
+    """Settings that only the real engine has."""
+
+    @property
+    def longest_request(self) -> int:
+        return int(max(request["input_tokens"] + request["output_tokens"] for request in self.requests))
 
     @property
     def longest_prompt(self) -> int:
@@ -146,13 +155,17 @@ class _Shape:
 
     def enough_blocks(self, generates: bool) -> int:
         """Count the blocks for any one request. A pool that does not generate needs room for a prompt and one token."""
+        if self.rules.polls:
+            tokens = max(real_engines.tokens_to_fit(r, self.rules, self.block_size, generates) for r in self.requests)
+            reserved: int = self.options.get("num_reserved_decode_tokens", 0) * generates
+            return -(-(tokens + reserved) // self.block_size)
         longest: int = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in self.requests)
         return longest // self.block_size + self.rules.spare_blocks
 
 
 def _requests(
-    draw: _ByteSource,
-    per_request: list[_ByteSource],
+    draw: ByteSource,
+    per_request: list[ByteSource],
     block_size: int,
     trace_block_size: int,
     on_grid: bool,
@@ -180,7 +193,7 @@ def _requests(
     return requests
 
 
-def _prompt(draw: _ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
+def _prompt(draw: ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
     if draw.chance(5):
         return {"input_tokens": length}
     count = -(-length // trace_block_size)
@@ -192,7 +205,7 @@ def _prompt(draw: _ByteSource, earlier: list[Json], length: int, trace_block_siz
     return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
 
 
-def _with_token_ids(per_request: list[_ByteSource], requests: list[Json]) -> list[Json]:
+def _with_token_ids(per_request: list[ByteSource], requests: list[Json]) -> list[Json]:
     """Write out most prompts and outputs. A prompt may go on from an earlier one and from its output."""
     texts: list[list[int]] = [[]]
     written = []
@@ -210,7 +223,7 @@ def _with_token_ids(per_request: list[_ByteSource], requests: list[Json]) -> lis
     return written
 
 
-def _options(draw: _ByteSource, first_arrival_ms: float) -> Json:
+def _options(draw: ByteSource, first_arrival_ms: float) -> Json:
     options: Json = {}
     if draw.chance(20):
         options["max_in_flight"] = draw.between(1, 12)
@@ -224,14 +237,14 @@ def _options(draw: _ByteSource, first_arrival_ms: float) -> Json:
     return options
 
 
-def _aggregated(draw: _ByteSource, shape: _Shape) -> Json:
+def _aggregated(draw: ByteSource, shape: _Shape) -> Json:
     return {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": draw.pick(1, 1, 1, 2, 3)}},
         "engine": {"dp_size": draw.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(draw, shape, generates=True)},
     }
 
 
-def _disaggregated(draw: _ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
+def _disaggregated(draw: ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
     source = _rank(draw, shape, generates=False)
     source["kv_transfer_timing_mode"] = timing_mode or draw.pick("full_prompt", "destination_missing")
     if not draw.chance(15):
@@ -239,7 +252,7 @@ def _disaggregated(draw: _ByteSource, shape: _Shape, timing_mode: TimingMode | N
         source["kv_transfer_bandwidth"] = draw.pick(1.0, 2.0) if shape.on_grid else draw.pick(1.0, 0.7, 64.0)
     pools = {name: {"initial_workers": draw.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
     destination = _rank(draw, shape, generates=True)
-    if shape.rules.handoff == "destination_first" and shape.roomy and draw.chance(90):
+    if shape.rules.handoff == "destination_first" and shape.roomy and draw.chance(40 if shape.rules.polls else 90):
         destination["num_gpu_blocks"] = _blocks_beside_reservations(draw, shape, pools["decode"]["initial_workers"])
     return {
         "topology": {"kind": "disaggregated", **pools},
@@ -247,13 +260,13 @@ def _disaggregated(draw: _ByteSource, shape: _Shape, timing_mode: TimingMode | N
     }
 
 
-def _blocks_beside_reservations(draw: _ByteSource, shape: _Shape, workers: int) -> int:
+def _blocks_beside_reservations(draw: ByteSource, shape: _Shape, workers: int) -> int:
     """Count the blocks for one request to finish while most of a worker's prompts are reserved."""
     prompts = sum(-(-request["input_tokens"] // shape.block_size) for request in shape.requests) // workers
     return shape.enough_blocks(generates=True) + draw.between(2 * prompts // 3, prompts)
 
 
-def _rank(draw: _ByteSource, shape: _Shape, generates: bool) -> Json:
+def _rank(draw: ByteSource, shape: _Shape, generates: bool) -> Json:
     """Draw one pool's engine."""
     enough = shape.enough_blocks(generates)
     if shape.roomy:
@@ -272,31 +285,38 @@ def _rank(draw: _ByteSource, shape: _Shape, generates: bool) -> Json:
         rank |= {"aic_nextn": draw.between(1, 5), "aic_nextn_accept_rates": draw.pick(None, "1,0.5,0.5", "0")}
         rank.pop("decode_speedup_ratio", None)
     rank |= (_sglang_scheduling if shape.rules.reads("sglang") else _vllm_scheduling)(draw, shape)
-    if shape.rules.reads("async_scheduling") and draw.chance(40):
-        rank["async_scheduling"] = False
+    if shape.rules.polls:
+        rank["async_scheduling"] = draw.chance(55)
+    if shape.options:
+        rank[shape.rules.engine_type] = rank.get(shape.rules.engine_type, {}) | shape.options
     if not shape.rules.reads("aic_nextn"):
         rank.pop("aic_nextn_accept_rates", None)
     return {key: value for key, value in rank.items() if shape.rules.reads(key)}
 
 
-def _vllm_scheduling(draw: _ByteSource, shape: _Shape) -> Json:
-    longest_prompt = shape.longest_prompt
+def _vllm_scheduling(draw: ByteSource, shape: _Shape) -> Json:
     budget = draw.pick(8192, 64, 32, 17, 8, 5, 3)
     chunked = not draw.chance(20)
     if shape.roomy and not chunked:
-        budget = max(budget, longest_prompt)
+        # Real vLLM counts the output that a preempted request computes again.
+        budget = max(budget, shape.longest_request if shape.rules.polls else shape.longest_prompt)
     settings = {
         "max_num_batched_tokens": budget,
         "enable_chunked_prefill": chunked,
         "preemption_mode": draw.pick("lifo", "fifo"),
     }
-    if shape.rules.reads("max_model_len") and draw.chance(15 if shape.roomy else 40):
-        shortest = longest_prompt + 1 if shape.roomy else max(longest_prompt // 2, 1)
-        settings["max_model_len"] = draw.between(shortest, longest_prompt + 12)
-    return settings
+    return settings | _context_length(draw, shape)
 
 
-def _sglang_scheduling(draw: _ByteSource, shape: _Shape) -> Json:
+def _context_length(draw: ByteSource, shape: _Shape) -> Json:
+    if not (shape.rules.reads("max_model_len") and draw.chance(15 if shape.roomy else 40)):
+        return {}
+    margin = real_engines.prompt_margin(shape.rules)
+    shortest = shape.longest_prompt + margin if shape.roomy else max(shape.longest_prompt // 2, margin)
+    return {"max_model_len": draw.between(shortest, shape.longest_prompt + margin + 11)}
+
+
+def _sglang_scheduling(draw: ByteSource, shape: _Shape) -> Json:
     chunk, budget = shape.block_size * draw.pick(512, 8, 3, 1), draw.pick(16384, 64, 16)
     if shape.roomy:
         # The budget never shortens a chunk, and after a retraction a chunk includes output.
@@ -308,10 +328,10 @@ def _sglang_scheduling(draw: _ByteSource, shape: _Shape) -> Json:
         "clip_max_new_tokens": draw.pick(4096, 4, 1, 0),
         "schedule_conservativeness": draw.pick(1.0, 0.3, 0.0),
     }
-    return {"sglang": options}
+    return {"sglang": options} | _context_length(draw, shape)
 
 
-def _timing(draw: _ByteSource, on_grid: bool) -> Json:
+def _timing(draw: ByteSource, on_grid: bool) -> Json:
     if on_grid:
         prefill_ms, decode_ms = draw.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
         return {"timing_model": {"type": "fixed", "prefill_ms": prefill_ms, "decode_ms": decode_ms}}
@@ -324,11 +344,11 @@ def _timing(draw: _ByteSource, on_grid: bool) -> Json:
     return timing
 
 
-def _uneven_fixed_timing(draw: _ByteSource) -> Json:
+def _uneven_fixed_timing(draw: ByteSource) -> Json:
     return {"type": "fixed", "prefill_ms": draw.between(1, 99) / 7, "decode_ms": draw.between(7, 49) / 7}
 
 
-def _profile(draw: _ByteSource) -> Json:
+def _profile(draw: ByteSource) -> Json:
     def times(count: int) -> list[float]:
         return [draw.between(3, 60) / 3 for _ in range(count)]
 
@@ -342,78 +362,28 @@ def _profile(draw: _ByteSource) -> Json:
     }
 
 
-_TRIGGERS: Final[list[Json]] = [
-    *({"state": state} for state in get_args(FaultState)),
-    *({"after": event, "delay_ms": ms} for event in get_args(Milestone) for ms in (0.0, 3.0)),
-]
-_MESSAGES: Final = get_args(MessageName)
-_STARTS_CLEANUP: Final = ("cancel", "fail")
-_MOST_FAULTS: Final = 6
-
-_VARIANTS: Final[dict[str, list[Json]]] = {
-    "cancel": [*_TRIGGERS, *(trigger | {"pool": pool} for trigger in _TRIGGERS for pool in ("prefill", "decode"))],
-    **dict.fromkeys(("fail", "timeout", "disconnect"), _TRIGGERS),
-    "kill": [trigger | {"pool": pool} for trigger in _TRIGGERS for pool in ("prefill", "decode")],
-    **{kind: [{"message": message} for message in _MESSAGES] for kind in ("duplicate", "drop")},
-    "delay": [{"message": message, "delay_ms": ms} for message in _MESSAGES for ms in (None, 0.0, 2.0, 45.0)],
-    "full_destination": [{}],
-}
-
-
-@cache
-def _variants_under(rules: Rules) -> dict[str, list[Json]]:
-    """Return, by kind, the faults that a rule set's handoff can take."""
-    parse = TypeAdapter[Fault](Fault).validate_python
-    allowed = {
-        kind: [v for v in variants if not any(handoff_fault_errors(parse({"kind": kind, "request": "r", **v}), rules))]
-        for kind, variants in _VARIANTS.items()
-    }
-    return {kind: variants for kind, variants in allowed.items() if variants}
-
-
 def specs_with_faults(
     engine_type: EngineType = "vllm",
     timing_mode: TimingMode | None = None,
     *,
     max_requests: int = 8,
     rules: str | None = None,
+    topology: Topology = "disaggregated",
 ) -> st.SearchStrategy[Json]:
-    """Generate disaggregated specs with at least one fault, no time limit, and requests that each fit alone."""
-    plain = specs(engine_type, "disaggregated", timing_mode, fits_alone=True, max_requests=max_requests, rules=rules)
+    """Generate specs with at least one fault, no time limit, and requests that each fit alone."""
+    plain = specs(engine_type, topology, timing_mode, fits_alone=True, max_requests=max_requests, rules=rules)
+    size = fault_bytes(_row(engine_type, topology, rules), topology)
     # Bytes, for the reason that the module's docstring gives.
-    entropy = st.lists(st.binary(min_size=4, max_size=4), min_size=1, max_size=_MOST_FAULTS)
-    return st.builds(_with_faults, plain, entropy)
+    entropy = st.lists(st.binary(min_size=size, max_size=size), min_size=1, max_size=MOST_FAULTS)
+    return st.builds(with_faults, plain, entropy)
 
 
-def seeded_faults(seed: int, spec: Json) -> Json:
-    """Add to a disaggregated spec faults like those of `specs_with_faults`, drawn without Hypothesis."""
-    random = Random(seed)
-    return _with_faults(spec, [random.randbytes(4) for _ in range(random.randint(1, _MOST_FAULTS))])
-
-
-def _with_faults(spec: Json, entropy: list[bytes]) -> Json:
-    ids = [request["id"] for request in spec["requests"]]
-    rank = spec["engine"].get("prefill", spec["engine"])["rank"]
-    variants = _variants_under(find_rules(rank["backend"], rank.get("rules")))
-    drawn = (fault for four in entropy for fault in _faults(ids, variants, *four))
-    # A spec allows one fault at each point of a request.
-    faults = list({tuple(map(fault.get, ("request", "state", "after", "message"))): fault for fault in drawn}.values())
-    return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
-
-
-def _faults(
-    ids: list[str],
-    variants: dict[str, list[Json]],
-    request_byte: int,
-    kind_byte: int,
-    variant_byte: int,
-    stop_byte: int,
-) -> Iterator[Json]:
-    """Yield one fault and, if it can fire only during cleanup, the stop that leads there."""
-    request, kind = ids[request_byte % len(ids)], list(variants)[kind_byte % len(variants)]
-    variant = variants[kind][variant_byte % len(variants[kind])]
-    if variant.get("state") == "cleaning_up" or variant.get("message") in ("cancel", "canceled"):
-        triggers = [trigger for trigger in variants["fail"] if trigger.get("state") not in ("new", "cleaning_up")]
-        turn, trigger = divmod(stop_byte, len(triggers))
-        yield {"kind": _STARTS_CLEANUP[turn % 2], "request": request, **triggers[trigger]}
-    yield {"kind": kind, "request": request, **variant}
+def parity_spec(seed: int, rules: str, topology: Topology, *, is_async: bool, faults: bool) -> Json:
+    """Draw a spec on which to compare a real engine's rule set with its scheduler, tokens and blocks included."""
+    spec = seeded_spec(seed, rows_of(rules)[0].engine_type, topology, rules=rules)
+    spec = changed(spec, [(path, is_async) for path, _ in fields(spec) if path[-1] == "async_scheduling"])
+    # The servers' front ends decide what becomes of a request for no tokens.
+    rows = [{key: value for key, value in row.items() if value != []} for row in spec["requests"]]
+    spec |= {"requests": [row | {"output_tokens": row["output_tokens"] or 1} for row in rows]}
+    spec |= {"capture": {"tokens": True, "blocks": True}}
+    return seeded_faults(~seed, spec) if faults else spec

@@ -4,15 +4,22 @@ from collections.abc import Collection
 
 from harness.rule_sets import RULE_SETS, Rules, or_use
 from harness.spec.base import changed
-from harness.spec.faults import MILESTONE_OF, Delay, Fault, Kill, MessageFault, StopFault, Triggered
+from harness.spec.faults import (
+    AGGREGATED_MILESTONES,
+    MILESTONE_OF,
+    ONLY_FAULT_OF,
+    Delay,
+    Fault,
+    Kill,
+    MessageFault,
+    StopFault,
+    Triggered,
+)
 from harness.spec.messages import FieldErrors, shown
 from harness.spec.replay import ReplaySpec
 from harness.util.spelling import did_you_mean
 
 _MOST_GUESSES = 1000
-_AGGREGATED_MILESTONES = ("arrived", "admitted", "preempted", "first_token")
-_ONLY_KIND = {"reserve": "delay", "kv": "delay", "heartbeat": "drop"}
-"""Without a coordinator. A request or a transfer that is lost is a `fail`, and heartbeats repeat anyway."""
 
 
 def broken_fault_rules(spec: ReplaySpec, request_ids: Collection[str]) -> FieldErrors:
@@ -34,7 +41,7 @@ def impossible_faults(spec: ReplaySpec) -> FieldErrors:
         if isinstance(fault, Triggered) and (fault.state is None) == (fault.after is None):
             yield ("faults", index), "needs one of `state` and `after`, to say when it fires"
             continue
-        errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else handoff_fault_errors(fault, rules)
+        errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else _in_handoff(fault, rules)
         for path, message in errors:
             yield ("faults", index, *path), message
 
@@ -43,14 +50,14 @@ def _in_aggregated_run(fault: Fault) -> FieldErrors:
     remedy = "needs `topology.kind: disaggregated`"
     if not isinstance(fault, StopFault | Kill) or fault.kind not in ("cancel", "kill"):
         yield ("kind",), f"{fault.kind} {remedy}; an aggregated run has cancel and kill"
-    elif fault.after not in _AGGREGATED_MILESTONES:
+    elif fault.after not in AGGREGATED_MILESTONES:
         key = "state" if fault.state else "after"
-        yield (key,), f"{remedy}; in an aggregated run, `after` is one of {', '.join(_AGGREGATED_MILESTONES)}"
+        yield (key,), f"{remedy}; in an aggregated run, `after` is one of {', '.join(AGGREGATED_MILESTONES)}"
     elif fault.pool not in (None, "agg"):
         yield ("pool",), f"{remedy}; leave it out"
 
 
-def handoff_fault_errors(fault: Fault, rules: Rules) -> FieldErrors:
+def _in_handoff(fault: Fault, rules: Rules) -> FieldErrors:
     if isinstance(fault, Kill) and fault.pool == "agg":
         yield ("pool",), "must be prefill or decode"
     others = or_use(rules, (other for other in RULE_SETS if other.polls != rules.polls))
@@ -69,7 +76,7 @@ def _needs_coordinator(fault: Fault) -> FieldErrors:
     if fault.kind in ("timeout", "disconnect", "full_destination"):
         yield ("kind",), f"there is no {fault.kind}"
     elif isinstance(fault, MessageFault | Delay):
-        if (only := _ONLY_KIND.get(fault.message, fault.kind)) != fault.kind:
+        if (only := ONLY_FAULT_OF.get(fault.message, fault.kind)) != fault.kind:
             yield ("kind",), f"must be {only} for this message"
         elif isinstance(fault, Delay) and fault.delay_ms is None:
             yield ("delay_ms",), "is required"

@@ -166,8 +166,30 @@ def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> F
     for index, request in enumerate(requests):
         if first_use.setdefault(request.id, index) != index:
             yield ("requests", index, "id"), f"{shown(request.id)} is the id of requests[{first_use[request.id]}] too"
-        for path, message in _request(request, ranks):
+        for path, message in (*_request(request, ranks), *_output_limit(request, spec)):
             yield ("requests", index, *path), message
+
+
+def _output_limit(request: RequestSpec, spec: ReplaySpec) -> FieldErrors:
+    length = request.output_tokens if request.output_token_ids is None else len(request.output_token_ids)
+    if request.max_tokens is None or request.max_tokens == length:
+        return
+    rules = spec.pools[0].rank.rule_set
+    if request.max_tokens < length:
+        yield ("max_tokens",), f"must be at least the output's length, which is {length}"
+    elif not length:
+        yield ("max_tokens",), "must be 0 with no output, which has no stop token"
+    elif spec.ignore_eos if request.ignore_eos is None else request.ignore_eos:
+        yield (
+            ("max_tokens",),
+            f"must be the output's length, {length}, since no token stops a request with `ignore_eos`",
+        )
+    elif not rules.polls:
+        others = or_use(rules, (other for other in RULE_SETS if other.polls))
+        yield (
+            ("max_tokens",),
+            f"cannot exceed the output under {rules.name}, which has no stop tokens; leave it out{others}",
+        )
 
 
 def _request(request: RequestSpec, ranks: int) -> FieldErrors:

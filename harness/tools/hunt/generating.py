@@ -6,10 +6,11 @@ from itertools import count
 from random import Random
 from typing import Any, Final, NamedTuple, get_args
 
-from harness.rule_sets import Rules, find_rules, rows_of
+from harness.rule_sets import Rules, rows_of
 from harness.testing.editing import DROP, Json, changed, fields
+from harness.testing.faults import rules_of, seeded_faults
 from harness.testing.features import ADDERS, EXCLUDES, NEEDS_TOPOLOGY
-from harness.testing.strategies import Topology, seeded_faults, seeded_spec
+from harness.testing.strategies import Topology, seeded_spec
 
 
 class Cluster(NamedTuple):
@@ -35,7 +36,8 @@ SOUND_SPECS: Final = 96
 """So many specs come before any with a request that cannot be served: a failure on sound input matters more."""
 
 # What the strategies bring by themselves: the keys and values that show it, and what stands in their place without it.
-_DRAWN: Final[dict[str, tuple[tuple[str, ...], Callable[[Any], object], object]]] = {
+_Drawn = dict[str, tuple[tuple[str, ...], Callable[[Any], object], object]]
+_DRAWN: Final[_Drawn] = {
     "several workers": (("initial_workers",), lambda workers: workers > 1, 1),
     "ranks": (("dp_size",), lambda ranks: ranks > 1, DROP),
     "speculation": (("aic_nextn", "aic_nextn_accept_rates"), lambda _: True, DROP),
@@ -46,6 +48,17 @@ _DRAWN: Final[dict[str, tuple[tuple[str, ...], Callable[[Any], object], object]]
     "closed loop": (("max_in_flight",), lambda _: True, DROP),
     "time limit": (("max_sim_time_ms",), lambda _: True, DROP),
 }
+_DRAWN_FOR_REAL_ENGINES: Final[_Drawn] = {
+    "async scheduling": (("async_scheduling",), bool, False),
+    "ignore_eos": (("ignore_eos",), bool, DROP),
+    "stop tokens": (("max_tokens",), bool, DROP),
+    "priorities": (("scheduling_policy", "metadata"), bool, DROP),
+    "recomputed transfers": (("kv_load_failure_policy",), bool, DROP),
+    "short leases": (("kv_lease_duration",), bool, DROP),
+    "reserved decode tokens": (("num_reserved_decode_tokens",), bool, 0),
+    "decode radix cache": (("disaggregation_decode_enable_radix_cache",), bool, DROP),
+    "lpm": (("schedule_policy",), lambda policy: policy == "lpm", DROP),
+}
 # What is added here, and to which share of the specs that can have it.
 _ADDED: Final = {
     "faults": 0.45,
@@ -55,13 +68,35 @@ _ADDED: Final = {
     "growing prompts": 0.12,
     "graph": 0.15,
     "handoff latency": 0.15,
+    "aggregated faults": 0.35,
 }
-_EXCLUDES: Final = {"scaling": {"faults"}, **EXCLUDES}
-_NEEDS: Final = {"faults": "disaggregated", "ranks": "aggregated", **NEEDS_TOPOLOGY}
-_SETTING_OF: Final = {"fifo preemption": "preemption_mode", "speculation": "aic_nextn"}
+_EXCLUDES: Final = {"scaling": {"faults"}, "aggregated faults": {"scaling"}, **EXCLUDES}
+_ONLY_FOR_REAL_ENGINES: Final = (*_DRAWN_FOR_REAL_ENGINES, "aggregated faults")
+_OF_A_HANDOFF: Final = (
+    "faults",
+    "recomputed transfers",
+    "short leases",
+    "reserved decode tokens",
+    "decode radix cache",
+)
+_NEEDS: Final = {
+    **dict.fromkeys(_OF_A_HANDOFF, "disaggregated"),
+    **dict.fromkeys(("ranks", "aggregated faults"), "aggregated"),
+    **NEEDS_TOPOLOGY,
+}
+_SETTING_OF: Final = {
+    "fifo preemption": "preemption_mode",
+    "speculation": "aic_nextn",
+    "priorities": "vllm.scheduling_policy",
+    "recomputed transfers": "vllm.kv_load_failure_policy",
+    "short leases": "vllm.kv_lease_duration",
+    "reserved decode tokens": "sglang.num_reserved_decode_tokens",
+    "decode radix cache": "sglang.disaggregation_decode_enable_radix_cache",
+    "lpm": "sglang.schedule_policy",
+}
 _SESSION_TIMEOUT: Final = ("topology", "handoff_session_timeout_ms")
 
-FEATURES: Final = (*_DRAWN, *_ADDED)
+FEATURES: Final = (*_DRAWN, *_DRAWN_FOR_REAL_ENGINES, *_ADDED)
 RACY: Final = ("closed loop", "time limit", "scaling", "graph")
 """On a real clock, these would let a race decide what happens."""
 
@@ -84,6 +119,8 @@ class Draw(NamedTuple):
 
 
 def can_have(cluster: Cluster, feature: str) -> bool:
+    if feature in _ONLY_FOR_REAL_ENGINES and not cluster.rules.polls:
+        return False
     if feature in _SETTING_OF and not cluster.rules.reads(_SETTING_OF[feature]):
         return False
     return _NEEDS.get(feature, cluster.topology) == cluster.topology
@@ -116,6 +153,8 @@ def draw(seed: int, number: int, scope: SearchSpace) -> Draw:
     cluster = random.choices(scope.clusters, [1 + (c.topology == "disaggregated") for c in scope.clusters])[0]
     chosen: set[str] = set()
     for feature in scope.features:
+        if feature in _ONLY_FOR_REAL_ENGINES and not cluster.rules.polls:
+            continue
         wanted = random.random() < _ADDED.get(feature, 0.8)
         if wanted and can_have(cluster, feature) and not chosen & _EXCLUDES.get(feature, set()):
             chosen.add(feature)
@@ -134,9 +173,10 @@ def _draw(random: Random, cluster: Cluster, chosen: Collection[str], scope: Sear
         spec = plainest(cluster).spec | {"requests": rows}
     if OVERSIZE in chosen and random.random() < 0.5:
         spec = _with_a_tight_limit(random, spec, rules)
-    barred = {"time limit"} if "faults" in chosen else {"time limit", "closed loop"} if "graph" in chosen else set()
+    barred = {"time limit"} if {"faults", "aggregated faults", "graph"}.intersection(chosen) else set()
+    barred |= {"closed loop"} if "graph" in chosen else set()
     present = [str(cluster)]
-    for feature, (keys, shows, plain) in _DRAWN.items():
+    for feature, (keys, shows, plain) in (_DRAWN | (_DRAWN_FOR_REAL_ENGINES if rules.polls else {})).items():
         places = [path for path, value in fields(spec) if path[-1] in keys and shows(value)]
         if feature not in chosen or feature in barred:
             spec = changed(spec, [(path, plain) for path in places])
@@ -166,9 +206,8 @@ def _with_a_tight_limit(random: Random, spec: Json, rules: Rules) -> Json:
 def _faults(random: Random, spec: Json) -> Json:
     """Add a mixture of faults, or one fault on many requests, so that it meets them in every situation."""
     style = random.choice(("mixed", "mixed", "late stops", "kills", "deadlines"))
-    rank = spec["engine"].get("prefill", spec["engine"])["rank"]
-    # Only a coordinator has a `releasing` state and deadlines.
-    if style == "mixed" or (style != "kills" and find_rules(rank["backend"], rank["rules"]).polls):
+    # The other styles aim at a coordinator's states and deadlines.
+    if style == "mixed" or rules_of(spec).polls:
         return seeded_faults(random.getrandbits(64), spec)
     fault = {
         "late stops": {"kind": random.choice(("cancel", "fail", "timeout")), "state": "releasing"},
@@ -183,4 +222,4 @@ def _faults(random: Random, spec: Json) -> Json:
     return spec | {"faults": [fault | {"request": request} for request in faulty]}
 
 
-_ADDERS: Final = {"faults": _faults, **ADDERS}
+_ADDERS: Final = {"faults": _faults, **ADDERS, "aggregated faults": _faults}

@@ -13,7 +13,7 @@ from harness.conformance.known import entry_for
 from harness.conformance.places import digest_of
 from harness.conformance.result import REFERENCE
 from harness.targets.registry import own_rules
-from harness.tools.hunt.generating import FEATURES, OVERSIZE, RACY
+from harness.tools.hunt.generating import FEATURES, OVERSIZE, RACY, can_have
 from harness.tools.hunt.oracle import Comparison, Failure, places_in
 from harness.tools.hunt.search import Plan, Tally
 from harness.tools.hunt.shrinking import Shrunk
@@ -42,7 +42,7 @@ def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
 def _details(plan: Plan, tally: Tally) -> Iterator[str]:
     scope = plan.scope
     if tally.judged:
-        clusters, features = [*map(str, plan.clusters)], [*FEATURES, OVERSIZE]
+        clusters, features = [*map(str, plan.clusters)], [*_possible_features(plan), OVERSIZE]
         yield f"Rule set: {', '.join(dict.fromkeys(cluster.rules.name for cluster in scope.clusters))}."
         yield f"Clusters: {_counts(tally.features, clusters)}."
         yield f"Features: {_counts(tally.features, features)}."
@@ -69,6 +69,10 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
         yield from (f"  - {counted(n, 'spec')}: {place}" for place, n in tally.known.most_common())
     if tally.no_verdict:
         yield f"No verdict: {counted(tally.no_verdict, 'spec')}, with nothing to compare or on too busy a host."
+
+
+def _possible_features(plan: Plan) -> list[str]:
+    return [feature for feature in FEATURES if any(can_have(cluster, feature) for cluster in plan.clusters)]
 
 
 def _counts(counter: Counter[str], names: list[str]) -> str:

@@ -44,7 +44,7 @@ BATCH = 32
 _TRIES = 3
 _QUEUED_PER_SLOT, _LAST_ANSWER_S = 2, 0.3
 _LEAST_PATIENCE_S, _PATIENCE_FACTOR = 5, 4
-_COVERED = {"preempted": "preemption", "kv_removed": "eviction", "fault": "a fault", "queued": "a router's queue"}
+_COVERED = {"preempted": "preemption", "kv_removed": "eviction", "queued": "a router's queue"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +196,7 @@ def _examine(drawn: Draw, oracle: Oracle, known_entries: Sequence[KnownEntry], t
     else:
         events = oracle.log.events if oracle.log else ()
         tally.coverage.update({_COVERED[event["kind"]] for event in events if event["kind"] in _COVERED})
+        tally.coverage.update({f"a `{event['fault']}` fault" for event in events if event.get("fault")})
         tally.coverage.update({"prefix reuse" for event in events if event.get("reused_input_tokens")})
         tally.coverage.update({"a rejection" for event in events if event.get("status") == "rejected"})
         tally.features.update(drawn.features)

@@ -17,6 +17,7 @@ from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.spec.messages import FieldPath
 from harness.testing.editing import DROP, Json, changed, fields, value_at
+from harness.testing.faults import rules_of
 from harness.tools.hunt.documents import document_of, trimmed, with_requests
 from harness.tools.hunt.known import KnownEntry, filter_known
 from harness.tools.hunt.oracle import CRASH, Failure, Oracle, abnormal_outcomes, first_abnormal, require_time, until
@@ -30,17 +31,29 @@ _FEW = 16
 _KEPT = {
     "topology", "kind", "workers", "prefill", "decode", "initial_workers", "engine", "rank", "backend", "provider",
     "requests", "id", "arrival_time_ms", "input_tokens", "output_tokens", "request_id", "request", "state", "message",
-    "rules", "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
+    "after", "async_scheduling", "rules", "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
 }  # fmt: skip
 # Their defaults are large, and would keep the prompts long.
 _UNITS = ("block_size", "trace_block_size")
 _LEAST = {
     "initial_workers": 1, "dp_size": 1, "target_prefill": 1, "target_decode": 1, "output_tokens": 1, "input_tokens": 1,
     "arrival_time_ms": 0, "delay_ms": 0, "at_ms": 0, "num_gpu_blocks": 1, "max_num_seqs": 1, "max_in_flight": 1,
-    "max_num_batched_tokens": 1, "max_model_len": 1, "max_sim_time_ms": 0,
+    "max_num_batched_tokens": 1, "max_model_len": 1, "max_sim_time_ms": 0, "max_tokens": 1,
+    "num_reserved_decode_tokens": 0,
 }  # fmt: skip
+_DROPPED_TOGETHER = (
+    ("play_id", "dependencies"), ("session_id", "turn_index"), ("metadata",), ("hash_ids",), ("max_tokens",),
+    ("ignore_eos",),
+)  # fmt: skip
 _SPECULATION, _MOST_DRAFTS = ("aic_nextn", "aic_nextn_accept_rates"), 5
-_SIZES = ("input_tokens", "output_tokens", "num_gpu_blocks", "max_model_len")
+_SIZES = (
+    "input_tokens",
+    "output_tokens",
+    "max_tokens",
+    "num_gpu_blocks",
+    "max_model_len",
+    "num_reserved_decode_tokens",
+)
 
 
 class Reducer:
@@ -114,8 +127,13 @@ class Reducer:
         for pool in ("decode", "prefill"):
             if role := value_at(self.spec, ("engine", pool)):
                 self.attempt(self.spec | {"engine": role})
+        # A log is easier to read if each batch is chosen when it starts. Leaving the key out would not do that.
+        if rules_of(self.spec).polls:
+            ranks = [path for path, _ in fields(self.spec) if path[-1] == "rank"]
+            self.attempt(changed(self.spec, [((*path, "async_scheduling"), False) for path in ranks]))
         if workers := self.spec["topology"].get("decode"):
-            self.attempt(self.spec | {"topology": {"kind": "aggregated", "workers": workers}})
+            pools = [(path, DROP) for path, _ in fields(self.spec) if path[0] == "faults" and path[-1] == "pool"]
+            self.attempt(changed(self.spec, [(("topology",), {"kind": "aggregated", "workers": workers}), *pools]))
         # Speculation often matters only because it makes a request need memory sooner, as more output would.
         if drafts := [(path, DROP) for path, _ in fields(self.spec) if path[-1] in _SPECULATION]:
             longer = [(path, tokens + _MOST_DRAFTS) for path, tokens in self._numbers("output_tokens")]
@@ -144,7 +162,7 @@ class Reducer:
 
     def _drop_keys(self) -> None:
         # First each key of the requests from all of them at once, since some make sense only so.
-        for keys in (("play_id", "dependencies"), ("session_id", "turn_index"), ("metadata",), ("hash_ids",)):
+        for keys in _DROPPED_TOGETHER:
             self.attempt(changed(self.spec, [(path, DROP) for path, _ in fields(self.spec) if path[-1] in keys]))
         spec = self.spec
         paths = [path for path, _ in fields(spec) if path[-1] not in _KEPT and path[-1] not in _UNITS]
@@ -203,7 +221,7 @@ class Reducer:
             low, high = (low, middle) if takes(middle) else (middle, high)
 
     def _tidy(self) -> None:
-        for path, _ in list(self._numbers(*_UNITS)):
+        for path, _ in list(self._numbers(*_UNITS, "async_scheduling")):
             self.attempt(changed(self.spec, [(path, DROP)]))
         prompts = [(path, ids) for path, ids in fields(self.spec) if path[-1] == "hash_ids"]
         numbers = {old: new for new, old in enumerate(dict.fromkeys(i for _, ids in prompts for i in ids), start=1)}
