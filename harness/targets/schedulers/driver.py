@@ -1,306 +1,319 @@
-"""The virtual clock around a real engine's schedulers. It plays the clients, a round-robin proxy and the wire.
+"""The virtual clock around a real engine's schedulers. It plays the clients and the proxy; `handoffs.py` adds the wire.
 
-Each instant is worked off in rounds: passes end, transfers end, requests arrive, and then every worker that has news
-starts a pass. A scheduler only decides; how long its batch takes is the timing model's answer.
+An instant is worked off in rounds: steps that are due, the passes that end, arrivals, steps that are due again, and
+then each worker turns until it rests or is in a pass that takes time. A scheduler only decides; how long its batch
+takes is the timing model's answer.
 
-The driver shares the release of requests and the prices of passes and transfers with the replayer, and takes the events
-of one instant in the same order. It shares no scheduler, cache or coordinator, or it could not reveal their bugs.
+The driver shares the workload, the prices, the plan of faults and the placement policies with the replayer. It shares
+no scheduler, cache, proxy or wire, or it could not reveal their bugs.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
-from heapq import heappop, heappush
-from itertools import count, cycle
 from math import inf
-from pkgutil import resolve_name
 from typing import Any
 
-from harness.engine.batch import Batch
-from harness.engine.pricing import Pricing
-from harness.engine.sequence import Sequence, Status
-from harness.engine.timing import Timing, make_timing
+from harness.engine.sequence import Status, block_names, stretches
+from harness.engine.timing import make_timing
 from harness.events.log import Event
-from harness.handoff.transfer import TransferCost
-from harness.process.rpc import Json, Stall
+from harness.handoff.faults import ENDINGS, Ending, FaultPlan, worker_died
+from harness.process.rpc import Stall
 from harness.replayer.header import time_limit
+from harness.routing.placement import KvChange, PlacementRefusedError
+from harness.spec.faults import Kill, StopFault
 from harness.spec.replay import PoolSpec
-from harness.targets.schedulers.remote import Output, RemoteScheduler, Scheduled
+from harness.targets.schedulers.clock import Clock
+from harness.targets.schedulers.proxy import Job, Router, Visit
+from harness.targets.schedulers.remote import RemoteScheduler
+from harness.targets.schedulers.runner_protocol import Output, Step
+from harness.targets.schedulers.tokens import Tokenizer
+from harness.targets.schedulers.workers import Rank, Worker
+from harness.workload.prompts import PromptTree, to_path
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
-from harness.workload.token_ids import TokenIds
 
-Task = Callable[[], None]
-
-_SPARE_PASSES = 1000
-_BEFORE_PASSES = -1
-
-
-class _Rank:
-    def __init__(self, scheduler: RemoteScheduler, pool: PoolSpec, number: int, timing: Timing) -> None:
-        self.scheduler, self.pool = scheduler, pool.name
-        self.place: Json = {"pool": pool.name, "worker": number}
-        self.unfinished: dict[str, int] = {}
-        """Each request that the scheduler has not ended, with the tokens that it has made here."""
-        self._timing = timing
-        self._price: Pricing = resolve_name(pool.rank.rule_set.pricing)
-
-    def end_of(self, scheduled: Scheduled, start: float) -> float:
-        """Price the batch as the replayer prices its own, and return when its pass ends."""
-        batch = Batch()
-        for chunk in scheduled.chunks:
-            sequence = Sequence("", chunk.prompt_length, 0, [])
-            sequence.num_tokens = chunk.num_tokens
-            batch.scheduled[sequence] = chunk.first, chunk.end
-            if chunk.emits:
-                batch.num_decodes += 1
-                batch.context += chunk.end
-        self._price(batch, self._timing, self.pool)
-        return start + batch.prefill_ms + batch.decode_ms
-
-
-@dataclass(slots=True, eq=False)
-class _Worker:
-    """Ranks that pass in lockbatch."""
-
-    order: int
-    ranks: list[_Rank]
-    batches: list[tuple[_Rank, Scheduled]] = field(default_factory=list)
-    """The pass under way."""
-    news: list[Task] = field(default_factory=list)
-    """What its connector can report only when that pass ends."""
-    awake: bool = False
-    silent_passes: int = 0
-
-
-@dataclass(slots=True, eq=False)
-class _InFlightRequest:
-    request: Request
-    places: dict[str, tuple[_Worker, _Rank]] = field(default_factory=dict)
+_SPARE_TURNS = 1000
+_MOST_IDLE_TIMERS = 100
+"""In a row, with no event and nothing else to come. A lease outlasts six heartbeats."""
 
 
 class Driver:
-    """One run."""
+    """One aggregated run."""
 
-    def __init__(self, scenario: Scenario, system: str, connect: Callable[[PoolSpec, int], RemoteScheduler]) -> None:
-        """`connect` gives a pool's scheduler by its number. `system` is what messages call the engine."""
-        self._system = system
-        spec = self._spec = scenario.spec
-        self._events: list[Event] = []
-        self._now = 0.0
+    def __init__(self, scenario: Scenario, system: str, connect: Callable[[str, int], RemoteScheduler]) -> None:
+        """`connect` opens a pool's scheduler by its number. `system` is what messages call the engine."""
+        spec = self.spec = scenario.spec
+        self.system, self._connect = system, connect
+        self.clock = Clock(self._on_event)
+        self.plan = FaultPlan(spec.faults, lambda fault: self.clock.log("fault", fault.request, fault=fault.kind))
+        self.jobs: dict[str, Job] = {}
+        self.routers = {pool.name: Router(spec, pool, self.clock, self._give) for pool in spec.pools}
         self._releaser = release_of(scenario)
-        self._released: dict[int, Request] = {}
-        self._tokens = TokenIds(scenario, self._released)
-        self._cost = TransferCost.of(spec)
-        self._in_flight: dict[str, _InFlightRequest] = {}
-        self._unfinished: dict[str, Request] = {}
-        self._queue: list[tuple[tuple[float, ...], _Worker | _InFlightRequest]] = []
-        """Passes and transfers, by their ends and then in the replayer's order of starting them."""
-        self._serial = count()
-        self._rounds = 0
-        self._tasks: deque[Task] = deque()
-        self._workers: list[_Worker] = []
-        self._turns: dict[str, Iterator[_Worker]] = {}
-        self._rank_turns: dict[_Worker, Iterator[_Rank]] = {}
-        for pool in spec.pools:
-            timing, size = make_timing(pool.rank), pool.role.dp_size
-            numbers = range(pool.workers.initial_workers * size)
-            ranks = [_Rank(connect(pool, number), pool, number, timing) for number in numbers]
-            firsts = enumerate(range(0, len(ranks), size), start=len(self._workers))
-            workers = [_Worker(order, ranks[first : first + size]) for order, first in firsts]
-            self._workers += workers
-            self._turns[pool.name] = cycle(workers)
-            self._rank_turns |= {worker: cycle(worker.ranks) for worker in workers}
-        self._destinations = [worker for worker in self._workers if worker.ranks[0].pool == "decode"]
+        self._prompts, self._tokenizer = PromptTree(scenario), Tokenizer(scenario)
+        self._timings = {pool.name: make_timing(pool.rank) for pool in spec.pools}
+        self._workers = {
+            pool.name: [self._new_worker(pool, number) for number in range(pool.workers.initial_workers)]
+            for pool in spec.pools
+        }
+        self._placed: list[Visit] = []
+        self._idle_timers = 0
 
     def run(self) -> list[Event]:
         try:
             self._run()
         except Stall as stall:
-            self._add("stalled", requests=list(self._unfinished), reason=str(stall))
-        return self._events
+            self.clock.log("stalled", requests=[job.request.id for job in self._unfinished()], reason=str(stall))
+        return self.clock.events
 
     def _run(self) -> None:
-        limit = self._spec.max_sim_time_ms
+        clock, limit = self.clock, self.spec.max_sim_time_ms
         while True:
             self._round()
-            upcoming = min(self._queue[0][0][0] if self._queue else inf, self._releaser.next_ms)
-            if upcoming <= self._now or self._tasks:
-                continue
-            if upcoming == inf:
+            work_ms = min([self._releaser.next_ms, *(worker.end_ms for worker in self._all_workers())])
+            upcoming = min(work_ms, clock.next_ms)
+            if upcoming == inf or (work_ms == inf and self._idle_timers > _MOST_IDLE_TIMERS and clock.has_only_routine):
                 break
             if limit is not None and upcoming > limit:
-                self._events.append(time_limit(limit, self._now))
+                clock.events.append(time_limit(limit, clock.now))
                 return
-            self._now = upcoming
-        if self._unfinished:
-            raise Stall(f"{self._system} schedules nothing, and no arrival or transfer is left that could change that")
-        for worker in self._workers:
-            for rank in worker.ranks:
-                self._add("worker_final", **rank.place, **rank.scheduler.holdings())
+            clock.now = max(clock.now, upcoming)
+        if self._unfinished():
+            raise Stall(f"{self.system} schedules nothing, and nothing is left that could change that{self._states()}")
+        for rank in self._all_ranks():
+            holdings = rank.scheduler.holdings()
+            clock.log("worker_final", **rank.place, used_blocks=holdings["used_blocks"], requests=holdings["requests"])
 
     def _round(self) -> None:
-        queue = self._queue
-        self._rounds += 1
-        while queue and queue[0][0][0] == self._now and isinstance(worker := queue[0][1], _Worker):
-            heappop(queue)
+        clock = self.clock
+        clock.run_due()
+        for worker in self._all_workers():
+            if worker.end_ms <= clock.now:
+                self._end_pass(worker)
+        while self._releaser.next_ms <= clock.now:
+            self._arrive(self._releaser.pop(clock.now))
+        clock.run_due()
+        while ready := [w for w in self._all_workers() if not w.in_pass and any(rank.is_awake for rank in w.ranks)]:
+            for worker in ready:
+                self._turn(worker)
+
+    def _unfinished(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.status is None]
+
+    def _states(self) -> str:
+        states = [(rank, rank.scheduler.holdings()) for rank in self._all_ranks()]
+        return "".join(f"; {rank.pool} worker {rank.number}: {of['state']}" for rank, of in states if of["requests"])
+
+    # Workers
+
+    def _new_worker(self, pool: PoolSpec, number: int) -> Worker:
+        numbers = range(number * pool.role.dp_size, (number + 1) * pool.role.dp_size)
+        ranks = [Rank(self._connect(pool.name, rank), pool, rank, self._timings[pool.name]) for rank in numbers]
+        return Worker(pool, number, ranks)
+
+    def _all_workers(self) -> list[Worker]:
+        return [worker for workers in self._workers.values() for worker in workers]
+
+    def _all_ranks(self) -> list[Rank]:
+        return [rank for worker in self._all_workers() for rank in worker.ranks]
+
+    def _turn(self, worker: Worker) -> None:
+        clock = self.clock
+        clock.cancel(worker)
+        while awake := [rank for rank in worker.ranks if rank.is_awake]:
+            self._watch_for_livelock(worker)
+            choices = [rank.choose(clock.now) for rank in awake]
+            worker.in_pass, worker.end_ms = awake, max(end_ms for _, end_ms in choices)
+            for rank, (step, _) in zip(awake, choices, strict=True):
+                self.chosen(rank, step)
+            if worker.end_ms > clock.now:
+                return
             self._end_pass(worker)
-        while queue and queue[0][0][0] == self._now and isinstance(flight := queue[0][1], _InFlightRequest):
-            heappop(queue)
-            self._end_transfer(flight)
-        while self._releaser.next_ms <= self._now:
-            self._arrive(self._releaser.pop(self._now))
-        self._do_tasks()
-        # A transfer that takes no time must release its source before that starts another pass.
-        for worker in self._destinations:
-            while worker.awake and not worker.batches:
-                self._start_pass(worker)
-                self._do_tasks()
-        for worker in self._workers:
-            while worker.awake and not worker.batches:
-                self._start_pass(worker)
+        if (timer_ms := min(rank.timer_ms for rank in worker.ranks)) < inf:
+            clock.at(timer_ms, partial(self._ring, worker), worker, is_routine=True)
 
-    def _do_tasks(self) -> None:
-        while self._tasks:
-            self._tasks.popleft()()
+    def _ring(self, worker: Worker) -> None:
+        self._idle_timers += 1
+        worker.silent_turns = 0
+        for rank in worker.ranks:
+            rank.wake()
 
-    def _schedule(self, subject: _Worker | _InFlightRequest, end: float, turn: int) -> None:
-        heappush(self._queue, ((end, self._rounds, turn, next(self._serial)), subject))
+    def _watch_for_livelock(self, worker: Worker) -> None:
+        """Raise Stall after more turns without output than there are tokens to compute."""
+        worker.silent_turns += 1
+        if not worker.silent_turns % _SPARE_TURNS:
+            tokens = sum(job.request.input_length + job.request.output_length for job in self._unfinished())
+            if worker.silent_turns > _SPARE_TURNS + tokens:
+                raise Stall(f"{self.system} took {worker.silent_turns} turns without any output{self._states()}")
 
-    def _add(self, kind: str, **fields: Any) -> None:
-        self._events.append({"t_ms": self._now, "kind": kind, **fields})
+    def chosen(self, rank: Rank, step: Step) -> None:
+        for request, reused in step.get("admitted", ()):
+            self.clock.log("admitted", request, **rank.place, reused_input_tokens=reused)
+        for request in step.get("preempted", ()):
+            self.clock.log("preempted", request, **rank.place)
+        self._log_wrong_kv(rank, step)
+        for output in step.get("outputs", ()):
+            self._pass_on(rank, [output])
 
-    def _add_kv_events(self, rank: _Rank, events: Iterable[Json]) -> None:
+    def _end_pass(self, worker: Worker) -> None:
+        ranks, worker.in_pass, worker.end_ms = worker.in_pass, [], inf
+        for rank in ranks:
+            step, changes = rank.deliver(self.clock.now)
+            if changes:
+                self._announce(rank, list(rank.kv_events(changes, partial(self._block_names, rank.pool))))
+            if step.get("outputs"):
+                worker.silent_turns = 0
+            self.delivered(rank, step)
+
+    def delivered(self, rank: Rank, step: Step) -> None:
+        self._log_wrong_kv(rank, step)
+        self._pass_on(rank, step.get("outputs", []))
+
+    def _log_wrong_kv(self, rank: Rank, step: Step) -> None:
+        for request, reason in step.get("wrong_kv", ()):
+            self.clock.log("wrong_kv", request, **rank.place, reason=reason)
+
+    def _block_names(self, pool: str, request: str, first: int, end: int) -> list[int]:
+        runs = stretches(self.jobs[request].visits[pool].path, first, end)
+        return [name for run in runs for name in block_names(*run)]
+
+    def _announce(self, rank: Rank, events: list[dict[str, Any]]) -> None:
+        policy = self.routers[rank.pool].policy
         for event in events:
-            subject = {key: event[key] for key in ("kind", "request") if key in event}
-            self._add(**subject | rank.place | event)
+            if self.spec.capture.blocks:
+                self.clock.log(**event)
+            if policy.observes_kv:
+                changes = [KvChange("request" in event, range(name, name + 1)) for name in event["blocks"]]
+                policy.observe(rank.number, changes, self.clock.now)
+
+    def _pass_on(self, rank: Rank, outputs: list[Output]) -> None:
+        """Log first tokens and holds, then tokens, and then act on each output."""
+        log = self.clock.log
+        # The client of a request that was stopped has gone. One that completed would see a token too many.
+        heard = [(self.jobs[request], count) for request, count, _, _ in outputs if count and rank.pool != "prefill"]
+        heard = [(job, count) for job, count in heard if job.status in (None, "completed")]
+        firsts = [job.request.id for job, _ in heard if not job.tokens]
+        for request in firsts:
+            log("first_token", request, **rank.place)
+        for request, count, end, _ in outputs:
+            if end == "held":
+                log("source_held", request, **rank.place, output_length=count)
+        for job, count in heard:
+            for index in range(job.tokens, job.tokens + count) if self.spec.capture.tokens else ():
+                log("token", job.request.id, **rank.place, index=index)
+            job.tokens += count
+            if job.tokens > (job.request.max_tokens or job.request.output_length) + _SPARE_TURNS:
+                raise Stall(f"{self.system} has made {job.tokens} tokens for {job.request.id}, and does not stop")
+        for output in outputs:
+            self.act_on(self.jobs[output[0]].visits[rank.pool], output, output[0] in firsts)
+
+    def act_on(self, visit: Visit, output: Output, is_first: bool) -> None:
+        request, _, end, reason = output
+        if end not in (None, "held"):
+            self.end(visit.job, end, reason)
+            self.routers[visit.pool].left(request)
+        elif is_first:
+            self.routers[visit.pool].prefill_completed(request)
 
     # Requests
 
     def _arrive(self, request: Request) -> None:
-        self._released[request.index] = self._unfinished[request.id] = request
-        flight = self._in_flight[request.id] = _InFlightRequest(request)
-        pool = self._spec.pools[0].name
-        lengths = {"input_length": request.input_length, "requested_output_length": request.output_length}
-        self._add("arrived", request=request.id, **lengths)
-        arrival = self._events[-1]
-        blocks = self._submit(flight, pool, None)
-        if self._spec.capture.blocks:
-            arrival["blocks"] = blocks
+        job = self.jobs[request.id] = Job(request)
+        route, body = self._prompts.add(request), self._tokenizer.encode(request)
+        for pool in self.spec.pools:
+            job.visits[pool.name] = Visit(job, pool.name, to_path(route, pool.rank.block_tokens), body.copy())
+        first = self.spec.pools[0]
+        fields: dict[str, Any] = {"input_length": request.input_length}
+        fields["requested_output_length"] = request.output_length
+        if self.spec.capture.blocks:
+            fields["blocks"] = self._block_names(
+                first.name, request.id, 0, request.input_length // first.rank.block_tokens
+            )
+        self.clock.log("arrived", request.id, **fields)
+        self.dispatch(job)
 
-    def _submit(self, flight: _InFlightRequest, pool: str, handoff: Json | None) -> list[int]:
-        request, worker = flight.request, next(self._turns[pool])
-        pinned = request.dp_rank if len(worker.ranks) > 1 else None
-        rank = next(self._rank_turns[worker]) if pinned is None else worker.ranks[pinned]
-        flight.places[pool] = worker, rank
-        self._add("placed", request=request.id, **rank.place)
-        tokens = self._tokens.sequence(request.index).tolist()
-        prompt, output = tokens[: request.input_length], tokens[request.input_length :]
-        blocks = rank.scheduler.add(request, prompt, output[:1] if pool == "prefill" else output, handoff)
-        rank.unfinished[request.id], worker.awake = 0, True
-        return blocks
+    def dispatch(self, job: Job) -> None:
+        self.place(job.visits["agg"])
 
-    def _end(self, request_id: str, output_length: int, failure: str | None) -> None:
-        status: Status = "failed" if failure else "completed"
-        reason = {"reason": failure} if failure else {}
-        self._add("terminal", request=request_id, status=status, output_length=output_length, **reason)
-        self._releaser.ended(self._unfinished.pop(request_id), self._now, status, output_length)
+    def place(self, visit: Visit) -> None:
+        try:
+            self.routers[visit.pool].place(visit)
+        except PlacementRefusedError as refusal:
+            self.stop(visit.job, Ending("rejected", str(refusal)))
 
-    # Passes
+    def _give(self, visit: Visit, number: int) -> None:
+        workers, request = self._workers[visit.pool], visit.job.request.id
+        index, offset = divmod(number, len(workers[0].ranks))
+        visit.place = _, rank = workers[index], workers[index].ranks[offset]
+        self._placed.append(visit)
+        self.post(visit, "add", visit.body)
+        visit.body = None
+        if visit.pool == "decode":
+            self.clock.log("destination_accepted", request, **rank.place)
+        for message, payload in visit.early_mail:
+            self.post(visit, message, payload)
 
-    def _start_pass(self, worker: _Worker) -> None:
-        worker.batches = [(rank, rank.scheduler.schedule()) for rank in worker.ranks if rank.unfinished]
-        # After a pass that did neither, the same question would get the same answer.
-        worker.awake = any(batch.chunks or batch.preempted for _, batch in worker.batches)
-        for rank, batch in worker.batches:
-            for request_id, missing in batch.reserved:
-                self._start_transfer(self._in_flight[request_id], rank, missing)
-            self._add_kv_events(rank, batch.kv_events)
-            for request_id, reused in batch.admitted:
-                self._add("admitted", request=request_id, **rank.place, reused_input_tokens=reused)
-            for request_id in batch.preempted:
-                self._add("preempted", request=request_id, **rank.place)
-        self._watch_for_livelock(worker)
-        end = max((rank.end_of(batch, self._now) for rank, batch in worker.batches), default=self._now)
-        if end > self._now:
-            self._schedule(worker, end, worker.order)
-        else:
-            self._end_pass(worker)
+    def rank_of(self, visit: Visit) -> Rank | None:
+        """Return the rank that has been given the request, unless it has died."""
+        if visit.place and self._workers[visit.pool][visit.place[0].number] is visit.place[0]:
+            return visit.place[1]
+        return None
 
-    def _watch_for_livelock(self, worker: _Worker) -> None:
-        """Raise Stall after more passes without output than there are tokens to compute."""
-        if any(chunk.emits for _, batch in worker.batches for chunk in batch.chunks):
-            worker.silent_passes = 0
+    def post(self, visit: Visit, message: str, payload: Any = None) -> None:
+        if visit.place is None:
+            visit.early_mail.append((message, payload))
+        elif rank := self.rank_of(visit):
+            rank.scheduler.post(message, visit.job.request.id, payload)
+            rank.wake()
+
+    def end(self, job: Job, status: Status, reason: str | None) -> None:
+        """The first end of a request stands. If the engine completes it twice, the log shows that."""
+        if job.status is None or job.status == status == "completed":
+            fields = {} if reason is None else {"reason": reason}
+            self.clock.log("terminal", job.request.id, status=status, output_length=job.tokens, **fields)
+        if job.status is None:
+            job.status = status
+            self._releaser.ended(job.request, self.clock.now, status, job.tokens)
+
+    def stop(self, job: Job, ending: Ending, only: str | None = None) -> None:
+        """End a request early, and abort it in every pool, or `only` in one."""
+        router = self.routers["agg"]
+        router.withdraw(job.request.id)
+        self.end(job, *ending)
+        self.post(job.visits["agg"], "abort")
+        router.left(job.request.id)
+
+    # Faults
+
+    def _on_event(self, event: Event) -> None:
+        self._idle_timers = 0
+        if not self.spec.faults or "request" not in event:
             return
-        worker.silent_passes += worker.awake
-        if worker.silent_passes > _SPARE_PASSES:
-            tokens = sum(request.input_length + request.output_length for request in self._unfinished.values())
-            if worker.silent_passes > _SPARE_PASSES + tokens:
-                raise Stall(f"{self._system} ran {worker.silent_passes} passes on one worker without a token")
+        for fault in self.plan.armed_by(event["request"], event["kind"]):
+            self.clock.after(fault.delay_ms, partial(self.inject, fault), fault)
+        for pending in self.plan.disarm(event["request"]) if event["kind"] == "terminal" else ():
+            self.clock.cancel(pending)
 
-    def _end_pass(self, worker: _Worker) -> None:
-        batches, worker.batches = worker.batches, []
-        self._tasks += worker.news
-        worker.news.clear()
-        for rank, _ in batches:
-            outputs = rank.scheduler.update_from_output()
-            self._add_kv_events(rank, outputs.kv_events)
-            for output in outputs.requests:
-                self._deliver(rank, output)
+    def inject(self, fault: StopFault | Kill) -> None:
+        job = self.jobs[fault.request]
+        if isinstance(fault, StopFault):
+            self.plan.fire(fault)
+            self.stop(job, ENDINGS["cancel"], fault.pool)
+        elif place := job.visits[fault.pool].place:
+            self.plan.fire(fault)
+            self._kill(self._workers[fault.pool][place[0].number])
 
-    def _deliver(self, rank: _Rank, output: Output) -> None:
-        request_id = output.request
-        before = rank.unfinished[request_id]
-        made = rank.unfinished[request_id] = before + output.tokens
-        for index in range(before, made) if rank.pool != "prefill" else ():
-            if not index:
-                self._add("first_token", request=request_id, **rank.place)
-            if self._spec.capture.tokens:
-                self._add("token", request=request_id, **rank.place, index=index)
-        if not output.finished:
-            return
-        del rank.unfinished[request_id]
-        if rank.pool != "prefill":
-            self._end(request_id, made, output.failure)
-        elif output.handoff:
-            self._add("source_held", request=request_id, **rank.place, output_length=made)
-            self._tasks.append(partial(self._hand_over, self._in_flight[request_id], output.handoff))
-        else:
-            self._end(request_id, 0, output.failure or f"{self._system} ended its prefill, and holds no KV for it")
+    def _kill(self, worker: Worker) -> None:
+        pool, router = worker.pool, self.routers[worker.pool.name]
+        for rank in worker.ranks:
+            self.clock.log("worker_lost", **rank.place)
+        self.clock.cancel(worker)
+        self._workers[pool.name][worker.number] = self._new_worker(pool, worker.number)
+        router.policy.worker_removed(worker.number)
+        router.policy.worker_ready(worker.number)
+        self.lose([v for v in self._placed if v.place and v.place[0] is worker], worker_died(pool.name, worker.number))
+        router.topology_settled()
 
-    # The handoff
-
-    def _hand_over(self, flight: _InFlightRequest, handoff: Json) -> None:
-        self._submit(flight, "decode", handoff)
-        self._add("destination_accepted", request=flight.request.id, **flight.places["decode"][1].place)
-
-    def _start_transfer(self, flight: _InFlightRequest, rank: _Rank, missing: int) -> None:
-        request = flight.request
-        tokens = self._cost.tokens(request.input_length, missing)
-        duration = self._cost.duration_ms(tokens)
-        self._add("destination_reserved", request=request.id, **rank.place, missing_tokens=missing)
-        self._add("transfer_started", request=request.id, tokens=tokens, duration_ms=duration)
-        if duration:
-            self._schedule(flight, self._now + duration, _BEFORE_PASSES)
-        else:
-            self._end_transfer(flight)
-
-    def _end_transfer(self, flight: _InFlightRequest) -> None:
-        self._add("transfer_completed", request=flight.request.id)
-        self._tasks.append(partial(self._report, flight, "decode"))
-
-    def _report(self, flight: _InFlightRequest, pool: str) -> None:
-        """Tell the destination that the transfer is over, and then the source."""
-        request_id, (worker, rank) = flight.request.id, flight.places[pool]
-        if worker.batches:
-            worker.news.append(partial(self._report, flight, pool))
-            return
-        worker.awake = True
-        if pool == "decode":
-            if rank.scheduler.kv_received(request_id):
-                self._add("destination_activated", request=request_id, **rank.place)
-            self._tasks.append(partial(self._report, flight, "prefill"))
-        elif rank.scheduler.kv_sent(request_id):
-            self._add("source_released", request=request_id, **rank.place)
-            self._add("handoff_completed", request=request_id, outcome="success")
+    def lose(self, visits: list[Visit], ending: Ending) -> None:
+        """End what a dead worker has taken along."""
+        for visit in visits:
+            self.stop(visit.job, ending)

@@ -11,6 +11,7 @@ from harness.replayer.header import full_observation
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.targets.base import ListedTarget
 from harness.targets.schedulers.driver import Driver
+from harness.targets.schedulers.handoffs import HandoffDriver
 from harness.targets.schedulers.remote import RemoteScheduler, Runner
 from harness.targets.system_process import SystemProcess, cached_process, interpreter
 from harness.workload.request import Scenario
@@ -39,7 +40,8 @@ class SchedulerTarget(ListedTarget):
             def connect(pool: str, number: int) -> RemoteScheduler:
                 return RemoteScheduler(runner, f"{pool}-{number}", settings[pool] | {"number": number})
 
-            events = Driver(scenario, runner.system, connect).run()
+            driver = HandoffDriver if len(spec.pools) > 1 else Driver
+            events = driver(scenario, runner.system, connect).run()
         observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
         del observes["unblocked"]
         return EventLog(self.header(scenario, observes, process.version), events)
