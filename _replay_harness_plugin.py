@@ -27,6 +27,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--conformance-target-python", metavar="PATH", help="The interpreter that has the target's system.")
     group.addoption("--conformance-builtin", action="store_true", help="Run the cases that come with replay-harness.")
     group.addoption(
+        "--conformance-rules",
+        metavar="NAME",
+        help="Run only the cells of this rule set. A target with rules of its own runs the cells that can follow them.",
+    )
+    group.addoption(
         "--conformance-timeout",
         type=_seconds,
         metavar="SECONDS",
@@ -71,6 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "target",
         "target-python",
         "builtin",
+        "rules",
         "timeout",
         "known",
         "failures",

@@ -24,7 +24,7 @@ from harness.spec.case import is_case
 from harness.spec.engine import TimingMode
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target, own_rules
-from harness.util.target_names import target_label
+from harness.util.target_names import is_url, target_label
 from harness.version import __version__
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario, load_with_flags
@@ -104,7 +104,11 @@ def load(source: Input, flags: Mapping[str, Any], *targets: str, objects: Collec
         from harness.conformance.cases import golden_rules
 
         rules = golden_rules(path)
-    return load_with_flags(source, flags, objects=objects, default_rules=rules)
+    scenario = load_with_flags(source, flags, objects=objects, default_rules=rules)
+    if any(map(is_url, targets)):
+        # A server is always asked so, and whatever it is compared with must be too.
+        return replace(scenario, spec=scenario.spec.model_copy(update={"ignore_eos": True}))
+    return scenario
 
 
 def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Progress | None = None) -> Replay:

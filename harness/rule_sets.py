@@ -51,6 +51,10 @@ class Rules:
     """Blocks that a request needs beyond the full ones of its prompt and output, to be sure of finishing alone."""
     starts_late: bool = True
     """Whether the system itself can replay an aggregated workload whose first request arrives after time 0."""
+    stamps_are_waits: bool = False
+    """Whether the gap between the timestamps of a session's turns is a wait that starts when the first has ended."""
+    rows_show_most_reuse: bool = False
+    """Whether a row's `reused_input_tokens` is the most of any admission, own blocks included, and not the first's."""
 
     def reads(self, setting: str) -> bool:
         """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
@@ -76,6 +80,8 @@ RULE_SETS: Final = (
         min_block_size=2,
         refuses=("async_scheduling", "vllm.scheduling_policy", "vllm.kv_load_failure_policy", "vllm.kv_lease_duration"),
         fifo_preemption_skips=True,
+        stamps_are_waits=True,
+        rows_show_most_reuse=True,
     ),
     Rules(
         "dynamo-1.5",
@@ -99,6 +105,8 @@ RULE_SETS: Final = (
         signals_reuse=False,
         spare_blocks=2,
         starts_late=False,
+        stamps_are_waits=True,
+        rows_show_most_reuse=True,
     ),
     Rules(
         "dynamo-1.5",
@@ -108,6 +116,8 @@ RULE_SETS: Final = (
         forecast="harness.engine.vllm.fast_forward:DynamoForecast",
         min_block_size=2,
         refuses=("max_model_len", "async_scheduling"),
+        stamps_are_waits=True,
+        rows_show_most_reuse=True,
     ),
     Rules(
         "vllm-0.36",

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from harness.workload.request import Scenario
 
 
+class _Switch:
+    """In place of a type: the flag takes no value."""
+
+
 class Section(NamedTuple):
     title: str
     flags: tuple[tuple[str, type, str, str], ...]
@@ -34,7 +38,8 @@ AGGREGATED = Section(
             str,
             "JSON",
             "Their engine arguments, or a file of them. The main ones, and their defaults: engine_type vllm, "
-            "block_size 64, num_gpu_blocks 16384, max_num_seqs 256, max_num_batched_tokens 8192, max_model_len null.",
+            "num_gpu_blocks 16384, max_num_batched_tokens 8192, max_model_len null; block_size, max_num_seqs and "
+            "async_scheduling as in the rule set.",
         ),
     ),
 )
@@ -67,6 +72,7 @@ LOAD = Section(
         ("--arrival-speedup-ratio", float, "RATIO", "Divide arrival times and waits by this. Default: 1."),
         ("--max-requests", int, "N", "Use only the first N requests."),
         ("--max-sim-time-seconds", float, "SECONDS", "Stop at this simulated time."),
+        ("--ignore-eos", _Switch, "", "Requests set ignore_eos, as load generators do. It changes what SGLang admits."),
         ("--session-metadata", bool, "on|off", "Label requests with session and turn. Default: where Dynamo does."),
     ),
 )
@@ -169,7 +175,10 @@ def flags_of(*sections: Section) -> Callable[[F], F]:
     def add(command: F) -> F:
         for title, flags in reversed(sections):
             for flag, kind, metavar, text in reversed(flags):
-                command = click.option(flag, cls=_Flag, section=title, type=kind, metavar=metavar, help=text)(command)
+                takes: dict[str, Any] = {"type": kind, "metavar": metavar}
+                if kind is _Switch:
+                    takes = {"is_flag": True, "default": None}
+                command = click.option(flag, cls=_Flag, section=title, help=text, **takes)(command)
         return command
 
     return add

@@ -18,13 +18,21 @@ from harness.conformance.golden import GoldenExtension, golden_text, match_golde
 from harness.conformance.known import BUILT_IN, Known, apply_known, built_in_files, entry_for
 from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.places import Place, digest_of
-from harness.conformance.result import REFERENCE, CaseResult, needs_virtual_clock, try_any_server, under_own_rules
+from harness.conformance.result import (
+    REFERENCE,
+    CaseResult,
+    can_follow,
+    needs_virtual_clock,
+    try_any_server,
+    under_own_rules,
+)
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
 from harness.spec.case import Case
 from harness.spec.known import load_known
 from harness.spec.loading.documents import read_document
 from harness.targets import table
 from harness.targets.base import Target
+from harness.targets.registry import own_rules
 from harness.util.package_data import built_in
 from harness.util.target_names import is_url, target_label
 
@@ -101,9 +109,20 @@ class CellItem(pytest.Function):
         self._given = self.config.stash[GIVEN][target]
         self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
         self.user_properties += self.row.properties()
+        if rules := own_rules(target).get(cell.engine_type) or self.config.option.conformance_rules:
+            self._note("rules" if rules == cell.rules else "moved_to", rules)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.cell.id} on {self.target}"
+
+    def why_not_for_this_run(self) -> str | None:
+        """Say why the cell is left out, if it is about other rules than those asked for or the target's own."""
+        if (wanted := self.config.option.conformance_rules) not in (None, self.cell.rules):
+            return f"--conformance-rules is {wanted}"
+        own = own_rules(self.target)
+        if own and not can_follow(self.cell, own.get(self.cell.engine_type)):
+            return f"{self.target} follows {next(iter(own.values()))}"
+        return None
 
     def run(self, snapshot: SnapshotAssertion) -> None:
         evidence.discard(self._folder())
@@ -111,10 +130,7 @@ class CellItem(pytest.Function):
         info = table.TARGETS.get(self.target)
         if self.cell.needs_virtual_clock and info and info.clock == "real":
             self._not_observable(needs_virtual_clock(self.cell))
-        try:
-            cell, left_out = under_own_rules(self.cell, self.target)
-        except UnsupportedError as error:
-            self._not_observable(str(error))
+        cell, left_out = under_own_rules(self.cell, self.target)
         if cell.rules != self.cell.rules:
             advice = f"{self.target} was compared with the replayer under its own rules, {cell.rules}"
             self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")

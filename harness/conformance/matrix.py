@@ -116,10 +116,12 @@ class Matrix:
             by_target[result.row.target].append(result)
         parts = []
         for target, results in sorted(by_target.items()):
-            judged = Counter(result.judged for result in results)
-            full, part = judged["in full"], judged["in part"]
-            text = f"{full:,} of {counted(len(results), 'cell')} on {target}{f', and {part:,} in part' * bool(part)}"
-            parts.append(f"only {text}" if 0 < 2 * full < len(results) else text)
+            moved = [result for result in results if result.values("moved_to")]
+            if own := [result for result in results if not result.values("moved_to")]:
+                rules = "".join(f" of {name}" for name in own[0].values("rules"))
+                parts.append(_share_judged(own, f"{rules} on {target}"))
+            if moved:
+                parts.append(_share_judged(moved, f" moved to {moved[0].values('moved_to')[0]} on {target}"))
         return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self._complaints)}"
 
     def _require_evidence(self) -> None:
@@ -134,7 +136,9 @@ class Matrix:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         verbose = terminalreporter.verbosity > 0
+        has_rules = any(result.values("rules") or result.values("moved_to") for result in self._results.values())
         lines = [
+            *([f"{self._last_line}."] if has_rules and self._last_line else ()),
             *self._table(),
             *self._versions(),
             *self._known(verbose),
@@ -147,7 +151,7 @@ class Matrix:
         for line in lines:
             terminalreporter.write_line(line)
         for notice in self.notices:
-            terminalreporter.write_line(f"warning: {notice}", yellow=True)
+            terminalreporter.write_line(notice, yellow=True)
         for complaint in self._complaints:
             terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
 
@@ -190,6 +194,13 @@ class Matrix:
         yield from (f"{count:5}  {reason}" for reason, count in counts.most_common(_MOST_REASONS))
         if rest := sum(count for _, count in counts.most_common()[_MOST_REASONS:]):
             yield f"{rest:5}  for other reasons"
+
+
+def _share_judged(results: Sequence[_Result], which: str) -> str:
+    judged = Counter(result.judged for result in results)
+    full, part = judged["in full"], judged["in part"]
+    text = f"{full:,} of {counted(len(results), 'cell')}{which}{f', and {part:,} in part' * bool(part)}"
+    return f"only {text}" if 0 < 2 * full < len(results) else text
 
 
 def _own_outcome(report: pytest.TestReport) -> str | None:

@@ -1,5 +1,6 @@
 """The pytest plugin behind `--conformance`: which files are collected, and which items run."""
 
+from collections import Counter
 from collections.abc import Generator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -23,10 +24,12 @@ from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_pa
 from harness.conformance.matrix import Matrix
 from harness.conformance.result import REFERENCE
 from harness.errors import HarnessError
+from harness.rule_sets import rows_of
 from harness.spec.case import is_case
 from harness.spec.known import load_known
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target
+from harness.util.formatting import counted
 from harness.util.package_data import built_in
 from harness.util.target_names import target_labels
 
@@ -55,6 +58,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[STANDARD] = standard_of(option.conformance_level, *tolerances)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
+    try:
+        rows_of(option.conformance_rules)
+    except LookupError as error:
+        raise pytest.UsageError(f"--conformance-rules: {error}") from None
     config.stash[KNOWN] = _known(config)
     _share_processes(config)
     config.stash[_MATRIX] = Matrix(required=list(given) if option.conformance_target else [])
@@ -129,6 +136,21 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 # First, so that `-k` has not yet chosen.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    _report_unused_entries(config, items)
+    _deselect_other_rules(config, items)
+
+
+def _deselect_other_rules(config: pytest.Config, items: list[pytest.Item]) -> None:
+    others = {item: reason for item in items if isinstance(item, CellItem) and (reason := item.why_not_for_this_run())}
+    if not others:
+        return
+    items[:] = [item for item in items if item not in others]
+    config.hook.pytest_deselected(items=list(others))
+    for reason, count in Counter(others.values()).items():
+        config.stash[_MATRIX].notices.append(f"Left out: {counted(count, 'cell')} of other rule sets, as {reason}.")
+
+
+def _report_unused_entries(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Report the known divergences that match no cell. A golden stands for a cell outside this run's paths."""
     if not config.stash[KNOWN]:
         return
@@ -136,4 +158,5 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cells = {item.cell.id for item in cases}
     for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
         cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
-    config.stash[_MATRIX].notices += unused_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)
+    unused = unused_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)
+    config.stash[_MATRIX].notices += [f"warning: {pattern}" for pattern in unused]

@@ -110,21 +110,27 @@ class CaseResult:
             self.broken.append(Place("nothing-compared", verdict.scope))
 
 
+def can_follow(cell: Cell, rules: str | None) -> bool:
+    """Say whether a cell is about this rule set, or names none and is valid under it."""
+    if rules is None or rules == cell.rules or cell.names_rules:
+        return rules == cell.rules
+    try:
+        cell.under(rules)
+    except InputError:
+        return False
+    return True
+
+
 def under_own_rules(cell: Cell, target: str) -> tuple[Cell, str | None]:
     """Move a cell to the rule set that the target follows, so that the two are compared under the same rules.
 
-    Expectations that the replayer itself breaks there are left out, and the text says so. Raises UnsupportedError if
-    the case is about another rule set, or cannot run under this one.
+    Expectations that the replayer itself breaks there are left out, and the text says so. The cell must be one
+    that `can_follow` them.
     """
     rules = own_rules(target).get(cell.engine_type, cell.rules)
     if rules == cell.rules:
         return cell, None
-    if cell.names_rules:
-        raise UnsupportedError(f"{target} follows {rules}, and the cell is about {cell.rules}")
-    try:
-        moved = cell.under(rules)
-    except InputError as error:
-        raise UnsupportedError(f"{target} follows {rules}, which cannot run the case: {error}") from None
+    moved = cell.under(rules)
     log = offline_log(moved.scenario)
     kept = {place: e for place, e in cell.expectations.items() if not check_expectations(log, {place: e}).broken}
     left_out = ", ".join(place.rstrip(": ") for place in cell.expectations if place not in kept)

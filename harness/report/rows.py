@@ -123,6 +123,7 @@ def json_lines(result: Result) -> Iterator[str]:
 
 def _rows(result: Result) -> Iterator[_Row]:
     sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in result.scenario.spec.pools}
+    shows_most = result.scenario.spec.pools[0].rank.rule_set.rows_show_most_reuse
     for record in result.records:
         if record.status is None:
             continue
@@ -130,7 +131,7 @@ def _rows(result: Result) -> Iterator[_Row]:
         row.terminal_status, row.terminal_reason = record.status, record.reason
         for placement in record.placements:
             row.routing_history.append(_route(placement, sizes[placement.pool]))
-        _add_admissions(row, record)
+        _add_admissions(row, record, shows_most)
         if record.handoff:
             _add_handoff(row, record.handoff)
         elif record.placements:
@@ -176,8 +177,8 @@ def _row(record: Record) -> _Row:
     return row
 
 
-def _add_admissions(row: _Row, record: Record) -> None:
-    """Set the admission history, and for each pool the first time and the largest reuse."""
+def _add_admissions(row: _Row, record: Record, shows_most: bool) -> None:
+    """Set the admission history, and for each pool the first time and the first or the largest reuse."""
     history = row.admission_history
     most: dict[str, int] = {}
     counts: dict[str, int] = {}
@@ -188,7 +189,7 @@ def _add_admissions(row: _Row, record: Record) -> None:
             row.prefill_admit_ms = at_ms
         elif not ordinal and pool == "decode":
             row.decode_admit_ms = at_ms
-        if not ordinal or reused > most[pool]:
+        if not ordinal or (shows_most and reused > most[pool]):
             most[pool] = reused
         history.append(_Admission(len(history), ordinal, pool, at_ms, reused, ordinal > 0))
     row.admission_count, row.readmission_count = len(history), len(history) - len(counts)

@@ -168,15 +168,14 @@ def summarize(result: Result) -> Summary:
     completed = [record for record in result.records if record.status == "completed"]
     early = result.stopped_early
     timed = [record for record in completed if record.request.index not in early] if early else completed
-    input_tokens, counted_tokens, cut_short, first_reuse, most_reuse, duration = _totals(completed)
+    input_tokens, counted_tokens, cut_short, first_reuse, duration = _totals(completed)
     is_counted = not result.uncounted or result.uncounted.isdisjoint(record.request.index for record in completed)
     output_tokens = counted_tokens if is_counted else None
     all_tokens = input_tokens + counted_tokens if is_counted else None
     times = latencies_of(timed)
     seconds, wall_seconds = duration / 1000, result.wall_time_ms / 1000
-    most_ratio, first_ratio = (
-        (n / input_tokens if result.has_reuse and input_tokens else None) for n in (most_reuse, first_reuse)
-    )
+    # Dynamo's `prefix_cache_reused_ratio` also counts what a request reuses of its own chunks, and can exceed 1.
+    reused_ratio = first_reuse / input_tokens if result.has_reuse and input_tokens else None
     return {
         "num_requests": len(result.records),
         "completed_requests": len(completed),
@@ -193,8 +192,8 @@ def summarize(result: Result) -> Summary:
         "processed_tokens": all_tokens,
         "processed_tokens_per_s": _rate(all_tokens, wall_seconds),
         "processed_output_tokens_per_s": _rate(output_tokens, wall_seconds),
-        "prefix_cache_reused_ratio": most_ratio,
-        "first_admission_prefix_cache_reused_ratio": first_ratio,
+        "prefix_cache_reused_ratio": reused_ratio,
+        "first_admission_prefix_cache_reused_ratio": reused_ratio,
         **_distributions(timed, times, result.has_token_times),
         **_trajectories(result, completed),
         **_losses(result, cut_short if is_counted else None),
@@ -221,9 +220,9 @@ def _rate(count: int | None, seconds: float) -> float | None:
     return count / seconds if count and seconds else None
 
 
-def _totals(completed: list[Record]) -> tuple[int, int, int, int, int, float]:
+def _totals(completed: list[Record]) -> tuple[int, int, int, int, float]:
     """In one sweep, since fetching a record from memory costs more than the sums."""
-    input_tokens = output_tokens = cut_short = first_reuse = most_reuse = 0
+    input_tokens = output_tokens = cut_short = first_reuse = 0
     duration = completed[0].terminal_ms if completed else 0.0
     for record in completed:
         request, admissions = record.request, record.admissions
@@ -232,10 +231,9 @@ def _totals(completed: list[Record]) -> tuple[int, int, int, int, int, float]:
         cut_short += record.output_length < request.output_length
         if admissions:
             first_reuse += admissions[0][2]
-            most_reuse += admissions[0][2] if len(admissions) == 1 else max(reused for _, _, reused in admissions)
         if record.terminal_ms > duration:
             duration = record.terminal_ms
-    return input_tokens, output_tokens, cut_short, first_reuse, most_reuse, duration
+    return input_tokens, output_tokens, cut_short, first_reuse, duration
 
 
 def _cost(result: Result) -> Summary:

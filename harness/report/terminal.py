@@ -14,12 +14,6 @@ from harness.workload.request import Scenario
 
 def notes(result: Result, summary: Summary) -> Iterator[str]:
     pools = result.scenario.spec.pools
-    most, first = summary["prefix_cache_reused_ratio"], summary["first_admission_prefix_cache_reused_ratio"]
-    if most != first:
-        yield (
-            f"Dynamo's prefix_cache_reused_ratio is {most:.1%}, because it also counts what a request reuses of its "
-            "own earlier work. The first-admission figure is the sharing between requests."
-        )
     if summary["completed_requests"] and (last_ms := summary["duration_ms"] or 0.0) != summary["elapsed_ms"]:
         yield (
             f"These rates are over the whole run, elapsed_ms. Dynamo's duration_ms ends at the last completion, "

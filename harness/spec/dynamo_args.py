@@ -1,6 +1,7 @@
-"""Dynamo's engine arguments (`MockEngineArgs`), and the fields of a spec that they stand for."""
+"""The engine arguments: Dynamo's `MockEngineArgs` and some of the real engines', as the fields of a spec."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
@@ -8,7 +9,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 from harness.errors import InputError, UnsupportedError
 from harness.rule_sets import EngineType
 from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt64, Whole
-from harness.spec.engine import SglangOptions, TimingMode
+from harness.spec.engine import SglangOptions, TimingMode, VllmOptions
 from harness.spec.limits import UNLIMITED
 from harness.spec.loading.documents import Document, locate, validate
 from harness.spec.messages import FieldErrors, FieldPath
@@ -35,6 +36,7 @@ class _SglangArgs(Model):
     schedule_conservativeness: float | None = None
     num_reserved_decode_tokens: Count | None = None
     disaggregation_decode_enable_radix_cache: bool | None = None
+    disable_overlap_schedule: bool | None = Field(default=None, description="The opposite of `async_scheduling`.")
 
 
 class _TrtllmArgs(Model):
@@ -118,6 +120,11 @@ class EngineArgs(_RankArgs, _IdleArgs):
     )
     kv_bytes_per_token: Positive | None = None
     handoff_session_timeout_ms: Positive = Field(default=300_000, description="Sets the topology's key of this name.")
+    async_scheduling: bool | None = None
+    disable_overlap_schedule: bool | None = Field(default=None, description="The opposite of `async_scheduling`.")
+    scheduling_policy: Any = Field(default=None, description="Sets `vllm.scheduling_policy`.")
+    kv_load_failure_policy: Any = Field(default=None, description="Sets `vllm.kv_load_failure_policy`.")
+    kv_lease_duration: Any = Field(default=None, description="Sets `vllm.kv_lease_duration`.")
     sglang: _SglangArgs | None = None
     trtllm: _TrtllmArgs | None = None
 
@@ -155,6 +162,9 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> FieldErrors:
         yield ("timing_model",), "cannot be combined with `planner_profile_data`, which is a timing model too"
     if args.dp_size > 1 and args.aic_attention_dp_size not in (None, args.dp_size):
         yield ("aic_attention_dp_size",), f"must equal `dp_size`, which is {args.dp_size}"
+    for (_, one, first), (_, other, written) in pairwise(_async_settings(args)):
+        if one != other:
+            yield written, f"contradicts `{first[-1]}`; give only one"
     if args.engine_type == "sglang" and args.sglang:
         page = args.block_size or args.sglang.page_size or 1
         if args.sglang.page_size not in (None, page):
@@ -199,8 +209,23 @@ def role_settings(args: EngineArgs) -> Iterator[Setting]:
     if args.planner_profile_data:
         timing = {"type": "profile_file", "path": args.planner_profile_data}
         yield ("rank", "timing_model"), timing, ("planner_profile_data",)
+    yield from _async_settings(args)
+    for name in VllmOptions.model_fields:
+        if (value := getattr(args, name)) is not None:
+            yield ("rank", "vllm", name), value, (name,)
     if args.sglang and args.engine_type == "sglang":
         yield from _sglang_settings(args.sglang)
+
+
+def _async_settings(args: EngineArgs) -> Iterator[Setting]:
+    """vLLM's name for the setting, and SGLang's, which may also stand in its section."""
+    at, name = ("rank", "async_scheduling"), "disable_overlap_schedule"
+    if args.async_scheduling is not None:
+        yield at, args.async_scheduling, ("async_scheduling",)
+    if args.disable_overlap_schedule is not None:
+        yield at, not args.disable_overlap_schedule, (name,)
+    if args.engine_type == "sglang" and args.sglang and args.sglang.disable_overlap_schedule is not None:
+        yield at, not args.sglang.disable_overlap_schedule, ("sglang", name)
 
 
 def _sglang_settings(args: _SglangArgs) -> Iterator[Setting]:

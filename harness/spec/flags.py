@@ -58,6 +58,7 @@ _FIELD_OF: dict[str, FieldPath] = {
     "arrival_speedup_ratio": ("arrival_speedup_ratio",),
     "trace_block_size": ("trace_block_size",),
     "session_metadata": ("session_metadata",),
+    "ignore_eos": ("ignore_eos",),
     "router_mode": ("adapters", "placement", "provider"),
     "sla_ttft_ms": ("sla", "ttft_ms"),
     "sla_itl_ms": ("sla", "itl_ms"),

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from harness.errors import UnsupportedError
+from harness.rule_sets import Rules, find_rules
 from harness.spec.replay import Disaggregated
+from harness.spec.validation.rules import refused_settings
 from harness.targets.table import Feature, TargetInfo
 from harness.workload.request import Scenario
 
@@ -22,6 +24,20 @@ def require_support(info: TargetInfo, scenario: Scenario) -> None:
     for feature, cause in _features_of(scenario):
         if feature not in info.features:
             raise UnsupportedError(f"it supports no {feature} ({cause})")
+    if info.rules:
+        own = find_rules(scenario.spec.pools[0].rank.backend, info.rules)
+        if setting := next(_foreign_to(own, scenario), None):
+            raise UnsupportedError(f"it follows {own.name}, which has no {setting}")
+
+
+def _foreign_to(rules: Rules, scenario: Scenario) -> Iterator[str]:
+    """Yield what a spec of another rule set asks for, and a system with these rules would pass over."""
+    spec = scenario.spec
+    yield from (f"`{key}`" for pool in spec.pools for key, _ in refused_settings(pool.rank, rules))
+    if spec.faults and len(spec.pools) > 1 and rules.polls != spec.pools[0].rank.rule_set.polls:
+        yield "such `faults` of a handoff"
+    if not rules.polls and any(request.ends_on_stop_token for request in scenario.requests):
+        yield "stop tokens (`max_tokens`)"
 
 
 def _features_of(scenario: Scenario) -> Iterator[tuple[Feature, str]]:
@@ -29,6 +45,7 @@ def _features_of(scenario: Scenario) -> Iterator[tuple[Feature, str]]:
     spec, ranks = scenario.spec, [pool.rank for pool in scenario.spec.pools]
     settings: list[tuple[Feature, str, bool]] = [
         ("disaggregation", "`topology.kind`", isinstance(spec.topology, Disaggregated)),
+        ("aggregated faults", "`faults`", bool(spec.faults) and len(ranks) == 1),
         ("unequal block sizes", "each pool's `block_size`", len({rank.block_tokens for rank in ranks}) > 1),
         ("data parallelism", "`dp_size`", any(pool.role.dp_size > 1 for pool in spec.pools)),
         ("speculative decoding", "`aic_nextn`", any(rank.aic_nextn for rank in ranks)),

@@ -11,6 +11,7 @@ from harness.rule_sets import EngineType
 
 Feature = Literal[
     "disaggregation",
+    "aggregated faults",
     "unequal block sizes",
     "data parallelism",
     "speculative decoding",
@@ -98,7 +99,7 @@ _VLLM = Recipe(
         ),
     ),
 )
-_IN_DYNAMO = _ALL - {"unequal block sizes", "empty prompts"}
+_IN_DYNAMO = _ALL - {"aggregated faults", "unequal block sizes", "empty prompts"}
 
 _ROWS = (
     TargetInfo(
@@ -114,7 +115,7 @@ _ROWS = (
         "the replayer's engines as processes",
         "harness.targets.live.target:LiveTarget",
         "real",
-        features=_ALL - {"scaling"},  # It starts all its workers before the first request.
+        features=_ALL - {"scaling", "aggregated faults"},  # It starts all its workers before the first request.
         faults=_ALL_FAULTS,
     ),
     TargetInfo(

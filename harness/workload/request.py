@@ -54,6 +54,10 @@ class Request:
     ignore_eos: bool | None = None
 
     @property
+    def ends_on_stop_token(self) -> bool:
+        return (self.max_tokens or 0) > self.output_length
+
+    @property
     def priority(self) -> int:
         """Higher goes first."""
         return int((self.metadata or {}).get("priority") or 0)

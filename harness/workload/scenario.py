@@ -117,7 +117,7 @@ def spelled_out(scenario: Scenario) -> dict[str, Any]:
     for pool in scenario.spec.pools:
         rank = engine.get(pool.name, engine)["rank"]
         rank["block_size"], rank["rules"] = pool.rank.block_tokens, pool.rank.rule_set.name
-        rank["max_num_seqs"] = pool.rank.max_running
+        rank["max_num_seqs"], rank["async_scheduling"] = pool.rank.max_running, pool.rank.is_async
     return spec
 
 

@@ -1,11 +1,11 @@
 """The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, pairwise
 
 from pydantic import BaseModel
 
-from harness.rule_sets import RULE_SETS, find_rules, or_use
+from harness.rule_sets import RULE_SETS, Rules, find_rules, or_use
 from harness.spec.base import changed
 from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role
 from harness.spec.limits import (
@@ -78,15 +78,21 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
     yield from impossible_faults(spec)
 
 
+def refused_settings(rank: RankConfig, rules: Rules) -> Iterator[tuple[str, object]]:
+    """Yield the keys of `rank` that ask for what these rules cannot do, with their values."""
+    for key in rules.refuses:
+        section, _, name = key.rpartition(".")
+        owner = getattr(rank, section) if section else rank
+        if changed(owner, name) and (name != "async_scheduling" or rank.async_scheduling):
+            yield key, getattr(owner, name)
+
+
 def _refused_by_rule_set(rank: RankConfig) -> FieldErrors:
     rules = rank.rule_set
-    for key in rules.refuses:
-        *sections, name = key.split(".")
-        owner = getattr(rank, sections[0]) if sections else rank
-        if changed(owner, name) and (name != "async_scheduling" or rank.is_async):
-            others = or_use(rules, (other for other in RULE_SETS if key not in other.refuses))
-            problem = f"cannot be {shown(getattr(owner, name))} for {rank.backend} under {rules.name}"
-            yield (*sections, name), f"{problem}; leave it out{others}"
+    for key, value in refused_settings(rank, rules):
+        others = or_use(rules, (other for other in RULE_SETS if key not in other.refuses))
+        problem = f"cannot be {shown(value)} for {rank.backend} under {rules.name}"
+        yield tuple(key.split(".")), f"{problem}; leave it out{others}"
     if rank.block_tokens < rules.min_block_size:
         yield ("block_size",), f"must be at least {rules.min_block_size} for {rank.backend}"
     if not rules.reads("sglang"):
@@ -149,6 +155,9 @@ def _disaggregation(spec: ReplaySpec) -> FieldErrors:
             )
             yield (*role_path(spec, pool), "rank", "backend"), message
     source, destination = prefill.rank.rule_set, decode.rank.rule_set
+    for key in changed(spec.topology, "handoff_session_timeout_ms", "rendezvous_first") if source.polls else ():
+        others = or_use(source, (other for other in RULE_SETS if not other.polls))
+        yield ("topology", key), f"cannot be set under {source.name}, which has no coordinator; leave it out{others}"
     if source == destination or not (source.handoff and destination.handoff):
         return
     at = (*role_path(spec, decode), "rank")

@@ -22,6 +22,7 @@ _OTHER_NAMES = VLLM_NAMES | {
         "initial_workers": "num_workers num_prefill_workers num_decode_workers replicas",
         "startup_delay_ms": "startup_time",
         "backend": "engine_type",
+        "async_scheduling": "overlap disable_overlap_schedule",
         "engine": "extra_engine_args prefill_engine_args decode_engine_args engine_args",
         "placement": "router routing router_mode router_config",
         "scaling": "planner planner_config autoscaling",

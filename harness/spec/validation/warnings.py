@@ -14,6 +14,10 @@ from harness.spec.workload import RequestSpec
 ONLY_IN_ARTIFACTS = "on a replay; for KV events set `capture.blocks`, or run `harness artifacts`"
 
 _TRANSFER = ("kv_transfer_bytes_per_token", "kv_bytes_per_token", "kv_transfer_bandwidth", "kv_transfer_timing_mode")
+_OF_A_HANDOFF = {
+    "vllm": ("kv_load_failure_policy", "kv_lease_duration"),
+    "sglang": ("num_reserved_decode_tokens", "disaggregation_decode_enable_radix_cache"),
+}
 
 
 def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> FieldErrors:
@@ -66,6 +70,9 @@ def _idle_transfer_settings(spec: ReplaySpec) -> FieldErrors:
     at = (*role_path(spec, source), "rank")
     if not isinstance(spec.topology, Disaggregated):
         yield from (((*at, name), "in an aggregated run") for name in changed(source.rank, *_TRANSFER))
+        for section, names in _OF_A_HANDOFF.items():
+            idle = changed(getattr(source.rank, section), *names) if source.rank.rule_set.reads(section) else ()
+            yield from (((*at, section, name), "in an aggregated run") for name in idle)
     elif _times_transfers(source.rank):
         if spec.topology.handoff_latency_ms:
             yield ("topology", "handoff_latency_ms"), "when the prefill engine has a byte size and a bandwidth"

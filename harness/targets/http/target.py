@@ -18,7 +18,7 @@ from harness.targets.http.driver import DEFAULT_TIMEOUT_S, Driver, InFlightReque
 from harness.targets.http.endpoint import Endpoint, parse_endpoint
 from harness.targets.http.observers import client_events
 from harness.util.target_names import target_label
-from harness.workload.request import Scenario
+from harness.workload.request import Request, Scenario
 
 _VERSION_TIMEOUT_S = 2.0
 _SETUP_ERRORS = {401, 403, 404, 405, *range(300, 400)}
@@ -41,6 +41,8 @@ class HttpTarget:
             raise UnsupportedError("a URL target cannot inject faults: a client does not see the steps of a handoff")
         if not all(request.output_length for request in scenario.requests):
             raise UnsupportedError("a URL target needs output lengths of at least 1: servers differ on max_tokens 0")
+        if any(request.ends_on_stop_token or request.ignore_eos is False for request in scenario.requests):
+            raise UnsupportedError("a URL target always sets ignore_eos: a client cannot choose where a model stops")
         return _in_thread(self._run(scenario)) if _in_event_loop() else asyncio.run(self._run(scenario))
 
     async def _run(self, scenario: Scenario) -> EventLog:
@@ -57,13 +59,26 @@ class HttpTarget:
                 if error and not served and (isinstance(error, UnreachableError) or error.status in _SETUP_ERRORS):
                     raise client.unusable(error)
 
-            driver = Driver(scenario, client, model, timeout_s=self._timeout_s, on_end=give_up_if_unusable)
+            by_priority = any(pool.rank.vllm.scheduling_policy == "priority" for pool in scenario.spec.pools)
+            driver = Driver(
+                scenario,
+                client,
+                model,
+                timeout_s=self._timeout_s,
+                extra_body=_priority if by_priority else None,
+                on_end=give_up_if_unusable,
+            )
             await driver.run()
         events, observes = client_events(driver, reuse_at=_cache_place(scenario))
         _warn(list(driver.sent.values()))
         header = make_header(scenario, self._name, "real", observes, version)
         _describe_server(header, scenario, self._endpoint, client.card)
         return EventLog(header | driver.lateness.header(), events)
+
+
+def _priority(request: Request) -> dict[str, int]:
+    """vLLM serves the lowest value first."""
+    return {"priority": -request.priority}
 
 
 def _in_event_loop() -> bool:

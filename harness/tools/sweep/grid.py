@@ -10,7 +10,8 @@ from itertools import count, islice, product, takewhile
 from typing import Any
 
 from harness.errors import InputError, Problem
-from harness.spec.engine import RankConfig, Role
+from harness.spec.base import Model
+from harness.spec.engine import RankConfig, Role, SglangOptions, VllmOptions
 from harness.spec.flags import FLAGS, GENERATOR_FLAGS
 from harness.spec.loading.json_text import parse_json
 from harness.spec.messages import FieldPath, shown
@@ -25,16 +26,25 @@ _RANGE = re.compile(rf"({_NUMBER})\.\.({_NUMBER})(?::(x?)({_NUMBER}))?")
 _PATH = re.compile(r"\w+(\.\w+|\[\d{1,9}\])*")
 _ABOUT_THE_DEMAND = (
     *("trace", "synthetic", "arrival_", "max_in_flight", "replay_concurrency", "max_requests", "max_sim_time"),
-    *("session_metadata", "faults", "sla", *GENERATOR_FLAGS),
+    *("session_metadata", "ignore_eos", "faults", "sla", *GENERATOR_FLAGS),
 )
 
 # Those that a spec calls by another name.
 _ENGINE_ARGUMENTS = {
     "engine_type": "`backend`",
+    "disable_overlap_schedule": "`async_scheduling`",
     "aic_tp_size": "`tensor_parallel_size`",
     "aic_attention_dp_size": "`dp_size`",
     "startup_time": "a pool's `startup_delay_ms`, as in `topology.workers.startup_delay_ms`",
 }
+_HOLDERS: tuple[tuple[type[Model], FieldPath], ...] = (
+    (ReplaySpec, ()),
+    (Role, ("engine",)),
+    (RankConfig, ("engine", "rank")),
+    (VllmOptions, ("engine", "rank", "vllm")),
+    (SglangOptions, ("engine", "rank", "sglang")),
+)
+"""The sections whose fields can be named without their path."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,10 +116,10 @@ def _axis(text: str) -> Axis:
         raise _refusal(name, "cannot be varied; put the requests in traces, and vary `trace.path`")
     if key in _ENGINE_ARGUMENTS:
         raise _refusal(name, f"is an engine argument; vary the spec's field for it, {_ENGINE_ARGUMENTS[key]}")
-    for model, at in ((ReplaySpec, ()), (Role, ("engine",)), (RankConfig, ("engine", "rank"))):
+    for model, at in _HOLDERS:
         if path[0] in model.model_fields:
             return Axis(name, None, (*at, *path), values)
-    known = (*FLAGS, *ReplaySpec.model_fields, *Role.model_fields, *RankConfig.model_fields)
+    known = (*FLAGS, *(field for model, _ in _HOLDERS for field in model.model_fields))
     raise _refusal(name, f"is neither a flag of `replay` nor a field of a spec{did_you_mean(path[0], known)}")
 
 

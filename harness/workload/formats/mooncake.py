@@ -11,8 +11,9 @@
 - `hash_ids`: required, a 64-bit id for each `--trace-block-size` tokens. Prompts share the prefix that their ids share.
 - `request_id`: the request's name, if all are unique. Default: `request_<n>`, counting rows from 1.
 - `session_id`: rows with one id are turns, in file order. A row without one is a session named after its line.
-- `delay` (or `delay_ms`): the wait in ms after the previous turn has ended. Default: the gap to the session's last
-  `timestamp`, or else 0.
+- `delay` (or `delay_ms`): the wait in ms after the previous turn has ended. Without it, a turn arrives at its
+  `timestamp`, or when the previous turn ends if that is later or the run has `--replay-concurrency`. Under Dynamo's
+  rules it waits instead for as long as its `timestamp` lies after the session's last.
 - `priority`, `strict_priority`, `policy_class`: for the router's queue.
 
 A key that is nearly one of these, such as `sesion_id` or `delay_seconds`, is an error. So are `wait_for` and
@@ -65,14 +66,16 @@ def _read(files: Sequence[TraceFile], trace: Trace, spec: ReplaySpec, *, delta: 
     rows = MooncakeRows(file, islice(compress(texts, inside) if inside else texts, trace.max_requests))
     numbers = list(islice(compress(count(1), inside) if inside else count(1), len(rows)))
     is_cut = not inside and next(texts, None) is not None
-    if not unit and (not spec.max_in_flight or rows.bare_delays or _has_stamped_turns(rows)):
+    as_waits = spec.pools[0].rank.rule_set.stamps_are_waits
+    if not unit and (not spec.max_in_flight or rows.bare_delays or (as_waits and _has_stamped_turns(rows))):
         unit = timestamp_unit(_sample(rows) if is_cut else rows)
     workload = read_prompts(rows, _ids(rows, numbers), given_size(spec), spec.trace_block_size)
     requests, unit = workload.requests, unit or "ms"
     workload.times = describe_unit(unit, trace.time_unit)
-    turns = _follow_turns(rows, unit, delays_ms(rows, workload, trace, unit), speedup_of(spec), delta)
+    turns = _follow_turns(rows, unit, delays_ms(rows, workload, trace, unit), speedup_of(spec), delta, as_waits)
     if not spec.max_in_flight:
-        for request, arrival in zip(requests, _arrivals(rows, turns, unit, spec.arrival_speedup_ratio), strict=True):
+        arrivals = _arrivals(rows, turns, unit, spec.arrival_speedup_ratio, as_waits)
+        for request, arrival in zip(requests, arrivals, strict=True):
             request.arrival_ms = arrival
 
     if turns or spec.max_in_flight or spec.session_metadata:
@@ -184,7 +187,7 @@ def read_prompts(rows: MooncakeRows, ids: Sequence[str], given_size: int | None,
 
 
 def _follow_turns(
-    rows: MooncakeRows, unit: str, delays: Sequence[float | None], speedup: float, delta: bool
+    rows: MooncakeRows, unit: str, delays: Sequence[float | None], speedup: float, delta: bool, as_waits: bool
 ) -> dict[int, Follows]:
     """Map each row that is not the first of its session to its previous turn and wait."""
     times = rows["timestamp"]
@@ -198,12 +201,12 @@ def _follow_turns(
         if before is None:
             continue
         if wait is None and time is not None:
-            if stamp is None:
+            if stamp is None and as_waits:
                 message = f"the turn on line {rows.line_numbers[before]} has none to count from; add that, or `delay`"
                 rows.fail(index, "timestamp", message)
-            if time < stamp:
+            if stamp is not None and time < stamp:
                 rows.fail(index, "timestamp", f"is before {shown(stamp)}, that of an earlier turn of this session")
-            wait = in_ms(time - stamp, unit)
+            wait = in_ms(time - (stamp or 0), unit) if as_waits else 0.0
         turns[index] = Follows(before, (wait or 0.0) / speedup, delta)
     for index, delay in rows.given("delay"):
         if delay and index not in turns:
@@ -259,11 +262,13 @@ def _ids(rows: MooncakeRows, numbers: Sequence[int]) -> list[str]:
     return names
 
 
-def _arrivals(rows: MooncakeRows, turns: dict[int, Follows], unit: str, speedup: float) -> list[float]:
+def _arrivals(rows: MooncakeRows, turns: dict[int, Follows], unit: str, speedup: float, as_waits: bool) -> list[float]:
     """Subtract first and divide last, as Dynamo does, so that every bit agrees."""
     times = rows.required("timestamp", unless=turns)
     start = min((time for index, time in enumerate(times) if index not in turns) if turns else times)
     if turns:
-        times = [start if index in turns else time for index, time in enumerate(times)]
+        delays = rows["delay"]
+        waiting = {index for index in turns if as_waits or times[index] is None or delays[index] is not None}
+        times = [start if index in waiting else time for index, time in enumerate(times)]
     multiplier, divisor = TO_MS[unit]
     return [(time - start) * multiplier / divisor / speedup for time in times]

@@ -100,7 +100,9 @@ def _as_we_report(theirs):
     assert not any(theirs[key] for key in unknown)
     if not theirs["duration_ms"]:
         unknown += [key for key in theirs if key.endswith(("_rps", "_tok_s")) and theirs[key]]
-    return within_range(theirs) | dict.fromkeys(unknown)
+    # Dynamo's other figure follows from the rows' `admission_history`, which is compared too.
+    reuse = {"prefix_cache_reused_ratio": theirs["first_admission_prefix_cache_reused_ratio"]}
+    return within_range(theirs) | reuse | dict.fromkeys(unknown)
 
 
 def assert_matches_dynamos_goodput(actual, theirs, rows, sla):

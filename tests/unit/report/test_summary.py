@@ -59,7 +59,7 @@ def test_a_run_that_completes_nothing_has_no_percentiles():
 def test_reuse_is_shown_at_first_admission_and_the_quirk_is_named():
     text = " ".join(str(harness.replay(PREEMPTING)).split())
     assert "0.0% of prompt tokens reused at first admission" in text
-    assert "prefix_cache_reused_ratio is 100.0%" in text
+    assert harness.replay(PREEMPTING).summary["prefix_cache_reused_ratio"] == 0
     assert "preemption looks cheaper" in text
     assert "Note" not in str(harness.replay(EXAMPLE))
 
