@@ -128,8 +128,9 @@ class VllmOptions(Model):
     kv_load_failure_policy: Literal["fail", "recompute"] = Field(
         default="fail", description="What a decode worker does with a request whose transfer has failed."
     )
-    kv_lease_duration: Positive = Field(
-        default=30, description="The seconds for which a prefill worker holds KV that nobody reads or asks it to keep."
+    kv_lease_duration: Annotated[int, Field(ge=6, le=86400), Whole] = Field(
+        default=30,
+        description="The seconds for which a prefill worker holds KV that nobody reads or asks it to keep.",
     )
 
 

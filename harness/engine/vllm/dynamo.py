@@ -52,7 +52,7 @@ class DynamoVllm(Scheduler):
             sequence.limit = min(sequence.limit, max(self.max_model_len, sequence.prompt_length))
 
     def free(self, sequence: Sequence) -> None:
-        self.kv_cache_manager.free(sequence)
+        self.kv_cache_manager.free(sequence, sequence.num_computed_tokens)
 
     # Schedule
 
@@ -143,7 +143,7 @@ class DynamoVllm(Scheduler):
             if self.preempt_one(batch) in (None, sequence):
                 return False
         sequence.num_computed_tokens = end
-        self.kv_cache_manager.cache_blocks(sequence)
+        self.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)
         self._token_budget -= num_new_tokens
         batch.scheduled[sequence] = (first, end)
         return True
@@ -222,13 +222,13 @@ class DynamoVllm(Scheduler):
             if self.report.per_token:
                 # Each block that a burst fills is a KV event of its own.
                 sequence.num_computed_tokens = sequence.num_tokens
-                self.kv_cache_manager.cache_blocks(sequence)
+                self.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)
             sequence.emit(tick)
         used = cdiv(sequence.num_tokens, self.block_size) - sequence.blocks
         sequence.blocks += used
         self._lookahead_blocks -= used
         sequence.num_computed_tokens = sequence.num_tokens - 1
-        self.kv_cache_manager.cache_blocks(sequence)
+        self.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)
 
     # Waiting for remote KV, on a decode worker
 
@@ -243,7 +243,7 @@ class DynamoVllm(Scheduler):
 
     def load(self, sequence: Sequence) -> None:
         self.limit_output(sequence)
-        self.kv_cache_manager.cache_blocks(sequence)
+        self.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)
         self.waiting.append(sequence)
 
     def first_loaded(self) -> Sequence | None:

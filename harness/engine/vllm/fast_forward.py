@@ -40,4 +40,4 @@ class DynamoForecast(Forecast):
     def skip_chunks(self, sequence: Sequence, tokens: int) -> None:
         sequence.num_computed_tokens += tokens
         self._scheduler.kv_cache_manager.allocate_slots(sequence, sequence.num_computed_tokens, [])
-        self._scheduler.kv_cache_manager.cache_blocks(sequence)
+        self._scheduler.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)

@@ -56,30 +56,32 @@ class KvCacheManager:
             sequence.blocks += needed
         return True
 
-    def cache_blocks(self, sequence: Sequence) -> None:
-        """Publish its full blocks. Generated ones can wait until it is freed, unless someone might see them."""
-        tokens = sequence.num_computed_tokens
-        if tokens > sequence.prompt_length and not (self._per_token or sequence.output_is_shared):
-            tokens = sequence.prompt_length
-        blocks = tokens // self._block_size
+    def cache_blocks(self, sequence: Sequence, num_tokens: int) -> None:
+        """Publish the full blocks among its first tokens."""
+        blocks = num_tokens // self._block_size
         if blocks > sequence.published and self.enable_caching:
             self.block_pool.cache_full_blocks(sequence, blocks)
 
-    def free(self, sequence: Sequence) -> None:
-        """Take back its blocks. The full ones stay cached until they are evicted."""
-        blocks = sequence.num_computed_tokens // self._block_size
-        if blocks > sequence.published and self.enable_caching:
-            self.block_pool.cache_full_blocks(sequence, blocks)
+    def cache_visible_blocks(self, sequence: Sequence, num_tokens: int) -> None:
+        """The same, but generated blocks wait until it is freed, unless someone might see them before."""
+        if num_tokens > sequence.prompt_length and not (self._per_token or sequence.output_is_shared):
+            num_tokens = sequence.prompt_length
+        self.cache_blocks(sequence, num_tokens)
+
+    def free(self, sequence: Sequence, num_tokens: int) -> None:
+        """Take back its blocks. The full ones among its first tokens stay cached until they are evicted."""
+        self.cache_blocks(sequence, num_tokens)
         self.block_pool.free_blocks(sequence)
 
 
 class VllmRunningQueue(RunningQueue):
-    """A token gets its memory in the pass after the one that sampled it."""
+    """A token gets its memory when the next pass is chosen: under asynchronous scheduling, before it is known."""
 
     __slots__ = ("_pool",)
 
     def __init__(self, config: RankConfig, pool: BlockPool) -> None:
-        super().__init__(config.block_tokens, token_lag=1, max_steady=config.max_num_batched_tokens)
+        lag = 0 if config.is_async else 1
+        super().__init__(config.block_tokens, lag, max_steady=config.max_num_batched_tokens)
         self._pool = pool
 
     @property

@@ -16,8 +16,7 @@ from tests.oracles.faulty.planting import EXPECTATION, bug
 @bug(DynamoVllm, "reserve", "store-needs-activation", "handoff/lifecycle.vllm.*")
 def vllm_store_before_activation(rank, original, sequence):
     if reserved := original(rank, sequence):
-        sequence.num_computed_tokens = sequence.prompt_length
-        rank.kv_cache_manager.cache_blocks(sequence)
+        rank.kv_cache_manager.cache_blocks(sequence, sequence.prompt_length)
     return reserved
 
 
@@ -127,11 +126,9 @@ def destination_caches_regardless(rank, original, *settings):
     rank.kv_cache_manager.enable_caching |= rank.role == "decode"
 
 
-@bug(KvCacheManager, "cache_blocks", "stores-own-blocks", "handoff/partial-block.vllm.*")
-def partial_block_stored(manager, original, sequence):
-    computed, sequence.num_computed_tokens = sequence.num_computed_tokens, sequence.blocks * manager._block_size
-    original(manager, sequence)
-    sequence.num_computed_tokens = computed
+@bug(KvCacheManager, "cache_visible_blocks", "stores-own-blocks", "handoff/partial-block.vllm.*")
+def partial_block_stored(manager, original, sequence, num_tokens):
+    original(manager, sequence, sequence.blocks * manager._block_size)
 
 
 @bug(DynamoSglang, "schedule", "reuse-bounded", "engine/fully-cached-prompt.sglang")
