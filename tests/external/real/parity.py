@@ -1,0 +1,58 @@
+"""Seeded workloads on a real engine's rule set and on its own scheduler, and what comes of comparing the two logs."""
+
+import json
+from collections import Counter
+
+from harness.checks import check, compare_logs
+from harness.rule_sets import rows_of
+from harness.targets.table import TARGETS
+from harness.testing.features import with_features
+from harness.testing.strategies import parity_spec
+
+TOPOLOGIES = ("aggregated", "disaggregated")
+SCHEDULERS = {
+    info.name: info.rules
+    for info in TARGETS.values()
+    if info.rules and info.clock == "virtual" and rows_of(info.rules)[0].polls
+}
+"""The targets that run a real engine's scheduler, each with the rule set that describes it."""
+
+EQUAL = "equal"
+HANGS = "equal until the engine hangs, where we end a request with its limit"
+DIFFERS = "DIFFERS"
+
+
+def workload(target, topology, seed):
+    """Every second one schedules ahead, every third has faults, and every fifth has sessions or a router."""
+    spec = parity_spec(seed, SCHEDULERS[target], topology, is_async=seed % 2 == 1, faults=seed % 3 == 0)
+    if seed % 5:
+        return spec
+    features = ["sessions", *["router"] * ("KV router" in TARGETS[target].features)]
+    return with_features(spec, [features[seed // 5 % len(features)]], seed)
+
+
+def outcome(ours, theirs):
+    if broken := check(ours).findings:
+        return f"OURS BREAKS {broken[0].rule}"
+    if any(event["kind"] == "stalled" for event in theirs.events):
+        return HANGS if _equal_until_our_refusal(ours, theirs) else DIFFERS
+    if not compare_logs(ours, theirs, "exact").ok:
+        return DIFFERS
+    return EQUAL
+
+
+def _equal_until_our_refusal(ours, theirs):
+    """The logs must part with a request that we end, and the engine does not."""
+    a, b = (Counter(_essence(log)) for log in (ours, theirs))
+    parting_ms = min(t_ms for t_ms, _ in (a - b) + (b - a))
+    last = [json.loads(event) for t_ms, event in a - b if t_ms == parting_ms]
+    return any(event.get("status") in ("rejected", "failed") for event in last)
+
+
+def _essence(log):
+    """Each event without its wording, and one for each block, since grouping is not behaviour."""
+    for event in log.events:
+        if event["kind"] not in ("stalled", "wrong_kv"):
+            kept = {key: value for key, value in event.items() if key not in ("reason", "blocks", "first_block")}
+            for block in event.get("blocks") or [None]:
+                yield event["t_ms"], json.dumps(kept | {"block": block}, sort_keys=True)
