@@ -165,13 +165,14 @@ def test_a_fault_of_the_fast_path_alone_fails_the_cell(project, monkeypatch):
 @pytest.mark.parametrize(
     ("parts", "change", "last_line"),
     [
-        ({}, unchanged, "Judged 1 of 1 cell on older: 1 passed*"),
-        ({}, slower, "Judged 1 of 1 cell on older: 1 failed*"),
+        ({}, unchanged, f"Judged 1 of 1 cell moved to {OLD} on older: 1 passed*"),
+        ({}, slower, f"Judged 1 of 1 cell moved to {OLD} on older: 1 failed*"),
         ({"expect": "{requests: [{id: warm, first_reuse: 8}]}"}, unchanged, "*and 1 in part*: 1 not observable*"),
         ({"expect": "{requests: [{id: warm, first_reuse: 8}]}"}, slower, "*: 1 failed*"),
-        ({"extra": f"axes: {{rules: [{NEW}]}}"}, slower, "Judged 0 of 1 cell on older, *: 1 not observable*"),
+        ({"extra": f"axes: {{rules: [{NEW}]}}"}, slower, "Left out: 1 cell of other rule sets, as older follows*"),
+        ({"extra": BOTH}, unchanged, f"Judged 1 of 1 cell of {OLD} on older: 1 passed, 1 deselected*"),
     ],
-    ids=["agrees", "differs", "an expectation of the other rules", "and differs", "a case about the other rules"],
+    ids=["agrees", "differs", "an expectation of the other rules", "and differs", "about the other rules", "both"],
 )
 def test_a_target_is_judged_under_its_own_rules(project, move_default, follows_old, parts, change, last_line):
     move_default()
@@ -184,6 +185,15 @@ def test_a_target_is_judged_under_its_own_rules(project, move_default, follows_o
 
     project.target(follows_old, under_old)
     project.run("fixtures", targets=[follows_old]).stdout.fnmatch_lines([last_line])
+
+
+def test_a_run_can_be_kept_to_one_rule_set(project, move_default):
+    write_case(project, extra=BOTH)
+    project.update()
+    result = project.run("fixtures", f"--conformance-rules={NEW}")
+    result.assert_outcomes(passed=1, deselected=1)
+    result.stdout.fnmatch_lines([f"Judged 1 of 1 cell of {NEW} on offline.", "Left out: 1 cell of other rule sets*"])
+    assert project.run("--conformance-rules=nobody").ret == pytest.ExitCode.USAGE_ERROR
 
 
 def test_the_replayer_takes_the_rules_of_a_target(move_default, follows_old):
@@ -290,4 +300,4 @@ def test_a_found_case_is_reproduced_by_a_command_that_runs_it(project, move_defa
 def test_every_rule_set_accepts_the_specs_that_are_generated_for_it(cluster):
     drawn = [draw(0, number, SearchSpace((cluster,), FEATURES)) for number in range(60)]
     assert {load_scenario(spec).spec.pools[0].rank.rule_set for spec, _ in drawn} == {cluster.rules}
-    assert any("faults" in spec for spec, _ in drawn) == (cluster.topology == "disaggregated")
+    assert any("faults" in spec for spec, _ in drawn) == (cluster.topology == "disaggregated" or cluster.rules.polls)
