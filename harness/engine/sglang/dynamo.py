@@ -17,7 +17,8 @@ from harness.engine.batch import Batch, Pass
 from harness.engine.scheduler import ReportOptions, Scheduler
 from harness.engine.sequence import Sequence, State
 from harness.engine.sglang.memory import PagedMemory, SglangRunningQueue
-from harness.engine.sglang.schedule_policy import NewTokenRatio, SchedulePolicy
+from harness.engine.sglang.new_token_ratio import NewTokenRatio
+from harness.engine.sglang.schedule_policy import SchedulePolicy
 from harness.spec.replay import PoolSpec
 from harness.util.integers import cdiv
 

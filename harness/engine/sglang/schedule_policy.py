@@ -1,18 +1,15 @@
-"""SGLang's two scheduling heuristics: the order of the queue, and the estimate of output still to come."""
+"""The order of the queue, in Dynamo's model of SGLang."""
 
 from collections import deque
 
 from harness.engine.sequence import Sequence
-from harness.engine.sglang.radix_cache import RadixCache, chain_at
+from harness.engine.sglang.radix_cache import RadixCache
+from harness.engine.sglang.radix_tree import chain_at
 from harness.util.integers import cdiv
 
 _LONGEST_SORTED_QUEUE = 128
 _IN_BATCH_PREFIX_TOKENS = 32
 """SGLang's two thresholds for in-batch prefix caching."""
-
-_INITIAL_RATIO = 0.7
-_FLOOR_SHARE = 0.14
-_DECAY_PASSES = 600
 
 
 class SchedulePolicy:
@@ -43,30 +40,3 @@ class SchedulePolicy:
             keys[sequence] = (deprioritized, -matched)
         waiting.clear()
         waiting.extend(sorted(keys, key=keys.__getitem__))
-
-
-class NewTokenRatio:
-    """The share of running requests' remaining output that admission keeps free. It falls until a retraction."""
-
-    def __init__(self, conservativeness: float) -> None:
-        self._initial = self.value = _INITIAL_RATIO * conservativeness
-        self._floor = self._initial * _FLOOR_SHARE
-        self._step = (self._initial - self._floor) / _DECAY_PASSES
-
-    def after_pass(self, retracted: bool) -> None:
-        value = (self._initial if retracted else self.value) - self._step
-        self.value = value if value > self._floor else self._floor
-
-    def after(self, passes: int) -> float:
-        """Subtracted pass by pass, since a product would round differently."""
-        value = self.value
-        while passes and value > self._floor:
-            value -= self._step
-            passes -= 1
-        return value if value > self._floor else self._floor
-
-    def decay(self, passes: int) -> None:
-        self.value = self.after(passes)
-
-    def settle(self) -> None:
-        self.value = self._floor
