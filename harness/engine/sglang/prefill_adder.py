@@ -48,7 +48,7 @@ class PrefillAdder:
         return tokens > 0
 
     def fits(self, sequence: Sequence) -> bool:
-        """Whether there is memory for all the rest of a request whose cached prefix is locked, even if it will be cut."""
+        """Whether all the rest of a request has memory, even if it will be cut. Its cached prefix is locked."""
         size = self._tree_cache.page_size
         if not sequence.ignore_eos:
             return self._todo(sequence) + min(tokens_left(sequence), self._clip) + size < self.rem_total_tokens

@@ -85,7 +85,7 @@ class PrefillQueues:
         reason = scheduler.length_error(sequence)
         if reason is None and sequence.prompt_length > longest:
             reason = (
-                f"the prompt has {sequence.prompt_length} tokens, and an SGLang prefill worker takes at most {longest}: "
+                f"the prompt has {sequence.prompt_length} tokens, and a prefill worker takes at most {longest}: "
                 "the whole pages of its cache, less a page and 3 tokens"
             )
         if reason is None:

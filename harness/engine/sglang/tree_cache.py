@@ -60,7 +60,7 @@ class TreeCache(RadixTree):
         sequence.blocks, sequence.num_computed_tokens = pages, tokens
 
     def checkpoint(self, sequence: Sequence, tokens: int) -> None:
-        """Publish the whole pages of its first tokens, free those that the tree already has, and move its lock there."""
+        """Publish the whole pages of its first tokens, free those that the tree has, and move its lock there."""
         if not self.enabled:
             return
         path, pages = sequence.path, tokens // self.page_size
