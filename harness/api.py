@@ -81,8 +81,20 @@ class Replay:
 
     @property
     def warnings(self) -> list[str]:
-        """About the input, and about deadlocks that the run had to break."""
-        return [*self._result.scenario.warnings, *self._result.warnings]
+        """About the input, deadlocks that the run had to break, and known defects of its rule set that it met."""
+        return [*self._result.scenario.warnings, *self._result.warnings, *self._known_defects]
+
+    @cached_property
+    def _known_defects(self) -> list[str]:
+        result = self._result
+        # Each follows a fault or ends a request, so most runs need no log.
+        if not result.scenario.spec.faults and all(record.status != "failed" for record in result.records):
+            return []
+        from harness.checks.invariants import known_defects
+        from harness.checks.verdict import defect_note
+
+        log = result.log or offline_log(result.scenario.capturing(tokens=False, blocks=False))
+        return [defect_note(defect) for defect in known_defects(log)]
 
     def __str__(self) -> str:
         return render(self._result, self.summary)

@@ -80,6 +80,7 @@ def merge_verdicts(first: Verdict, second: Verdict) -> Verdict:
         min(first.judged, second.judged),
         first.requests,
         list(dict.fromkeys([*first.rule_sets, *second.rule_sets])),
+        first.known_defects or second.known_defects,
     )
 
 

@@ -113,6 +113,11 @@ class History:
         self.asked: dict[str, dict[str, Any]] = {one["request"]: one for one in self.specified.get("requests", ())}
         self.server: dict[str, Any] = self.specified.get("server", {})
         """Empty unless the log is a client's view of a server that the spec only describes."""
+        self.faults: dict[str, list[dict[str, Any]]] = {}
+        """The faults that the header plans, by request."""
+        kinds = ({"request": name, "kind": kind} for name, one in self.asked.items() for kind in one.get("faults", ()))
+        for fault in header.get("faults", kinds):
+            self.faults.setdefault(fault["request"], []).append(fault)
         self.extending = {wait["request"] for wait in header.get("waits", ()) if "added_tokens" in wait}
         """The turns whose prompts depend on how much output the turn before got."""
         self.carried = occurring
@@ -241,10 +246,27 @@ class History:
 
     def lost(self, event: Event | None, until_ms: float = inf) -> bool:
         """Whether the event's worker died at its time or later, and so lost the request's state."""
-        return event is not None and any(
-            worker_of(loss) == worker_of(event) and event["t_ms"] <= loss["t_ms"] <= until_ms
-            for loss in self.derived(_losses)
-        )
+        loss = self.loss_of(event)
+        return loss is not None and loss["t_ms"] <= until_ms
+
+    def loss_of(self, event: Event | None) -> Event | None:
+        """Return the first death of the event's worker at its time or later."""
+        for loss in self.derived(_losses):
+            if event and worker_of(loss) == worker_of(event) and event["t_ms"] <= loss["t_ms"]:
+                return loss
+        return None
+
+    def faults_of(self, req: RequestHistory) -> list[dict[str, Any]]:
+        """Return the faults that may have hit a request: as the header plans them, or else only their kinds."""
+        fired = [event.get("fault") for event in req.events if event["kind"] == "fault"]
+        planned = self.faults.get(req.id) or [{"kind": kind} for kind in fired]
+        return [fault for fault in planned if fault["kind"] in fired or not self.sees("fault.fault")]
+
+    def delay_of(self, req: RequestHistory, message: str) -> float:
+        """Return by how much a fault may delay one of a request's messages. Infinite if it may be dropped."""
+        faults = (fault for fault in self.faults_of(req) if fault.get("message", message) == message)
+        delays = (fault.get("delay_ms", inf) for fault in faults if fault["kind"] in ("delay", "drop"))
+        return float(max(delays, default=0.0))
 
     @property
     def first_pool(self) -> str:

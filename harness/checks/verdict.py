@@ -63,6 +63,8 @@ class Verdict:
     """All the requests of the workload."""
     rule_sets: Sequence[str] = ()
     """The engine rule sets that the logs name."""
+    known_defects: Sequence[Finding] = ()
+    """Broken invariants that the real system is known to break. They fail nothing. Each one's `log` is its rule set."""
 
     @property
     def ok(self) -> bool:
@@ -77,7 +79,7 @@ class Verdict:
     @property
     def coverage(self) -> str:
         """How much was judged, in words."""
-        rules = {*self.passed, *(finding.rule for finding in self.findings)}
+        rules = {*self.passed, *(finding.rule for finding in (*self.findings, *self.known_defects))}
         checked = f"{len(rules)} of {counted(len(rules | self.not_observable.keys()), 'rule')}"
         return f"judged {self.judged:,} of {counted(self.requests, 'request')} by {checked}" if self.requests else ""
 
@@ -91,6 +93,7 @@ class Verdict:
             lines += ["", *_finding_lines(finding)]
         if self.findings:
             lines.append("")
+        lines += (_wrapped(defect_note(defect)) for defect in self.known_defects)
         if self.targets:
             lines.append(f"{'Targets' if len(self.targets) > 1 else 'Target'}: {', '.join(self.targets)}.")
         if self.rule_sets:
@@ -103,6 +106,11 @@ class Verdict:
         if reproduce and not self.ok:
             lines += ["", f"Reproduce: {reproduce}"]
         return "\n".join(lines)
+
+
+def defect_note(defect: Finding) -> str:
+    more = f" (and {counted(defect.others, 'more request')})" if defect.others else ""
+    return f"Known defect of {defect.log} [{defect.rule}], request {shown(defect.request)}{more}: {defect.message}."
 
 
 def _finding_lines(finding: Finding) -> Iterator[str]:

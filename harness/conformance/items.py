@@ -11,7 +11,7 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 
 from harness.checks.compare.logs import Standard
-from harness.checks.verdict import Verdict, shown
+from harness.checks.verdict import Verdict, defect_note, shown
 from harness.conformance import evidence, layout
 from harness.conformance.cases import Cell, common_warnings, load_cells, orphans
 from harness.conformance.golden import GoldenExtension, golden_text, match_golden, write_golden
@@ -138,6 +138,8 @@ class CellItem(pytest.Function):
         result.not_observable = result.not_observable or left_out
         if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
+        for defect in result.known_defects:
+            self._note("defect", f"{self.target}\n{defect.rule}\n{self.cell.id}\n{defect_note(defect)}")
         if self.target == REFERENCE:
             result.judge_replayer()
             self._check_golden(result, snapshot)

@@ -142,6 +142,7 @@ class Matrix:
             *self._table(),
             *self._versions(),
             *self._known(verbose),
+            *self._defects(verbose),
             *self._not_observable(verbose),
             *sorted(self._by("golden")),
             *self._by("advice"),
@@ -183,6 +184,19 @@ class Matrix:
             yield fill(heading, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
             if verbose:
                 yield from (f"  - {node}" for node in nodes)
+
+    def _defects(self, verbose: bool) -> Iterator[str]:
+        """Show each known defect of a rule set once for each target, by the first cell that has it."""
+        notes: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for value in self._by("defect"):
+            target, rule, cell, note = value.split("\n", 3)
+            notes[target, rule][cell] = note
+        for (target, _), cells in sorted(notes.items()):
+            for cell, note in list(cells.items())[: None if verbose else 1]:
+                more = f", and {len(cells) - 1} more (-v shows them)" * (len(cells) > 1 and not verbose)
+                yield fill(
+                    f"{note} Shown on {target} by {cell}{more}.", 110, subsequent_indent="  ", break_on_hyphens=False
+                )
 
     def _not_observable(self, verbose: bool) -> Iterator[str]:
         reasons = self._by("not_observable")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from harness.checks import Verdict, check, compare_logs, default_level
+from harness.checks import Finding, Verdict, check, compare_logs, default_level
 from harness.checks.compare.logs import Standard
 from harness.checks.history import History
 from harness.comparison import against_replayer
@@ -44,6 +44,8 @@ class CaseResult:
     """Whether a verdict was left open, as on a busy host, so that a known fault may have gone unseen."""
     notes: list[str] = field(default_factory=list)
     """The verdicts that passed. They list what was not checked."""
+    known_defects: list[Finding] = field(default_factory=list)
+    """Those of the rule set that the log shows."""
     reference: EventLog | None = None
     """The replayer's log, once this one has been compared with it."""
     level: Standard = "exact"
@@ -98,6 +100,7 @@ class CaseResult:
         return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
 
     def _record(self, verdict: Verdict) -> None:
+        self.known_defects += verdict.known_defects
         if verdict.undecided:
             self.not_observable, self.undecided = verdict.undecided, True
         failed = bool(verdict.findings) or not (verdict.ok or verdict.undecided)

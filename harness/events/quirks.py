@@ -11,6 +11,7 @@ A pool's row is chosen by the `rules` and `engine_type` in the log's header:
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any, Final
 
 from harness.events.values import HandoffOrder
@@ -44,14 +45,33 @@ class Quirks:
     cuts_output_to_memory: bool = False
     """The size of the KV cache, and not `max_model_len`, limits a prompt and its output.
     Read by `output-complete`, and by reports to tell which replies stopped early."""
+    has_unstated_limits: bool = False
+    """Requests are refused for limits that the header lacks. Read by `end-has-cause` and `holder-gives-way`."""
+    keeps_page_free: bool = False
+    """Output is cut so that a page and a token stay free beside the prompt's pages, and a prompt must leave 6 tokens.
+    Read by `output-complete` and `end-has-cause`, and by reports to tell which replies stopped early."""
+    delivers_due_token: bool = False
+    """Under `async_scheduling`, a preempted request still gets the token of the pass that is under way, and may end.
+    Read by `work-needs-admission`."""
+    has_no_coordinator: bool = False
+    """Each side of a handoff acts on its own news, so a source is released by the transfer and not the activation.
+    Read by `release-needs-activation`, `handoff-ends` and the rules about leases."""
+    abort_wait_ms: float | None = None
+    """How long a destination keeps its memory after an abort that nobody answers. Read by `destination-gives-up`."""
+    handoff_timeout_ms: float | None = None
+    """After how long a side gives up waiting for the other. Read by `end-has-cause`."""
+    known_defects: frozenset[str] = frozenset()
+    """Invariants that the real system breaks, and the replayer with it. They are reported, and fail nothing."""
     never_preempts: bool = False
     """A promise, and not an excuse: any preemption is a finding. Read by `admission-alternates`."""
     handoff_order: HandoffOrder | None = None
     """The order of a handoff if the header has no `transfer.order`. Read by `handoff-order`."""
 
 
+_SPARE_TOKENS: Final = 6
+
 _NO_QUIRKS: Final = Quirks()
-_DYNAMO: Final = Quirks(source_stores_on_release=True)
+_DYNAMO: Final = Quirks(source_stores_on_release=True, has_unstated_limits=True)
 
 QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
     # Logs of real vLLM that name no rule set come here too. The last block and the reservation are its quirks.
@@ -74,6 +94,24 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
     ("dynamo-1.5", None): replace(
         _DYNAMO, chunks_hold_no_slot=True, matches_first_chunk_only=True, reuses_whole_prompt=True
     ),
+    ("vllm-0.36", "vllm"): Quirks(
+        transfers_last_block=True,
+        reserves_within_pass=True,
+        delivers_due_token=True,
+        has_no_coordinator=True,
+        known_defects=frozenset({"source-told", "renewal-has-use"}),
+        handoff_order="source_first",
+    ),
+    ("sglang-1.0", "sglang"): Quirks(
+        reserves_within_pass=True,
+        keeps_page_free=True,
+        delivers_due_token=True,
+        has_no_coordinator=True,
+        abort_wait_ms=30_000.0,
+        handoff_timeout_ms=300_000.0,
+        known_defects=frozenset({"holder-gives-way"}),
+        handoff_order="destination_first",
+    ),
 }
 
 
@@ -82,8 +120,31 @@ def quirks_of(pool: Mapping[str, Any]) -> Quirks:
     return QUIRKS.get((pool.get("rules", UNRECORDED_RULES), pool.get("engine_type")), _NO_QUIRKS)
 
 
-def length_limit(pool: Mapping[str, Any]) -> int | None:
-    """Return the most tokens that a prompt and its output may have in a pool, or None if the header shows no limit."""
-    if quirks_of(pool).cuts_output_to_memory:
-        return pool.get("num_blocks", 0) * pool.get("block_size", 0) or None
-    return pool.get("max_model_len")
+def length_limit(pool: Mapping[str, Any], prompt: int) -> int | None:
+    """Return the most tokens that this prompt and its output may have in a pool, or None if the header has no limit."""
+    quirks, size = quirks_of(pool), pool.get("block_size", 0)
+    memory: int = pool.get("num_blocks", 0) * size
+    if quirks.cuts_output_to_memory:
+        return memory or None
+    longest: int | None = pool.get("max_model_len")
+    if quirks.keeps_page_free and memory:
+        room = memory - -prompt % size - size - 1
+        return room if longest is None else min(room, longest)
+    return longest
+
+
+def surely_fits(pool: Mapping[str, Any], prompt: int, output: int) -> bool:
+    """Return whether a pool's header leaves it no ground to refuse the request, or to fail it when it runs alone."""
+    memory = pool.get("num_blocks", inf) * pool.get("block_size", inf)
+    context = pool.get("max_model_len") or inf
+    length = min(prompt + output, context)
+    if not quirks_of(pool).keeps_page_free:
+        return bool(prompt < context and length <= min(memory, pool.get("max_unchunked_tokens", inf)))
+    size = pool.get("block_size", 1)
+    unused = -prompt % size
+    return bool(
+        prompt + _SPARE_TOKENS <= min(context, memory)
+        # An output that fills all the room, or is cut to it, may never be admitted.
+        and length < memory - unused - size - 1
+        and prompt + unused + pool.get("reserved_decode_tokens", 0) <= memory
+    )

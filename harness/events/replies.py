@@ -59,6 +59,7 @@ def reply_of(events: Iterable[Event], header: Header) -> Reply:
 
 def _due(arrival: Event, pools: Mapping[str, Mapping[str, Any]]) -> int:
     """The tokens that were asked for, as far as the serving pool has room for them."""
-    longest = length_limit(pools.get("decode") or pools.get("agg", {}))
+    prompt = arrival.get("input_length", 0)
+    longest = length_limit(pools.get("decode") or pools.get("agg", {}), prompt)
     asked: int = arrival.get("requested_output_length", 0)
-    return min(asked, longest - arrival.get("input_length", 0)) if longest else asked
+    return asked if longest is None else min(asked, longest - prompt)

@@ -22,7 +22,7 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
     serving = pools[-1]
     rules = serving.rank.rule_set
     pays = rules.charges_recomputation or serving.rank.timing_model.type == "linear"
-    if summary["preemptions"] and (serving.name == "decode" or not pays):
+    if summary["preemptions"] and not rules.polls and (serving.name == "decode" or not pays):
         free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
     if summary["preemptions"] and rules.fifo_preemption_skips and serving.rank.preemption_mode == "fifo":

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from harness.checks.history import History, RequestHistory
+from harness.checks.verdict import rule_sets_of
 from harness.events.log import LIFECYCLE
 from harness.events.replies import reply_of
 from harness.util.formatting import counted
@@ -27,6 +28,8 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     cluster = " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools)
     remark = " at the start" if history.of(*LIFECYCLE) else "" if history.sees("placed") else ", as the spec has it"
     yield "Cluster", cluster + remark if cluster else NOT_OBSERVED
+    ahead = ", asynchronous" * any(pool.get("async_scheduling", False) for pool in history.pools.values())
+    yield "Rule set", " and ".join(rule_sets_of(header)) + ahead if rule_sets_of(header) else NOT_OBSERVED
     placed = history.sees("placed") or "placement" in header
     yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
 

@@ -43,9 +43,9 @@ def holds(req: RequestHistory, end_ms: float) -> Iterator[Hold]:
         if kind in ("admitted", "destination_reserved"):
             since.setdefault(event.get("pool", "agg" if kind == "admitted" else "decode"), now)
         elif kind == "terminal":
-            # A source may be released after its request has ended.
-            released = "source_released" in req.positions or "source_canceled" in req.positions
-            yield from [ended(pool, now) for pool in list(since) if pool != "prefill" or not released]
+            # Either side of a handoff may let go after its request has ended.
+            later = {pool for step, pool in _LETS_GO.items() if step in req.positions}
+            yield from [ended(pool, now) for pool in list(since) if pool not in later]
         elif (pool := event.get("pool", "agg") if kind == "preempted" else _LETS_GO.get(kind)) in since:
             yield ended(pool, now)
     yield from [ended(pool, end_ms) for pool in list(since)]

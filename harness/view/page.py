@@ -58,7 +58,7 @@ def _was_on(req: RequestHistory, loss: Event) -> bool:
 
 Json = dict[str, Any]
 
-INCIDENTS = ("fault", "worker_lost", "unblocked", "stalled", "time_limit", *LIFECYCLE)
+INCIDENTS = ("fault", "worker_lost", "unblocked", "wrong_kv", "stalled", "time_limit", *LIFECYCLE)
 """The kinds that are marked on the time axis."""
 
 _DETAIL = ("token", "kv_stored")
@@ -90,6 +90,7 @@ def _marked_in_both(finding: Finding, findings: Sequence[Finding], names: Sequen
 def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
     first, text = _first_divergence(verdict), verdict.render()
     findings = sorted(verdict.findings, key=lambda finding: finding is not first)
+    findings += verdict.known_defects
     marked = [_marked_in_both(finding, findings, names) for finding in findings]
     return {
         "phases": PHASES,
@@ -104,6 +105,7 @@ def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdi
         "findings": [
             {
                 **{name: getattr(finding, name) for name in ("rule", "message", "context", "log", "others")},
+                "known": finding in verdict.known_defects,
                 "request": _subject(finding),
                 "at": [event and {"t": _ms(event["t_ms"]), "kind": event["kind"]} for event in events],
             }
@@ -165,6 +167,7 @@ def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
         "observes": sorted(history.observes),
         "timesAdmissions": phases.admissions,
         "handsOff": history.may_hand_off,
+        "hasCoordinator": not history.quirks("prefill").has_no_coordinator,
         "hasHolds": has_holds,
         "pools": [_pool(history, pool) for pool in pools],
         "requests": requests,

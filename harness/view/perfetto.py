@@ -34,7 +34,7 @@ def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict
     for side, history in enumerate(histories):
         found = [
             _instant(f"[{finding.rule}] {finding.message}", event)
-            for finding in verdict.findings
+            for finding in (*verdict.findings, *verdict.known_defects)
             if (event := marked_events(finding, names)[side])
         ]
         for entry in (*_entries(history, phases[side], names[side]), *found):

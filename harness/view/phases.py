@@ -78,6 +78,8 @@ class Phases:
             if kind == "admitted" and phase == DECODE and not self._history.sees("preempted"):
                 phase = UNSPLIT  # It was preempted at some time in this span.
             past.add(kind)
+            if kind == "first_token" and "preempted" in past and phase == MEMORY:
+                continue  # The token was due when it was preempted, and it goes on waiting.
             if following := self._after(event, past):
                 yield Span(phase, since, now)
                 phase, since = following, now
@@ -89,7 +91,9 @@ class Phases:
         if kind == "admitted":
             if not self.admissions:
                 return None
-            decodes = event.get("pool") == "decode" or not past.isdisjoint(("first_token", "destination_activated"))
+            # A destination that was never activated computes the prompt itself.
+            has_kv = event.get("pool") == "decode" and not self._history.sees("destination_activated")
+            decodes = has_kv or not past.isdisjoint(("first_token", "destination_activated"))
             return DECODE if decodes else self._prefill
         if kind in ("arrived", "queued", "transfer_completed", "destination_activated"):
             return None if "first_token" in past else self._queue

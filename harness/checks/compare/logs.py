@@ -36,8 +36,8 @@ Standard = Level | Tolerance
 Names = tuple[str, str]
 Log = EventLog | History
 
-_NEVER_COMPARED = ("time_limit", "router_heard")
-"""Evidence for the judges, about where a run was cut and what a router knew. Neither is a step of the run."""
+_NEVER_COMPARED = ("time_limit", "router_heard", "wrong_kv")
+"""Evidence for the judges: where a run was cut, what a router knew, what a block held. None is a step of the run."""
 
 
 def standard_of(level: Level | None, relative: float | None, absolute_ms: float | None) -> Standard | None:
@@ -82,8 +82,11 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
         passed += verdict.passed
         for rule, lack in verdict.not_observable.items():
             lacks.setdefault(rule, {}).setdefault(lack, []).append(name)
+    # Where both logs show a defect, the one under test speaks.
+    defects = {defect.rule: defect for verdict in alone for defect in verdict.known_defects}
+    broken = {*defects, *(finding.rule for finding in findings)}
     # A rule has passed only if it held on each log to which it applies.
-    held = [rule for rule in dict.fromkeys(passed) if rule not in lacks and all(f.rule != rule for f in findings)]
+    held = [rule for rule in dict.fromkeys(passed) if rule not in lacks and rule not in broken]
     not_observable = {
         rule: "; ".join(f"{lack} in {' and '.join(logs)}" for lack, logs in reasons.items())
         for rule, reasons in lacks.items()
@@ -93,6 +96,7 @@ def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")
         findings=[*findings, *comparison.findings],
         passed=[*held, *comparison.passed],
         not_observable=not_observable,
+        known_defects=list(defects.values()),
         undecided=comparison.undecided or next((verdict.undecided for verdict in alone if verdict.undecided), None),
     )
 

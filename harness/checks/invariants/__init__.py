@@ -19,7 +19,9 @@ from harness.checks.history import History, history_of, worker_of
 from harness.checks.invariants import (
     bounds,
     cache,
+    causes,
     handoff,
+    leases,
     lifecycle,
     reuse,
     scaling,
@@ -34,7 +36,7 @@ from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, ru
 from harness.events.log import Event, EventLog
 from harness.util.formatting import counted
 
-__all__ = ["INVARIANTS", "SECTIONS", "Invariant", "check", "check_both"]
+__all__ = ["INVARIANTS", "SECTIONS", "Invariant", "check", "check_both", "known_defects"]
 
 
 class Section(NamedTuple):
@@ -50,12 +52,14 @@ SECTIONS = tuple(
     for module, title in (
         (specified, "The spec"),
         (lifecycle, "The log, and each request's beginning and end"),
+        (causes, "Requests that do not complete"),
         (waits, "Turns and dependencies"),
         (tokens, "Tokens"),
         (scheduling, "Placement and scheduling"),
         (scaling, "Scaling"),
         (handoff, "The handoff"),
         (transfer, "The transfer"),
+        (leases, "Leases and timeouts"),
         (cache, "The KV cache"),
         (reuse, "Cache hits"),
         (bounds, "Bounds"),
@@ -79,6 +83,17 @@ def check(log: EventLog | History) -> Verdict:
     return _verdict(history, states, not_observable)
 
 
+def known_defects(log: EventLog) -> list[Finding]:
+    """Hold a log only to the invariants that its rule set is known to break."""
+    history = History(log)
+    known = _known(history)
+    rules = (rule for rule in INVARIANTS.values() if rule.id in known and rule.applies(history))
+    states = [_RuleState(rule) for rule in rules if not _lack(rule, history)]
+    for state in states:
+        state.take(history)
+    return [replace(finding, log=known[finding.rule]) for state in states if (finding := state.conclude(history))]
+
+
 def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
     """Check two logs, and do it once if they have the same events and set-up."""
     # No invariant asks who wrote a log.
@@ -88,7 +103,8 @@ def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
 
 
 def _verdict(history: History, states: list["_RuleState"], not_observable: dict[str, str]) -> Verdict:
-    findings = [finding for state in states if (finding := state.conclude(history))]
+    broken, known = [finding for state in states if (finding := state.conclude(history))], _known(history)
+    findings = [finding for finding in broken if finding.rule not in known]
     passed = [state.rule.id for state in states if not state.count]
     about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
     if not findings and not (history.requests and any(kind in history.carried for kind in about_requests)):
@@ -104,7 +120,13 @@ def _verdict(history: History, states: list["_RuleState"], not_observable: dict[
         undecided=bounds.unproven_cache(history),
         judged=history.count_requests("terminal"),
         requests=max(len(history.requests), history.header.get("request_count", 0)),
+        known_defects=[replace(finding, log=known[finding.rule]) for finding in broken if finding.rule in known],
     )
+
+
+def _known(history: History) -> dict[str, str]:
+    """Return the invariants that the log's rule set is known to break, each with that rule set's name."""
+    return {rule: pool["rules"] for name, pool in history.pools.items() for rule in history.quirks(name).known_defects}
 
 
 def _lack(rule: Invariant, history: History) -> str | None:

@@ -4,7 +4,9 @@ from functools import partial
 from operator import attrgetter
 
 from harness.checks.history import History, RequestHistory
+from harness.checks.invariants.causes import transfer_may_fail
 from harness.checks.invariants.rule import Violations, in_order, invariant, repeats
+from harness.events.log import Event
 
 handoff_invariant = partial(invariant, applies=attrgetter("may_hand_off"))
 
@@ -53,24 +55,39 @@ def activation_needs_transfer(history: History) -> Violations:
 
 @handoff_invariant("destination_activated first_token")
 def decode_needs_activation(history: History) -> Violations:
-    """The destination admits, decodes and completes a request only after its activation."""
-    for step in ("admitted on decode", "first_token", "token"):
-        yield from in_order(history, "destination_activated", step)
+    """The destination admits, decodes and completes a request only after its activation, unless it must recompute."""
+    yield from _after_activation(history, "admitted on decode", "first_token", "token")
     for req in history.requests.values():
-        if req.completed and "destination_activated" not in req.positions:
+        if req.completed and "destination_activated" not in req.positions and not _recomputes(history, req):
             yield req.first("terminal"), "completed with no destination_activated"
+
+
+def _recomputes(history: History, req: RequestHistory) -> bool:
+    """Whether its transfer may have failed, on a destination that then computes the prompt itself."""
+    if history.setting("decode", "kv_load_failure_policy") != "recompute" or "destination_activated" in req.positions:
+        return False
+    start = req.first("admitted on decode") if history.sees("admitted.pool") else req.events[-1]
+    return start is not None and transfer_may_fail(history, req, start["t_ms"])
+
+
+def _after_activation(history: History, *steps: str) -> Violations:
+    for step in steps:
+        for event, message in in_order(history, "destination_activated", step):
+            if not (event and _recomputes(history, history.requests[event["request"]])):
+                yield event, message
 
 
 @handoff_invariant("destination_activated kv_stored.pool")
 def store_needs_activation(history: History) -> Violations:
     """The destination makes none of a request's blocks findable before its activation."""
-    return in_order(history, "destination_activated", "kv_stored on decode")
+    return _after_activation(history, "kv_stored on decode")
 
 
 @handoff_invariant("destination_activated source_released")
 def release_needs_activation(history: History) -> Violations:
-    """The source is released only after the destination is activated."""
-    return in_order(history, "destination_activated", "source_released")
+    """The source is released only after the destination is activated or, without a coordinator, has the KV."""
+    step = "transfer_completed" if history.quirks("prefill").has_no_coordinator else "destination_activated"
+    return in_order(history, step, "source_released")
 
 
 @handoff_invariant("source_held source_released terminal.status")
@@ -84,7 +101,8 @@ def source_let_go(history: History) -> Violations:
         if len(ways) == 2:
             yield req.events[ways[1]], "the source is both released and canceled"
         hold = req.first("source_held")
-        if hold and not ways and history.whole and (visible or req.completed) and not history.lost(hold):
+        was_read = req.completed and not _recomputes(history, req)
+        if hold and not ways and history.whole and (visible or was_read) and not history.lost(hold):
             yield hold, "the source never lets go of this hold"
 
 
@@ -96,7 +114,7 @@ def destination_let_go(history: History) -> Violations:
     for req in history.requests.values() if history.whole else ():
         taken = req.first("destination_reserved") or req.first("destination_accepted")
         kept = req.positions.keys().isdisjoint(("destination_activated", "destination_canceled"))
-        if taken and kept and not history.lost(taken):
+        if taken and kept and not history.lost(taken) and not _recomputes(history, req):
             yield taken, "the destination neither activates nor cancels this request"
 
 
@@ -121,12 +139,14 @@ def nothing_after_let_go(history: History) -> Violations:
 
 @handoff_invariant("handoff_completed.outcome source_released source_canceled destination_canceled")
 def handoff_ends(history: History) -> Violations:
-    """Every handoff ends: in `success` after the release if neither side was canceled, and otherwise as `canceled`."""
+    """Every handoff ends: in `success` if it was released (with no coordinator: activated), or else as `canceled`."""
     for req in history.requests.values():
         steps, end = req.positions, req.first("handoff_completed")
         if end is None:
             if history.whole and ("source_held" in steps or "destination_accepted" in steps):
                 yield req.events[-1], "the handoff never ends"
+        elif history.quirks("prefill").has_no_coordinator:
+            yield from _ends_with_both_sides(history, req, end)
         elif end["outcome"] == "success":
             if steps.get("source_released", len(req.events)) > steps["handoff_completed"]:
                 yield end, "success with no source_released before it"
@@ -134,6 +154,15 @@ def handoff_ends(history: History) -> Violations:
                 yield end, "success, although a side was canceled"
         elif req.completed and "source_released" in steps and _undisturbed(history, req):
             yield end, "canceled, although every step succeeded and nothing stopped it"
+
+
+def _ends_with_both_sides(history: History, req: RequestHistory, end: Event) -> Violations:
+    position = req.positions["handoff_completed"]
+    if late := next((event for event in req.events[position:] if event["kind"] in _CLOSES), None):
+        yield late, f"{late['kind']} after the end of the handoff"
+    activated = "destination_activated" in req.positions
+    if history.sees("destination_activated") and activated != (end["outcome"] == "success"):
+        yield end, f"{end['outcome']}, although the destination was {'activated' if activated else 'never activated'}"
 
 
 def _undisturbed(history: History, req: RequestHistory) -> bool:

@@ -10,6 +10,7 @@ from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.invariants.scaling import hides_workers
 from harness.checks.verdict import shown
+from harness.events.log import Event
 from harness.util.formatting import counted
 
 _POOLS_OF_KIND = {
@@ -67,20 +68,38 @@ def stays_where_placed(history: History) -> Violations:
                 yield event, f"{kind} on {pool} worker {event['worker']}, but it was placed on worker {placed[pool]}"
 
 
+class _DueToken:
+    """The one token that was being computed when its request was preempted, with the end that it may bring."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+        self._t_ms: float | None = None
+
+    def covers(self, event: Event, *, virtual: bool) -> bool:
+        if event["kind"] in self._kinds or (virtual and self._t_ms not in (None, event["t_ms"])):
+            return False
+        self._kinds.add(event["kind"])
+        self._t_ms = event["t_ms"]
+        return True
+
+
 @invariant("admitted.pool first_token terminal.status")
 def work_needs_admission(history: History) -> Violations:
-    """Tokens, a hold and completion come only while the request is admitted, and not preempted, in that pool."""
+    """Tokens, a hold and completion come only while the request is admitted, but for the token that a victim is due."""
     for req in history.requests.values():
         running: set[str] = set()
+        due: _DueToken | None = None
         for event in req.events:
             kind = event["kind"]
             if kind == "admitted":
                 running.add("source" if event["pool"] == "prefill" else "client")
             elif kind == "preempted" and "pool" in event:
                 running.discard("source" if event["pool"] == "prefill" else "client")
+                lags = history.setting(event["pool"], "async_scheduling")
+                due = _DueToken() if lags and history.quirks(event["pool"]).delivers_due_token else None
             elif kind in ("token", "first_token", "source_held") or event.get("status") == "completed":
                 side = "source" if kind == "source_held" else "client"
-                if side not in running:
+                if side not in running and not (due and due.covers(event, virtual=history.virtual)):
                     yield event, f"{kind} while the request is not admitted"
 
 

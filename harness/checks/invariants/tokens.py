@@ -59,13 +59,13 @@ def output_bounded(history: History) -> Violations:
 
 @invariant(f"{_LENGTHS} pools.engine_type pools.max_model_len")
 def output_complete(history: History) -> Violations:
-    """A completed request gets all it asked for, cut only by `max_model_len` or by the size of a TRT-LLM pool."""
+    """A completed request gets all it asked for, cut only by `max_model_len` or, in TRT-LLM and SGLang, by memory."""
     pool = history.pools.get(history.last_pool)
     if pool is None:
         return
-    longest = length_limit(pool)
     for req in history.requests.values():
         (prompt, due), end = history.lengths(req), req.first("terminal")
+        longest = length_limit(pool, prompt or 0)
         if end and req.completed and due is not None and (prompt is not None or longest is None):
             least = due
             if longest is not None and prompt is not None:

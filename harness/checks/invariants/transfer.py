@@ -51,12 +51,15 @@ def transfer_cost(history: History) -> Violations:
 
 @handoff_invariant("transfer_started.duration_ms transfer_completed header.clock")
 def transfer_duration(history: History) -> Violations:
-    """A transfer takes its planned time: exactly on a virtual clock, and at least on a real one."""
+    """A transfer takes its planned time and any injected delay: exactly on a virtual clock, at least on a real one."""
     for event in history.of("transfer_completed"):
-        if start := history.requests[event["request"]].first("transfer_started"):
-            now_ms, due_ms = event["t_ms"], start["t_ms"] + start["duration_ms"]
+        req = history.requests[event["request"]]
+        if start := req.first("transfer_started"):
+            delays = (f.get("delay_ms", 0.0) for f in history.faults_of(req) if f.get("message") == "kv")
+            planned_ms = start["duration_ms"] + sum(delays)
+            now_ms, due_ms = event["t_ms"], start["t_ms"] + planned_ms
             if not close(now_ms, due_ms) if history.virtual else _too_short(history, now_ms, due_ms):
-                yield event, f"the transfer took {now_ms - start['t_ms']:.6f} ms, not {start['duration_ms']} ms"
+                yield event, f"the transfer took {now_ms - start['t_ms']:.6f} ms, not {planned_ms} ms"
 
 
 @handoff_invariant(

@@ -24,6 +24,17 @@ const PARTIES = {
   fault: ["router"],
 };
 
+// Without a coordinator, the router only hands the request over. Each side takes its further steps by itself.
+const PEERS = {
+  ...PARTIES,
+  destination_accepted: ["decode"],
+  destination_reserved: ["decode"],
+  destination_activated: ["decode"],
+  destination_canceled: ["decode"],
+  source_released: ["prefill"],
+  source_canceled: ["prefill"],
+};
+
 const BRIEFLY = {
   input_length: "# in", requested_output_length: "# out", reused_input_tokens: "# reused", missing_tokens: "# missing",
   tokens: "# tokens", status: "#", output_length: "# out", outcome: "#", fault: "#", index: "#", first_block: "from block #",
@@ -120,16 +131,16 @@ function diagram(run, request, lines, finding, width) {
     const when = timed ? `at ${number(event.t, 6)} ms, ${duration(event.t - request.start)} after its arrival` : "its time is not observed";
     return svg("g", { ...attributes, ...hover(() => `${describe(event)}\n${when}`) }, back,
       text(TIME_WIDTH - 6, y + 18, timed ? event.t.toFixed(3) : "?", "end"),
-      message(event, x, y, width));
+      message(event, run.hasCoordinator ? PARTIES : PEERS, x, y, width));
   });
   return svg("svg", { width, height, class: "sequence", role: "img", "aria-label": `Sequence: ${events.map((e) => e.kind).join(", ")}` },
     text(TIME_WIDTH - 6, 16, "time (ms)", "end"), heads, steps);
 }
 
-function message({ kind, fields }, x, y, width) {
-  const [from, to] = (PARTIES[kind] ?? ["worker"]).map((party) => x(party === "worker" ? fields.pool : party));
+function message({ kind, fields }, parties, x, y, width) {
+  const [from, to] = (parties[kind] ?? ["worker"]).map((party) => x(party === "worker" ? fields.pool : party));
   const details = Object.entries(fields).filter(([name]) => Object.hasOwn(BRIEFLY, name)).map(([name, value]) => BRIEFLY[name].replace("#", value));
-  const trouble = /^(fault|worker_lost|preempted|unblocked)$|canceled$/.test(kind) || (fields.status ?? "completed") !== "completed";
+  const trouble = /^(fault|worker_lost|preempted|unblocked|wrong_kv)$|canceled$/.test(kind) || (fields.status ?? "completed") !== "completed";
   const colour = trouble ? BAD : kind.startsWith("transfer") ? PHASE_STYLES.transfer.fill : INK;
   const label = (left, top, anchor) =>
     svg("text", { x: left, y: top, "text-anchor": anchor }, svg("tspan", { style: `fill:${colour}` }, kind), details.length > 0 && ` ${details.join(", ")}`);

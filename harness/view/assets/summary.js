@@ -5,7 +5,7 @@ function drawVerdict(data) {
   section.className = { PASS: "pass", FAIL: "fail" }[data.verdict] ?? "";
   const parts = view.findings[0]?.log === null && view.findings[0].rule !== "nothing-compared";
   const outcome = {
-    PASS: paired() ? "No divergence" : "The invariants hold",
+    PASS: paired() ? "No divergence" : view.findings.length ? "Only known defects" : "The invariants hold",
     FAIL: paired() && parts ? "First divergence" : view.findings.some((finding) => finding.rule.startsWith("nothing-")) ? "Nothing to judge" : "A rule is broken",
   };
   if (data.report) section.className = "fail";
@@ -27,7 +27,7 @@ function findingLine(finding) {
   return html("div", { class: "finding" },
     html("span", { class: "rule" }, finding.rule),
     finding.request !== null && html("button", { type: "button", click: open }, finding.request),
-    finding.log !== null && `In ${finding.log}: `,
+    finding.log !== null && `${finding.known ? "A known defect of" : "In"} ${finding.log}: `,
     finding.message,
     finding.others > 0 && html("small", {}, ` (and ${number(finding.others)} more)`),
     finding.request === null && finding.context.length > 0 && html("pre", {}, finding.context.join("\n")));

@@ -30,9 +30,10 @@ from tests.unit.checks.logs import (
     with_pools,
 )
 from tests.unit.checks.logs import SOUND as PLAIN_LOGS
+from tests.unit.checks.real_logs import BROKEN_REAL, DEFECTS, SOUND_REAL
 from tests.unit.checks.waiting_logs import BROKEN_WAITS, SOUND_WAITS
 
-SOUND = PLAIN_LOGS | SOUND_WAITS | {"specified and cut": specified(CUT, ASKED[:3])}
+SOUND = PLAIN_LOGS | SOUND_WAITS | SOUND_REAL | {"specified and cut": specified(CUT, ASKED[:3])}
 
 STALL = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"], "reason": "no progress"}
 NO_INDEX = [{name: value for name, value in event.items() if name != "index"} for event in AGG.events]
@@ -239,6 +240,7 @@ BROKEN = {
         changed(SOURCE_FIRST, "destination_reserved", "b", missing_tokens=8),
     ],
 }
+BROKEN = {rule: [*BROKEN.get(rule, ()), *BROKEN_REAL.get(rule, ())] for rule in BROKEN | BROKEN_REAL}
 BROKEN_LOGS = [pytest.param(rule, log, id=f"{rule}-{n}") for rule, logs in BROKEN.items() for n, log in enumerate(logs)]
 
 
@@ -253,7 +255,7 @@ def test_a_sound_log_passes(name):
 
 
 def test_every_invariant_has_a_log_that_passes_and_one_that_fails():
-    assert {rule for log in SOUND.values() for rule in check(log).passed} == set(INVARIANTS) == set(BROKEN)
+    assert {rule for log in SOUND.values() for rule in check(log).passed} == set(INVARIANTS) == {*BROKEN, *DEFECTS}
 
 
 @pytest.mark.parametrize(("rule", "log"), BROKEN_LOGS)
@@ -271,7 +273,8 @@ def test_seeing_less_raises_no_alarm(name):
         views += [everything | {kind: everything[kind] - {field}} for field in everything[kind]]
         for view in views:
             assert broken_rules(restrict(log, view)) == [], (kind, view.get(kind))
-    for key in log.header.keys() - {"format", "version", "max_sim_time_ms"}:
+    # Without its pools a header names no rules, and so means Dynamo's.
+    for key in log.header.keys() - {"format", "version", "max_sim_time_ms", *["pools"] * (name in SOUND_REAL)}:
         assert broken_rules(EventLog({k: v for k, v in log.header.items() if k != key}, log.events)) == [], key
 
 

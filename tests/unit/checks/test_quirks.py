@@ -1,10 +1,10 @@
 """A quirk is excused only under the rule sets that have it."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
-from harness.checks import check
+from harness.checks import check, judge
 from harness.events import quirks
 from harness.events.quirks import Quirks
 from tests.unit.checks.logs import (
@@ -19,7 +19,9 @@ from tests.unit.checks.logs import (
     with_header,
     with_pools,
 )
+from tests.unit.checks.real_logs import DEFECTS, DUE_TOKEN, RELEASED_FIRST, SGLANG, ended
 
+TESTED_APART = {"never_preempts", "handoff_order", "known_defects", "handoff_timeout_ms", "abort_wait_ms"}
 A_RUNS_ALONE = """
     0  arrived a 8 1 [1,2]
     0  admitted a agg/0 0
@@ -64,6 +66,10 @@ EXCUSES = {
     "transfers_last_block": (reservation(stored_ms=0, reserved_ms=5, missing=4), {"missing-matches-cache"}),
     "reserves_within_pass": (reservation(stored_ms=9, reserved_ms=5, missing=0), {"missing-matches-cache"}),
     "cuts_output_to_memory": (log_of("0 arrived a 8 20 [1,2]\n9 terminal a completed 8"), {"output-complete"}),
+    "keeps_page_free": (log_of("0 arrived a 7 20 [1]\n9 terminal a completed 3"), {"output-complete"}),
+    "has_unstated_limits": (ended("rejected"), {"end-has-cause"}),
+    "delivers_due_token": (DUE_TOKEN, {"work-needs-admission"}),
+    "has_no_coordinator": (RELEASED_FIRST, {"release-needs-activation"}),
 }
 
 
@@ -82,7 +88,27 @@ def test_a_column_excuses_its_own_quirk_and_nothing_else(monkeypatch, column):
 
 
 def test_every_column_is_tested():
-    assert {column.name for column in fields(Quirks)} == {*EXCUSES, "never_preempts", "handoff_order"}
+    assert {column.name for column in fields(Quirks)} == {*EXCUSES, *TESTED_APART}
+
+
+@pytest.mark.parametrize("rule", DEFECTS)
+def test_a_known_defect_is_reported_and_fails_only_under_other_rules(monkeypatch, rule):
+    log = DEFECTS[rule]
+    pool = next(iter(log.header["pools"].values()))
+    for verdict in (check(log), judge(log, log, "exact")):
+        assert verdict.ok, verdict
+        assert rule not in verdict.passed
+        assert f"Known defect of {pool['rules']} [{rule}], request a: " in verdict.render()
+    row = quirks.quirks_of(pool)
+    monkeypatch.setitem(quirks.QUIRKS, ("mended", pool["engine_type"]), replace(row, known_defects=frozenset()))
+    assert rule in broken(with_pools(log, rules="mended"))
+
+
+def test_a_handoff_may_time_out_only_after_the_time_of_its_rule_set():
+    def failing_at(t_ms):
+        return handoff_log(f"0 arrived a 3 1 []\n{t_ms} terminal a failed 0", SGLANG)
+
+    assert broken(failing_at(299_999)) - broken(failing_at(300_000)) == {"end-has-cause"}
 
 
 def test_a_header_without_rules_means_dynamo_1_5():
