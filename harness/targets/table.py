@@ -100,6 +100,8 @@ _VLLM = Recipe(
     ),
 )
 _IN_DYNAMO = _ALL - {"aggregated faults", "unequal block sizes", "empty prompts"}
+_IN_SCHEDULERS = _IN_DYNAMO - {"speculative decoding", "fifo preemption", "scaling", "empty outputs"}
+_WITHOUT_COORDINATOR = ("cancel", "fail", "kill", "duplicate", "drop", "delay")
 
 _ROWS = (
     TargetInfo(
@@ -154,8 +156,10 @@ _ROWS = (
         "harness.targets.schedulers.vllm:VllmSchedulerTarget",
         "virtual",
         setup=_VLLM,
+        rules="vllm-0.36",
         engine_types=("vllm",),
-        features=frozenset({"disaggregation", "data parallelism", "time limit", "graph workloads", "growing prompts"}),
+        features=_IN_SCHEDULERS,
+        faults=_WITHOUT_COORDINATOR,
     ),
 )
 

@@ -40,10 +40,16 @@ _MOST_IDLE_TIMERS = 100
 class Driver:
     """One aggregated run."""
 
-    def __init__(self, scenario: Scenario, system: str, connect: Callable[[str, int], RemoteScheduler]) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        system: str,
+        connect: Callable[[str, int], RemoteScheduler],
+        check: Callable[[Request], None],
+    ) -> None:
         """`connect` opens a pool's scheduler by its number. `system` is what messages call the engine."""
         spec = self.spec = scenario.spec
-        self.system, self._connect = system, connect
+        self.system, self._connect, self._check = system, connect, check
         self.clock = Clock(self._on_event)
         self.plan = FaultPlan(spec.faults, lambda fault: self.clock.log("fault", fault.request, fault=fault.kind))
         self.jobs: dict[str, Job] = {}
@@ -217,6 +223,7 @@ class Driver:
     # Requests
 
     def _arrive(self, request: Request) -> None:
+        self._check(request)
         job = self.jobs[request.id] = Job(request)
         route, body = self._prompts.add(request), self._tokenizer.encode(request)
         for pool in self.spec.pools:

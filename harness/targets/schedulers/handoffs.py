@@ -83,6 +83,7 @@ class HandoffDriver(Driver):
                 job.missing_tokens = detail
                 self.clock.log("destination_reserved", request, **rank.place, missing_tokens=detail)
             elif kind == "start_transfer":
+                job.receipt = detail
                 self._start_transfer(job)
             elif kind == "activated":
                 job.reached.add("destination_activated")
@@ -129,7 +130,7 @@ class HandoffDriver(Driver):
         job.reached.add("transfer_completed")
         self.clock.log("transfer_completed", job.request.id)
         self.post(job.visits["decode"], "kv", source and source.scheduler.read_kv(job.request.id))
-        self._send(job.visits["prefill"], "transfer_completed")
+        self._send(job.visits["prefill"], "transfer_completed", job.receipt)
 
     def _break_wire(self, job: Job) -> None:
         if not job.reached & {"transfer_completed", "broken"}:

@@ -39,6 +39,8 @@ class Job:
     reached: set[str] = field(default_factory=set)
     """Kinds of event that it has had, and `broken` once its wire is."""
     missing_tokens: int = 0
+    receipt: Any = None
+    """What its source is told when the transfer ends."""
 
 
 class Router:

@@ -28,7 +28,7 @@ Mail = tuple[str, str, Any]
 
 - `add`, with a `NewRequest`, comes from the proxy, as does `abort`.
 - `kv` reaches the destination when a transfer ends, with what the source's `read_kv` said then. The source gets
-  `transfer_completed`. Both get `failed` if the wire breaks.
+  `transfer_completed`, with the detail of `start_transfer`. Both get `failed` if the wire breaks.
 - Any other is what the other side sent.
 """
 
@@ -123,7 +123,7 @@ class Relayed(Exception):
 
 
 def describe(error: Exception, engine_folder: str) -> dict[str, str]:
-    """Return the answer for an error. The engine is to blame if it arose in the engine's code, and not in a runner's."""
+    """Return the answer for an error. The engine is to blame if it arose in the engine's code, not in a runner's."""
     if isinstance(error, Relayed):
         return dict(error.args[0])
     if isinstance(error, Refused):

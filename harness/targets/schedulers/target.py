@@ -1,6 +1,7 @@
 """What the targets for real schedulers share: a runner that is kept between runs, and the driver."""
 
 from abc import abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from harness.targets.schedulers.driver import Driver
 from harness.targets.schedulers.handoffs import HandoffDriver
 from harness.targets.schedulers.remote import RemoteScheduler, Runner
 from harness.targets.system_process import SystemProcess, cached_process, interpreter
-from harness.workload.request import Scenario
+from harness.workload.request import Request, Scenario
 
 _ANSWER_S = 120.0
 
@@ -30,9 +31,14 @@ class SchedulerTarget(ListedTarget):
     def settings(self, spec: ReplaySpec, pool: PoolSpec) -> Json:
         """Return what the runner needs to build one of the pool's schedulers, or raise UnsupportedError."""
 
+    def check_request(self, spec: ReplaySpec, request: Request) -> None:
+        """Raise UnsupportedError for a request that the engine can never meet. A prompt that grows is checked again."""
+
     def _run(self, scenario: Scenario) -> EventLog:
         spec = scenario.spec
         settings = {pool.name: self.settings(spec, pool) for pool in spec.pools}
+        for request in scenario.requests:
+            self.check_request(spec, request)
         with cached_process(self.info, interpreter(self.info, self.options.python), self._start) as process:
             runner = Runner(process, self.engine, self.options.timeout_s or _ANSWER_S)
             runner.reset()
@@ -41,7 +47,7 @@ class SchedulerTarget(ListedTarget):
                 return RemoteScheduler(runner, f"{pool}-{number}", settings[pool] | {"number": number})
 
             driver = HandoffDriver if len(spec.pools) > 1 else Driver
-            events = driver(scenario, runner.system, connect).run()
+            events = driver(scenario, runner.system, connect, partial(self.check_request, spec)).run()
         observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
         del observes["unblocked"]
         return EventLog(self.header(scenario, observes, process.version), events)

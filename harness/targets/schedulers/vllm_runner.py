@@ -1,8 +1,4 @@
-"""Holds vLLM's schedulers for the harness. A standalone script: its interpreter has vLLM, but maybe not us.
-
-It speaks as `process/rpc.py` describes. It has no clock and decides nothing: it plays the model and the workers' side
-of the connector, and reports what the schedulers did.
-"""
+"""Holds vLLM's own schedulers, and plays its front end and its engine's loop. `runner_protocol.py` has the calls."""
 
 from __future__ import annotations
 
@@ -10,12 +6,22 @@ import json
 import os
 import sys
 import tempfile
-import traceback
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
-from importlib import metadata
-from typing import Any
+from itertools import count
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.targets.schedulers import runner_protocol as protocol
+    from harness.targets.schedulers import vllm_model as model
+    from harness.targets.schedulers import vllm_wire
+else:
+    import runner_protocol as protocol
+    import vllm_model as model
+    import vllm_wire
 
 Json = dict[str, Any]
 
@@ -29,18 +35,18 @@ _MODEL = {
     "max_position_embeddings": 2**62,
     "vocab_size": 4096,
 }
-_SCHEDULER = "/vllm/v1/core/"
+_NO_LIMIT = 2**30
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-
-
-class Refused(Exception):
-    """vLLM does not accept these settings."""
+_SURPLUS_TOKENS = 8
+"""A scheduler that works ahead computes a little beyond a stop token."""
+_references = attrgetter("ref_cnt")
 
 
 def load() -> None:
     """Import vLLM, and register a model without layers. It would inspect a real one in a slow subprocess."""
     import torch
     from vllm import ModelRegistry
+    from vllm.platforms import current_platform
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import init_none_hash
 
@@ -56,6 +62,9 @@ def load() -> None:
 
     ModelRegistry.register_model("HarnessNoModel", NoModel)
     init_none_hash(sha256)
+    # The CPU platform would demand Triton, and turn asynchronous scheduling off.
+    type(current_platform).check_and_update_config = staticmethod(lambda _: None)
+    vllm_wire.install()
 
 
 @lru_cache(maxsize=1024)
@@ -70,222 +79,356 @@ def model_config(max_model_len: int) -> Any:
         )
 
 
-def make_schedulers(pool: Json) -> list[Any]:
-    import torch
+def make_config(settings: Json) -> Any:
     from vllm import config
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-    from vllm.v1.structured_output import StructuredOutputManager
 
-    size, role = pool["block_size"], _KV_ROLES.get(pool["name"])
+    role, length = _KV_ROLES.get(settings["pool"]), settings["max_model_len"] or _NO_LIMIT
     try:
-        settings = config.VllmConfig(
-            model_config=model_config(pool["max_model_len"]),
+        made = config.VllmConfig(
+            model_config=model_config(length),
             scheduler_config=config.SchedulerConfig(
-                max_num_seqs=pool["max_num_seqs"],
-                max_num_batched_tokens=pool["max_num_batched_tokens"],
-                max_model_len=pool["max_model_len"],
-                enable_chunked_prefill=pool["enable_chunked_prefill"],
+                max_num_seqs=settings["max_num_seqs"],
+                max_num_batched_tokens=settings["max_num_batched_tokens"],
+                max_model_len=length,
                 is_encoder_decoder=False,
-                async_scheduling=False,
+                async_scheduling=settings["async_scheduling"],
+                policy=settings["scheduling_policy"],
             ),
-            cache_config=config.CacheConfig(block_size=size, enable_prefix_caching=pool["enable_prefix_caching"]),
+            cache_config=config.CacheConfig(
+                block_size=settings["block_size"], enable_prefix_caching=settings["enable_prefix_caching"]
+            ),
             device_config=config.DeviceConfig("cpu"),
-            kv_transfer_config=role and config.KVTransferConfig(kv_connector="NixlConnector", kv_role=role),
-            kv_events_config=config.KVEventsConfig(enable_kv_cache_events=pool["kv_events"], publisher="null"),
+            kv_transfer_config=role
+            and config.KVTransferConfig(
+                kv_connector="NixlConnector",
+                kv_role=role,
+                kv_buffer_device="cpu",
+                kv_load_failure_policy=settings["kv_load_failure_policy"],
+                kv_connector_extra_config={"kv_lease_duration": settings["kv_lease_duration"]},
+            ),
+            kv_events_config=config.KVEventsConfig(enable_kv_cache_events=settings["kv_events"], publisher="null"),
         )
     except ValueError as error:
-        raise Refused(str(error)) from None
-    # vLLM keeps one block for itself.
-    blocks = settings.cache_config.num_gpu_blocks = pool["num_blocks"] + 1
-    layer = FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=64, dtype=torch.float32)
-    cache = KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[KVCacheGroupSpec(["layer"], layer)])
-    return [Scheduler(settings, cache, StructuredOutputManager(settings), size) for _ in range(pool["schedulers"])]
+        raise protocol.Refused(str(error)) from None
+    # vLLM's own check of this against `max_model_len` has been made request by request.
+    made.scheduler_config.enable_chunked_prefill = settings["enable_chunked_prefill"]
+    made.cache_config.num_gpu_blocks = settings["num_blocks"] + 1  # It keeps one block for itself.
+    made.cache_config.kv_cache_layout = "LBHNC"
+    return made
 
 
-class WatchedScheduler:
-    """One of vLLM's schedulers. The public methods are those of `RemoteScheduler`."""
+def make_cache(config: Any) -> Any:
+    import torch
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
 
-    def __init__(self, scheduler: Any, name_of: Callable[[Any], int]) -> None:
-        self._scheduler, self._name_of = scheduler, name_of
-        self._outputs: dict[str, list[int]] = {}
-        self._loaded: set[str] = set()
-        """Their computed tokens came through a transfer, and are no cache hit."""
-        self._changes: list[Json] = []
-        self._in_flight: deque[tuple[Any, list[list[int]]]] = deque()
-        """Each batch with the tokens that the model will sample for it."""
-        manager = scheduler.kv_cache_manager
-        if scheduler.enable_kv_cache_events:
-            manager.allocate_slots = self._watched(manager.allocate_slots, by_handoff=False)
-            manager.cache_blocks = self._watched(manager.cache_blocks, by_handoff=True)
+    size, blocks = config.cache_config.block_size, config.cache_config.num_gpu_blocks
+    layer = AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    group = KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(layer)})
+    return KVCacheConfig(blocks, [], [group], hash_block_size=size, global_kv_cache_groups=(group,))
 
-    def _watched(self, method: Callable[..., Any], by_handoff: bool) -> Callable[..., Any]:
-        """Collect KV events after each call that can make them, since they name no request."""
 
-        def call(request: Any, *arguments: Any, **options: Any) -> Any:
-            result = method(request, *arguments, **options)
-            if events := self._scheduler.kv_cache_manager.take_events():
-                change = self._describe(request, events)
-                self._changes.append(change | {"by_handoff": by_handoff or options.get("delay_cache_blocks", False)})
-            return result
+@dataclass(eq=False)
+class _Known:
+    """What the front end and the model runner know of a request."""
 
-        return call
+    text: model.Text
+    arrival: int
+    delivered: int = 0
+    blocks: list[int] = field(default_factory=list)
+    admitted_length: int = 0
+    is_loaded: bool = False
+    """Its transfer has succeeded, and it has not run since."""
+    waits_since: int = 0
+    """Its place among those that wait for a lease or a transfer."""
 
-    def _describe(self, request: Any, events: list[Any]) -> Json:
+
+class _Requests(dict[str, Any]):
+    """The scheduler's table of requests. One leaves it when its blocks are freed."""
+
+    on_freed: Callable[[str], None]
+
+    def __delitem__(self, request: str) -> None:
+        super().__delitem__(request)
+        self.on_freed(request)
+
+
+class VllmRank:
+    """A `protocol.Rank`."""
+
+    def __init__(self, settings: Json) -> None:
+        from vllm.v1.structured_output import StructuredOutputManager
+
+        config = make_config(settings)
+        cache = make_cache(config)
+        self._settings, self._size = settings, settings["block_size"]
+        self._scheduler = config.scheduler_config.get_scheduler_cls()(
+            vllm_config=config,
+            kv_cache_config=cache,
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=self._size,
+        )
+        self._pool = self._scheduler.kv_cache_manager.block_pool
+        self._memory = model.Memory(self._size, self._wrong_kv)
+        self._wire = vllm_wire.Wire(config, cache, self._scheduler, self._memory) if settings["pool"] != "agg" else None
+        self._known: dict[str, _Known] = {}
+        self._serials = count()
+        self._too_long: list[tuple[str, protocol.NewRequest]] = []
+        self._held: dict[str, list[int]] = {}
+        self._wronged: set[str] = set()
+        self._batches: deque[tuple[Any, list[model.Chunk], list[list[int]]]] = deque()
+        """vLLM's, with what the model computes and what it samples."""
+        if settings["async_scheduling"]:
+            self._batches.append((None, [], []))
+        self._step: Any = {}
+        self._watch()
+
+    def _note(self, key: str, item: Any) -> None:
+        self._step.setdefault(key, []).append(item)
+
+    def _wrong_kv(self, request: str, reason: str) -> None:
+        if request not in self._wronged:
+            self._wronged.add(request)
+            self._note("wrong_kv", (request, reason))
+
+    # What vLLM's results leave out: the order of victims and of releases, and whose blocks were stored
+
+    def _watch(self) -> None:
+        scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
+        _after(scheduler, "_preempt_request", lambda request: self._note("preempted", request.request_id))
+        scheduler.requests = _Requests()
+        scheduler.requests.on_freed = self._freed
+        if self._settings["kv_events"]:
+            for method in ("allocate_slots", "cache_blocks"):
+                _after(manager, method, lambda request: self._kv_changed(manager.take_events(), request))
+            scheduler.kv_event_publisher.publish = lambda batch: self._kv_changed(batch.events, None)
+
+    def _freed(self, request: str) -> None:
+        if self._wire:
+            self._note("notices", ("freed", request, None))
+            if self._wire.is_reading(request):
+                self._wrong_kv(request, "its blocks are freed while its transfer is still filling them")
+
+    def _kv_changed(self, events: list[Any], request: Any) -> None:
         from vllm.distributed.kv_events import BlockStored
 
-        removed, stored = [], []
+        if removed := [key for event in events if not isinstance(event, BlockStored) for key in event.block_hashes]:
+            self._note("kv", {"removed": removed})
         for event in events:
-            names = [self._name_of(block) for block in event.block_hashes]
             if isinstance(event, BlockStored):
-                parent = event.parent_block_hash
-                first = 0 if parent is None else self._position(request, parent) + 1
-                stored += list(enumerate(names, start=first))
-            else:
-                removed += names
-        return {"request": request.request_id, "removed": removed, "stored": stored}
+                first = _position_after(request, event.parent_block_hash)
+                self._note("kv", {"request": request.request_id, "first_block": first, "stored": event.block_hashes})
 
-    @staticmethod
-    def _position(request: Any, block: bytes) -> int:
-        hashes = request.block_hashes
-        return next(position for position in reversed(range(len(hashes))) if hashes[position] == block)
+    # The front end
 
-    def add(self, request_id: str, prompt: list[int], output: list[int], transfer: Json | None) -> list[int]:
+    def _take(self, now_ms: float, mail: list[protocol.Mail]) -> None:
+        self._step = {}
+        if self._wire:
+            self._wire.set_clock(now_ms)
+        for message, request, payload in mail:
+            if message == "add" and len(payload["prompt"]) > self._settings["longest_prompt"]:
+                self._too_long.append((request, payload))
+            elif message == "add":
+                self._add(request, payload)
+            elif message == "abort":
+                self._abort(request)
+            elif self._wire:
+                self._wire.receive(message, request, payload)
+
+    def _add(self, request_id: str, new: protocol.NewRequest) -> None:
         from vllm import SamplingParams
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher
         from vllm.v1.request import Request
 
-        extra = transfer and {"kv_transfer_params": transfer}
-        sampling = SamplingParams(max_tokens=len(output), ignore_eos=True, extra_args=extra)
-        hasher = get_request_block_hasher(self._scheduler.block_size, sha256)
-        request = Request(request_id, prompt, sampling, None, block_hasher=hasher)
-        self._outputs[request_id] = output
+        max_tokens, extra = new["max_tokens"], None
+        if self._settings["pool"] == "prefill":
+            max_tokens, extra = 1, {"kv_transfer_params": {"do_remote_decode": True}}
+        elif self._wire:
+            self._wire.greet(**new["handoff"])
+            extra = {"kv_transfer_params": new["handoff"]["source"]}
+        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=new["ignore_eos"], extra_args=extra)
+        sampling.update_from_generation_config({}, new["stop_token"])
+        tokens = new["prompt"] + new["output"] + [protocol.FILLER_TOKEN] * _SURPLUS_TOKENS
+        known = _Known(model.Text(request_id, tokens, len(new["prompt"]), self._size), next(self._serials))
+        self._known[request_id] = known
+        request = Request(
+            request_id,
+            new["prompt"],
+            sampling,
+            None,
+            arrival_time=known.arrival,
+            priority=-new["priority"],
+            block_hasher=get_request_block_hasher(self._size, sha256)
+            if self._settings["enable_prefix_caching"]
+            else None,
+        )
         self._scheduler.add_request(request)
-        return [self._name_of(block) for block in request.block_hashes if self._scheduler.enable_kv_cache_events]
 
-    def schedule(self) -> Json:
-        scheduler = self._scheduler
-        plan = scheduler.schedule()
-        entering = {new.req_id for new in plan.scheduled_new_reqs} | plan.scheduled_cached_reqs.resumed_req_ids
-        chunks, admitted, sampled = [], [], []
-        for request_id, count in plan.num_scheduled_tokens.items():
-            request = scheduler.requests[request_id]
-            end = request.num_computed_tokens
-            chunks.append((request.num_prompt_tokens, request.num_tokens, end - count, end))
-            sampled.append([self._outputs[request_id][request.num_output_tokens]] if end >= request.num_tokens else [])
-            if request_id in entering:
-                admitted.append((request_id, 0 if request_id in self._loaded else end - count))
-                self._loaded.discard(request_id)
-        pulls = plan.kv_connector_metadata.reqs_to_recv if plan.kv_connector_metadata else {}
-        self._loaded.update(pulls)
-        self._in_flight.append((plan, sampled))
-        return {
-            "chunks": chunks,
-            "admitted": admitted,
-            "preempted": sorted(plan.preempted_req_ids or ()),
-            "reserved": [(request_id, sum(map(len, pull.local_block_ids))) for request_id, pull in pulls.items()],
-            "changes": self._take_changes(),
-        }
+    def _abort(self, request: str) -> None:
+        from vllm.v1.request import RequestStatus
 
-    def update_from_output(self) -> Json:
+        self._scheduler.finish_requests(request, RequestStatus.FINISHED_ABORTED)
+
+    def _reject(self, request: str, new: protocol.NewRequest) -> None:
+        limit = self._settings["longest_prompt"] + 1
+        reason = f"its {len(new['prompt'])} prompt tokens leave no room under max_model_len {limit}"
+        self._note("outputs", (request, 0, "rejected", reason))
+        if new["handoff"]:  # The front end has the scheduler release the source.
+            self._add(request, new)
+            self._abort(request)
+        else:
+            self._freed(request)
+
+    # A turn
+
+    def choose(self, now_ms: float, mail: list[protocol.Mail]) -> protocol.Step:
+        self._take(now_ms, mail)
+        while self._too_long:
+            self._reject(*self._too_long.pop(0))
+        if self._scheduler.has_requests():
+            batch = self._scheduler.schedule()
+            self._batches.append((batch, *self._prepare(batch)))
+            if self._wire:
+                self._launch(self._wire, batch.kv_connector_metadata)
+        else:
+            self._batches.append((None, [], []))
+        self._memory.run(self._batches[0][1])
+        step: protocol.Step = self._step
+        return step
+
+    def _prepare(self, batch: Any) -> tuple[list[model.Chunk], list[list[int]]]:
+        """Bring the block tables up to date, and work out what the pass computes and samples."""
+        running, loaded = batch.scheduled_cached_reqs, set()
+        firsts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for request, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
+            if blocks:
+                self._known[request].blocks = self._known[request].blocks + blocks[0]
+        for new in batch.scheduled_new_reqs:
+            known, firsts[new.req_id] = self._known[new.req_id], new.num_computed_tokens
+            known.blocks, known.admitted_length = list(new.block_ids[0]), len(new.prefill_token_ids)
+            if known.is_loaded:
+                loaded.add(new.req_id)
+                self._note("notices", ("activated", new.req_id, None))
+            self._note("admitted", (new.req_id, 0 if known.is_loaded else new.num_computed_tokens))
+            known.is_loaded = False
+        chunks, sampled = [], []
+        for request, length in batch.num_scheduled_tokens.items():
+            known, first = self._known[request], firsts[request]
+            text, end = known.text, first + length
+            chunks.append(model.Chunk(text, known.blocks, first, end))
+            if first < known.admitted_length - 1 or (first < text.prompt_length and request not in loaded):
+                self._note("prefills", (first, end))
+            sampled.append(
+                text.tokens[end : end + 1] or [protocol.FILLER_TOKEN] if end >= known.admitted_length else []
+            )
+            if not all(map(_references, map(self._pool.blocks.__getitem__, known.blocks))):
+                self._wrong_kv(request, "its pass uses a block that is on the free list")
+        if ends := [chunk.end for chunk, tokens in zip(chunks, sampled, strict=True) if tokens]:
+            self._step.update(sampled=len(ends), context=sum(ends))
+        return chunks, sampled
+
+    def _launch(self, wire: vllm_wire.Wire, metadata: Any) -> None:
+        for request, read in metadata.reqs_to_recv.items():
+            if blocks := sum(map(len, read.local_block_ids)):
+                self._known[request].waits_since = next(self._serials)
+                self._note("notices", ("reserved", request, blocks * self._size))
+        for notice in wire.launch(metadata, lambda request: self._known[request].arrival):
+            self._note("notices", notice)
+        wire.timer_ms()
+
+    def deliver(self, now_ms: float, mail: list[protocol.Mail]) -> protocol.Step:
+        self._take(now_ms, mail)
+        batch, _, sampled = self._batches.popleft()
+        if batch is not None or self._scheduler.has_requests():
+            self._update(batch, sampled)
+        if self._wire and (timer_ms := self._wire.timer_ms()):
+            self._step["timer_ms"] = timer_ms
+        step: protocol.Step = self._step
+        return step
+
+    def _update(self, batch: Any, sampled: list[list[int]]) -> None:
+        from vllm.v1.core.sched.output import SchedulerOutput
         from vllm.v1.outputs import ModelRunnerOutput
 
-        plan, sampled = self._in_flight.popleft()
-        ids = list(plan.num_scheduled_tokens)
-        result = ModelRunnerOutput(ids, {request_id: at for at, request_id in enumerate(ids)}, sampled)
-        answers = self._scheduler.update_from_output(plan, result)
-        outputs = [self._output(output) for answer in answers.values() for output in answer.outputs]
-        return {"outputs": outputs, "changes": self._take_changes()}
+        batch = batch or SchedulerOutput.make_empty()
+        news = self._wire and self._wire.poll(lambda request: self._known[request].waits_since)
+        received = (news and news.finished_recving) or []
+        for request in received:
+            self._known[request].is_loaded = request not in news.failed_recving
+        result = ModelRunnerOutput(
+            req_ids=list(batch.num_scheduled_tokens), sampled_token_ids=sampled, kv_connector_output=news
+        )
+        answers = self._scheduler.update_from_output(batch, result)
+        outputs = [output for answer in answers.values() for output in answer.outputs]
+        if received:  # Failures come in the order of a set.
+            outputs.sort(key=lambda output: received.index(output.request_id) if output.request_id in received else -1)
+        for output in outputs:
+            self._note("outputs", (output.request_id, len(output.new_token_ids), *self._end_of(output)))
 
-    def _take_changes(self) -> list[Json]:
-        changes, self._changes = self._changes, []
-        return changes
+    def _end_of(self, output: Any) -> tuple[str | None, Any]:
+        request, tokens = output.request_id, output.new_token_ids
+        known = self._known[request]
+        position = known.text.prompt_length + known.delivered
+        if tokens != known.text.tokens[position : position + len(tokens)]:
+            self._wrong_kv(request, f"token {known.delivered} of its output was sampled at another position")
+        known.delivered += len(tokens)
+        if output.finish_reason is None:
+            return None, None
+        if str(output.finish_reason) not in ("length", "stop"):
+            return "failed", f"vLLM ended it with finish_reason {output.finish_reason}"
+        if self._wire is None or self._settings["pool"] == "decode":
+            return "completed", None
+        if not (source := output.kv_transfer_params):
+            return "failed", "vLLM ended its prefill without kv_transfer_params"
+        self._held[request], known.waits_since = list(source["remote_block_ids"][0]), next(self._serials)
+        return "held", {"source": source, "greeting": self._wire.greeting()}
 
-    def _output(self, output: Any) -> Json:
-        ended = output.finish_reason is not None
-        if ended:
-            del self._outputs[output.request_id]
-        return {
-            "request": output.request_id,
-            "tokens": len(output.new_token_ids),
-            "finish": str(output.finish_reason) if ended else None,
-            "transfer": output.kv_transfer_params if output.request_id in self._scheduler.requests else None,
-        }
+    # Other calls
 
-    def kv_received(self, request_id: str) -> bool:
-        self._tell(finished_recving={request_id})
-        return request_id in self._scheduler.finished_recving_kv_req_ids
+    def read_kv(self, request: str) -> Any:
+        contents = [(block, self._memory.content(block)) for block in self._held.pop(request)]
+        story = ", copied from the prefill worker"
+        if request not in self._scheduler.requests:
+            story += (
+                f". That worker had freed the blocks of {request} before the read ended, and the decode worker did not"
+                " notice; it takes a lease for renewed as soon as it has sent a heartbeat, even one that is lost"
+            )
+        return [(block, content._replace(origin=content.origin + story)) for block, content in contents]
 
-    def kv_sent(self, request_id: str) -> bool:
-        self._tell(finished_sending={request_id})
-        return request_id not in self._scheduler.requests
+    def holdings(self) -> protocol.Holdings:
+        requests, total, free = self._scheduler.requests, self._settings["num_blocks"], self._pool.get_num_free_blocks()
+        states = [
+            f"{name} is {request.status.name} with {request.num_computed_tokens} of {request.num_tokens} computed"
+            for name, request in list(requests.items())[:4]
+        ]
+        state = ", ".join([*states, f"and {free} of {total} blocks are free"])
+        return {"used_blocks": total - free, "requests": list(requests), "state": state}
 
-    def _tell(self, **news: set[str]) -> None:
-        from vllm.v1.core.sched.output import SchedulerOutput
-        from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-
-        result = ModelRunnerOutput([], {}, kv_connector_output=KVConnectorOutput(**news))
-        self._scheduler.update_from_output(SchedulerOutput.make_empty(), result)
-
-    def holdings(self) -> Json:
-        pool = self._scheduler.kv_cache_manager.block_pool
-        used = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
-        return {"used_blocks": used, "requests": list(self._scheduler.requests)}
-
-
-def make_cluster(pools: list[Json]) -> dict[str, list[WatchedScheduler]]:
-    names: dict[Any, int] = {}
-
-    def name_of(block: Any) -> int:
-        return names.setdefault(block, len(names))
-
-    return {
-        pool["name"]: [WatchedScheduler(scheduler, name_of) for scheduler in make_schedulers(pool)] for pool in pools
-    }
-
-
-def describe(error: Exception) -> Json:
-    """Blame vLLM only for an error that arose in its scheduler, not in this script or in what it builds."""
-    frames = traceback.extract_tb(error.__traceback__)
-    place = frames[-1]
-    owners = [frame.filename for frame in frames if frame.filename == __file__ or _SCHEDULER in frame.filename]
-    kind = "error" if owners[-1] != __file__ and not isinstance(error, MemoryError) else "adapter_error"
-    return {kind: f"{error!r} in {place.name} ({os.path.basename(place.filename)}:{place.lineno})"}
+    def close(self) -> None:
+        """vLLM's objects have no thread or socket here."""
 
 
-def main() -> None:
-    # vLLM logs to standard output, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)
+def _after(subject: Any, method: str, observe: Callable[[Any], None]) -> None:
+    """Have each call of a method followed by `observe` of its request."""
+    original = getattr(subject, method)
 
-    def send(message: Json) -> None:
-        print(json.dumps({"harness": message}), file=answers, flush=True)
+    def watched(request: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(request, *arguments, **options)
+        observe(request)
+        return result
 
-    print(file=answers)  # The interpreter's start-up may have left half a line.
-    try:
-        version = metadata.version("vllm")
-        load()
-    except ImportError as error:
-        send({"missing": str(error)})
-        return
-    send({"version": version})
-    cluster: dict[str, list[WatchedScheduler]] = {}
-    for line in sys.stdin:
-        call = json.loads(line)
-        try:
-            if "pools" in call:
-                cluster = make_cluster(call["pools"])
-                send({"result": None})
-            else:
-                rank = cluster[call["pool"]][call["rank"]]
-                send({"result": getattr(rank, call["method"])(*call["arguments"])})
-        except Refused as error:
-            send({"refused": str(error)})
-        except Exception as error:
-            send(describe(error))
+    setattr(subject, method, watched)
+
+
+def _position_after(request: Any, parent: int | None) -> int:
+    from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+
+    hashes = request.block_hashes
+    ends = range(len(hashes), 0, -1) if parent is not None else ()
+    return next((end for end in ends if maybe_convert_block_hash(hashes[end - 1]) == parent), 0)
 
 
 if __name__ == "__main__":
     del sys.path[0]  # This folder's modules must not shadow the interpreter's own.
-    main()
+    protocol.serve("vllm", load, VllmRank)
