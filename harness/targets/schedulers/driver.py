@@ -40,16 +40,10 @@ _MOST_IDLE_TIMERS = 100
 class Driver:
     """One aggregated run."""
 
-    def __init__(
-        self,
-        scenario: Scenario,
-        system: str,
-        connect: Callable[[str, int], RemoteScheduler],
-        check: Callable[[Request], None],
-    ) -> None:
+    def __init__(self, scenario: Scenario, system: str, connect: Callable[[str, int], RemoteScheduler]) -> None:
         """`connect` opens a pool's scheduler by its number. `system` is what messages call the engine."""
         spec = self.spec = scenario.spec
-        self.system, self._connect, self._check = system, connect, check
+        self.system, self._connect = system, connect
         self.clock = Clock(self._on_event)
         self.plan = FaultPlan(spec.faults, lambda fault: self.clock.log("fault", fault.request, fault=fault.kind))
         self.jobs: dict[str, Job] = {}
@@ -68,7 +62,7 @@ class Driver:
         try:
             self._run()
         except Stall as stall:
-            self.clock.log("stalled", requests=[job.request.id for job in self._unfinished()], reason=str(stall))
+            self.clock.log("stalled", requests=[job.request.id for job in self.unfinished()], reason=str(stall))
         return self.clock.events
 
     def _run(self) -> None:
@@ -83,7 +77,7 @@ class Driver:
                 clock.events.append(time_limit(limit, clock.now))
                 return
             clock.now = max(clock.now, upcoming)
-        if self._unfinished():
+        if self.unfinished():
             raise Stall(f"{self.system} schedules nothing, and nothing is left that could change that{self._states()}")
         for rank in self._all_ranks():
             holdings = rank.scheduler.holdings()
@@ -102,7 +96,7 @@ class Driver:
             for worker in ready:
                 self._turn(worker)
 
-    def _unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[Job]:
         return [job for job in self.jobs.values() if job.status is None]
 
     def _states(self) -> str:
@@ -147,7 +141,7 @@ class Driver:
         """Raise Stall after more turns without output than there are tokens to compute."""
         worker.silent_turns += 1
         if not worker.silent_turns % _SPARE_TURNS:
-            tokens = sum(job.request.input_length + job.request.output_length for job in self._unfinished())
+            tokens = sum(job.request.input_length + job.request.output_length for job in self.unfinished())
             if worker.silent_turns > _SPARE_TURNS + tokens:
                 raise Stall(f"{self.system} took {worker.silent_turns} turns without any output{self._states()}")
 
@@ -223,7 +217,6 @@ class Driver:
     # Requests
 
     def _arrive(self, request: Request) -> None:
-        self._check(request)
         job = self.jobs[request.id] = Job(request)
         route, body = self._prompts.add(request), self._tokenizer.encode(request)
         for pool in self.spec.pools:

@@ -1,7 +1,6 @@
 """What the targets for real schedulers share: a runner that is kept between runs, and the driver."""
 
 from abc import abstractmethod
-from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -31,14 +30,12 @@ class SchedulerTarget(ListedTarget):
     def settings(self, spec: ReplaySpec, pool: PoolSpec) -> Json:
         """Return what the runner needs to build one of the pool's schedulers, or raise UnsupportedError."""
 
-    def check_request(self, spec: ReplaySpec, request: Request) -> None:
-        """Raise UnsupportedError for a request that the engine can never meet. A prompt that grows is checked again."""
+    def check_unfinished(self, spec: ReplaySpec, request: Request) -> None:
+        """Raise UnsupportedError if a server could not have been given the request, so that its stall is no finding."""
 
     def _run(self, scenario: Scenario) -> EventLog:
         spec = scenario.spec
         settings = {pool.name: self.settings(spec, pool) for pool in spec.pools}
-        for request in scenario.requests:
-            self.check_request(spec, request)
         with cached_process(self.info, interpreter(self.info, self.options.python), self._start) as process:
             runner = Runner(process, self.engine, self.options.timeout_s or _ANSWER_S)
             runner.reset()
@@ -46,8 +43,10 @@ class SchedulerTarget(ListedTarget):
             def connect(pool: str, number: int) -> RemoteScheduler:
                 return RemoteScheduler(runner, f"{pool}-{number}", settings[pool] | {"number": number})
 
-            driver = HandoffDriver if len(spec.pools) > 1 else Driver
-            events = driver(scenario, runner.system, connect, partial(self.check_request, spec)).run()
+            driver = (HandoffDriver if len(spec.pools) > 1 else Driver)(scenario, runner.system, connect)
+            events = driver.run()
+        for job in driver.unfinished():
+            self.check_unfinished(spec, job.request)
         observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
         del observes["unblocked"]
         return EventLog(self.header(scenario, observes, process.version), events)

@@ -1,10 +1,11 @@
 """The `vllm-scheduler` target: a spec in vLLM's terms. `vllm_runner.py` holds vLLM's own schedulers."""
 
 from harness.errors import UnsupportedError
+from harness.events.log import EventLog
 from harness.process.rpc import Json
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.targets.schedulers.target import SchedulerTarget
-from harness.workload.request import Request
+from harness.workload.request import Request, Scenario
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -26,6 +27,12 @@ class VllmSchedulerTarget(SchedulerTarget):
     script = "vllm_runner.py"
     environment = _ENVIRONMENT
 
+    def _run(self, scenario: Scenario) -> EventLog:
+        for request in scenario.requests if len(scenario.spec.pools) > 1 else ():
+            if "," in request.id:
+                raise UnsupportedError(f"the request id {request.id!r} has a comma, at which vLLM's heartbeats split")
+        return super()._run(scenario)
+
     def settings(self, spec: ReplaySpec, pool: PoolSpec) -> Json:
         rank = pool.rank
         return {
@@ -44,10 +51,8 @@ class VllmSchedulerTarget(SchedulerTarget):
             **rank.vllm.model_dump(),
         }
 
-    def check_request(self, spec: ReplaySpec, request: Request) -> None:
+    def check_unfinished(self, spec: ReplaySpec, request: Request) -> None:
         """vLLM starts only with a `max_model_len` that it can serve, so it never meets a request that outgrows it."""
-        if len(spec.pools) > 1 and "," in request.id:
-            raise UnsupportedError(f"request {request.id!r} has a comma in its id, and vLLM's heartbeats split there")
         for pool in spec.pools:
             if request.input_length > _longest_prompt(pool):
                 return

@@ -38,7 +38,7 @@ def install() -> None:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, connector  # noqa: F401
     from vllm.platforms import current_platform
 
-    backend = SimpleNamespace(get_name=lambda: "NONE")
+    backend = type("NoAttention", (), {"get_name": staticmethod(lambda: "NONE")})
     stand_ins = {
         "NixlWrapper": _Agent,
         "check_nixl_version": lambda _: None,
