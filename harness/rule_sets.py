@@ -129,6 +129,7 @@ RULE_SETS: Final = (
         handoff="source_first",
         messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
         pricing="harness.engine.pricing:price_as_vllm",
+        forecast="harness.engine.vllm.fast_forward:VllmForecast",
         refuses=_ONLY_IN_DYNAMO,
         charges_recomputation=True,
     ),

@@ -35,6 +35,13 @@ class Forecast:
         """Whether the request just added changes nothing in the passes that are being skipped."""
         return False
 
+    def completes_plainly(self, sequence: Sequence) -> bool:
+        """For a polling scheduler: whether `complete` is all that it does for this steady sequence's last token.
+
+        The sequence must then take no part in a batch that is chosen ahead, and no memory for one.
+        """
+        return False
+
     def skipped(self, passes: int) -> None:
         """Bring up to date whatever else the scheduler changes in each pass."""
 
@@ -91,10 +98,13 @@ class FastForward:
     def run_decodes(self, passes: int) -> list[Sequence]:
         """As `apply`, for a driver that asked for no reports. Returns the sequences that completed."""
         finished = self.running.decode(passes)
+        self.complete(finished, passes)
+        return finished
+
+    def complete(self, finished: list[Sequence], passes: int) -> None:
         for sequence in finished:
             self._scheduler.complete(sequence)
         self.forecast.skipped(passes)
-        return finished
 
     # For the same driver: passes in which the steady sequences decode, and one prompt takes the rest of the budget.
 

@@ -72,6 +72,10 @@ class PollingScheduler(Scheduler):
         """When a lease, a heartbeat or a timeout is next due. It is later than the last turn."""
         return inf
 
+    def is_idle(self) -> bool:
+        """Whether it is certain, without trying, that further turns would change nothing."""
+        return False
+
     def notify(self, kind: NoticeKind, sequence: Sequence) -> None:
         self.notices.append(Notice(kind, sequence))
 
@@ -151,15 +155,24 @@ class PollingCore(EngineCore):
         # The changes of a batch that is about to run are announced when it ends.
         if scheduler.kv_events and (batch.computes or ahead is None or not ahead.computes):
             result.kv = scheduler.take_kv_events()
-        if self.batches_decodes and batch.sampled and self._only_decodes():
+        if not scheduler.requests:
+            self.rest_if_idle()
+        elif self.batches_decodes and batch.sampled and self._decodes_go_on():
             scheduler.running.batch_decodes(scheduler.running.tick)
         return result
 
-    def _only_decodes(self) -> bool:
+    def rest_if_idle(self) -> None:
+        if self.polling.is_idle() and (self.ahead is None or not self.ahead.computes):
+            self._quiet_turns = _QUIET_TURNS
+
+    def _decodes_go_on(self) -> bool:
+        """Whether all that run only decode in the batch ahead, but for one that is in the middle of its prefill."""
         ahead, running = self.ahead, self.polling.running.rest
         if ahead is None:
             return True
-        return not ahead.scheduled and ahead.sampled == running
+        if not ahead.scheduled:
+            return ahead.sampled == running
+        return ahead.sampled == running[:-1] and list(ahead.scheduled) == running[-1:]
 
     def take_notices(self) -> list[Notice]:
         """Call it after each `step` and each `finish`."""
@@ -175,7 +188,7 @@ class PollingCore(EngineCore):
 
 
 class _PollingFastForward(FastForward):
-    """It stops before the pass that completes a request, which is the scheduler's to deliver."""
+    """It stops before a pass that completes a request, unless the forecast says that nothing else happens in it."""
 
     def __init__(self, core: PollingCore, forecast: Forecast, timing: Timing) -> None:
         super().__init__(core.scheduler, forecast, timing)
@@ -185,13 +198,46 @@ class _PollingFastForward(FastForward):
         running, scheduler = self.running, self._core.polling
         if running.rest or not running.steady or scheduler.inbox:
             return 0
-        passes = min(running.passes_within(running.room), running.passes_to_next_finish() - 1)
+        if scheduler.role != "agg" and scheduler.next_timer_ms() <= scheduler.now:
+            return 0
+        passes = self._before_scheduler_is_needed(running.passes_within(running.room))
         return self.forecast.blocked_passes(passes) if passes and scheduler.has_waiting() else passes
 
-    def run_decodes(self, passes: int) -> list[Sequence]:
+    def _before_scheduler_is_needed(self, passes: int) -> int:
+        running = self.running
+        if not running.steady or passes < running.passes_to_next_finish():
+            return passes
+        sequence = running.sole_next_finisher()
+        return passes if sequence is not None and self.forecast.completes_plainly(sequence) else passes - 1
+
+    def chunk_length(self) -> int:
+        passes, ahead = super().chunk_length(), self._core.ahead
+        if passes and ahead is not None:
+            first, end = ahead.scheduled.get(self.running.rest[0], (0, 0))
+            if end - first != self.forecast.chunk_size() or ahead.num_decodes != len(self.running.steady):
+                return 0
+            if self.running.steady:
+                # The last pass of a request chooses a chunk that is one token longer.
+                return min(passes, self.running.passes_to_next_finish() - 1)
+        return self._before_scheduler_is_needed(passes)
+
+    def run_chunks(self, passes: int) -> list[Sequence]:
         if ahead := self._core.ahead:
-            ahead.context += passes * ahead.num_decodes
-        return super().run_decodes(passes)
+            sequence, tokens = self.running.rest[0], passes * self.forecast.chunk_size()
+            first, end = ahead.scheduled[sequence]
+            ahead.scheduled[sequence] = (first + tokens, end + tokens)
+        return super().run_chunks(passes)
+
+    def run_decodes(self, passes: int) -> list[Sequence]:
+        finished = self.running.decode(passes)
+        if ahead := self._core.ahead:
+            for sequence in finished:
+                ahead.sampled.remove(sequence)
+            ahead.num_decodes, ahead.context = len(ahead.sampled), self.running.context()
+        self.complete(finished, passes)
+        if not self._core.polling.requests:
+            self._core.rest_if_idle()
+        return finished
 
     def finish(self, result: Pass, now: float) -> None:
         scheduler = self._core.polling

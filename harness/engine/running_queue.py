@@ -176,6 +176,15 @@ class RunningQueue:
     def passes_to_next_finish(self) -> int:
         return self._finishes[0][0] - self.tick
 
+    def sole_next_finisher(self) -> Sequence | None:
+        """The steady sequence that finishes next, unless another finishes with it."""
+        finishes = self._finishes
+        tick, _, sequence = finishes[0]
+        for other in finishes[1:3]:
+            if other[0] == tick:
+                return None
+        return sequence
+
     def blocks_needed(self, passes: int) -> int:
         """The new blocks that the steady sequences take in the coming passes."""
         size, due = self._block_size, self._due

@@ -77,9 +77,11 @@ class BlockPool:
                 position = end
         return hits
 
-    def has_copies(self, extent: Extent) -> bool:
+    def has_idle_hit_with_copies(self, sequence: Sequence, blocks: int) -> bool:
         return any(
             other is not extent and other.first < extent.end and extent.first < other.end
+            for extent, _, _ in self.find_longest_cache_hit(sequence, blocks)
+            if not extent.ref_cnt
             for other in self._chains[extent.chain]
         )
 

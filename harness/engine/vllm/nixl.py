@@ -45,7 +45,10 @@ class NixlConnector:
     def next_timer_ms(self) -> float:
         if self._held:
             return min([sequence.lease_ms for sequence in self._held])
-        return self._next_heartbeat_ms if self._unread else inf
+        if not self._unread:
+            return inf
+        has_new_handoff = not next(reversed(self._unread.values()))
+        return self._scheduler.now if has_new_handoff else self._next_heartbeat_ms
 
     def launch(self) -> None:
         """Do the connector's part of a batch that has just been chosen."""

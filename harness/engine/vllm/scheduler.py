@@ -119,6 +119,9 @@ class VllmScheduler(PollingScheduler):
     def has_waiting(self) -> bool:
         return bool(self.waiting or self.parked or self.inadmissible)
 
+    def is_idle(self) -> bool:
+        return not self.requests and self.role == "agg"
+
     def next_timer_ms(self) -> float:
         return self.connector.next_timer_ms()
 

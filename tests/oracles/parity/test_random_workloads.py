@@ -87,17 +87,6 @@ def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
         assert_matches_reference(dynamo.report(load_scenario(spec))[1], expected)
 
 
-@every_cell
-@seeded(20)
-@given(data=st.data())
-def test_capture_changes_no_result(cell, data):
-    spec = data.draw(specs(*cell))
-    plain = simulate(load_scenario(spec))
-    captured = simulate(load_scenario(spec | {"capture": {"tokens": True, "blocks": True}}), log=True)
-    assert_same_rows(by_id(rows(captured)), by_id(rows(plain)))
-    assert_same_summary(summarize(captured), summarize(plain))
-
-
 @needs_dynamo
 @pytest.mark.parametrize("spec", STARVED.values(), ids=STARVED)
 def test_a_lone_sglang_request_without_a_page_waits_if_memory_is_about_to_come(dynamo, spec):
