@@ -76,6 +76,10 @@ class PollingScheduler(Scheduler):
         """Whether it is certain, without trying, that further turns would change nothing."""
         return False
 
+    def sends_kv_of(self, sequence: Sequence) -> bool:
+        """Whether a transfer from this source that ends now has delivered anything."""
+        return True
+
     def notify(self, kind: NoticeKind, sequence: Sequence) -> None:
         self.notices.append(Notice(kind, sequence))
 

@@ -289,7 +289,9 @@ class PeerLoop(Loop):
         handoff.is_transferred = True
         if self._recorder:
             self._recorder.add(self.now, "transfer_completed", handoff.source.sequence.id)
-        self._hand_to(handoff.destination, "kv")
+        source = handoff.source
+        if source.worker and _core(source.worker).polling.sends_kv_of(source.sequence):
+            self._hand_to(handoff.destination, "kv")
         self._send(handoff.source, "transfer_completed")
 
     def _break_wire(self, handoff: PeerHandoff) -> None:

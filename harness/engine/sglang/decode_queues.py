@@ -32,7 +32,7 @@ class _Receiver:
 
     def __init__(self) -> None:
         self.deadline_ms = inf
-        """For the KV and, after a failure, for the source's answer."""
+        """For the KV, once the source knows where to put it. After a failure, for the source's answer."""
         self.has_kv = False
         self.failure: str | None = None
         self.has_told_source = False
@@ -50,6 +50,8 @@ class DecodeQueues:
         self.has_failures = False
         """Whether a receiver has failed since the preallocation queue was last searched for such."""
         self._transfer_queue: dict[Sequence, _Receiver] = {}
+        self.unannounced: list[Sequence] = []
+        """Reserved, with the source not yet told: a pass under way may still write to pages that were free."""
         self._deferred_releases: dict[Sequence, _Receiver] = {}
         self.retracted_queue: deque[Sequence] = deque()
         self.departed: list[Sequence] = []
@@ -71,10 +73,13 @@ class DecodeQueues:
     def process_queues(self, batch: Batch) -> None:
         self._ingest(batch)
         self._resolve_deferred_releases()
+        self._announce_reservations()
         self._move_resumed(batch)
         if not self.retracted_queue:
             self._move_preallocated(batch)
         self._move_transferred(batch)
+        if not self._scheduler.in_flight:
+            self._announce_reservations()
         self._join_running(batch)
         self.departed.clear()
 
@@ -209,10 +214,9 @@ class DecodeQueues:
                 self._allocate(sequence, sequence.prompt_length)
                 sequence.state = State.RESERVED
                 sequence.missing_tokens = (sequence.blocks - sequence.published) * scheduler.block_size
-                receiver = self._transfer_queue[queue.popleft()] = self._receivers[sequence]
-                receiver.deadline_ms = scheduler.now + _WAITING_TIMEOUT_MS
+                self._transfer_queue[queue.popleft()] = self._receivers[sequence]
+                self.unannounced.append(sequence)
                 scheduler.notify("reserved", sequence)
-                scheduler.send("reserved", sequence)
             elif scheduler.holders or self.departed:
                 return
             else:
@@ -221,25 +225,38 @@ class DecodeQueues:
 
     # Transfers
 
+    def _announce_reservations(self) -> None:
+        for sequence in self.unannounced:
+            if not (receiver := self._receivers[sequence]).failure:
+                receiver.deadline_ms = self._scheduler.now + _WAITING_TIMEOUT_MS
+                self._scheduler.send("reserved", sequence)
+        self.unannounced.clear()
+
     def _move_transferred(self, batch: Batch) -> None:
-        scheduler = self._scheduler
+        scheduler, unknown_to_source = self._scheduler, []
         for sequence, receiver in list(self._transfer_queue.items()):
             if not receiver.has_kv and scheduler.now >= receiver.deadline_ms:
                 self._fail(
                     receiver, f"its KV did not come within {_WAITING_TIMEOUT_MS / 1000:.0f} s of the reservation"
                 )
             if receiver.failure:
-                self._deferred_releases[sequence] = self._transfer_queue.pop(sequence)
-                receiver.deadline_ms = scheduler.now + _DEFERRED_RELEASE_MS
-                self._tell_source(sequence, receiver)
+                del self._transfer_queue[sequence]
                 sequence.status, sequence.reason = "failed", receiver.failure
                 batch.refused.append(sequence)
+                if receiver.deadline_ms == inf:
+                    unknown_to_source.append(sequence)
+                else:
+                    receiver.deadline_ms = scheduler.now + _DEFERRED_RELEASE_MS
+                    self._deferred_releases[sequence] = receiver
+                    self._tell_source(sequence, receiver)
             elif receiver.has_kv:
                 del self._transfer_queue[sequence], self._receivers[sequence]
                 sequence.state = State.LOADED
                 sequence.num_tokens = min(sequence.prompt_length + 1, sequence.limit)
                 scheduler.waiting.append(sequence)
                 scheduler.notify("activated", sequence)
+        for sequence in unknown_to_source:
+            scheduler.retire(sequence, "failed")
 
     def _resolve_deferred_releases(self) -> None:
         for sequence, receiver in list(self._deferred_releases.items()):

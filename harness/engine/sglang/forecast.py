@@ -27,7 +27,9 @@ class SglangForecast(Forecast):
     def _passes_handoffs_wait(self, queues: DecodeQueues, passes: int) -> int:
         """While requests only decode, room cannot rise, and a reservation gains only by their growing lengths."""
         scheduler, running = self._scheduler, self._scheduler.running
-        if queues.arrivals or queues.departed or (scheduler.waiting and len(running) < scheduler.slots):
+        if queues.arrivals or queues.departed or queues.unannounced:
+            return 0
+        if scheduler.waiting and len(running) < scheduler.slots:
             return 0
         if queues.retracted_queue:
             return 0 if queues.can_resume() else passes

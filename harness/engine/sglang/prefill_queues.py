@@ -57,6 +57,9 @@ class PrefillQueues:
                 return self._senders[sequence].deadline_ms
         return inf
 
+    def is_sending(self, sequence: Sequence) -> bool:
+        return sequence in self._senders and not self._senders[sequence].failure
+
     # Before a batch is chosen
 
     def process_queues(self, batch: Batch) -> None:
@@ -100,8 +103,10 @@ class PrefillQueues:
         for message, sequence in inbox:
             if message == "cancel":
                 self._scheduler.send("canceled", sequence)
-            if sequence in self._senders:
-                _hear(self._senders[sequence], message)
+            sender = self._senders.get(sequence)
+            # The library keeps a reservation for a request that has yet to be taken in, but not an abort.
+            if sender and (message != "cancel" or sender.has_destination or sequence not in self._arrivals):
+                _hear(sender, message)
         inbox[:] = [mail for mail in inbox if mail[0] == "abort"]
 
     def _abort(self, sequence: Sequence) -> None:

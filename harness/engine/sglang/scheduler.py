@@ -54,7 +54,7 @@ class SglangScheduler(PollingScheduler):
         self.holders = 0
         """How many requests have memory. Each takes a slot."""
         self._has_new_chunk = False
-        self._in_flight = False
+        self.in_flight = False
         """With overlap: whether the batch ahead of the one being chosen computes anything."""
 
     def has_waiting(self) -> bool:
@@ -64,6 +64,9 @@ class SglangScheduler(PollingScheduler):
         if self.prefill is not None:
             return self.prefill.next_timer_ms()
         return inf if self.decode is None else self.decode.next_timer_ms()
+
+    def sends_kv_of(self, sequence: Sequence) -> bool:
+        return self.prefill is not None and self.prefill.is_sending(sequence)
 
     # Arrivals and ends
 
@@ -155,9 +158,9 @@ class SglangScheduler(PollingScheduler):
             self._get_new_batch_prefill(batch)
         if not batch.scheduled:
             self._update_running_batch(batch)
-        if not (self.requests or self._in_flight or batch.refused):
+        if not (self.requests or self.in_flight or batch.refused):
             self.new_token_ratio.reset()
-        self._in_flight = self.async_scheduling and bool(batch.scheduled or batch.sampled)
+        self.in_flight = self.async_scheduling and bool(batch.scheduled or batch.sampled)
         return batch
 
     def drop_aborted_chunk(self) -> None:
@@ -255,7 +258,7 @@ class SglangScheduler(PollingScheduler):
     def _update_running_batch(self, batch: Batch) -> None:
         running, tree_cache = self.running.rest, self.tree_cache
         finishing = False
-        if self._in_flight and self.decode is None:
+        if self.in_flight and self.decode is None:
             # Those whose last token is under way need no more steps. A decode worker gives them one all the same.
             going_on = [s for s in running if s.num_computed_tokens < s.num_tokens or tokens_left(s) > 1]
             if len(going_on) < len(running):
