@@ -209,7 +209,7 @@ def handoff_summary(
 ) -> "HandoffReport":
     """Run the handoff fixture, and judge its normalized summary and its log.
 
-    A target with a real clock runs it twice, with each side first at the rendezvous.
+    A target with a real clock and a coordinator runs it twice, with each side first at the rendezvous.
     """
     from harness.checks.handoff_summary import fixture, judge_handoff
 
@@ -223,11 +223,11 @@ def handoff_summary(
     found = find_target(target, TargetOptions(target_python, target_timeout))
 
     def scenario(first: str) -> Scenario:
-        return load_scenario(fixture(engine_type, timing_mode, rendezvous_first=first), rules=rules)
+        return load_scenario(fixture(engine_type, timing_mode, None if row.polls else first, row), rules=rules)
 
     log, target = found.run(scenario("source")), target_label(target)
     runs, left_out = {target: log}, []
-    if log.header.get("clock") == "real":
+    if log.header.get("clock") == "real" and not row.polls:
         runs = {f"{target} (source early)": log}
         try:
             runs[f"{target} (destination early)"] = found.run(scenario("destination"))

@@ -12,6 +12,7 @@ from harness.checks.history import History
 from harness.checks.invariants import check
 from harness.checks.verdict import Finding, Verdict, rule_sets_of, targets_of
 from harness.events.log import EventLog
+from harness.rule_sets import Rules
 
 Summary = dict[str, Any]
 Fields = dict[str, Any]
@@ -43,9 +44,11 @@ class HandoffReport:
         return self.verdict.ok
 
 
-def fixture(engine_type: str, timing_mode: str, rendezvous_first: str | None = None) -> dict[str, Any]:
-    """The spec: one request of two blocks, on one worker in each pool."""
-    rank = {
+def fixture(
+    engine_type: str, timing_mode: str, rendezvous_first: str | None = None, rules: Rules | None = None
+) -> dict[str, Any]:
+    """The spec: one request of two blocks, on one worker in each pool. It suits `rules`, if they are given."""
+    rank: dict[str, Any] = {
         "backend": engine_type,
         "block_size": 4,
         "num_gpu_blocks": 64,
@@ -57,6 +60,9 @@ def fixture(engine_type: str, timing_mode: str, rendezvous_first: str | None = N
         "kv_transfer_bytes_per_token": 1_000_000,
         "kv_transfer_timing_mode": timing_mode,
     }
+    if rules and rules.reads("sglang") and rules.reads("sglang.num_reserved_decode_tokens"):
+        # With its defaults, so small a destination would reserve nothing and store nothing.
+        rank["sglang"] = {"num_reserved_decode_tokens": 8, "disaggregation_decode_enable_radix_cache": True}
     one = {"initial_workers": 1}
     tokens = {"input_token_ids": list(range(8)), "output_token_ids": [7, 8]}
     return {
@@ -72,10 +78,14 @@ def _order(history: History) -> str | None:
 
 
 def _lifecycle(history: History) -> list[str]:
-    return [
+    steps = [
         "Canceled" if event.get("outcome") == "canceled" else _MILESTONES[event["kind"]]
         for event in history.of(*_MILESTONES)
     ]
+    if history.quirks("prefill").has_no_coordinator and steps[-3:-1] == ["SourceReleased", "DestinationActivated"]:
+        # Each side hears of the transfer by itself, so their order means nothing.
+        steps[-3:-1] = ["DestinationActivated", "SourceReleased"]
+    return steps
 
 
 def _destination_tokens(history: History) -> int:
@@ -85,16 +95,20 @@ def _destination_tokens(history: History) -> int:
 
 
 def _stored(history: History) -> tuple[int, int, int]:
-    """The destination's blocks before its activation, by it, and again. The activation is over when a pass starts."""
+    """The destination's blocks before its activation, by it, and again. The activation is over when a pass starts.
+
+    A real engine activates a request as it chooses that pass, and announces the blocks when the pass ends.
+    """
+    over_at = "first_token" if history.quirks("decode").has_no_coordinator else "admitted"
     before = repeated = 0
     activated = decoding = False
     by_activation: set[int] = set()
-    for event in history.of("destination_activated", "admitted", "kv_stored"):
+    for event in history.of("destination_activated", over_at, "kv_stored"):
         if event["kind"] == "destination_activated":
             activated = True
-        elif event["pool"] != "decode":
+        elif event.get("pool", "decode") != "decode":
             continue
-        elif event["kind"] == "admitted":
+        elif event["kind"] == over_at:
             decoding = activated
         elif not activated:
             before += len(event["blocks"])

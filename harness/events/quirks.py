@@ -53,6 +53,12 @@ class Quirks:
     delivers_due_token: bool = False
     """Under `async_scheduling`, a preempted request still gets the token of the pass that is under way, and may end.
     Read by `work-needs-admission`."""
+    retracts_after_abort: bool = False
+    """A running request that is aborted stays until its next token, so it may be retracted and admitted again.
+    Read by `nothing-after-end`."""
+    keeps_source_token: bool = False
+    """The source always makes a token, which is the client's first. A request that wants no more ends without a pass,
+    and its stores show after its end. Read by `source-one-token` and `nothing-after-end`."""
     has_no_coordinator: bool = False
     """Each side of a handoff acts on its own news, so a source is released by the transfer and not the activation.
     Read by `release-needs-activation`, `handoff-ends` and the rules about leases."""
@@ -105,7 +111,8 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
     ("sglang-1.0", "sglang"): Quirks(
         reserves_within_pass=True,
         keeps_page_free=True,
-        delivers_due_token=True,
+        retracts_after_abort=True,
+        keeps_source_token=True,
         has_no_coordinator=True,
         abort_wait_ms=30_000.0,
         handoff_timeout_ms=300_000.0,
@@ -133,18 +140,17 @@ def length_limit(pool: Mapping[str, Any], prompt: int) -> int | None:
     return longest
 
 
-def surely_fits(pool: Mapping[str, Any], prompt: int, output: int) -> bool:
+def surely_fits(pool: Mapping[str, Any], prompt: int, output: int, *, preempted: bool) -> bool:
     """Return whether a pool's header leaves it no ground to refuse the request, or to fail it when it runs alone."""
-    memory = pool.get("num_blocks", inf) * pool.get("block_size", inf)
-    context = pool.get("max_model_len") or inf
-    length = min(prompt + output, context)
+    size, context = pool.get("block_size", 1), pool.get("max_model_len") or inf
+    memory, length = pool.get("num_blocks", inf) * size, min(prompt + output, context)
+    admitted = length if preempted else prompt
     if not quirks_of(pool).keeps_page_free:
-        return bool(prompt < context and length <= min(memory, pool.get("max_unchunked_tokens", inf)))
-    size = pool.get("block_size", 1)
-    unused = -prompt % size
+        return bool(prompt < context and length <= memory and admitted <= pool.get("max_unchunked_tokens", inf))
+    unused = size - 1 if preempted else -prompt % size
     return bool(
         prompt + _SPARE_TOKENS <= min(context, memory)
         # An output that fills all the room, or is cut to it, may never be admitted.
         and length < memory - unused - size - 1
-        and prompt + unused + pool.get("reserved_decode_tokens", 0) <= memory
+        and admitted + unused + pool.get("reserved_decode_tokens", 0) <= memory
     )

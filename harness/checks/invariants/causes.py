@@ -34,7 +34,11 @@ def _fits(history: History, req: RequestHistory) -> bool:
     if not prompt or not output or history.beyond_context(req):
         return False
     output = history.header.get("max_tokens", {}).get(req.id, output)
-    return all(surely_fits(pool, prompt, 1 if name == "prefill" else output) for name, pool in history.pools.items())
+    preempted = "preempted" in req.positions or not (history.server or history.sees("preempted"))
+    return all(
+        surely_fits(pool, prompt, 1 if name == "prefill" else output, preempted=preempted)
+        for name, pool in history.pools.items()
+    )
 
 
 def _was_turned_away(history: History, req: RequestHistory) -> bool:

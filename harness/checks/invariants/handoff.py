@@ -33,11 +33,12 @@ def handoff_order(history: History) -> Violations:
 
 @handoff_invariant("source_held.output_length arrived.requested_output_length")
 def source_one_token(history: History) -> Violations:
-    """The source makes one token, or none if the request wants none."""
+    """The source makes one token, or none if the request wants none and the engine is not SGLang 1.0."""
     for event in history.of("source_held"):
         wanted = history.requests[event["request"]].value("arrived", "requested_output_length")
-        if wanted is not None and event["output_length"] != min(wanted, 1):
-            yield event, f"the source's output_length is {event['output_length']}, not {min(wanted, 1)}"
+        due = 1 if wanted or history.quirks("prefill").keeps_source_token else 0
+        if wanted is not None and event["output_length"] != due:
+            yield event, f"the source's output_length is {event['output_length']}, not {due}"
 
 
 @handoff_invariant("source_held destination_reserved transfer_started")

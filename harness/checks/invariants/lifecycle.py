@@ -154,9 +154,24 @@ def nothing_after_end(history: History) -> Violations:
     """After a request's end come only its cleanup and, if it was stopped, work that was already under way."""
     for req in history.requests.values():
         if end := req.first("terminal"):
-            for event in req.events[req.positions["terminal"] + 1 :]:
-                if not _may_follow(end, event):
+            later = req.events[req.positions["terminal"] + 1 :]
+            for event in later:
+                if not (_may_follow(end, event) or _is_quirk(history, end, later, event)):
                     yield event, f"{event['kind']} after the request ended as {end['status']}"
+
+
+def _is_quirk(history: History, end: Event, later: list[Event], event: Event) -> bool:
+    kind, pool = event["kind"], event.get("pool")
+    if (kind, pool) == ("kv_stored", "decode"):
+        return (
+            history.quirks(pool).keeps_source_token
+            and end["status"] == "completed"
+            and end.get("output_length", 0) <= 1
+        )
+    if kind in ("preempted", "admitted") and end["status"] == "canceled" and history.quirks(pool).retracts_after_abort:
+        first = next(other for other in later if other["kind"] in ("preempted", "admitted"))
+        return first["kind"] == "preempted" or not history.sees("preempted")
+    return False
 
 
 def _may_follow(end: Event, event: Event) -> bool:

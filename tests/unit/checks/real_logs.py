@@ -146,7 +146,7 @@ SOUND_REAL = {
     "unanswered abort": unanswered_abort(30_001),
     "due token": DUE_TOKEN,
     "too long": ended("rejected", max_model_len=3),
-    "too long to recompute in one pass": ended("failed", output=3, max_unchunked_tokens=4),
+    "too long for one pass": ended("rejected", max_unchunked_tokens=2),
     "refused near a server's limit": from_server(ended("rejected", max_model_len=4)),
 }
 
@@ -159,6 +159,7 @@ BROKEN_REAL = {
         *(ended(status) for status in ("rejected", "failed")),
         from_server(ended("canceled", max_model_len=5)),
         ended("rejected", output=2, max_model_len=4),
+        ended("failed", output=3, max_unchunked_tokens=4),
         from_server(ended("rejected", max_model_len=5)),
         with_pools(failed_read(12), kv_load_failure_policy="recompute"),
         with_pools(STARVED, num_blocks=16),

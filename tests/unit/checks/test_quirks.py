@@ -69,6 +69,16 @@ EXCUSES = {
     "keeps_page_free": (log_of("0 arrived a 7 20 [1]\n9 terminal a completed 3"), {"output-complete"}),
     "has_unstated_limits": (ended("rejected"), {"end-has-cause"}),
     "delivers_due_token": (DUE_TOKEN, {"work-needs-admission"}),
+    "retracts_after_abort": (
+        log_of("0 arrived a 3 2 []\n0 admitted a agg/0 0\n1 terminal a canceled 0\n9 preempted a agg/0"),
+        {"nothing-after-end"},
+    ),
+    "keeps_source_token": (
+        handoff_log(
+            "0 arrived a 4 0 [1]\n5 source_held a prefill/0 1\n9 terminal a completed 0\n9 kv_stored a decode/0 0 [1]"
+        ),
+        {"nothing-after-end", "source-one-token"},
+    ),
     "has_no_coordinator": (RELEASED_FIRST, {"release-needs-activation"}),
 }
 
