@@ -234,6 +234,8 @@ class PeerLoop(Loop):
         if side is handoff.destination:
             self._record("destination_canceled", side)
             self._agenda.withdraw(handoff)
+            if handoff.milestones.transfer_started_ms is not None:
+                self._refuse_kv(handoff)
         elif handoff.is_transferred:
             handoff.milestones.source_released_ms = self.now
             self._record("source_released", side)
@@ -284,6 +286,13 @@ class PeerLoop(Loop):
         if not (handoff.is_broken or handoff.destination.is_over):
             duration += self._plan.at_message(sequence.id, "kv").delay_ms or 0.0
             self._agenda.add(self.now + duration, partial(self._end_transfer, handoff), handoff)
+        else:
+            self._refuse_kv(handoff)
+
+    def _refuse_kv(self, handoff: PeerHandoff) -> None:
+        """A source that sends by itself finds that its destination has gone, even if it was never told."""
+        if not self._source_first:
+            self._break_wire(handoff)
 
     def _end_transfer(self, handoff: PeerHandoff) -> None:
         handoff.is_transferred = True

@@ -97,6 +97,8 @@ class HandoffDriver(Driver):
         if visit.pool == "decode":
             kind = "destination_canceled"
             self.clock.cancel(job)
+            if "transfer_started" in job.reached and not self._source_first:
+                self._break_wire(job)  # The source is sending, and may not have been told.
         else:
             kind = "source_released" if "transfer_completed" in job.reached else "source_canceled"
         self.clock.log(kind, job.request.id, **rank.place)
@@ -121,6 +123,9 @@ class HandoffDriver(Driver):
         tokens = cost.tokens(request.input_length, job.missing_tokens)
         duration_ms = cost.duration_ms(tokens)
         self.clock.log("transfer_started", request.id, tokens=tokens, duration_ms=duration_ms)
+        job.reached.add("transfer_started")
+        if job.visits["decode"].is_over and not self._source_first:
+            self._break_wire(job)
         if "broken" not in job.reached and not job.visits["decode"].is_over:
             duration_ms += self.plan.at_message(request.id, "kv").delay_ms or 0.0
             self.clock.after(duration_ms, partial(self._end_transfer, job), job)
