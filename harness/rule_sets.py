@@ -6,13 +6,21 @@ Classes are named as `module:attribute`, so that specs can be checked without lo
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Final, Literal, get_args
+from typing import Final, Literal, NamedTuple, get_args
 
 EngineType = Literal["vllm", "sglang", "trtllm"]
 ENGINE_TYPES: Final[tuple[EngineType, ...]] = get_args(EngineType)
 
 UNRECORDED_RULES: Final = "dynamo-1.5"
 """The rule set of a log or a golden whose header names none. Unlike the default, it never moves."""
+
+
+class MemoryDefaults(NamedTuple):
+    """The settings that an engine chooses on a GPU of at least this size."""
+
+    least_gb: float
+    settings: tuple[tuple[str, int], ...]
+    unless_named: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,10 @@ class Rules:
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
+    default_timing: Literal["polynomial", "roofline"] = "polynomial"
+    """If a spec names no timing model, no model and no GPU."""
+    by_memory: tuple[MemoryDefaults, ...] = ()
+    """In rising order. The last that a GPU reaches holds."""
     min_block_size: int = 1
     ignores: tuple[str, ...] = ()
     """Keys of `engine.rank` that change nothing under these rules. Setting one draws a warning."""
@@ -55,6 +67,12 @@ class Rules:
     """Whether the gap between the timestamps of a session's turns is a wait that starts when the first has ended."""
     rows_show_most_reuse: bool = False
     """Whether a row's `reused_input_tokens` is the most of any admission, own blocks included, and not the first's."""
+
+    def defaults_on(self, gpu: str, memory_gb: float) -> dict[str, int]:
+        """Return the keys of `engine.rank` whose defaults depend on the GPU."""
+        rows = [row for row in self.by_memory if memory_gb >= row.least_gb]
+        rows = [row for row in rows if not (row.unless_named and row.unless_named in gpu.lower())]
+        return dict(rows[-1].settings) if rows else {}
 
     def reads(self, setting: str) -> bool:
         """Return whether a key of `engine.rank` has an effect. One named after an engine type is for that type only."""
@@ -130,6 +148,12 @@ RULE_SETS: Final = (
         messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
         pricing="harness.engine.pricing:price_as_vllm",
         forecast="harness.engine.vllm.fast_forward:VllmForecast",
+        default_timing="roofline",
+        by_memory=(
+            MemoryDefaults(0, (("max_num_batched_tokens", 2048), ("max_num_seqs", 256))),
+            MemoryDefaults(70, (("max_num_batched_tokens", 8192), ("max_num_seqs", 1024)), unless_named="a100"),
+            MemoryDefaults(160, (("max_num_batched_tokens", 16384), ("max_num_seqs", 1024))),
+        ),
         refuses=_ONLY_IN_DYNAMO,
         charges_recomputation=True,
     ),
@@ -145,6 +169,11 @@ RULE_SETS: Final = (
         pricing="harness.engine.pricing:price_as_sglang",
         forecast="harness.engine.sglang.forecast:SglangForecast",
         ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
+        default_timing="roofline",
+        by_memory=tuple(
+            MemoryDefaults(least_gb, (("sglang.chunked_prefill_size", tokens),))
+            for least_gb, tokens in ((0, 2048), (20, 4096), (60, 8192), (160, 16384))
+        ),
         refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
         charges_recomputation=True,
     ),

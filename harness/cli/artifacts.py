@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from harness.cli.flags import AGGREGATED, LOAD, RULES, SYNTHETIC, TRACE, InSections, flags_of, source_argument
+from harness.cli.flags import AGGREGATED, HARDWARE, LOAD, RULES, SYNTHETIC, TRACE, InSections, flags_of, source_argument
 from harness.cli.output import ProgressLine, refuse_clashes, warn
 
 
 @click.command("artifacts", cls=InSections)
 @source_argument
-@flags_of(RULES, AGGREGATED, LOAD, TRACE, SYNTHETIC)
+@flags_of(RULES, HARDWARE, AGGREGATED, LOAD, TRACE, SYNTHETIC)
 @click.option("-o", "--output", default="-", metavar="FILE", help="Where to write. Default: standard output.")
 @click.option(
     "--visibility",

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from harness.cli.flags import AGGREGATED, DISAGGREGATED, ROUTING, RULES, InSections, flags_of
+from harness.cli.flags import AGGREGATED, DISAGGREGATED, HARDWARE, ROUTING, RULES, InSections, flags_of
 from harness.cli.output import refuse_clashes, warn
 from harness.spec.trace_formats import RECORDINGS
 from harness.util.files import write_atomically, write_json
@@ -12,7 +12,7 @@ from harness.util.files import write_atomically, write_json
 
 @click.command("calibrate", cls=InSections, epilog=f"LOG is one of these: an event log, {RECORDINGS}.")
 @click.argument("log", metavar="LOG")
-@flags_of(RULES, AGGREGATED, DISAGGREGATED, ROUTING)
+@flags_of(RULES, HARDWARE, AGGREGATED, DISAGGREGATED, ROUTING)
 @click.option("--trace-run", type=click.IntRange(min=1), metavar="N", help="Fit only this run of a file of several.")
 @click.option(
     "--replay-concurrency",

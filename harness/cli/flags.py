@@ -29,6 +29,26 @@ RULES = Section(
     "Rule set",
     (("--rules", str, "NAME", RULES_HELP),),
 )
+HARDWARE = Section(
+    "Model and GPU",
+    (
+        (
+            "--model",
+            str,
+            "NAME_OR_PATH",
+            "A config.json, its folder, a hub name, or a built-in model such as llama-3.1-70b. With the GPU it gives "
+            "pass times, the cache's size and the engine's limits. Default: llama-3.1-8b, for times alone.",
+        ),
+        (
+            "--gpu",
+            str,
+            "NAME",
+            "h100 (the default), h200, b200, a100, l40s, l4, rtx-4090, rtx-pro-6000, or a data sheet as JSON: "
+            "memory_gb, bandwidth_gb_s and tflops.",
+        ),
+        ("--tensor-parallel-size", int, "N", "GPUs that share each copy of the model. Default: 1."),
+    ),
+)
 AGGREGATED = Section(
     "Workers",
     (
@@ -188,7 +208,7 @@ def scenario_flags(command: F) -> F:
     """Add every flag of `load_scenario`."""
     for name in FOREIGN_FLAGS:
         command = click.option("--" + name.replace("_", "-"), hidden=True)(command)
-    return flags_of(RULES, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
+    return flags_of(RULES, HARDWARE, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
 
 
 def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str) -> "Scenario":

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 
 from harness.engine.batch import Load, Pass, Unblocked
 from harness.engine.fast_forward import FastForward, Forecast
-from harness.engine.pricing import Pricing
+from harness.engine.pricing import pricing_for
 from harness.engine.running_queue import RunningQueue
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import KvEvent, Sequence, State
@@ -38,7 +38,7 @@ class EngineCore:
         self.id = scheduler_id
         self.role: str = pool.name
         self.scheduler = scheduler
-        self.price: Pricing = resolve_name(rules.pricing)
+        self.price = pricing_for(rules, timing)
         self.timing = timing
         self.batches_decodes = not (scheduler.report.per_token or scheduler.speculator)
         self._running: RunningQueue = scheduler.running

@@ -121,10 +121,6 @@ class FastForward:
         blocks = cdiv(sequence.num_computed_tokens + passes * chunk, self._scheduler.block_size) - sequence.blocks
         return passes if blocks + running.blocks_needed(passes) <= running.room else 0
 
-    def chunk_ms(self) -> float:
-        """The prefill time of each pass."""
-        return self.timing.prefill(self.forecast.chunk_size())
-
     def run_chunks(self, passes: int) -> list[Sequence]:
         """Skip up to `chunk_length` passes. Returns the sequences that completed."""
         self.forecast.skip_chunks(self.running.rest[0], passes * self.forecast.chunk_size())

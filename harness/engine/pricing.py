@@ -1,14 +1,66 @@
-"""How a batch is put to the timing model. Each function sets the batch's two durations, given the pool's role."""
+"""How a batch is put to the timing model. Each `price_` function sets the batch's two durations."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
 
 from harness.engine.batch import Batch
-from harness.engine.timing import Timing
+from harness.engine.roofline import Roofline, WholePassTiming, attention_pairs
+from harness.engine.timing import Fixed, Linear, PhaseTiming, Polynomial, Profile, Timing
+from harness.rule_sets import Rules
+from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, RankConfig, RooflineTiming
 
-Pricing = Callable[[Batch, Timing, str], None]
+Pricing = Callable[[Batch, Any, str], None]
+"""It is given the timing model and the pool's role."""
 
 
-def price_as_vllm(batch: Batch, timing: Timing, role: str) -> None:
+def make_timing(rank: RankConfig) -> Timing:
+    model = rank.timing
+    if isinstance(model, RooflineTiming):
+        return Roofline(rank, model)
+    if isinstance(model, PolynomialTiming):
+        return Polynomial(rank)
+    if isinstance(model, FixedTiming):
+        return Fixed(rank, model)
+    if isinstance(model, ProfileTiming):
+        return Profile(rank, model)
+    if isinstance(model, LinearTiming):
+        return Linear(rank, model)
+    raise ValueError(f"a loaded scenario cannot have the timing model {model.type!r}")
+
+
+def pricing_for(rules: Rules, timing: Timing) -> Pricing:
+    if timing.prices_whole_passes:
+        return price_whole_pass
+    pricing: Pricing = resolve_name(rules.pricing)
+    return pricing
+
+
+def price_whole_pass(batch: Batch, timing: WholePassTiming, role: str) -> None:
+    """All work is paid for, under any rules and on any worker. To compute one token is a decode step."""
+    decodes, context = batch.num_decodes, batch.context
+    prefills = tokens = earlier = pairs = 0
+    if batch.scheduled:
+        sampled = set(batch.sampled)
+        for sequence, (first, end) in batch.scheduled.items():
+            if sequence in sampled:
+                decodes -= 1
+                context -= end
+            if end - first <= 1:
+                decodes += 1
+                context += end
+            else:
+                prefills += 1
+                tokens += end - first
+                earlier += first
+                pairs += attention_pairs(first, end)
+    if prefills:
+        batch.prefill_ms = timing.mixed(prefills, tokens, earlier, pairs, decodes, context)
+    elif decodes:
+        batch.decode_ms = timing.decode(context, decodes)
+
+
+def price_as_vllm(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """Prefills and decodes share a pass. A prefill worker's one token comes with its prefill."""
     if batch.scheduled:
         batch.prefill_ms = timing.prefill(_new_tokens(batch))
@@ -16,7 +68,7 @@ def price_as_vllm(batch: Batch, timing: Timing, role: str) -> None:
         batch.decode_ms = timing.decode(batch.context, batch.num_decodes, batch.prefill_ms)
 
 
-def price_as_sglang(batch: Batch, timing: Timing, role: str) -> None:
+def price_as_sglang(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """A pass prefills or decodes, and a first token comes with its prefill."""
     if batch.scheduled:
         batch.prefill_ms = timing.prefill(_new_tokens(batch))
@@ -31,7 +83,7 @@ def _new_tokens(batch: Batch) -> int:
     return tokens
 
 
-def price_as_dynamo_vllm(batch: Batch, timing: Timing, role: str) -> None:
+def price_as_dynamo_vllm(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """A decode worker prefills for free, and a prefill worker decodes for free."""
     if batch.scheduled and role != "decode":
         prefills = before = after = 0
@@ -49,7 +101,7 @@ def price_as_dynamo_vllm(batch: Batch, timing: Timing, role: str) -> None:
         batch.decode_ms = timing.decode(batch.context, batch.num_decodes, batch.prefill_ms)
 
 
-def price_as_dynamo_sglang(batch: Batch, timing: Timing, role: str) -> None:
+def price_as_dynamo_sglang(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """A decode worker prefills for free. A prefill worker pays a decode step for its one token."""
     if batch.scheduled and role != "decode":
         before = after = 0

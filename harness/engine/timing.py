@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, RankConfig
+from harness.spec.engine import FixedTiming, LinearTiming, ProfileTiming, RankConfig
 
 if TYPE_CHECKING:
     import numpy as np
@@ -62,6 +62,25 @@ def _duration(raw_ms: Any, speedup: float, snap: Any = _snap) -> Any:
 class Timing(ABC):
     """Pass durations in milliseconds. One object serves all ranks of a pool, so that they share its tables."""
 
+    prices_whole_passes = False
+    shortest_decode: float
+
+    @abstractmethod
+    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
+        """One step of `batch` sequences whose lengths add up to `context`, after `prefill_ms` in the same pass."""
+
+    @abstractmethod
+    def decodes(self, context: int, batch: int, passes: int) -> Floats:
+        """That step and the following ones, as a new array."""
+
+    @abstractmethod
+    def after_chunk(self, now: float, first: int, size: int, context: int, decodes: int) -> float:
+        """When a pass from `now` ends that prefills `size` tokens of one prompt from `first`, beside decode steps."""
+
+
+class PhaseTiming(Timing):
+    """A model that prices the prefills and the decode steps of a pass apart."""
+
     charges_generated = False
     """Whether vLLM pays to recompute generated tokens after a preemption. In Dynamo's models it does not."""
 
@@ -69,7 +88,7 @@ class Timing(ABC):
         self._prefill_speedup = rank.speedup_ratio
         self._decode_speedup = rank.speedup_ratio * rank.decode_speedup_ratio
         self._prefills: dict[int, float] = {}
-        self.shortest_decode: float = _duration(_SHORTEST_RAW_DECODE_MS, self._decode_speedup)
+        self.shortest_decode = _duration(_SHORTEST_RAW_DECODE_MS, self._decode_speedup)
 
     def prefill(self, tokens: int) -> float:
         duration = self._prefills.get(tokens)
@@ -80,16 +99,13 @@ class Timing(ABC):
     @abstractmethod
     def _raw_prefill(self, tokens: int) -> float: ...
 
-    @abstractmethod
-    def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
-        """One step of `batch` sequences whose lengths add up to `context`, after `prefill_ms` in the same pass."""
-
-    @abstractmethod
-    def decodes(self, context: int, batch: int, passes: int) -> Floats:
-        """That step and the following ones, as a new array."""
+    def after_chunk(self, now: float, first: int, size: int, context: int, decodes: int) -> float:
+        prefill_ms = self.prefill(size)
+        now += prefill_ms
+        return now + self.decode(context, decodes, prefill_ms) if decodes else now
 
 
-class Polynomial(Timing):
+class Polynomial(PhaseTiming):
     """Dynamo's built-in curves. Decode time depends only on the share of the cache in use."""
 
     def __init__(self, rank: RankConfig) -> None:
@@ -145,7 +161,7 @@ class Polynomial(Timing):
         return durations
 
 
-class Fixed(Timing):
+class Fixed(PhaseTiming):
     """The same times whatever the batch."""
 
     def __init__(self, rank: RankConfig, model: FixedTiming) -> None:
@@ -165,7 +181,7 @@ class Fixed(Timing):
         return np.full(passes, self.shortest_decode)
 
 
-class Linear(Timing):
+class Linear(PhaseTiming):
     """A pass that both prefills and decodes pays the constant once, with its prefill."""
 
     charges_generated = True
@@ -209,7 +225,7 @@ def _intervals(axis: Floats, values: Floats) -> Any:
     return found.item(0) if found.item(0) == found.item(-1) else found
 
 
-class Profile(Timing):
+class Profile(PhaseTiming):
     """Measured times: a prefill curve, and a decode grid over total and mean context."""
 
     def __init__(self, rank: RankConfig, model: ProfileTiming) -> None:
@@ -249,16 +265,3 @@ class Profile(Timing):
         raw = _interpolate(means[j], means[j + 1], low, high, mean)
         durations: Floats = _duration(np.maximum(raw, _SHORTEST_RAW_DECODE_MS), self._decode_speedup, _snap_all)
         return durations
-
-
-def make_timing(rank: RankConfig) -> Timing:
-    model = rank.timing_model
-    if isinstance(model, PolynomialTiming):
-        return Polynomial(rank)
-    if isinstance(model, FixedTiming):
-        return Fixed(rank, model)
-    if isinstance(model, ProfileTiming):
-        return Profile(rank, model)
-    if isinstance(model, LinearTiming):
-        return Linear(rank, model)
-    raise ValueError(f"a loaded scenario cannot have the timing model {model.type!r}")

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from harness.engine.core import EngineCore
+from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import KvEvent, block_names
-from harness.engine.timing import make_timing
 from harness.errors import InputError
 from harness.replayer.worker import Worker
 from harness.routing.kv_router import KvRouter

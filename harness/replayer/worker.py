@@ -126,7 +126,7 @@ class Worker:
             passes = forward.chunk_length() if len(self.ranks) == 1 else 0
             if not passes:
                 return None
-            self._plan_one_by_one(forward, self.end, passes, until, forward.chunk_ms())
+            self._plan_one_by_one(forward, self.end, passes, until, forward.forecast.chunk_size())
             self.passes = self.planned
             return forward.run_chunks(self.planned - first)
         passes = _skippable_passes(busy, self.end)
@@ -149,7 +149,7 @@ class Worker:
             if until - now < passes * each_ms:
                 passes = int((until - now) / each_ms) + 1
         if passes <= _FEW_PASSES and len(busy) == 1:
-            self._plan_one_by_one(forward, now, passes, until, 0.0)
+            self._plan_one_by_one(forward, now, passes, until, 0)
             return
         ends = forward.durations(passes)
         if len(busy) > 1:
@@ -165,16 +165,20 @@ class Worker:
             planned = bisect_left(self.times, until, first, planned) + 1
         self.planned, self.end = planned, self.times[planned - 1]
 
-    def _plan_one_by_one(self, forward: FastForward, now: float, passes: int, until: float, prefill_ms: float) -> None:
+    def _plan_one_by_one(self, forward: FastForward, now: float, passes: int, until: float, chunk: int) -> None:
+        """`chunk` is what the one prompt that is being prefilled gets in each pass, if there is one."""
         times, tick, timing = self.times, self.passes, forward.timing
         if tick + passes > len(times):
             self._make_room(passes)
         context, members, last = forward.running.context(), len(forward.running.steady), tick + passes
+        first = forward.running.rest[0].num_computed_tokens if chunk else 0
         while tick < last and now < until:
-            now += prefill_ms
-            if members:
-                now += timing.decode(context, members, prefill_ms)
-                context += members
+            if chunk:
+                now = timing.after_chunk(now, first, chunk, context, members)
+                first += chunk
+            else:
+                now += timing.decode(context, members)
+            context += members
             times[tick] = now
             tick += 1
         self.planned, self.end = tick, now

@@ -2,10 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Discriminator, Field, JsonValue, Tag
 
 from harness.rule_sets import EngineType, Rules, find_rules
-from harness.spec.base import Count, Duration, Model, Name, NonNegative, OpenModel, Positive, UInt64, Version1, Whole
+from harness.spec.base import (
+    Count,
+    Duration,
+    Model,
+    Name,
+    NonNegative,
+    OpenModel,
+    Positive,
+    Share,
+    UInt64,
+    Version1,
+    Whole,
+)
+from harness.spec.hardware import GPU_NAMES, Gpu, ModelShape
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
 from harness.spec.router import QueuePolicy
 
@@ -15,7 +28,7 @@ _DEFAULT_ACCEPT_RATES = "0.85,0.3"
 
 
 class PolynomialTiming(OpenModel):
-    """Dynamo's built-in curves. This is the default timing model."""
+    """Dynamo's built-in curves, for no named hardware. This is the default under Dynamo's rule sets."""
 
     type: Literal["polynomial"]
 
@@ -51,10 +64,7 @@ class ProfileFileTiming(Model):
     path: Name
 
 
-class LinearTiming(Model):
-    """A pass costs a constant plus a term for each kind of work in it. `harness calibrate` fits the terms."""
-
-    type: Literal["linear"]
+class _LinearTerms(Model):
     version: Version1 = 1
     pass_ms: Duration = Field(description="Once for each pass, whether it prefills, decodes or does both.")
     prefill_token_ms: Duration = Field(description="For each prompt token that it computes.")
@@ -62,10 +72,32 @@ class LinearTiming(Model):
     context_token_ms: Duration = Field(description="For each token that those requests have so far, prompts included.")
 
 
-class LinearFileTiming(Model):
-    """A `linear` model in a JSON or YAML file, whose path is relative to the spec."""
+class LinearTiming(_LinearTerms):
+    """A pass costs a constant plus a term for each kind of work in it."""
 
-    type: Literal["linear_file"]
+    type: Literal["linear"]
+
+
+class RooflineTiming(_LinearTerms):
+    """A pass is priced as a whole: the linear terms, attention, and the slower of reading and using the weights.
+
+    A model and a GPU give these terms, and `harness calibrate` fits them.
+    """
+
+    type: Literal["roofline"]
+    source: str = Field(default="", description="Where the terms come from, for the summary.")
+    attention_pair_ms: Duration = Field(description="For each pair of a new prompt token and an earlier token.")
+    weights_ms: Duration = Field(description="To read the weights that every token uses.")
+    token_ms: Duration = Field(description="To compute one token with them.")
+    expert_weights_ms: Duration = Field(default=0.0, description="To read all routed experts.")
+    expert_token_ms: Duration = Field(default=0.0, description="To compute one token with its experts.")
+    expert_share: Share = Field(default=1.0, description="The share of the experts that one token touches.")
+
+
+class FileTiming(Model):
+    """A timing model in a JSON or YAML file, as `harness calibrate` writes it. Its path is relative to the spec."""
+
+    type: Literal["file", "linear_file"]
     path: Name
 
 
@@ -83,7 +115,8 @@ TimingModel = Annotated[
     | ProfileTiming
     | ProfileFileTiming
     | LinearTiming
-    | LinearFileTiming
+    | RooflineTiming
+    | FileTiming
     | ExternalTiming,
     Field(discriminator="type"),
 ]
@@ -156,7 +189,7 @@ class RankConfig(Model):
         default=None, description="The rule set that schedules, as `--rules` names it. Default: the engine type's."
     )
     num_gpu_blocks: Annotated[int, Field(ge=1, le=MAX_BLOCKS), Whole] = Field(
-        default=16384, description="The size of each rank's KV cache."
+        default=16384, description="The size of each rank's KV cache. With `model` or `gpu`, the default is what fits."
     )
     block_size: Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE), Whole] | None = Field(
         default=None, description="Tokens in a KV block. Default: the rule set's."
@@ -213,9 +246,15 @@ class RankConfig(Model):
         description="Whether a transfer is charged the whole prompt, or only the tokens that the decode worker lacks.",
     )
     native_host_offload: HostOffload | None = None
-    timing_model: TimingModel = Field(
-        default_factory=lambda: PolynomialTiming(type="polynomial"),
-        description="What gives the length of a pass. Default: `polynomial`.",
+    timing_model: TimingModel | None = Field(
+        default=None,
+        description="What gives the length of a pass. Default: the roofline of `model` and `gpu`. Dynamo's rule sets "
+        "use `polynomial` unless one of those is named.",
+    )
+    quantization: Literal["fp8"] | None = Field(default=None, description="Serve a 16-bit `model` with 8-bit weights.")
+    kv_cache_dtype: Literal["fp8"] | None = Field(default=None, description="Keep KV in 8 bits, and not in 16.")
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        default=None, description="The share of each `gpu` that the engine may use. Default: 0.9."
     )
     vllm: VllmOptions = Field(default_factory=VllmOptions)
     sglang: SglangOptions = Field(default_factory=SglangOptions)
@@ -229,6 +268,11 @@ class RankConfig(Model):
     def block_tokens(self) -> int:
         """`block_size`, with the engine type's default filled in."""
         return self.block_size or self.rule_set.block_size
+
+    @property
+    def timing(self) -> TimingModel:
+        """`timing_model`. Loading has filled it in, unless it is to be the polynomial."""
+        return self.timing_model or PolynomialTiming(type="polynomial")
 
     @property
     def max_running(self) -> int:
@@ -250,6 +294,10 @@ class RankConfig(Model):
         return [float(part) for part in text.split(",") if part.strip()]
 
 
+_BY_FORM = Discriminator(lambda value: "figures" if isinstance(value, dict | Model) else "name")
+"""Without it, an error in the figures would be reported as "must be text"."""
+
+
 class Role(Model):
     """The engine of one pool."""
 
@@ -258,7 +306,15 @@ class Role(Model):
         description="Ranks in a worker, each with its own cache and queue. They start each pass together, and it ends "
         "with the slowest. Aggregated runs only.",
     )
-    tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank. It changes only the cost.")
+    model: Annotated[Annotated[Name, Tag("name")] | Annotated[ModelShape, Tag("figures")], _BY_FORM] | None = Field(
+        default=None,
+        description="A built-in model, a `config.json`, its folder, a hub name, or figures. With `gpu` it gives pass "
+        "times, the cache's size, KV bytes, the context limit and the engine's defaults, unless they are set.",
+    )
+    gpu: Annotated[Annotated[Name, Tag("name")] | Annotated[Gpu, Tag("figures")], _BY_FORM] | None = Field(
+        default=None, description=f"One of {', '.join(GPU_NAMES)}, or a data sheet's figures."
+    )
+    tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank.")
     num_gpu_blocks_is_explicit: bool | None = None
     rank: RankConfig = Field(default_factory=RankConfig)
 

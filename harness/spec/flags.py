@@ -82,6 +82,7 @@ _GENERATOR_SIZES = ("input_tokens", "output_tokens", "request_count")
 _PACES = ("arrival_interval_ms", "request_rate")
 _SHAPE_THE_LOAD = _TRACE_FIELD_OF.keys() - {"trace_format", "max_requests"}
 """To pass over one of these would be to run another load than was asked for."""
+_HARDWARE_FLAGS = ("model", "gpu", "tensor_parallel_size")
 _ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
@@ -98,6 +99,7 @@ FLAGS = (
     *_ROUTER_FLAGS,
     "planner_config",
     "rules",
+    *_HARDWARE_FLAGS,
 )
 
 
@@ -110,6 +112,10 @@ class _FlagValue(Document):
 
     def __init__(self, flag: str, data: Any = None) -> None:
         super().__init__(data, as_flag(flag))
+
+    @property
+    def folder(self) -> Path:
+        return Path()
 
     def resolve(self, field: Sequence[str | int], path: str) -> Path:
         return Path(path)
@@ -127,6 +133,7 @@ class Overlay(Document):
         self._origins: dict[FieldPath, tuple[Document, FieldPath]] = {}
         self._verbatim: set[FieldPath] = set()
         """Fields whose inner paths are the same where they were written."""
+        self._own_hardware: set[tuple[PoolName, str | int]] = set()
         if unknown := next((flag for flag in flags if flag not in (*FLAGS, *FOREIGN_OPTIONS)), None):
             raise InputError(f"unknown option `{unknown}`{did_you_mean(unknown, FLAGS)}")
         self.warnings += screen_foreign(flags)
@@ -139,8 +146,7 @@ class Overlay(Document):
         pools = self._choose_pools(spec)
         for pool in pools:
             self._apply_pool_flags(pool)
-        if "rules" in self._flags:
-            self._apply_rules_flag(pools)
+            self._apply_role_flags(pool)
 
     def spec(self) -> ReplaySpec:
         spec = validate(ReplaySpec, self)
@@ -184,6 +190,14 @@ class Overlay(Document):
     def resolve_field(self, field: FieldPath, path: str) -> Path:
         document, written = self.origin(field)
         return document.resolve(written, path)
+
+    def folder_of(self, field: FieldPath) -> Path:
+        """The folder that a path in this field is relative to."""
+        return self.origin(field)[0].folder
+
+    def derive(self, path: FieldPath, value: Any, cause: FieldPath) -> None:
+        """Set a field that follows from another, which any message about it then names."""
+        self._set(path, value, *self.origin(cause))
 
     def _set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
         parent = self.data
@@ -301,6 +315,7 @@ class Overlay(Document):
             raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):
             self._set((*role_path, *path), value, document, written)
+            self._own_hardware.add((pool, path[0]))
         if args.startup_time is not None:
             self._set((*workers, "startup_delay_ms"), args.startup_time * 1000.0, document, ("startup_time",))
         timeout = "handoff_session_timeout_ms"
@@ -309,11 +324,24 @@ class Overlay(Document):
         elif args.handoff_session_timeout_ms != EngineArgs.model_fields[timeout].default:
             self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
 
-    def _apply_rules_flag(self, pools: Sequence[PoolName]) -> None:
-        for pool in pools:
-            has_own_role = (self.data.get("engine") or {}).get(pool) is not None
-            role = ("engine", pool) if has_own_role else ("engine",)
+    def _apply_role_flags(self, pool: PoolName) -> None:
+        """These hold for every pool, but the hardware in a pool's own arguments stays."""
+        has_own_role = (self.data.get("engine") or {}).get(pool) is not None
+        role = ("engine", pool) if has_own_role else ("engine",)
+        if "rules" in self._flags:
             self._set((*role, "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
+        for flag in _HARDWARE_FLAGS:
+            if (value := self._flags.get(flag)) is None:
+                continue
+            if flag == "gpu" and isinstance(value, str) and value.lstrip().startswith("{"):
+                value = parse_json(value, as_flag(flag))
+            if (pool, flag) not in self._own_hardware:
+                self._set(
+                    (*role, flag), os.fspath(value) if isinstance(value, os.PathLike) else value, _FlagValue(flag)
+                )
+                self._verbatim.add((*role, flag))
+            elif pool == "agg" and self.data["engine"][flag] != value:
+                raise _refusal(flag, "contradicts --extra-engine-args; give only one")
 
     def _own_role(self, pool: PoolName) -> tuple[FieldPath, Role]:
         """Give a pool a role of its own, so that its flag leaves the other pool alone."""

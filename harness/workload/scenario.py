@@ -12,13 +12,14 @@ from typing import Any
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.rule_sets import ENGINE_TYPES, EngineType, has_engine_type
 from harness.spec.case import Case, is_case
-from harness.spec.engine import Engine, LinearFileTiming, ProfileFileTiming, RankConfig
+from harness.spec.engine import Engine, FileTiming, ProfileFileTiming, RankConfig
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.loading.documents import Document, locate, parse_document, validate
-from harness.spec.loading.linked_files import read_linear, read_profile, with_policy_classes
+from harness.spec.loading.linked_files import read_profile, read_timing, with_policy_classes
 from harness.spec.messages import FieldErrors
 from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
+from harness.spec.sizing import with_hardware
 from harness.spec.validation import rules
 from harness.spec.validation.faults import broken_fault_rules
 from harness.spec.validation.router import broken_router_rules, router_cautions, unsupported_router_settings
@@ -75,7 +76,7 @@ def load_with_flags(
             default_rules = {**document.rules, **(default_rules or {})}
         if default_rules:
             overlay.fill_rules(default_rules)
-        spec = overlay.spec()
+        spec = with_hardware(overlay.spec(), overlay)
         listed = written.requests or []
         _check(spec, listed, overlay, objects)
         spec, about_classes = with_policy_classes(spec, overlay)
@@ -118,6 +119,7 @@ def spelled_out(scenario: Scenario) -> dict[str, Any]:
         rank = engine.get(pool.name, engine)["rank"]
         rank["block_size"], rank["rules"] = pool.rank.block_tokens, pool.rank.rule_set.name
         rank["max_num_seqs"], rank["async_scheduling"] = pool.rank.max_running, pool.rank.is_async
+        rank["timing_model"] = pool.rank.timing.model_dump(mode="json")
     return spec
 
 
@@ -255,8 +257,8 @@ def _resolved_spec(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
     )
     data["requests"] = []
     for pool in spec.pools:
-        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | LinearFileTiming):
-            read = read_profile if isinstance(timing, ProfileFileTiming) else read_linear
+        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | FileTiming):
+            read = read_profile if isinstance(timing, ProfileFileTiming) else read_timing
             role = rules.role_path(spec, pool)
             field = (*role, "rank", "timing_model", "path")
             try:

@@ -39,11 +39,7 @@ _EXPECTED = {
 }
 
 # What vLLM calls the keys that have another name here. No search for a misspelling would find them.
-VLLM_NAMES = {
-    "tensor_parallel_size": "aic_tp_size",
-    "data_parallel_size": "dp_size",
-    "gpu_memory_utilization": "num_gpu_blocks",
-}
+VLLM_NAMES = {"data_parallel_size": "dp_size"}
 
 
 def explain(error: ValidationError, model: type[BaseModel], data: Any) -> list[tuple[FieldPath, str]]:
@@ -138,10 +134,13 @@ class Document:
     def problem(self, path: Sequence[str | int], message: str) -> Problem:
         return Problem(message, self.file, self.line_of(path), dotted(path) or None)
 
+    @property
+    def folder(self) -> Path:
+        return Path() if self.file is None or self.file == STDIN else Path(self.file).parent
+
     def resolve(self, field: Sequence[str | int], path: str) -> Path:
         """The file that a field names, relative to the document's folder. Only a command line may name a pipe."""
-        folder = Path() if self.file is None or self.file == STDIN else Path(self.file).parent
-        found = folder / path
+        found = self.folder / path
         if os.path.exists(found) and not os.path.isfile(found):
             kind = "a folder" if os.path.isdir(found) else "a device or a pipe"
             raise InputError(self.problem(field, f"{found} is {kind}, not a file"))

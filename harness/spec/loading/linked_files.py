@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
-from harness.spec.engine import LinearTiming, ProfileTiming
+from harness.spec.engine import LinearTiming, ProfileTiming, RooflineTiming
 from harness.spec.flags import Overlay
 from harness.spec.limits import MAX_PROFILE_BYTES
 from harness.spec.loading.documents import Document, locate, read_document, validate
@@ -23,8 +23,10 @@ from harness.util.spelling import did_you_mean
 # Timing models in files: the NPZ of Dynamo's `planner_profile_data`, and what `harness calibrate` writes.
 
 
-def read_linear(path: Path) -> LinearTiming:
-    return validate(LinearTiming, read_document(path, LinearTiming))
+def read_timing(path: Path) -> LinearTiming | RooflineTiming:
+    document = read_document(path, RooflineTiming)
+    is_linear = isinstance(document.data, dict) and document.data.get("type") == "linear"
+    return validate(LinearTiming, document) if is_linear else validate(RooflineTiming, document)
 
 
 def read_profile(path: Path) -> ProfileTiming:

@@ -93,7 +93,7 @@ def _limit(value: int) -> int | None:
 
 
 def _profile(pool: PoolSpec) -> ProfileTiming | None:
-    timing = pool.rank.timing_model
+    timing = pool.rank.timing
     if isinstance(timing, PolynomialTiming):
         return None
     if isinstance(timing, ProfileTiming):

@@ -4,9 +4,9 @@ import logging
 import os
 from contextlib import ExitStack, closing
 
+from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
-from harness.engine.timing import make_timing
 from harness.errors import TargetError, UnsupportedError
 from harness.events.log import FIELDS, EventLog
 from harness.replayer.header import full_observation

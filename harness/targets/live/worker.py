@@ -4,10 +4,10 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import Sequence
-from harness.engine.timing import make_timing
 from harness.handoff.frames import Register
 from harness.handoff.protocol import Order
 from harness.replayer.recorder import Recorder

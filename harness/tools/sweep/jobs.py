@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from harness.errors import InputError, Problem
 from harness.rule_sets import EngineType
-from harness.spec.engine import LinearFileTiming, ProfileFileTiming
+from harness.spec.engine import FileTiming, ProfileFileTiming
 from harness.spec.flags import Overlay
 from harness.spec.loading.documents import Document, validate
 from harness.spec.messages import FieldPath
@@ -111,7 +111,7 @@ class Planner:
         for axis in self._axes:
             _refuse_unknown(spec, axis.field)
         self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
-        self.has_default_times |= any(pool.rank.timing_model.type == "polynomial" for pool in spec.pools)
+        self.has_default_times |= any(pool.rank.timing.type == "polynomial" for pool in spec.pools)
         data = spec.model_dump(exclude_unset=True)
         for field, written in _files_named(spec):
             path = Path(written) if written in self._piped else overlay.resolve_field(field, written)
@@ -186,7 +186,7 @@ def _files_named(spec: ReplaySpec) -> Iterator[tuple[FieldPath, str]]:
         yield ("trace", "path"), spec.trace.path
         yield from ((("trace", "more_paths", index), path) for index, path in enumerate(spec.trace.more_paths))
     for pool in spec.pools:
-        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | LinearFileTiming):
+        if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | FileTiming):
             yield (*role_path(spec, pool), "rank", "timing_model", "path"), timing.path
     if (router := router_config(spec)) and isinstance(router.router_policy_config, str):
         yield (*AT, "router_policy_config"), router.router_policy_config

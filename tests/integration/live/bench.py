@@ -3,9 +3,9 @@
 from math import inf
 from uuid import UUID
 
+from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
-from harness.engine.timing import make_timing
 from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.handoff.transfer import TransferCost

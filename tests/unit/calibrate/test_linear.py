@@ -3,7 +3,7 @@ import json
 import pytest
 
 import harness
-from harness.engine.timing import make_timing
+from harness.engine.pricing import make_timing
 from harness.errors import InputError, UnsupportedError
 from harness.spec.engine import RankConfig
 from tests.builders import aggregated, token_times

@@ -1,7 +1,7 @@
 import pytest
 
 from harness.engine.chacha import StdRng
-from harness.engine.timing import make_timing
+from harness.engine.pricing import make_timing
 from harness.replayer.run import simulate
 from harness.spec.engine import RankConfig
 from harness.workload.scenario import load_scenario

@@ -3,10 +3,10 @@
 from collections import deque
 from functools import partial
 
+from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import ENDLESS, Sequence, State
-from harness.engine.timing import make_timing
 from harness.handoff.coordinator import Coordinator
 from harness.handoff.protocol import Action, Fact, Order, Outcome
 from harness.handoff.transfer import TransferCost
