@@ -121,6 +121,10 @@ class FastForward:
         blocks = cdiv(sequence.num_computed_tokens + passes * chunk, self._scheduler.block_size) - sequence.blocks
         return passes if blocks + running.blocks_needed(passes) <= running.room else 0
 
+    def chunk_start(self) -> int:
+        """The tokens of the prompt that come before the next pass's chunk."""
+        return self.running.rest[0].num_computed_tokens
+
     def run_chunks(self, passes: int) -> list[Sequence]:
         """Skip up to `chunk_length` passes. Returns the sequences that completed."""
         self.forecast.skip_chunks(self.running.rest[0], passes * self.forecast.chunk_size())

@@ -225,6 +225,10 @@ class _PollingFastForward(FastForward):
                 return min(passes, self.running.passes_to_next_finish() - 1)
         return self._before_scheduler_is_needed(passes)
 
+    def chunk_start(self) -> int:
+        ahead = self._core.ahead
+        return super().chunk_start() if ahead is None else ahead.scheduled[self.running.rest[0]][0]
+
     def run_chunks(self, passes: int) -> list[Sequence]:
         if ahead := self._core.ahead:
             sequence, tokens = self.running.rest[0], passes * self.forecast.chunk_size()

@@ -171,7 +171,7 @@ class Worker:
         if tick + passes > len(times):
             self._make_room(passes)
         context, members, last = forward.running.context(), len(forward.running.steady), tick + passes
-        first = forward.running.rest[0].num_computed_tokens if chunk else 0
+        first = forward.chunk_start() if chunk else 0
         while tick < last and now < until:
             if chunk:
                 now = timing.after_chunk(now, first, chunk, context, members)

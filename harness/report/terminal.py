@@ -5,7 +5,9 @@ from textwrap import fill
 
 from harness.report.result import Result
 from harness.report.summary import Summary, rate_over_the_run
+from harness.spec.engine import RooflineTiming
 from harness.spec.replay import PoolSpec
+from harness.spec.sizing import default_deployment
 from harness.util.formatting import counted, printable
 from harness.workload.request import Scenario
 
@@ -21,8 +23,9 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
         )
     serving = pools[-1]
     rules = serving.rank.rule_set
-    pays = rules.charges_recomputation or serving.rank.timing_model.type == "linear"
-    if summary["preemptions"] and not rules.polls and (serving.name == "decode" or not pays):
+    timing = serving.rank.timing
+    pays = serving.name != "decode" and (rules.charges_recomputation or timing.type == "linear")
+    if summary["preemptions"] and not (pays or rules.polls or isinstance(timing, RooflineTiming)):
         free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
     if summary["preemptions"] and rules.fifo_preemption_skips and serving.rank.preemption_mode == "fifo":
@@ -94,6 +97,16 @@ def _pool(pool: PoolSpec) -> str:
     return f"{workers} ({ranks}{counted(rank.num_gpu_blocks, 'block')} of {counted(rank.block_tokens, 'token')})"
 
 
+def _timing(pool: PoolSpec) -> str:
+    timing = pool.rank.timing
+    if not isinstance(timing, RooflineTiming):
+        name = "Dynamo's polynomial, for no named hardware" if timing.type == "polynomial" else timing.type
+        return name + "; the model and the GPU set no times" * bool(pool.role.model)
+    if pool.role.model is None and timing == default_deployment(pool).roofline():
+        return f"roofline of {timing.source}, the default; name yours with --model and --gpu"
+    return f"roofline of {timing.source}" if timing.source else "roofline"
+
+
 def _worker(pool: str) -> str:
     return "worker" if pool == "agg" else f"{pool} worker"
 
@@ -127,6 +140,11 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     if result.worker_seconds:
         yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
         yield "Rule set", result.scenario.spec.pools[0].rank.rule_set.name
+        yield "Timing", printable(" and ".join(dict.fromkeys(map(_timing, result.scenario.spec.pools))))
+        source = result.scenario.spec.pools[0]
+        size, bandwidth = source.rank.transfer_bytes_per_token, source.rank.kv_transfer_bandwidth
+        if source.name == "prefill" and size and bandwidth:
+            yield "Transfers", f"{size:,} bytes a token, at {bandwidth:,g} GB/s"
         yield "Placement", _placement(result)
     for name, (most, last) in result.fleet.items() if result.worker_seconds else ():
         paid = f"{result.worker_seconds[name]:,.3f} worker-seconds"

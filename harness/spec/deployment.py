@@ -95,7 +95,7 @@ class Deployment:
             terms["expert_token_ms"] = model.expert_weights * share * use_weight_ms
             terms["expert_share"] = 1 - (1 - share) ** self.dp_size
         rounded = {term: float(f"{value:.6g}") for term, value in terms.items()}
-        return RooflineTiming.model_construct(None, type="roofline", source=self.label, **rounded)
+        return RooflineTiming.model_validate({"type": "roofline", "source": self.label, **rounded})
 
     def _all_reduces(self) -> tuple[float, float]:
         """Return their time for each pass, and for each token. A layer has one after attention and one at its end."""

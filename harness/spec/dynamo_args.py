@@ -17,8 +17,9 @@ from harness.spec.replay import PoolName
 from harness.spec.router import QueuePolicy
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_DefaultIsPolynomial = BeforeValidator(
-    lambda value: {"type": "polynomial"} if value in (None, {"type": "default"}) else value
+_DefaultIsUnset = BeforeValidator(lambda value: None if value == {"type": "default"} else value)
+_VllmDtype = BeforeValidator(
+    lambda value: None if value == "auto" else "fp8" if value in ("fp8_e4m3", "fp8_e5m2") else value
 )
 _Port = Annotated[int, Field(ge=0, lt=2**16), Whole]
 
@@ -62,16 +63,18 @@ class _RankArgs(Model):
     aic_mtp_seed: UInt64 = 42
     kv_transfer_bandwidth: Any = None
     kv_transfer_timing_mode: Annotated[TimingMode, _AnyCase] = "full_prompt"
-    timing_model: Annotated[Any, _DefaultIsPolynomial] = Field(
-        default=None, description="Any timing model of a spec. The type `default` is `polynomial`."
+    timing_model: Annotated[Any, _DefaultIsUnset] = Field(
+        default=None, description="Any timing model of a spec. The type `default` leaves it to the rule set."
     )
+    quantization: Any = None
+    kv_cache_dtype: Annotated[Any, _VllmDtype] = Field(default=None, description="`fp8`, or `auto` for 16 bits.")
 
 
 class _IdleArgs(Model):
     """Arguments that Dynamo accepts, and that change nothing in a replay."""
 
     gpu_memory_utilization: Share | None = Field(
-        default=None, description="Refused, unless `num_gpu_blocks` sizes the cache."
+        default=None, description="Sizes the cache with a model and a GPU, unless `num_gpu_blocks` does."
     )
     mem_fraction_static: Share | None = Field(
         default=None, description="Refused, unless `num_gpu_blocks` sizes the cache."
@@ -107,6 +110,9 @@ class EngineArgs(_RankArgs, _IdleArgs):
     block_size: Count = Field(default=0, description="0 means the rule set's default.")
     dp_size: Positive = Field(default=1, description="Sets `dp_size`.")
     aic_attention_dp_size: Positive | None = Field(default=None, description="Sets `dp_size`.")
+    model: Any = Field(default=None, description="As `--model`, for this pool alone.")
+    gpu: Any = Field(default=None, description="As `--gpu`, for this pool alone.")
+    tensor_parallel_size: Any = Field(default=None, description="As `--tensor-parallel-size`, for this pool alone.")
     aic_tp_size: Positive | None = Field(default=None, description="Sets `tensor_parallel_size`.")
     aic_backend: str | None = Field(default=None, description="Refused: timing from AIConfigurator is not supported.")
     planner_profile_data: Name | None = Field(default=None, description="The path of a `profile_file` timing model.")
@@ -132,8 +138,8 @@ class EngineArgs(_RankArgs, _IdleArgs):
 Setting = tuple[FieldPath, Any, FieldPath]
 """A field of a role, its value, and the argument that gave it."""
 
-_MEMORY_SHARES = ("gpu_memory_utilization", "mem_fraction_static", "free_gpu_memory_fraction")
-_NULL_MEANS = {"num_gpu_blocks": 16384, "max_num_seqs": UNLIMITED, "max_num_batched_tokens": UNLIMITED}
+_MEMORY_SHARES = ("mem_fraction_static", "free_gpu_memory_fraction")
+_NULL_MEANS = {"max_num_seqs": UNLIMITED, "max_num_batched_tokens": UNLIMITED}
 
 
 def read_engine_args(document: Document, pool: PoolName, engine_type: EngineType) -> EngineArgs:
@@ -160,6 +166,8 @@ def _conflicts(args: EngineArgs, pool: PoolName) -> FieldErrors:
                 yield (f"is_{role}",), f"cannot be true in the {wanted} pool"
     if args.planner_profile_data and "timing_model" in args.model_fields_set:
         yield ("timing_model",), "cannot be combined with `planner_profile_data`, which is a timing model too"
+    if args.aic_tp_size and args.tensor_parallel_size not in (None, args.aic_tp_size):
+        yield ("aic_tp_size",), "contradicts `tensor_parallel_size`; give only one"
     if args.dp_size > 1 and args.aic_attention_dp_size not in (None, args.dp_size):
         yield ("aic_attention_dp_size",), f"must equal `dp_size`, which is {args.dp_size}"
     for (_, one, first), (_, other, written) in pairwise(_async_settings(args)):
@@ -178,10 +186,10 @@ def _lost(args: EngineArgs) -> FieldErrors:
     given = args.model_fields_set
     for name in () if args.num_gpu_blocks else _MEMORY_SHARES:
         if getattr(args, name):
-            yield (name,), "cannot size the cache without a model and a GPU; give `num_gpu_blocks` instead"
+            yield (name,), "cannot size the cache; give `num_gpu_blocks`, or a model and `gpu_memory_utilization`"
     for name in () if args.planner_profile_data or "timing_model" in given else ("aic_system", "aic_model_path"):
         if getattr(args, name):
-            yield (name,), "sets no times here; give `timing_model` or `planner_profile_data` instead"
+            yield (name,), "sets no times here; give --model and --gpu, `timing_model` or `planner_profile_data`"
     if "engine_type" not in given and args.sglang and args.sglang.model_dump(exclude_none=True):
         yield ("sglang",), f"needs `engine_type` to be sglang; without it the engine is {args.engine_type}"
 
@@ -190,8 +198,8 @@ def role_settings(args: EngineArgs) -> Iterator[Setting]:
     """The fields of a role that the arguments set. What they leave out stays as it is."""
     given = args.model_fields_set
     for name in _RankArgs.model_fields:
-        if name in given:
-            value = getattr(args, name)
+        value = getattr(args, name)
+        if name in given and (name, value) != ("num_gpu_blocks", None):
             yield ("rank", name), _NULL_MEANS.get(name) if value is None else value, (name,)
     if "engine_type" in given:
         yield ("rank", "backend"), args.engine_type, ("engine_type",)
@@ -204,6 +212,11 @@ def role_settings(args: EngineArgs) -> Iterator[Setting]:
         yield ("dp_size",), args.dp_size, ("dp_size",)
     if (args.aic_attention_dp_size or 1) > 1:
         yield ("dp_size",), args.aic_attention_dp_size, ("aic_attention_dp_size",)
+    if args.gpu_memory_utilization and not args.num_gpu_blocks:
+        yield ("rank", "gpu_memory_utilization"), args.gpu_memory_utilization, ("gpu_memory_utilization",)
+    for name in ("model", "gpu", "tensor_parallel_size"):
+        if (value := getattr(args, name)) is not None:
+            yield (name,), value, (name,)
     if args.aic_tp_size:
         yield ("tensor_parallel_size",), args.aic_tp_size, ("aic_tp_size",)
     if args.planner_profile_data:
@@ -240,7 +253,7 @@ def _sglang_settings(args: _SglangArgs) -> Iterator[Setting]:
 def idle_arguments(args: EngineArgs) -> FieldErrors:
     """Arguments that reach no field of the spec."""
     for name in _IdleArgs.model_fields:
-        if getattr(args, name):
+        if getattr(args, name) and (name != "gpu_memory_utilization" or args.num_gpu_blocks):
             yield (name,), "has no effect on a replay"
     for name in ("sglang", "trtllm"):
         section = getattr(args, name)

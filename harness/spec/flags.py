@@ -315,7 +315,9 @@ class Overlay(Document):
             raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):
             self._set((*role_path, *path), value, document, written)
-            self._own_hardware.add((pool, path[0]))
+            if path[0] in _HARDWARE_FLAGS:
+                self._own_hardware.add((pool, path[0]))
+                self._verbatim.add((*role_path, *path))
         if args.startup_time is not None:
             self._set((*workers, "startup_delay_ms"), args.startup_time * 1000.0, document, ("startup_time",))
         timeout = "handoff_session_timeout_ms"
@@ -335,10 +337,10 @@ class Overlay(Document):
                 continue
             if flag == "gpu" and isinstance(value, str) and value.lstrip().startswith("{"):
                 value = parse_json(value, as_flag(flag))
+            elif isinstance(value, os.PathLike):
+                value = os.fspath(value)
             if (pool, flag) not in self._own_hardware:
-                self._set(
-                    (*role, flag), os.fspath(value) if isinstance(value, os.PathLike) else value, _FlagValue(flag)
-                )
+                self._set((*role, flag), value, _FlagValue(flag))
                 self._verbatim.add((*role, flag))
             elif pool == "agg" and self.data["engine"][flag] != value:
                 raise _refusal(flag, "contradicts --extra-engine-args; give only one")

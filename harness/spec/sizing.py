@@ -47,10 +47,11 @@ def _unnamed(pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[
         if getattr(rank, name) and not (name == "gpu_memory_utilization" and _is_given(rank, "num_gpu_blocks")):
             raise InputError(overlay.problem((*at, "rank", name), "needs a model and a GPU; give --model and --gpu"))
     if rank.timing_model is None and rank.rule_set.default_timing == "roofline":
-        deployment = Deployment(
-            built_in_model(DEFAULT_MODEL), built_in_gpu(DEFAULT_GPU), pool.role.tensor_parallel_size
-        )
-        yield ("rank", "timing_model"), deployment.roofline().model_dump()
+        yield ("rank", "timing_model"), default_deployment(pool).roofline().model_dump()
+
+
+def default_deployment(pool: PoolSpec) -> Deployment:
+    return Deployment(built_in_model(DEFAULT_MODEL), built_in_gpu(DEFAULT_GPU), pool.role.tensor_parallel_size)
 
 
 def _named(spec: ReplaySpec, pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[FieldPath, Any]]:
@@ -129,8 +130,8 @@ def _check_fit(deployment: Deployment, rank: RankConfig, at: FieldPath, overlay:
     if deployment.cache_tokens < rank.block_tokens:
         message = (
             f"{deployment.label} does not fit: the weights take {deployment.weight_bytes / 1e9:,.1f} GB of each GPU, "
-            f"which has {max(deployment.usable_bytes, 0) / 1e9:,.1f} GB for weights and KV. {_remedies(deployment, rank)}"
-        )
+            f"which has {max(deployment.usable_bytes, 0) / 1e9:,.1f} GB for weights and KV. "
+        ) + _remedies(deployment, rank)
         raise DoesNotFitError(overlay.problem((*at, "model"), message))
 
 

@@ -224,8 +224,8 @@ def _compressed_group(group: object) -> bool | None:
 def _attention(config: _Config) -> dict[str, Any]:
     hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
     if rank := config.kv_lora_rank:
-        key, value, latent = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim, rank
-        latent += config.qk_rope_head_dim
+        key, value = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+        latent = rank + config.qk_rope_head_dim
         query = config.q_lora_rank * (hidden + heads * key) if config.q_lora_rank else hidden * heads * key
         weights = query + hidden * latent + rank * heads * (config.qk_nope_head_dim + value) + heads * value * hidden
         return {

@@ -44,7 +44,7 @@ def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> FieldErrors:
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
         if isinstance(pool.rank.timing_model, ExternalTiming):
-            yield (*at, "timing_model"), "external timing (such as aic) is not supported; use a profile"
+            yield (*at, "timing_model"), "external timing (such as aic) is not supported; name a model and a GPU"
         if pool.rank.native_host_offload:
             yield (*at, "native_host_offload"), "KV offload to host memory is not supported"
 

@@ -13,8 +13,8 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from harness.engine.pricing import make_timing
 from harness.engine.sequence import Status, block_names, stretches
-from harness.engine.timing import make_timing
 from harness.events.log import Event
 from harness.handoff.faults import ENDINGS, Ending, FaultPlan, worker_died
 from harness.process.rpc import Stall
