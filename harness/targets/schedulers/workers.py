@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from math import inf
-from pkgutil import resolve_name
 
 from harness.engine.batch import Batch
-from harness.engine.pricing import Pricing
+from harness.engine.pricing import pricing_for
 from harness.engine.sequence import Sequence
 from harness.engine.timing import Timing
 from harness.process.rpc import Json
@@ -30,7 +29,7 @@ class Rank:
         self.timer_ms = inf
         self._quiet_turns = _QUIET_TURNS
         self._timing = timing
-        self._price: Pricing = resolve_name(pool.rank.rule_set.pricing)
+        self._price = pricing_for(pool.rank.rule_set, timing)
         self._batches = deque([Batch()] if pool.rank.is_async else [])
         self._unannounced: list[KvChange] = []
         self._name_of: dict[int | str, int] = {}
