@@ -12,7 +12,9 @@ from tests.unit.calibrate.support import needs_scipy
 @pytest.mark.parametrize(("gpu", "max_num_seqs"), [("rtx-4090", 256), ("rtx-pro-6000", 128)])
 def test_the_roofline_is_near_real_gpus_without_fitting(gpu, max_num_seqs):
     path = shared(f"gpu-runs/{gpu.replace('-', '')}-llama-3.1-8b.jsonl")
-    recorded_s = fmean(row["last_token_ts"] - row["queued_ts"] for row in map(json.loads, path.read_text().splitlines()))
+    recorded_s = fmean(
+        row["last_token_ts"] - row["queued_ts"] for row in map(json.loads, path.read_text().splitlines())
+    )
     engine = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 2048, "block_size": 16}
     replay = harness.replay(path, model="llama-3.1-8b", gpu=gpu, rules="vllm-0.36", extra_engine_args=engine)
     assert replay.summary["mean_e2e_latency_ms"] == pytest.approx(1000 * recorded_s, rel=0.15)

@@ -58,7 +58,11 @@ def test_no_pass_beats_the_data_sheet(deployment, work):
 @given(DEPLOYMENTS, PASSES, WORK, st.sampled_from(["request", "context", "tokens"]))
 def test_more_work_never_takes_less_time(deployment, work, more, how):
     (earlier, new), *others = work
-    grown = {"request": [(earlier, new), more], "context": [(earlier + more[1], new)], "tokens": [(earlier, new + more[1])]}
+    grown = {
+        "request": [(earlier, new), more],
+        "context": [(earlier + more[1], new)],
+        "tokens": [(earlier, new + more[1])],
+    }
     assert duration_ms(deployment, grown[how] + others) > duration_ms(deployment, work)
 
 

@@ -67,7 +67,12 @@ def test_the_cache_is_near_that_of_a_recorded_server():
 
 @pytest.mark.parametrize(
     ("gpu", "budget", "seqs", "chunk"),
-    [("RTX 4090", 2048, 256, 4096), ("a100", 2048, 256, 8192), ("H100", 8192, 1024, 8192), ("b200", 16384, 1024, 16384)],
+    [
+        ("RTX 4090", 2048, 256, 4096),
+        ("a100", 2048, 256, 8192),
+        ("H100", 8192, 1024, 8192),
+        ("b200", 16384, 1024, 16384),
+    ],
 )
 def test_an_engine_takes_its_defaults_for_that_much_memory(gpu, budget, seqs, chunk):
     assert (rank(gpu=gpu).max_num_batched_tokens, rank(gpu=gpu).max_running) == (budget, seqs)
@@ -84,7 +89,9 @@ def test_settings_that_are_written_out_stay():
 def test_a_file_a_folder_a_built_in_name_and_its_hub_name_agree(config, tmp_path):
     path = config()
     (tmp_path / "spec.json").write_text(json.dumps(SPEC | {"engine": {"model": "."}}))
-    times = {latency_ms(model=model) for model in (path, path.parent, "Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct")}
+    times = {
+        latency_ms(model=model) for model in (path, path.parent, "Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct")
+    }
     assert times == {harness.replay(tmp_path / "spec.json", rules="vllm-0.36").summary["mean_e2e_latency_ms"]}
 
 
