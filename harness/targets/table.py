@@ -83,10 +83,24 @@ _DYNAMO = Recipe(
         Install("Dynamo's frontend and mocker", "--no-deps ai-dynamo==1.5.1"),
     ),
 )
+_TORCH = Install("PyTorch for the CPU", "torch==2.13.0+cpu", "--extra-index-url https://download.pytorch.org/whl/cpu")
+_SGLANG = Recipe(
+    "sglang-scheduler",
+    (
+        _TORCH,
+        Install(
+            "SGLang's requirements",
+            "transformers==5.19.0 tokenizers==0.23.2 openai==2.8.0 numpy==2.4.6 msgspec==0.23.0 meteorjson==3.13.0"
+            " pyzmq==27.3.0 psutil==7.2.2 pydantic==2.14.4 pybase64==1.5.4 requests==2.34.2 pillow==12.3.0"
+            " setproctitle==1.3.8 aiohttp==3.14.5 fastapi==0.169.1 einops==0.8.2 partial-json-parser==0.2.1.1.post7",
+        ),
+        Install("SGLang, without its CUDA libraries", "--no-deps sglang==1.0.1"),
+    ),
+)
 _VLLM = Recipe(
     "vllm-scheduler",
     (
-        Install("PyTorch for the CPU", "torch==2.13.0+cpu", "--extra-index-url https://download.pytorch.org/whl/cpu"),
+        _TORCH,
         Install(
             "vLLM's requirements",
             "transformers==5.27.1 pydantic==2.14.4 llguidance==1.7.6 aiohttp blake3 cachetools cbor2 cloudpickle einops"
@@ -160,6 +174,16 @@ _ROWS = (
         engine_types=("vllm",),
         features=_IN_SCHEDULERS,
         faults=_WITHOUT_COORDINATOR,
+    ),
+    TargetInfo(
+        "sglang-scheduler",
+        "SGLang's own scheduler",
+        "harness.targets.schedulers.sglang:SglangSchedulerTarget",
+        "virtual",
+        setup=_SGLANG,
+        rules="sglang-1.0",
+        engine_types=("sglang",),
+        features=frozenset({"disaggregation", "data parallelism", "time limit", "graph workloads", "growing prompts"}),
     ),
 )
 
