@@ -183,7 +183,8 @@ _ROWS = (
         setup=_SGLANG,
         rules="sglang-1.0",
         engine_types=("sglang",),
-        features=frozenset({"disaggregation", "data parallelism", "time limit", "graph workloads", "growing prompts"}),
+        features=_ALL - {"speculative decoding", "fifo preemption", "scaling", "unequal block sizes", "empty prompts"},
+        faults=("cancel", "fail", "kill", "duplicate", "drop", "delay"),
     ),
 )
 

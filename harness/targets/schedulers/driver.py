@@ -163,6 +163,9 @@ class Driver:
             if step.get("outputs"):
                 worker.silent_turns = 0
             self.delivered(rank, step)
+            if state := step.get("hang"):
+                place = f"{rank.pool} worker {rank.number}"
+                raise Stall(f"{self.system} never serves what waits on {place}, which is otherwise empty: {state}")
 
     def delivered(self, rank: Rank, step: Step) -> None:
         self._log_wrong_kv(rank, step)

@@ -86,6 +86,8 @@ class Step(TypedDict, total=False):
     kv: list[KvChange]
     wrong_kv: list[tuple[str, str]]
     """Each request whose pass or transfer used KV that was not its own, with the reason."""
+    hang: str
+    """From `deliver`: requests wait here for memory that nothing can free. It has the `state` of `Holdings`."""
     timer_ms: float
     """From `deliver`: when a lease, a heartbeat or a timeout is next due. It is later than now."""
 

@@ -1,6 +1,7 @@
 """The `sglang-scheduler` target: a spec in SGLang's terms, for `sglang_runner.py`."""
 
 from harness.process.rpc import Json
+from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.targets.schedulers.target import SchedulerTarget
 
@@ -43,5 +44,5 @@ class SglangSchedulerTarget(SchedulerTarget):
             "role": pool.name,
             "arguments": arguments,
             "clip_max_new_tokens": options.clip_max_new_tokens,
-            "kv_events": spec.capture.blocks,
+            "kv_events": spec.capture.blocks or placement_policy(spec, pool, Policies()).observes_kv,
         }

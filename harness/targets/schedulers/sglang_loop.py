@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from http import HTTPStatus
 from importlib import import_module
+from itertools import pairwise
 from math import inf
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -285,8 +286,9 @@ class SteppedLoop:
         if isinstance(output, srt("managers.io_struct").AbortReq):
             self._stream(output.rid, (), output.finished_reason or {"type": "abort"})
         else:
-            for row, rid in enumerate(output.rids):
-                self._stream(rid, output.row_output_ids(row), output.finished_reasons[row])
+            rows = zip(output.rids, pairwise(output.output_ids_offsets), output.finished_reasons, strict=True)
+            for rid, (first, end), finish in rows:
+                self._stream(rid, output.output_ids_flat[first:end], finish)
 
     def _stream(self, rid: str, tokens: Any, finish: dict[str, Any] | None) -> None:
         request = words.request_of(rid)

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import abc, import_module, machinery, util
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,11 @@ _UNUSED = (
 )  # fmt: skip
 """Packages that SGLang imports and its scheduler does not need."""
 _MULTIMODAL = "sglang.srt.managers.multimodal_processor"
+_IMPORTED_LATE = (
+    "models.registry", "managers.tp_worker", "dllm.algorithm", "mem_cache.rust_tree_core.adapter",
+    "mem_cache.unified_cache.unified_tree_core", "mem_cache.qsa_kv_pool", "hardware_backend.npu.memory_pool_npu",
+    "distributed.device_communicators.custom_all_reduce", "distributed.device_communicators.shm_broadcast",
+)  # fmt: skip
 _LAZY_BYTES = 1 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
@@ -110,8 +116,6 @@ def load() -> None:
     sys.meta_path.insert(0, _EmptyModules())
     logging.disable()
     scheduler = srt("managers.scheduler")
-    for module in ("models.registry", "managers.tp_worker"):
-        srt(module)
     replace(scheduler, "create_scheduler_watchdog", nothing)
     replace(scheduler, "create_load_snapshot_writer", nothing)
     model_runner = srt("model_executor.model_runner").ModelRunner
@@ -121,6 +125,11 @@ def load() -> None:
     replace(model_runner, "prewarm_sampling", nothing)
     with open(os.path.join(tempfile.gettempdir(), "config.json"), "w", encoding="utf-8") as file:
         json.dump(_MODEL, file)
+    # Do here what each fork would otherwise do for the first time.
+    for module in _IMPORTED_LATE:
+        with suppress(ImportError):
+            srt(module)
+    _server_args({"role": "agg", "arguments": {"context_length": 64}, "kv_events": False}).resolve_once()
 
 
 def _load_no_model(runner: Any) -> None:
