@@ -124,7 +124,7 @@ class Relayed(Exception):
     """Carries the `describe` of an error in a runner's own child."""
 
 
-def describe(error: Exception, engine_folder: str) -> dict[str, str]:
+def describe(error: BaseException, engine_folder: str) -> dict[str, str]:
     """Return the answer for an error. The engine is to blame if it arose in the engine's code, not in a runner's."""
     if isinstance(error, Relayed):
         return dict(error.args[0])

@@ -35,7 +35,7 @@ _TURNS_TO_HANG = 2
 
 
 def _watch(
-    owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+    owner: Any, name: str, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
 ) -> None:
     """Have a method's arguments shown to `before`, and its result and arguments to `after`."""
     method = getattr(owner, name)
@@ -113,7 +113,7 @@ class SteppedLoop:
         transfers.deferred_kv_release_timeout *= 1000
         loop = self
 
-        class Event(scheduler.device_module.Event):  # type: ignore[misc,name-defined]
+        class Event(scheduler.device_module.Event):  # type: ignore[misc]
             """On a GPU it is done when the passes before it are. A reservation is not sent sooner."""
 
             def record(self, stream: Any = None) -> None:
@@ -178,7 +178,10 @@ class SteppedLoop:
         self._texts[request] = self._rooms[room] = Text(request, new)
         self._streamed[request] = 0
         sampling = srt("sampling.sampling_params").SamplingParams(
-            max_new_tokens=new["max_tokens"], ignore_eos=new["ignore_eos"], stop_token_ids=stop and [stop], temperature=0
+            max_new_tokens=new["max_tokens"],
+            ignore_eos=new["ignore_eos"],
+            stop_token_ids=stop and [stop],
+            temperature=0,
         )
         sampling.normalize(None)
         source = {"bootstrap_host": _SOURCE_HOST, "bootstrap_port": _SOURCE_PORT, "bootstrap_room": room}
@@ -314,7 +317,9 @@ class SteppedLoop:
         if request in self._aborted:
             return "canceled", None
         code = finish.get("status_code")
-        reason = f"SGLang ended it with status {code and int(code)}: {finish.get('message')} {self._notes.get(request, '')}"
+        reason = (
+            f"SGLang ended it with status {code and int(code)}: {finish.get('message')} {self._notes.get(request, '')}"
+        )
         return "rejected" if code == HTTPStatus.BAD_REQUEST else "failed", reason.strip()
 
     # Handoffs

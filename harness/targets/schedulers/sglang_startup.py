@@ -161,7 +161,9 @@ def build_scheduler(settings: dict[str, Any], on_output: Callable[..., None]) ->
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/group"
         try:
             server_args = _server_args(settings)
-            context.publish(server_args, role="scheduler", ranks=context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+            context.publish(
+                server_args, role="scheduler", ranks=context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+            )
             return srt("managers.scheduler").Scheduler(server_args, SimpleNamespace(nccl_port=0))
         except (ValueError, AssertionError) as error:
             raise protocol.Refused(str(error)) from None

@@ -36,7 +36,9 @@ def waits_for_itself(scheduler: Any) -> bool:
 
 def state(scheduler: Any) -> str:
     size = scheduler.token_to_kv_pool_allocator.size
-    memory = f"{size - used_tokens(scheduler)} of {size} KV tokens are free or evictable, in pages of {scheduler.page_size}"
+    memory = (
+        f"{size - used_tokens(scheduler)} of {size} KV tokens are free or evictable, in pages of {scheduler.page_size}"
+    )
     if prealloc := scheduler.disagg_decode_prealloc_queue:
         memory += f", and num_reserved_decode_tokens is {prealloc.num_reserved_decode_tokens}"
     return "; ".join([*(_queue(kind, reqs) for kind, reqs in queues(scheduler).items()), memory])
