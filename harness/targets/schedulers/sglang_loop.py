@@ -247,8 +247,10 @@ class SteppedLoop:
         self._passes_ended += 1
 
     def _on_result(self, _: None, batch: Any, result: Any) -> None:
+        failed = self._wire.polls.Failed
         for req in batch.reqs if self._role == "prefill" else ():
-            if req in self._scheduler.disagg_prefill_transfer_queue:
+            # One whose handoff has failed is released in this same step.
+            if req in self._scheduler.disagg_prefill_transfer_queue and req.disagg_kv_sender.poll() != failed:
                 self._step["outputs"].append((words.request_of(req.rid), len(req.output_ids), "held", None))
 
     def _on_idle(self) -> None:

@@ -103,7 +103,7 @@ class Wire:
         room = self.open(request) if message in ("reserved", "failed") else self.rooms.get(request)
         if message == "canceled":
             self._acknowledged.add(request)
-        elif message == "cancel" and payload:
+        elif message == "cancel" and self._role == "prefill":
             self.send(request, "canceled")
         if room is None or not self.is_open(room):
             return
@@ -225,7 +225,6 @@ class _Receiver(_End):
         self.ensure_abort_notified()
 
     def ensure_abort_notified(self, *, force_arm: bool = False) -> None:
-        """The source acknowledges it if it may know of pages here."""
         if not self.abort_notified:
             self.abort_notified = True
-            self.kv_mgr.send(self._request, "cancel", force_arm or self._room.reserved)
+            self.kv_mgr.send(self._request, "cancel")
