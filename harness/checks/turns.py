@@ -9,12 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 from operator import itemgetter
+from typing import NamedTuple
 
 from harness.checks.history import History, RequestHistory, Worker, worker_of
 from harness.events.log import Event
 
 _PASSES = 3
 """The one that is running, the one that is chosen already, and the one that is chosen with the news."""
+
+
+class _Run(NamedTuple):
+    """From a request's first admission on a worker to its end there."""
+
+    start_ms: float
+    end_ms: float
+    leaves_passes: bool
+    """Whether passes that were chosen for it may run after that. They leave no trace."""
 
 
 class Turns:
@@ -24,20 +34,30 @@ class Turns:
             ends = self._pass_ends[worker_of(event)]
             if not ends or ends[-1] != event["t_ms"]:
                 ends.append(event["t_ms"])
-        runs = [run for req in history.requests.values() for run in _runs(req)]
-        self._busy: dict[Worker, list[tuple[float, float]]] = defaultdict(list)
-        for worker, start_ms, end_ms, was_cut_off in sorted(runs, key=itemgetter(1)):
-            # The passes that were chosen for a request still run when it has gone, and leave no trace.
-            busy, until_ms = self._busy[worker], self._after_passes(worker, end_ms) if was_cut_off else end_ms
-            if busy and start_ms <= busy[-1][1]:
-                busy[-1] = busy[-1][0], max(busy[-1][1], until_ms)
+        runs: dict[Worker, list[_Run]] = defaultdict(list)
+        for req in history.requests.values():
+            for worker, run in _runs(history, req):
+                runs[worker].append(run)
+        self._busy = {worker: self._busy_spells(worker, sorted(its_runs)) for worker, its_runs in runs.items()}
+
+    def _busy_spells(self, worker: Worker, runs: list[_Run]) -> list[tuple[float, float]]:
+        spells: list[tuple[float, float]] = []
+        exact = [run for run in runs if not run.leaves_passes]
+        for start_ms, end_ms, leaves_passes in runs:
+            until_ms = end_ms
+            if leaves_passes:
+                later = bisect_right(exact, end_ms, key=itemgetter(0))
+                until_ms = min(self._after_passes(worker, end_ms), exact[later].end_ms if later < len(exact) else inf)
+            if spells and start_ms <= spells[-1][1]:
+                spells[-1] = spells[-1][0], max(spells[-1][1], until_ms)
             else:
-                busy.append((start_ms, until_ms))
+                spells.append((start_ms, until_ms))
+        return spells
 
     def acted_by(self, on: Event, news_ms: float) -> float:
         """Return the latest time at which the worker of this event acts on news that came at `news_ms`."""
         worker = worker_of(on)
-        busy = self._busy[worker]
+        busy = self._busy.get(worker, [])
         at = bisect_right(busy, news_ms, key=itemgetter(0))
         idle_ms = max(news_ms, busy[at - 1][1]) if at else news_ms
         return min(idle_ms, self._after_passes(worker, news_ms))
@@ -48,10 +68,11 @@ class Turns:
         return ends[at] if at < len(ends) else inf
 
 
-def _runs(req: RequestHistory) -> Iterator[tuple[Worker, float, float, bool]]:
-    """Yield for each worker the times from the request's first admission to its end, and whether it was cut off."""
-    for pool, last_step in (("prefill", "source_held"), ("decode", "terminal")):
-        if start := req.first(f"admitted on {pool}"):
-            end = req.first(last_step) or req.first("terminal") or req.events[-1]
-            # A decode worker may take one step more than it gives tokens.
-            yield worker_of(start), start["t_ms"], end["t_ms"], end["kind"] != "source_held"
+def _runs(history: History, req: RequestHistory) -> Iterator[tuple[Worker, _Run]]:
+    if start := req.first("admitted on prefill"):
+        hold = req.first("source_held")
+        yield worker_of(start), _Run(start["t_ms"], (hold or req.events[-1])["t_ms"], hold is None)
+    if start := req.first("admitted on decode"):
+        end = req.first("terminal") if req.completed else None
+        surplus_step = bool(history.setting("decode", "async_scheduling"))
+        yield worker_of(start), _Run(start["t_ms"], (end or req.events[-1])["t_ms"], end is None or surplus_step)

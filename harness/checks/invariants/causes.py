@@ -155,5 +155,5 @@ def holder_gives_way(history: History) -> Violations:
                 end,
                 f"failed{got}, although it fits alone and no fault hit it. The rest of {holders[0]['pool']} worker "
                 f"{holders[0]['worker']}'s memory was held by {shown([taken['request'] for taken in holders])}, and "
-                f"{held} is never retracted. Retracting either request would have served both",
+                f"{held} is never retracted. If it were, this request would finish",
             )

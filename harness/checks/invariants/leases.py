@@ -107,8 +107,7 @@ def source_told(history: History) -> Violations:
             continue
         if "transfer_completed" in req.positions or history.delay_of(req, "cancel") or history.lost(accepted):
             continue
-        told_ms = history.derived(Turns).acted_by(accepted, over["t_ms"]) if accepted else over["t_ms"]
-        if _is_late(history, event, hold, told_ms):
+        if _is_late(history, event, hold, _left_destination_ms(history, req) if accepted else over["t_ms"]):
             what = f"it ended as {over['status']}" if "status" in over else "its destination began to recompute it"
             why = "the destination does not tell the source" if accepted else "a source that holds ignores aborts"
             yield (
