@@ -8,8 +8,9 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache
 from itertools import count
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -67,15 +68,15 @@ def load() -> None:
     vllm_wire.install()
 
 
-@lru_cache(maxsize=1024)
-def model_config(max_model_len: int) -> Any:
+@cache
+def model_config() -> Any:
     from vllm.config import ModelConfig
 
     with tempfile.TemporaryDirectory(prefix="harness-vllm-") as folder:
         with open(os.path.join(folder, "config.json"), "w", encoding="utf-8") as file:
             json.dump(_MODEL, file)
         return ModelConfig(
-            model=folder, skip_tokenizer_init=True, dtype="float32", max_model_len=max_model_len, enforce_eager=True
+            model=folder, skip_tokenizer_init=True, dtype="float32", max_model_len=_NO_LIMIT, enforce_eager=True
         )
 
 
@@ -83,9 +84,11 @@ def make_config(settings: Json) -> Any:
     from vllm import config
 
     role, length = _KV_ROLES.get(settings["pool"]), settings["max_model_len"] or _NO_LIMIT
+    served = copy(model_config())
+    served.max_model_len = length
     try:
         made = config.VllmConfig(
-            model_config=model_config(length),
+            model_config=served,
             scheduler_config=config.SchedulerConfig(
                 max_num_seqs=settings["max_num_seqs"],
                 max_num_batched_tokens=settings["max_num_batched_tokens"],
@@ -160,17 +163,19 @@ class VllmRank:
         from vllm.v1.structured_output import StructuredOutputManager
 
         config = make_config(settings)
-        cache = make_cache(config)
+        kv_cache = make_cache(config)
         self._settings, self._size = settings, settings["block_size"]
         self._scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
-            kv_cache_config=cache,
+            kv_cache_config=kv_cache,
             structured_output_manager=StructuredOutputManager(config),
             block_size=self._size,
         )
         self._pool = self._scheduler.kv_cache_manager.block_pool
         self._memory = model.Memory(self._size, self._wrong_kv)
-        self._wire = vllm_wire.Wire(config, cache, self._scheduler, self._memory) if settings["pool"] != "agg" else None
+        self._wire = (
+            vllm_wire.Wire(config, kv_cache, self._scheduler, self._memory) if settings["pool"] != "agg" else None
+        )
         self._known: dict[str, _Known] = {}
         self._serials = count()
         self._too_long: list[tuple[str, protocol.NewRequest]] = []
