@@ -41,7 +41,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     config = placement.config or RouterConfig()
     pins = Pins({(event["pool"], event["request"]): event["worker"] for event in history.of("placed")})
     pinned = counted(len(pins.choices), "placement")
-    if history.virtual:
+    if history.race_free:
         verdict = compare(offline_log(scenario, Policies(pins=pins)))
         violations = [bad_choice(o.request_id, o.pool, o.at_ms, o.recorded, o.costs) for o in pins.illegal_placements]
         outcome = RouterFindings(violations, {CHOICE} if pins.followed else set(), pins.ties)

@@ -109,6 +109,7 @@ class History:
         if order := self.quirks("prefill").handoff_order:
             self.transfer = {"order": order} | self.transfer
         self.virtual = header.get("clock") == "virtual"
+        self.race_free = self.virtual or header.get("lockstep") is True
         self.specified: dict[str, Any] = header.get("specified", {})
         self.asked: dict[str, dict[str, Any]] = {one["request"]: one for one in self.specified.get("requests", ())}
         self.server: dict[str, Any] = self.specified.get("server", {})

@@ -164,6 +164,10 @@ class LogHeader(Struct, gc=False):
     target: Annotated[str | UnsetType, doc("What wrote the log.")] = UNSET
     target_version: Annotated[str | UnsetType, doc("The target's version.")] = UNSET
     clock: Annotated[Literal["virtual", "real"] | UnsetType, doc("Whether times are exact or measured.")] = UNSET
+    lockstep: Annotated[
+        bool | UnsetType,
+        doc("On a real clock: every step waited for those that the model puts before it, so nothing raced."),
+    ] = UNSET
     lateness_ms: Annotated[
         Amount | UnsetType,
         doc("On a real clock, the longest delay of the writer's own sends and timers. It shows a busy host."),

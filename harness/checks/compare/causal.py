@@ -12,9 +12,9 @@ Compared however requests overlap:
 - stalls, and what the workers still hold at the end.
 
 Compared only where `overlap` shows that no race could have changed them: a request's worker, cache hits, preemptions,
-readmissions, stored blocks and evictions. A fault adds the races of `fault_races`.
+readmissions, stored blocks and evictions. A fault adds the races of `fault_races`. A run in lockstep has none of either.
 
-Never compared:
+Never compared, but for queues and kills in lockstep:
 
 - waiting in a router's queue, a rejection by a full queue, and what scaling does to workers;
 - the overlaps that a router reports, since it may hear of a cache late (`checks.router` checks them);
@@ -35,7 +35,7 @@ from math import inf
 from operator import itemgetter
 
 from harness.checks.compare.fault_races import FaultRaces
-from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool
+from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool, in_lockstep
 from harness.checks.compare.round_robin import batches, is_round_robin
 from harness.checks.compare.tracks import Track, paired
 from harness.checks.due_times import Waits
@@ -70,6 +70,7 @@ class CausalTracks:
         self._sides = expected, actual
         """The logs, or the parts of them that are being compared."""
         self._race_free = RaceFreeFacts(expected, actual)
+        self._lockstep = in_lockstep(expected, actual)
         self._races = FaultRaces(expected, actual)
         self._race_free.forget(self._races.after_kill, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
@@ -99,11 +100,12 @@ class CausalTracks:
                     yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
             completed = self._completed(request)
-            if not completed and all(_died_with_worker(side, request) for side in self._sides):
+            may_have_raced = not (completed or self._lockstep)
+            if may_have_raced and all(_died_with_worker(side, request) for side in self._sides):
                 self._left_out["progress"].add(request)
                 yield Track(request, *([e for e in side if e["kind"] == "arrived"] for side in (ours, theirs)))
                 continue
-            if not completed and any(_rejected_by_router(side, request) for side in self._sides):
+            if may_have_raced and any(_rejected_by_router(side, request) for side in self._sides):
                 self._left_out["outcome"].add(request)
                 continue
             if request in self._races.decoding_raced:
@@ -204,7 +206,9 @@ class CausalTracks:
             if kind in _ONLY_WORKER_RACES and ("worker" not in event or place in self._race_free.worker):
                 kept.append(event)
                 continue
-            if kind == "queued":
+            if kind == "queued" and self._lockstep:
+                kept.append(event)
+            elif kind == "queued":
                 self._left_out["queueing"].add(place[0])
             if kind in ("queued", "placed", "kv_stored", "fault"):
                 continue

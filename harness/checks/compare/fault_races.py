@@ -43,7 +43,7 @@ class FaultRaces:
         """Stopped on both sides after activation, by a fault that a delay or other requests could hold up."""
         self.reservation_raced: set[str] = set()
         """Stopped on both sides before the transfer, when other requests could have held up the reservation."""
-        if (a.virtual and b.virtual) or not (a.of("fault") and b.of("fault")):
+        if (a.race_free and b.race_free) or not (a.of("fault") and b.of("fault")):
             return
         self._find_stops(a, b)
         self._find_kills(a, b)

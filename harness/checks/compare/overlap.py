@@ -12,6 +12,8 @@ if its condition holds in both runs:
 - All of those, evictions and stored output blocks: the worker has so far served the same requests, one at a time.
 - The request's worker: the pool has only one, or the request had the same turn in the round robin while no other was
   being placed, or a router chose alike, as it does in a pinned run.
+
+A run in lockstep has no races, so all of these are compared, however its requests overlap.
 """
 
 from collections import defaultdict
@@ -66,6 +68,9 @@ class RaceFreeFacts:
         self.workers: dict[Worker, tuple[float, float]] = {}
         """For each worker, the time on each side before which everything on it is race-free."""
 
+        if in_lockstep(a, b):
+            self._add_all(a, b)
+            return
         intervals_a = _by_worker(a)
         intervals_b = intervals_a if b.has_events_of(a) and b.observes == a.observes else _by_worker(b)
         for worker in intervals_a.keys() | intervals_b.keys():
@@ -87,6 +92,12 @@ class RaceFreeFacts:
                 self.hits.add(interval.place)
         self.hits |= self.everything
 
+    def _add_all(self, *sides: History) -> None:
+        for event in chain.from_iterable(side.of("placed") for side in sides):
+            self.everything.add(_place(event))
+            self.workers[worker_of(event)] = inf, inf
+        self.worker = self.schedule = self.hits = self.everything
+
     def forget(self, requests: set[str], from_ms: tuple[float, float]) -> None:
         """Withdraw these requests' workers and hits, and every worker's facts from this time on each side."""
         for places in (self.worker, self.everything, self.hits):
@@ -105,6 +116,11 @@ class RaceFreeFacts:
             ours[count].from_ms if count < len(ours) else inf,
             theirs[count].from_ms if count < len(theirs) else inf,
         )
+
+
+def in_lockstep(a: History, b: History) -> bool:
+    """Whether a real clock was held to the model's order of steps, so that it batches as a virtual one does."""
+    return a.race_free and b.race_free and not (a.virtual and b.virtual)
 
 
 def _same_worker(a: History, b: History) -> set[RequestInPool]:

@@ -9,9 +9,10 @@ import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Literal
 from uuid import UUID
 
+from harness.engine.polling import Message
 from harness.engine.sequence import Path
 from harness.events.log import Event
 from harness.handoff.frames import Identity
@@ -48,22 +49,26 @@ class Setup:
     terms: HandoffSettings | None
     shows_cache: bool = False
     """Whether to send `CacheChanged`."""
+    lockstep: bool = False
+    """Passes start and end only on `Proceed`, and all mail goes through the frontend."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
     port: int | None
-    """Where a prefill worker listens."""
+    """Where the worker listens, if others call it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """Sets the clock. It comes again when the frontend skips a wait."""
+
     origin_ns: int
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A request, for an aggregated worker."""
+    """A request, or with no coordinator one side of its handoff."""
 
     request: str
     rank: int
@@ -73,11 +78,41 @@ class Job:
     path: Path
     output_is_shared: bool
     faults: tuple[Fault, ...] = ()
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    priority: int = 0
+    lease_ms: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Mail:
+    """A message about a request, for one of its workers. In a report, it is for the frontend to pass on."""
+
+    request: str
+    message: Message | Literal["reserve"]
+    missing_tokens: int = 0
+    lease_ms: float = 0.0
+    """These two are the sender's values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """Where the other side of a handoff listens."""
+
+    request: str
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Proceed:
+    """In lockstep: end the pass under way, or else start the next."""
+
+    now_ms: float
 
 
 @dataclass(frozen=True, slots=True)
 class HalfJob:
-    """One side of a handoff, for a prefill or a decode worker."""
+    """One side of a handoff that has a coordinator."""
 
     job: Job
     identity: Identity
@@ -142,7 +177,19 @@ class CacheChanged:
     changes: list[KvChange]
 
 
-Notice = Waiting | Idle | Disconnect | KillWorker | CacheChanged
+Notice = Waiting | Idle | Disconnect | KillWorker | CacheChanged | Mail
+
+
+@dataclass(frozen=True, slots=True)
+class Rest:
+    """The worker will do nothing before `due_ms`, unless it is sent something. In lockstep it then waits too."""
+
+    due_ms: float
+    in_pass: bool
+    heard: int
+    """Messages from the frontend, so far."""
+    mailed: dict[tuple[int, int], int]
+    """By the ports of sender and receiver: the mail that this worker has sent, or less that which it has received."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +200,7 @@ class Report:
     busy_until_ms: float | None
     """If the worker has made progress: when the passes and transfers that it has begun will be over."""
     notices: list[Notice]
+    rest: Rest | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,8 +221,10 @@ class Channel:
         self._stream = Stream(loop, sock, self._on_data, on_lost)
         self._loop, self._on_message = loop, on_message
         self._buffer = bytearray()
+        self.sent = self.heard = 0
 
     def send(self, message: object) -> None:
+        self.sent += 1
         payload = pickle.dumps((time.monotonic_ns(), message), pickle.HIGHEST_PROTOCOL)
         self._stream.write(_LENGTH.pack(len(payload)) + payload)
 
@@ -188,4 +238,5 @@ class Channel:
             sent_ns, message = pickle.loads(buffer[_LENGTH.size : end])
             self._loop.note_lateness((time.monotonic_ns() - sent_ns) / 1e6)
             del buffer[:end]
+            self.heard += 1
             self._on_message(message)

@@ -8,9 +8,11 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Final
 
@@ -20,7 +22,7 @@ from harness.handoff.transfer import TransferCost
 from harness.process.group import ProcessGroup, describe_exit, stderr_tail_of
 from harness.routing.policies import Policies, placement_policy
 from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.targets.live.control import Channel, HandoffSettings, Ready, Report, Setup, Start, Stop, Stopped
+from harness.targets.live.control import Channel, HandoffSettings, Ready, Report, Rest, Setup, Start, Stop, Stopped
 from harness.targets.live.forkserver import NUMBER, SPAWN
 from harness.targets.live.io_loop import Clock, IoLoop
 
@@ -49,6 +51,9 @@ class Watchdog:
         self._quiet_ms, self._polled_ms = 0.0, self._clock.now()
         if self._excuses_work:
             self._busy_until_ms = max(self._busy_until_ms, busy_until_ms)
+
+    def skip(self, skipped_ms: float) -> None:
+        self._polled_ms += skipped_ms
 
     def expired(self) -> bool:
         """Return whether the run has stalled. Call it at least every `POLL_MS`."""
@@ -180,9 +185,15 @@ class WorkerHandle:
         self.last_event_ms = 0.0
         self.ready: Ready | None = None
         self.stopped: Stopped | None = None
+        self._rest: Rest | None = None
         self.on_report = on_report
         self.channel = Channel(loop, process.control, self._hear, self._on_lost)
         self.channel.send(setup)
+
+    @property
+    def rest(self) -> Rest | None:
+        """None unless the worker rests, and has seen all that we have sent it."""
+        return self._rest if self._rest and self._rest.heard == self.channel.sent else None
 
     def _hear(self, message: Ready | Report | Stopped) -> None:
         match message:
@@ -190,6 +201,7 @@ class WorkerHandle:
                 self.ready = message
             case Report(events):
                 self.last_event_ms = events[-1]["t_ms"] if events else self.last_event_ms
+                self._rest = message.rest
                 self.on_report(self, message)
             case Stopped():
                 self.stopped = message
@@ -207,10 +219,10 @@ class Fleet:
         self.pools: dict[str, list[WorkerHandle]] = {}
 
     @property
-    def _workers(self) -> list[WorkerHandle]:
+    def workers(self) -> list[WorkerHandle]:
         return [worker for workers in self.pools.values() for worker in workers]
 
-    def start(self, spec: ReplaySpec, on_report: Callable[[WorkerHandle, Report], None]) -> None:
+    def start(self, spec: ReplaySpec, on_report: Callable[[WorkerHandle, Report], None], lockstep: bool) -> None:
         """Start every worker, and when all are ready, the clock."""
         terms = None
         if isinstance(spec.topology, Disaggregated):
@@ -220,14 +232,34 @@ class Fleet:
         capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults else spec.capture
         for pool in spec.pools:
             shows_cache = placement_policy(spec, pool, Policies()).observes_kv
-            setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache)
+            setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache, lockstep=lockstep)
             self.pools[pool.name] = [
                 WorkerHandle(self._loop, self._spawn(), setup(number), on_report)
                 for number in range(pool.workers.initial_workers)
             ]
-        self._wait_until_ready(self._workers)
+        self._wait_until_ready(self.workers)
         self._loop.origin_ns, self._loop.lateness_ms = time.monotonic_ns(), 0.0
-        for worker in self._workers:
+        for worker in self.workers:
+            worker.channel.send(Start(self._loop.origin_ns))
+
+    def resting_until(self) -> float | None:
+        """If every worker rests and no mail is on its way, return when the first has something to do."""
+        due_ms, under_way = inf, Counter[tuple[int, int]]()
+        for worker in self.workers:
+            if (rest := worker.rest) is None:
+                return None
+            due_ms = min(due_ms, rest.due_ms)
+            under_way.update(rest.mailed)
+        return None if any(under_way.values()) else due_ms
+
+    def wait_for_rest(self) -> None:
+        if silent := self._wait_for(self.workers, lambda worker: worker.rest, None):
+            raise TargetError(f"the live {silent[0].name} does not answer")
+
+    def skip(self, skipped_ms: float) -> None:
+        """Put every process's clock forward."""
+        self._loop.origin_ns -= int(skipped_ms * 1e6)
+        for worker in self.workers:
             worker.channel.send(Start(self._loop.origin_ns))
 
     def replace(self, old: WorkerHandle) -> float:
@@ -245,18 +277,18 @@ class Fleet:
 
     def stop(self, timeout_s: float | None) -> list[str]:
         """Collect what the workers have not reported yet. Return the names of those that do not answer."""
-        for worker in self._workers:
+        for worker in self.workers:
             worker.channel.send(Stop())
-        return [worker.name for worker in self._wait_for(self._workers, lambda worker: worker.stopped, timeout_s)]
+        return [worker.name for worker in self._wait_for(self.workers, lambda worker: worker.stopped, timeout_s)]
 
     @property
     def finals(self) -> list[Event]:
-        return [event for worker in self._workers if worker.stopped for event in worker.stopped.finals]
+        return [event for worker in self.workers if worker.stopped for event in worker.stopped.finals]
 
     @property
     def lateness_ms(self) -> float:
         """The worst lateness of any process, ours too."""
-        return max([self._loop.lateness_ms, *(m.stopped.lateness_ms for m in self._workers if m.stopped)])
+        return max([self._loop.lateness_ms, *(m.stopped.lateness_ms for m in self.workers if m.stopped)])
 
     def _spawn(self) -> WorkerProcess:
         process = WorkerProcess()

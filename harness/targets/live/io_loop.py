@@ -90,6 +90,10 @@ class IoLoop(Clock):
     def now(self) -> float:
         return (time.monotonic_ns() - self.origin_ns) / 1e6
 
+    def skip_to(self, origin_ns: int) -> None:
+        """Put the clock forward, if it has not been yet."""
+        self.origin_ns = min(self.origin_ns, origin_ns)
+
     def turn(self, longest_wait_ms: float = 60_000.0) -> None:
         """Send what was written, wait for a socket or a timer, and serve the sockets and then the timers."""
         while self.unflushed:

@@ -77,7 +77,7 @@ class Journal:
         """End a request that no worker has been sent."""
         event = {"t_ms": time_ms, "kind": "terminal", "request": flight.request.id}
         self._propose_end(event | {"status": "rejected", "output_length": 0, "reason": reason})
-        for pool in ("prefill", "decode")[: flight.open_halves]:
+        for pool in ("prefill", "decode"):
             self._close_half(flight, event | {"pool": pool, "outcome": "canceled"})
 
     def record_death(self, worker: WorkerHandle, time_ms: float, reason: str) -> None:
@@ -97,8 +97,7 @@ class Journal:
         return [flight for flight in self.flights.values() if worker in flight.workers.values()]
 
     def merged(self) -> list[Event]:
-        """Return all events so far, in order of time."""
-        return sorted(filter(None, self._events), key=itemgetter("t_ms"))
+        return in_order(self._events)
 
     def _propose_end(self, event: Event) -> None:
         """Keep a request's earliest end, which need not be the first to be reported."""
@@ -143,6 +142,11 @@ class Journal:
             self._on_end(flight.request, flight.terminal)
         if not flight.open_halves:
             del self.flights[flight.request.id]
+
+
+def in_order(events: list[Event]) -> list[Event]:
+    """Sort by time, and leave out those that have been emptied."""
+    return sorted(filter(None, events), key=itemgetter("t_ms"))
 
 
 def _drop_late_tokens(tokens: list[Event], terminal: Event) -> None:

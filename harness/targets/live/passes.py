@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from math import inf
 from typing import Final, Protocol
 
 from harness.engine.batch import Pass
 from harness.engine.core import Effects, EngineCore
+from harness.engine.polling import Message
 from harness.engine.sequence import KvEvent, Sequence
 from harness.handoff.faults import FaultPlan
 from harness.replayer.pool import kv_changes
@@ -28,7 +31,14 @@ class Owner(Protocol):
 
 
 class PassRunner:
-    def __init__(self, ranks: list[EngineCore], clock: Clock, recorder: Recorder, shows_cache: bool = False) -> None:
+    def __init__(
+        self,
+        ranks: list[EngineCore],
+        clock: Clock,
+        recorder: Recorder,
+        shows_cache: bool = False,
+        lockstep: bool = False,
+    ) -> None:
         self.ranks, self.clock, self.recorder = ranks, clock, recorder
         self._shows_cache = shows_cache
         self.busy_until_ms: float | None = None
@@ -43,10 +53,17 @@ class PassRunner:
         self._start = Timer()
         self._unblock = Timer()
         self._preemptions_without_token = 0
+        self.lockstep = lockstep
+        self._lockstep_ms = 0.0
+        self._due_ms = inf
+        """When the pass under way ends or, with none, when there may be work."""
 
     @staticmethod
     def sequence_for(job: Job, owner: Owner) -> Sequence:
-        return Sequence(job.request, job.prompt_length, job.output_length, job.path, job.output_is_shared, owner)
+        sequence = Sequence(job.request, job.prompt_length, job.output_length, job.path, job.output_is_shared, owner)
+        sequence.max_length = job.prompt_length + (job.max_tokens or job.output_length)
+        sequence.ignore_eos, sequence.priority, sequence.lease_ms = job.ignore_eos, job.priority, job.lease_ms
+        return sequence
 
     def plan_for(self, job: Job) -> FaultPlan:
         return FaultPlan(job.faults, lambda fault: self.recorder.fault(self.clock.now(), fault))
@@ -57,11 +74,25 @@ class PassRunner:
     def note_progress(self, until_ms: float) -> None:
         self.busy_until_ms = max(self.busy_until_ms or 0.0, until_ms)
 
+    def resting_until(self) -> tuple[float, bool] | None:
+        """Return when the worker next has something to do, and whether that ends a pass. None if it is at work."""
+        if self._start.pending or self._unblock.pending or (self._under_way and not self.lockstep):
+            return None
+        return self._due_ms, bool(self._under_way)
+
     # At any time
 
     def submit(self, rank: EngineCore, sequence: Sequence) -> None:
-        self.record("placed", rank, sequence)
         rank.add(sequence)
+        self._wake()
+
+    def receive(self, rank: EngineCore, message: Message, sequence: Sequence) -> None:
+        """Take in a message from outside a coordinator's session. To these engines, that is always an abort."""
+        self.between_passes(partial(self._abort, rank, sequence))
+
+    def _abort(self, rank: EngineCore, sequence: Sequence) -> None:
+        if (effects := rank.cancel(sequence)) is not None:
+            self._record_kv(rank, effects.kv)
         self._wake()
 
     def add_handoff(
@@ -140,31 +171,64 @@ class PassRunner:
 
     # Passes
 
+    def proceed(self, now_ms: float) -> None:
+        """In lockstep: end the pass under way, or else go on until the worker rests or a pass takes time."""
+        self._lockstep_ms = now_ms
+        if self._under_way:
+            self._end_pass_and_go_on()
+            return
+        while self._due_ms <= now_ms:
+            self._due_ms = inf
+            if self._under_way:
+                self._end_pass_and_go_on()
+            else:
+                self._begin_pass()
+
+    def _engine_ms(self, now: float) -> float:
+        """The time as the schedulers know it."""
+        return self._lockstep_ms if self.lockstep else now
+
     def _wake(self) -> None:
-        # Through the clock, so that everything which came in together joins the same pass.
-        if not self._under_way and not self._start.pending:
+        if self._under_way or self._start.pending:
+            return
+        if self.lockstep:
+            self._due_ms = self._lockstep_ms
+        else:
+            # Through the clock, so that everything which came in together joins the same pass.
             self._start = self.clock.call_later(0.0, self._begin_pass)
 
     def _begin_pass(self) -> None:
         if self._paused_for:
             return
-        start = end = self.clock.now()
-        self._under_way = [(rank, rank.step(self._tick, start)) for rank in self.ranks if rank.has_work]
+        start = self.clock.now()
+        self._step(start)
         for rank, result in self._under_way:
             self.recorder.pass_started(start, rank, result)
-            end = max(end, (start + result.batch.prefill_ms) + result.batch.decode_ms)
             self._preemptions_without_token += len(result.batch.preempted)
             if result.tokens or result.outputs:
                 self._preemptions_without_token = 0
         if not all(result.batch.is_empty for _, result in self._under_way):
             self._unblock.cancel()
             if self._preemptions_without_token < _LIVELOCK_PREEMPTIONS:
-                self.note_progress(end)
-            self.clock.call_at(end, self._end_pass_and_go_on)
+                self.note_progress(self._end_of_pass(start))
+            self._await_end(start)
         elif self._under_way:
             self._end_pass(empty=True)
             if not self._unblock.pending:
                 self._unblock = self.clock.call_later(UNBLOCK_AFTER_MS, self._break_deadlock)
+
+    def _step(self, start: float) -> None:
+        now = self._engine_ms(start)
+        self._under_way = [(rank, rank.step(self._tick, now)) for rank in self.ranks if rank.has_work]
+
+    def _end_of_pass(self, start: float) -> float:
+        return max((start + result.batch.prefill_ms) + result.batch.decode_ms for _, result in self._under_way)
+
+    def _await_end(self, start: float) -> None:
+        if self.lockstep:
+            self._due_ms = self._end_of_pass(self._lockstep_ms)
+        else:
+            self.clock.call_at(self._end_of_pass(start), self._end_pass_and_go_on)
 
     def _end_pass_and_go_on(self) -> None:
         self._end_pass()

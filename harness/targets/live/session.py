@@ -193,6 +193,7 @@ class Source(SessionEndpoint):
             if action in ACTION_AND_ANSWER:
                 self._send(frames.ActionRequest(number, action, self.identity.handoff_id))
             elif action is Action.SUBMIT_PREFILL:
+                runner.record("placed", self._rank, self._sequence)
                 runner.submit(self._rank, self._sequence)
                 self._answer(number, Outcome.SUBMITTED)
             elif action is Action.START_TRANSFER:

@@ -27,20 +27,25 @@ class LiveTarget(ListedTarget):
         _refuse_unsupported(scenario.spec)
         _warn_if_long(scenario)
         # Only now, as these modules need a POSIX system.
+        from harness.targets.live.coordinated import CoordinatedFrontend
         from harness.targets.live.fleet import Fleet
-        from harness.targets.live.frontend import Frontend
         from harness.targets.live.io_loop import IoLoop
+        from harness.targets.live.proxy import Proxy
 
+        pools = scenario.spec.pools
+        kind = Proxy if len(pools) == 1 or pools[0].rank.rule_set.polls else CoordinatedFrontend
         try:
             with closing(IoLoop()) as loop, ExitStack() as cleanup:
                 fleet = Fleet(loop, cleanup)
-                events = Frontend(scenario, loop, fleet, self.options.timeout_s).run()
+                frontend = kind(scenario, loop, fleet, self.options.timeout_s)
+                events = frontend.run()
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
         observes = full_observation(scenario.spec)
         if "queued" in observes:
             observes["router_heard"] = list(FIELDS["router_heard"])
-        return EventLog(self.header(scenario, observes, None) | {"lateness_ms": fleet.lateness_ms}, events)
+        header = self.header(scenario, observes, None) | {"lateness_ms": fleet.lateness_ms}
+        return EventLog(header | {"lockstep": True} if frontend.lockstep else header, events)
 
 
 def _refuse_unsupported(spec: ReplaySpec) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from harness.engine.pricing import make_timing
 from harness.engine.ranks import make_ranks
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import Sequence
 from harness.handoff.frames import Register
 from harness.handoff.protocol import Order
 from harness.replayer.recorder import Recorder
@@ -19,8 +18,12 @@ from harness.targets.live.control import (
     HandoffSettings,
     Idle,
     Job,
+    Mail,
+    Peer,
+    Proceed,
     Ready,
     Report,
+    Rest,
     Resume,
     Setup,
     Start,
@@ -30,8 +33,10 @@ from harness.targets.live.control import (
 from harness.targets.live.faults import FaultyDestination, FaultySource
 from harness.targets.live.io_loop import IoLoop
 from harness.targets.live.passes import PassRunner
+from harness.targets.live.peers import Requests
 from harness.targets.live.rendezvous import Caller, Rendezvous
 from harness.targets.live.session import Destination, SessionEndpoint
+from harness.targets.live.turns import TurnRunner
 
 _PROGRESS_EVERY_MS = 10.0
 
@@ -50,6 +55,9 @@ class Worker:
         self._faulty: dict[str, FaultySource | FaultyDestination] = {}
         self._idle: dict[str, Idle] = {}
         """What each of those has last reported."""
+        self._requests: Requests | None = None
+        """All that the worker has, unless it has coordinators' sessions."""
+        self._rest: Rest | None = None
 
     def run(self) -> None:
         """Serve until the frontend hangs up."""
@@ -61,15 +69,19 @@ class Worker:
     def _quit(self, reason: str) -> None:
         self._alive = False
 
-    def _on_message(self, message: Setup | Start | Job | HalfJob | GiveUp | Resume | Stop) -> None:
+    def _on_message(self, message: object) -> None:
         match message:
             case Setup():
                 self._channel.send(Ready(self._set_up(message)))
+            case Start(origin_ns) if self._serving:
+                self._loop.skip_to(origin_ns)
             case Start(origin_ns):
                 self._loop.origin_ns, self._loop.lateness_ms = origin_ns, 0.0
                 self._serving = True
-            case Job():
-                self._runner.submit(self._runner.ranks[message.rank], self._runner.sequence_for(message, self))
+            case Job() | Mail() | Peer() if self._requests:
+                self._requests.take(message)
+            case Proceed(now_ms):
+                self._runner.proceed(now_ms)
             case HalfJob():
                 if isinstance(half := self._take_half(message), FaultySource | FaultyDestination):
                     self._faulty[message.job.request] = half
@@ -84,9 +96,12 @@ class Worker:
         pool = setup.pool
         detail = ReportOptions(per_token=True, kv_events=setup.capture.blocks or setup.shows_cache)
         ranks = make_ranks(pool, setup.worker_id, make_timing(pool.rank), detail)
-        self._setup, self._runner = setup, PassRunner(ranks, self._loop, Recorder(setup.capture), setup.shows_cache)
-        if setup.terms is None:
-            return None
+        kind = TurnRunner if pool.rank.rule_set.polls else PassRunner
+        self._setup = setup
+        self._runner = kind(ranks, self._loop, Recorder(setup.capture), setup.shows_cache, setup.lockstep)
+        if setup.terms is None or pool.rank.rule_set.polls:
+            self._requests = Requests(self._loop, self._runner, setup)
+            return self._requests.post.port
         if pool.name == "decode":
             self._take_half = partial(self._call_source, setup.terms)
             return None
@@ -102,17 +117,17 @@ class Worker:
         kind = FaultyDestination if work.job.faults else Destination
         return kind(work, terms, self._runner, registration, connect)
 
-    def finished(self, sequence: Sequence) -> None:
-        """Report the end of a request on this aggregated worker."""
-        status = sequence.status or "failed"
-        self._runner.recorder.terminal(self._loop.now(), sequence.id, status, sequence.generated, sequence.reason)
-
     def _report(self) -> None:
         runner, recorder = self._runner, self._runner.recorder
         if self._faulty:
             self._note_idle_halves()
-        if recorder.events or runner.notices or (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS:
-            self._channel.send(Report(recorder.events, runner.busy_until_ms, runner.notices))
+        rest = None
+        if self._requests and (resting := runner.resting_until()):
+            rest = Rest(*resting, self._channel.heard, dict(self._requests.post.balance))
+        progressed = (runner.busy_until_ms or 0.0) > self._reported_ms + _PROGRESS_EVERY_MS
+        if recorder.events or runner.notices or progressed or rest != self._rest:
+            self._rest = rest
+            self._channel.send(Report(recorder.events, runner.busy_until_ms, runner.notices, rest))
             # Ahead of this turn's frames: if the process dies, no effect is known without its cause.
             self._channel.flush()
             recorder.events, runner.busy_until_ms, self._reported_ms = [], None, self._loop.now()
