@@ -15,7 +15,6 @@ from harness.errors import TargetError, UnsupportedError
 from harness.handoff import frames
 from harness.handoff.protocol import Order
 from harness.targets.base import TargetOptions
-from harness.targets.live.dispatch import Dispatcher
 from harness.targets.live.fleet import Fleet, fork_server
 from harness.targets.live.target import LiveTarget
 from harness.workload.scenario import load_scenario
@@ -176,7 +175,7 @@ def test_a_run_of_minutes_is_announced_before_it_starts(monkeypatch, caplog):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Dispatcher, "send", interrupt)
+    monkeypatch.setattr(Fleet, "start", interrupt)
     with caplog.at_level(logging.WARNING, "harness"), pytest.raises(KeyboardInterrupt):
         run(aggregated([(0, 4, 1), (600_000, 4, 1)]))
     assert "span 10 minutes. --arrival-speedup-ratio" in caplog.text
