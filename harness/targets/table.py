@@ -131,7 +131,7 @@ _ROWS = (
         "the replayer's engines as processes",
         "harness.targets.live.target:LiveTarget",
         "real",
-        features=_ALL - {"scaling", "aggregated faults"},  # It starts all its workers before the first request.
+        features=_ALL - {"scaling"},  # It starts all its workers before the first request.
         faults=_ALL_FAULTS,
     ),
     TargetInfo(
