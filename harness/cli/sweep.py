@@ -1,6 +1,8 @@
 """`harness sweep`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,16 +11,18 @@ import click
 from harness.cli.flags import InSections, scenario_flags, source_argument
 from harness.cli.options import Between, check_pool_options, pool_options
 from harness.cli.output import ProgressLine, refuse_clashes, warn
-from harness.errors import InputError, TargetError
-from harness.util.files import write_json
+from harness.errors import InputError, Problem, TargetError
+from harness.spec.messages import shown
+from harness.util.files import write_atomically, write_json
+from harness.util.text import suffix_of
 
 if TYPE_CHECKING:
     from harness.tools.sweep.measuring import Row
 
 _SLA_MISSED = 1
 _ONLY_THE_COST = (
-    "--vary: tensor_parallel_size changes only the number of GPUs, not the times or the memory, so the smallest would "
-    "always win; vary `extra-engine-args` over a JSON list, with a `timing_model` and `num_gpu_blocks` for each size"
+    "--vary: with this timing model the GPUs change the cost and not the times, so the smallest would always win; "
+    "name a --model, and leave `timing_model` out"
 )
 
 
@@ -27,7 +31,8 @@ _ONLY_THE_COST = (
     "--vary",
     multiple=True,
     metavar="NAME=VALUES",
-    help="One axis: a flag or a spec's field, and values such as a,b,c or 1..8 or 2..16:2 or 1..64:x2. Repeat it.",
+    help="One axis: a flag or a spec's field, and values such as a,b,c or 1..8 or 2..16:2 or 1..64:x2. Repeat it. "
+    "The axis `pools` takes numbers of workers, and prefill and decode splits such as 1p3d.",
 )
 @click.option(
     "--percentile",
@@ -48,6 +53,8 @@ _ONLY_THE_COST = (
     help="The share of requests that may be rejected, cut short or unfinished. Default: 0.",
 )
 @click.option("--cost", type=click.Choice(["gpus", "gpu-hours"]), help="What `cheapest` means. Default: gpus.")
+@click.option("--price", multiple=True, metavar="GPU=PRICE", help="What an hour of a GPU costs. Repeat it for each.")
+@click.option("--plot", metavar="FILE", help="Draw each latency against the cost, as SVG.")
 @click.option("--report-csv", metavar="FILE", help="Write a row for each point.")
 @click.option("--report-json", metavar="FILE", help="Write every point, and the answer.")
 @click.option("--journal", metavar="DIR", help="Keep finished points here. Default: in the user's cache.")
@@ -62,6 +69,8 @@ def command(
     attainment: float | None,
     max_lost: float | None,
     cost: Literal["gpus", "gpu-hours"] | None,
+    price: tuple[str, ...],
+    plot: str | None,
     report_csv: str | None,
     report_json: str | None,
     journal: str | None,
@@ -78,10 +87,12 @@ def command(
 
     \b
     Example:
-      harness sweep trace.jsonl --vary num-workers=4..16:2 --vary router-mode=round_robin,kv_router --sla-ttft-ms 3000
+      harness sweep trace.jsonl --model llama-3.1-70b --vary gpu=h100,h200 --vary tensor-parallel-size=2,4 \\
+        --vary pools=2,4,1p1d,2p2d --price h100=2.50 --price h200=3.20 --sla-ttft-ms 3000 --plot fleet.svg
     """
     from harness.process.pool import open_pool
     from harness.targets.environments import cache_folder
+    from harness.tools.sweep import plotting
     from harness.tools.sweep.choosing import Goal, answers, basis
     from harness.tools.sweep.grid import read_axes
     from harness.tools.sweep.jobs import Planner
@@ -89,7 +100,9 @@ def command(
     from harness.tools.sweep.running import Journal, Sweep
 
     check_pool_options(jobs, cluster)
-    outputs = [path for path in (report_csv, report_json) if path is not None]
+    outputs = [path for path in (plot, report_csv, report_json) if path is not None]
+    if plot is not None and suffix_of(plot) not in ("svg", "html", ""):
+        raise InputError(Problem(f"writes SVG, so the file should end in .svg, not {shown(plot)}", "--plot"))
     axes, goal = read_axes(vary), Goal(percentile or 99.0, attainment, max_lost or 0.0, cost or "gpus")
     planner = Planner(source, flags, axes, goal.percentile)
     sweep = Sweep(planner, axes, Journal(journal or cache_folder() / "sweeps"), fresh=fresh)
@@ -98,6 +111,7 @@ def command(
         raise InputError("--attainment, --max-lost and --cost need an SLA: --sla-ttft-ms, --sla-itl-ms or --sla-e2e-ms")
     if planner.varies_cost_alone:
         raise InputError(_ONLY_THE_COST)
+    goal = replace(goal, prices=_prices(price, planner.gpus))
     rows = sweep.rows
     if sweep.recalled:
         click.echo(f"{sweep.recalled:,} of {len(rows):,} points are in the journal already", err=True)
@@ -106,16 +120,39 @@ def command(
     _refuse_if_all_invalid(rows)
     warn(list(dict.fromkeys(warning for row in rows for warning in row.warnings)))
     found = answers(rows, axes, goal)
-    heading = "\n".join(basis(rows, axes, has_default_times=planner.has_default_times))
+    heading = "\n".join(basis(rows, axes, goal))
     click.echo(f"{heading}\n\n" * bool(heading) + table(rows, goal, found), err="-" in outputs)
+    if plot is not None:
+        with write_atomically(plot) as stream:
+            stream.write(plotting.plot(rows, axes, goal, found))
     if report_csv is not None:
         write_csv(report_csv, rows, goal, found)
     if report_json is not None:
         write_json(report_json, as_json(rows, goal, found))
-    if failed := [row for row in rows if row.figures is None and not _has_nothing_to_route(row)]:
+    if failed := [row for row in rows if row.figures is None and row.fits and not _has_nothing_to_route(row)]:
         raise click.exceptions.Exit((InputError if all(row.is_invalid for row in failed) else TargetError).exit_status)
     if not all(answer.is_met for answer in found):
         raise click.exceptions.Exit(_SLA_MISSED)
+
+
+def _prices(texts: Sequence[str], gpus: Collection[str | None]) -> dict[str, float]:
+    """Return the price of every GPU in the grid, or of none."""
+    from harness.spec.hardware import folded_name
+
+    given: dict[str, float] = {}
+    for text in re.split(r",(?=[^,]*=)", ",".join(texts)) if texts else ():
+        name, _, number = text.rpartition("=")
+        if not (name and re.fullmatch(r"\d{0,12}\.?\d{1,12}", number.strip()) and float(number)):
+            raise InputError(Problem(f"must be GPU=PRICE, as in h100=2.50, not {shown(text)}", "--price"))
+        if given.setdefault(folded_name(name), float(number)) != float(number):
+            raise InputError(Problem(f"gives {shown(name)} two prices", "--price"))
+    prices = {}
+    for gpu in sorted(gpus, key=str) if given else ():
+        if gpu is None or folded_name(gpu) not in given:
+            message = f"is missing for {shown(gpu)}" if gpu else "needs GPUs that are named, by --gpu or --vary gpu=..."
+            raise InputError(Problem(message, "--price"))
+        prices[gpu] = given[folded_name(gpu)]
+    return prices
 
 
 def _has_nothing_to_route(row: "Row") -> bool:

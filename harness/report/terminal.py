@@ -97,6 +97,10 @@ def _pool(pool: PoolSpec) -> str:
     return f"{workers} ({ranks}{counted(rank.num_gpu_blocks, 'block')} of {counted(rank.block_tokens, 'token')})"
 
 
+def how_timed(scenario: Scenario) -> str:
+    return " and ".join(dict.fromkeys(map(_timing, scenario.spec.pools)))
+
+
 def _timing(pool: PoolSpec) -> str:
     timing = pool.rank.timing
     if not isinstance(timing, RooflineTiming):
@@ -140,7 +144,7 @@ def _overview(result: Result, summary: Summary) -> Iterator[tuple[str, str]]:
     if result.worker_seconds:
         yield "Cluster", " and ".join(map(_pool, result.scenario.spec.pools))
         yield "Rule set", result.scenario.spec.pools[0].rank.rule_set.name
-        yield "Timing", printable(" and ".join(dict.fromkeys(map(_timing, result.scenario.spec.pools))))
+        yield "Timing", printable(how_timed(result.scenario))
         source = result.scenario.spec.pools[0]
         size, bandwidth = source.rank.transfer_bytes_per_token, source.rank.kv_transfer_bandwidth
         if source.name == "prefill" and size and bandwidth:

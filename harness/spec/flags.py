@@ -82,7 +82,7 @@ _GENERATOR_SIZES = ("input_tokens", "output_tokens", "request_count")
 _PACES = ("arrival_interval_ms", "request_rate")
 _SHAPE_THE_LOAD = _TRACE_FIELD_OF.keys() - {"trace_format", "max_requests"}
 """To pass over one of these would be to run another load than was asked for."""
-_HARDWARE_FLAGS = ("model", "gpu", "tensor_parallel_size")
+HARDWARE_FLAGS = ("model", "gpu", "tensor_parallel_size")
 _ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
@@ -99,7 +99,7 @@ FLAGS = (
     *_ROUTER_FLAGS,
     "planner_config",
     "rules",
-    *_HARDWARE_FLAGS,
+    *HARDWARE_FLAGS,
 )
 
 
@@ -315,7 +315,7 @@ class Overlay(Document):
             raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):
             self._set((*role_path, *path), value, document, written)
-            if path[0] in _HARDWARE_FLAGS:
+            if path[0] in HARDWARE_FLAGS:
                 self._own_hardware.add((pool, path[0]))
                 self._verbatim.add((*role_path, *path))
         if args.startup_time is not None:
@@ -332,7 +332,7 @@ class Overlay(Document):
         role = ("engine", pool) if has_own_role else ("engine",)
         if "rules" in self._flags:
             self._set((*role, "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
-        for flag in _HARDWARE_FLAGS:
+        for flag in HARDWARE_FLAGS:
             if (value := self._flags.get(flag)) is None:
                 continue
             if flag == "gpu" and isinstance(value, str) and value.lstrip().startswith("{"):

@@ -68,5 +68,10 @@ _DATA_SHEETS: Final[dict[str, tuple[float, ...]]] = {
 GPU_NAMES: Final = tuple(_DATA_SHEETS)
 
 
+def folded_name(gpu: str) -> str:
+    """Reduce a GPU's name, so that `NVIDIA RTX 4090` equals `rtx-4090`."""
+    return "".join(filter(str.isalnum, gpu.lower())).removeprefix("nvidia")
+
+
 def built_in_gpu(name: str) -> Gpu:
     return Gpu.model_validate(dict(zip(Gpu.model_fields, (name, *_DATA_SHEETS[name]), strict=True)))

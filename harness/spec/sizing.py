@@ -9,7 +9,7 @@ from harness.errors import InputError
 from harness.spec.deployment import Deployment
 from harness.spec.engine import RankConfig
 from harness.spec.flags import Overlay
-from harness.spec.hardware import DEFAULT_GPU, DEFAULT_MODEL, GPU_NAMES, Gpu, ModelShape, built_in_gpu
+from harness.spec.hardware import DEFAULT_GPU, DEFAULT_MODEL, GPU_NAMES, Gpu, ModelShape, built_in_gpu, folded_name
 from harness.spec.limits import MAX_BLOCKS
 from harness.spec.loading.model_config import built_in_model, read_model
 from harness.spec.messages import FieldPath, shown
@@ -45,7 +45,7 @@ def _unnamed(pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[
     rank = pool.rank
     for name in _HARDWARE_SETTINGS:
         if getattr(rank, name) and not (name == "gpu_memory_utilization" and _is_given(rank, "num_gpu_blocks")):
-            raise InputError(overlay.problem((*at, "rank", name), "needs a model and a GPU; give --model and --gpu"))
+            raise InputError(overlay.problem((*at, "rank", name), "needs --model and --gpu; or give `num_gpu_blocks`"))
     if rank.timing_model is None and rank.rule_set.default_timing == "roofline":
         yield ("rank", "timing_model"), default_deployment(pool).roofline().model_dump()
 
@@ -110,8 +110,7 @@ def _gpu(pool: PoolSpec, field: FieldPath, overlay: Overlay) -> Gpu:
     gpu = pool.role.gpu or DEFAULT_GPU
     if not isinstance(gpu, str):
         return gpu
-    names = {name.replace("-", ""): name for name in GPU_NAMES}
-    if name := names.get("".join(filter(str.isalnum, gpu.lower())).removeprefix("nvidia")):
+    if name := {folded_name(name): name for name in GPU_NAMES}.get(folded_name(gpu)):
         return built_in_gpu(name)
     figures = '{"memory_gb": 32, "bandwidth_gb_s": 1792, "tflops": 210}'
     message = f"must be one of {', '.join(GPU_NAMES)}, or a data sheet's figures such as {figures}, not {shown(gpu)}"

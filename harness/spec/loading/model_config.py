@@ -5,6 +5,7 @@ Only the families in `_MLP_MATRICES` are read. Any other may hold layers that th
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
@@ -117,6 +118,7 @@ def read_model(name: str, path: Path) -> ModelShape:
     )
 
 
+@cache
 def _download(name: str) -> str:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from harness.tools.sweep.grid import Axis, described
@@ -14,10 +14,9 @@ from harness.util.formatting import printable
 
 
 _MOST_READINGS = 10
-_DEFAULT_TIMES = "a default model, not your GPUs; `harness calibrate` fits one to them"
 
 
-def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool) -> Iterator[str]:
+def basis(rows: Sequence[Row], axes: Sequence[Axis], goal: "Goal") -> Iterator[str]:
     """Yield the lines above the table."""
     finished = [(row.settings, row.figures) for row in rows if row.figures]
     readings = defaultdict(list)
@@ -36,8 +35,12 @@ def basis(rows: Sequence[Row], axes: Sequence[Axis], *, has_default_times: bool)
         )
     if finished:
         yield f"Rule set    {', '.join(dict.fromkeys(figures.rules for _, figures in finished))}"
-    if finished and has_default_times:
-        yield f"Timing      {_DEFAULT_TIMES}"
+    timings = list(dict.fromkeys(figures.timing for _, figures in finished))
+    if len(timings) > 1 and all(figures.by_gpu for _, figures in finished):
+        timings = ["that of each point's model and GPUs"]
+    yield from (f"Timing      {printable(timing)}" for timing in timings[:_MOST_READINGS])
+    if not goal.prices and len({gpu for _, figures in finished for gpu in figures.by_gpu}) > 1:
+        yield "Cost        counts all GPUs alike; give each its --price"
 
 
 def untried(row: Row, axes: Sequence[Axis], *, is_met: bool) -> Iterator[str]:
@@ -64,6 +67,14 @@ class Goal:
     attainment: float | None = None
     max_lost: float = 0.0
     cost: Literal["gpus", "gpu-hours"] = "gpus"
+    prices: dict[str, float] = field(default_factory=dict)
+    """For an hour of each GPU, by name. If there are any, they weight the cost."""
+
+    @property
+    def cost_label(self) -> str:
+        if self.prices:
+            return "price an hour" if self.cost == "gpus" else "price of the run"
+        return "GPUs" if self.cost == "gpus" else "GPU hours"
 
     def is_met(self, figures: Figures) -> bool | None:
         """Return whether a point meets the SLA; None if it has no bounds."""
@@ -82,7 +93,13 @@ class Goal:
         return too_many_lost, max(math.inf if value is None else value / bound for value, bound in reached)
 
     def price(self, figures: Figures) -> tuple[float, float]:
-        return (figures.gpus, figures.gpu_hours) if self.cost == "gpus" else (figures.gpu_hours, figures.gpus)
+        """Return the cost, and the other cost to break a tie."""
+        fleet, run = float(figures.gpus), figures.gpu_hours
+        if self.prices:
+            # Rounded, so that 3 x 0.1 ties with 0.3.
+            fleet = round(sum(self.prices[gpu] * count for gpu, (count, _) in figures.by_gpu.items()), 9)
+            run = sum(self.prices[gpu] * hours for gpu, (_, hours) in figures.by_gpu.items())
+        return (fleet, run) if self.cost == "gpus" else (run, fleet)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,18 +117,23 @@ class Answer:
     """Settings beyond or between those of the grid that might be better."""
 
 
+def by_demand(rows: Sequence[Row], axes: Sequence[Axis]) -> list[tuple[dict[str, Any], list[int]]]:
+    """Group the rows' indexes by what is asked of the fleet."""
+    groups: dict[str, tuple[dict[str, Any], list[int]]] = {}
+    for index, row in enumerate(rows):
+        demand = {axis.name: row.settings[axis.name] for axis in axes if axis.is_demand}
+        groups.setdefault(repr(demand), (demand, []))[1].append(index)
+    return list(groups.values())
+
+
 def answers(rows: Sequence[Row], axes: Sequence[Axis], goal: Goal) -> list[Answer]:
-    demands = [{axis.name: row.settings[axis.name] for axis in axes if axis.is_demand} for row in rows]
-    groups: defaultdict[str, list[int]] = defaultdict(list)
-    for index, demand in enumerate(demands):
-        groups[repr(demand)].append(index)
     found = []
-    for group in groups.values():
+    for demand, group in by_demand(rows, axes):
         judged = {index: figures for index in group if (figures := rows[index].figures) and figures.bounds}
         met = [(goal.price(f), goal.shortfall(f), index) for index, f in judged.items() if goal.is_met(f)]
         if ranked := met or [(goal.shortfall(f), goal.price(f), index) for index, f in judged.items()]:
-            failed = sum(rows[index].figures is None for index in group)
+            failed = sum(rows[index].figures is None and rows[index].fits for index in group)
             best = min(ranked)[-1]
             beyond = list(untried(rows[best], axes, is_met=bool(met)))
-            found.append(Answer(demands[group[0]], bool(met), best, failed, beyond))
+            found.append(Answer(demand, bool(met), best, failed, beyond))
     return found

@@ -20,9 +20,12 @@ from harness.util.formatting import printable
 from harness.util.spelling import did_you_mean
 
 MAX_POINTS = 10_000
+POOLS = "pools"
+"""The axis whose values are whole topologies: 4 aggregated workers, or 1p3d for prefill and decode workers."""
 
 _NUMBER = r"-?\d{1,18}(?:\.\d{1,18})?"
 _RANGE = re.compile(rf"({_NUMBER})\.\.({_NUMBER})(?::(x?)({_NUMBER}))?")
+_SPLIT = re.compile(r"(\d{1,9})p(\d{1,9})d", re.IGNORECASE)
 _PATH = re.compile(r"\w+(\.\w+|\[\d{1,9}\])*")
 _ABOUT_THE_DEMAND = (
     *("trace", "synthetic", "arrival_", "max_in_flight", "replay_concurrency", "max_requests", "max_sim_time"),
@@ -64,7 +67,7 @@ class Axis:
 
     @property
     def counts_workers(self) -> bool:
-        return (self.flag or str(self.field[-1])).endswith("_workers")
+        return self.name == POOLS or (self.flag or str(self.field[-1])).endswith("_workers")
 
 
 Point = tuple[Any, ...]
@@ -83,12 +86,23 @@ def field_path(dotted: str) -> FieldPath:
     return tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|([^.\[]+)", dotted))
 
 
+def topology_of(pools: object) -> dict[str, Any]:
+    if type(pools) is int:
+        return {"kind": "aggregated", "workers": {"initial_workers": pools}}
+    if not (split := _SPLIT.fullmatch(str(pools))):
+        raise _refusal(POOLS, f"must be a number of workers, or a split such as 1p3d, not {shown(pools)}")
+    prefill, decode = ({"initial_workers": int(count)} for count in split.groups())
+    return {"kind": "disaggregated", "prefill": prefill, "decode": decode}
+
+
 def read_axes(texts: Sequence[str]) -> list[Axis]:
     axes: list[Axis] = []
     for axis in map(_axis, texts):
         if any((axis.flag, axis.field) == (other.flag, other.field) for other in axes):
             raise _refusal(axis.name, "is varied twice; give all its values in one list")
         axes.append(axis)
+    if sum(axis.counts_workers for axis in axes) > 1 and any(axis.name == POOLS for axis in axes):
+        raise _refusal(POOLS, "sets the numbers of workers, so they cannot be varied beside it")
     if (size := math.prod(len(axis.values) for axis in axes)) > MAX_POINTS:
         raise InputError(Problem(f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}", "--vary"))
     return axes
@@ -109,6 +123,10 @@ def _axis(text: str) -> Axis:
     if not (equals and _PATH.fullmatch(key := name.replace("-", "_"))):
         raise InputError(Problem(f"must be NAME=VALUES, as in num-workers=1..8, not {shown(text)}", "--vary"))
     values = _values(name, written)
+    if name == POOLS:
+        for value in values:
+            topology_of(value)
+        return Axis(name, None, ("topology",), values)
     if key in FLAGS:
         return Axis(name, key, (), values)
     path = field_path(key)
@@ -119,7 +137,7 @@ def _axis(text: str) -> Axis:
     for model, at in _HOLDERS:
         if path[0] in model.model_fields:
             return Axis(name, None, (*at, *path), values)
-    known = (*FLAGS, *(field for model, _ in _HOLDERS for field in model.model_fields))
+    known = (POOLS, *FLAGS, *(field for model, _ in _HOLDERS for field in model.model_fields))
     raise _refusal(name, f"is neither a flag of `replay` nor a field of a spec{did_you_mean(path[0], known)}")
 
 

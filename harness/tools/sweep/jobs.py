@@ -15,13 +15,14 @@ from pydantic import BaseModel
 from harness.errors import InputError, Problem
 from harness.rule_sets import EngineType
 from harness.spec.engine import FileTiming, ProfileFileTiming
-from harness.spec.flags import Overlay
+from harness.spec.flags import HARDWARE_FLAGS, Overlay
 from harness.spec.loading.documents import Document, validate
 from harness.spec.messages import FieldPath
 from harness.spec.replay import ReplaySpec
+from harness.spec.sizing import with_hardware
 from harness.spec.validation.router import AT, router_config
 from harness.spec.validation.rules import role_path
-from harness.tools.sweep.grid import Axis, Point, field_path
+from harness.tools.sweep.grid import POOLS, Axis, Point, field_path, topology_of
 from harness.tools.sweep.measuring import Job
 from harness.util.spelling import did_you_mean
 from harness.workload.scenario import CaseSpec, open_source
@@ -73,10 +74,10 @@ class Planner:
         self.files: dict[str, Path | bytes] = {}
         self.lacks_bounds = False
         """Whether any point so far has no SLA."""
-        self.has_default_times = False
-        """Whether any point so far has the default timing model."""
-        self._gpus: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
-        """For each run, the sizes of worker that points have claimed for it."""
+        self.gpus: set[str | None] = set()
+        """The GPUs of the points so far. None stands for a pool that names none."""
+        self._hardware: defaultdict[str, set[str]] = defaultdict(set)
+        """For each run with the same times, the hardware that points have claimed for it."""
         self._names: dict[Path, str] = {}
         varied = {axis.flag: axis.values[0] for axis in axes if axis.flag}
         self._document, traces = open_source(source, {**flags, **varied})
@@ -101,8 +102,8 @@ class Planner:
 
     @property
     def varies_cost_alone(self) -> bool:
-        """Whether two points so far differ in nothing but `tensor_parallel_size`."""
-        return any(len(sizes) > 1 for sizes in self._gpus.values())
+        """Whether two points so far differ only in their hardware, and not in their times."""
+        return any(len(claims) > 1 for claims in self._hardware.values())
 
     def job(self, point: Point) -> tuple[Job, list[str]]:
         """Return a point's job, and warnings about the flags."""
@@ -111,7 +112,9 @@ class Planner:
         for axis in self._axes:
             _refuse_unknown(spec, axis.field)
         self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
-        self.has_default_times |= any(pool.rank.timing.type == "polynomial" for pool in spec.pools)
+        roles = [pool.role.model_dump(exclude=set(HARDWARE_FLAGS)) for pool in spec.pools]
+        spec = with_hardware(spec, overlay)
+        self.gpus.update(getattr(pool.role.gpu, "name", None) for pool in spec.pools)
         data = spec.model_dump(exclude_unset=True)
         for field, written in _files_named(spec):
             path = Path(written) if written in self._piped else overlay.resolve_field(field, written)
@@ -122,9 +125,8 @@ class Planner:
                     reason = getattr(error, "strerror", error)
                     raise InputError(overlay.problem(field, f"cannot read {path}: {reason}")) from None
             _put(data, field, self._names[path])
-        roles = [pool.role.model_dump(exclude={"tensor_parallel_size"}) for pool in spec.pools]
-        run = repr((roles, data | {"engine": None}, overlay.request_limit))
-        self._gpus[run].add(tuple(pool.gpus_per_worker for pool in spec.pools))
+        run = repr((roles, [pool.rank.timing for pool in spec.pools], data | {"engine": None}, overlay.request_limit))
+        self._hardware[run].add(repr([(pool.role.gpu, pool.gpus_per_worker) for pool in spec.pools]))
         job = Job(data, self._requests, overlay.request_limit, self._percentile)
         return job, [str(warning) for warning in overlay.warnings]
 
@@ -146,7 +148,9 @@ class Planner:
         overlay = _Varied(self._written, self._document, (), deepcopy(flags))
         # Whole objects first, or they would undo the fields within them.
         for axis, value in sorted(settings, key=lambda setting: len(setting[0].field)):
-            if axis.field:
+            if axis.name == POOLS:
+                overlay.vary(axis.field, topology_of(value))
+            elif axis.field:
                 overlay.vary(axis.field, value)
         if self._case_rules:
             overlay.fill_rules(self._case_rules)

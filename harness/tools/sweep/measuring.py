@@ -10,7 +10,8 @@ from harness.process.pool_child import files_folder
 from harness.replayer.run import simulate
 from harness.report.result import Result
 from harness.report.summary import latencies_of, position, samples_of, summarize
-from harness.report.terminal import how_read
+from harness.report.terminal import how_read, how_timed
+from harness.spec.hardware import Gpu
 from harness.util.formatting import counted
 from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario
@@ -40,6 +41,9 @@ class Figures:
     stopped_at_ms: float | None = None
     """The time limit, if it ended the run."""
     rules: str = ""
+    timing: str = ""
+    by_gpu: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """`gpus` and `gpu_hours` for each GPU that is named."""
 
 
 @dataclass(slots=True)
@@ -51,6 +55,8 @@ class Row:
     error: str | None = None
     is_invalid: bool = False
     """Whether the error is in the input."""
+    fits: bool = True
+    """If not, the error says why these GPUs cannot serve the model. That is an answer, and no failure."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -91,6 +97,12 @@ def figures_of(result: Result, job: Job) -> Figures:
     workers = {pool.name: pool.workers.initial_workers for pool in scenario.spec.pools}
     most = workers | {pool: fleet[0] for pool, fleet in result.fleet.items()}
     bounds = {"ttft_ms": sla.ttft_ms, "tpot_ms": sla.itl_ms, "e2e_ms": sla.e2e_ms}
+    by_gpu: dict[str, tuple[int, float]] = {}
+    for pool in scenario.spec.pools:
+        if isinstance(gpu := pool.role.gpu, Gpu):
+            count, hours = by_gpu.get(gpu.name, (0, 0.0))
+            hours += result.worker_seconds[pool.name] * pool.gpus_per_worker / 3600
+            by_gpu[gpu.name] = count + most[pool.name] * pool.gpus_per_worker, hours
     return Figures(
         gpus=sum(most[pool.name] * pool.gpus_per_worker for pool in scenario.spec.pools),
         gpu_hours=summary["gpu_hours"] or 0.0,
@@ -108,6 +120,8 @@ def figures_of(result: Result, job: Job) -> Figures:
         workload=_workload(scenario, job),
         stopped_at_ms=scenario.spec.max_sim_time_ms if result.was_cut else None,
         rules=scenario.spec.pools[0].rank.rule_set.name,
+        timing=how_timed(scenario),
+        by_gpu=by_gpu,
     )
 
 

@@ -30,6 +30,7 @@ class GoalEntry(TypedDict):
     attainment: float | None
     max_lost: float
     cost: Literal["gpus", "gpu-hours"]
+    prices: NotRequired[dict[str, float]]
 
 
 class AnswerEntry(TypedDict):
@@ -43,15 +44,17 @@ class AnswerEntry(TypedDict):
 
 
 class PointEntry(TypedDict):
-    """A point that failed has an `error`. One that finished has every other key."""
+    """A point that failed has an `error`. One that finished has figures, and a `price` if GPUs have prices."""
 
     settings: dict[str, Any]
     status: Literal["finished", "failed"]
     warnings: list[str]
     error: NotRequired[str]
+    fits: NotRequired[bool]
     meets_sla: NotRequired[bool | None]
     gpus: NotRequired[int]
     gpu_hours: NotRequired[float]
+    price: NotRequired[float]
     requests: NotRequired[int]
     lost_requests: NotRequired[int]
     percentile_ttft_ms: NotRequired[float | None]
@@ -59,6 +62,7 @@ class PointEntry(TypedDict):
     percentile_e2e_ms: NotRequired[float | None]
     attainment: NotRequired[float | None]
     rules: NotRequired[str]
+    timing: NotRequired[str]
     workload: NotRequired[str]
     stopped_at_ms: NotRequired[float | None]
     bounds: NotRequired[dict[str, float]]
@@ -80,8 +84,8 @@ def sweep_schema() -> dict[str, Any]:
     return json.schema(SweepReport)
 
 
-_LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
-_DETAILS = ("rules", "workload", "stopped_at_ms", "bounds", "summary")
+LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "e2e"}
+_DETAILS = ("rules", "timing", "workload", "stopped_at_ms", "bounds", "summary")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _ERRORS_SHOWN = 10
 
@@ -106,7 +110,8 @@ def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
     cells = {
         "GPUs": f"{figures.gpus:,}",
         "GPU hours": _hours(figures.gpu_hours),
-        **{f"p{goal.percentile:g} {label} ms": _ms(figures, name) for name, label in _LATENCIES.items()},
+        **({goal.cost_label: _hours(goal.price(figures)[0])} if goal.prices else {}),
+        **{f"p{goal.percentile:g} {label} ms": _ms(figures, name) for name, label in LATENCIES.items()},
         "out tok/s": "none" if rate is None else f"{rate:,.0f}",
         "lost": f"{figures.lost_requests:,}",
     }
@@ -117,7 +122,7 @@ def _cells(figures: Figures, goal: Goal) -> dict[str, str]:
 
 def table(rows: Sequence[Row], goal: Goal, answers: Sequence[Answer]) -> str:
     names = list(rows[0].settings)
-    cells = [_cells(row.figures, goal) if row.figures else {"GPUs": "failed"} for row in rows]
+    cells = [_cells(row.figures, goal) if row.figures else {"GPUs": "failed" if row.fits else "no fit"} for row in rows]
     titles = max(map(list, cells), key=len)
     lines = [[*names, *titles]]
     for row, own in zip(rows, cells, strict=True):
@@ -135,7 +140,7 @@ def _failures(rows: Sequence[Row]) -> Iterator[str]:
     for error, alike in list(by_error.items())[:_ERRORS_SHOWN]:
         more = f" and {len(alike) - 1:,} more" * (len(alike) > 1)
         message = "\n  ".join(map(printable, error.split("\n")))
-        yield f"{described(alike[0].settings) or 'The point'}{more} failed: {message}"
+        yield f"{described(alike[0].settings) or 'The point'}{more}{' failed' * alike[0].fits}: {message}"
     if len(by_error) > _ERRORS_SHOWN:
         yield f"--report-json has {counted(len(by_error) - _ERRORS_SHOWN, 'more error')}."
 
@@ -144,9 +149,9 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
     figures = row.figures
     assert figures is not None
     at = f"p{goal.percentile:g} " * (goal.attainment is None)
-    sla = " and ".join(f"{at}{_LATENCIES[name]} <= {bound:,.10g} ms" for name, bound in figures.bounds.items())
+    sla = " and ".join(f"{at}{LATENCIES[name]} <= {bound:,.10g} ms" for name, bound in figures.bounds.items())
     if goal.attainment is None:
-        reached = [f"{at}{_LATENCIES[name]} {_ms(figures, name)} ms" for name in figures.bounds]
+        reached = [f"{at}{LATENCIES[name]} {_ms(figures, name)} ms" for name in figures.bounds]
         reached = [
             text.replace("lost ms", "on a lost request").replace("none ms", "has no samples") for text in reached
         ]
@@ -157,6 +162,7 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
         allowed = f" (--max-lost is {goal.max_lost:g})" * (goal.shortfall(figures)[0] > 0)
         reached.append(f"{figures.lost_requests:,} of {figures.requests:,} requests lost{allowed}")
     cost = f"{counted(figures.gpus, 'GPU')}, {_hours(figures.gpu_hours)} GPU hours"
+    cost += f", {goal.cost_label} {_hours(goal.price(figures)[0])}" * bool(goal.prices)
     point = described({name: value for name, value in row.settings.items() if name not in answer.demand})
     where = f" at {described(answer.demand)}" * bool(answer.demand)
     head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
@@ -168,15 +174,16 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
 def _record(row: Row, goal: Goal) -> dict[str, Any]:
     figures = row.figures
     if figures is None:
-        return {"status": "failed", "error": row.error}
+        return {"status": "failed", "error": row.error, "fits": row.fits}
     return {
         "status": "finished",
         "meets_sla": goal.is_met(figures),
         "gpus": figures.gpus,
         "gpu_hours": figures.gpu_hours,
+        **({"price": goal.price(figures)[0]} if goal.prices else {}),
         "requests": figures.requests,
         "lost_requests": figures.lost_requests,
-        **{f"percentile_{name}": figures.latencies.get(name) for name in _LATENCIES},
+        **{f"percentile_{name}": figures.latencies.get(name) for name in LATENCIES},
         "attainment": figures.attainment,
     }
 

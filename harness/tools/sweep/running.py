@@ -15,6 +15,7 @@ import msgspec
 
 from harness.errors import InputError, Problem
 from harness.process.pool import CallFailedError, Files, Pool, source_version
+from harness.spec.sizing import DoesNotFitError
 from harness.tools.sweep.grid import Axis, Point, points
 from harness.tools.sweep.jobs import Planner
 from harness.tools.sweep.measuring import Figures, Job, Row, measure
@@ -74,7 +75,7 @@ class Sweep:
             try:
                 job, row.warnings = planner.job(point)
             except InputError as error:
-                row.error, row.is_invalid = str(error), True
+                row.error, row.is_invalid, row.fits = str(error), True, not isinstance(error, DoesNotFitError)
                 continue
             key = key_of(job)
             if not fresh and (figures := journal.get(key)):

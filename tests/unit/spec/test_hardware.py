@@ -192,7 +192,7 @@ def test_a_window_that_is_never_used_does_no_harm(config, changes):
         ({"gpu": "h10"}, "--gpu: must be one of .*did you mean `h100`"),
         ({"gpu": '{"memory_gb": 24, "tflops": 3}'}, "--gpu: bandwidth_gb_s: required"),
         ({"gpu": "h100", "extra_engine_args": {"gpu": "h200"}}, "--gpu: contradicts"),
-        ({"extra_engine_args": {"kv_cache_dtype": "fp8"}}, "kv_cache_dtype: needs a model and a GPU"),
+        ({"extra_engine_args": {"kv_cache_dtype": "fp8"}}, "kv_cache_dtype: needs --model and --gpu"),
     ],
 )
 def test_hardware_that_cannot_work_is_refused_with_what_would(flags, words):
