@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 _SLA_MISSED = 1
 _ONLY_THE_COST = (
-    "--vary: with this timing model the GPUs change the cost and not the times, so the smallest would always win; "
-    "name a --model, and leave `timing_model` out"
+    "--vary: with this timing, only the number of GPUs changes, or their kind, and not the times, so the cheapest "
+    "would always win; name a --model, and leave `timing_model` out"
 )
 
 

@@ -67,6 +67,9 @@ class Transfer(_Closed):
     bytes_per_token: Annotated[Positive | UnsetType | None, doc("The size of one token's KV.")] = UNSET
     bandwidth_gb_s: Annotated[Amount | UnsetType | None, doc("The link's bandwidth, in GB/s.")] = UNSET
     fallback_ms: Annotated[Amount | UnsetType, doc("A transfer's time if its size or the bandwidth is unset.")] = UNSET
+    shared_links: Annotated[
+        bool | UnsetType, doc("Whether transfers share each worker's link out and its link in. Default: false.")
+    ] = UNSET
 
 
 class Dependency(_Closed):

@@ -121,7 +121,7 @@ class TransferStarted(_RequestEvent):
     """The KV begins to move from the source to the destination."""
 
     tokens: Annotated[Count | UnsetType, doc("The tokens that the timing mode charges.")] = UNSET
-    duration_ms: Annotated[Amount | UnsetType, doc("The planned duration.")] = UNSET
+    duration_ms: Annotated[Amount | UnsetType, doc("The planned duration, if it has its links to itself.")] = UNSET
 
 
 class TransferCompleted(_RequestEvent):

@@ -8,7 +8,7 @@ from harness.spec.replay import Disaggregated, ReplaySpec
 
 @dataclass(frozen=True, slots=True)
 class TransferCost:
-    """Transfers do not share the link, and no speed-up ratio applies to them."""
+    """The time of a transfer that has its links to itself. No speed-up ratio applies to it."""
 
     mode: TimingMode
     bytes_per_token: int | None
@@ -24,6 +24,10 @@ class TransferCost:
 
     def tokens(self, prompt_length: int, missing_tokens: int) -> int:
         return prompt_length if self.mode == "full_prompt" else missing_tokens
+
+    def loads_links(self, tokens: int) -> bool:
+        """Whether the transfer's time is for bytes, which others can slow, and not a fixed latency."""
+        return bool(tokens and self.bytes_per_token and self.bandwidth_gb_s)
 
     def duration_ms(self, tokens: int) -> float:
         if not self.bytes_per_token or not self.bandwidth_gb_s:

@@ -174,6 +174,8 @@ def make_header(
             "bandwidth_gb_s": source.kv_transfer_bandwidth,
             "fallback_ms": spec.topology.handoff_latency_ms,
         }
+        if source.rule_set.polls:
+            header["transfer"]["shared_links"] = True
     # The replayer is the spec's own reading. Its header stays small, as goldens hold it.
     if target != "offline":
         header["specified"] = specified(scenario)

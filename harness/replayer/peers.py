@@ -17,6 +17,7 @@ from harness.engine.core import EngineCore
 from harness.engine.polling import Message, PollingCore
 from harness.engine.sequence import Sequence, State, Status
 from harness.handoff.faults import ENDINGS, Ending, FaultPlan, worker_died
+from harness.handoff.links import Links
 from harness.handoff.transfer import TransferCost
 from harness.replayer.loop import Loop, Progress
 from harness.replayer.placer import Placer
@@ -74,6 +75,7 @@ class PeerLoop(Loop):
         self._placers += (self._sources, self._destinations)
         self._source_first = scenario.spec.pools[0].rank.rule_set.handoff == "source_first"
         self._cost = TransferCost.of(scenario.spec)
+        self._links = Links(self._agenda.add, self._agenda.withdraw)
         self._plan = FaultPlan(scenario.spec.faults, self._record_fault)
         self._has_faults = bool(scenario.spec.faults)
         self._handoffs: dict[str, PeerHandoff] = {}
@@ -233,7 +235,7 @@ class PeerLoop(Loop):
         handoff = side.handoff
         if side is handoff.destination:
             self._record("destination_canceled", side)
-            self._agenda.withdraw(handoff)
+            self._stop_transfer(handoff)
             if handoff.milestones.transfer_started_ms is not None:
                 self._refuse_kv(handoff)
         elif handoff.is_transferred:
@@ -284,10 +286,25 @@ class PeerLoop(Loop):
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", sequence.id, tokens=tokens, duration_ms=duration)
         if not (handoff.is_broken or handoff.destination.is_over):
-            duration += self._plan.at_message(sequence.id, "kv").delay_ms or 0.0
-            self._agenda.add(self.now + duration, partial(self._end_transfer, handoff), handoff)
+            delay_ms = self._plan.at_message(sequence.id, "kv").delay_ms or 0.0
+            source, destination = handoff.source.worker, handoff.destination.worker
+            if source and destination and self._cost.loads_links(tokens):
+                on_end = partial(self._end_transfer_after, handoff, delay_ms)
+                self._links.start(handoff, source.id, destination.id, duration, self.now, on_end)
+            else:
+                self._agenda.add(self.now + (duration + delay_ms), partial(self._end_transfer, handoff), handoff)
         else:
             self._refuse_kv(handoff)
+
+    def _end_transfer_after(self, handoff: PeerHandoff, delay_ms: float) -> None:
+        if delay_ms:
+            self._agenda.add(self.now + delay_ms, partial(self._end_transfer, handoff), handoff)
+        else:
+            self._end_transfer(handoff)
+
+    def _stop_transfer(self, handoff: PeerHandoff) -> None:
+        self._links.stop(handoff, self.now)
+        self._agenda.withdraw(handoff)
 
     def _refuse_kv(self, handoff: PeerHandoff) -> None:
         """A source that sends by itself finds that its destination has gone, even if it was never told."""
@@ -296,6 +313,7 @@ class PeerLoop(Loop):
 
     def _end_transfer(self, handoff: PeerHandoff) -> None:
         handoff.is_transferred = True
+        handoff.milestones.end_transfer(self.now)
         if self._recorder:
             self._recorder.add(self.now, "transfer_completed", handoff.source.sequence.id)
         source = handoff.source
@@ -306,7 +324,7 @@ class PeerLoop(Loop):
     def _break_wire(self, handoff: PeerHandoff) -> None:
         if not (handoff.is_transferred or handoff.is_broken):
             handoff.is_broken = True
-            self._agenda.withdraw(handoff)
+            self._stop_transfer(handoff)
             self._hand_to(handoff.source, "failed")
             self._hand_to(handoff.destination, "failed")
 

@@ -24,6 +24,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
     records: dict[str, Record] = {}
     by_request: defaultdict[str, list[Event]] = defaultdict(list)
     warnings = []
+    shares_links = log.header.get("transfer", {}).get("shared_links")
     queued: dict[tuple[str, str], float] = {}
     for event in log.events:
         kind, name, pool = event["kind"], event.get("request", ""), event.get("pool", pool_names[0])
@@ -42,6 +43,8 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             if kind == "placed" and "worker" in event:
                 records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
             _apply(records[name], event, pool)
+            if kind == "transfer_completed" and shares_links and (handoff := records[name].handoff):
+                handoff.end_transfer(event["t_ms"])
     if scenario.spec.faults and "fault" in observes.get("fault", ()):
         fired = ((event["request"], event.get("fault", "")) for event in log.events if event["kind"] == "fault")
         warnings += unfired_warnings(scenario.spec.faults, fired)

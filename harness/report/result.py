@@ -23,6 +23,12 @@ class HandoffRecord:
     destination_activated_ms: float | None = None
     source_released_ms: float | None = None
 
+    def end_transfer(self, now: float) -> None:
+        """Replace the transfer's planned duration, if other transfers or a fault have made it longer."""
+        started = self.transfer_started_ms
+        if started is not None and now != started + (self.transfer_duration_ms or 0.0):
+            self.transfer_duration_ms = now - started
+
 
 @dataclass(slots=True)
 class Routing:

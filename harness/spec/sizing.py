@@ -74,7 +74,10 @@ def _named(spec: ReplaySpec, pool: PoolSpec, at: FieldPath, overlay: Overlay) ->
         # An engine does not start with a limit that its cache cannot hold.
         settings["max_model_len"] = min(deployment.model.context_length, blocks * rank.block_tokens)
     if isinstance(spec.topology, Disaggregated) and pool.name == "prefill" and not spec.topology.handoff_latency_ms:
-        settings["kv_transfer_bandwidth"] = deployment.gpu.network_gb_s * deployment.tensor_parallel_size
+        settings["kv_transfer_bandwidth"] = min(
+            _gpu(side, (*role_path(spec, side), "gpu"), overlay).network_gb_s * side.role.tensor_parallel_size
+            for side in spec.pools
+        )
         if rank.kv_bytes_per_token is None:
             settings["kv_transfer_bytes_per_token"] = deployment.kv_bytes_per_token
     yield from ((("rank", *key.split(".")), value) for key, value in settings.items() if not _is_given(rank, key))

@@ -58,7 +58,8 @@ def transfer_duration(history: History) -> Violations:
             delays = (f.get("delay_ms", 0.0) for f in history.faults_of(req) if f.get("message") == "kv")
             planned_ms = start["duration_ms"] + sum(delays)
             now_ms, due_ms = event["t_ms"], start["t_ms"] + planned_ms
-            if not close(now_ms, due_ms) if history.virtual else _too_short(history, now_ms, due_ms):
+            is_exact = history.virtual and not history.header.get("transfer", {}).get("shared_links")
+            if not close(now_ms, due_ms) if is_exact else _too_short(history, now_ms, due_ms):
                 yield event, f"the transfer took {now_ms - start['t_ms']:.6f} ms, not {planned_ms} ms"
 
 

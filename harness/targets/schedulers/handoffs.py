@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.engine.sequence import Status
 from harness.handoff.faults import Ending
+from harness.handoff.links import Links
 from harness.handoff.transfer import TransferCost
 from harness.spec.faults import Kill, StopFault
 from harness.targets.schedulers.driver import Driver
@@ -20,6 +21,10 @@ class HandoffDriver(Driver):
     @cached_property
     def _source_first(self) -> bool:
         return self.spec.pools[0].rank.rule_set.handoff == "source_first"
+
+    @cached_property
+    def _links(self) -> Links:
+        return Links(self.clock.at, self.clock.cancel)
 
     # The proxy
 
@@ -96,7 +101,7 @@ class HandoffDriver(Driver):
         job = visit.job
         if visit.pool == "decode":
             kind = "destination_canceled"
-            self.clock.cancel(job)
+            self._stop_transfer(job)
             if "transfer_started" in job.reached and not self._source_first:
                 self._break_wire(job)  # The source is sending, and may not have been told.
         else:
@@ -127,8 +132,18 @@ class HandoffDriver(Driver):
         if job.visits["decode"].is_over and not self._source_first:
             self._break_wire(job)
         if "broken" not in job.reached and not job.visits["decode"].is_over:
-            duration_ms += self.plan.at_message(request.id, "kv").delay_ms or 0.0
-            self.clock.after(duration_ms, partial(self._end_transfer, job), job)
+            delay_ms = self.plan.at_message(request.id, "kv").delay_ms or 0.0
+            end = partial(self._end_transfer, job)
+            source, destination = (self.rank_of(job.visits[pool]) for pool in ("prefill", "decode"))
+            if source and destination and cost.loads_links(tokens):
+                on_end = partial(self.clock.after, delay_ms, end, job) if delay_ms else end
+                self._links.start(job, source.number, destination.number, duration_ms, self.clock.now, on_end)
+            else:
+                self.clock.after(duration_ms + delay_ms, end, job)
+
+    def _stop_transfer(self, job: Job) -> None:
+        self._links.stop(job, self.clock.now)
+        self.clock.cancel(job)
 
     def _end_transfer(self, job: Job) -> None:
         source = self.rank_of(job.visits["prefill"])
@@ -140,7 +155,7 @@ class HandoffDriver(Driver):
     def _break_wire(self, job: Job) -> None:
         if not job.reached & {"transfer_completed", "broken"}:
             job.reached.add("broken")
-            self.clock.cancel(job)
+            self._stop_transfer(job)
             for visit in job.visits.values():
                 self.post(visit, "failed")
 
