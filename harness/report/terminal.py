@@ -102,12 +102,13 @@ def how_timed(scenario: Scenario) -> str:
 
 
 def _timing(pool: PoolSpec) -> str:
-    timing = pool.rank.timing
+    timing, advice = pool.rank.timing, "; name yours with --model and --gpu"
+    if pool.rank.timing_model is None:
+        return "Dynamo's polynomial, for no particular hardware" + advice
     if not isinstance(timing, RooflineTiming):
-        name = "Dynamo's polynomial, for no named hardware" if timing.type == "polynomial" else timing.type
-        return name + "; the model and the GPU set no times" * bool(pool.role.model)
+        return timing.type + "; the model and the GPU set no times" * bool(pool.role.model)
     if pool.role.model is None and timing == default_deployment(pool).roofline():
-        return f"roofline of {timing.source}, the default; name yours with --model and --gpu"
+        return f"roofline of {timing.source}, the default" + advice
     return f"roofline of {timing.source}" if timing.source else "roofline"
 
 

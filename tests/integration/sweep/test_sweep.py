@@ -242,6 +242,6 @@ def test_text_stays_text_and_numbers_stay_numbers(trace):
 
 
 def test_it_says_when_an_answer_is_not_about_the_users_gpus(trace, tmp_path):
-    assert "a default model, not your GPUs" in invoke(trace, "--vary", "num-workers=2", "--sla-ttft-ms", 9000).stdout
+    assert "name yours with --model and --gpu" in invoke(trace, "--vary", "num-workers=2", "--sla-ttft-ms", 9000).stdout
     fitted = invoke(spec_with_files(tmp_path / "fitted"), "--vary", "num-workers=2", "--sla-ttft-ms", 9000)
     assert (fitted.exit_code, "default model" in fitted.output, "warning" in fitted.stderr) == (0, False, False)
