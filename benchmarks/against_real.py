@@ -4,7 +4,7 @@
     python benchmarks/against_real.py TARGET --topology NAME --print-spec SEED > spec.json
 
 Every token and every KV block is compared. Half of the workloads schedule ahead, and a third have faults. One on which
-the engine hangs is compared up to there, and does not count towards N. The exit status is 1 if any differs.
+the engine hangs, or would not start, is listed but does not count towards N. The exit status is 1 if any differs.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from harness.events.log import EventLog
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
 from harness.workload.scenario import load_scenario
-from tests.external.real.parity import EQUAL, HANGS, SCHEDULERS, TOPOLOGIES, outcome, workload
+from tests.external.real.parity import ACCEPTED, EQUAL, HANGS, SCHEDULERS, TOPOLOGIES, compare, workload
 
 TRACE_REQUESTS = 2000
 POOLS = {"aggregated": {"workers": 4}, "disaggregated": {"prefill": 2, "decode": 2}}
@@ -40,24 +40,23 @@ def tally(log: EventLog) -> Counter[str]:
     return Counter(seen) + Counter(f"in which the engine breaks {finding.rule}" for finding in check(log).findings)
 
 
-def run_seeds(name: str, targets: list[Target], topology: str, first_seed: int, workloads: int) -> bool:
+def run_seeds(name: str, target: Target, topology: str, first_seed: int, workloads: int) -> bool:
     seeds: defaultdict[str, list[int]] = defaultdict(list)
     totals: Counter[str] = Counter()
     for seed in count(first_seed):
-        ours, theirs = (target.run(load_scenario(workload(name, topology, seed))) for target in targets)
-        result = outcome(ours, theirs)
+        result, theirs = compare(load_scenario(workload(name, topology, seed)), target)
         seeds[result].append(seed)
-        if result != HANGS:
+        if theirs and result != HANGS:
             totals += tally(theirs) + Counter(workloads=1)
         if totals["workloads"] == workloads:
             break
     for result, found in sorted(seeds.items(), key=lambda item: -len(item[1])):
         print(f"| {topology} | {result} | {len(found):,} | {', '.join(map(str, found[:8]))} |")
     print(f"| {topology} | {'; '.join(f'{what} {number:,}' for what, number in totals.items())} | | |", flush=True)
-    return seeds.keys() <= {EQUAL, HANGS}
+    return seeds.keys() <= set(ACCEPTED)
 
 
-def run_trace(name: str, targets: list[Target], topology: str, trace: Path) -> bool:
+def run_trace(name: str, target: Target, topology: str, trace: Path) -> bool:
     rank = {"rules": SCHEDULERS[name], "backend": SCHEDULERS[name].partition("-")[0], "block_size": 64}
     rank |= {"kv_transfer_bytes_per_token": 131072, "kv_transfer_bandwidth": 64.0}
     spec = {
@@ -67,7 +66,7 @@ def run_trace(name: str, targets: list[Target], topology: str, trace: Path) -> b
         "capture": {"tokens": True, "blocks": True},
     }
     scenario = load_scenario(spec)
-    result = outcome(*(target.run(scenario) for target in targets))
+    result, _ = compare(scenario, target)
     print(f"| {topology} | {result} | {len(scenario.requests):,} requests of {trace.name} | |", flush=True)
     return bool(result == EQUAL)
 
@@ -91,13 +90,13 @@ def main() -> int:
         parser.error("--workloads must be at least 1")
     if options.trace and not options.trace.is_file():
         parser.error(f"no such trace: {options.trace}")
-    targets = [find_target(name, TargetOptions(options.target_python)) for name in ("offline", options.target)]
+    target = find_target(options.target, TargetOptions(options.target_python))
     print("| topology | outcome | workloads | first seeds |\n|---|---|---|---|")
     try:
         agreed = [
-            run_trace(options.target, targets, topology, options.trace)
+            run_trace(options.target, target, topology, options.trace)
             if options.trace
-            else run_seeds(options.target, targets, topology, options.first_seed, options.workloads)
+            else run_seeds(options.target, target, topology, options.first_seed, options.workloads)
             for topology in ([options.topology] if options.topology else TOPOLOGIES)
         ]
     except TargetError as error:

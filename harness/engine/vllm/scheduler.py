@@ -44,6 +44,7 @@ class VllmScheduler(PollingScheduler):
         super().__init__(pool, scheduler_id, report)
         config = pool.rank
         self.max_num_batched_tokens = config.max_num_batched_tokens
+        self.max_num_seqs = min(self.max_num_seqs, self.max_num_batched_tokens)  # vLLM starts with no more.
         self.max_model_len = config.max_model_len
         self.enable_chunked_prefill = config.enable_chunked_prefill
         self.by_priority = config.vllm.scheduling_policy == "priority"

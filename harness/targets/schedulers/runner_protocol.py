@@ -73,8 +73,8 @@ class KvChange(TypedDict, total=False):
 class Step(TypedDict, total=False):
     """What a call brought about. Whatever is empty may be left out."""
 
-    prefills: list[tuple[int, int]]
-    """Of the chosen batch: the first and the end position of each prefill or recomputation, but of no plain decode."""
+    prefills: list[tuple[int, int, bool]]
+    """Of the chosen batch: each prefill's or recomputation's first and end position, and whether it gives a token."""
     sampled: int
     context: int
     """Of the chosen batch: how many requests get a token, and the sum of their end positions."""

@@ -211,7 +211,8 @@ class SteppedLoop:
         self._idle_turns = 0
         ends = batch.seq_lens_cpu.tolist()
         if batch.forward_mode.is_extend():
-            self._step["prefills"] = list(zip(batch.prefix_lens, ends, strict=True))
+            samples = [req is not batch.chunked_req for req in batch.reqs]
+            self._step["prefills"] = list(zip(batch.prefix_lens, ends, samples, strict=True))
             for req, first in zip(batch.reqs, batch.prefix_lens, strict=True):
                 if req is not self._chunked and (text := self._text_of(req)):
                     self._step["admitted"].append((text.request, first))

@@ -41,7 +41,7 @@ class VllmSchedulerTarget(SchedulerTarget):
             "num_blocks": rank.num_gpu_blocks,
             "max_model_len": rank.max_model_len,
             "longest_prompt": _longest_prompt(pool),
-            # vLLM insists on this. It changes nothing: every running request takes a token of the budget.
+            # vLLM insists on this, and lowers its default to the same.
             "max_num_seqs": min(rank.max_running, rank.max_num_batched_tokens),
             "max_num_batched_tokens": rank.max_num_batched_tokens,
             "enable_chunked_prefill": rank.enable_chunked_prefill,

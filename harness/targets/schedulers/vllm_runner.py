@@ -323,7 +323,7 @@ class VllmRank:
             text, end = known.text, first + length
             chunks.append(model.Chunk(text, known.blocks, first, end))
             if first < known.admitted_length - 1 or (first < text.prompt_length and request not in loaded):
-                self._note("prefills", (first, end))
+                self._note("prefills", (first, end, end >= known.admitted_length))
             sampled.append(
                 text.tokens[end : end + 1] or [protocol.FILLER_TOKEN] if end >= known.admitted_length else []
             )

@@ -45,7 +45,9 @@ class Rank:
     def choose(self, now: float) -> tuple[Step, float]:
         """Start a turn. Return what was decided, and when the oldest batch ends."""
         step, chosen = self.scheduler.choose(now), Batch()
-        chosen.scheduled = {Sequence("", 0, 0, []): (first, end) for first, end in step.get("prefills", ())}
+        for first, end, samples in step.get("prefills", ()):
+            chosen.scheduled[sequence := Sequence("", 0, 0, [])] = (first, end)
+            chosen.sampled += [sequence] * samples
         chosen.num_decodes, chosen.context = step.get("sampled", 0), step.get("context", 0)
         self._batches.append(chosen)
         batch = self._batches[0]

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 
 from harness.checks import check, compare_logs
+from harness.errors import UnsupportedError
+from harness.replayer.run import offline_log
 from harness.rule_sets import rows_of
 from harness.targets.table import TARGETS
 from harness.testing.features import with_features
@@ -19,7 +21,9 @@ SCHEDULERS = {
 
 EQUAL = "equal"
 HANGS = "equal until the engine hangs, where we end a request with its limit"
+REFUSED = "the engine would not start with room for a request, which we end with its limit"
 DIFFERS = "DIFFERS"
+ACCEPTED = (EQUAL, HANGS, REFUSED)
 
 
 def workload(target, topology, seed):
@@ -31,22 +35,34 @@ def workload(target, topology, seed):
     return with_features(spec, [features[seed // 5 % len(features)]], seed)
 
 
+def compare(scenario, target):
+    """Return the outcome, and the engine's log if it has one."""
+    try:
+        theirs = target.run(scenario)
+    except UnsupportedError:
+        theirs = None
+    return outcome(offline_log(scenario), theirs), theirs
+
+
 def outcome(ours, theirs):
     if broken := check(ours).findings:
         return f"OURS BREAKS {broken[0].rule}"
+    if theirs is None:
+        return REFUSED if any(map(_is_refusal, ours.events)) else DIFFERS
     if any(event["kind"] == "stalled" for event in theirs.events):
         return HANGS if _equal_until_our_refusal(ours, theirs) else DIFFERS
-    if not compare_logs(ours, theirs, "exact").ok:
-        return DIFFERS
-    return EQUAL
+    return EQUAL if compare_logs(ours, theirs, "exact").ok else DIFFERS
+
+
+def _is_refusal(event):
+    return event.get("status") in ("rejected", "failed")
 
 
 def _equal_until_our_refusal(ours, theirs):
     """The logs must part with a request that we end, and the engine does not."""
     a, b = (Counter(_essence(log)) for log in (ours, theirs))
     parting_ms = min(t_ms for t_ms, _ in (a - b) + (b - a))
-    last = [json.loads(event) for t_ms, event in a - b if t_ms == parting_ms]
-    return any(event.get("status") in ("rejected", "failed") for event in last)
+    return any(_is_refusal(json.loads(event)) for t_ms, event in a - b if t_ms == parting_ms)
 
 
 def _essence(log):
