@@ -232,7 +232,10 @@ def missing_matches_cache(history: History, claims: list[tuple[Event, list[int],
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
         excused = quirks.transfers_last_block and event["missing_tokens"] == history.setting("decode", "block_size")
         times = shown.get(worker, [])
-        end_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else now_ms
+        shown_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else inf
+        if quirks.reserves_within_pass and (history.lost(event, shown_ms) or (shown_ms == inf and not history.whole)):
+            continue  # The pass was never delivered.
+        end_ms = now_ms if shown_ms == inf else shown_ms
         for index, block in enumerate(blocks):
             # What others store or evict at this very instant may have come before the reservation or after it.
             around = [

@@ -114,6 +114,13 @@ def test_a_known_defect_is_reported_and_fails_only_under_other_rules(monkeypatch
     assert rule in broken(with_pools(log, rules="mended"))
 
 
+@pytest.mark.parametrize("end", ["7 worker_lost - decode/0", "7 time_limit - 5"])
+def test_a_reservation_may_count_on_stores_that_a_pass_never_announces(end):
+    start = "0 arrived b 8 1 [1,2]\n5 destination_reserved b decode/0 4\n"
+    assert "missing-matches-cache" in broken(handoff_log(start))
+    assert "missing-matches-cache" not in broken(handoff_log(start + end))
+
+
 def test_a_handoff_may_time_out_only_after_the_time_of_its_rule_set():
     def failing_at(t_ms):
         return handoff_log(f"0 arrived a 3 1 []\n{t_ms} terminal a failed 0", SGLANG)
