@@ -15,6 +15,7 @@ from harness.events.quirks import surely_fits
 _NEEDS = "lengths terminal.status pools.max_model_len"
 _BREAK_NO_TRANSFER = ("duplicate", "delay", "drop")
 """A message that is late or lost does harm only by a timeout."""
+_DESCRIBE = "If its cache is smaller than its context, give block_size and num_gpu_blocks in --extra-engine-args"
 _LONGEST_MARGIN_MS = 5000.0
 
 
@@ -139,7 +140,8 @@ def end_has_cause(history: History) -> Violations:
             fits = f"its prompt of {prompt} and output of {output} tokens break no limit, and no fault explains it"
             why = "no client canceled it" if end["status"] == "canceled" else fits
             reason = f". The target says: {shown(end['reason'])}" if "reason" in end else ""
-            yield end, f"{end['status']}, although {why}{reason}"
+            hint = f". {_DESCRIBE}" * (bool(history.server) and not history.sees("pools.num_blocks"))
+            yield end, f"{end['status']}, although {why}{reason}{hint}"
 
 
 @invariant(

@@ -132,6 +132,13 @@ def test_only_a_server_known_to_reserve_context_may_refuse_below_its_limit(serve
     assert verdict.ok == ok, verdict.render()
 
 
+def test_a_server_may_not_refuse_what_fits_its_stated_context(serve, tmp_path):
+    spec = aggregated([(0, 8, 8), (0, 12, 8)], max_model_len=20)
+    statuses, outputs = outcomes(serve(limited(None)).url, spec, tmp_path)
+    assert statuses == [1] * 3, outputs
+    assert all("[end-has-cause]" in output and "request r1: rejected, although" in output for output in outputs)
+
+
 def test_a_refusal_for_length_may_end_a_play(serve):
     spec = aggregated([(0, 12, 8), (0, 4, 2), (0, 4, 2)], max_model_len=16)
     for request, play in zip(spec["requests"], "aab", strict=True):
