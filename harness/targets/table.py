@@ -115,6 +115,7 @@ _VLLM = Recipe(
 )
 _IN_DYNAMO = _ALL - {"aggregated faults", "unequal block sizes", "empty prompts"}
 _IN_SCHEDULERS = _IN_DYNAMO - {"speculative decoding", "fifo preemption", "scaling", "empty outputs"}
+_IN_SCHEDULERS |= {"aggregated faults"}
 _WITHOUT_COORDINATOR = ("cancel", "fail", "kill", "duplicate", "drop", "delay")
 
 _ROWS = (
@@ -183,8 +184,8 @@ _ROWS = (
         setup=_SGLANG,
         rules="sglang-1.0",
         engine_types=("sglang",),
-        features=_ALL - {"speculative decoding", "fifo preemption", "scaling", "unequal block sizes", "empty prompts"},
-        faults=("cancel", "fail", "kill", "duplicate", "drop", "delay"),
+        features=_IN_SCHEDULERS | {"empty outputs"},
+        faults=_WITHOUT_COORDINATOR,
     ),
 )
 
