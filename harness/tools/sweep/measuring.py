@@ -42,6 +42,8 @@ class Figures:
     """The time limit, if it ended the run."""
     rules: str = ""
     timing: str = ""
+    first_loss: str = ""
+    """The first reason that a request was given for its end."""
     by_gpu: dict[str, tuple[int, float]] = field(default_factory=dict)
     """`gpus` and `gpu_hours` for each GPU that is named."""
 
@@ -121,6 +123,7 @@ def figures_of(result: Result, job: Job) -> Figures:
         stopped_at_ms=scenario.spec.max_sim_time_ms if result.was_cut else None,
         rules=scenario.spec.pools[0].rank.rule_set.name,
         timing=how_timed(scenario),
+        first_loss=next((record.reason for record in result.records if record.reason), ""),
         by_gpu=by_gpu,
     )
 

@@ -167,6 +167,7 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
     where = f" at {described(answer.demand)}" * bool(answer.demand)
     head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
     doubt = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
+    doubt += f"\n  The first loss: {printable(figures.first_loss)}" * bool(figures.first_loss)
     doubt += f"\n  Not tried: {', '.join(answer.untried)}." * bool(answer.untried)
     return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{doubt}"
 

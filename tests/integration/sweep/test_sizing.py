@@ -44,6 +44,11 @@ def test_prices_decide_which_fleet_is_cheapest(trace, b200, winner, price):
     assert (answer["settings"]["gpu"], found["points"][answer["point"]]["price"]) == (winner, price)
 
 
+def test_the_answer_says_why_requests_were_lost(trace):
+    result = invoke(trace, *REAL, "--vary=max_model_len=100", "--sla-ttft-ms=1e6")
+    assert "max_model_len" in result.stdout.partition("The first loss:")[2]
+
+
 def test_a_models_file_is_read_here_and_a_change_to_it_is_a_new_point(trace, runs):
     for layers in (32, 32, 16):
         Path("config.json").write_text(json.dumps(BUILT_IN_MODELS["llama-3.1-8b"] | {"num_hidden_layers": layers}))
