@@ -269,6 +269,15 @@ class History:
         delays = (fault.get("delay_ms", inf) for fault in faults if fault["kind"] in ("delay", "drop"))
         return float(max(delays, default=0.0))
 
+    def injected_transfer_delay(self, req: RequestHistory) -> float:
+        """Return how long a fault holds back the end of the request's transfer."""
+        return float(sum(fault.get("delay_ms", 0.0) for fault in self.faults_of(req) if fault.get("message") == "kv"))
+
+    @property
+    def shares_links(self) -> bool:
+        """Whether transfers slow each other down. Those that take the fallback's time never do."""
+        return all(map(self.transfer.get, ("shared_links", "bytes_per_token", "bandwidth_gb_s")))
+
     @property
     def first_pool(self) -> str:
         """The pool that computes prompts."""

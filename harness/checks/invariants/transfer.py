@@ -51,14 +51,13 @@ def transfer_cost(history: History) -> Violations:
 
 @handoff_invariant("transfer_started.duration_ms transfer_completed header.clock")
 def transfer_duration(history: History) -> Violations:
-    """A transfer takes its planned time and any injected delay: exactly on a virtual clock, at least on a real one."""
+    """A transfer takes its planned time and any injected delay: at least that on a real clock or a shared link."""
     for event in history.of("transfer_completed"):
         req = history.requests[event["request"]]
         if start := req.first("transfer_started"):
-            delays = (f.get("delay_ms", 0.0) for f in history.faults_of(req) if f.get("message") == "kv")
-            planned_ms = start["duration_ms"] + sum(delays)
+            planned_ms = start["duration_ms"] + history.injected_transfer_delay(req)
             now_ms, due_ms = event["t_ms"], start["t_ms"] + planned_ms
-            is_exact = history.virtual and not history.header.get("transfer", {}).get("shared_links")
+            is_exact = history.virtual and not history.shares_links
             if not close(now_ms, due_ms) if is_exact else _too_short(history, now_ms, due_ms):
                 yield event, f"the transfer took {now_ms - start['t_ms']:.6f} ms, not {planned_ms} ms"
 

@@ -1,6 +1,6 @@
 """Small logs under the real engines' rules, written out by hand."""
 
-from tests.unit.checks.logs import changed, dropped, handoff_log, log_of, with_header, with_pools
+from tests.unit.checks.logs import LINK, changed, dropped, handoff_log, log_of, with_header, with_pools
 
 VLLM = {"rules": "vllm-0.36", "async_scheduling": True, "lease_ms": 30_000}
 SGLANG = {"rules": "sglang-1.0", "engine_type": "sglang", "prefix_caching": False, "num_blocks": 8}
@@ -124,6 +124,28 @@ STARVED = log_of(
 )
 
 
+def sharing(first_ms, second_ms, *, second_source=0):
+    """Two transfers of 4 ms to one destination, from 10 ms and from 12 ms on."""
+    steps = """
+        0 arrived {r} 3 1 []
+        0 placed {r} prefill/{w}
+        0 admitted {r} prefill/{w} 0
+        10 source_held {r} prefill/{w} 1
+        10 placed {r} decode/0
+        10 destination_accepted {r} decode/0
+        10 destination_reserved {r} decode/0 4
+        {start} transfer_started {r} 4 4
+        {end} transfer_completed {r}"""
+    text = steps.format(r="a", w=0, start=10, end=first_ms) + steps.format(
+        r="b", w=second_source, start=12, end=second_ms
+    )
+    lines = sorted(text.strip().splitlines(), key=lambda line: float(line.split()[0]))
+    link = LINK | {"shared_links": True}
+    return handoff_log(
+        "\n".join([*lines, "50 time_limit - 50"]), VLLM | {"workers": 2}, transfer=link, max_sim_time_ms=50
+    )
+
+
 def ended(status, prompt=3, output=1, **pool):
     text = f"0 arrived a {prompt} {output} {list(range(prompt // 4))}".replace(", ", ",")
     return log_of(f"{text}\n0 terminal a {status} 0\n0 worker_final - agg/0 0 []", pool=VLLM | pool)
@@ -142,6 +164,7 @@ SOUND_REAL = {
     "released before the activation": RELEASED_FIRST,
     "held to the end of the lease": unheard(30_010),
     "told of a failed read": failed_read(12),
+    "shared link": sharing(16, 18),
     "recomputed": recomputed(),
     "unanswered abort": unanswered_abort(30_001),
     "due token": DUE_TOKEN,
@@ -153,6 +176,8 @@ SOUND_REAL = {
 BROKEN_REAL = {
     "source-hears": [leased(READS + "\n14 transfer_completed a" + DECODES + let_go(17))],
     "lease-ends": [unheard(30_011), failed_read(30_011), late_proxy(45_111)],
+    "link-capacity": [sharing(14, 16), sharing(16, 17.9, second_source=1)],
+    "link-used": [sharing(16, 20.1), sharing(18.1, 18)],
     "lease-kept": [changed(failed_read(12), "source_canceled", t_ms=11)],
     "destination-gives-up": [unanswered_abort(30_002)],
     "end-has-cause": [
