@@ -12,7 +12,8 @@ Compared however requests overlap:
 - stalls, and what the workers still hold at the end.
 
 Compared only where `overlap` shows that no race could have changed them: a request's worker, cache hits, preemptions,
-readmissions, stored blocks and evictions. A fault adds the races of `fault_races`. A run in lockstep has none of either.
+readmissions, stored blocks and evictions. A fault adds the races of `fault_races`.
+A run in lockstep has no races.
 
 Never compared, but for queues and kills in lockstep:
 
@@ -71,6 +72,8 @@ class CausalTracks:
         """The logs, or the parts of them that are being compared."""
         self._race_free = RaceFreeFacts(expected, actual)
         self._lockstep = in_lockstep(expected, actual)
+        self._sides_race = not self._lockstep and any(side.quirks("prefill").has_no_coordinator for side in self._sides)
+        """Whether each side of a handoff acts on its own news, and so may be ahead of the other."""
         self._races = FaultRaces(expected, actual)
         self._race_free.forget(self._races.after_kill, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
@@ -223,6 +226,8 @@ class CausalTracks:
                 self._left_out["preemptions and readmissions"].add(place[0])
             else:
                 kept.append(self._without_raced_fields(event, place, again))
+        if self._sides_race:
+            kept.sort(key=lambda event: event["kind"] in ("source_released", "handoff_completed"))
         if any(event["kind"] == "fault" or event.get("outcome") == "canceled" for event in events):
             # A stop reaches the client and each of the two workers in no fixed order. The invariants limit it.
             kept.sort(key=lambda event: _CLEANUP_ORDER.get(event["kind"], 0))

@@ -12,6 +12,7 @@ So a lease of 30 s shows in the log with its full length, and costs nothing.
 from math import inf
 from typing import Final
 
+from harness.events.log import Event
 from harness.targets.live.control import Proceed
 from harness.targets.live.fleet import POLL_MS, Fleet, Watchdog
 from harness.targets.live.io_loop import IoLoop
@@ -29,6 +30,12 @@ class Pace:
 
     def now(self) -> float:
         return self.time_of(self._loop.now())
+
+    def date(self, event: Event) -> None:
+        """Give an event its time in the log."""
+
+    def settle(self) -> None:
+        """Let what has been sent take effect before anything else does."""
 
     def proceed(self, *, in_pass: bool) -> None:
         """Let the passes that are due end, or else start."""
@@ -56,18 +63,26 @@ class Pace:
 
 class Lockstep(Pace):
     _now_ms = 0.0
+    _began_ms = 0.0
+    """When this instant began, on the real clock. All its events have that time."""
     _lag_ms: float | None = None
     """How far the real clock was ahead when all of this instant had been done."""
 
     def time_of(self, logged_ms: float) -> float:
         return self._now_ms
 
-    def proceed(self, *, in_pass: bool) -> None:
+    def date(self, event: Event) -> None:
+        event["t_ms"] = self._began_ms
+
+    def settle(self) -> None:
         self._fleet.wait_for_rest()
+
+    def proceed(self, *, in_pass: bool) -> None:
+        self.settle()
         for worker in self._fleet.workers:
             if worker.rest and worker.rest.in_pass == in_pass and worker.rest.due_ms <= self._now_ms:
                 worker.channel.send(Proceed(self._now_ms))
-                self._fleet.wait_for_rest()
+                self.settle()
 
     def wait(self, due_ms: float, *, in_flight: bool) -> bool:
         rests = [worker.rest for worker in self._fleet.workers if worker.rest]
@@ -79,5 +94,5 @@ class Lockstep(Pace):
             self._loop.note_lateness(self._lag_ms)
         self._sleep(due_ms + self._lag_ms, may_skip=in_flight and not any(rest.in_pass for rest in rests))
         if self._loop.now() >= due_ms + self._lag_ms:
-            self._now_ms, self._lag_ms = due_ms, None
+            self._now_ms, self._began_ms, self._lag_ms = due_ms, self._loop.now(), None
         return True

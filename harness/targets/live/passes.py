@@ -54,6 +54,8 @@ class PassRunner:
         self._unblock = Timer()
         self._preemptions_without_token = 0
         self.lockstep = lockstep
+        self.instant_ms = 0.0
+        """The time of the latest end of a pass, or of the latest turn."""
         self._lockstep_ms = 0.0
         self._due_ms = inf
         """When the pass under way ends or, with none, when there may be work."""
@@ -235,7 +237,7 @@ class PassRunner:
         self._wake()
 
     def _end_pass(self, *, empty: bool = False) -> None:
-        now = self.clock.now()
+        now = self.instant_ms = self.clock.now()
         for rank, result in self._under_way:
             self.recorder.pass_ended(now, rank, result, self._tick)
             self._show(rank, result.kv)

@@ -7,12 +7,12 @@ on mail whose receiver is not known yet, and mail that follows a request's end, 
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
+from typing import cast
 
 import msgspec
 
 from harness.engine.core import EngineCore
-from harness.engine.polling import Notice
+from harness.engine.polling import Message, Notice, PollingCore
 from harness.engine.sequence import Sequence, State
 from harness.handoff.frames import MAX_FRAME_BYTES
 from harness.targets.live import wire
@@ -44,8 +44,8 @@ class Post:
         self._streams[port].write(msgspec.json.encode(_Envelope(mail, self.port, self._loop.origin_ns)) + b"\n")
 
     def _on_accepted(self, sock: socket.socket) -> None:
-        stream: Stream = Stream(self._loop, sock, lambda data: read(stream, data), _ignore)
-        read = partial(self._read, bytearray())
+        buffer = bytearray()
+        stream: Stream = Stream(self._loop, sock, lambda data: self._read(buffer, stream, data), _ignore)
 
     def _read(self, buffer: bytearray, stream: Stream, data: bytes) -> None:
         *lines, buffer[:] = (buffer + data).split(b"\n")
@@ -86,11 +86,25 @@ class Requests:
                 self.take(mail)
         elif message.request not in self._sequences:
             self._early_mail[message.request].append(message)
-        elif message.message != "reserve":
-            rank, sequence = self._sequences[message.request]
-            if message.message == "reserved":
-                sequence.missing_tokens = message.missing_tokens
-            self._runner.receive(rank, message.message, sequence)
+        else:
+            self._read(*self._sequences[message.request], message)
+
+    def _read(self, rank: EngineCore, sequence: Sequence, mail: Mail) -> None:
+        if mail.message == "reserved":
+            sequence.missing_tokens = mail.missing_tokens
+        if mail.message == "kv" and rank.role == "prefill":
+            # The link has taken its time, and the KV is the source's to deliver.
+            if cast(PollingCore, rank).polling.sends_kv_of(sequence):
+                self._send(sequence, "kv")
+        elif mail.message != "reserve":
+            self._runner.receive(rank, mail.message, sequence)
+
+    def _send(self, sequence: Sequence, message: Message) -> None:
+        mail = Mail(sequence.id, message, sequence.missing_tokens)
+        if sequence.id in self._ports and sequence.status in (None, "completed"):
+            self.post.send(self._ports[sequence.id], mail)
+        else:
+            self._runner.notices.append(mail)
 
     def finished(self, sequence: Sequence) -> None:
         runner, is_source = self._runner, self._pool.name == "prefill"
@@ -99,23 +113,20 @@ class Requests:
                 runner.notices.append(Mail(sequence.id, "reserve", lease_ms=sequence.lease_ms))
         elif sequence.status in ("failed", "rejected") or (sequence.status == "completed" and not is_source):
             length = 0 if is_source else sequence.generated
-            runner.recorder.terminal(runner.clock.now(), sequence.id, sequence.status, length, sequence.reason)
+            runner.recorder.terminal(runner.instant_ms, sequence.id, sequence.status, length, sequence.reason)
 
     def noticed(self, rank: EngineCore, notice: Notice) -> None:
         runner, (kind, sequence, message) = self._runner, notice
         if message is not None:
-            mail = Mail(sequence.id, message, sequence.missing_tokens)
-            if sequence.id in self._ports and sequence.status in (None, "completed"):
-                self.post.send(self._ports[sequence.id], mail)
-            else:
-                runner.notices.append(mail)
+            self._send(sequence, message)
         elif kind == "reserved":
-            runner.recorder.reserved(runner.clock.now(), rank, sequence)
+            runner.recorder.reserved(runner.instant_ms, rank, sequence)
         elif kind == "start_transfer" and self._terms:
             tokens = self._terms.cost.tokens(sequence.prompt_length, sequence.missing_tokens)
-            runner.recorder.add(runner.clock.now(), "transfer_started", sequence.id, tokens=tokens)
+            runner.recorder.add(runner.instant_ms, "transfer_started", sequence.id, tokens=tokens)
         elif kind == "activated":
-            runner.record("destination_activated", rank, sequence)
+            runner.recorder.at(runner.instant_ms, "destination_activated", sequence.id, rank)
         else:
             # Only the frontend knows whether the handoff had succeeded, and corrects this if so.
-            runner.record("source_canceled" if rank.role == "prefill" else "destination_canceled", rank, sequence)
+            freed = "source_canceled" if rank.role == "prefill" else "destination_canceled"
+            runner.recorder.at(runner.instant_ms, freed, sequence.id, rank)

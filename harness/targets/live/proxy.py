@@ -38,6 +38,7 @@ class _Flight(InFlightRequest):
     output_length: int = 0
     """The tokens that the client has, in a run with faults."""
     is_held: bool = False
+    has_begun_transfer: bool = False
     is_activated: bool = False
     is_broken: bool = False
     transferred_ms: float | None = None
@@ -53,18 +54,17 @@ class Proxy(Frontend):
         self.lockstep = bool(spec.faults)
         self._pace = (Lockstep if self.lockstep else Pace)(loop, fleet, self._watchdog, self._limit_ms)
         self._agenda = Agenda()
+        self._destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
         self._cost = TransferCost.of(spec)
         self._plan = FaultPlan(spec.faults, lambda fault: recorder.fault(loop.now(), fault))
         self._pools = {pool.name: pool for pool in spec.pools}
         self._routers: dict[PoolName, Router[_Flight]] = {
-            name: Router(spec, pool, loop, recorder, partial(self._give, name), self._refuse)
+            name: Router(spec, pool, loop, recorder, partial(self._give, name), self._refuse, self.lockstep)
             for name, pool in self._pools.items()
         }
-        if self.lockstep and "prefill" in self._routers:
-            self._routers["prefill"].last_step = None
         self._flights: dict[str, _Flight] = {}
         self._open: dict[str, _Flight] = {}
-        recorder.on_event = self._arm_faults
+        recorder.on_event = self._on_logged
 
     @property
     def _unfinished(self) -> Collection[str]:
@@ -100,10 +100,9 @@ class Proxy(Frontend):
     def _send(self, request: Request, route: Route) -> None:
         halves = 0 if "agg" in self._pools else 2
         flight = self._flights[request.id] = self._open[request.id] = _Flight(request, halves, route=route)
-        first = self._spec.pools[0]
-        if halves and first.rank.rule_set.handoff == "destination_first":
+        if halves and self._destination_first:
             self._place(flight, "decode")
-        self._place(flight, first.name)
+        self._place(flight, self._spec.pools[0].name)
 
     def _place(self, flight: _Flight, pool: PoolName) -> None:
         if flight.terminal is None:
@@ -202,7 +201,9 @@ class Proxy(Frontend):
             else:
                 self._log(event)
         for mail in report.notices:
-            if isinstance(mail, Mail):
+            if isinstance(mail, Mail) and mail.message == "kv":
+                self._hand_over(self._flights[mail.request], "decode", mail)
+            elif isinstance(mail, Mail):
                 self._carry(self._flights[mail.request], _OTHER_POOL[pool], mail)
 
     def _take_event(self, flight: _Flight, pool: PoolName, event: Event) -> None:
@@ -223,13 +224,15 @@ class Proxy(Frontend):
             flight.is_activated |= kind == "destination_activated"
             if kind == "destination_canceled":
                 self._agenda.withdraw(flight)
+                if flight.has_begun_transfer:
+                    self._refuse_kv(flight)
             # A destination that is admitted without having been activated computes the prompt itself.
             if kind in _LAST_STEPS or (kind, pool) == ("admitted", "decode"):
                 self._close_side(flight, pool, event["t_ms"])
 
     def _log(self, event: Event) -> None:
         self._recorder.events.append(event)
-        self._arm_faults(event)
+        self._on_logged(event)
 
     # Mail
 
@@ -255,17 +258,26 @@ class Proxy(Frontend):
 
     def _start_transfer(self, flight: _Flight, started: Event) -> None:
         duration_ms = started["duration_ms"] = self._cost.duration_ms(started["tokens"])
+        flight.has_begun_transfer = True
         self._log(started)
         if not flight.is_broken and "decode" not in flight.closed:
             duration_ms += self._plan.at_message(flight.request.id, "kv").delay_ms or 0.0
             self._watchdog.progress(started["t_ms"] + duration_ms)
             end_ms = self._pace.time_of(started["t_ms"]) + duration_ms
             self._agenda.add(end_ms, partial(self._end_transfer, flight), flight)
+        else:
+            self._refuse_kv(flight)
+
+    def _refuse_kv(self, flight: _Flight) -> None:
+        """A source that sends by itself finds that its destination has gone, even if it was never told."""
+        if self._destination_first:
+            self._break_link(flight)
 
     def _end_transfer(self, flight: _Flight) -> None:
         flight.transferred_ms = self._loop.now()
         self._recorder.add(flight.transferred_ms, "transfer_completed", flight.request.id)
-        self._tell(flight, "decode", "kv")
+        self._tell(flight, "prefill", "kv")
+        self._pace.settle()
         self._carry(flight, "prefill", Mail(flight.request.id, "transfer_completed"))
 
     def _break_link(self, flight: _Flight) -> None:
@@ -277,9 +289,10 @@ class Proxy(Frontend):
 
     # Faults
 
-    def _arm_faults(self, event: Event) -> None:
+    def _on_logged(self, event: Event) -> None:
         if not self.lockstep:
             return
+        self._pace.date(event)
         request = event.get("request", "")
         for fault in self._plan.armed_by(request, event["kind"]):
             self._agenda.add(self._pace.now() + fault.delay_ms, partial(self._inject, fault), fault)
@@ -301,7 +314,7 @@ class Proxy(Frontend):
 
     def _kill(self, worker: WorkerHandle) -> None:
         pool, number, ranks = worker.setup.pool.name, worker.setup.worker_id, worker.setup.pool.role.dp_size
-        self._fleet.wait_for_rest()
+        self._pace.settle()
         died_ms, router = self._fleet.replace(worker), self._routers[pool]
         for rank in range(number * ranks, (number + 1) * ranks):
             self._log({"t_ms": died_ms, "kind": "worker_lost", "pool": pool, "worker": rank})

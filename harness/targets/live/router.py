@@ -33,12 +33,13 @@ class Router(Generic[Flight]):
         recorder: Recorder,
         on_placed: Callable[[Flight], None],
         on_refused: Callable[[Flight, str], None],
+        lockstep: bool = False,
     ) -> None:
         self.policy = placement_policy(spec, pool, Policies())
         self._pool, self._clock, self._recorder = pool, clock, recorder
-        self._logs_hearing = placement_name(spec) != "round_robin"
-        self.last_step: str | None = "source_released" if pool.name == "prefill" else "terminal"
-        """The event on which a request has `left`."""
+        self._logs_hearing = placement_name(spec) != "round_robin" and not lockstep
+        self._last_step = "terminal" if pool.name != "prefill" else None if lockstep else "source_released"
+        """The event on which a request has `left`. In lockstep a source's load lasts, as offline, for the handoff."""
         self._on_placed, self._on_refused = on_placed, on_refused
         self._outside: list[Flight] = []
         """Came while the only worker was being replaced."""
@@ -74,7 +75,7 @@ class Router(Generic[Flight]):
         for notice in report.notices:
             if isinstance(notice, CacheChanged) and self.policy.observes_kv:
                 self.policy.observe(notice.scheduler_id, notice.changes, now)
-        last_step = self.last_step
+        last_step = self._last_step
         # A first token that is also the last is only an end.
         leaving = {e["request"] for e in report.events if e["kind"] == last_step and e.get("output_length") == 1}
         for event in report.events:

@@ -42,7 +42,7 @@ class LiveTarget(ListedTarget):
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
         observes = full_observation(scenario.spec)
-        if "queued" in observes:
+        if "queued" in observes and not frontend.lockstep:
             observes["router_heard"] = list(FIELDS["router_heard"])
         header = self.header(scenario, observes, None) | {"lateness_ms": fleet.lateness_ms}
         return EventLog(header | {"lockstep": True} if frontend.lockstep else header, events)

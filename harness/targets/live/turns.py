@@ -29,24 +29,43 @@ class TurnRunner(PassRunner):
         cast(PollingCore, rank).receive(message, sequence)
         self._wake()
 
+    def proceed(self, now_ms: float) -> None:
+        self._lockstep_ms = now_ms
+        if self._under_way:
+            self.instant_ms = self.clock.now()
+            self._deliver()
+            self._wake()
+        else:
+            self._begin_pass()
+
+    def _end_pass_and_go_on(self) -> None:
+        self._begin_pass()
+
     def _begin_pass(self) -> None:
-        start = self.clock.now()
+        """Turn until the worker rests or a pass takes time. All of that is one instant."""
+        self.instant_ms = self.clock.now()
+        now = self._engine_ms(self.instant_ms)
         self._alarm.cancel()
-        if not any(rank.has_work for rank in self.ranks) and not self._ring_timers(self._engine_ms(start)):
-            return
-        self._step(start)
+        while True:
+            self._deliver()
+            if not any(rank.has_work for rank in self.ranks) and not self._ring_timers(now):
+                return
+            self._choose()
+            if self._end_of_pass(now) > now:
+                self._await_end(self.instant_ms)
+                return
+
+    def _choose(self) -> None:
+        self._step(self.instant_ms)
         for rank, result in self._under_way:
             self._pass_on_notices(rank)
-            now = self.clock.now()
-            self.recorder.pass_started(now, rank, result)
+            self.recorder.pass_started(self.instant_ms, rank, result)
             for sequence in result.chosen.finished + result.chosen.refused:
                 if sequence.status == "completed" and sequence.generated:
-                    self.recorder.only_token(now, rank, sequence)
+                    self.recorder.only_token(self.instant_ms, rank, sequence)
                 sequence.owner.finished(sequence)
-        start = self.clock.now()
-        if any(result.batch.computes for _, result in self._under_way):
-            self.note_progress(self._end_of_pass(start))
-        self._await_end(start)
+            if result.batch.computes:
+                self.note_progress(self._end_of_pass(self.instant_ms))
 
     def _ring_timers(self, now: float) -> bool:
         """Wake the ranks whose leases, heartbeats or timeouts are due. If there are none, rest until the first is."""
@@ -60,8 +79,10 @@ class TurnRunner(PassRunner):
             self._alarm = self.clock.call_at(self._due_ms, self._wake)
         return self._due_ms <= now
 
-    def _end_pass(self, *, empty: bool = False) -> None:
-        now = self.clock.now()
+    def _deliver(self) -> None:
+        if not self._under_way:
+            return
+        now = self.instant_ms
         results = [(rank, rank.finish(started, self._engine_ms(now))) for rank, started in self._under_way]
         self._under_way = []
         for rank, result in results:
