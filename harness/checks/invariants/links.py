@@ -1,5 +1,5 @@
 """Under a real engine's rules each worker has one link, which its transfers share. A transfer's planned time is then
-its work: what it would take alone.
+its work: what it would take alone. These need a virtual clock.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,8 +16,6 @@ from harness.checks.invariants.rule import Violations, invariant
 from harness.events.log import Event
 
 _NEEDS = "transfer_started.duration_ms transfer_completed source_held.worker destination_reserved.worker"
-_TIMER_SLACK_MS = 1e-3
-"""A real timer may fire early by the resolution of its clock."""
 _ROUNDING = 1e-9
 """Of a time, for the sums over a long run."""
 
@@ -33,6 +31,10 @@ class _Transfer(NamedTuple):
     source: int
     destination: int
     completion: Event | None
+
+
+def _applies(history: History) -> bool:
+    return history.shares_links and history.virtual
 
 
 def _transfers(history: History) -> Iterator[_Transfer]:
@@ -54,7 +56,7 @@ def _grouped(transfers: Iterable[_Transfer]) -> dict[_Ends, list[_Transfer]]:
     return groups
 
 
-def _first_miss(transfers: list[_Transfer], slack_ms: float) -> tuple[_Transfer, float] | None:
+def _first_miss(transfers: list[_Transfer]) -> tuple[_Transfer, float] | None:
     """Serve the transfers one at a time, the earliest end first. If that misses an end, so does any sharing."""
     now = 0.0
     waiting: list[tuple[float, int, float]] = []
@@ -66,18 +68,17 @@ def _first_miss(transfers: list[_Transfer], slack_ms: float) -> tuple[_Transfer,
             end_ms, served, left_ms = heappop(waiting)
             if now + left_ms > next_ms:
                 heappush(waiting, (end_ms, served, left_ms - (next_ms - now)))
-            elif now + left_ms > end_ms * (1 + _ROUNDING) + slack_ms:
+            elif now + left_ms > end_ms * (1 + _ROUNDING) + TOLERANCE_MS:
                 return transfers[served], now + left_ms
             now = min(now + left_ms, next_ms)
     return None
 
 
-@invariant(_NEEDS, applies=attrgetter("shares_links"), gathers=_transfers)
+@invariant(_NEEDS, applies=_applies, gathers=_transfers)
 def link_capacity(history: History, transfers: list[_Transfer]) -> Violations:
     """No link carries more than its bandwidth."""
-    slack_ms = TOLERANCE_MS if history.virtual else _TIMER_SLACK_MS
     for (source, destination), its_own in _grouped(one for one in transfers if one.completion).items():
-        if None in (source, destination) and (miss := _first_miss(its_own, slack_ms)):
+        if None in (source, destination) and (miss := _first_miss(its_own)):
             link = f"prefill worker {source}" if destination is None else f"decode worker {destination}"
             yield miss[0].completion, f"the link of {link} needs until {miss[1]:.6f} ms for this and other transfers"
 
@@ -92,12 +93,11 @@ class _Load:
 
     def during(self, one: _Transfer) -> float:
         """Return the work of all that are under way at some time of this one, its own included."""
-        return (
-            self._started[bisect_right(self._starts, one.end_ms)] - self._ended[bisect_left(self._ends, one.start_ms)]
-        )
+        started, ended = bisect_right(self._starts, one.end_ms), bisect_left(self._ends, one.start_ms)
+        return self._started[started] - self._ended[ended]
 
 
-@invariant(_NEEDS, applies=lambda history: history.shares_links and history.virtual, gathers=_transfers)
+@invariant(_NEEDS, applies=_applies, gathers=_transfers)
 def link_used(history: History, transfers: list[_Transfer]) -> Violations:
     """A transfer takes no longer than its own work and that of the others which it meets on its two links."""
     loads = {ends: _Load(its_own) for ends, its_own in _grouped(transfers).items()}

@@ -273,8 +273,9 @@ def test_seeing_less_raises_no_alarm(name):
         views += [everything | {kind: everything[kind] - {field}} for field in everything[kind]]
         for view in views:
             assert broken_rules(restrict(log, view)) == [], (kind, view.get(kind))
-    # Without its pools a header names no rules, and so means Dynamo's.
-    for key in log.header.keys() - {"format", "version", "max_sim_time_ms", *["pools"] * (name in SOUND_REAL)}:
+    # Without these a header means Dynamo's rules and links.
+    real = ("pools", "transfer") if name in SOUND_REAL else ()
+    for key in log.header.keys() - {"format", "version", "max_sim_time_ms", *real}:
         assert broken_rules(EventLog({k: v for k, v in log.header.items() if k != key}, log.events)) == [], key
 
 
