@@ -23,7 +23,9 @@ def with_client_options(draw: ByteSource, per_request: list[ByteSource], request
     rows = []
     for request, own in zip(requests, per_request, strict=True):
         options: Json = {}
-        if own.chance(stopping) and request["output_tokens"]:
+        output = request.get("output_token_ids") or [None]
+        # A stop token would have ended the request the first time that it came.
+        if own.chance(stopping) and request["output_tokens"] and output[-1] not in output[:-1]:
             options["max_tokens"] = request["output_tokens"] + own.pick(1, 2, 5, 16, 40)
         elif own.chance(ignoring):
             options["ignore_eos"] = True
