@@ -6,6 +6,7 @@ Tokens that the workload does not give are made up. Hash ids are renumbered from
 
 from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from harness.engine.chacha import StdRng
 from harness.workload.prompts import LENGTH_ONLY_STRIDE
 from harness.workload.request import Request, Scenario
 
-TokenArray = NDArray[np.uint32]
+TokenArray: TypeAlias = NDArray[np.uint32]
 
 _OUTPUT_SEED = 0xD37A0A7E5EED
 
