@@ -58,8 +58,8 @@ _REASONS = {
     "outcome": "a race decides who meets a full router queue",
     "progress": "a worker's death may meet them at any step",
     "length": "beyond max_model_len, a server may refuse a request or cut its output",
-    "fate": "a race decides whom a fault catches, and so which later turns are sent",
-    "reservation": "a race decides whether it comes before the fault that stops them",
+    "fate": "a race decides whom a fault or a lack of memory catches, and so which later turns are sent",
+    "reservation": "a race decides whether it comes before what stops them",
     "decoding": "a race decides how far they get before a fault stops them",
 }
 
@@ -75,7 +75,7 @@ class CausalTracks:
         self._sides_race = not self._lockstep and any(side.quirks("prefill").has_no_coordinator for side in self._sides)
         """Whether each side of a handoff acts on its own news, and so may be ahead of the other."""
         self._races = FaultRaces(expected, actual)
-        self._race_free.forget(self._races.after_kill, self._races.from_ms)
+        self._race_free.forget(self._races.unsettled, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
         self._charges_prompt = "full_prompt" in modes
         # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
@@ -145,7 +145,7 @@ class CausalTracks:
         a, b = self._sides
         if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_events_of(a):
             for batch in batches(a, b):
-                if self._races.after_kill.isdisjoint(event["request"] for side in batch for event in side):
+                if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
                     yield Track(None, *map(_workers_chosen, batch))
 
     def _note_raced_placements_and_stores(self, request: str, events: list[Event]) -> None:
@@ -282,7 +282,7 @@ class CausalTracks:
 
     def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         cut = any(side.cut for side in self._sides)
-        if self._races.after_kill:
+        if self._races.unsettled:
             yield from self._losses(ours, theirs)
             ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():

@@ -1,4 +1,4 @@
-"""The races that a fault causes when one of two runs has a real clock, and what `causal` drops for each.
+"""The races that a fault or a failure causes when one of two runs has a real clock, and what `causal` drops for each.
 
 A *stop* is a fault that ends the handoff. It takes time to reach the workers, which go on meanwhile.
 
@@ -10,6 +10,13 @@ A *stop* is a fault that ends the handoff. It takes time to reach the workers, w
 - A stop after activation, with a `delay` or while other requests are in flight, lets the request decode for an unknown
   time, so its decoding, token count and `destination_canceled` are dropped. If it completed before the stop in just one
   run, only its arrival is compared.
+
+Real engines also stop requests by themselves, and that races too:
+
+- One that is at work can fail for want of memory, or be preempted and never fit again. If other requests were in
+  flight, only its arrival is compared, and that of the turns that wait for it. `end-has-cause` still needs a reason.
+- Where both sides get a request at once, the destination may reserve before it hears that the source has refused it.
+  `destination_reserved` is dropped, and if the runs differ in it, so is what the caches decide from then on.
 """
 
 from collections import defaultdict
@@ -35,18 +42,21 @@ class FaultRaces:
     def __init__(self, a: History, b: History) -> None:
         self.outcome_raced: set[str] = set()
         """Failed by another request's `kill`, or ahead of their own stop on one side; and all that wait for them."""
-        self.after_kill: set[str] = set()
-        """Unfinished at a `kill` among overlapping requests, after which placements and caches may differ."""
+        self.unsettled: set[str] = set()
+        """Unfinished at a race after which placements and caches may differ, as a `kill` among others' requests."""
         self.from_ms = (inf, inf)
-        """The time of the first `kill` on each side, if there was such a race."""
+        """The time of the first such race on each side."""
         self.decoding_raced: set[str] = set()
         """Stopped on both sides after activation, by a fault that a delay or other requests could hold up."""
         self.reservation_raced: set[str] = set()
         """Stopped on both sides before the transfer, when other requests could have held up the reservation."""
-        if (a.race_free and b.race_free) or not (a.of("fault") and b.of("fault")):
+        if a.race_free and b.race_free:
             return
-        self._find_stops(a, b)
-        self._find_kills(a, b)
+        if a.of("fault") and b.of("fault"):
+            self._find_stops(a, b)
+            self._find_kills(a, b)
+        if any(side.quirks(side.last_pool).has_no_coordinator for side in (a, b)):
+            self._find_own_stops(a, b)
         self.outcome_raced = _with_waiters(self.outcome_raced, (a, b))
 
     def _find_stops(self, a: History, b: History) -> None:
@@ -74,10 +84,33 @@ class FaultRaces:
         if not met:
             return
         self.outcome_raced |= {req.id for req, kill in met if _failed_by(req, kill)}
-        first_a, first_b = (min((kill.fired_ms for kill in own_kills), default=inf) for own_kills in kills)
-        self.from_ms = first_a, first_b
+        self._unsettle(a, b, *(min((kill.fired_ms for kill in own_kills), default=inf) for own_kills in kills))
+
+    def _find_own_stops(self, a: History, b: History) -> None:
+        reserved_in_one = []
+        for side, other in (a, b), (b, a):
+            for end in side.of("terminal"):
+                request = end["request"]
+                if end.get("status") not in ("failed", "rejected") or request not in other.requests:
+                    continue
+                steps, other_steps = side.requests[request].positions, other.requests[request].positions
+                if "fault" in steps:
+                    continue
+                if f"admitted on {side.last_pool}" in steps or "destination_activated" in steps:
+                    if _overlapped(side, end, since="arrived"):
+                        self.outcome_raced.add(request)
+                elif side.transfer.get("order") == "destination_first" and "admitted" not in steps:
+                    self.reservation_raced.add(request)
+                    if ("destination_reserved" in steps) != ("destination_reserved" in other_steps):
+                        reserved_in_one.append(request)
+        if reserved_in_one and a.setting("decode", "prefix_caching") is not False:
+            starts = ((side.requests[request].events[0]["t_ms"] for request in reserved_in_one) for side in (a, b))
+            self._unsettle(a, b, *map(min, starts))
+
+    def _unsettle(self, a: History, b: History, a_ms: float, b_ms: float) -> None:
+        self.from_ms = min(self.from_ms[0], a_ms), min(self.from_ms[1], b_ms)
         for side, from_ms in zip((a, b), self.from_ms, strict=True):
-            self.after_kill |= {name for name, req in side.requests.items() if req.events[-1]["t_ms"] >= from_ms}
+            self.unsettled |= {name for name, req in side.requests.items() if req.events[-1]["t_ms"] >= from_ms}
 
 
 def _kills(history: History) -> list[_Kill]:

@@ -162,6 +162,9 @@ def nothing_after_end(history: History) -> Violations:
 
 def _is_quirk(history: History, end: Event, later: list[Event], event: Event) -> bool:
     kind, pool = event["kind"], event.get("pool")
+    if kind == "destination_reserved" and not history.race_free:
+        # The source's refusal takes time to reach the destination.
+        return history.quirks(pool).has_no_coordinator and history.transfer.get("order") == "destination_first"
     if (kind, pool) == ("kv_stored", "decode"):
         return (
             history.quirks(pool).keeps_source_token

@@ -112,7 +112,8 @@ class Requests:
             if self._pool.rank.rule_set.handoff == "source_first":
                 runner.notices.append(Mail(sequence.id, "reserve", lease_ms=sequence.lease_ms))
         elif sequence.status in ("failed", "rejected") or (sequence.status == "completed" and not is_source):
-            length = 0 if is_source else sequence.generated
+            delivered = not is_source and (sequence.spans or sequence.status == "completed")
+            length = sequence.generated if delivered else 0
             runner.recorder.terminal(runner.instant_ms, sequence.id, sequence.status, length, sequence.reason)
 
     def noticed(self, rank: EngineCore, notice: Notice) -> None:

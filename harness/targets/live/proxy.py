@@ -4,7 +4,7 @@ It gives a request to the source and, in the rule set's order, to the destinatio
 early. It also stands for the link, as the one process that sees every transfer, and injects the faults.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
@@ -12,8 +12,9 @@ from typing import Final
 from harness.engine.polling import Message
 from harness.events.log import Event
 from harness.handoff.faults import ENDINGS, Ending, FaultPlan, worker_died
+from harness.handoff.links import Links
 from harness.handoff.transfer import TransferCost
-from harness.replayer.agenda import Agenda
+from harness.replayer.agenda import Agenda, Step
 from harness.spec.faults import Kill, StopFault
 from harness.spec.replay import PoolName
 from harness.targets.live.control import Job, Mail, Peer, Report
@@ -56,6 +57,7 @@ class Proxy(Frontend):
         self._agenda = Agenda()
         self._destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
         self._cost = TransferCost.of(spec)
+        self._links = Links(self._at, self._agenda.withdraw)
         self._plan = FaultPlan(spec.faults, lambda fault: recorder.fault(loop.now(), fault))
         self._pools = {pool.name: pool for pool in spec.pools}
         self._routers: dict[PoolName, Router[_Flight]] = {
@@ -94,6 +96,12 @@ class Proxy(Frontend):
             super()._release_due()
         while self.lockstep and self._release(self._pace.now()):
             pass
+
+    def _at(self, time_ms: float, step: Step, key: Hashable = None) -> None:
+        self._agenda.add(time_ms, step, key)
+        # Heartbeats, which take no time, could go on for ever.
+        if (wait_ms := time_ms - self._pace.now()) > 0:
+            self._watchdog.progress(self._loop.now() + wait_ms)
 
     # Requests
 
@@ -223,7 +231,7 @@ class Proxy(Frontend):
             flight.is_held |= kind == "source_held"
             flight.is_activated |= kind == "destination_activated"
             if kind == "destination_canceled":
-                self._agenda.withdraw(flight)
+                self._stop_transfer(flight)
                 if flight.has_begun_transfer:
                     self._refuse_kv(flight)
             # A destination that is admitted without having been activated computes the prompt itself.
@@ -240,7 +248,7 @@ class Proxy(Frontend):
         copies, delay_ms = self._plan.at_message(mail.request, mail.message)
         step = partial(self._hand_over, flight, pool, mail)
         for _ in range(copies):
-            self._agenda.add(self._pace.now() + (delay_ms or 0.0), step)
+            self._at(self._pace.now() + (delay_ms or 0.0), step)
 
     def _tell(self, flight: _Flight, pool: PoolName, message: Message) -> None:
         self._hand_over(flight, pool, Mail(flight.request.id, message))
@@ -260,13 +268,26 @@ class Proxy(Frontend):
         duration_ms = started["duration_ms"] = self._cost.duration_ms(started["tokens"])
         flight.has_begun_transfer = True
         self._log(started)
-        if not flight.is_broken and "decode" not in flight.closed:
-            duration_ms += self._plan.at_message(flight.request.id, "kv").delay_ms or 0.0
-            self._watchdog.progress(started["t_ms"] + duration_ms)
-            end_ms = self._pace.time_of(started["t_ms"]) + duration_ms
-            self._agenda.add(end_ms, partial(self._end_transfer, flight), flight)
-        else:
+        if flight.is_broken or "decode" in flight.closed:
             self._refuse_kv(flight)
+            return
+        now, delay_ms = self._pace.now(), self._plan.at_message(flight.request.id, "kv").delay_ms or 0.0
+        if self._cost.loads_links(started["tokens"]):
+            source, destination = (flight.workers[pool].setup.worker_id for pool in ("prefill", "decode"))
+            on_end = partial(self._end_transfer_after, flight, delay_ms)
+            self._links.start(flight, source, destination, duration_ms, now, on_end)
+        else:
+            self._at(now + (duration_ms + delay_ms), partial(self._end_transfer, flight), flight)
+
+    def _end_transfer_after(self, flight: _Flight, delay_ms: float) -> None:
+        if delay_ms:
+            self._at(self._pace.now() + delay_ms, partial(self._end_transfer, flight), flight)
+        else:
+            self._end_transfer(flight)
+
+    def _stop_transfer(self, flight: _Flight) -> None:
+        self._links.stop(flight, self._pace.now())
+        self._agenda.withdraw(flight)
 
     def _refuse_kv(self, flight: _Flight) -> None:
         """A source that sends by itself finds that its destination has gone, even if it was never told."""
@@ -283,7 +304,7 @@ class Proxy(Frontend):
     def _break_link(self, flight: _Flight) -> None:
         if flight.transferred_ms is None and not flight.is_broken:
             flight.is_broken = True
-            self._agenda.withdraw(flight)
+            self._stop_transfer(flight)
             self._tell(flight, "prefill", "failed")
             self._tell(flight, "decode", "failed")
 
@@ -295,7 +316,7 @@ class Proxy(Frontend):
         self._pace.date(event)
         request = event.get("request", "")
         for fault in self._plan.armed_by(request, event["kind"]):
-            self._agenda.add(self._pace.now() + fault.delay_ms, partial(self._inject, fault), fault)
+            self._at(self._pace.now() + fault.delay_ms, partial(self._inject, fault), fault)
         for pending in self._plan.disarm(request) if event["kind"] == "terminal" else ():
             self._agenda.withdraw(pending)
 
