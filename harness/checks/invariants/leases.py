@@ -56,13 +56,16 @@ def _seconds(ms: float) -> str:
 
 @invariant(_NEEDS, applies=_polls)
 def source_hears(history: History) -> Violations:
-    """A source lets go as soon as it has heard that the transfer is complete."""
-    for done in history.of("transfer_completed"):
-        req = history.requests[done["request"]]
+    """A source lets go once it has heard that the transfer is complete, or that a destination gave up unreserved."""
+    for event in history.of("transfer_completed", "destination_canceled"):
+        req = history.requests[event["request"]]
         hold, let_go = req.first("source_held"), _let_go(req)
-        due_ms = done["t_ms"] + history.delay_of(req, "transfer_completed")
+        message = "cancel" if event["kind"] == "destination_canceled" else "transfer_completed"
+        if message == "cancel" and "destination_reserved" in req.positions:
+            continue
+        due_ms = event["t_ms"] + history.delay_of(req, message)
         if hold and let_go and _is_late(history, let_go, hold, due_ms):
-            yield let_go, f"the source lets go {let_go['t_ms'] - due_ms:,.6g} ms after it was told of the transfer"
+            yield let_go, f"the source lets go {let_go['t_ms'] - due_ms:,.6g} ms after it should have heard `{message}`"
 
 
 @lease_invariant()
@@ -97,7 +100,7 @@ def lease_kept(history: History) -> Violations:
 
 @lease_invariant()
 def source_told(history: History) -> Violations:
-    """A source does not wait for its lease to end if the request has no more use for its KV, and no message is lost."""
+    """A source does not wait for its lease to end if the request has no more use for its KV."""
     lease_ms = history.setting("prefill", "lease_ms")
     for event in history.of("source_canceled"):
         req = history.requests[event["request"]]
@@ -105,8 +108,10 @@ def source_told(history: History) -> Violations:
         over = req.first("admitted on decode") or req.first("terminal")
         if not (hold and over) or event["t_ms"] + TOLERANCE_MS < hold["t_ms"] + lease_ms:
             continue
-        if "transfer_completed" in req.positions or history.delay_of(req, "cancel") or history.lost(accepted):
+        if "transfer_completed" in req.positions or history.lost(accepted):
             continue
+        if accepted and "destination_reserved" not in req.positions:
+            continue  # This destination does tell the source, and `source-hears` holds it to that.
         if _is_late(history, event, hold, _left_destination_ms(history, req) if accepted else over["t_ms"]):
             what = f"it ended as {over['status']}" if "status" in over else "its destination began to recompute it"
             why = "the destination does not tell the source" if accepted else "a source that holds ignores aborts"

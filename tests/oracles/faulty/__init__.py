@@ -8,6 +8,7 @@ from tests.oracles.faulty import (  # noqa: F401
     cleanup_bugs,
     driver_bugs,
     handoff_bugs,
+    real_engine_bugs,
     release_bugs,
     report_bugs,
     scaling_bugs,

@@ -14,6 +14,14 @@ from harness.targets.table import TARGETS, TargetInfo
 from harness.util.package_data import built_in
 from tests.oracles.faulty import EXPECTATION, FAULTY, HONEST
 
+DEFECTS = {
+    "vllm-failed-read-holds-source": "source-told",
+    "vllm-refused-read-renews-lease": "renewal-has-use",
+    "sglang-chunk-starves-decode": "holder-gives-way",
+    "sglang-reservation-starves-decode": "holder-gives-way",
+}
+"""The real engines have these bugs, so the replayer copies them, and none needs planting."""
+
 
 @pytest.fixture(scope="module")
 def cells():
@@ -34,7 +42,25 @@ def test_the_honest_target_passes_every_cell(cells):
 
 
 def test_every_invariant_has_a_faulty_target():
-    assert {target.rule for target in FAULTY.values()} == {*INVARIANTS, EXPECTATION}
+    # Only a real scheduler's target tracks what blocks hold, and its own tests show `own-kv`.
+    assert {target.rule for target in FAULTY.values()} | {*DEFECTS.values(), "own-kv"} == {*INVARIANTS, EXPECTATION}
+
+
+@pytest.mark.parametrize("case", DEFECTS)
+def test_a_known_defect_is_named_and_fails_nothing(case, cells):
+    chosen = [cell for cell in cells.values() if cell.id.startswith(f"defects/{case}.")]
+    assert chosen
+    for cell in chosen:
+        trial = judged(HONEST, cell)
+        assert not trial.failures
+        assert DEFECTS[case] in [defect.rule for defect in trial.known_defects]
+
+
+def test_pytest_names_a_known_defect_in_its_summary(pytester):
+    case = built_in("fixtures") / "defects" / f"vllm-failed-read-holds-source{SUFFIX}"
+    result = pytester.runpytest_inprocess("--conformance", case)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["Known defect of vllm-0.36 [[]source-told[]], request a: prefill worker 0 kept *"])
 
 
 @pytest.mark.parametrize("name", FAULTY)

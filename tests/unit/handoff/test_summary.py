@@ -10,6 +10,7 @@ from harness.checks.handoff_summary import fixture, flat, judge_handoff
 from harness.checks.history import HANDOFF_KINDS
 from harness.cli import cli
 from harness.events.log import observed
+from harness.rule_sets import RULE_SETS
 from harness.targets.live.target import LiveTarget
 from harness.targets.offline import OfflineTarget
 from tests.oracles.parity.support import needs_dynamo
@@ -51,6 +52,14 @@ def test_json_is_the_summary_alone(engine, mode):
     result = run("--engine-type", engine, "--timing-mode", mode, "--json")
     assert (result.exit_code, json.loads(result.stdout)) == (0, valid_summary(engine))
     assert result.stderr.startswith("PASS")
+
+
+@every_mode
+@pytest.mark.parametrize("rules", [rules for rules in RULE_SETS if rules.handoff], ids=lambda rules: rules.name)
+def test_every_rule_set_gives_its_engines_summary(rules, mode):
+    report = harness.handoff_summary(rules.engine_type, mode, rules=rules.name)
+    assert report, report.verdict
+    assert report.summary == valid_summary(rules.engine_type)
 
 
 @every_mode
