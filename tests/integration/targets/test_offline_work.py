@@ -10,6 +10,7 @@ import pytest
 
 from harness.engine.core import EngineCore
 from harness.engine.fast_forward import FastForward
+from harness.engine.polling import PollingCore
 from harness.replayer.aggregated import has_independent_workers
 from harness.replayer.loop import Loop
 from harness.replayer.run import simulate
@@ -42,16 +43,25 @@ def workers(count=4, **rank):
     return aggregated(conversations(), workers=count, **RANK | rank)
 
 
+def handoffs(**rank):
+    return disaggregated(conversations(), workers=(2, 2), kv_transfer_bandwidth=500, **RANK | rank)
+
+
 # For each request at most: single passes of a rank, fast-forwards of a worker, and entries of the event queue.
 PATHS = {
     "vllm": (workers(), 1.6, 1.9, 0),
     "sglang": (workers(backend="sglang"), 2.1, 1.5, 0),
     "kv router": (workers() | {"adapters": {"placement": {"provider": "kv_router"}}}, 2.0, 1.4, 3.6),
-    "handoffs": (disaggregated(conversations(), workers=(2, 2), kv_transfer_bandwidth=500, **RANK), 2.9, 2.9, 8.6),
+    "handoffs": (handoffs(), 2.9, 2.9, 8.6),
     "concurrency": (workers() | {"max_in_flight": 32}, 2.1, 1.6, 4.1),
     "token budget": (workers(max_num_batched_tokens=512), 2.0, 2.6, 0),
     "ranks": (workers(1, dp_size=4), 3.3, 1.3, 0),
     "profile": (workers(timing_model=PROFILE), 1.6, 1.9, 0),
+    "real vllm": (workers(rules="vllm-0.36"), 2.6, 1.8, 0),
+    "real vllm, not async": (workers(rules="vllm-0.36", async_scheduling=False), 1.6, 1.9, 0),
+    "real vllm, token budget": (workers(rules="vllm-0.36", max_num_batched_tokens=512), 3.1, 2.6, 0),
+    "real vllm, queue": (workers(1, rules="vllm-0.36", num_gpu_blocks=800), 2.4, 1.6, 0),
+    "real vllm, handoffs": (handoffs(rules="vllm-0.36"), 9.3, 2.9, 9.3),
 }
 
 
@@ -69,6 +79,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(owner, method, counted)
 
     count(EngineCore, "step", "passes")
+    count(PollingCore, "step", "passes")
     count(Worker, "_plan", "fast-forwards")
     count(FastForward, "run_chunks", "fast-forwards")
     count(Loop, "schedule_event", "events")
@@ -106,7 +117,7 @@ def test_so_they_do_under_tight_memory(engine_type):
         assert_same_with_an_event_queue(spec | {"max_in_flight": None, "max_sim_time_ms": None})
 
 
-def chunky_spec(seed):
+def chunky_spec(seed, engine):
     """Prompts of many chunks that share prefixes, with little memory to spare."""
     dice = Random(seed)
     rows = [
@@ -118,11 +129,21 @@ def chunky_spec(seed):
         )
         for length in dice.choices((7, 16, 32, 33, 48, 61, 64), k=10)
     ]
-    rank = {"backend": dice.choice(("vllm", "trtllm")), "timing_model": dice.choice((POLYNOMIAL, FLAT))}
+    rank = engine | {"timing_model": dice.choice((POLYNOMIAL, FLAT))}
     limits = {"num_gpu_blocks": dice.randint(14, 50), "max_num_batched_tokens": dice.randint(2, 12)}
     return aggregated(rows, **rank, **limits)
 
 
-def test_fast_forward_over_prefill_chunks_change_nothing():
-    for seed in range(60):
-        assert_same_with_an_event_queue(chunky_spec(seed))
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"rules": "dynamo-1.5"},
+        {"backend": "trtllm"},
+        {"rules": "vllm-0.36"},
+        {"rules": "vllm-0.36", "async_scheduling": False},
+    ],
+    ids=str,
+)
+def test_fast_forward_over_prefill_chunks_change_nothing(engine):
+    for seed in range(40):
+        assert_same_with_an_event_queue(chunky_spec(seed, engine))
