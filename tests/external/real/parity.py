@@ -49,20 +49,25 @@ def outcome(ours, theirs):
         return f"OURS BREAKS {broken[0].rule}"
     if theirs is None:
         return REFUSED if any(map(_is_refusal, ours.events)) else DIFFERS
-    if any(event["kind"] == "stalled" for event in theirs.events):
-        return HANGS if _equal_until_our_refusal(ours, theirs) else DIFFERS
-    return EQUAL if compare_logs(ours, theirs, "exact").ok else DIFFERS
+    has_stalled = any(event["kind"] == "stalled" for event in theirs.events)
+    if not has_stalled and compare_logs(ours, theirs, "exact").ok:
+        return EQUAL
+    parting_ms, refused = _parting(ours, theirs)
+    # A fault or the time limit can cut a hang short. The request must still have got nowhere.
+    later = [e["kind"] for e in theirs.events if e["t_ms"] > parting_ms and e.get("request") in refused]
+    return HANGS if refused and (has_stalled or not {"admitted", "token"}.intersection(later)) else DIFFERS
 
 
 def _is_refusal(event):
     return event.get("status") in ("rejected", "failed")
 
 
-def _equal_until_our_refusal(ours, theirs):
-    """The logs must part with a request that we end, and the engine does not."""
+def _parting(ours, theirs):
+    """When the logs first differ, and the requests that we then end and the engine does not."""
     a, b = (Counter(_essence(log)) for log in (ours, theirs))
-    parting_ms = min(t_ms for t_ms, _ in (a - b) + (b - a))
-    return any(_is_refusal(json.loads(event)) for t_ms, event in a - b if t_ms == parting_ms)
+    parting_ms = min([t_ms for t_ms, _ in (a - b) + (b - a)], default=0.0)
+    only_ours = [json.loads(event) for t_ms, event in a - b if t_ms == parting_ms]
+    return parting_ms, {event["request"] for event in only_ours if _is_refusal(event)}
 
 
 def _essence(log):
