@@ -1,11 +1,10 @@
 """The `vllm-scheduler` target: a spec in vLLM's terms. `vllm_runner.py` holds vLLM's own schedulers."""
 
 from harness.errors import UnsupportedError
-from harness.events.log import EventLog
 from harness.process.rpc import Json
 from harness.spec.replay import PoolSpec, ReplaySpec
 from harness.targets.schedulers.target import SchedulerTarget
-from harness.workload.request import Request, Scenario
+from harness.workload.request import Request
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -26,12 +25,6 @@ class VllmSchedulerTarget(SchedulerTarget):
     engine = "vLLM"
     script = "vllm_runner.py"
     environment = _ENVIRONMENT
-
-    def _run(self, scenario: Scenario) -> EventLog:
-        for request in scenario.requests if len(scenario.spec.pools) > 1 else ():
-            if "," in request.id:
-                raise UnsupportedError(f"the request id {request.id!r} has a comma, at which vLLM's heartbeats split")
-        return super()._run(scenario)
 
     def settings(self, spec: ReplaySpec, pool: PoolSpec) -> Json:
         rank = pool.rank

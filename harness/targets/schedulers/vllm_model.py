@@ -9,6 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+
+def engine_id(request: str, pool: str) -> str:
+    """As on real servers, the two sides of a handoff know it by different ids. Heartbeats cannot carry a comma."""
+    return f"{quote(request)}@{pool}"
+
+
+def request_of(engine_id: str) -> str:
+    return unquote(engine_id.rpartition("@")[0])
 
 
 class Content(NamedTuple):

@@ -25,6 +25,7 @@ else:
     import vllm_wire
 
 Json = dict[str, Any]
+request_of = model.request_of
 
 _MODEL = {
     "model_type": "llama",
@@ -65,7 +66,6 @@ def load() -> None:
     init_none_hash(sha256)
     # The CPU platform would demand Triton, and turn asynchronous scheduling off.
     type(current_platform).check_and_update_config = staticmethod(lambda _: None)
-    vllm_wire.install()
 
 
 @cache
@@ -153,7 +153,7 @@ class _Requests(dict[str, Any]):
 
     def __delitem__(self, request: str) -> None:
         super().__delitem__(request)
-        self.on_freed(request)
+        self.on_freed(request_of(request))
 
 
 class VllmRank:
@@ -177,6 +177,7 @@ class VllmRank:
             vllm_wire.Wire(config, kv_cache, self._scheduler, self._memory) if settings["pool"] != "agg" else None
         )
         self._known: dict[str, _Known] = {}
+        """By vLLM's id."""
         self._serials = count()
         self._too_long: list[tuple[str, protocol.NewRequest]] = []
         self._held: dict[str, list[int]] = {}
@@ -187,6 +188,9 @@ class VllmRank:
             self._batches.append((None, [], []))
         self._step: Any = {}
         self._watch()
+
+    def _id(self, request: str) -> str:
+        return model.engine_id(request, self._settings["pool"])
 
     def _note(self, key: str, item: Any) -> None:
         self._step.setdefault(key, []).append(item)
@@ -200,11 +204,11 @@ class VllmRank:
 
     def _watch(self) -> None:
         scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
-        _after(scheduler, "_preempt_request", lambda request: self._note("preempted", request.request_id))
+        _after(scheduler, "_preempt_request", lambda request: self._note("preempted", request_of(request.request_id)))
         scheduler.requests = _Requests()
         scheduler.requests.on_freed = self._freed
         if self._settings["kv_events"]:
-            for method in ("allocate_slots", "cache_blocks"):
+            for method in ("allocate_slots", "cache_blocks", "free"):
                 _after(manager, method, lambda request: self._kv_changed(manager.take_events(), request))
             scheduler.kv_event_publisher.publish = lambda batch: self._kv_changed(batch.events, None)
 
@@ -221,8 +225,9 @@ class VllmRank:
             self._note("kv", {"removed": removed})
         for event in events:
             if isinstance(event, BlockStored):
-                first = _position_after(request, event.parent_block_hash)
-                self._note("kv", {"request": request.request_id, "first_block": first, "stored": event.block_hashes})
+                stored = {"request": request_of(request.request_id), "stored": event.block_hashes}
+                stored["first_block"] = _position_after(request, event.parent_block_hash)
+                self._note("kv", stored)
 
     # The front end
 
@@ -256,9 +261,9 @@ class VllmRank:
         sampling.update_from_generation_config({}, new["stop_token"])
         tokens = new["prompt"] + new["output"] + [protocol.FILLER_TOKEN] * _SURPLUS_TOKENS
         known = _Known(model.Text(request_id, tokens, len(new["prompt"]), self._size), next(self._serials))
-        self._known[request_id] = known
+        self._known[self._id(request_id)] = known
         request = Request(
-            request_id,
+            self._id(request_id),
             new["prompt"],
             sampling,
             None,
@@ -273,7 +278,7 @@ class VllmRank:
     def _abort(self, request: str) -> None:
         from vllm.v1.request import RequestStatus
 
-        self._scheduler.finish_requests(request, RequestStatus.FINISHED_ABORTED)
+        self._scheduler.finish_requests(self._id(request), RequestStatus.FINISHED_ABORTED)
 
     def _reject(self, request: str, new: protocol.NewRequest) -> None:
         limit = self._settings["longest_prompt"] + 1
@@ -314,8 +319,8 @@ class VllmRank:
             known.blocks, known.admitted_length = list(new.block_ids[0]), len(new.prefill_token_ids)
             if known.is_loaded:
                 loaded.add(new.req_id)
-                self._note("notices", ("activated", new.req_id, None))
-            self._note("admitted", (new.req_id, 0 if known.is_loaded else new.num_computed_tokens))
+                self._note("notices", ("activated", known.text.request, None))
+            self._note("admitted", (known.text.request, 0 if known.is_loaded else new.num_computed_tokens))
             known.is_loaded = False
         chunks, sampled = [], []
         for request, length in batch.num_scheduled_tokens.items():
@@ -328,7 +333,7 @@ class VllmRank:
                 text.tokens[end : end + 1] or [protocol.FILLER_TOKEN] if end >= known.admitted_length else []
             )
             if not all(map(_references, map(self._pool.blocks.__getitem__, known.blocks))):
-                self._wrong_kv(request, "its pass uses a block that is on the free list")
+                self._wrong_kv(text.request, "its pass uses a block that is on the free list")
         if ends := [chunk.end for chunk, tokens in zip(chunks, sampled, strict=True) if tokens]:
             self._step.update(sampled=len(ends), context=sum(ends))
         return chunks, sampled
@@ -337,8 +342,8 @@ class VllmRank:
         for request, read in metadata.reqs_to_recv.items():
             if blocks := sum(map(len, read.local_block_ids)):
                 self._known[request].waits_since = next(self._serials)
-                self._note("notices", ("reserved", request, blocks * self._size))
-        for notice in wire.launch(metadata, lambda request: self._known[request].arrival):
+                self._note("notices", ("reserved", request_of(request), blocks * self._size))
+        for notice in wire.launch(metadata, lambda request: self._known[self._id(request)].arrival):
             self._note("notices", notice)
         wire.timer_ms()
 
@@ -357,7 +362,7 @@ class VllmRank:
         from vllm.v1.outputs import ModelRunnerOutput
 
         batch = batch or SchedulerOutput.make_empty()
-        news = self._wire and self._wire.poll(lambda request: self._known[request].waits_since)
+        news = self._wire and self._wire.poll(lambda request: self._known[self._id(request)].waits_since)
         received = (news and news.finished_recving) or []
         for request in received:
             self._known[request].is_loaded = request not in news.failed_recving
@@ -369,11 +374,11 @@ class VllmRank:
         if received:  # Failures come in the order of a set.
             outputs.sort(key=lambda output: received.index(output.request_id) if output.request_id in received else -1)
         for output in outputs:
-            self._note("outputs", (output.request_id, len(output.new_token_ids), *self._end_of(output)))
+            self._note("outputs", (request_of(output.request_id), len(output.new_token_ids), *self._end_of(output)))
 
     def _end_of(self, output: Any) -> tuple[str | None, Any]:
-        request, tokens = output.request_id, output.new_token_ids
-        known = self._known[request]
+        known, tokens = self._known[output.request_id], output.new_token_ids
+        request = known.text.request
         position = known.text.prompt_length + known.delivered
         if tokens != known.text.tokens[position : position + len(tokens)]:
             self._wrong_kv(request, f"token {known.delivered} of its output was sampled at another position")
@@ -394,7 +399,7 @@ class VllmRank:
     def read_kv(self, request: str) -> Any:
         contents = [(block, self._memory.content(block)) for block in self._held.pop(request)]
         story = ", copied from the prefill worker"
-        if request not in self._scheduler.requests:
+        if self._id(request) not in self._scheduler.requests:
             story += (
                 f". That worker had freed the blocks of {request} before the read ended, and the decode worker did not"
                 " notice; it takes a lease for renewed as soon as it has sent a heartbeat, even one that is lost"
@@ -404,11 +409,11 @@ class VllmRank:
     def holdings(self) -> protocol.Holdings:
         requests, total, free = self._scheduler.requests, self._settings["num_blocks"], self._pool.get_num_free_blocks()
         states = [
-            f"{name} is {request.status.name} with {request.num_computed_tokens} of {request.num_tokens} computed"
+            f"{request_of(name)} is {request.status.name} with {request.num_computed_tokens} of {request.num_tokens} computed"
             for name, request in list(requests.items())[:4]
         ]
         state = ", ".join([*states, f"and {free} of {total} blocks are free"])
-        return {"used_blocks": total - free, "requests": list(requests), "state": state}
+        return {"used_blocks": total - free, "requests": list(map(request_of, requests)), "state": state}
 
     def close(self) -> None:
         """vLLM's objects have no thread or socket here."""

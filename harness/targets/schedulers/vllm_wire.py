@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 if TYPE_CHECKING:
     from harness.targets.schedulers.runner_protocol import Notice
-    from harness.targets.schedulers.vllm_model import Content, Memory
+    from harness.targets.schedulers.vllm_model import Content, Memory, request_of
 else:
-    from vllm_model import Content
+    from vllm_model import Content, request_of
 
 _PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _EPOCH_S = 2.0**20
@@ -34,7 +36,8 @@ _handshakes: list[bytes] = []
 """What the peer that is being greeted would answer."""
 
 
-def install() -> None:
+@cache
+def _install() -> None:
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, connector  # noqa: F401
     from vllm.platforms import current_platform
 
@@ -51,7 +54,7 @@ def install() -> None:
         "select_common_block_size": lambda size, *_: size,
     }
     for name, stand_in in stand_ins.items():
-        setattr(base_worker, name, stand_in)
+        mock.patch.object(base_worker, name, stand_in).__enter__()  # It fails if vLLM no longer has the name.
     virtual = SimpleNamespace(**vars(time) | dict.fromkeys(("perf_counter", "monotonic"), lambda: _clock.seconds))
     for name, module in list(sys.modules.items()):
         if name.startswith(_PACKAGE) and getattr(module, "time", None) is time:
@@ -90,7 +93,7 @@ class _Read:
 
     @property
     def request(self) -> str:
-        return self.receipt.rpartition(":")[0]
+        return request_of(self.receipt)
 
 
 class _Agent:
@@ -100,6 +103,11 @@ class _Agent:
         self.started: list[_Read] = []
         self.sent: list[str] = []
         self.received: list[bytes] = []
+        self.unknown: list[str] = []
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """vLLM would take an exception for a failed transfer, so `Wire` raises it later."""
+        return lambda *_, **__: self.unknown.append(name)
 
     def make_prepped_xfer(self, _: str, __: Any, local: Any, ___: Any, remote: Any, notif_msg: bytes) -> _Read:
         return _Read(local.tolist(), remote.tolist(), notif_msg.decode())
@@ -133,16 +141,17 @@ class _Agent:
 class Wire:
     """One rank's end."""
 
-    def __init__(self, config: Any, cache: Any, scheduler: Any, memory: Memory) -> None:
+    def __init__(self, config: Any, kv_cache: Any, scheduler: Any, memory: Memory) -> None:
         import torch
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-        self._connector = type(scheduler.connector)(config, KVConnectorRole.WORKER, cache)
+        _install()
+        self._connector = type(scheduler.connector)(config, KVConnectorRole.WORKER, kv_cache)
         self._worker = self._connector.connector_worker
         self._planner = scheduler.connector.connector_scheduler
         self._planner.side_channel_port = next(_ports) % 2**16  # Or vLLM would take one peer for another's successor.
         self._connector.register_kv_caches(
-            {"layer": torch.empty(cache.num_blocks, 1, config.cache_config.block_size, 2)}
+            {"layer": torch.empty(kv_cache.num_blocks, 1, config.cache_config.block_size, 2)}
         )
         self._agent: _Agent = self._worker.nixl_wrapper
         self._memory = memory
@@ -203,8 +212,9 @@ class Wire:
             if text.startswith(HB_NOTIF_PREFIX):
                 beats += text.removeprefix(HB_NOTIF_PREFIX).split(",")
             else:
-                notices.append(("send", text.rpartition(":")[0], ("cancel", text)))
-        notices[:0] = [("send", beat, ("heartbeat", HB_NOTIF_PREFIX + beat)) for beat in sorted(beats, key=arrival)]
+                notices.append(("send", request_of(text), ("cancel", text)))
+        beats.sort(key=lambda beat: arrival(request_of(beat)))
+        notices[:0] = [("send", request_of(beat), ("heartbeat", HB_NOTIF_PREFIX + beat)) for beat in beats]
         for read in agent.started:
             notices.append(("start_transfer", read.request, read.receipt))
             self._reads[read.request] = read
@@ -221,14 +231,17 @@ class Wire:
         from vllm.v1.outputs import KVConnectorOutput
 
         results = self._connector.get_transfer_results(set())
+        if self._agent.unknown:
+            raise NotImplementedError(f"it calls NIXL's {self._agent.unknown[0]}")
         news, self._news = self._news, []
 
-        def in_order(requests: set[str]) -> list[str]:
-            return sorted(requests, key=lambda one: (news.index(one) if one in news else len(news), rank_of(one)))
+        def turn(engine_id: str) -> tuple[int, int]:
+            request = request_of(engine_id)
+            return news.index(request) if request in news else len(news), rank_of(request)
 
         return KVConnectorOutput(
-            finished_sending=in_order(results.finished_sending) or None,
-            finished_recving=in_order(results.finished_recving) or None,
+            finished_sending=sorted(results.finished_sending, key=turn) or None,
+            finished_recving=sorted(results.finished_recving, key=turn) or None,
             failed_recving=results.failed_recving,
             invalid_block_ids=self._connector.get_block_ids_with_load_errors(),
         )
