@@ -47,11 +47,11 @@ class Driver:
         self.clock = Clock(self._on_event)
         self.plan = FaultPlan(spec.faults, lambda fault: self.clock.log("fault", fault.request, fault=fault.kind))
         self.jobs: dict[str, Job] = {}
-        self.routers = {pool.name: Router(spec, pool, self.clock, self._give) for pool in spec.pools}
+        self.routers: dict[str, Router] = {pool.name: Router(spec, pool, self.clock, self._give) for pool in spec.pools}
         self._releaser = release_of(scenario)
         self._prompts, self._tokenizer = PromptTree(scenario), Tokenizer(scenario)
         self._timings = {pool.name: make_timing(pool.rank) for pool in spec.pools}
-        self._workers = {
+        self._workers: dict[str, list[Worker]] = {
             pool.name: [self._new_worker(pool, number) for number in range(pool.workers.initial_workers)]
             for pool in spec.pools
         }

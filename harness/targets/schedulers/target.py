@@ -35,7 +35,7 @@ class SchedulerTarget(ListedTarget):
 
     def _run(self, scenario: Scenario) -> EventLog:
         spec = scenario.spec
-        settings = {pool.name: self.settings(spec, pool) for pool in spec.pools}
+        settings: dict[str, Json] = {pool.name: self.settings(spec, pool) for pool in spec.pools}
         with cached_process(self.info, interpreter(self.info, self.options.python), self._start) as process:
             runner = Runner(process, self.engine, self.options.timeout_s or _ANSWER_S)
             runner.reset()

@@ -15,7 +15,7 @@ from itertools import count
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or __package__:
     from harness.targets.schedulers import runner_protocol as protocol
     from harness.targets.schedulers import vllm_model as model
     from harness.targets.schedulers import vllm_wire
@@ -246,6 +246,13 @@ class VllmRank:
                 self._wire.receive(message, request, payload)
 
     def _add(self, request_id: str, new: protocol.NewRequest) -> None:
+        try:
+            request = self._make_request(request_id, new)
+        except Exception as error:
+            raise NotImplementedError(f"it does not take our request: {error!r}") from None
+        self._scheduler.add_request(request)
+
+    def _make_request(self, request_id: str, new: protocol.NewRequest) -> Any:
         from vllm import SamplingParams
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher
@@ -262,18 +269,16 @@ class VllmRank:
         tokens = new["prompt"] + new["output"] + [protocol.FILLER_TOKEN] * _SURPLUS_TOKENS
         known = _Known(model.Text(request_id, tokens, len(new["prompt"]), self._size), next(self._serials))
         self._known[self._id(request_id)] = known
-        request = Request(
+        hasher = get_request_block_hasher(self._size, sha256)
+        return Request(
             self._id(request_id),
             new["prompt"],
             sampling,
             None,
             arrival_time=known.arrival,
             priority=-new["priority"],
-            block_hasher=get_request_block_hasher(self._size, sha256)
-            if self._settings["enable_prefix_caching"]
-            else None,
+            block_hasher=hasher if self._settings["enable_prefix_caching"] else None,
         )
-        self._scheduler.add_request(request)
 
     def _abort(self, request: str) -> None:
         from vllm.v1.request import RequestStatus
@@ -362,7 +367,7 @@ class VllmRank:
         from vllm.v1.outputs import ModelRunnerOutput
 
         batch = batch or SchedulerOutput.make_empty()
-        news = self._wire and self._wire.poll(lambda request: self._known[self._id(request)].waits_since)
+        news: Any = self._wire and self._wire.poll(lambda request: self._known[self._id(request)].waits_since)
         received = (news and news.finished_recving) or []
         for request in received:
             self._known[request].is_loaded = request not in news.failed_recving
@@ -409,8 +414,8 @@ class VllmRank:
     def holdings(self) -> protocol.Holdings:
         requests, total, free = self._scheduler.requests, self._settings["num_blocks"], self._pool.get_num_free_blocks()
         states = [
-            f"{request_of(name)} is {request.status.name} with {request.num_computed_tokens} of {request.num_tokens} computed"
-            for name, request in list(requests.items())[:4]
+            f"{request_of(name)} is {one.status.name} with {one.num_computed_tokens} of {one.num_tokens} computed"
+            for name, one in list(requests.items())[:4]
         ]
         state = ", ".join([*states, f"and {free} of {total} blocks are free"])
         return {"used_blocks": total - free, "requests": list(map(request_of, requests)), "state": state}

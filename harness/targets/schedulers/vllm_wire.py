@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or __package__:
     from harness.targets.schedulers.runner_protocol import Notice
     from harness.targets.schedulers.vllm_model import Content, Memory, request_of
 else:
