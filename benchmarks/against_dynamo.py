@@ -1,11 +1,12 @@
 """Time and peak memory of `harness replay` against Dynamo's offline replay, as whole processes.
 
     python benchmarks/against_dynamo.py TRACE [--row NAME]... [--repeats N] [--wheel FILE | --plain-only]
-        [--target-python PATH]
+        [--default-rules] [--target-python PATH]
 
 The sides are Dynamo, this checkout as plain Python, and a compiled wheel of it, which is built first. All read the same
 trace, and write a summary and every per-request row. They take turns, so that a change in the host's load meets them
-all. The exit status is 1 if their results differ.
+all. The exit status is 1 if their results differ. We follow Dynamo's rules; with --default-rules we follow the real
+engines', and only our two builds' results are compared.
 """
 
 import argparse
@@ -34,6 +35,7 @@ ENGINE = {"block_size": 64, "num_gpu_blocks": 16384}
 TRANSFER = {"kv_bytes_per_token": 131072, "kv_transfer_bandwidth": 64.0}
 PROFILE = "profile.npz"
 SHORT_TRACE = "short.jsonl"
+DYNAMOS_RULES = {"rules": "dynamo-1.5"}
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ def pinned_differences(python: str, trace: str, arguments: dict[str, Any]) -> li
     from harness.workload.scenario import load_scenario
     from tests.oracles.parity.routed import assert_same_when_pinned
 
-    scenario = load_scenario(trace, **arguments)
+    scenario = load_scenario(trace, **arguments | DYNAMOS_RULES)
     with DynamoOfflineTarget(TargetOptions(python)) as dynamo:
         try:
             assert_same_when_pinned(scenario, *dynamo.report(scenario))
@@ -197,15 +199,20 @@ def best(costs: tuple[Cost, ...]) -> Cost:
     )
 
 
-def run_row(name: str, trace: str, builds: dict[str, Path], python: str, repeats: int) -> bool:
+def run_row(name: str, trace: str, builds: dict[str, Path], python: str, repeats: int, as_dynamo: bool) -> bool:
     """Print one line of the table. True if the results agree."""
     row = ROWS[name]
     trace, arguments = row.trace or trace, row.arguments
     sides: list[tuple[list[str], Path | None]] = [(dynamo_command(python, trace, arguments), None)]
-    sides += [(our_command(trace, arguments, build), package) for build, package in builds.items()]
+    flags = arguments | DYNAMOS_RULES if as_dynamo else arguments
+    sides += [(our_command(trace, flags, build), package) for build, package in builds.items()]
     turns = [[measure(*side) for side in sides] for _ in range(repeats)]
-    pinned = arguments.get("router_mode") == "kv_router"
-    differing = apart(pinned_differences, python, trace, arguments) if pinned else apart(differences, "plain", "dynamo")
+    pinned = as_dynamo and arguments.get("router_mode") == "kv_router"
+    differing = []
+    if pinned:
+        differing += apart(pinned_differences, python, trace, arguments)
+    elif as_dynamo:
+        differing += apart(differences, "plain", "dynamo")
     if "compiled" in builds:
         differing += [f"compiled: {found}" for found in apart(differences, "compiled", "plain")]
     theirs, *ours = map(best, zip(*turns, strict=True))
@@ -215,12 +222,13 @@ def run_row(name: str, trace: str, builds: dict[str, Path], python: str, repeats
         speed_ups = f"{theirs.seconds / cost.seconds:.1f}x ({theirs.cpu_seconds / cost.cpu_seconds:.1f}x)"
         cells += [f"{cost.seconds:.2f} s", speed_ups]
     cells.append(f"{most:.0f} of {theirs.megabytes:.0f} MB, {most / theirs.megabytes:.0%}")
-    cells.append(f"DIFFER: {', '.join(differing)}" if differing else "equal, pinned" if pinned else "equal")
+    agreement = "equal, pinned" if pinned else "equal" if as_dynamo else "builds equal" if len(builds) > 1 else "-"
+    cells.append(f"DIFFER: {', '.join(differing)}" if differing else agreement)
     print(f"| {' | '.join(cells)} |", flush=True)
     return not differing
 
 
-def run_table(trace: str, wheel: Path | None, names: list[str], python: str, repeats: int) -> bool:
+def run_table(trace: str, wheel: Path | None, names: list[str], python: str, repeats: int, as_dynamo: bool) -> bool:
     """It works in the current folder."""
     apart(write_inputs)
     builds = {"plain": ROOT}
@@ -234,7 +242,7 @@ def run_table(trace: str, wheel: Path | None, names: list[str], python: str, rep
     ours = [title for build in builds for title in (build, "speed-up (CPU)")]
     titles = ["row", "goal", "Dynamo", *ours, "our memory of Dynamo's", "results"]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|", flush=True)
-    agreed = [run_row(name, trace, builds, python, repeats) for name in names]
+    agreed = [run_row(name, trace, builds, python, repeats, as_dynamo) for name in names]
     return all(agreed)
 
 
@@ -258,6 +266,7 @@ def main() -> int:
     builds.add_argument("--plain-only", action="store_true", help="leave out the compiled side")
     parser.add_argument("--row", action="append", choices=ROWS, help="run only this row; may be repeated")
     parser.add_argument("--repeats", type=int, default=2, help="turns for each side; the fastest counts (default: 2)")
+    parser.add_argument("--default-rules", action="store_true", help="replay under the default rules, not Dynamo's")
     parser.add_argument("--target-python", default=sys.executable, help="an interpreter that has Dynamo")
     options = parser.parse_args()
     if not options.trace.is_file():
@@ -273,7 +282,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         if not wheel and not options.plain_only:
             wheel = build_wheel()
-        return 0 if run_table(trace, wheel, options.row or list(ROWS), python, options.repeats) else 1
+        names = options.row or list(ROWS)
+        return 0 if run_table(trace, wheel, names, python, options.repeats, not options.default_rules) else 1
 
 
 if __name__ == "__main__":
