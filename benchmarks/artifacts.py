@@ -26,6 +26,7 @@ from harness.replayer.run import simulate
 from harness.rule_sets import EngineType
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import without_time_limit
 
 Json = dict[str, Any]
@@ -37,7 +38,7 @@ ENGINES: tuple[EngineType, ...] = ("vllm", "sglang", "trtllm")
 
 
 def one_worker(seed: int, engine: EngineType) -> Json:
-    spec = seeded_spec(seed, engine, "aggregated")
+    spec = seeded_spec(seed, engine, "aggregated", rules=DYNAMO)
     spec["topology"]["workers"]["initial_workers"] = spec["engine"]["dp_size"] = 1
     rank = spec["engine"]["rank"]
     rank["emit_kv_token_ids"] = engine != "sglang" and seed % 3 == 0

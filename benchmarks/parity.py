@@ -25,6 +25,7 @@ from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.testing.strategies import Topology, seeded_spec
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles import reference
 from tests.oracles.parity import support
 
@@ -72,7 +73,7 @@ def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, message: str) ->
 
 
 def trial(name: str, dynamo: DynamoOfflineTarget, impatient: DynamoOfflineTarget, seed: int) -> Counter[str]:
-    spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD)
+    spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD, rules=DYNAMO)
     return Counter([compare(spec, dynamo, impatient)])
 
 
@@ -86,7 +87,7 @@ def main() -> int:
         DynamoOfflineTarget(TargetOptions(python, HANG_S)) as impatient,
     ):
         try:
-            dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1)))
+            dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1, rules=DYNAMO)))
         except TargetError as error:
             parser.exit(3, f"{error}\n")
         cells = {name: partial(trial, name, dynamo, impatient) for name in options.cell or CELLS}

@@ -88,6 +88,46 @@ _ONLY_IN_DYNAMO: Final = ("preemption_mode", "aic_nextn")
 
 RULE_SETS: Final = (
     Rules(
+        "vllm-0.36",
+        "vllm",
+        "harness.engine.vllm.scheduler:VllmScheduler",
+        block_size=64,
+        max_num_seqs=1024,
+        polls=True,
+        handoff="source_first",
+        messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
+        pricing="harness.engine.pricing:price_as_vllm",
+        forecast="harness.engine.vllm.fast_forward:VllmForecast",
+        default_timing="roofline",
+        by_memory=(
+            MemoryDefaults(0, (("max_num_batched_tokens", 2048), ("max_num_seqs", 256))),
+            MemoryDefaults(70, (("max_num_batched_tokens", 8192), ("max_num_seqs", 1024)), unless_named="a100"),
+            MemoryDefaults(160, (("max_num_batched_tokens", 16384), ("max_num_seqs", 1024))),
+        ),
+        refuses=_ONLY_IN_DYNAMO,
+        charges_recomputation=True,
+    ),
+    Rules(
+        "sglang-1.0",
+        "sglang",
+        "harness.engine.sglang.scheduler:SglangScheduler",
+        block_size=1,
+        max_num_seqs=4096,
+        polls=True,
+        handoff="destination_first",
+        messages=("reserved", "kv", "cancel", "canceled"),
+        pricing="harness.engine.pricing:price_as_sglang",
+        forecast="harness.engine.sglang.forecast:SglangForecast",
+        ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
+        default_timing="roofline",
+        by_memory=tuple(
+            MemoryDefaults(least_gb, (("sglang.chunked_prefill_size", tokens),))
+            for least_gb, tokens in ((0, 2048), (20, 4096), (60, 8192), (160, 16384))
+        ),
+        refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
+        charges_recomputation=True,
+    ),
+    Rules(
         "dynamo-1.5",
         "vllm",
         "harness.engine.vllm.dynamo_deadlocks:DeadlockFreeVllm",
@@ -136,46 +176,6 @@ RULE_SETS: Final = (
         refuses=("max_model_len", "async_scheduling"),
         stamps_are_waits=True,
         rows_show_most_reuse=True,
-    ),
-    Rules(
-        "vllm-0.36",
-        "vllm",
-        "harness.engine.vllm.scheduler:VllmScheduler",
-        block_size=64,
-        max_num_seqs=1024,
-        polls=True,
-        handoff="source_first",
-        messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
-        pricing="harness.engine.pricing:price_as_vllm",
-        forecast="harness.engine.vllm.fast_forward:VllmForecast",
-        default_timing="roofline",
-        by_memory=(
-            MemoryDefaults(0, (("max_num_batched_tokens", 2048), ("max_num_seqs", 256))),
-            MemoryDefaults(70, (("max_num_batched_tokens", 8192), ("max_num_seqs", 1024)), unless_named="a100"),
-            MemoryDefaults(160, (("max_num_batched_tokens", 16384), ("max_num_seqs", 1024))),
-        ),
-        refuses=_ONLY_IN_DYNAMO,
-        charges_recomputation=True,
-    ),
-    Rules(
-        "sglang-1.0",
-        "sglang",
-        "harness.engine.sglang.scheduler:SglangScheduler",
-        block_size=1,
-        max_num_seqs=4096,
-        polls=True,
-        handoff="destination_first",
-        messages=("reserved", "kv", "cancel", "canceled"),
-        pricing="harness.engine.pricing:price_as_sglang",
-        forecast="harness.engine.sglang.forecast:SglangForecast",
-        ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
-        default_timing="roofline",
-        by_memory=tuple(
-            MemoryDefaults(least_gb, (("sglang.chunked_prefill_size", tokens),))
-            for least_gb, tokens in ((0, 2048), (20, 4096), (60, 8192), (160, 16384))
-        ),
-        refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
-        charges_recomputation=True,
     ),
 )
 """An engine type's first row is its default."""

@@ -1,14 +1,16 @@
 """Small specs, written the short way.
 
-Unless a test says otherwise: blocks of 4 tokens, 16 blocks, any prefill lasts 10 ms and any decode step 2 ms, and a
-transfer 1 ms a token. A row is (arrival, prompt, output) or (arrival, prompt, output, hash ids), and is named r0, r1...
+Unless a test says otherwise: Dynamo's rules, blocks of 4 tokens, 16 blocks, any prefill lasts 10 ms and any decode step
+2 ms, and a transfer 1 ms a token. A row is (arrival, prompt, output) or (arrival, prompt, output, hash ids), and is
+named r0, r1...
 """
 
 import harness
 
 FLAT = {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}
 POLYNOMIAL = {"type": "polynomial"}
-RANK = {"block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT}
+DYNAMO = "dynamo-1.5"
+RANK = {"rules": DYNAMO, "block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT}
 LINK = {"kv_transfer_bytes_per_token": 1_000_000, "kv_transfer_bandwidth": 1}
 
 

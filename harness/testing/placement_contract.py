@@ -14,12 +14,13 @@ from harness.replayer.run import offline_log
 from harness.routing.guard import Guard
 from harness.routing.placement import Placement, PolicyFactory
 from harness.routing.policies import Policies
-from harness.rule_sets import rows_of
+from harness.rule_sets import RULE_SETS, Rules
 from harness.workload.scenario import load_scenario
 
 Spec = dict[str, Any]
 
 _REQUESTS = 36
+_PATIENCE_MS = 5
 _RANK = {
     "block_size": 4,
     "num_gpu_blocks": 24,
@@ -98,24 +99,27 @@ def _run(placement: PolicyFactory, spec: Spec) -> EventLog:
 
 
 def _specs(disaggregated: bool) -> Iterator[tuple[str, Spec]]:
-    handing_off = [row.engine_type for row in rows_of(None) if row.handoff]
+    handing_off = [rules for rules in RULE_SETS if rules.handoff]
     yield "one worker", _spec({"workers": 1})
     yield "three workers", _spec({"workers": 3})
     yield "two workers of two ranks", _spec({"workers": 2}, dp_size=2)
     yield "a concurrency limit", _spec({"workers": 2}, handing_off[-1]) | {"max_in_flight": 3}
     yield "workers that come and go", _scaled(_spec({"workers": 3}, dp_size=2))
-    for backend in handing_off if disaggregated else ():
-        pools = {"prefill": 2, "decode": 3}
-        yield f"{backend} handoffs", _spec(pools, backend)
-        yield f"{backend} handoffs between workers that come and go", _scaled(_spec(pools, backend))
-        yield f"{backend} handoffs that time out, and workers that die", _with_faults(_spec(pools, backend))
+    for rules in handing_off if disaggregated else ():
+        spec, name = _spec({"prefill": 2, "decode": 3}, rules), f"{rules.engine_type} handoffs"
+        yield f"{name} under {rules.name}", spec
+        yield f"{name} between workers that come and go, under {rules.name}", _scaled(spec)
+        yield f"{name} that are given up, and workers that die, under {rules.name}", _with_faults(spec, rules)
 
 
-def _spec(pools: dict[str, int], backend: str = "vllm", dp_size: int = 1) -> Spec:
+def _spec(pools: dict[str, int], rules: Rules = RULE_SETS[0], dp_size: int = 1) -> Spec:
+    rank: Spec = _RANK | {"backend": rules.engine_type, "rules": rules.name}
+    if rules.reads("sglang.num_reserved_decode_tokens"):
+        rank["sglang"] = {"num_reserved_decode_tokens": 4}
     topology: Spec = {name: {"initial_workers": count, "startup_delay_ms": 15} for name, count in pools.items()}
     return {
         "topology": topology | {"kind": "aggregated" if len(pools) == 1 else "disaggregated"},
-        "engine": {"dp_size": dp_size, "rank": _RANK | {"backend": backend}},
+        "engine": {"dp_size": dp_size, "rank": rank},
         "trace_block_size": 4,
         "requests": list(_requests(dp_size)),
     }
@@ -145,9 +149,14 @@ def _scaled(spec: Spec) -> Spec:
     return spec | {"adapters": {"scaling": {"provider": "scripted", "config": {"steps": steps}}}}
 
 
-def _with_faults(spec: Spec) -> Spec:
-    """Add faults, whose deadline is so short that it finds the last of a burst still held back."""
-    faults = [{"kind": "full_destination", "request": f"r{number}"} for number in (6, 7, 8, 16, 17, 35)]
+def _with_faults(spec: Spec, rules: Rules) -> Spec:
+    """Add faults that end requests so soon that they find the last of a burst still held back."""
+    stop: Spec = {"kind": "cancel", "after": "arrived", "delay_ms": _PATIENCE_MS}
+    trigger = {"after": "transfer_started"}
+    if not rules.polls:
+        stop, trigger = {"kind": "full_destination"}, {"state": "submitting"}
+        spec = spec | {"topology": spec["topology"] | {"handoff_session_timeout_ms": _PATIENCE_MS}}
+    faults = [stop | {"request": f"r{number}"} for number in (6, 7, 8, 16, 17, 35)]
     for number, pool in ((9, "prefill"), (27, "decode")):
-        faults.append({"kind": "kill", "request": f"r{number}", "state": "submitting", "pool": pool})
-    return spec | {"faults": faults, "topology": spec["topology"] | {"handoff_session_timeout_ms": 5}}
+        faults.append({"kind": "kill", "request": f"r{number}", "pool": pool, **trigger})
+    return spec | {"faults": faults}

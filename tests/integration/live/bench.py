@@ -19,7 +19,7 @@ from harness.targets.live.rendezvous import Caller, Rendezvous
 from harness.targets.live.session import Destination
 from harness.workload.prompts import PromptTree, to_path
 from harness.workload.scenario import load_scenario
-from tests.builders import disaggregated
+from tests.builders import DYNAMO, disaggregated
 
 IDENTITY = frames.Identity(UUID(int=1), 1, UUID(int=2))
 
@@ -84,7 +84,7 @@ class Bench:
             for pool in spec.pools
         )
         self.terms = HandoffSettings(TransferCost.of(spec), timeout_ms)
-        self.rendezvous = Rendezvous(find_rules(engine_type), self.terms, self.prefill)
+        self.rendezvous = Rendezvous(find_rules(engine_type, DYNAMO), self.terms, self.prefill)
         self.job = Job(request.id, 0, 8, 3, to_path(PromptTree(scenario).add(request), 4), False)
 
     def source(self):
@@ -100,7 +100,7 @@ class Bench:
             ours.listener = listener
             return ours
 
-        order = order or Order.of(find_rules(self.engine_type))
+        order = order or Order.of(find_rules(self.engine_type, DYNAMO))
         hello = frames.Register("Destination", 0, order, engine_type or self.engine_type)
         Destination(HalfJob(self.job, identity, 0), self.terms, self.decode, hello, connect)
         return ours

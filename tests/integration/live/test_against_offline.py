@@ -12,7 +12,7 @@ from harness.targets.live.target import LiveTarget
 from harness.targets.offline import OfflineTarget
 from harness.testing.strategies import specs
 from harness.workload.scenario import load_scenario
-from tests.builders import aggregated, disaggregated
+from tests.builders import DYNAMO, aggregated, disaggregated
 
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
 QUICK = {"speedup_ratio": 100, "kv_transfer_bandwidth": 100}
@@ -54,7 +54,7 @@ def sped_up(spec):
 @a_few_examples
 @given(data=st.data())
 def test_random_scenarios_conform_and_what_fits_alone_finishes(engine_type, topology, data):
-    live = conforming(sped_up(data.draw(specs(engine_type, topology, fits_alone=True, max_requests=8))))
+    live = conforming(sped_up(data.draw(specs(engine_type, topology, fits_alone=True, max_requests=8, rules=DYNAMO))))
     assert {event["status"] for event in of(live, "terminal")} == {"completed"}
 
 
@@ -62,7 +62,7 @@ def test_random_scenarios_conform_and_what_fits_alone_finishes(engine_type, topo
 @a_few_examples
 @given(data=st.data())
 def test_random_scenarios_with_requests_that_are_too_large_conform(topology, data):
-    conforming(sped_up(data.draw(specs("vllm", topology, max_requests=8))))
+    conforming(sped_up(data.draw(specs("vllm", topology, max_requests=8, rules=DYNAMO))))
 
 
 @pytest.mark.parametrize("engine_type", ["vllm", "sglang"])

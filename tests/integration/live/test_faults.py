@@ -15,7 +15,7 @@ from harness.targets.live.fleet import WorkerHandle, WorkerProcess
 from harness.targets.live.target import LiveTarget
 from harness.testing.strategies import specs_with_faults
 from harness.workload.scenario import load_scenario
-from tests.builders import disaggregated
+from tests.builders import DYNAMO, disaggregated
 from tests.integration.live.test_against_offline import CAPTURE, QUICK, a_few_examples, conforming, of, sped_up
 
 both_orders = pytest.mark.parametrize("engine_type", ["vllm", "sglang"])
@@ -41,7 +41,7 @@ def ends(log):
 @a_few_examples
 @given(data=st.data())
 def test_random_faults_among_overlapping_requests_break_no_invariant(engine_type, data):
-    spec = sped_up(data.draw(specs_with_faults(engine_type)))
+    spec = sped_up(data.draw(specs_with_faults(engine_type, rules=DYNAMO)))
     spec["faults"] = list({(f["request"], f.get("state"), f.get("message")): f for f in spec["faults"]}.values())
     spec["topology"]["rendezvous_first"] = data.draw(st.sampled_from([None, "source", "destination"]))
     sound(spec | CAPTURE)

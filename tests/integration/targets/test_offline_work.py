@@ -19,7 +19,7 @@ from harness.report.rows import rows
 from harness.routing.policies import Policies
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
-from tests.builders import FLAT, POLYNOMIAL, aggregated, disaggregated
+from tests.builders import DYNAMO, FLAT, POLYNOMIAL, aggregated, disaggregated
 
 REQUESTS = 200
 RANK = {"block_size": 64, "num_gpu_blocks": 16384, "timing_model": POLYNOMIAL}
@@ -113,7 +113,7 @@ def test_independent_workers_give_the_results_of_the_event_queue(path):
 @pytest.mark.parametrize("engine_type", ["vllm", "sglang", "trtllm"])
 def test_so_they_do_under_tight_memory(engine_type):
     for seed in range(60):
-        spec = seeded_spec(seed, engine_type, "aggregated")
+        spec = seeded_spec(seed, engine_type, "aggregated", rules=DYNAMO)
         assert_same_with_an_event_queue(spec | {"max_in_flight": None, "max_sim_time_ms": None})
 
 

@@ -11,6 +11,7 @@ from harness.routing.kv_router import Pins
 from harness.routing.policies import Policies
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import assert_same_rows, assert_same_summary, by_id, without_time_limit
 
 CELLS = [
@@ -37,7 +38,7 @@ _SETTINGS = {
 
 def routed_spec(seed, engine_type, topology, max_requests=24):
     """Every request fits alone, and the router always has a choice."""
-    spec, dice = seeded_spec(seed, engine_type, topology, max_requests, fits_alone=True), Random(seed)
+    spec, dice = seeded_spec(seed, engine_type, topology, max_requests, fits_alone=True, rules=DYNAMO), Random(seed)
     for pool in ("workers",) if topology == "aggregated" else ("prefill", "decode"):
         fewest = 2 if topology == "aggregated" and spec["engine"]["dp_size"] == 1 else 1
         spec["topology"][pool]["initial_workers"] = dice.randint(fewest, 3)

@@ -18,6 +18,7 @@ from harness.targets.dynamo.replay.client import Limits
 from harness.targets.dynamo.replay.trace import Translation
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles.parity import support
 
 CELLS = [(engine, "aggregated") for engine in ("vllm", "sglang", "trtllm")]
@@ -31,7 +32,7 @@ _ROUNDED += ("var_queued_prefill_length", "var_queued_decode_kv_tokens")
 
 
 def scaled_spec(seed, engine, topology, router):
-    spec, dice = seeded_spec(seed, engine, topology, fits_alone=bool(seed % 4)), Random(f"scaling {seed}")
+    spec, dice = seeded_spec(seed, engine, topology, fits_alone=bool(seed % 4), rules=DYNAMO), Random(f"scaling {seed}")
     # Dynamo's plain replay starts at the first arrival, and in an open loop its rows do not name their requests.
     start, stretch = min(request["arrival_time_ms"] for request in spec["requests"]), dice.choice((1, 1, 1, 4, 64))
     moved = [r | {"arrival_time_ms": (r["arrival_time_ms"] - start) * stretch} for r in spec["requests"]]

@@ -15,7 +15,7 @@ from harness.report.summary import summarize
 from harness.targets.registry import find_target
 from harness.testing.strategies import seeded_spec, specs
 from harness.workload.scenario import load_scenario
-from tests.builders import disaggregated
+from tests.builders import DYNAMO, disaggregated
 from tests.oracles import reference
 from tests.oracles.parity.support import (
     assert_matches_dynamos_goodput,
@@ -31,7 +31,7 @@ from tests.oracles.parity.support import (
 )
 
 STARVED = {
-    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated"),
+    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated", rules=DYNAMO),
     "a request without output finishes": disaggregated(
         [(0, 4, 2), (0, 4, 0)],
         backend="sglang",
@@ -45,7 +45,7 @@ STARVED = {
 @seeded(60)
 @given(data=st.data())
 def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
-    spec = data.draw(specs(*cell))
+    spec = data.draw(specs(*cell, rules=DYNAMO))
     if dead_ends(spec):
         ended = by_id(rows(simulate(load_scenario(without_time_limit(spec)))))
         assert ended.keys() == {request["id"] for request in spec["requests"]}
@@ -58,7 +58,7 @@ def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
 @seeded(30)
 @given(data=st.data())
 def test_ours_equals_dynamo(dynamo, cell, data):
-    spec = data.draw(specs(*cell))
+    spec = data.draw(specs(*cell, rules=DYNAMO))
     assume(not dead_ends(spec))
     scenario = load_scenario(spec)
     summary, expected = dynamo.report(scenario)
@@ -75,7 +75,7 @@ def test_ours_equals_dynamo(dynamo, cell, data):
 @seeded(20)
 @given(data=st.data())
 def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
-    spec = data.draw(specs(*cell))
+    spec = data.draw(specs(*cell, rules=DYNAMO))
     try:
         expected = reference.replay(spec)
     except reference.Endless:

@@ -7,6 +7,7 @@ from hypothesis import given
 
 from harness.testing.strategies import specs
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles import reference
 from tests.oracles.parity.support import seeded
 
@@ -17,7 +18,7 @@ def test_examples_preempt_share_prefixes_and_get_stuck(topology, preempting):
     seen = Counter()
 
     @seeded(120)
-    @given(specs("vllm", topology))
+    @given(specs("vllm", topology, rules=DYNAMO))
     def count(spec):
         seen.update(examples=1, requests=len(spec["requests"]))
         try:
@@ -36,11 +37,11 @@ def test_examples_preempt_share_prefixes_and_get_stuck(topology, preempting):
 
 
 @seeded(20)
-@given(specs("sglang", "aggregated") | specs("sglang", "disaggregated"))
+@given(specs("sglang", "aggregated", rules=DYNAMO) | specs("sglang", "disaggregated", rules=DYNAMO))
 def test_sglang_examples_are_valid_specs(spec):
     assert len(load_scenario(spec).requests) == len(spec["requests"])
 
 
 def test_a_topology_that_the_engine_lacks_is_refused():
     with pytest.raises(ValueError, match="no 'disaggregated' topology"):
-        specs("trtllm", "disaggregated")
+        specs("trtllm", "disaggregated", rules=DYNAMO)

@@ -14,6 +14,7 @@ from harness.report.summary import summarize
 from harness.targets.dynamo.arguments import cluster_arguments
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario, self_contained
+from tests.builders import DYNAMO
 from tests.oracles.parity import native, support
 from tests.oracles.parity import workload_files as files
 
@@ -62,7 +63,7 @@ def compare(kind, seed, folder, dynamo, replay_natively):
 
 def _drawn(kind, seed, folder):
     make, cells = KINDS[kind]
-    model = seeded_spec(seed, *cells[seed % len(cells)])
+    model = seeded_spec(seed, *cells[seed % len(cells)], rules=DYNAMO)
     longest = (max(1, *(request[key] for request in model["requests"])) for key in ("input_tokens", "output_tokens"))
     dice = files.Dice(Random(f"{kind} {seed}"), *longest, model["trace_block_size"])
     parts, options = make(dice)

@@ -12,7 +12,7 @@ import harness
 from harness.cli import cli
 from harness.schemas import schema
 from harness.testing.strategies import seeded_spec
-from tests.builders import aggregated, disaggregated
+from tests.builders import DYNAMO, aggregated, disaggregated
 
 ENGINES = ["vllm", "sglang", "trtllm"]
 EVICTION = aggregated([(0, 9, 2), (20, 11, 1)], num_gpu_blocks=4)
@@ -79,7 +79,7 @@ def test_a_pass_that_the_time_limit_cuts_off_shows_only_at_its_start():
 def test_random_runs_agree_with_the_plain_replay_and_keep_a_sound_index(engine):
     removals = 0
     for seed in range(25):
-        spec = seeded_spec(seed, engine, "aggregated")
+        spec = seeded_spec(seed, engine, "aggregated", rules=DYNAMO)
         spec["topology"]["workers"]["initial_workers"] = spec["engine"]["dp_size"] = 1
         for request in spec["requests"]:
             request.pop("dp_rank", None)

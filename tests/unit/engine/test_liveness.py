@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import harness
 from harness.events.log import EventLog
 from harness.testing.strategies import seeded_spec, specs
-from tests.builders import POLYNOMIAL, aggregated, disaggregated
+from tests.builders import DYNAMO, POLYNOMIAL, aggregated, disaggregated
 from tests.oracles.parity.support import dead_ends, every_cell, seeded, without_time_limit
 
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
@@ -28,7 +28,7 @@ def deadlocked(replay):
 @seeded(25)
 @given(data=st.data())
 def test_all_complete(cell, data):
-    assert_all_complete(without_time_limit(data.draw(specs(*cell, fits_alone=True))))
+    assert_all_complete(without_time_limit(data.draw(specs(*cell, fits_alone=True, rules=DYNAMO))))
 
 
 # On aggregated vLLM and TensorRT-LLM a waiting request holds no memory, so these seeds reach no dead end there.
@@ -36,7 +36,7 @@ def test_all_complete(cell, data):
 def test_all_complete_beyond_dead_ends(cell):
     reached = 0
     for seed in range(400):
-        spec = without_time_limit(seeded_spec(seed, *cell, fits_alone=True))
+        spec = without_time_limit(seeded_spec(seed, *cell, fits_alone=True, rules=DYNAMO))
         if deadlocked(assert_all_complete(spec)):
             assert dead_ends(spec), f"seed {seed}: the reference finishes"
             verdict = harness.check(assert_all_complete(spec | CAPTURE).log)

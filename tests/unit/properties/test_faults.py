@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from harness.events.normalize import normalize
 from harness.rule_sets import COORDINATOR_MESSAGES
 from harness.testing import specs, specs_with_faults
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import seeded, without_time_limit
 from tests.unit.properties.support import assert_nothing_is_lost_or_left, by_request, every_engine_and_mode, full_log
 
@@ -20,7 +21,7 @@ AFTER_EVERY_DEADLINE_MS = 1e8
 @seeded(40)
 @given(data=st.data())
 def test_after_any_faults_all_ends_once_all_is_freed_and_later_requests_succeed(cell, data):
-    spec = data.draw(specs_with_faults(*cell))
+    spec = data.draw(specs_with_faults(*cell, rules=DYNAMO))
     largest = max(spec["requests"], key=lambda request: request["input_tokens"] + request["output_tokens"])
     # Enough to visit every worker.
     later = [largest | {"id": f"later{n}", "arrival_time_ms": AFTER_EVERY_DEADLINE_MS} for n in range(3)]
@@ -40,7 +41,7 @@ def test_after_any_faults_all_ends_once_all_is_freed_and_later_requests_succeed(
 @given(data=st.data())
 def test_duplicating_every_message_changes_nothing(cell, data):
     engine, mode = cell
-    spec = without_time_limit(data.draw(specs(engine, "disaggregated", mode, max_requests=8)))
+    spec = without_time_limit(data.draw(specs(engine, "disaggregated", mode, max_requests=8, rules=DYNAMO)))
     faults = [
         {"kind": "duplicate", "request": request["id"], "message": message}
         for request in spec["requests"]
@@ -56,4 +57,4 @@ def test_the_example_in_the_docs_runs():
     docs = (Path(__file__).parents[3] / "docs" / "handoff.md").read_text()
     names = {}
     exec(re.findall(r"```python\n(.*?)```", docs, re.DOTALL)[-1], names)
-    seeded(5)(given(specs_with_faults())(names["test_faults_break_no_invariant"].hypothesis.inner_test))()
+    seeded(5)(given(specs_with_faults(rules=DYNAMO))(names["test_faults_break_no_invariant"].hypothesis.inner_test))()

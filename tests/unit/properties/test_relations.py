@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness.testing import specs
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import seeded, without_time_limit
 from tests.unit.properties.support import (
     assert_nothing_is_lost_or_left,
@@ -17,7 +18,7 @@ from tests.unit.properties.support import (
 
 def handoff_specs(cell, **options):
     engine, mode = cell
-    return specs(engine, "disaggregated", mode, max_requests=12, **options).map(without_time_limit)
+    return specs(engine, "disaggregated", mode, max_requests=12, **options, rules=DYNAMO).map(without_time_limit)
 
 
 def with_requests(spec, change):
