@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from harness.engine.core import EngineCore
-from tests.builders import aggregated, column, disaggregated
+from tests.builders import DYNAMO, aggregated, column, disaggregated
 
 NEVER_FITS = {
     "prompt": (aggregated([(0, 100, 2), (1, 8, 2)], num_gpu_blocks=10), "rejected", "25 blocks, and the worker has 10"),
@@ -163,4 +163,5 @@ def test_a_request_admitted_alone_has_room_for_its_burst_even_if_its_last_hits_a
     monkeypatch.setattr(
         EngineCore, "step", lambda *call: step(*call) if next(passes) < 5000 else pytest.fail("livelock")
     )
-    assert harness.replay(Path(__file__).with_name("livelock.spec.json")).summary["completed_requests"] == 12
+    spec = Path(__file__).with_name("livelock.spec.json")
+    assert harness.replay(spec, rules=DYNAMO).summary["completed_requests"] == 12

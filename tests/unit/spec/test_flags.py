@@ -5,6 +5,7 @@ from harness.cli.flags import scenario_flags
 from harness.spec.flags import FLAGS, FOREIGN_FLAGS
 from harness.spec.limits import UNLIMITED
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.unit.spec.support import DISAGGREGATED, refusal, spec, with_rank
 
 SIDES = {"prefill_engine_args": {}, "decode_engine_args": {}}
@@ -53,9 +54,9 @@ def test_dynamos_names_and_nulls():
     agg = pool(engine_type="TRTLLM", block_size=0, aic_tp_size=2, aic_attention_dp_size=4, startup_time=2)
     assert (agg.rank.backend, agg.rank.block_tokens, agg.role.dp_size, agg.gpus_per_worker) == ("trtllm", 32, 4, 8)
     assert agg.workers.startup_delay_ms == 2000
-    rank = pool(max_num_seqs=None, max_num_batched_tokens=None, num_gpu_blocks=None, preemption_mode="FIFO").rank
+    rank = pool(max_num_seqs=None, max_num_batched_tokens=None, num_gpu_blocks=None).rank
     assert (rank.max_num_seqs, rank.max_num_batched_tokens, rank.num_gpu_blocks) == (UNLIMITED, UNLIMITED, 16384)
-    assert rank.preemption_mode == "fifo"
+    assert pool(rules=DYNAMO, preemption_mode="FIFO").rank.preemption_mode == "fifo"
     rank = pool(engine_type="sglang", sglang={"page_size": 48, "schedule_policy": "fcfs", "max_prefill_tokens": 9}).rank
     assert (rank.block_tokens, rank.sglang.schedule_policy, rank.sglang.max_prefill_tokens) == (48, "fifo", 9)
     assert pool(engine_type="vllm", sglang={"page_size": 48}).rank.block_tokens == 64
@@ -66,7 +67,7 @@ def test_dynamos_names_and_nulls():
     [
         ({"blok_size": 4}, "blok_size: unknown key; did you mean `block_size`?"),
         ({"num_gpu_blocks": 0}, "num_gpu_blocks: must be at least 1, not 0"),
-        ({"block_size": 1}, "block_size: must be at least 2"),
+        ({"rules": DYNAMO, "block_size": 1}, "block_size: must be at least 2"),
         ({"enable_prefix_caching": 1}, "enable_prefix_caching: must be true or false"),
         ({"worker_type": "prefill"}, "worker_type: must be aggregated"),
         ({"is_decode": True}, "is_decode: cannot be true"),

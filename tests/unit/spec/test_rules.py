@@ -3,6 +3,7 @@ import pytest
 
 from harness.errors import UnsupportedError
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.unit.spec.support import DISAGGREGATED, refusal, request, spec, with_rank
 
 PROFILE = {
@@ -30,16 +31,16 @@ def disaggregated(**engine):
         (spec(requests=None, trace={"path": "absent.jsonl"}), "trace.path"),
         (spec(sla={"e2e_ms": 1, "itl_ms": 1}), "sla.e2e_ms"),
         (spec(adapters={"placement": {"provider": "random"}}), "adapters.placement.provider"),
-        (with_rank(block_size=1), "engine.rank.block_size"),
+        (with_rank(rules=DYNAMO, block_size=1), "engine.rank.block_size"),
         (with_rank(backend="trtllm", max_model_len=8), "engine.rank.max_model_len"),
         (with_rank(backend="sglang", enable_chunked_prefill=False), "engine.rank.enable_chunked_prefill"),
         (with_rank(backend="sglang", sglang={"max_prefill_tokens": 0}), "engine.rank.sglang.max_prefill_tokens"),
-        (with_rank(aic_nextn=2, decode_speedup_ratio=2), "engine.rank.decode_speedup_ratio"),
+        (with_rank(rules=DYNAMO, aic_nextn=2, decode_speedup_ratio=2), "engine.rank.decode_speedup_ratio"),
         (with_rank(aic_nextn_accept_rates="0.5"), "engine.rank.aic_nextn_accept_rates"),
-        (with_rank(aic_nextn=2, aic_nextn_accept_rates="0.5,nan"), "engine.rank.aic_nextn_accept_rates"),
-        (with_rank(aic_nextn=2, aic_nextn_accept_rates="half"), "engine.rank.aic_nextn_accept_rates"),
+        (with_rank(rules=DYNAMO, aic_nextn=2, aic_nextn_accept_rates="0.5,nan"), "engine.rank.aic_nextn_accept_rates"),
+        (with_rank(rules=DYNAMO, aic_nextn=2, aic_nextn_accept_rates="half"), "engine.rank.aic_nextn_accept_rates"),
         (with_rank(kv_bytes_per_token=1, kv_transfer_bytes_per_token=1), "engine.rank.kv_bytes_per_token"),
-        (with_rank(backend="sglang", emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids"),
+        (with_rank(rules=DYNAMO, backend="sglang", emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids"),
         (with_rank(speedup_ratio=1e-320), "engine.rank.speedup_ratio"),
         (with_profile(prefill_isl=[1, 1]), "engine.rank.timing_model.prefill_isl"),
         (with_profile(prefill_ttft_ms=[1, 2, 3]), "engine.rank.timing_model.prefill_ttft_ms"),
@@ -105,7 +106,7 @@ def test_valid_settings_draw_no_warning(data):
         (with_rank(worker_type="decode"), "engine.rank.worker_type: has no effect"),
         (with_rank(emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids: has no effect on a replay"),
         (spec(engine={"num_gpu_blocks_is_explicit": False}), "engine.num_gpu_blocks_is_explicit: has no effect"),
-        (with_rank(backend="sglang", preemption_mode="fifo"), "engine.rank.preemption_mode: has no effect on sglang"),
+        (with_rank(rules=DYNAMO, backend="sglang", preemption_mode="fifo"), "engine.rank.preemption_mode: has no"),
         (disaggregated(rank={"kv_bytes_per_token": 1}), "engine.rank.kv_bytes_per_token: has no effect unless"),
     ],
 )

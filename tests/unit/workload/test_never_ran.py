@@ -1,12 +1,13 @@
 """Requests that a failure stops are counted."""
 
 import harness
+from tests.builders import DYNAMO
 from tests.unit.workload.support import sample
 
 
 def test_the_turns_after_a_failed_one_are_counted():
     sides = {"prefill_engine_args": {}, "decode_engine_args": {"num_gpu_blocks": 16}}
-    replay = harness.replay(sample("mooncake-sessions"), **sides)
+    replay = harness.replay(sample("mooncake-sessions"), **sides, rules=DYNAMO)
     counts = [replay.summary[key] for key in ("num_requests", "failed_requests", "unreleased_requests")]
     assert counts == [5, 2, 2]
     assert "A turn that fails ends its session, so 2 never ran" in str(replay)

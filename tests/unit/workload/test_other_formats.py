@@ -5,6 +5,7 @@ import pytest
 import harness
 from harness.workload.formats import streaming
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.unit.spec.support import refusal
 from tests.unit.workload.support import SAMPLES, edited, sample, written
 
@@ -161,7 +162,7 @@ def row(time, length, **more):
 def test_a_window_keeps_whole_the_sessions_that_start_in_it(tmp_path, flags, arrivals, wait):
     rows = [row(0, 1, session_id="a"), row(1200, 2, session_id="b"), row(1500, 3, session_id="a"), row(1700, 4)]
     path = written(tmp_path, [*rows, row(2000, 5), row(9000, 6, session_id="b")])
-    requests = load_scenario(path, trace_start_seconds=1, trace_duration_seconds=1, **flags).requests
+    requests = load_scenario(path, trace_start_seconds=1, trace_duration_seconds=1, **flags, rules=DYNAMO).requests
     assert [(r.index, r.input_length) for r in requests] == [(0, 2), (1, 4), (2, 6)]
     assert [r.arrival_ms for r in requests] == arrivals
     assert requests[2].follows == (0, wait, False)

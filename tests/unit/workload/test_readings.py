@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import harness
 from harness.cli import cli
 from harness.workload.scenario import load_scenario, self_contained
+from tests.builders import DYNAMO
 from tests.unit.spec.support import refusal, spec
 from tests.unit.workload.support import edited, sample, written
 
@@ -163,7 +164,8 @@ def test_in_a_closed_loop_the_unit_matters_only_for_waits(tmp_path):
     rows = stamped(poisson(1))
     assert len(load_scenario(written(tmp_path, rows), replay_concurrency=2).requests) == len(rows)
     turns = written(tmp_path, [each | {"session_id": "s"} for each in rows])
-    assert "--trace-time-unit s" in str(refusal(turns, replay_concurrency=2))
+    assert "--trace-time-unit s" in str(refusal(turns, replay_concurrency=2, rules=DYNAMO))
+    assert len(load_scenario(turns, replay_concurrency=2).requests) == len(rows)
 
 
 def turns_with(key, wait, count=1):

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import harness
 from harness.cli import cli
 from harness.workload.scenario import load_scenario, self_contained
+from tests.builders import DYNAMO
 from tests.unit.workload.support import FLAGS_OF, sample
 
 TOTALS = {
@@ -31,7 +32,7 @@ def totals(summary):
 
 @pytest.mark.parametrize("name", TOTALS)
 def test_a_sample_is_recognised_and_gives_dynamos_totals_also_as_a_spec(name):
-    flags = FLAGS_OF.get(name, {})
+    flags = FLAGS_OF.get(name, {}) | {"rules": DYNAMO}
     replay = harness.replay(sample(name), **flags)
     assert totals(replay.summary) == TOTALS[name]
     assert not replay.warnings
@@ -45,7 +46,7 @@ def test_a_request_trace_may_be_several_files_and_gzipped(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b"".join(lines[3:]))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b"".join(lines[:3])))
     files = [str(tmp_path / name) for name in ("a.jsonl", "b.jsonl.gz")]
-    result = CliRunner().invoke(cli, ["replay", *files, "--report-json", "-"])
+    result = CliRunner().invoke(cli, ["replay", *files, "--rules", DYNAMO, "--report-json", "-"])
     assert totals(json.loads(result.stdout)) == TOTALS["dynamo-request-trace-agentic"]
     assert CliRunner().invoke(cli, ["replay", *files, "--report-json", files[1]]).exit_code == 2
 
@@ -59,7 +60,7 @@ def test_the_summary_states_the_reading():
 
 
 def test_the_plays_of_a_graph_are_summed_up():
-    replay = harness.replay(sample("agentic-mooncake-legacy"))
+    replay = harness.replay(sample("agentic-mooncake-legacy"), rules=DYNAMO)
     assert [replay.summary[f"{state}_trajectories"] for state in ("total", "completed", "incomplete")] == [2, 2, 0]
     assert replay.summary["mean_trajectory_e2e_latency_ms"] == pytest.approx(434.4905795)
     assert {row["play_id"] for row in replay.rows()} == {"legacy-play:plan", "legacy-play:other"}
@@ -82,7 +83,7 @@ def test_a_graph_with_no_complete_play_has_no_play_latency():
     ],
 )
 def test_session_metadata_changes_only_the_labels(name, switch, label):
-    replay = harness.replay(sample(name), session_metadata=switch)
+    replay = harness.replay(sample(name), session_metadata=switch, rules=DYNAMO)
     first = next(replay.rows())
     assert (first["session_id"], first["turn_index"]) == label
     assert totals(replay.summary) == TOTALS[name]

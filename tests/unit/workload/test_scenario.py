@@ -8,6 +8,7 @@ import pytest
 from harness.spec.loading.documents import parse_document
 from harness.spec.replay import ReplaySpec
 from harness.workload.scenario import load_scenario, self_contained
+from tests.builders import DYNAMO
 from tests.unit.spec.support import AGGREGATED, refusal, request, spec
 
 ROOT = Path(__file__).parents[3]
@@ -59,7 +60,7 @@ def test_other_files_are_recognised(tmp_path, name, text, message):
 
 
 def test_a_nested_spec_keeps_its_lines():
-    text = f"spec:\n  topology: {AGGREGATED}\n  requests: []\n  engine:\n    rank: {{block_size: 1}}\n"
+    text = f"spec:\n  topology: {AGGREGATED}\n  requests: []\n  engine:\n    rank: {{block_size: 1, rules: {DYNAMO}}}\n"
     assert str(refusal(parse_document(text, "f"), at=("spec",))).startswith("f:5: spec.engine.rank.block_size: ")
 
 
