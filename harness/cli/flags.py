@@ -141,7 +141,6 @@ SLA = Section(
 )
 
 _SERVER_SETTINGS = {
-    "--model": "A server's model goes in its URL: --target 'http://HOST:PORT#model=NAME'",
     "--api-key": "A server's key goes in the variable HARNESS_API_KEY.",
 }
 

@@ -96,8 +96,7 @@ def test_every_exported_name_exists():
     [
         (["--block-size", "16"], """--extra-engine-args '{"block_size": ...}'"""),
         (["--data-parallel-size=2"], """--extra-engine-args '{"dp_size": ...}'"""),
-        (["--decode-engine-args", '{"tensor_parallel_size": 2}'], "did you mean `aic_tp_size`?"),
-        (["--model", "small"], "#model=NAME"),
+        (["--decode-engine-args", '{"data_parallel_size": 2}'], "did you mean `dp_size`?"),
         (["--api-key", "secret"], "HARNESS_API_KEY"),
         (["--trace-size", "1"], "--trace-block-size"),
         (["--target", "localhost:8000"], "Did you mean 'http://localhost:8000'?"),

@@ -16,7 +16,7 @@ from harness.schemas import schema
 from harness.spec.known import load_known
 from harness.targets.registry import find_target
 from harness.tools.sweep.running import Journal
-from tests.builders import aggregated
+from tests.builders import DYNAMO, aggregated
 from tests.oracles.parity.support import within_range
 
 V1 = Path(__file__).with_name("v1")
@@ -42,7 +42,7 @@ def timed_by(kind, path):
 
 
 def test_spec():
-    replay = harness.replay(V1 / "spec.yaml")
+    replay = harness.replay(V1 / "spec.yaml", rules=DYNAMO)
     rows = [(r["request_id"], r["ttft_ms"], r["reused_input_tokens"], r["transfer_tokens"]) for r in replay.rows()]
     assert rows == [("first", 22, 0, 8), ("second", 26, 8, 12)]
     assert replay.summary["goodput_completed_requests"] == 2
@@ -57,11 +57,13 @@ def test_event_log():
         ("second", 130),
     ]
     assert harness.check(log)
-    assert harness.diff(log, harness.replay(V1 / "spec.yaml").log, level="exact")
+    assert harness.diff(log, harness.replay(V1 / "spec.yaml", rules=DYNAMO).log, level="exact")
 
 
 def test_case_and_golden(tmp_path):
     # Stored under other names, so that `--snapshot-update` cannot find them.
+    (tmp_path / "golden").mkdir()
+    shutil.copy(V1 / "golden.jsonl", tmp_path / "golden/stored.vllm.jsonl")
     [cell] = load_cells(shutil.copy(V1 / "case.yaml", tmp_path / "stored.case.yaml"))
     assert (cell.id, len(cell.expectations)) == ("stored.vllm", 5)
     assert [request.id for request in cell.scenario.requests] == ["cold", "warm"]
@@ -152,7 +154,7 @@ def test_what_we_write_still_has_all_that_was_stored(writer, tmp_path, monkeypat
     """Users' programs read these files, so each key must stay where it was, and mean what it did."""
     monkeypatch.chdir(tmp_path)
     command, outputs = WRITERS[writer]
-    result = run(*command, *(word for option in outputs.items() for word in option))
+    result = run(*command, "--rules", DYNAMO, *(word for option in outputs.items() for word in option))
     assert result.exit_code == 0, result.output
     for file in outputs.values():
         stored, fresh = leaves(mended(load(V1 / file))), leaves(load(tmp_path / file))
@@ -166,7 +168,7 @@ def test_what_we_write_still_has_all_that_was_stored(writer, tmp_path, monkeypat
 
 def test_a_program_is_still_given_all_that_it_was(tmp_path):
     """A `command:` or entry-point target has no defaults of ours to fall back on."""
-    run("replay", V1 / "spec.yaml", f"--target=command:dd of={tmp_path / 'given.json'}")
+    run("replay", V1 / "spec.yaml", "--rules", DYNAMO, f"--target=command:dd of={tmp_path / 'given.json'}")
     assert leaves(load(V1 / "command-input.json")).items() <= leaves(load(tmp_path / "given.json")).items()
 
 
@@ -181,7 +183,7 @@ def test_a_scaling_policy_is_still_shown_all_that_it_was():
             shown.append(snapshot)
             return {"target_prefill": None, "target_decode": 3, "next_tick_ms": None}
 
-    assert harness.replay(V1 / "spec.yaml", scaling_policy=Policy()).lifecycle_operations
+    assert harness.replay(V1 / "spec.yaml", scaling_policy=Policy(), rules=DYNAMO).lifecycle_operations
     assert leaves(load(V1 / "scaling-snapshot.json")).items() <= leaves(shown[0]).items()
 
 
