@@ -89,6 +89,18 @@ def with_a_request_at_a_limit(draw: ByteSource, spec: Json, rules: Rules) -> Jso
     return changed(spec, [(("requests", index), request)])
 
 
+def with_servable_context(spec: Json) -> Json:
+    """Lower `max_model_len` where a request would outgrow its pool, as vLLM makes its user do before it starts."""
+    longest = max(request["input_tokens"] + request["output_tokens"] for request in spec["requests"])
+    changes = []
+    for path, rank in fields(spec):
+        if path[-1] == "rank":
+            budget = longest if rank["enable_chunked_prefill"] else rank["max_num_batched_tokens"]
+            if (limit := min(rank["num_gpu_blocks"] * rank["block_size"], budget)) < longest:
+                changes.append(((*path, "max_model_len"), min(limit, rank.get("max_model_len", limit))))
+    return changed(spec, changes)
+
+
 def slowed(spec: Json) -> Json:
     """Stretch all times, so that passes take seconds and timers run out among them."""
     changes = []

@@ -128,7 +128,11 @@ def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingM
     spec = {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
     if rules.polls and not fits_alone and draw.chance(25):
         spec = real_engines.with_a_request_at_a_limit(draw, spec, rules)
-    return real_engines.slowed(spec) if rules.polls and topology == "disaggregated" and draw.chance(20) else spec
+    if rules.polls and topology == "disaggregated" and draw.chance(20):
+        spec = real_engines.slowed(spec)
+    if rules.polls and rules.reads("vllm") and not fits_alone and draw.chance(85):
+        spec = real_engines.with_servable_context(spec)
+    return spec
 
 
 @dataclass(frozen=True)

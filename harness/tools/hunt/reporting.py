@@ -67,6 +67,7 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
     if tally.known:
         yield "Known divergences:"
         yield from (f"  - {counted(n, 'spec')}: {place}" for place, n in tally.known.most_common())
+    yield from (note for _, note in sorted(tally.defects.items()))
     if tally.no_verdict:
         yield f"No verdict: {counted(tally.no_verdict, 'spec')}, with nothing to compare or on too busy a host."
 

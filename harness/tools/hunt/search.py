@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
+from harness.checks.verdict import defect_note
 from harness.errors import TargetError, UnsupportedError
 from harness.process.pool import Pool
 from harness.targets.command import CommandTarget
@@ -81,6 +82,8 @@ class Tally:
     not_observable: set[str] = field(default_factory=set)
     refusals: Counter[str] = field(default_factory=Counter)
     known: Counter[str] = field(default_factory=Counter)
+    defects: dict[str, str] = field(default_factory=dict)
+    """By rule, the first sight of each defect that the rule set copies from its engine."""
     no_verdict: int = 0
     unsupported: list[str] = field(default_factory=list)
     failure: Failure | None = None
@@ -102,6 +105,7 @@ class Tally:
         self.not_observable |= later.not_observable
         self.refusals += later.refusals
         self.known += later.known
+        self.defects = later.defects | self.defects
         self.no_verdict += later.no_verdict
         self.failure = later.failure
         self.out_of_time |= later.out_of_time
@@ -199,6 +203,7 @@ def _examine(drawn: Draw, oracle: Oracle, known_entries: Sequence[KnownEntry], t
         tally.coverage.update({f"a `{event['fault']}` fault" for event in events if event.get("fault")})
         tally.coverage.update({"prefix reuse" for event in events if event.get("reused_input_tokens")})
         tally.coverage.update({"a rejection" for event in events if event.get("status") == "rejected"})
+        tally.defects = {defect.rule: defect_note(defect) for defect in verdict.known_defects} | tally.defects
         tally.features.update(drawn.features)
         tally.held.update(verdict.passed)
         tally.not_observable.update(verdict.not_observable)
