@@ -14,7 +14,7 @@ from harness.tools.hunt.known import filter_known, load_known_entries
 from harness.tools.hunt.oracle import Comparison, findings_in, open_oracle
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
-from tests.builders import aggregated
+from tests.builders import DYNAMO, aggregated
 from tests.oracles.faulty import FAULTY
 from tests.oracles.parity.support import needs_dynamo
 
@@ -28,7 +28,7 @@ def printed_command(result):
 
 
 def test_the_case_fails_by_the_printed_command_and_passes_a_plain_run(harness, pytester):
-    result = harness("hunt", "--against", "leak-on-cancel", "--max-seconds", "600")
+    result = harness("hunt", "--against", "leak-on-cancel", "--rules", DYNAMO, "--max-seconds", "600")
     assert result.exit_code == 1
     assert "[workers-drained] in leak-on-cancel" in result.stdout
     (cell,) = load_cells(FOUND / "workers-drained.case.yaml")
@@ -93,7 +93,8 @@ def test_a_known_divergence_is_skipped_and_the_hunt_goes_on(harness, add_target)
 
     entry = {"target": "two*", "rules": ["workers-drained", "exact"], "reason": "It leaks."}
     Path("known.json").write_text(json.dumps({"version": 1, "divergences": [entry]}))
-    result = harness("hunt", "--against", add_target("twofold", two_bugs), "--known", "known.json", "--max-seconds=600")
+    name = add_target("twofold", two_bugs)
+    result = harness("hunt", "--against", name, "--rules", DYNAMO, "--known", "known.json", "--max-seconds=600")
     assert result.exit_code == 1
     assert [path.name for path in FOUND.iterdir()] == ["output-bounded.case.yaml"]
 
@@ -143,7 +144,16 @@ def test_compare_cuts_a_trace_down_to_the_requests_that_matter(harness, pytester
     rows = [{"timestamp": 50 * n, "input_length": 130, "output_length": 3, "hash_ids": [n]} for n in range(40)]
     rows[34]["hash_ids"] = rows[6]["hash_ids"]
     Path("trace.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    words = "compare", "trace.jsonl", "--num-workers", "4", "--against", "offline", "--shrink", "--target"
+    words = (
+        "compare",
+        "trace.jsonl",
+        f"--rules={DYNAMO}",
+        "--num-workers=4",
+        "--against",
+        "offline",
+        "--shrink",
+        "--target",
+    )
     assert harness(*words, "honest").exit_code == 0
     assert not FOUND.exists()
 

@@ -12,6 +12,7 @@ from harness.tools.hunt.oracle import Comparison, abnormal_outcomes
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, search
 from harness.workload.scenario import load_scenario
+from tests.builders import DYNAMO
 from tests.oracles.faulty import HONEST
 
 EVERYTHING = SearchSpace(clusters_of(None), FEATURES)
@@ -28,8 +29,8 @@ def searched(target, batches=1, **more):
 
 def test_specs_are_valid_and_have_every_feature():
     seen = Counter()
-    for number in range(130):
-        drawn = draw(0, number, EVERYTHING)
+    for number in range(260):
+        drawn = draw(0, number // 2, EVERYTHING if number % 2 else SearchSpace(clusters_of(DYNAMO), FEATURES))
         load_scenario(drawn.spec)
         seen.update(drawn.features)
     assert seen.keys() == {*map(str, clusters_of(None)), *FEATURES, OVERSIZE}
@@ -69,11 +70,11 @@ def test_what_a_target_refuses_is_not_generated_again(add_target):
         return HONEST.run(scenario)
 
     plan, tally = searched(add_target("picky", picky), batches=3)
-    assert tally.unsupported == ["sglang aggregated", "sglang disaggregated", "faults"]
-    assert tally.refusals == {"not here": 2 + 3}
+    assert tally.unsupported == ["sglang aggregated", "sglang disaggregated", "faults", "aggregated faults"]
+    assert tally.refusals == {"not here": 2 + 3 + 3}
     report = coverage(plan, tally, 1.0)
-    assert report.startswith(f"PASS: judged {tally.judged} of {tally.judged + 5} specs")
-    assert "- 5: not here" in report
+    assert report.startswith(f"PASS: judged {tally.judged} of {tally.judged + 8} specs")
+    assert "- 8: not here" in report
 
 
 def test_a_real_clock_gets_one_request_at_a_time(add_target):

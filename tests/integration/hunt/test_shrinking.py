@@ -1,12 +1,15 @@
 """Making a failure small without changing its reason."""
 
 import time
+from itertools import count
 
-from harness.errors import TargetError
+from harness.errors import InputError, TargetError
+from harness.testing.strategies import parity_spec
 from harness.tools.hunt.documents import with_requests
 from harness.tools.hunt.oracle import Comparison, Failure, abnormal_outcomes, open_oracle
 from harness.tools.hunt.shrinking import Reducer, shrink
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import in_every_pool, load_scenario
+from tests.builders import DYNAMO
 from tests.integration.plugin.bugs import misplaces
 from tests.integration.plugin.support import Altered, slower
 from tests.oracles.faulty import FAULTY
@@ -20,6 +23,7 @@ def request(name, prompt=4, output=2, **more):
 
 
 def shrunk(target, spec):
+    spec = in_every_pool(spec, {"rules": DYNAMO}, has_handoff="decode" in spec["topology"])
     with open_oracle(Comparison(target)) as oracle:
         verdict = oracle.judge(load_scenario(spec))
         return shrink(Failure(spec, verdict, verdict.findings[0], False), oracle, time.time() + 600)
@@ -107,6 +111,7 @@ def test_a_deadlock_on_a_prefill_worker_is_another_trouble_than_one_on_a_decode_
     rank = {
         "num_gpu_blocks": 2,
         "block_size": 16,
+        "rules": DYNAMO,
         "aic_nextn": 1,
         "preemption_mode": "fifo",
         "timing_model": {"type": "fixed", "prefill_ms": 0, "decode_ms": 2},
@@ -149,3 +154,21 @@ def test_a_crash_does_not_become_another(add_target):
 
     spec = {"topology": ONE_WORKER, "requests": [request(name) for name in "abcdef"]}
     assert shrunk(add_target("frail", crashes), spec).failure.finding.context == ["KeyError: 3"]
+
+
+def test_the_settings_and_faults_of_a_real_engine_shrink_too():
+    def stops_and_is_canceled(spec):
+        try:
+            scenario = load_scenario(spec)
+        except InputError:
+            return False
+        stopping = {request.id for request in scenario.requests if request.ends_on_stop_token}
+        return any(fault.kind == "cancel" and fault.request in stopping for fault in scenario.spec.faults)
+
+    drawn = (parity_spec(seed, "sglang-1.0", "disaggregated", is_async=True, faults=True) for seed in count())
+    reducer = Reducer(next(filter(stops_and_is_canceled, drawn)), stops_and_is_canceled)
+    reducer.run()
+    (row,), (fault,) = reducer.spec["requests"], reducer.spec["faults"]
+    assert row == request(row["id"], 1, 1, max_tokens=2)
+    assert fault.keys() == {"kind", "request", "after"}
+    assert reducer.spec["engine"]["rank"] == {"backend": "sglang", "rules": "sglang-1.0", "async_scheduling": False}

@@ -14,6 +14,7 @@ from harness.tools.hunt import search as searching
 from harness.tools.hunt.generating import SearchSpace, clusters_of, plainest
 from harness.tools.hunt.oracle import CRASH, Comparison, Failure
 from harness.tools.hunt.search import Plan, Tally, search
+from tests.builders import DYNAMO
 from tests.integration.hunt.support import run_named_batch
 from tests.integration.sweep.support import listener
 
@@ -51,7 +52,7 @@ def surveyed(monkeypatch):
 
 def test_the_same_is_found_on_one_core_and_on_two(monkeypatch):
     monkeypatch.setattr(searching, "run_batch", run_named_batch)
-    hunt = Plan(Comparison("hits-never-used"), 0), time.time() + 600
+    hunt = Plan(Comparison("hits-never-used"), 0, rules=DYNAMO), time.time() + 600
     with open_pool(2) as pool:
         _, spread = search(*hunt, pool=pool)
     assert spread.pooled
