@@ -19,6 +19,7 @@ from dynamo.replay.planner import planner_replay_adapter
 from seeded import parser_for, tabulate
 
 import harness
+from tests.builders import DYNAMO
 
 Json = dict[str, Any]
 POOLS = {"agg": {"extra": "aggregated"}, "disagg": {"prefill": "prefill", "decode": "decode"}}
@@ -70,9 +71,9 @@ def compare(mode: str, target: str, seed: int) -> Counter[str]:
     ]
     text = json.dumps(config | {"report_interval_hours": None})
     with planner_replay_adapter(*engines, text, capture_details=False) as planner:
-        real = harness.replay(spec, scaling_policy=planner, **flags)
+        real = harness.replay(spec, scaling_policy=planner, **flags, rules=DYNAMO)
         ticks = planner.finalize(real.lifecycle_operations).total_ticks
-    built_in = harness.replay(spec, planner_config=config, **flags)
+    built_in = harness.replay(spec, planner_config=config, **flags, rules=DYNAMO)
     assert real.lifecycle_operations == built_in.lifecycle_operations, "the operations differ"
     assert list(real.rows()) == list(built_in.rows()), "the rows differ"
     return Counter(equal=1, ticks=ticks, operations=len(real.lifecycle_operations))

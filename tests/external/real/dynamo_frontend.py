@@ -17,7 +17,9 @@ async def main(spec, *command):
     assert not Path("/proc/self/net/route").read_text().splitlines()[1:], "run this in a network namespace"
     with tempfile.TemporaryDirectory() as folder:
         launcher = Launcher(built_python("dynamo"))
-        async with Stack(settings_of(load_scenario(spec)), launcher, Path(folder), Relay(None)) as stack:
+        async with Stack(
+            settings_of(load_scenario(spec, rules="dynamo-1.5")), launcher, Path(folder), Relay(None)
+        ) as stack:
             return await (await asyncio.create_subprocess_exec(*command, stack.endpoint.base)).wait()
 
 

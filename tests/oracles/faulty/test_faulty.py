@@ -12,6 +12,7 @@ from harness.conformance.result import CaseResult
 from harness.spec.case import SUFFIX
 from harness.targets.table import TARGETS, TargetInfo
 from harness.util.package_data import built_in
+from tests.builders import DYNAMO
 from tests.oracles.faulty import EXPECTATION, FAULTY, HONEST
 
 DEFECTS = {
@@ -108,7 +109,7 @@ def make_target(options):
 def test_pytest_fails_a_faulty_target_and_names_the_rule(pytester, monkeypatch):
     monkeypatch.setitem(TARGETS, "suspect", TargetInfo("suspect", "", f"{__name__}:make_target", "virtual"))
     case = built_in("fixtures") / "handoff" / f"lifecycle{SUFFIX}"
-    copy = pytester.makefile(SUFFIX, lifecycle=case.read_text())
+    copy = pytester.makefile(SUFFIX, lifecycle=case.read_text().replace("axes:", f"axes:\n  rules: [{DYNAMO}]"))
     result = pytester.runpytest_inprocess("--conformance", "--conformance-target=suspect", copy)
     result.assert_outcomes(failed=4)
     result.stdout.fnmatch_lines(["[[]release-needs-activation[]]*", "suspect  vllm *full_prompt *0 *1 *0"])

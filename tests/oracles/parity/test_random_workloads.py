@@ -105,7 +105,8 @@ def test_a_prompt_too_large_for_the_destination_equals_dynamo(dynamo):
             "topology": {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}},
             "engine": {"decode": {"rank": {"num_gpu_blocks": 1}}},
             "requests": [{"id": "large", "arrival_time_ms": 0, "input_tokens": 65, "output_tokens": 1}],
-        }
+        },
+        rules=DYNAMO,
     )
     expected = by_id(dynamo.report(scenario)[1])
     assert expected["large"]["terminal_status"] == "failed"

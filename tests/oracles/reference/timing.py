@@ -4,7 +4,7 @@ from fractions import Fraction
 
 
 def prefill_ms(rank, tokens):
-    model = rank.timing_model
+    model = rank.timing
     if model.type == "fixed":
         raw = model.prefill_ms
     elif model.type == "profile":
@@ -15,7 +15,7 @@ def prefill_ms(rank, tokens):
 
 
 def decode_ms(rank, lengths):
-    model, total = rank.timing_model, sum(lengths)
+    model, total = rank.timing, sum(lengths)
     if model.type == "fixed":
         raw = model.decode_ms
     elif model.type == "profile":

@@ -13,6 +13,7 @@ from harness.events.log import observed
 from harness.rule_sets import RULE_SETS
 from harness.targets.live.target import LiveTarget
 from harness.targets.offline import OfflineTarget
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import needs_dynamo
 from tests.unit.checks.logs import restrict
 
@@ -71,13 +72,14 @@ def test_every_rule_set_gives_its_engines_summary(rules, mode):
     ],
 )
 def test_the_fixture_has_dynamos_times(engine, times, mode):
-    events = harness.replay(fixture(engine, mode)).log.events
+    events = harness.replay(fixture(engine, mode), rules=DYNAMO).log.events
     assert [e["t_ms"] for e in events if e["kind"] in ("source_held", "destination_activated", "token")] == times
 
 
 @every_engine
 @every_mode
-def test_live_runs_with_each_side_first(engine, mode, monkeypatch):
+@pytest.mark.parametrize("rules", [DYNAMO, None])
+def test_live_runs_with_each_side_first_where_there_is_a_rendezvous(engine, mode, rules, monkeypatch):
     firsts, run_live = [], LiveTarget.run
 
     def spy(self, scenario):
@@ -85,9 +87,9 @@ def test_live_runs_with_each_side_first(engine, mode, monkeypatch):
         return run_live(self, scenario)
 
     monkeypatch.setattr(LiveTarget, "run", spy)
-    report = harness.handoff_summary(engine, mode, target="live")
+    report = harness.handoff_summary(engine, mode, rules=rules, target="live")
     assert report, report.verdict
-    assert (report.summary, firsts) == (valid_summary(engine), ["source", "destination"])
+    assert (report.summary, firsts) == (valid_summary(engine), ["source", "destination"] if rules else [None])
 
 
 @needs_dynamo
@@ -131,7 +133,7 @@ def test_the_function_refuses_unknown_names(engine, mode):
 
 # Faulty targets: the fixture's own log, with one thing wrong.
 
-GOOD = harness.replay(fixture("vllm", "full_prompt")).log
+GOOD = harness.replay(fixture("vllm", "full_prompt"), rules=DYNAMO).log
 
 
 def place(events, kind, **fields):
@@ -198,14 +200,14 @@ def test_a_target_that_shows_no_handoff_does_not_pass():
 
 
 def test_a_target_that_runs_the_wrong_engine_fails():
-    sglang = harness.replay(fixture("sglang", "full_prompt")).log
+    sglang = harness.replay(fixture("sglang", "full_prompt"), rules=DYNAMO).log
     findings = judge_handoff({"target": GOOD}, sglang).verdict.findings
     assert [finding.rule for finding in findings] == ["engine_type", "order", "lifecycle"]
 
 
 def test_a_failure_is_exit_1_with_a_command_that_reproduces_it(monkeypatch):
     monkeypatch.setattr(OfflineTarget, "run", lambda self, scenario: spoiled(dropped("source_released")))
-    result = run("--engine-type", "vllm", "--timing-mode", "full_prompt")
+    result = run("--engine-type", "vllm", "--timing-mode", "full_prompt", "--rules", DYNAMO)
     assert (result.exit_code, "[lifecycle]" in result.stdout) == (1, True)
     _, _, *again = shlex.split(result.stdout.splitlines()[-1].removeprefix("Reproduce: "))
     assert run(*again).stdout == result.stdout
