@@ -11,12 +11,16 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from unittest.mock import patch
 
-from harness.tools.hunt.oracle import Comparison, open_oracle, troubles
+from harness.conformance.cases import load_cells
+from harness.conformance.layout import cases_in
+from harness.tools.hunt.oracle import Comparison, abnormal_outcomes, open_oracle
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, Tally, search
 from harness.tools.hunt.shrinking import Shrunk, shrink
+from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
 from tests.integration.hunt.support import REGISTRY, registered
 from tests.oracles.faulty import FAULTY
@@ -40,12 +44,12 @@ class Run:
         return f"{rule} | {self.tally.judged} | {self.requests}{cut} | {self.wall_s:.1f} | {self.cpu_s:.1f}"
 
 
-def hunt(target: str, seed: int, seconds: float) -> Run:
+def hunt(target: str, seed: int, seconds: float, rules: str | None = None) -> Run:
     started, used = time.time(), sum(os.times()[:4])
-    plan, tally = search(Plan(Comparison(target), seed), started + seconds)
+    plan, tally = search(Plan(Comparison(target), seed, rules=rules), started + seconds)
     shrunk = None
     if tally.failure:
-        with open_oracle(plan.match) as oracle:
+        with open_oracle(plan.comparison) as oracle:
             shrunk = shrink(tally.failure, oracle, started + seconds)
     return Run(plan, tally, shrunk, time.time() - started, sum(os.times()[:4]) - used)
 
@@ -60,7 +64,7 @@ def dynamo(seeds: list[int], seconds: float) -> bool:
     for seed in seeds:
         run = hunt("dynamo-offline", seed, seconds)
         scenario = run.shrunk and load_scenario(run.shrunk.failure.spec)
-        cause = sorted(troubles(scenario)) if scenario else []
+        cause = sorted(abnormal_outcomes(scenario)) if scenario else []
         engine = scenario.spec.pools[0].rank.backend if scenario else ""
         print(f"| {seed} | {' '.join([engine, *cause])}: {run} |", flush=True)
         met &= cause == ["decode deadlock"] and run.requests <= 3
@@ -70,9 +74,12 @@ def dynamo(seeds: list[int], seconds: float) -> bool:
 def faulty(seeds: list[int], seconds: float) -> bool:
     heading("target")
     runs = []
+    cells = [cell for path in cases_in(built_in("fixtures")) for cell in load_cells(path)]
     for seed in seeds:
-        for name in FAULTY:
-            runs.append(hunt(name, seed, seconds))
+        for name, target in FAULTY.items():
+            # A bug is planted in the code of one rule set: that of the cells which catch it.
+            rules = next(cell.rules for cell in cells if fnmatchcase(cell.id, target.cells))
+            runs.append(hunt(name, seed, seconds, rules))
             print(f"| {name} | {runs[-1]} |", flush=True)
     found = [run for run in runs if run.shrunk]
     print(f"\nFound {len(found)} of {len(runs)}.")

@@ -49,7 +49,7 @@ class Literal(Scheduler):
         return result
 
     def free(self, sequence):
-        self.cache.free(sequence)
+        self.cache.free(sequence, sequence.num_computed_tokens)
 
 
 @pytest.fixture
