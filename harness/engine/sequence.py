@@ -55,7 +55,7 @@ class Sequence:
     __slots__ = (
         "announced", "blocks", "id", "ignore_eos", "last_node", "lease_ms", "limit", "max_length", "missing_tokens",
         "num_computed_tokens", "num_tokens", "offset", "output_is_shared", "owner", "path", "pins", "preempted",
-        "priority", "prompt_length", "published", "reason", "serial", "spans", "state", "status",
+        "priority", "prompt_length", "published", "reason", "route", "serial", "spans", "state", "status",
     )  # fmt: skip
 
     def __init__(
@@ -81,6 +81,8 @@ class Sequence:
         self.lease_ms = 0.0
         """vLLM: until when the source holds the KV, as far as this side knows. The proxy passes it on."""
         self.path = path
+        self.route = path
+        """Under the real engines' rules: its path in tokens, for comparisons that do not stop at a block."""
         self.output_is_shared = output_is_shared
         """Others can hit its generated blocks while it runs, so they must be published as they fill."""
         self.owner = owner

@@ -18,7 +18,6 @@ from harness.report.result import Record, Routing
 from harness.routing.policies import Policies
 from harness.routing.round_robin import RoundRobin
 from harness.spec.replay import Aggregated, KvRouterPlacement
-from harness.workload.prompts import to_path
 from harness.workload.request import Request, Scenario
 
 
@@ -47,14 +46,14 @@ class AggregatedLoop(Loop):
     def _arrive(self, request: Request, first_of_round: bool) -> None:
         pool = self.pools[0]
         record = self._open_record(request)
-        path = to_path(self._prompts.add(request), pool.block_size)
+        sequence = self._sequence_of(request, self._prompts.add(request), pool.block_size, record)
         if self._recorder:
-            self._recorder.arrived(self.now, request, path, pool.block_size)
+            self._recorder.arrived(self.now, request, sequence.path, pool.block_size)
         if first_of_round and pool.observes_kv:
             for worker in pool.workers.values():
                 if worker.fast_forwarding:
                     self._settle(worker)
-        self._place(self._sequence_of(request, path, record))
+        self._place(sequence)
 
     def _place(self, sequence: Sequence) -> None:
         self._placer.place(sequence.owner, sequence.path, sequence, self.now)
@@ -138,7 +137,7 @@ class IndependentLoop(AggregatedLoop):
             self.now = arrival_ms
             record = self._open_record(request)
             record.placements.append(Routing(pool.name, scheduler_id))
-            sequence = self._sequence_of(request, to_path(self._prompts.add(request), pool.block_size), record)
+            sequence = self._sequence_of(request, self._prompts.add(request), pool.block_size, record)
             worker.ranks[scheduler_id % pool.dp_size].add(sequence)
         for worker in pool.workers.values():
             self._catch_up(worker, inf)

@@ -16,7 +16,7 @@ from harness.engine.batch import Pass, Unblocked
 from harness.engine.core import EngineCore
 from harness.engine.polling import PollingCore
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import KvEvent, Path, Sequence, Status
+from harness.engine.sequence import KvEvent, Sequence, Status
 from harness.handoff.faults import Ending
 from harness.replayer.agenda import Agenda
 from harness.replayer.header import time_limit
@@ -28,7 +28,7 @@ from harness.replayer.worker import Worker
 from harness.report.result import Record, deadlock_warning
 from harness.routing.guard import Guard
 from harness.routing.policies import Policies, placement_policy, scaling_policy
-from harness.workload.prompts import PromptTree
+from harness.workload.prompts import PromptTree, Route, to_path
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
@@ -306,13 +306,13 @@ class Loop(ABC):
         self._workers[worker.order] = pool.replace(worker)
         self._scheduled.pop(worker, None)
 
-    def _sequence_of(self, request: Request, path: Path, owner: object) -> Sequence:
-        shared = bool(request.output_token_ids)
+    def _sequence_of(self, request: Request, route: Route, block_size: int, owner: object) -> Sequence:
+        path, shared = to_path(route, block_size), bool(request.output_token_ids)
         sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, owner)
         if self._polls:
             sequence.max_length = request.input_length + (request.max_tokens or request.output_length)
             sequence.ignore_eos = self._ignore_eos if request.ignore_eos is None else request.ignore_eos
-            sequence.priority = request.priority
+            sequence.priority, sequence.route = request.priority, route
         return sequence
 
     def _open_record(self, request: Request) -> Record:

@@ -27,7 +27,6 @@ from harness.replayer.worker import Worker
 from harness.report.result import HandoffRecord, Record
 from harness.routing.policies import Policies
 from harness.spec.faults import Fault, Kill, StopFault
-from harness.workload.prompts import to_path
 from harness.workload.request import Request, Scenario
 
 
@@ -107,9 +106,9 @@ class PeerLoop(Loop):
         if self._has_faults:
             self._handoffs[request.id] = handoff
         route, source, destination = self._prompts.add(request), handoff.source, handoff.destination
-        source.sequence = self._sequence_of(request, to_path(route, self.pools[0].block_size), source)
+        source.sequence = self._sequence_of(request, route, self.pools[0].block_size, source)
         source.sequence.limit = source.sequence.max_length = request.input_length + min(request.output_length, 1)
-        destination.sequence = self._sequence_of(request, to_path(route, self.pools[1].block_size), destination)
+        destination.sequence = self._sequence_of(request, route, self.pools[1].block_size, destination)
         if self._recorder:
             self._recorder.arrived(self.now, request, source.sequence.path, self.pools[0].block_size)
         if not self._source_first:

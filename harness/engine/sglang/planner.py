@@ -8,7 +8,6 @@ from typing import Final
 from harness.engine.sequence import Sequence
 from harness.engine.sglang.radix_tree import chain_at
 from harness.engine.sglang.tree_cache import TreeCache
-from harness.util.integers import cdiv
 
 _MOST_MATCHED: Final = 128
 _MOST_MATCHED_IN_BOOTSTRAP: Final = 512
@@ -47,7 +46,7 @@ class SchedulePlanner:
             hit = self._tree_cache.match_prefix(sequence.path, sequence.num_tokens).end * size
             ranks[sequence] = -min(hit, sequence.num_tokens - 1)
             if hit <= _IN_BATCH_PREFIX_TOKENS <= sequence.num_tokens:
-                beginning = chain_at(sequence.path, cdiv(_IN_BATCH_PREFIX_TOKENS, size) - 1)
+                beginning = chain_at(sequence.route, _IN_BATCH_PREFIX_TOKENS - 1)
                 if beginning in beginnings:
                     ranks[sequence] = 1
                 beginnings.add(beginning)

@@ -82,6 +82,8 @@ class Job:
     ignore_eos: bool = False
     priority: int = 0
     lease_ms: float = 0.0
+    route: Path | None = None
+    """The path in tokens, for the real engines' rules."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,6 +65,7 @@ class PassRunner:
         sequence = Sequence(job.request, job.prompt_length, job.output_length, job.path, job.output_is_shared, owner)
         sequence.max_length = job.prompt_length + (job.max_tokens or job.output_length)
         sequence.ignore_eos, sequence.priority, sequence.lease_ms = job.ignore_eos, job.priority, job.lease_ms
+        sequence.route = job.route or job.path
         return sequence
 
     def plan_for(self, job: Job) -> FaultPlan:

@@ -135,6 +135,7 @@ class Proxy(Frontend):
             ignore_eos=self._spec.ignore_eos if request.ignore_eos is None else request.ignore_eos,
             priority=request.priority,
             lease_ms=flight.lease_ms,
+            route=flight.route,
         )
         if pool == "decode":
             self._recorder.add(self._loop.now(), "destination_accepted", request.id, pool=pool, worker=scheduler)
