@@ -31,7 +31,7 @@ from harness.spec.case import Case
 from harness.spec.known import load_known
 from harness.spec.loading.documents import read_document
 from harness.targets import table
-from harness.targets.base import Target
+from harness.targets.base import HasLockstep, Target
 from harness.targets.registry import own_rules
 from harness.util.package_data import built_in
 from harness.util.target_names import is_url, target_label
@@ -127,14 +127,15 @@ class CellItem(pytest.Function):
     def run(self, snapshot: SnapshotAssertion) -> None:
         evidence.discard(self._folder())
         # A target without a row tells its clock only in its log.
-        info = table.TARGETS.get(self.target)
+        info, target = table.TARGETS.get(self.target), self.config.stash[TARGETS][self.target]
         if self.cell.needs_virtual_clock and info and info.clock == "real":
-            self._not_observable(needs_virtual_clock(self.cell))
+            in_lockstep = target.in_lockstep(self.cell.scenario) if isinstance(target, HasLockstep) else None
+            target = in_lockstep or self._not_observable(needs_virtual_clock(self.cell))
         cell, left_out = under_own_rules(self.cell, self.target)
         if cell.rules != self.cell.rules:
             advice = f"{self.target} was compared with the replayer under its own rules, {cell.rules}"
             self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")
-        result = self._run_and_judge(cell)
+        result = self._run_and_judge(cell, target)
         result.not_observable = result.not_observable or left_out
         if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
@@ -150,9 +151,9 @@ class CellItem(pytest.Function):
             self._note("judged", "in part")
             self._not_observable(result.not_observable)
 
-    def _run_and_judge(self, cell: Cell) -> CaseResult:
+    def _run_and_judge(self, cell: Cell, target: Target) -> CaseResult:
         try:
-            target, standard = self.config.stash[TARGETS][self.target], self.config.stash[STANDARD]
+            standard = self.config.stash[STANDARD]
             if self.config.option.update_snapshots and self.target == REFERENCE:
                 standard = None  # A golden has times, so they must be right.
             # A user's own case describes their server. One of ours cannot.

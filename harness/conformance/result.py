@@ -54,7 +54,7 @@ class CaseResult:
     def judge(self, standard: Standard | None = None) -> None:
         """Check everything but the golden, which must not be written unless this finds nothing."""
         self._record(check(self.log))
-        if self.cell.needs_virtual_clock and self.log.header.get("clock") != "virtual":
+        if self.cell.needs_virtual_clock and not History(self.log).race_free:
             self.not_observable = needs_virtual_clock(self.cell)
             self._compare_lengths()
             return

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog, Header
@@ -37,6 +37,14 @@ class Target(Protocol):
 
     def run(self, scenario: Scenario) -> EventLog:
         """Run it, or raise UnsupportedError or TargetError. A hang or abort of the system is a `stalled` event."""
+
+
+@runtime_checkable
+class HasLockstep(Protocol):
+    """A target with a real clock that can also run without races."""
+
+    def in_lockstep(self, scenario: Scenario) -> Target | None:
+        """Return the target that takes this scenario's steps in the order of a virtual clock, if there is one."""
 
 
 class ListedTarget(ABC):

@@ -10,6 +10,7 @@ A *stop* is a fault that ends the handoff. It takes time to reach the workers, w
 - A stop after activation, with a `delay` or while other requests are in flight, lets the request decode for an unknown
   time, so its decoding, token count and `destination_canceled` are dropped. If it completed before the stop in just one
   run, only its arrival is compared.
+- A request of a graph that does not complete ends its play. Which of the others had been sent by then is not compared.
 
 Real engines also stop requests by themselves, and that races too:
 
@@ -24,6 +25,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
+from harness.checks.due_times import Waits
 from harness.checks.history import History, RequestHistory, worker_of
 from harness.events.log import Event
 
@@ -57,6 +59,7 @@ class FaultRaces:
             self._find_kills(a, b)
         if any(side.quirks(side.last_pool).has_no_coordinator for side in (a, b)):
             self._find_own_stops(a, b)
+        self.outcome_raced |= _dropped_with_play(a, b) | _dropped_with_play(b, a)
         self.outcome_raced = _with_waiters(self.outcome_raced, (a, b))
 
     def _find_stops(self, a: History, b: History) -> None:
@@ -136,6 +139,17 @@ def _failed_by(req: RequestHistory, kill: _Kill) -> bool:
 
 def _placements(req: RequestHistory) -> Iterable[Event]:
     return (event for event in req.events if event["kind"] == "placed")
+
+
+def _dropped_with_play(side: History, other: History) -> set[str]:
+    """Find the requests that only the other run sent before a failure ended their play."""
+    if not side.header.get("waits"):
+        return set()
+    waits = side.derived(Waits)
+    unsent = (name for name in waits.of if name not in side.requests and name in other.requests)
+    return {
+        name for name in unsent if waits.play_failed_ms(waits.of[name]) < inf and not waits.stopped_by(waits.of[name])
+    }
 
 
 def _with_waiters(requests: set[str], sides: Iterable[History]) -> set[str]:

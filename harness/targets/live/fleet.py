@@ -213,26 +213,26 @@ class WorkerHandle:
 
 
 class Fleet:
-    def __init__(self, loop: IoLoop, cleanup: ExitStack) -> None:
+    def __init__(self, loop: IoLoop, cleanup: ExitStack, lockstep: bool) -> None:
         """`cleanup` ends the processes."""
-        self._loop, self._cleanup = loop, cleanup
+        self._loop, self._cleanup, self.lockstep = loop, cleanup, lockstep
         self.pools: dict[str, list[WorkerHandle]] = {}
 
     @property
     def workers(self) -> list[WorkerHandle]:
         return [worker for workers in self.pools.values() for worker in workers]
 
-    def start(self, spec: ReplaySpec, on_report: Callable[[WorkerHandle, Report], None], lockstep: bool) -> None:
+    def start(self, spec: ReplaySpec, on_report: Callable[[WorkerHandle, Report], None]) -> None:
         """Start every worker, and when all are ready, the clock."""
         terms = None
         if isinstance(spec.topology, Disaggregated):
             in_turn = spec.topology.rendezvous_first is not None
             terms = HandoffSettings(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms, in_turn)
         # A fault can end a request behind its decode worker's back, so the journal must count the tokens.
-        capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults else spec.capture
+        capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults or self.lockstep else spec.capture
         for pool in spec.pools:
             shows_cache = placement_policy(spec, pool, Policies()).observes_kv
-            setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache, lockstep=lockstep)
+            setup = partial(Setup, pool, capture=capture, terms=terms, shows_cache=shows_cache, lockstep=self.lockstep)
             self.pools[pool.name] = [
                 WorkerHandle(self._loop, self._spawn(), setup(number), on_report)
                 for number in range(pool.workers.initial_workers)

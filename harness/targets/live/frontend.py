@@ -20,15 +20,13 @@ _LONGEST_BURST = 256
 
 
 class Frontend(ABC):
-    lockstep = False
-
     def __init__(self, scenario: Scenario, loop: IoLoop, fleet: Fleet, timeout_s: float | None) -> None:
         spec = self._spec = scenario.spec
         self._loop, self._fleet, self._timeout_s = loop, fleet, timeout_s
         self._limit_ms = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
         self._block_size = spec.pools[0].rank.block_tokens
         self._releaser = release_of(scenario)
-        self._last_end_ms = 0.0
+        self._last_end_ms, self._lockstep = 0.0, fleet.lockstep
         self._prompts = PromptTree(scenario)
         self._recorder = Recorder(spec.capture)
         self._watchdog = Watchdog(loop, timeout_s)
@@ -50,7 +48,7 @@ class Frontend(ABC):
     def _take_report(self, worker: WorkerHandle, report: Report) -> None: ...
 
     def run(self) -> list[Event]:
-        self._fleet.start(self._spec, self._take_report, self.lockstep)
+        self._fleet.start(self._spec, self._take_report)
         self._watchdog.progress()
         if reason := self._serve():
             return self._stalled(reason)
@@ -69,7 +67,7 @@ class Frontend(ABC):
             return False
         # One that waited for a place or for another's end is due only since then.
         self._loop.note_lateness(now - max(self._releaser.next_ms, self._last_end_ms))
-        request = self._releaser.pop(due_by_ms if self.lockstep else now)
+        request = self._releaser.pop(due_by_ms if self._lockstep else now)
         route = self._prompts.add(request)
         self._recorder.arrived(now, request, to_path(route, self._block_size), self._block_size)
         self._send(request, route)

@@ -1,7 +1,8 @@
 """How time goes by in a run without a coordinator.
 
 Without faults, every process goes at its own pace. A fault that is due some milliseconds after an event would then
-strike at another step in each run, so a run with faults goes in *lockstep*. The frontend keeps the modelled time, and
+strike at another step in each run, so a run with faults goes in *lockstep*, as does a case that needs a virtual
+clock. The frontend keeps the modelled time, and
 tells one worker after another when to start and end its passes. Every wait still takes at least its modelled length on
 the real clock, but however busy the host is, things happen in the same order.
 

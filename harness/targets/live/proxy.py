@@ -37,7 +37,7 @@ class _Flight(InFlightRequest):
     """For a pool that has not chosen its worker yet."""
     lease_ms: float = 0.0
     output_length: int = 0
-    """The tokens that the client has, in a run with faults."""
+    """The tokens that the client has, in lockstep."""
     is_held: bool = False
     has_begun_transfer: bool = False
     is_activated: bool = False
@@ -52,8 +52,7 @@ class Proxy(Frontend):
     def __init__(self, scenario: Scenario, loop: IoLoop, fleet: Fleet, timeout_s: float | None) -> None:
         super().__init__(scenario, loop, fleet, timeout_s)
         spec, recorder = scenario.spec, self._recorder
-        self.lockstep = bool(spec.faults)
-        self._pace = (Lockstep if self.lockstep else Pace)(loop, fleet, self._watchdog, self._limit_ms)
+        self._pace = (Lockstep if self._lockstep else Pace)(loop, fleet, self._watchdog, self._limit_ms)
         self._agenda = Agenda()
         self._destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
         self._cost = TransferCost.of(spec)
@@ -61,7 +60,7 @@ class Proxy(Frontend):
         self._plan = FaultPlan(spec.faults, lambda fault: recorder.fault(loop.now(), fault))
         self._pools = {pool.name: pool for pool in spec.pools}
         self._routers: dict[PoolName, Router[_Flight]] = {
-            name: Router(spec, pool, loop, recorder, partial(self._give, name), self._refuse, self.lockstep)
+            name: Router(spec, pool, loop, recorder, partial(self._give, name), self._refuse, self._lockstep)
             for name, pool in self._pools.items()
         }
         self._flights: dict[str, _Flight] = {}
@@ -92,9 +91,9 @@ class Proxy(Frontend):
         return None
 
     def _release_due(self) -> None:
-        if not self.lockstep:
+        if not self._lockstep:
             super()._release_due()
-        while self.lockstep and self._release(self._pace.now()):
+        while self._lockstep and self._release(self._pace.now()):
             pass
 
     def _at(self, time_ms: float, step: Step, key: Hashable = None) -> None:
@@ -158,7 +157,7 @@ class Proxy(Frontend):
         if flight.terminal is not None:
             return
         request, completed = flight.request, terminal["status"] == "completed"
-        if self.lockstep and not completed:
+        if self._lockstep and not completed:
             terminal["output_length"] = flight.output_length
         flight.terminal = terminal
         self._log(terminal)
@@ -312,7 +311,7 @@ class Proxy(Frontend):
     # Faults
 
     def _on_logged(self, event: Event) -> None:
-        if not self.lockstep:
+        if not self._lockstep:
             return
         self._pace.date(event)
         request = event.get("request", "")

@@ -11,7 +11,7 @@ from harness.errors import TargetError, UnsupportedError
 from harness.events.log import FIELDS, EventLog
 from harness.replayer.header import full_observation
 from harness.spec.replay import ReplaySpec
-from harness.targets.base import ListedTarget
+from harness.targets.base import ListedTarget, TargetOptions
 from harness.workload.request import Scenario
 
 MAX_PROCESSES = 256
@@ -23,6 +23,16 @@ _log = logging.getLogger("harness")
 class LiveTarget(ListedTarget):
     name = "live"
 
+    def __init__(self, options: TargetOptions | None = None, *, lockstep: bool = False) -> None:
+        super().__init__(options)
+        self._lockstep = lockstep
+
+    def in_lockstep(self, scenario: Scenario) -> "LiveTarget | None":
+        # A time limit is one of the real clock, so it would still race.
+        if scenario.spec.pools[0].rank.rule_set.polls and scenario.spec.max_sim_time_ms is None:
+            return LiveTarget(self.options, lockstep=True)
+        return None
+
     def _run(self, scenario: Scenario) -> EventLog:
         _refuse_unsupported(scenario.spec)
         _warn_if_long(scenario)
@@ -32,20 +42,21 @@ class LiveTarget(ListedTarget):
         from harness.targets.live.io_loop import IoLoop
         from harness.targets.live.proxy import Proxy
 
-        pools = scenario.spec.pools
-        kind = Proxy if len(pools) == 1 or pools[0].rank.rule_set.polls else CoordinatedFrontend
+        spec = scenario.spec
+        has_coordinator = len(spec.pools) > 1 and not spec.pools[0].rank.rule_set.polls
+        lockstep = not has_coordinator and (self._lockstep or bool(spec.faults))
         try:
             with closing(IoLoop()) as loop, ExitStack() as cleanup:
-                fleet = Fleet(loop, cleanup)
-                frontend = kind(scenario, loop, fleet, self.options.timeout_s)
-                events = frontend.run()
+                fleet = Fleet(loop, cleanup, lockstep)
+                kind = CoordinatedFrontend if has_coordinator else Proxy
+                events = kind(scenario, loop, fleet, self.options.timeout_s).run()
         except OSError as error:
             raise TargetError(f"the live target could not run on this host: {error}") from error
         observes = full_observation(scenario.spec)
-        if "queued" in observes and not frontend.lockstep:
+        if "queued" in observes and not lockstep:
             observes["router_heard"] = list(FIELDS["router_heard"])
         header = self.header(scenario, observes, None) | {"lateness_ms": fleet.lateness_ms}
-        return EventLog(header | {"lockstep": True} if frontend.lockstep else header, events)
+        return EventLog(header | {"lockstep": True} if lockstep else header, events)
 
 
 def _refuse_unsupported(spec: ReplaySpec) -> None:
