@@ -1,13 +1,12 @@
 """How time goes by in a run without a coordinator.
 
-Without faults, every process goes at its own pace. A fault that is due some milliseconds after an event would then
-strike at another step in each run, so a run with faults goes in *lockstep*, as does a case that needs a virtual
-clock. The frontend keeps the modelled time, and
-tells one worker after another when to start and end its passes. Every wait still takes at least its modelled length on
-the real clock, but however busy the host is, things happen in the same order.
+Normally each process goes at its own pace. A fault that is due some milliseconds after an event would then strike at
+another step in each run. So a run with faults goes in *lockstep*, as does a case that needs a virtual clock: the
+frontend keeps the modelled time, and tells one worker after another when to start and end its passes. Every wait still
+has at least its modelled length on the real clock, but however busy the host is, things happen in the same order.
 
-Either way, a long wait in which requests are in flight and no worker computes is skipped: all clocks jump to its end.
-So a lease of 30 s shows in the log with its full length, and costs nothing.
+A long wait is skipped if requests are in flight and no worker computes, and in lockstep always: all clocks jump to its
+end. So a lease of 30 s shows in the log with its full length, and costs nothing.
 """
 
 from math import inf
@@ -86,14 +85,13 @@ class Lockstep(Pace):
                 self.settle()
 
     def wait(self, due_ms: float, *, in_flight: bool) -> bool:
-        rests = [worker.rest for worker in self._fleet.workers if worker.rest]
-        due_ms = min([due_ms, *(rest.due_ms for rest in rests)])
+        due_ms = min([due_ms, *(worker.rest.due_ms for worker in self._fleet.workers if worker.rest)])
         if due_ms <= self._now_ms or due_ms == inf:
             return due_ms < inf
         if self._lag_ms is None:
             self._lag_ms = self._loop.now() - self._now_ms
             self._loop.note_lateness(self._lag_ms)
-        self._sleep(due_ms + self._lag_ms, may_skip=in_flight and not any(rest.in_pass for rest in rests))
+        self._sleep(due_ms + self._lag_ms, may_skip=True)
         if self._loop.now() >= due_ms + self._lag_ms:
             self._now_ms, self._began_ms, self._lag_ms = due_ms, self._loop.now(), None
         return True
