@@ -31,7 +31,7 @@ _FEW = 16
 _KEPT = {
     "topology", "kind", "workers", "prefill", "decode", "initial_workers", "engine", "rank", "backend", "provider",
     "requests", "id", "arrival_time_ms", "input_tokens", "output_tokens", "request_id", "request", "state", "message",
-    "after", "async_scheduling", "rules", "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
+    "after", "rules", "pool", "steps", "at_ms", "type", "prefill_ms", "decode_ms",
 }  # fmt: skip
 # Their defaults are large, and would keep the prompts long.
 _UNITS = ("block_size", "trace_block_size")
@@ -41,6 +41,8 @@ _LEAST = {
     "max_num_batched_tokens": 1, "max_model_len": 1, "max_sim_time_ms": 0, "max_tokens": 1,
     "num_reserved_decode_tokens": 0,
 }  # fmt: skip
+# Than a real engine's defaults. A case that names its timing also keeps its golden when the default's figures change.
+_EASIER_TO_READ = {"async_scheduling": False, "timing_model": {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}}
 _DROPPED_TOGETHER = (
     ("play_id", "dependencies"), ("session_id", "turn_index"), ("metadata",), ("hash_ids",), ("max_tokens",),
     ("ignore_eos",),
@@ -127,10 +129,9 @@ class Reducer:
         for pool in ("decode", "prefill"):
             if role := value_at(self.spec, ("engine", pool)):
                 self.attempt(self.spec | {"engine": role})
-        # A log is easier to read if each batch is chosen when it starts. Leaving the key out would not do that.
-        if rules_of(self.spec).polls:
+        for key, value in _EASIER_TO_READ.items() if rules_of(self.spec).polls else ():
             ranks = [path for path, _ in fields(self.spec) if path[-1] == "rank"]
-            self.attempt(changed(self.spec, [((*path, "async_scheduling"), False) for path in ranks]))
+            self.attempt(changed(self.spec, [((*path, key), value) for path in ranks]))
         if workers := self.spec["topology"].get("decode"):
             pools = [(path, DROP) for path, _ in fields(self.spec) if path[0] == "faults" and path[-1] == "pool"]
             self.attempt(changed(self.spec, [(("topology",), {"kind": "aggregated", "workers": workers}), *pools]))
@@ -165,7 +166,8 @@ class Reducer:
         for keys in _DROPPED_TOGETHER:
             self.attempt(changed(self.spec, [(path, DROP) for path, _ in fields(self.spec) if path[-1] in keys]))
         spec = self.spec
-        paths = [path for path, _ in fields(spec) if path[-1] not in _KEPT and path[-1] not in _UNITS]
+        named = {*_UNITS, *(_EASIER_TO_READ if rules_of(spec).polls else ())}
+        paths = [path for path, _ in fields(spec) if path[-1] not in _KEPT and named.isdisjoint(path)]
 
         def keeping(kept: list[FieldPath]) -> Json:
             left = set(kept)

@@ -9,7 +9,7 @@ from harness.tools.hunt.documents import with_requests
 from harness.tools.hunt.oracle import Comparison, Failure, abnormal_outcomes, open_oracle
 from harness.tools.hunt.shrinking import Reducer, shrink
 from harness.workload.scenario import in_every_pool, load_scenario
-from tests.builders import DYNAMO
+from tests.builders import DYNAMO, FLAT
 from tests.integration.plugin.bugs import misplaces
 from tests.integration.plugin.support import Altered, slower
 from tests.oracles.faulty import FAULTY
@@ -171,4 +171,9 @@ def test_the_settings_and_faults_of_a_real_engine_shrink_too():
     (row,), (fault,) = reducer.spec["requests"], reducer.spec["faults"]
     assert row == request(row["id"], 1, 1, max_tokens=2)
     assert fault.keys() == {"kind", "request", "after"}
-    assert reducer.spec["engine"]["rank"] == {"backend": "sglang", "rules": "sglang-1.0", "async_scheduling": False}
+    assert reducer.spec["engine"]["rank"] == {
+        "backend": "sglang",
+        "rules": "sglang-1.0",
+        "async_scheduling": False,
+        "timing_model": FLAT,
+    }
