@@ -193,6 +193,8 @@ def _output_limit(request: RequestSpec, spec: ReplaySpec) -> FieldErrors:
             ("max_tokens",),
             f"must be the output's length, {length}, since no token stops a request with `ignore_eos`",
         )
+    elif (planned := request.output_token_ids) and planned[-1] in planned[:-1]:
+        yield ("output_token_ids",), f"would stop at the first {planned[-1]}, which `max_tokens` makes a stop token"
     elif not rules.polls:
         others = or_use(rules, (other for other in RULE_SETS if other.polls))
         yield (

@@ -14,7 +14,7 @@ from harness.targets.live.control import Channel, HalfJob, Report, Waiting
 from harness.targets.live.fleet import WorkerHandle, WorkerProcess
 from harness.targets.live.target import LiveTarget
 from harness.testing.strategies import specs_with_faults
-from harness.workload.scenario import load_scenario
+from harness.workload.scenario import in_every_pool, load_scenario
 from tests.builders import DYNAMO, disaggregated
 from tests.integration.live.test_against_offline import CAPTURE, QUICK, a_few_examples, conforming, of, sped_up
 
@@ -101,5 +101,5 @@ def test_the_second_half_leaves_when_the_first_is_at_the_rendezvous(engine_type,
 
     monkeypatch.setattr(Channel, "send", spy_on_send)
     monkeypatch.setattr(WorkerHandle, "_hear", spy_on_hear)
-    conforming(fixture(engine_type, mode, first))
+    conforming(in_every_pool(fixture(engine_type, mode, first), {"rules": DYNAMO}, has_handoff=True))
     assert steps == ["prefill", "there", "decode"][:: 1 if first == "source" else -1]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from tests.builders import DYNAMO
 from tests.integration.sweep.support import invoke, report, spec_with_files, write_trace
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -187,7 +188,7 @@ def test_the_kv_router_on_one_worker_does_not_fail_a_grid(trace, workers, router
 def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
     lines = ["topology: {kind: aggregated, workers: {initial_workers: 1}}", "engine:", "  rank: {max_model_len: 900}"]
     (tmp_path / "spec.yaml").write_text("\n".join([*lines, f"trace: {{path: {EXAMPLES / 'chat.jsonl'}}}"]))
-    _, found = report("spec.yaml", "--vary", "backend=sglang,vllm")
+    _, found = report("spec.yaml", "--vary", "backend=trtllm,vllm")
     assert found["points"][0]["error"].startswith("spec.yaml:3: engine.rank.max_model_len:")
 
 
@@ -200,9 +201,9 @@ def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
         (["--vary", "engine.prefill.dp_size=0", "--vary", "engine.prefill.rank.block_size=4"], "dp_size: must be"),
         (["--vary", "faults[3].kind=cancel"], "no such field"),
         (["--vary", "num-workers=1,2", "--num-workers", "2"], "is given as a flag too"),
-        (["--vary", "tensor_parallel_size=1,2"], "only the number of GPUs"),
-        ([*SIDES, "--vary=engine.decode.tensor_parallel_size=1,2"], "number of GPUs"),
-        (["--vary", 'extra-engine-args=[{}, {"aic_tp_size": 2}]'], "only the number of GPUs"),
+        ([f"--rules={DYNAMO}", "--vary", "tensor_parallel_size=1,2"], "only the number of GPUs"),
+        ([*SIDES, f"--rules={DYNAMO}", "--vary=engine.decode.tensor_parallel_size=1,2"], "number of GPUs"),
+        ([f"--rules={DYNAMO}", "--vary", 'extra-engine-args=[{}, {"aic_tp_size": 2}]'], "only the number of GPUs"),
         (["--attainment", "0.9"], "need an SLA"),
         (["--attainment", "95"], "must be from 0.01 to 1"),
         (["--percentile", "nan"], "must be from 1 to 100"),

@@ -24,6 +24,7 @@ from harness.targets.registry import find_target
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
 from tests import builders
+from tests.builders import DYNAMO
 from tests.oracles.parity.support import assert_same_summary, needs_dynamo
 
 FLAT = {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}
@@ -40,7 +41,7 @@ def spec(rows, topology=ONE_POOL, rank=None, **top):
         | (rest if isinstance(rest, dict) else {"hash_ids": rest})
         for n, (t, prompt, output, rest) in enumerate(rows)
     ]
-    rank = {"block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT} | (rank or {})
+    rank = {"rules": DYNAMO, "block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT} | (rank or {})
     return {"topology": topology, "engine": {"rank": rank}, "trace_block_size": 4, "requests": requests, **top}
 
 

@@ -82,6 +82,7 @@ def with_request(**keys):
         ({"max_tokens": 1}, "vllm-0.36", "at least the output's length"),
         ({"max_tokens": 3, "ignore_eos": True}, "vllm-0.36", "no token stops"),
         ({"max_tokens": 3, "output_tokens": 0}, "vllm-0.36", "no stop token"),
+        ({"max_tokens": 3, "output_token_ids": [7, 7]}, "vllm-0.36", "would stop at the first 7"),
         ({"max_tokens": 3}, "dynamo-1.5", "--rules vllm-0.36"),
     ],
 )
