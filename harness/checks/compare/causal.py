@@ -60,7 +60,7 @@ _REASONS = {
     "length": "beyond max_model_len, a server may refuse a request or cut its output",
     "fate": "a race decides whom a fault or a lack of memory catches, and so which later turns are sent",
     "reservation": "a race decides whether it comes before what stops them",
-    "decoding": "a race decides how far they get before a fault stops them",
+    "decoding": "a race decides how far they get before they are stopped",
 }
 
 

@@ -14,8 +14,9 @@ A *stop* is a fault that ends the handoff. It takes time to reach the workers, w
 
 Real engines also stop requests by themselves, and that races too:
 
-- One that is at work can fail for want of memory, or be preempted and never fit again. If other requests were in
-  flight, only its arrival is compared, and that of the turns that wait for it. `end-has-cause` still needs a reason.
+- One that is at work can fail for want of memory, or be preempted and never fit again. If it shared its worker, its
+  decoding is dropped. If the runs also differ in how it ends, only its arrival is compared, and that of the turns that
+  wait for it. `end-has-cause` still needs a reason for the failure.
 - Where both sides get a request at once, the destination may reserve before it hears that the source has refused it.
   `destination_reserved` is dropped, and if the runs differ in it, so is what the caches decide from then on.
 """
@@ -26,7 +27,7 @@ from math import inf
 from typing import NamedTuple
 
 from harness.checks.due_times import Waits
-from harness.checks.history import History, RequestHistory, worker_of
+from harness.checks.history import History, RequestHistory, Worker, worker_of
 from harness.events.log import Event
 
 _STOPS = ("cancel", "fail", "timeout", "disconnect", "kill")
@@ -100,8 +101,9 @@ class FaultRaces:
                 if "fault" in steps:
                     continue
                 if f"admitted on {side.last_pool}" in steps or "destination_activated" in steps:
-                    if _overlapped(side, end, since="arrived"):
-                        self.outcome_raced.add(request)
+                    if _shared_worker(side, request):
+                        fails_in_both = end["status"] == other.requests[request].value("terminal", "status") == "failed"
+                        (self.decoding_raced if fails_in_both else self.outcome_raced).add(request)
                 elif side.transfer.get("order") == "destination_first" and "admitted" not in steps:
                     self.reservation_raced.add(request)
                     if ("destination_reserved" in steps) != ("destination_reserved" in other_steps):
@@ -174,6 +176,18 @@ def _overlapped(history: History, stop: Event, since: str) -> bool:
     req = history.requests[stop["request"]]
     from_ms = req.value(since, "t_ms") or 0.0
     return any(other.id != req.id and _in_flight(other, from_ms, stop["t_ms"]) for other in history.requests.values())
+
+
+def _shared_worker(history: History, request: str) -> bool:
+    """Whether another request in flight may have been on the worker that makes this one's tokens."""
+
+    def workers(req: RequestHistory) -> set[Worker]:
+        return {worker_of(event) for event in _placements(req) if event.get("pool") == history.last_pool}
+
+    req = history.requests[request]
+    span = req.events[0]["t_ms"], req.value("terminal", "t_ms")
+    others = (other for other in history.requests.values() if other.id != request and _in_flight(other, *span))
+    return any(workers(other) == workers(req) for other in others)
 
 
 def _may_be_late(history: History, stop: Event) -> bool:

@@ -14,6 +14,7 @@ from harness.targets.live.control import Mail
 from harness.targets.live.fleet import Fleet, WorkerProcess
 from harness.targets.live.proxy import Proxy
 from harness.targets.live.target import LiveTarget
+from harness.targets.offline import OfflineTarget
 from harness.testing.faults import seeded_faults
 from harness.testing.features import with_features
 from harness.testing.strategies import seeded_spec
@@ -125,6 +126,15 @@ def test_a_stranger_is_hung_up_on_and_the_worker_goes_on(monkeypatch):
 
     monkeypatch.setattr(Fleet, "start", start_and_call)
     conforming(disaggregated([(0, 8, 2)], **VLLM))
+
+
+def test_in_lockstep_an_arrival_meets_the_same_pass_as_offline():
+    scenario = load_scenario(aggregated([(0, 4, 4), (1e-3, 4, 1), (12.001, 4, 1)], **VLLM) | CAPTURE)
+    log = LiveTarget().in_lockstep(scenario).run(scenario)
+    offline = OfflineTarget(TargetOptions()).run(scenario)
+    assert [(e["request"], e["index"]) for e in of(log, "token")] == [
+        (e["request"], e["index"]) for e in of(offline, "token")
+    ]
 
 
 # Planted bugs

@@ -100,3 +100,41 @@ def test_a_busy_decode_worker_may_not_have_reserved_when_the_stop_comes():
     assert reserved == [False, True]
     assert compare_logs(busy, on_a_real_clock(idle), "causal").ok
     assert not compare_logs(idle, on_a_real_clock(dropped(idle, "destination_reserved", "a")), "causal").ok
+
+
+# The real engines' own stops
+
+SGLANG = {"backend": "sglang", "rules": "sglang-1.0", "async_scheduling": False}
+
+
+def starving(chunked_at_ms, workers=1):
+    """While the long prompt waits between two chunks, the request that decodes runs out of memory."""
+    rows = [(0, 4, 20), (chunked_at_ms, 22, 1)]
+    spec = aggregated(rows, workers=workers, num_gpu_blocks=10, sglang={"chunked_prefill_size": 8}, **SGLANG)
+    return harness.replay(spec | {"ignore_eos": True, "capture": {"tokens": True, "blocks": True}}).log
+
+
+def test_a_race_decides_whether_a_request_that_shares_its_worker_runs_out_of_memory():
+    fails, completes = starving(5), starving(100)
+    assert (statuses(fails)["r0"], statuses(completes)["r0"]) == ("failed", "completed")
+    assert compare_logs(completes, on_a_real_clock(fails), "causal").ok
+    assert not compare_logs(completes, with_header(fails, clock="real", lockstep=True), "causal").ok
+
+
+@pytest.mark.parametrize("set_up", [(100, 1), (5, 2)])
+def test_a_request_that_has_its_worker_to_itself_must_not_fail(set_up):
+    log = starving(*set_up)
+    broken = changed(log, "terminal", "r0", status="failed")
+    assert not compare_logs(log, on_a_real_clock(broken), "causal").ok
+
+
+def test_a_race_decides_what_a_play_has_sent_when_one_of_its_requests_is_refused():
+    def play(refused_at_ms):
+        rows = [request("huge", refused_at_ms, input_tokens=999), request("other", 50), request("next", 0)]
+        rows[2]["dependencies"] = [{"request_id": "huge", "trigger": "completion"}]
+        return harness.replay(aggregated([]) | {"requests": [row | {"play_id": "p"} for row in rows]}).log
+
+    early, late = play(0), play(100)
+    assert (statuses(early).keys(), statuses(late).keys()) == ({"huge"}, {"huge", "other"})
+    assert compare_logs(early, on_a_real_clock(late), "causal").ok
+    assert not compare_logs(early, late, "causal").ok
