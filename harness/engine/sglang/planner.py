@@ -1,4 +1,8 @@
-"""The order in which SGLang offers waiting requests for admission, and what looking at them does to the cache."""
+"""The order in which SGLang offers waiting requests for admission, and what looking at them does to the cache.
+
+Not modelled: with `lpm` and over 128 waiting, SGLang sorts a window of 64 if prefixes of at least 4096 tokens that its
+requests share would otherwise be evicted, to the extent of one and a half caches.
+"""
 
 from collections import deque
 from collections.abc import Collection

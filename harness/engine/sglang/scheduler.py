@@ -148,7 +148,6 @@ class SglangScheduler(PollingScheduler):
             self.decode.process_queues(batch)
         elif self.prefill is not None:
             self.prefill.process_queues(batch)
-            self.batch_is_full = False
             self._get_new_batch_prefill(batch)
         else:
             for _, sequence in self.inbox:
