@@ -20,6 +20,7 @@ _LABELS = ("target", "engine type", "timing mode")
 _COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
 _NOTICES = "conformance_notices"
 _MOST_REASONS = 12
+_MOST_DEFECT_CELLS = 2
 _NEEDS_MORE = "A case passes only on a target that runs it, and reports all that its `expect` names."
 
 
@@ -186,17 +187,18 @@ class Matrix:
                 yield from (f"  - {node}" for node in nodes)
 
     def _defects(self, verbose: bool) -> Iterator[str]:
-        """Show each known defect of a rule set once for each target, by the first cell that has it."""
+        """Show each known defect of a rule set for each target, by the first cells that have it."""
         notes: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for value in self._by("defect"):
             target, rule, cell, note = value.split("\n", 3)
             notes[target, rule][cell] = note
         for (target, _), cells in sorted(notes.items()):
-            for cell, note in list(cells.items())[: None if verbose else 1]:
-                more = f", and {len(cells) - 1} more (-v shows them)" * (len(cells) > 1 and not verbose)
-                yield fill(
-                    f"{note} Shown on {target} by {cell}{more}.", 110, subsequent_indent="  ", break_on_hyphens=False
-                )
+            shown = list(cells.items())[: None if verbose else _MOST_DEFECT_CELLS]
+            for cell, note in shown:
+                text = f"{note} Shown on {target} by {cell}."
+                yield fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+            if rest := len(cells) - len(shown):
+                yield f"  And by {counted(rest, 'more cell')}, which -v lists."
 
     def _not_observable(self, verbose: bool) -> Iterator[str]:
         reasons = self._by("not_observable")

@@ -1,5 +1,9 @@
 """A request that does not complete needs a cause, which the log or its header must show. Dynamo's mock has limits that
 no header states, so under its rules these apply only to a server at a URL.
+
+A real engine may be known to break an invariant, and the replayer then copies it. Under that rule set the invariant is
+reported as a *known defect*, and fails nothing: `holder-gives-way` under `sglang-1.0`, and `source-told` and
+`renewal-has-use` under `vllm-0.36`.
 """
 
 from collections import defaultdict

@@ -1,6 +1,4 @@
-"""A rejection, or an end before the full output, breaks no rule by itself. One log cannot show whether it was
-necessary; a comparison can. Rules about the end of a run do not apply to a log with a `stalled` or `time_limit` event.
-"""
+"""Rules about the end of a run do not apply to a log with a `stalled` or `time_limit` event."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
