@@ -182,6 +182,7 @@ class VllmRank:
         self._too_long: list[tuple[str, protocol.NewRequest]] = []
         self._held: dict[str, list[int]] = {}
         self._wronged: set[str] = set()
+        self._in_runner: set[str] = set()
         self._batches: deque[tuple[Any, list[model.Chunk], list[list[int]]]] = deque()
         """vLLM's, with what the model computes and what it samples."""
         if settings["async_scheduling"]:
@@ -315,6 +316,7 @@ class VllmRank:
     def _prepare(self, batch: Any) -> tuple[list[model.Chunk], list[list[int]]]:
         """Bring the block tables up to date, and work out what the pass computes and samples."""
         running, loaded = batch.scheduled_cached_reqs, set()
+        self._in_runner -= batch.finished_req_ids
         firsts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for request, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if blocks:
@@ -322,6 +324,9 @@ class VllmRank:
         for new in batch.scheduled_new_reqs:
             known, firsts[new.req_id] = self._known[new.req_id], new.num_computed_tokens
             known.blocks, known.admitted_length = list(new.block_ids[0]), len(new.prefill_token_ids)
+            self._in_runner.add(new.req_id)
+            if list(new.prefill_token_ids) != known.text.tokens[: known.admitted_length]:
+                self._wrong_kv(known.text.request, "it is admitted with other tokens than its prompt and its output")
             if known.is_loaded:
                 loaded.add(new.req_id)
                 self._note("notices", ("activated", known.text.request, None))
@@ -418,7 +423,21 @@ class VllmRank:
             for name, one in list(requests.items())[:4]
         ]
         state = ", ".join([*states, f"and {free} of {total} blocks are free"])
-        return {"used_blocks": total - free, "requests": list(map(request_of, requests)), "state": state}
+        return {"used_blocks": total - free, "requests": [*map(request_of, requests), *self._leaks()], "state": state}
+
+    def _leaks(self) -> list[str]:
+        """Name each request that the scheduler is done with, and that some table still has."""
+        gone = self._known.keys() - self._scheduler.requests.keys()
+        owners = [self._scheduler, *self._scheduler.kv_cache_manager.coordinator.single_type_managers]
+        tables = {
+            f"{type(owner).__name__}.{name}": table
+            for owner in owners + (self._wire.parts if self._wire else [])
+            for name, table in vars(owner).items()
+            if isinstance(table, dict | set)
+        }
+        tables["the model runner, which was never told of its end"] = self._in_runner
+        entries = ((getattr(key, "request_id", key), name) for name, table in tables.items() for key in table)
+        return sorted(f"{request_of(request)}, in {name}" for request, name in entries if request in gone)
 
     def close(self) -> None:
         """vLLM's objects have no thread or socket here."""

@@ -153,6 +153,7 @@ class Wire:
         self._connector.register_kv_caches(
             {"layer": torch.empty(kv_cache.num_blocks, 1, config.cache_config.block_size, 2)}
         )
+        self.parts = [self._planner, self._worker]
         self._agent: _Agent = self._worker.nixl_wrapper
         self._memory = memory
         self._reads: dict[str, _Read] = {}

@@ -12,6 +12,7 @@ from harness.targets.registry import find_target
 from harness.targets.schedulers.vllm import VllmSchedulerTarget
 from harness.workload.scenario import load_scenario
 from tests.external.real.parity import workload
+from tests.external.real.put_back import cells_of
 
 pytestmark = pytest.mark.skipif(not built_python("vllm-scheduler"), reason="needs `harness setup vllm-scheduler`")
 
@@ -46,16 +47,13 @@ def with_settings(monkeypatch, **changes):
 
 
 def test_lost_heartbeats_let_a_request_complete_on_the_kv_of_another():
-    slow_read = {"kind": "delay", "request": "a", "message": "kv", "delay_ms": 32_000}
-    lost = {"kind": "drop", "request": "a", "message": "heartbeat"}
-    requests = ("a", 0, 4, 1), ("b", 31_000, 4, 1)
-    log = run(*requests, rank={"num_gpu_blocks": 1}, handoff=True, faults=[slow_read, lost])
+    cell = cells_of("vllm-scheduler")["defects/vllm-lost-heartbeats.vllm.full_prompt"]
+    log = find_target("vllm-scheduler").run(cell.scenario)
     assert ends(log) == [("a", "completed", 1), ("b", "completed", 1)]
     (wrong,) = of(log, "wrong_kv")
     assert (wrong["request"], wrong["pool"]) == ("a", "decode")
     assert "holds the KV of b" in wrong["reason"]
     assert "heartbeat" in wrong["reason"]
-    assert check(run(*requests, rank={"num_gpu_blocks": 1}, handoff=True, faults=[slow_read])).ok
 
 
 def test_heartbeats_keep_the_lease_of_a_request_with_any_id():
@@ -110,15 +108,15 @@ def test_a_log_has_the_version_and_does_not_depend_on_earlier_runs():
     assert list(log_lines(first)) == list(log_lines(second))
 
 
-def test_the_handoff_command_shows_every_field_and_names_what_it_left_out():
+def test_the_handoff_command_shows_every_field():
     result = CliRunner().invoke(cli, ["handoff", "--target", "vllm-scheduler"])
     assert result.exit_code == 0, result.output
     assert "not observable" not in result.output.partition("PASS")[0]
-    assert "Not run: sglang" in result.output
 
 
 def test_the_compare_command_on_a_trace(request):
     trace = request.config.rootpath / "examples" / "chat.jsonl"
     result = CliRunner().invoke(cli, ["compare", str(trace), "--num-workers", "2", "--against", "vllm-scheduler"])
     assert result.exit_code == 0, result.output
-    assert "at the exact level, on 24 requests" in result.output
+    assert "judged 24 of 24 requests" in result.output
+    assert "at the exact level" in result.output

@@ -32,11 +32,11 @@ def scenario_of(case):
     return load_cells(built_in("fixtures") / f"{case}.case.yaml")[0].scenario
 
 
-def left(target, scenario, file="builtin", named="vllm-scheduler"):
+def left(target, scenario, file):
     with open_oracle(Comparison(target)) as oracle:
         return [
             f.field or f.rule
-            for f in filter_known(oracle.judge(scenario), scenario, oracle, load_known_entries([file], named))[0]
+            for f in filter_known(oracle.judge(scenario), scenario, oracle, load_known_entries([file], target))[0]
         ]
 
 
@@ -76,16 +76,19 @@ def test_an_entry_that_names_only_rules_is_about_what_its_cells_show(add_target)
             assert [f.field for f in filter_known(oracle.judge(scenario), scenario, oracle, [known])[0]] == found
 
 
-def test_vllm_s_entries_accept_neither_another_field_nor_another_kind_of_input(add_target):
+def test_an_entry_accepts_neither_another_field_nor_another_kind_of_input(add_target):
     def activates_late(log):
         last = of(log, "destination_activated")[-1]
         for event in log.events[log.events.index(last) :]:
             event["t_ms"] += 1
 
+    finding = "{rule: exact, field: destination_activated.t_ms, pool: decode}"
+    entry = f"{{target: '*', cells: [vllm/instant-transfer], findings: [{finding}], reason: It hears late.}}"
+    Path("known.yaml").write_text(f"{{version: 1, divergences: [{entry}]}}")
     instant, slow = scenario_of("vllm/instant-transfer"), scenario_of("vllm/one-reservation-a-pass")
-    assert left(add_target("activating", Altered(activates_late).run), instant) == []
-    assert "destination_activated.t_ms" in left("activating", slow)
-    assert left(add_target("ending", Altered(ends_late).run), instant)
+    assert left(add_target("activating", Altered(activates_late).run), instant, "known.yaml") == []
+    assert "destination_activated.t_ms" in left("activating", slow, "known.yaml")
+    assert left(add_target("ending", Altered(ends_late).run), instant, "known.yaml")
 
 
 def test_a_known_stall_hides_no_difference_before_it(add_target):
