@@ -18,6 +18,7 @@ class Runner:
     def __init__(self, process: SystemProcess, engine: str, timeout_s: float) -> None:
         self.system = f"{engine} {process.version}"
         self._process, self._timeout_s = process, timeout_s
+        self.has_raised = False
 
     def reset(self) -> None:
         """Drop the schedulers of the run before."""
@@ -30,6 +31,7 @@ class Runner:
         if "refused" in answer:
             raise UnsupportedError(f"{self.system} does not accept these settings: {answer['refused']}")
         if "engine_error" in answer:
+            self.has_raised = True
             raise Stall(f"{self.system} raised {answer['engine_error']}")
         raise TargetError(f"the harness does not know the interface of {self.system}: {answer['adapter_error']}")
 

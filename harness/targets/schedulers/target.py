@@ -45,8 +45,9 @@ class SchedulerTarget(ListedTarget):
 
             driver = (HandoffDriver if len(spec.pools) > 1 else Driver)(scenario, runner.system, connect)
             events = driver.run()
-        for job in driver.unfinished():
-            self.check_unfinished(spec, job.request)
+        if not (runner.has_raised or any(event["kind"] == "wrong_kv" for event in events)):
+            for job in driver.unfinished():
+                self.check_unfinished(spec, job.request)
         observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
         del observes["unblocked"]
         return EventLog(self.header(scenario, observes, process.version), events)

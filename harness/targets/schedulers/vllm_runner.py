@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -66,6 +67,7 @@ def load() -> None:
     init_none_hash(sha256)
     # The CPU platform would demand Triton, and turn asynchronous scheduling off.
     type(current_platform).check_and_update_config = staticmethod(lambda _: None)
+    gc.freeze()  # Or each full collection would walk all that has been imported.
 
 
 @cache
@@ -316,7 +318,10 @@ class VllmRank:
     def _prepare(self, batch: Any) -> tuple[list[model.Chunk], list[list[int]]]:
         """Bring the block tables up to date, and work out what the pass computes and samples."""
         running, loaded = batch.scheduled_cached_reqs, set()
-        self._in_runner -= batch.finished_req_ids
+        for request in batch.finished_req_ids:
+            self._in_runner.discard(request)
+            known = self._known[request]
+            known.text, known.blocks = model.Text(known.text.request, [], 0, self._size), []  # They are large.
         firsts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for request, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if blocks:
