@@ -289,8 +289,11 @@ class VllmRank:
         self._scheduler.finish_requests(self._id(request), RequestStatus.FINISHED_ABORTED)
 
     def _reject(self, request: str, new: protocol.NewRequest) -> None:
-        limit = self._settings["longest_prompt"] + 1
-        reason = f"its {len(new['prompt'])} prompt tokens leave no room under max_model_len {limit}"
+        length, limit, blocks = len(new["prompt"]), self._settings["max_model_len"], self._settings["num_blocks"]
+        if length >= (limit or _NO_LIMIT):
+            reason = f"its {length} prompt tokens leave no room under max_model_len {limit}"
+        else:  # A server starts only with a `max_model_len` that its memory holds.
+            reason = f"the prompt needs {-(-length // self._size)} blocks, and the worker has {blocks}"
         self._note("outputs", (request, 0, "rejected", reason))
         if new["handoff"]:  # The front end has the scheduler release the source.
             self._add(request, new)
