@@ -198,7 +198,10 @@ def pr43433_idle_source_stops_polling():
 
 @bug
 def pr50789_renewed_lease_shields_later_ones():
-    """The search for expired leases stopped at the first live one, though heartbeats had undone their order."""
+    """The search for expired leases stopped at the first live one, though heartbeats had undone their order.
+
+    This pull request reported it and proposed the mend that 0.36.0 has.
+    """
 
     @around(_WORKER, "_reap_expired_send_leases")
     def _(original, worker, done):
