@@ -103,7 +103,7 @@ class Sequence:
         self.announced = 0
         """SGLang: the blocks that KV events know of, which can be more than are published."""
         self.serial = 0
-        """SGLang: rises in the order of joining the running list."""
+        """Rises in the order of arrival (vLLM), or of joining the running list (SGLang)."""
         self.missing_tokens = 0
         """What a reservation found missing, in whole blocks."""
         self.offset = 0

@@ -48,7 +48,8 @@ def outcome(ours, theirs):
     if broken := check(ours).findings:
         return f"OURS BREAKS {broken[0].rule}"
     if theirs is None:
-        return REFUSED if any(map(_is_refusal, ours.events)) else DIFFERS
+        # The time limit may come before we meet the request.
+        return REFUSED if any(_is_refusal(e) or e["kind"] == "time_limit" for e in ours.events) else DIFFERS
     has_stalled = any(event["kind"] == "stalled" for event in theirs.events)
     if not has_stalled and compare_logs(ours, theirs, "exact").ok:
         return EQUAL
