@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from harness.engine.batch import Pass
 from harness.engine.core import EngineCore
+from harness.engine.polling import PollingCore
 from harness.engine.sequence import KvEvent, Sequence
 from harness.errors import InputError, UnsupportedError
 from harness.replayer.aggregated import AggregatedLoop
@@ -98,8 +99,8 @@ class Signals:
 
 
 def _index(sequence: Sequence) -> int:
-    """Return a sequence's request index, which is the last chain of its path."""
-    return sequence.path[-1][0]
+    index: int = sequence.owner.request.index
+    return index
 
 
 class Recording(Recorder):
@@ -111,26 +112,35 @@ class Recording(Recorder):
         self.reused: dict[int, int] = {}
         """By request: the cached tokens that its first admission found."""
         self._kv_at_pass_start = kv_at_pass_start
+        self._start_ms = 0.0
 
     def arrived(self, now: float, request: Request, *_: Any, **__: Any) -> None:
         self.released.append((now, request))
 
     def pass_started(self, now: float, rank: EngineCore, result: Pass) -> None:
-        for sequence, reused in result.batch.admitted:
+        for sequence, reused in result.chosen.admitted:
             self.reused.setdefault(_index(sequence), reused)
-        if self._kv_at_pass_start:
+        self._start_ms = now
+        if isinstance(rank, PollingCore):
+            self._signal(now, result.chosen.finished + result.chosen.refused)
+        elif self._kv_at_pass_start:
             self._note(now, result.kv)
 
     def pass_ended(self, now: float, rank: EngineCore, result: Pass, tick: int) -> None:
         if not self._kv_at_pass_start:
             self._note(now, result.kv)
-        for sequence in result.outputs:
+        elif isinstance(rank, PollingCore):  # It tells of its changes only at the end.
+            self._note(self._start_ms, result.kv)
+        self._signal(now, result.outputs, result.tokens)
+
+    def _signal(self, now: float, outputs: list[Sequence], tokens: Iterable[tuple[Sequence, int]] = ()) -> None:
+        for sequence in outputs:
             if sequence.status == "completed" and not sequence.generated:
                 self.signals.add(now, sequence, NO_TOKEN, COMPLETED)
-        for sequence, position in result.tokens:
+        for sequence, position in tokens:
             last = sequence.status == "completed" and position == sequence.generated - 1
             self.signals.add(now, sequence, position, COMPLETED if last else GOES_ON)
-        for sequence in result.outputs:
+        for sequence in outputs:
             if sequence.status not in (None, "completed"):
                 self.signals.add(now, sequence, NO_TOKEN, REFUSED)
 

@@ -10,9 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 import harness
 from harness.cli import cli
+from harness.rule_sets import RULE_SETS
 from harness.schemas import schema
 from harness.testing.strategies import seeded_spec
-from tests.builders import DYNAMO, aggregated, disaggregated
+from tests.builders import aggregated, disaggregated
 
 ENGINES = ["vllm", "sglang", "trtllm"]
 EVICTION = aggregated([(0, 9, 2), (20, 11, 1)], num_gpu_blocks=4)
@@ -62,8 +63,10 @@ def test_the_file_equals_its_golden_and_fits_its_schema(engine, tmp_path, snapsh
 @pytest.mark.parametrize(
     ("visibility", "times"), [("native", [12, 32, 32]), ("pass-end", [12, 32, 32]), ("pass-start", [0, 20, 20])]
 )
-def test_visibility_moves_only_the_times_of_kv_events(visibility, times):
-    native, shifted = harness.worker_artifacts(EVICTION), harness.worker_artifacts(EVICTION, visibility=visibility)
+@pytest.mark.parametrize("rules", ["dynamo-1.5", "vllm-0.36"])
+def test_visibility_moves_only_the_times_of_kv_events(rules, visibility, times):
+    spec = aggregated([(0, 9, 2), (20, 11, 1)], num_gpu_blocks=4, rules=rules)
+    native, shifted = harness.worker_artifacts(spec), harness.worker_artifacts(spec, visibility=visibility)
     assert [entry["observed_at_ms"] for entry in shifted.kv_events()] == times
     assert kv_data(shifted) == kv_data(native)
     assert list(shifted.outputs()) == list(native.outputs())
@@ -75,11 +78,11 @@ def test_a_pass_that_the_time_limit_cuts_off_shows_only_at_its_start():
     assert counts == [3, 1]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_random_runs_agree_with_the_plain_replay_and_keep_a_sound_index(engine):
+@pytest.mark.parametrize("rules", RULE_SETS, ids=lambda rules: f"{rules.name}-{rules.engine_type}")
+def test_random_runs_agree_with_the_plain_replay_and_keep_a_sound_index(rules):
     removals = 0
     for seed in range(25):
-        spec = seeded_spec(seed, engine, "aggregated", rules=DYNAMO)
+        spec = seeded_spec(seed, rules.engine_type, "aggregated", rules=rules.name)
         spec["topology"]["workers"]["initial_workers"] = spec["engine"]["dp_size"] = 1
         for request in spec["requests"]:
             request.pop("dp_rank", None)
