@@ -126,6 +126,8 @@ class _Router:
                 self._place(event)
             elif (request := event["request"]) in self._placed_on and kind != "fault":
                 self._mark_uncertain(request)
+            elif kind == "terminal":
+                self._waiting.pop(request, None)
 
     def _has_arrived(self, event: Event) -> bool:
         return "arrived" in self._history.requests[event["request"]].positions

@@ -19,7 +19,7 @@ Never compared, but for queues and kills in lockstep:
 
 - waiting in a router's queue, a rejection by a full queue, and what scaling does to workers;
 - the overlaps that a router reports, since it may hear of a cache late (`checks.router` checks them);
-- a request that the time limit cut in either run;
+- a request that the time limit cut in either run, and on a real clock the workers lost in a run that was cut;
 - a request beyond `max_model_len`, which a real server may either refuse or truncate;
 - anything after the arrival of a request that failed in both runs because another's `kill` took its worker;
 - the position of `placed` among a request's events, since a live system may pick both workers at once;
@@ -282,7 +282,10 @@ class CausalTracks:
 
     def _workers(self, ours: list[Event], theirs: list[Event]) -> Iterator[Track]:
         cut = any(side.cut for side in self._sides)
-        if self._races.unsettled:
+        if cut and not all(side.virtual for side in self._sides):
+            # A real clock may reach the limit before a kill.
+            ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
+        elif self._races.unsettled:
             yield from self._losses(ours, theirs)
             ours, theirs = ([event for event in side if event["kind"] != "worker_lost"] for side in (ours, theirs))
         for (kind, worker), sides in paired(ours, theirs, lambda e: (e["kind"], worker_of(e))).items():

@@ -217,6 +217,9 @@ class Proxy(Frontend):
     def _take_event(self, flight: _Flight, pool: PoolName, event: Event) -> None:
         kind = event["kind"]
         if kind == "terminal":
+            if pool != "agg" and event["status"] != "completed" and not flight.is_activated:
+                # Until the proxy hears of it, the other pool's router may still place the request.
+                event["t_ms"] = self._loop.now()
             self._end(flight, event)
         elif kind in ("first_token", "token"):
             # Those that follow the request's end reach no client.

@@ -84,6 +84,14 @@ def test_transfers_at_once_share_the_link(engine):
     assert span_ms(log, "transfer_started", "transfer_completed") >= 8 * 40 - 1e-6
 
 
+def test_a_request_that_the_destination_refuses_leaves_the_queue_for_a_source():
+    spec = disaggregated([(0, 8, 1), (0, 40, 1), (0, 8, 1)], decode={"max_model_len": 20}, **SGLANG)
+    router = {"provider": "kv_router", "config": {"router_queue_threshold": 0}}
+    verdict = verdict_on(spec | {"adapters": {"placement": router}})
+    assert verdict.ok, verdict.render()
+    assert "router-queue" in verdict.passed
+
+
 def test_a_lease_shows_in_full_but_is_not_waited_for():
     spec = disaggregated([(0, 8, 2)], vllm={"kv_lease_duration": 86_400}, **VLLM)
     log = conforming(with_fault(spec, kind="drop", message="transfer_completed"))
