@@ -20,6 +20,10 @@ _NEEDS = "lengths terminal.status pools.max_model_len"
 _BREAK_NO_TRANSFER = ("duplicate", "delay", "drop")
 """A message that is late or lost does harm only by a timeout."""
 _DESCRIBE = "If its cache is smaller than its context, give block_size and num_gpu_blocks in --extra-engine-args"
+_IDLE_UNTIL = {
+    "destination_reserved": ("admitted", "destination_canceled"),
+    "admitted": ("token", "first_token", "preempted", "terminal"),
+}
 _LONGEST_MARGIN_MS = 5000.0
 
 
@@ -106,20 +110,16 @@ def _idle_holds(history: History) -> dict[Worker, list[tuple[float, float, Event
         taken: Event | None = None
         for event in req.events:
             kind = event["kind"]
-            if kind == "destination_reserved" or (kind == "admitted" and event.get("pool") == "agg"):
-                taken = taken or event
-            elif taken and _ends_idle_hold(history, event):
+            if taken and kind in _IDLE_UNTIL[taken["kind"]] and event.get("pool") != "prefill":
                 holds[worker_of(taken)].append((taken["t_ms"], event["t_ms"], taken))
                 taken = None
+            # A prompt takes passes to compute, and a destination's victim that is back may wait for a slot.
+            is_idle = kind == "admitted" and event is not req.first("admitted on decode")
+            if kind == "destination_reserved" or (is_idle and event.get("pool") == history.last_pool):
+                taken = event
         if taken:
             holds[worker_of(taken)].append((taken["t_ms"], inf, taken))
     return holds
-
-
-def _ends_idle_hold(history: History, event: Event) -> bool:
-    if history.may_hand_off:
-        return event["kind"] == "destination_canceled" or (event["kind"], event.get("pool")) == ("admitted", "decode")
-    return event["kind"] in ("token", "first_token", "preempted", "terminal")
 
 
 def _holders(history: History, req: RequestHistory, end: Event) -> list[Event]:
@@ -155,7 +155,7 @@ def holder_gives_way(history: History) -> Violations:
     """A running request that fits alone does not fail for memory that requests hold which are not decoding."""
     for req, end in _unexplained(history):
         if holders := _holders(history, req, end):
-            held = "a reservation for a handoff" if history.may_hand_off else "a part-computed prompt"
+            held = "a handoff that is not running yet" if history.may_hand_off else "a part-computed prompt"
             got = f" after {end['output_length']} of {history.lengths(req)[1]} tokens" if "output_length" in end else ""
             yield (
                 end,

@@ -14,6 +14,7 @@ from tests.unit.checks.logs import (
     SGLANG_WITHOUT_CACHE,
     SOURCE_FIRST,
     changed,
+    dropped,
     handoff_log,
     log_of,
     with_header,
@@ -119,6 +120,22 @@ def test_a_reservation_may_count_on_stores_that_a_pass_never_announces(end):
     start = "0 arrived b 8 1 [1,2]\n5 destination_reserved b decode/0 4\n"
     assert "missing-matches-cache" in broken(handoff_log(start))
     assert "missing-matches-cache" not in broken(handoff_log(start + end))
+
+
+def test_a_victim_that_is_back_but_not_running_holds_memory_too():
+    text = """
+        0  arrived a 4 8 [1]
+        0  arrived b 16 8 [2,3,4,5]
+        1  admitted b decode/0 0
+        2  preempted b decode/0
+        3  admitted a decode/0 0
+        4  admitted b decode/0 0
+        5  terminal a failed 0
+    """
+    log = handoff_log(text, SGLANG)
+    assert "end-has-cause" not in broken(log)
+    assert [defect.rule for defect in check(log).known_defects] == ["holder-gives-way"]
+    assert "end-has-cause" in broken(dropped(log, "admitted", "b", 1))
 
 
 def test_a_handoff_may_time_out_only_after_the_time_of_its_rule_set():
