@@ -18,6 +18,9 @@ class SglangSchedulerTarget(SchedulerTarget):
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONDONTWRITEBYTECODE": None,
+        # SGLang's own CI runs these checks. Its check for leaked memory is always on.
+        "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
+        "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1",
         "SGLANG_HOST_IP": "127.0.0.1",
     }
 
