@@ -250,8 +250,9 @@ class Wire:
     def timer_ms(self) -> float | None:
         """Call it after every step, so that each deadline is turned into our time when it is set."""
         planner, known = self._planner, self._deadlines_ms
-        deadlines = list(self._worker._reqs_to_send.values())
-        if planner._heartbeat_by_engine:
-            deadlines.append(planner._last_heartbeat_time + planner._heartbeat_interval)
-        self._deadlines_ms = {at: known.get(at) or self._now_ms + (at - _clock.seconds) * 1000 for at in deadlines}
-        return min((at_ms for at_ms in self._deadlines_ms.values() if at_ms > self._now_ms), default=None)
+        leases = list(self._worker._reqs_to_send.values())
+        heartbeat = planner._last_heartbeat_time + planner._heartbeat_interval
+        times = {at: known.get(at) or self._now_ms + (at - _clock.seconds) * 1000 for at in (*leases, heartbeat)}
+        self._deadlines_ms = times
+        due = [*leases, heartbeat] if planner._heartbeat_by_engine else leases
+        return min((times[at] for at in due if times[at] > self._now_ms), default=None)
