@@ -62,6 +62,8 @@ class Quirks:
     has_no_coordinator: bool = False
     """Each side of a handoff acts on its own news, so a source is released by the transfer and not the activation.
     Read by `release-needs-activation`, `handoff-ends` and the rules about leases."""
+    waiting_touches_cache: bool = False
+    """A request that only waits, or is refused, may change what is evicted next. Read by the `causal` level."""
     abort_wait_ms: float | None = None
     """How long a destination keeps its memory after an abort that nobody answers. Read by `destination-gives-up`."""
     handoff_timeout_ms: float | None = None
@@ -113,6 +115,7 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
         keeps_page_free=True,
         retracts_after_abort=True,
         keeps_source_token=True,
+        waiting_touches_cache=True,
         has_no_coordinator=True,
         abort_wait_ms=30_000.0,
         handoff_timeout_ms=300_000.0,

@@ -34,7 +34,7 @@ RequestInPool = tuple[str, str | None]
 
 @dataclass(slots=True, eq=False)
 class _WorkerInterval:
-    """A request's time on one worker, from its first admission or acceptance until it has left."""
+    """A request's time on one worker, from when it can first change anything there until it has left."""
 
     request: str
     worker: Worker
@@ -150,7 +150,7 @@ def _by_worker(history: History) -> dict[Worker, list[_WorkerInterval]]:
     """Return each worker's intervals, in order of their start."""
     by_worker = defaultdict(list)
     workers: dict[Worker, Worker] = {}
-    for interval in chain.from_iterable(map(_intervals_of, history.requests.values())):
+    for interval in (interval for req in history.requests.values() for interval in _intervals_of(history, req)):
         interval.worker = workers.setdefault(interval.worker, interval.worker)
         by_worker[interval.worker].append(interval)
     evictions: dict[Worker, dict[int, float]] = defaultdict(dict)
@@ -168,13 +168,16 @@ def _by_worker(history: History) -> dict[Worker, list[_WorkerInterval]]:
     return by_worker
 
 
-def _intervals_of(req: RequestHistory) -> list[_WorkerInterval]:
+def _intervals_of(history: History, req: RequestHistory) -> list[_WorkerInterval]:
     intervals: dict[str | None, _WorkerInterval] = {}
     stored: dict[str | None, list[int]] = {}
     prompt = req.value("arrived", "blocks") or ()
     for event in req.events:
         kind, pool = event["kind"], event.get("pool")
-        if pool not in intervals and kind in ("admitted", "destination_accepted", "destination_reserved"):
+        if pool not in intervals and (
+            kind in ("admitted", "destination_accepted", "destination_reserved")
+            or (kind == "placed" and history.quirks(pool).waiting_touches_cache)
+        ):
             intervals[pool] = _WorkerInterval(
                 intern(req.id), worker_of(event), event["t_ms"], event["t_ms"], req.completed, prompt
             )

@@ -138,3 +138,17 @@ def test_a_race_decides_what_a_play_has_sent_when_one_of_its_requests_is_refused
     assert (statuses(early).keys(), statuses(late).keys()) == ({"huge"}, {"huge", "other"})
     assert compare_logs(early, on_a_real_clock(late), "causal").ok
     assert not compare_logs(early, late, "causal").ok
+
+
+def test_on_sglang_a_request_that_only_waits_decides_what_another_evicts():
+    def run(last_at_ms):
+        rows = [(0, 8, 1, [1, 2]), (50, 8, 1, [3, 4]), (100, 12, 1, [5, 6, 7])]
+        rows += [(150, 28, 1, [5, 6, 7, 8, 9, 10, 11]), (last_at_ms, 9, 1, [1, 2, 12])]
+        spec = aggregated(rows, num_gpu_blocks=11, max_num_seqs=1, sglang={"schedule_policy": "lpm"}, **SGLANG)
+        return harness.replay(spec | {"capture": {"blocks": True}}).log
+
+    waits, comes_later = run(150), run(200)
+    first_evictions = [next(e for e in log.events if e["kind"] == "kv_removed") for log in (waits, comes_later)]
+    assert first_evictions[0]["blocks"] != first_evictions[1]["blocks"]
+    verdict = compare_logs(waits, on_a_real_clock(comes_later), "causal")
+    assert verdict.ok, verdict.render()
