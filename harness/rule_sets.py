@@ -53,6 +53,8 @@ class Rules:
     """Keys of `engine.rank` that change nothing under these rules. Setting one draws a warning."""
     refuses: tuple[str, ...] = ()
     """Keys of `engine.rank` that must keep their defaults, because the scheduler cannot do what they ask."""
+    acts_as: tuple[tuple[str, int | bool], ...] = ()
+    """Its behaviour in terms of refused keys of its engine type's section. A case that moves takes these along."""
     charges_recomputation: bool = False
     """Whether `pricing` charges for the generated tokens that a preempted request computes again."""
     fifo_preemption_skips: bool = False
@@ -159,6 +161,7 @@ RULE_SETS: Final = (
             "sglang.num_reserved_decode_tokens",
             "sglang.disaggregation_decode_enable_radix_cache",
         ),
+        acts_as=(("num_reserved_decode_tokens", 0), ("disaggregation_decode_enable_radix_cache", True)),
         charges_recomputation=True,
         signals_reuse=False,
         spare_blocks=2,

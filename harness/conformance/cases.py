@@ -85,7 +85,11 @@ class Cell:
 
     def under(self, rules: str) -> "Cell":
         """Return this cell under another rule set. Raises InputError if its spec is not valid there."""
-        return replace(self, scenario=_scenario(self.document, self.coordinates, rules, None))
+        document, acts_as = self.document, _rule_set(self.scenario).acts_as
+        if acts_as and self.timing_mode and rules != self.rules:
+            spec = in_every_pool(document.data["spec"], {self.engine_type: dict(acts_as)}, has_handoff=True)
+            document = replace(document, data={**document.data, "spec": spec})
+        return replace(self, scenario=_scenario(document, self.coordinates, rules, None))
 
 
 def load_cells(path: str | os.PathLike[str]) -> list[Cell]:

@@ -304,12 +304,14 @@ class CaseSpec(Document):
         return f"{cell} (for another, set {keys} in {flags})"
 
 
-def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, str], has_handoff: bool) -> dict[str, Any]:
-    """Copy a written spec, with these keys of `rank` set for every pool."""
+def in_every_pool(spec: Mapping[str, Any], settings: Mapping[str, Any], has_handoff: bool) -> dict[str, Any]:
+    """Copy a written spec, with these keys of `rank` set for every pool. A section keeps its other keys."""
     changed = deepcopy(dict(spec))
     engine = changed["engine"] = changed.get("engine") or {}
     # `prefill: {}` is an engine of its own, with every default.
     roles = [engine if engine.get(pool) is None else engine[pool] for pool in ("prefill", "decode")]
     for role in roles if has_handoff else [engine]:
-        role["rank"] = {**role.get("rank", {}), **settings}
+        rank = role["rank"] = dict(role.get("rank", {}))
+        for key, value in settings.items():
+            rank[key] = {**rank.get(key, {}), **value} if isinstance(value, Mapping) else value
     return changed

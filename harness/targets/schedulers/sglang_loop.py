@@ -167,9 +167,14 @@ class SteppedLoop:
 
     def _holdings(self) -> protocol.Holdings:
         scheduler = self._scheduler
+        requests = [words.request_of(req.rid) for reqs in words.queues(scheduler).values() for req in reqs]
+        if self._role != "agg":
+            # SGLang's own check for leaks leaves out the metadata buffers.
+            free = set(scheduler.req_to_metadata_buffer_idx_allocator.free_slots)
+            requests += [request for row, request in self._wire.row_owners.items() if row not in free]
         return {
             "used_blocks": -(-words.used_tokens(scheduler) // scheduler.page_size),
-            "requests": [words.request_of(req.rid) for reqs in words.queues(scheduler).values() for req in reqs],
+            "requests": list(dict.fromkeys(requests)),
             "state": words.state(scheduler),
         }
 

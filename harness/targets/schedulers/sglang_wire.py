@@ -51,6 +51,8 @@ class Wire:
         self.polls = srt("disaggregation.base.conn").KVPoll
         self.prefill_info_table: dict[str, Any] = {}
         self.rooms: dict[str, _Room] = {}
+        self.row_owners: dict[int, str] = {}
+        """Who last had each row of the metadata buffers."""
         self._acknowledged: set[str] = set()
         envs = srt("environ").envs
         self.bootstrap_timeout_s: float = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
@@ -174,6 +176,7 @@ class _Sender(_End):
 
     def init(self, num_kv_indices: int, aux_index: int) -> None:
         self._announced, self._room.row = num_kv_indices, aux_index
+        self.kv_mgr.row_owners[aux_index] = self._request
 
     def send(self, kv_indices: Any, state_indices: Any = None, **_: Any) -> None:
         wire, room, pages = self.kv_mgr, self._room, kv_indices.tolist()
@@ -217,6 +220,7 @@ class _Receiver(_End):
         wire, room = self.kv_mgr, self._room
         room.reserved, room.prefix_length = True, decode_prefix_len
         room.pages, room.row = kv_indices.tolist(), aux_index
+        wire.row_owners[aux_index] = self._request
         room.deadline_ms = wire.now_ms + 1000 * wire.waiting_timeout_s
         wire.send(self._request, "reserved", decode_prefix_len)
 

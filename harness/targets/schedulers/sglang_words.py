@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import cache
 from typing import Any
 
 _WAITING_FOR_MEMORY = ("WAITING", "CHUNKED", "PD_PREALLOC", "PD_RETRACTED")
@@ -14,6 +15,7 @@ def rid_of(request: str) -> str:
     return json.dumps(request)
 
 
+@cache
 def request_of(rid: str) -> str:
     return str(json.loads(rid))
 
