@@ -13,6 +13,7 @@ from harness.conformance.cases import load_cells
 from harness.errors import InputError
 from harness.events.files import write_log
 from harness.replayer import run
+from harness.replayer.run import offline_log
 from harness.targets.table import TARGETS
 from harness.tools.calibrate.fit import scenario_of
 from harness.tools.calibrate.recording import read_runs
@@ -301,3 +302,11 @@ def test_every_rule_set_accepts_the_specs_that_are_generated_for_it(cluster):
     drawn = [draw(0, number, SearchSpace((cluster,), FEATURES)) for number in range(60)]
     assert {load_scenario(spec).spec.pools[0].rank.rule_set for spec, _ in drawn} == {cluster.rules}
     assert any("faults" in spec for spec, _ in drawn) == (cluster.topology == "disaggregated" or cluster.rules.polls)
+
+
+def test_a_handoff_case_that_leaves_dynamos_rules_keeps_its_decode_cache_and_has_no_reserve():
+    cells = load_cells(built_in("fixtures") / "handoff" / "same-prompt.case.yaml")
+    moved = next(cell for cell in cells if cell.engine_type == "sglang").under("sglang-1.0")
+    log = offline_log(moved.scenario)
+    assert [event["status"] for event in log.events if event["kind"] == "terminal"] == ["completed"] * 2
+    assert [event["missing_tokens"] for event in log.events if event["kind"] == "destination_reserved"] == [8, 0]
