@@ -59,7 +59,7 @@ def test_a_known_defect_is_named_and_fails_nothing(case, cells):
 
 def test_pytest_names_a_known_defect_in_its_summary(pytester):
     case = built_in("fixtures") / "defects" / f"vllm-failed-read-holds-source{SUFFIX}"
-    result = pytester.runpytest_inprocess("--conformance", case)
+    result = pytester.runpytest_inprocess("--conformance", "--conformance-target=offline", case)
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["Known defect of vllm-0.36 [[]source-told[]], request a: prefill worker 0 kept *"])
 
