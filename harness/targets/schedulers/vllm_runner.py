@@ -444,7 +444,7 @@ class VllmRank:
             if isinstance(table, dict | set)
         }
         tables["the model runner, which was never told of its end"] = self._in_runner
-        entries = ((getattr(key, "request_id", key), name) for name, table in tables.items() for key in table)
+        entries = ((str(getattr(key, "request_id", key)), name) for name, table in tables.items() for key in table)
         return sorted(f"{request_of(request)}, in {name}" for request, name in entries if request in gone)
 
     def close(self) -> None:
