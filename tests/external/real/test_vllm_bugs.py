@@ -20,7 +20,7 @@ CAUGHT_BY = {
     "pr32255_abort_frees_under_a_read": ("vllm-faults/abort-during-read-async", "own-kv"),
     "pr37307_admits_by_the_first_chunk": ("vllm-async/preempted-between-chunks", "exact"),
     "pr41269_rejection_tells_nobody": ("vllm-handoff/max-model-len-async", "source-hears"),
-    "pr41383_waiting_does_not_renew": ("vllm-faults/heartbeats-keep-the-lease", "lease-kept"),
+    "pr41383_waiting_does_not_renew": ("vllm-faults/heartbeats-keep-the-lease", "expect"),
     "pr43433_idle_source_stops_polling": ("defects/vllm-failed-read-holds-source", "workers-drained"),
     "pr45357_frees_under_a_pass": ("vllm-faults/abort-decoding-async", "own-kv"),
     "pr48245_late_token_of_a_victim": ("vllm-async/ends-while-preempted", "no-stall"),

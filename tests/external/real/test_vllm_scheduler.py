@@ -49,7 +49,7 @@ def with_settings(monkeypatch, **changes):
 def test_lost_heartbeats_let_a_request_complete_on_the_kv_of_another():
     cell = cells_of("vllm-scheduler")["defects/vllm-lost-heartbeats.vllm.full_prompt"]
     log = find_target("vllm-scheduler").run(cell.scenario)
-    assert ends(log) == [("a", "completed", 1), ("b", "completed", 1)]
+    assert ends(log) == [("b", "completed", 1), ("a", "completed", 1)]
     (wrong,) = of(log, "wrong_kv")
     assert (wrong["request"], wrong["pool"]) == ("a", "decode")
     assert "holds the KV of b" in wrong["reason"]
