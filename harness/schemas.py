@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import InputError, Problem
 from harness.events.files import parse_events, parse_header
 from harness.spec.base import UPGRADE
-from harness.spec.engine import LinearTiming
-from harness.spec.loading.documents import Document, parse_document, validate
+from harness.spec.loading.documents import Document, parse_document
 from harness.spec.loading.json_text import parse_json
+from harness.spec.loading.linked_files import timing_in
 from harness.spec.messages import MOST_PROBLEMS, FieldPath, dotted, shown
 from harness.util.formatting import counted
 from harness.workload.formats.base import TraceFile
@@ -114,7 +114,7 @@ _BY_FORMAT = {
 _BY_KEY = {
     _ROWS: ("terminal_status", "admission_history", "first_admit_ms"),
     _SUMMARY: ("report_version", "completed_requests", "request_throughput_rps"),
-    _TIMING: ("pass_ms", "prefill_token_ms"),
+    _TIMING: ("pass_ms", "prefill_token_ms", "prefill_context", "decode_requests"),
     _LIFECYCLE: ("lifecycle_operations",),
     _PLACEMENT: ("pools",),
 }
@@ -145,9 +145,11 @@ def check_written(file: TraceFile) -> str | None:
         return f"{counted(sum(1 for _ in _data_lines(file)), 'row')} of a report"
     document = parse_document(file.text, file.name)
     if kind == _TIMING:
-        validate(LinearTiming, document)
+        timing_in(document)
     else:
         _check_against(_schema_of(kind), [document])
+    if kind == _CALIBRATION:
+        timing_in(document, ("timing_model",))
     return kind
 
 
@@ -175,7 +177,7 @@ def _schema_of(kind: str) -> _Schema:
     an_object = {"type": "object"}
     # These have no published schema, and are checked in outline.
     outlines: dict[str, _Schema] = {
-        _CALIBRATION: {"timing_model": LinearTiming.model_json_schema(), "fitted": an_object, "held_out": an_object},
+        _CALIBRATION: {"timing_model": an_object, "fitted": an_object, "held_out": an_object},
         _LIFECYCLE: {"lifecycle_operations": {"type": "array", "items": an_object}},
         _PLACEMENT: {"pools": an_object | {"additionalProperties": an_object}},
     }

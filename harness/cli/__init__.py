@@ -26,6 +26,7 @@ _COMMANDS = {
     "diff": "Compare two stored event logs.",
     "view": "Draw one event log, or two side by side, as a page or a Perfetto trace.",
     "calibrate": "Fit a timing model to a recorded run, and report its error.",
+    "aiconfigurator": "Write a table of pass times from NVIDIA's AIConfigurator.",
     "validate": "Check specs, cases, traces and reports without running anything.",
     "schema": "Print a JSON Schema.",
     "init": "Give a repository its first conformance case and golden.",

@@ -20,7 +20,7 @@ from harness.util.files import write_atomically, write_json
     metavar="N",
     help="The closed loop of a run without start times.",
 )
-@click.option("-o", "--output", metavar="FILE", help="Write the timing model, for a `linear_file` to name.")
+@click.option("-o", "--output", metavar="FILE", help="Write the fit, for a timing model of the type `file` to name.")
 @click.option("--report-json", metavar="FILE", help="Write the model, its errors and the warnings.")
 @click.option("--report-jsonl", metavar="FILE", help="Write the predicted row of each request, by the recording's id.")
 def command(log: str, output: str | None, report_json: str | None, report_jsonl: str | None, **flags: Any) -> None:

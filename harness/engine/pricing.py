@@ -6,9 +6,18 @@ from typing import Any
 
 from harness.engine.batch import Batch
 from harness.engine.roofline import Roofline, WholePassTiming, attention_pairs
+from harness.engine.table import Table
 from harness.engine.timing import Fixed, Linear, PhaseTiming, Polynomial, Profile, Timing
 from harness.rule_sets import Rules
-from harness.spec.engine import FixedTiming, LinearTiming, PolynomialTiming, ProfileTiming, RankConfig, RooflineTiming
+from harness.spec.engine import (
+    FixedTiming,
+    LinearTiming,
+    PolynomialTiming,
+    ProfileTiming,
+    RankConfig,
+    RooflineTiming,
+    TableTiming,
+)
 
 Pricing = Callable[[Batch, Any, str], None]
 """It is given the timing model and the pool's role."""
@@ -18,6 +27,8 @@ def make_timing(rank: RankConfig) -> Timing:
     model = rank.timing
     if isinstance(model, RooflineTiming):
         return Roofline(rank, model)
+    if isinstance(model, TableTiming):
+        return Table(rank, model)
     if isinstance(model, PolynomialTiming):
         return Polynomial(rank)
     if isinstance(model, FixedTiming):

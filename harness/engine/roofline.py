@@ -43,8 +43,7 @@ class Roofline(WholePassTiming):
         self._pass_ms, self._prefill_token_ms = model.pass_ms, model.prefill_token_ms
         self._request_ms, self._context_ms = model.decode_request_ms, model.context_token_ms
         self._weights_ms, self._token_ms, self._pair_ms = model.weights_ms, model.token_ms, model.attention_pair_ms
-        self._expert_weights_ms, self._expert_token_ms = model.expert_weights_ms, model.expert_token_ms
-        self._unused_share = 1 - model.expert_share
+        self._expert_weights_ms, self._unused_share = model.expert_weights_ms, 1 - model.expert_share
         self._decode_context_ms = model.context_token_ms / self.decode_speedup
         self._decode_base: list[float] = [0.0]
         """By the number of requests: what a decode step takes apart from their context."""
@@ -53,9 +52,9 @@ class Roofline(WholePassTiming):
     def _without_attention(self, requests: int, tokens: int) -> float:
         duration = self._pass_ms + self._request_ms * requests + self._prefill_token_ms * (tokens - requests)
         duration += max(self._weights_ms, self._token_ms * tokens)
-        if self._expert_weights_ms or self._expert_token_ms:
+        if self._expert_weights_ms:
             touched: float = 1 - self._unused_share**tokens
-            duration += max(self._expert_weights_ms * touched, self._expert_token_ms * tokens)
+            duration += self._expert_weights_ms * touched
         return duration
 
     def mixed(self, prefills: int, tokens: int, earlier: int, pairs: int, decodes: int, context: int) -> float:

@@ -5,7 +5,7 @@ from textwrap import fill
 
 from harness.report.result import Result
 from harness.report.summary import Summary, rate_over_the_run
-from harness.spec.engine import RooflineTiming
+from harness.spec.engine import RooflineTiming, TableTiming
 from harness.spec.replay import PoolSpec
 from harness.spec.sizing import default_deployment
 from harness.util.formatting import counted, printable
@@ -25,7 +25,7 @@ def notes(result: Result, summary: Summary) -> Iterator[str]:
     rules = serving.rank.rule_set
     timing = serving.rank.timing
     pays = serving.name != "decode" and (rules.charges_recomputation or timing.type == "linear")
-    if summary["preemptions"] and not (pays or rules.polls or isinstance(timing, RooflineTiming)):
+    if summary["preemptions"] and not (pays or rules.polls or isinstance(timing, RooflineTiming | TableTiming)):
         free = "anything on a decode worker" if serving.name == "decode" else "generated tokens"
         yield f"The model charges no time for recomputing {free}, so preemption looks cheaper than it is."
     if summary["preemptions"] and rules.fifo_preemption_skips and serving.rank.preemption_mode == "fifo":
@@ -105,6 +105,8 @@ def _timing(pool: PoolSpec) -> str:
     timing, advice = pool.rank.timing, "; name yours with --model and --gpu"
     if pool.rank.timing_model is None:
         return "Dynamo's polynomial, for no particular hardware" + advice
+    if isinstance(timing, TableTiming):
+        return f"table of {timing.source}" if timing.source else "table"
     if not isinstance(timing, RooflineTiming):
         return timing.type + "; the model and the GPU set no times" * bool(pool.role.model)
     if pool.role.model is None and timing == default_deployment(pool).roofline():

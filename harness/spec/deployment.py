@@ -14,6 +14,10 @@ _FLOPS_SHARE: Final = 0.7
 _LINK_SHARE: Final = 0.5
 _LAYER_MS: Final = 0.03
 _ALL_REDUCE_MS: Final = 0.02
+_ROUTING_MS: Final = 0.03
+"""To route, sort and sum takes a layer with experts as many kernels again."""
+_ROUTED_COPIES: Final = 6
+"""How often a token's activations are read or written on the way through each of its experts, on every GPU."""
 
 _VISIBLE_SHARE: Final = 0.98
 """Of a GPU's memory, what the driver leaves to a program."""
@@ -90,9 +94,14 @@ class Deployment:
             "token_ms": model.dense_weights * use_weight_ms,
         }
         if model.expert_weights:
+            # An expert has too few tokens for its products to hide the reading of its weights, so the two add up.
+            copied = _ROUTED_COPIES * model.layers * model.experts_per_token * model.hidden_size * _PLAIN_BYTES
+            routed_ms = model.expert_weights * share * use_weight_ms + copied * byte_ms
+            terms["prefill_token_ms"] += routed_ms
+            terms["decode_request_ms"] += routed_ms
+            terms["pass_ms"] += model.layers * _ROUTING_MS
             # The experts serve the tokens of all ranks, which are taken to be equally busy.
             terms["expert_weights_ms"] = model.expert_weights * read_weight_ms / self.dp_size
-            terms["expert_token_ms"] = model.expert_weights * share * use_weight_ms
             terms["expert_share"] = 1 - (1 - share) ** self.dp_size
         rounded = {term: float(f"{value:.6g}") for term, value in terms.items()}
         return RooflineTiming.model_validate({"type": "roofline", "source": self.label, **rounded})

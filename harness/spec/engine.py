@@ -19,7 +19,7 @@ from harness.spec.base import (
     Whole,
 )
 from harness.spec.hardware import GPU_NAMES, Gpu, ModelShape
-from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS
+from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS, MAX_TOKENS
 from harness.spec.router import QueuePolicy
 
 TimingMode = Literal["full_prompt", "destination_missing"]
@@ -89,20 +89,43 @@ class RooflineTiming(_LinearTerms):
     attention_pair_ms: Duration = Field(description="For each pair of a new prompt token and an earlier token.")
     weights_ms: Duration = Field(description="To read the weights that every token uses.")
     token_ms: Duration = Field(description="To compute one token with them.")
-    expert_weights_ms: Duration = Field(default=0.0, description="To read all routed experts.")
-    expert_token_ms: Duration = Field(default=0.0, description="To compute one token with its experts.")
+    expert_weights_ms: Duration = Field(
+        default=0.0, description="To read all routed experts. A pass reads those it uses."
+    )
     expert_share: Share = Field(default=1.0, description="The share of the experts that one token touches.")
 
 
+Counts = Annotated[list[Annotated[int, Field(ge=0, le=MAX_TOKENS), Whole]], Field(min_length=2)]
+
+
+class TableTiming(Model):
+    """A pass is priced as a whole, from two tables of times, as `harness aiconfigurator` writes them.
+
+    Axes increase, and no time is less than the one before it in its row or its column. Times are interpolated, and
+    extrapolated past the last point. A mixed pass costs a prefill of all its tokens, plus what the context of its
+    decoding requests adds to a decode step.
+    """
+
+    type: Literal["table"]
+    version: Version1 = 1
+    source: str = Field(default="", description="Where the times come from, for the summary.")
+    prefill_tokens: Counts = Field(description="The rows of `prefill_ms`: the tokens that a pass computes.")
+    prefill_context: Counts = Field(description="Its columns: the tokens of the prompt before those.")
+    prefill_ms: list[list[Duration]] = Field(description="The time of a pass with one such chunk.")
+    decode_requests: Counts = Field(description="The rows of `decode_ms`: the requests in a decode step.")
+    decode_context: Counts = Field(description="Its columns: their mean length. Begin near 0.")
+    decode_ms: list[list[Duration]] = Field(description="The time of such a step.")
+
+
 class FileTiming(Model):
-    """A timing model in a JSON or YAML file, as `harness calibrate` writes it. Its path is relative to the spec."""
+    """A `linear`, `roofline` or `table` model in a JSON or YAML file, whose path is relative to the spec."""
 
     type: Literal["file", "linear_file"]
     path: Name
 
 
 class ExternalTiming(OpenModel):
-    """Times from an outside provider such as AIConfigurator. Unsupported: a spec that has it is refused."""
+    """Times from an outside provider. A spec that has it is refused; `harness aiconfigurator` writes a `table`."""
 
     type: Literal["external"]
     provider: str
@@ -116,6 +139,7 @@ TimingModel = Annotated[
     | ProfileFileTiming
     | LinearTiming
     | RooflineTiming
+    | TableTiming
     | FileTiming
     | ExternalTiming,
     Field(discriminator="type"),

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Collection
+from functools import reduce
 from itertools import pairwise
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
-from harness.spec.engine import LinearTiming, ProfileTiming, RooflineTiming
+from harness.spec.engine import LinearTiming, ProfileTiming, RooflineTiming, TableTiming
 from harness.spec.flags import Overlay
 from harness.spec.limits import MAX_PROFILE_BYTES
 from harness.spec.loading.documents import Document, locate, read_document, validate
@@ -16,17 +18,29 @@ from harness.spec.messages import FieldErrors, FieldPath, shown
 from harness.spec.replay import ReplaySpec
 from harness.spec.router import PolicyConfig, PolicyFile
 from harness.spec.validation.router import AT, router_config
-from harness.spec.validation.rules import broken_profile_rules
+from harness.spec.validation.rules import broken_profile_rules, broken_table_rules
 from harness.util.files import note_read
 from harness.util.spelling import did_you_mean
 
-# Timing models in files: the NPZ of Dynamo's `planner_profile_data`, and what `harness calibrate` writes.
+# Timing models in files: the NPZ of Dynamo's `planner_profile_data`, and what our own commands write.
 
 
-def read_timing(path: Path) -> LinearTiming | RooflineTiming:
-    document = read_document(path, RooflineTiming)
-    is_linear = isinstance(document.data, dict) and document.data.get("type") == "linear"
-    return validate(LinearTiming, document) if is_linear else validate(RooflineTiming, document)
+def read_timing(path: Path) -> LinearTiming | RooflineTiming | TableTiming:
+    return timing_in(read_document(path, RooflineTiming))
+
+
+def timing_in(document: Document, at: FieldPath = ()) -> LinearTiming | RooflineTiming | TableTiming:
+    match reduce(getitem, at, document.data):
+        case {"type": "linear"}:
+            return validate(LinearTiming, document, at)
+        case {"type": "table"}:
+            table = validate(TableTiming, document, at)
+            if faults := [((*at, *path), message) for path, message in broken_table_rules(table)]:
+                raise InputError(*locate(faults, document))
+            return table
+        case {"type": other} if other != "roofline":
+            raise InputError(document.problem((*at, "type"), f"must be linear, roofline or table, not {shown(other)}"))
+    return validate(RooflineTiming, document, at)
 
 
 def read_profile(path: Path) -> ProfileTiming:

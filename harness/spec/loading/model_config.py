@@ -88,7 +88,8 @@ BUILT_IN_MODELS: Final = {
     "deepseek-v3": _published(
         "deepseek_v3", 61, 7168, 128, 128, 18432, 129280, 163840,
         num_experts=256, num_experts_per_tok=8, moe_intermediate_size=2048, n_shared_experts=1, first_k_dense_replace=3,
-        kv_lora_rank=512, q_lora_rank=1536, quantization_config={"quant_method": "fp8"},
+        kv_lora_rank=512, q_lora_rank=1536,
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
     ),
 }  # fmt: skip
 _THEIR_HUB_NAMES: Final = re.compile(r"(?:(?:meta-llama|qwen|mistralai|deepseek-ai)/(?:meta-)?)?(.*?)(?:-instruct)?")
@@ -100,18 +101,23 @@ def built_in_model(name: str) -> ModelShape:
 
 def read_model(name: str, path: Path) -> ModelShape:
     """Find a model by its name, which is `path` if it is a file's or a folder's."""
+    return _shape(*find_config(name, path))
+
+
+def find_config(name: str, path: Path) -> tuple[Document, str]:
+    """Return a model's `config.json`, and what to call the model."""
     if os.path.exists(path):
         file = path / "config.json" if path.is_dir() else path
         if not file.is_file():
             raise InputError(f"there is no file {file}")
         label = file.resolve().parent.name if file.name == "config.json" else file.stem
-        return _shape(read_document(file), label or name)
+        return read_document(file), label or name
     if (short := _THEIR_HUB_NAMES.fullmatch(name.lower())) and short[1] in BUILT_IN_MODELS:
-        return built_in_model(short[1])
+        return Document(BUILT_IN_MODELS[short[1]], short[1]), short[1]
     if _HUB_NAME.fullmatch(name):
         document = read_document(_download(name))
         document.file = f"{name}/config.json"
-        return _shape(document, name)
+        return document, name
     raise InputError(
         f"{shown(name)} is no file or folder, no hub name (owner/model), and none of the built-in models: "
         f"{', '.join(BUILT_IN_MODELS)}{did_you_mean(name.lower(), BUILT_IN_MODELS)}"

@@ -1,13 +1,13 @@
 """The second stage of validation: rules that span fields, which a JSON Schema cannot state."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain, pairwise, product
 
 from pydantic import BaseModel
 
 from harness.rule_sets import RULE_SETS, Rules, find_rules, or_use
 from harness.spec.base import changed
-from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role
+from harness.spec.engine import ExternalTiming, ProfileTiming, RankConfig, Role, TableTiming
 from harness.spec.limits import (
     MAX_GENERATED_HASH_IDS,
     MAX_GENERATED_REQUESTS,
@@ -44,7 +44,8 @@ def unsupported(spec: ReplaySpec, objects: Collection[str] = ()) -> FieldErrors:
     for pool in spec.pools:
         at = (*role_path(spec, pool), "rank")
         if isinstance(pool.rank.timing_model, ExternalTiming):
-            yield (*at, "timing_model"), "external timing (such as aic) is not supported; name a model and a GPU"
+            advice = "name a model and a GPU, or write a table with `harness aiconfigurator`"
+            yield (*at, "timing_model"), f"external timing (such as aic) is not supported; {advice}"
         if pool.rank.native_host_offload:
             yield (*at, "native_host_offload"), "KV offload to host memory is not supported"
 
@@ -124,6 +125,26 @@ def _other_settings(rank: RankConfig) -> FieldErrors:
     if isinstance(rank.timing_model, ProfileTiming):
         for path, message in broken_profile_rules(rank.timing_model):
             yield ("timing_model", *path), message
+    if isinstance(rank.timing_model, TableTiming):
+        for path, message in broken_table_rules(rank.timing_model):
+            yield ("timing_model", *path), message
+
+
+def broken_table_rules(table: TableTiming) -> FieldErrors:
+    for name, *axes in (
+        ("prefill_ms", "prefill_tokens", "prefill_context"),
+        ("decode_ms", "decode_requests", "decode_context"),
+    ):
+        for axis in axes:
+            if any(low >= high for low, high in pairwise(getattr(table, axis))):
+                yield (axis,), "must increase from each point to the next"
+        grid, (rows, columns) = getattr(table, name), (len(getattr(table, axis)) for axis in axes)
+        if [len(row) for row in grid] != [columns] * rows:
+            yield (name,), f"must have {rows} rows of {columns} values, like `{axes[0]}` and `{axes[1]}`"
+            continue
+        for i, j in product(range(rows), range(columns)):
+            if grid[i][j] < (least := max(grid[max(i - 1, 0)][j], grid[i][max(j - 1, 0)])):
+                yield (name, i, j), f"must be at least {least}, the time of a pass with less work"
 
 
 def broken_profile_rules(profile: ProfileTiming) -> FieldErrors:

@@ -1,1 +1,1 @@
-"""Fitting the `linear` timing model to a recorded run, and judging it on the half that the fit did not see."""
+"""Fitting a roofline to a recorded run, and judging it on the half that the fit did not see."""

@@ -1,8 +1,8 @@
 """Least squares over repeated replays. Nothing here is given a held-out request's times."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from harness.errors import InputError
 from harness.replayer.run import simulate
 from harness.report.result import Result
-from harness.spec.engine import Engine, LinearTiming, Role
+from harness.spec.engine import Engine, Role, RooflineTiming
 from harness.spec.loading.documents import Document
+from harness.tools.calibrate.terms import ATTENTION, SHARES, TERMS, USUAL_ATTENTION, Terms
 from harness.util.integers import cdiv
 from harness.workload.formats.measured import RecordedRequest, Recording
 from harness.workload.formats.recorded import describe_reuse, share_prefixes
@@ -54,7 +55,7 @@ def scenario_of(recording: Recording, waits: Sequence[Follows | None], flags: Ma
     return replace(scenario, spec=scenario.spec.model_copy(update={"trace_block_size": size}), origin=origin)
 
 
-def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, RecordedRequest]]:
+def predict(scenario: Scenario, model: RooflineTiming) -> tuple[Result, dict[str, RecordedRequest]]:
     """Replay with the model in every pool."""
 
     def timed(role: Role) -> Any:
@@ -80,106 +81,124 @@ def predict(scenario: Scenario, model: LinearTiming) -> tuple[Result, dict[str, 
     return result, predicted
 
 
-TERMS = ("pass_ms", "prefill_token_ms", "decode_request_ms", "context_token_ms")
-
-# The search is in shares: at 1, a term alone makes a typical pass as long as a recorded token took.
-_START = (0.5, 0.5, 0.1, 0.2)
-_PULL = (0.7, 0.0, 0.7, 0.7)
-"""A cache that is always full holds the context constant, and chance would then decide how three terms share a pass."""
+_PREFILL_FLOOR = 2
+"""In mean prefills. Long outputs would otherwise leave the prefill no weight."""
 _INDEPENDENT_ERRORS = 30
 """Requests that share passes err together, so more of them are not that much more evidence."""
+_FEW_REQUESTS = 50
+"""Their errors are rougher, and their trials cheaper, so the search goes on for longer."""
 _LEAST_NOISE = 0.005
 _NEGLIGIBLE_SHARE = 0.02
-_SCALES = np.linspace(0.98, 1.02, 9)
+_MOST_PACE = 0.02
+_MOST_TILT = 0.08
 _NO_CHANCE = 1e-4
 """A fit whose typical error is below this is exact, and what is left are freaks."""
 _FREAK = 0.1
 
 
 class Fit(NamedTuple):
-    model: LinearTiming
+    model: RooflineTiming
     unidentified: list[str]
 
 
 class _Errors:
     """How far a replay is from the requests that the fit may see."""
 
-    def __init__(self, scenario: Scenario, seen: Sequence[RecordedRequest]) -> None:
-        self._scenario, self._seen = scenario, seen
+    def __init__(self, scenario: Scenario, seen: Sequence[RecordedRequest], terms: Terms) -> None:
+        self._scenario, self._seen, self._terms = scenario, seen, terms
         self._has_first = np.array([request.ttft_ms is not None for request in seen])
-        self._decodes = np.array([request.ttft_ms is not None and request.output_length > 1 for request in seen])
-        recorded = self._phases([(request.ttft_ms or 0.0, request.e2e_ms) for request in seen])
-        # Without this, short phases, whose times are mostly chance, would outweigh the rest.
-        self._floor = float(np.mean([request.e2e_ms for request in seen])) + 1e-6
-        self._recorded = np.log(np.concatenate(recorded) + self._floor)
-        self._units = _units(scenario, seen)
-        self._known: dict[LinearTiming, Floats] = {}
+        self._has_admission = self._has_first & [request.queue_ms is not None for request in seen]
+        self._decodes = self._has_first & [request.output_length > 1 for request in seen]
+        recorded = self._phases(seen)
+        # Without a floor, short phases, whose times are mostly chance, would outweigh the rest.
+        floors = [float(np.mean(recorded[-1])) + 1e-6] * len(recorded)
+        if len(recorded[0]):
+            prefill = _PREFILL_FLOOR * float(np.mean(recorded[0])) + 1e-6
+            floors[0] = prefill if self._has_admission.any() else min(prefill, floors[0])
+        self._floors = np.repeat(floors, [len(phase) for phase in recorded])
+        self._recorded = np.log(np.concatenate(recorded) + self._floors)
+        self._known: dict[RooflineTiming, Floats] = {}
 
-    def _phases(self, latencies: Sequence[tuple[float, float]]) -> list["Floats"]:
-        ttft, e2e = np.array(latencies).T
-        # A preemption moves time from one phase to the other, and leaves their sum nearly as it was.
-        return [ttft[self._has_first], (e2e - ttft)[self._decodes], e2e]
+    def _phases(self, requests: Iterable[RecordedRequest]) -> list["Floats"]:
+        """The first is the prefill, with the queueing if the recording cannot part them."""
+        queue, ttft, e2e = np.array([(r.queue_ms or 0.0, r.ttft_ms or 0.0, r.e2e_ms) for r in requests]).T
+        prefill = [np.maximum(ttft - queue, 0)[self._has_admission]] if self._has_admission.any() else []
+        # A preemption moves time from one phase to another, and leaves their sum nearly as it was.
+        return [*prefill, ttft[self._has_first], (e2e - ttft)[self._decodes], e2e]
 
-    def model(self, shares: "Floats") -> LinearTiming:
-        terms = {term: float(f"{value:.6g}") for term, value in zip(TERMS, shares * self._units, strict=True)}
-        return LinearTiming.model_validate({"type": "linear", **terms})
-
-    def __call__(self, shares: "Floats") -> "Floats":
-        model = self.model(shares)
+    def __call__(self, point: "Floats") -> "Floats":
+        model = self._terms.model(point)
         if model not in self._known:
             _, predicted = predict(self._scenario, model)
-            twins = (predicted[request.id] for request in self._seen)
-            phases = self._phases([(twin.ttft_ms or 0.0, twin.e2e_ms) for twin in twins])
-            self._known[model] = np.log(np.concatenate(phases) + self._floor) - self._recorded
+            phases = self._phases(predicted[request.id] for request in self._seen)
+            self._known[model] = np.log(np.concatenate(phases) + self._floors) - self._recorded
         return self._known[model]
 
-    def end_to_end(self, shares: "Floats") -> "Floats":
-        return self(shares)[-len(self._seen) :]
+    def end_to_end(self, point: "Floats") -> "Floats":
+        return self(point)[-len(self._seen) :]
+
+    def prefill(self, point: "Floats") -> "Floats":
+        """As shares of the mean prefill. Empty without admission times."""
+        return self(point)[: self._has_admission.sum()] * (_PREFILL_FLOOR + 1)
 
 
-def _units(scenario: Scenario, seen: Sequence[RecordedRequest]) -> "Floats":
-    """Return, for each term, the value that has a share of 1."""
-    gaps = [(r.e2e_ms - (r.ttft_ms or 0)) / (r.output_length - 1) for r in seen if r.output_length > 1]
-    token_ms = max(float(np.median(gaps or [r.e2e_ms for r in seen])), 1e-3)
-    pool = scenario.spec.pools[-1]
-    span_ms = max(max(r.finish_ms for r in seen), token_ms) * pool.workers.initial_workers * pool.role.dp_size
-    batch = max(sum(r.output_length for r in seen) * token_ms / span_ms, 1.0)
-    prompt = float(np.mean([r.input_length for r in seen]))
-    context = batch * float(np.mean([r.input_length + r.output_length / 2 for r in seen]))
-    units: Floats = token_ms / np.array([1.0, prompt, batch, context])
-    return units
-
-
-def fit(scenario: Scenario, seen: Sequence[RecordedRequest]) -> Fit:
+def fit(scenario: Scenario, seen: Sequence[RecordedRequest], source: str) -> Fit:
     """`scenario` has all the requests that loaded the server while those `seen` were in it."""
     try:
         from harness.tools.calibrate.search import search
     except ImportError:
         raise InputError('calibrating needs SciPy: pip install "replay-harness[calibrate]"') from None
-    errors = _Errors(scenario, seen)
-    shares, slopes = search(errors, np.array(_START), np.array(_PULL))
-    return Fit(errors.model(_unbiased(shares, errors)), _unidentified(shares, errors(shares), slopes))
+    terms = Terms(scenario.spec.pools[-1], seen, source)
+    errors = _Errors(scenario, seen, terms)
+    point, slopes = search(errors, terms.start, terms.pull, terms.unfitted, effort=1 + (len(seen) <= _FEW_REQUESTS))
+    return Fit(terms.model(_unbiased(point, errors)), list(_unidentified(point, errors(point), slopes)))
 
 
-def _unbiased(shares: "Floats", errors: _Errors) -> "Floats":
-    """Scale all terms alike, so that the end-to-end errors cancel.
+def _unbiased(point: "Floats", errors: _Errors) -> "Floats":
+    """Tilt the time of a prompt token so that the prefill errors cancel, then pace all so that the end-to-end ones do.
 
     The search discounts outliers, but those from preemptions lean one way, and a queue adds up any error of pace.
     """
-    if np.median(np.abs(errors.end_to_end(shares))) < _NO_CHANCE:
-        return shares
-    biases = [np.mean(np.clip(errors.end_to_end(shares * scale), -_FREAK, _FREAK)) for scale in _SCALES]
-    slope, level = np.polyfit(_SCALES, biases, 1)
-    return shares * float(np.clip(-level / slope, _SCALES[0], _SCALES[-1])) if slope > 0 else shares
+
+    def moved(pace: float, tilt: float) -> "Floats":
+        factors = np.ones(len(point))
+        factors[:SHARES] += pace
+        factors[TERMS["prefill_token_ms"]] *= 1 + tilt
+        return point * factors
+
+    def plane(part: Callable[["Floats"], "Floats"], freak: float) -> list[float]:
+        biases = [np.mean(np.clip(part(moved(*trial)), -freak, freak)) for trial in trials]
+        return list(np.linalg.lstsq(np.array([(1, *trial) for trial in trials]), np.array(biases), rcond=None)[0])
+
+    if np.median(np.abs(errors.end_to_end(point))) < _NO_CHANCE:
+        return point
+    # A close fit must not be spoilt by the curvature between distant trials.
+    most_pace = min(_MOST_PACE, 5 * float(np.mean(np.abs(errors.end_to_end(point)))))
+    most_tilt = min(_MOST_TILT, float(np.mean(np.abs(prefill)))) if len(prefill := errors.prefill(point)) else 0.0
+    trials = list(product(np.linspace(-most_pace, most_pace, 4), (-most_tilt, 0.0, most_tilt)))
+    if not most_tilt:
+        trials = [(pace, 0.0) for pace in np.linspace(-most_pace, most_pace, 9)]
+    level, by_pace, by_tilt = plane(errors.end_to_end, _FREAK)
+    if by_pace <= 0:
+        return point
+    tilt, making_up = 0.0, by_tilt / by_pace
+    if most_tilt:
+        own, own_by_pace, own_by_tilt = plane(errors.prefill, 1.0)
+        # Where prefill is most of the work, the pace that makes up for a tilt undoes it.
+        if making_up < 0.5 and (slope := own_by_tilt - own_by_pace * making_up) > 0:
+            tilt = np.clip((own_by_pace * level / by_pace - own) / slope, -most_tilt, most_tilt)
+    return moved(np.clip(-level / by_pace, -most_pace, most_pace) - making_up * tilt, tilt)
 
 
-def _unidentified(shares: "Floats", errors: "Floats", slopes: "Floats") -> list[str]:
+def _unidentified(point: "Floats", errors: "Floats", slopes: "Floats") -> Iterator[str]:
     """Find the terms that could change by half, and by enough to matter, with the others making up for it."""
     noise = max(float(np.mean(np.abs(errors))) * max(len(errors) / _INDEPENDENT_ERRORS, 1) ** 0.5, _LEAST_NOISE)
-    loose = []
-    for n, term in enumerate(TERMS):
-        own, others = slopes[:, n], np.delete(slopes, n, axis=1)
+    for term, n in TERMS.items():
+        if n >= len(point):
+            yield term
+            continue
+        # What attention could make up for is in the warning about attention.
+        own, others = slopes[:, n], slopes[:, [other for other in range(ATTENTION) if other != n]]
         effect = np.linalg.norm(own - others @ np.linalg.lstsq(others, own, rcond=1e-6)[0])
-        if effect * max(shares[n] / 2, _NEGLIGIBLE_SHARE) < 2 * noise:
-            loose.append(term)
-    return loose
+        if effect * max(point[n] / 2, _NEGLIGIBLE_SHARE if n < SHARES else USUAL_ATTENTION / 2) < 2 * noise:
+            yield term

@@ -4,12 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.spec.limits import UNLIMITED
-from harness.tools.calibrate.fit import TERMS
 from harness.tools.calibrate.run import Accuracy, Calibration
-from harness.util.formatting import counted, tally
+from harness.util.formatting import counted, printable, tally
 
 _LABELS = {"ttft": "time to first token", "tpot": "time per output token", "e2e": "end to end"}
-_MEANINGS = ("each pass", "each prompt token computed", "each request decoding", "each token of their contexts")
+_MEANINGS = {
+    "pass_ms": "for each pass",
+    "prefill_token_ms": "for each prompt token computed",
+    "decode_request_ms": "for each request in a pass",
+    "context_token_ms": "for each token of their contexts",
+    "attention_pair_ms": "for each pair of a new prompt token and an earlier one",
+    "weights_ms": "to read the weights, or, if that is more,",
+    "token_ms": "for each token computed with them",
+}
+_EXPERTS = {"expert_weights_ms": "to read all experts, of which a pass reads those that it uses"}
+_PARTS = {"weights_ms": "pass_ms", "token_ms": "prefill_token_ms"}
+"""Each is fitted as a part of the other."""
 
 
 def as_json(calibration: Calibration) -> dict[str, Any]:
@@ -66,10 +76,11 @@ def _setting(calibration: Calibration) -> Iterator[str]:
 
 
 def _model(calibration: Calibration) -> Iterator[str]:
-    yield "Timing model: linear"
-    for term, meaning in zip(TERMS, _MEANINGS, strict=True):
-        message = " (not identified)" if term in calibration.fit.unidentified else ""
-        yield f"{term:<22} {getattr(calibration.fit.model, term):>12.4g}   for {meaning}{message}"
+    model, unidentified = calibration.fit
+    yield f"Timing model: roofline of {printable(model.source)}"
+    for term, meaning in (_MEANINGS | (_EXPERTS if model.expert_weights_ms else {})).items():
+        message = " (not identified)" if _PARTS.get(term, term) in unidentified else ""
+        yield f"{term:<22} {getattr(model, term):>12.4g}   {meaning}{message}"
 
 
 def _errors(calibration: Calibration) -> Iterator[str]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from harness.errors import InputError, Problem
 from harness.report.result import Result
+from harness.spec.hardware import Gpu, ModelShape
 from harness.spec.replay import ReplaySpec
+from harness.spec.sizing import deployment_of
 from harness.tools.calibrate.fit import Fit, fit, predict, scenario_of
 from harness.tools.calibrate.recording import loaded, read_runs
 from harness.util.text import StrPath
@@ -87,6 +90,7 @@ def _error(pairs: Sequence[tuple[float, float]]) -> Error:
 
 
 _POOR_FIT = 0.05
+_SHORT_PREFILL = 0.1
 _OTHER_PEAK = 1.2
 
 _TO_IDENTIFY = {
@@ -94,6 +98,7 @@ _TO_IDENTIFY = {
     "prefill_token_ms": "long and short prompts",
     "decode_request_ms": "batches of several sizes, of both short and long requests",
     "context_token_ms": "both short and long contexts",
+    "attention_pair_ms": "prompts as long as those that you will replay",
 }
 
 
@@ -122,7 +127,7 @@ def about_settings(
     if seen > _POOR_FIT:
         yield (
             f"the model is off by {seen:.1%} even on the requests that it was fitted to. Check the engine settings, "
-            f"such as max_num_batched_tokens ({pool.rank.max_num_batched_tokens:,}); or the server is not linear"
+            f"such as max_num_batched_tokens ({pool.rank.max_num_batched_tokens:,}); or no roofline fits the server"
         )
     elif held_out > _POOR_FIT:
         yield (
@@ -131,12 +136,21 @@ def about_settings(
         )
 
 
+def about_prefill(spec: ReplaySpec, fitted: Accuracy) -> Iterator[str]:
+    prefill = fitted.phases.get("prefill")
+    if prefill and (short := -(prefill.error_of_mean or 0.0)) > _SHORT_PREFILL and not spec.pools[0].rank.is_async:
+        yield (
+            f"prefill is {short:.0%} too short, as when a server admits requests while the pass before still runs; "
+            "fit under a real engine's rule set, with async_scheduling on"
+        )
+
+
 def _most_decoding(requests: Iterable[RecordedRequest]) -> int:
     return peak_overlap([(request.arrival_ms + (request.ttft_ms or 0.0), request.finish_ms) for request in requests])
 
 
 _MOST_FITTED = 1000
-"""Each trial replays them, and more would hardly sharpen four terms."""
+"""Each trial replays them, and more would hardly sharpen a few terms."""
 _ENOUGH_FITTED = 20
 
 
@@ -167,16 +181,26 @@ def calibrate(
     cutoff = seen[-1].finish_ms
     # Later arrivals are left out as well: in a closed loop they tell when later requests finished.
     arrived = sum(request.arrival_ms <= cutoff for request in recording.served)
-    found = fit(replace(scenario, requests=scenario.requests[:arrived]), seen)
+    found = fit(replace(scenario, requests=scenario.requests[:arrived]), seen, _source(recording, scenario.spec, flags))
     result, predicted = predict(scenario, found.model)
     halves = accuracy_of(seen, predicted), accuracy_of(held_out, predicted)
 
     warnings = [*scenario.warnings, *about_settings(scenario.spec, recording, predicted, halves)]
+    warnings += about_prefill(scenario.spec, halves[0])
     warnings += about_terms(found.unidentified)
     if len(seen) < _ENOUGH_FITTED:
         warnings.append(f"the fit saw too few requests to trust: {len(seen)}; record {2 * _ENOUGH_FITTED} or more")
-    has_settings = bool(recording.cluster) or any(flags[flag] is not None for flag in flags if flag.endswith("_args"))
+    described = (value for flag, value in flags.items() if flag.endswith("_args") or flag in ("model", "gpu"))
+    has_settings = bool(recording.cluster) or any(value is not None for value in described)
     return Calibration(recording, load, has_settings, found, cutoff, *halves, result, warnings)
+
+
+def _source(recording: Recording, spec: ReplaySpec, flags: Mapping[str, Any]) -> str:
+    """The default model and GPU only start the search, so the result is not theirs."""
+    role, file = spec.pools[-1].role, Path(recording.file).name
+    if flags.get("model") and flags.get("gpu") and isinstance(role.model, ModelShape) and isinstance(role.gpu, Gpu):
+        return f"{deployment_of(spec.pools[-1], role.model, role.gpu).label}, fitted to {file}"
+    return f"the server recorded in {file}"
 
 
 def _halves(recording: Recording) -> tuple[list[RecordedRequest], list[RecordedRequest]]:

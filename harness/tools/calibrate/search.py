@@ -26,19 +26,22 @@ _SPREADS = (1.0, 2.0, 0.5)
 """Taken in turn, so that a round that fails is not repeated."""
 
 
-def search(errors: Callable[[Floats], Floats], start: Floats, pull: Floats) -> tuple[Floats, Floats]:
+def search(
+    errors: Callable[[Floats], Floats], start: Floats, pull: Floats, guess: Floats, effort: int
+) -> tuple[Floats, Floats]:
     """Find the best non-negative point, and the slopes of the errors around it.
 
     `pull` draws each part towards the start, in proportion to the error that remains: an exact fit does not feel it.
+    The search begins at the `guess` if that is better. `effort` multiplies its rounds and its patience.
     """
 
     def cost(point: Floats) -> float:
         loss = np.mean(np.log1p((errors(point) / _OUTLIER) ** 2))
         return float(loss * (1 + np.sum((pull * (point - start)) ** 2)))
 
-    best = centre = start
+    best = centre = min(start, guess, key=cost)
     steps, idle = _WIDEST * np.eye(len(start)), 0
-    for number in range(_ROUNDS):
+    for number in range(_ROUNDS * effort):
         trials = np.maximum(np.vstack((centre, centre + steps, centre - steps)), 0)
         level, slopes = _plane(errors, trials, centre)
         goal = _lowest(level, slopes, centre, start, pull)
@@ -46,7 +49,7 @@ def search(errors: Callable[[Floats], Floats], start: Floats, pull: Floats) -> t
         winner = min(best, centre, *trials, key=cost)
         idle = 0 if cost(winner) < 0.99 * cost(best) else idle + 1
         best = winner
-        if idle >= _PATIENCE or np.abs(errors(best)).max() < _EXACT:
+        if idle >= _PATIENCE * effort or np.abs(errors(best)).max() < _EXACT:
             break
         if cost(centre) > 2 * cost(best):
             centre = best

@@ -21,17 +21,20 @@ def test_the_roofline_is_near_real_gpus_without_fitting(gpu, max_num_seqs):
 
 
 @needs_scipy
+@pytest.mark.parametrize("named", [False, True], ids=["unnamed", "named"])
 @pytest.mark.parametrize(
     ("gpu", "max_num_seqs", "blocks", "caching"),
-    [("rtx4090", 256, 2588, True), ("rtx4090", 256, 2588, False), ("rtxpro6000", 128, 100_000, True)],
+    [("rtx-4090", 256, 2588, True), ("rtx-4090", 256, 2588, False), ("rtx-pro-6000", 128, 100_000, True)],
 )
-def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks, caching):
+def test_held_out_errors_on_real_gpus(gpu, max_num_seqs, blocks, caching, named):
     engine = {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": 2048, "block_size": 16, "num_gpu_blocks": blocks}
     engine["enable_prefix_caching"] = caching
-    found = calibrate(shared(f"gpu-runs/{gpu}-llama-3.1-8b.jsonl"), extra_engine_args=engine)
+    flags = {"model": "llama-3.1-8b", "gpu": gpu} if named else {}
+    found = calibrate(shared(f"gpu-runs/{gpu.replace('-', '')}-llama-3.1-8b.jsonl"), extra_engine_args=engine, **flags)
     errors = found.held_out.latencies
     assert found.held_out.requests == 150
     assert errors["e2e"].per_request <= 0.02
     assert abs(errors["ttft"].error_of_mean) <= 0.03
     assert abs(errors["tpot"].error_of_mean) <= 0.03
+    assert abs(found.held_out.phases["prefill"].error_of_mean) <= 0.1
     assert not any("looks too" in warning for warning in found.warnings)

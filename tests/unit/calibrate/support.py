@@ -4,12 +4,12 @@ from importlib.util import find_spec
 
 import pytest
 
-from harness.tools.calibrate.fit import TERMS
-
 needs_scipy = pytest.mark.skipif(not find_spec("scipy"), reason="needs the extra `calibrate`")
 
-TRUE = dict(zip(TERMS, (8.0, 0.05, 0.3, 0.0008), strict=True))
-LINEAR = {"type": "linear", **TRUE}
+LINEAR = {"type": "linear", "pass_ms": 8, "prefill_token_ms": 0.05, "decode_request_ms": 0.3, "context_token_ms": 8e-4}
+TRUE = {"pass_ms": 1, "prefill_token_ms": 0, "decode_request_ms": 0.3, "context_token_ms": 8e-4}
+TRUE |= {"attention_pair_ms": 3e-6, "weights_ms": 7, "token_ms": 0.05}
+ROOFLINE = {"type": "roofline", **TRUE}
 ENGINE = {"block_size": 16, "max_num_seqs": 8}
 
 
@@ -22,7 +22,7 @@ def varied(count=40, gap_ms=150, seed=1, rank=None, **spec):
         now += dice.expovariate(1 / gap_ms)
     return {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": 1}},
-        "engine": {"rank": {**ENGINE, "timing_model": LINEAR, **(rank or {})}},
+        "engine": {"rank": {**ENGINE, "timing_model": ROOFLINE, **(rank or {})}},
         "requests": requests,
         **spec,
     }

@@ -9,7 +9,7 @@ from harness.cli import cli
 from harness.errors import InputError
 from harness.events.files import write_log
 from harness.tools.calibrate.run import calibrate
-from tests.unit.calibrate.support import ENGINE, TRUE, as_statistics, needs_scipy, varied, written
+from tests.unit.calibrate.support import ENGINE, LINEAR, TRUE, as_statistics, needs_scipy, varied, written
 
 pytestmark = needs_scipy
 
@@ -26,8 +26,15 @@ def from_log(tmp_path, spec):
     return calibrate(tmp_path / "events.jsonl")
 
 
-def terms(calibration):
-    return calibration.fit.model.model_dump(exclude={"type", "version"})
+def terms(model):
+    """A small pass, and what a long prompt's token, a request and a token of context add to a large one."""
+    model = dict(model)
+    constant, token = (
+        model["pass_ms"] + model.get("weights_ms", 0),
+        model["prefill_token_ms"] + model.get("token_ms", 0),
+    )
+    token += model.get("attention_pair_ms", 0) * 2500 / 2
+    return constant, token, model["decode_request_ms"], model["context_token_ms"]
 
 
 def warns(calibration, text):
@@ -46,9 +53,27 @@ def statistics():
 )
 def test_known_terms_are_recovered_from_a_log_alone(tmp_path, spec):
     found = from_log(tmp_path, spec)
-    assert terms(found) == pytest.approx(TRUE, rel=1e-3)
+    assert terms(found.fit.model) == pytest.approx(terms(TRUE), rel=1e-3)
+    assert found.fit.model.model_dump(include=set(TRUE)) == pytest.approx(TRUE, rel=0.01)
     assert found.held_out.latencies["e2e"].per_request < 1e-3
+    assert [warning for warning in found.warnings if "attention" not in warning] == []
+
+
+@pytest.mark.parametrize("rules", ["vllm-0.36", "dynamo-1.5"])
+def test_a_linear_server_gets_its_linear_terms(tmp_path, rules):
+    found = from_log(tmp_path, varied(rank={"timing_model": LINEAR, "rules": rules}))
+    assert found.held_out.latencies["e2e"].per_request < 1e-3
+    # A roofline also charges a chunk that emits nothing as a request, so the two cannot agree exactly.
+    assert terms(found.fit.model) == pytest.approx(terms(LINEAR), rel=0.02)
+    assert found.fit.model.weights_ms < 0.02 * LINEAR["pass_ms"]
     assert found.warnings == []
+
+
+def test_a_server_that_schedules_ahead_is_told_from_slow_prefill(tmp_path):
+    path = written(tmp_path / "run.jsonl", as_statistics(harness.replay(varied(gap_ms=60)).rows()))
+    right, wrong = (calibrate(path, extra_engine_args=ENGINE, rules=rules) for rules in ("vllm-0.36", "dynamo-1.5"))
+    assert abs(right.held_out.phases["prefill"].error_of_mean) < 0.01
+    assert (warns(right, "async_scheduling"), warns(wrong, "async_scheduling")) == (False, True)
 
 
 @pytest.mark.parametrize("blocks", [True, False], ids=["named-blocks", "only-amounts"])
@@ -59,7 +84,7 @@ def test_reused_tokens_are_not_taken_for_fast_prefill(tmp_path, blocks):
         if request["input_tokens"] >= 2500:
             request["hash_ids"] = [1, 2, 100 + n, 200 + n, 300 + n]
     found = from_log(tmp_path, spec)
-    assert terms(found) == pytest.approx(TRUE, rel=1e-3)
+    assert terms(found.fit.model) == pytest.approx(terms(TRUE), rel=1e-3)
     assert found.warnings == []
 
 
@@ -90,7 +115,7 @@ def test_the_error_is_laid_to_the_phase_that_has_it(tmp_path, statistics):
 
 def test_requests_one_at_a_time_cannot_tell_a_pass_from_a_request(tmp_path):
     found = from_log(tmp_path, varied(gap_ms=50_000))
-    assert found.fit.unidentified == ["pass_ms", "decode_request_ms"]
+    assert "decode_request_ms" in found.fit.unidentified
     assert warns(found, "cannot identify decode_request_ms")
 
 
@@ -124,6 +149,7 @@ def test_the_written_model_replays_to_the_written_rows(tmp_path, statistics):
     assert result.exit_code == 0, result.output
     assert all(f"\n{phase} " in result.stdout for phase in ("queueing", "prefill", "decode"))
     assert json.loads(report.read_text())["timing_model"] == json.loads(model.read_text())
+    assert all(CliRunner().invoke(cli, ["validate", str(path)]).exit_code == 0 for path in (model, report))
     again = harness.replay(varied(rank={"timing_model": {"type": "linear_file", "path": str(model)}}))
     predicted = {row["request_id"]: row["e2e_latency_ms"] for row in map(json.loads, rows.read_text().splitlines())}
     assert predicted == pytest.approx({row["request_id"]: row["e2e_latency_ms"] for row in again.rows()})
@@ -148,5 +174,5 @@ def test_end_to_end_times_alone_are_enough(tmp_path):
         for row in harness.replay(varied()).rows()
     ]
     found = calibrate(written(tmp_path / "profile_export.jsonl", rows), extra_engine_args=ENGINE)
-    assert terms(found) == pytest.approx(TRUE, rel=0.01)
+    assert terms(found.fit.model) == pytest.approx(terms(TRUE), rel=0.01)
     assert (list(found.held_out.latencies), found.held_out.phases) == (["e2e"], {})

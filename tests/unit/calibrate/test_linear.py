@@ -49,7 +49,7 @@ def test_a_live_worker_takes_the_time():
 @needs_dynamo
 def test_dynamo_refuses_it():
     with pytest.raises(UnsupportedError, match="'linear' cannot be handed to Dynamo"):
-        harness.replay(varied(2), target="dynamo-offline")
+        harness.replay(varied(2, rank={"timing_model": LINEAR}), target="dynamo-offline")
 
 
 def test_engine_arguments_can_name_a_file(tmp_path):

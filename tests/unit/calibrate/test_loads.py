@@ -19,7 +19,7 @@ def run(**spec):
 
 def assert_exact(found):
     assert found.fitted.latencies["e2e"].per_request < 1e-3
-    assert found.fit.model.prefill_token_ms == pytest.approx(TRUE["prefill_token_ms"], rel=0.01)
+    assert found.fit.model.prefill_token_ms + found.fit.model.token_ms == pytest.approx(TRUE["token_ms"], rel=0.01)
 
 
 def test_a_closed_loop_stays_one_in_the_fit(tmp_path):
