@@ -3,9 +3,11 @@ import re
 import pytest
 
 from harness.conformance.cases import load_cells
+from harness.conformance.expectations import check_expectations
 from harness.conformance.layout import locate
 from harness.errors import InputError
 from harness.events.log import FIELDS
+from harness.replayer.run import offline_log
 from harness.spec.case import Pattern
 from harness.util.package_data import built_in
 from tests.integration.plugin.support import BOTH_MODES, EXPECT_LINE, case_text
@@ -97,9 +99,10 @@ def test_a_fixtures_folder_above_the_project_is_not_the_projects(tmp_path):
     assert locate(project / "fixtures" / "x" / "a.case.yaml") == (project / "golden", "x/a")
 
 
-def test_the_case_in_the_manual_is_valid(tmp_path):
+def test_the_case_in_the_manual_meets_its_expectations(tmp_path):
     manual = (built_in("fixtures").parent / "docs" / "conformance.md").read_text()
-    assert len(cells_of(tmp_path, re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])) == 2
+    cells = cells_of(tmp_path, re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
+    assert [list(check_expectations(offline_log(c.scenario), c.expectations).broken) for c in cells] == [[], []]
 
 
 def test_an_axis_reaches_a_pool_whose_engine_is_all_defaults(tmp_path):
