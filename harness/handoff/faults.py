@@ -1,9 +1,9 @@
 """What injected faults mean, written once for every target.
 
-A target tells a `FaultPlan` how far each request has come: a state of its coordinator, or a message on its way. The
-plan says whether a fault fires there, and how the request then ends. It acts through the target's `Injector`, which
-knows how to stop a request or kill a worker, and never when. Each fault fires at most once. The plan has no clock and
-does no I/O, so a fault is never tied to a time, and has the same effect on a virtual clock and on a real one.
+A target tells a `FaultPlan` how far each request has come: an event of its log, a state of its coordinator, or a
+message on its way. The plan says whether a fault fires there, and how the request then ends. At a state it acts through
+the target's `Injector`, which knows how to stop a request or kill a worker, and never when. After an event, the target
+waits the fault's delay and then fires it. Each fault fires at most once. The plan has no clock and does no I/O.
 """
 
 from collections import Counter
@@ -170,6 +170,6 @@ def unfired_warnings(faults: Iterable[Fault], fired: Iterable[tuple[str, str]]) 
     """Name the faults that never fired, given the request and the kind of each that did, as a log shows them."""
     unfired = Counter[tuple[str, str]]((fault.request, fault.kind) for fault in faults) - Counter(fired)
     return [
-        f"the `{kind}` fault of request {request} never struck: its handoff did not get there"
+        f"the `{kind}` fault of request {request} never fired: the request did not get there"
         for request, kind in unfired.elements()
     ]

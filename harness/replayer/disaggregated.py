@@ -121,7 +121,7 @@ class DisaggregatedLoop(Loop):
         if result.kv:
             self._show_kv(rank, result.kv)
         for sequence in result.outputs:
-            # As in Dynamo, a rejected prompt stays on the router's books until its handoff is complete.
+            # As in Dynamo, a rejected prompt counts towards the router's load until its handoff is complete.
             if rank.role == "prefill" and sequence.status != "rejected":
                 self._sources.prefill_completed(sequence.id, self.now)
             if sequence.status is None or sequence.state == State.HELD:

@@ -149,7 +149,7 @@ class FaultyLoop(DisaggregatedLoop):
         named, workers = self._handoffs[request], self._prefill_pool if pool == "prefill" else self._decode_pool
         # A pinned run may have chosen the worker before the handoff reached it.
         pinned = workers.workers.get(self._pinned.get((pool, request), -1))
-        worker: Worker = getattr(named, pool) or pinned or workers.next_in_turn()
+        worker: Worker = getattr(named, pool) or pinned or workers.next_by_round_robin()
         ending = worker_died(pool, worker.id)
         victims = [handoff for handoff in self._handoffs.values() if getattr(handoff, pool) is worker]
         # First, since a victim's end may make the policy release another request to this place.

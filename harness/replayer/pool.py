@@ -78,7 +78,7 @@ class Pool:
                 self.policy.worker_removed(number)
         return worker
 
-    def next_in_turn(self) -> Worker:
+    def next_by_round_robin(self) -> Worker:
         """The lowest worker, under a policy that has no turns."""
         return self.workers[self.policy.next_worker if isinstance(self.policy, RoundRobin) else min(self._usable)]
 

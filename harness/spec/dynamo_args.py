@@ -250,7 +250,7 @@ def _sglang_settings(args: _SglangArgs) -> Iterator[Setting]:
             yield ("rank", "sglang", name), "fifo" if is_fifo else value, ("sglang", name)
 
 
-def idle_arguments(args: EngineArgs) -> FieldErrors:
+def unused_arguments(args: EngineArgs) -> FieldErrors:
     """Arguments that reach no field of the spec."""
     for name in _IdleArgs.model_fields:
         if getattr(args, name) and (name != "gpu_memory_utilization" or args.num_gpu_blocks):

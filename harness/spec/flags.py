@@ -9,15 +9,15 @@ from pydantic import BaseModel
 
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.rule_sets import EngineType
-from harness.spec.dynamo_args import EngineArgs, idle_arguments, read_engine_args, role_settings
+from harness.spec.dynamo_args import EngineArgs, read_engine_args, role_settings, unused_arguments
 from harness.spec.engine import Role
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.loading.json_text import parse_json
 from harness.spec.messages import FieldPath, as_flag, shown
-from harness.spec.replay import PoolName, ReplaySpec
+from harness.spec.replay import PoolName, ReplaySpec, role_path
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import PlannerConfig
-from harness.spec.validation.rules import role_path, unknown_rule_sets
+from harness.spec.validation.rules import unknown_rule_sets
 from harness.spec.workload import Synthetic
 from harness.util.spelling import did_you_mean
 
@@ -310,7 +310,7 @@ class Overlay(Document):
         document = self._json_flag(args_flag, EngineArgs)
         role_path, role = self._own_role(pool)
         args = read_engine_args(document, pool, role.rank.backend)
-        self.warnings += locate(list(idle_arguments(args)), document)
+        self.warnings += locate(list(unused_arguments(args)), document)
         if args.rules and self._flags.get("rules", args.rules) != args.rules:
             raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):

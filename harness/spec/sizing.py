@@ -13,8 +13,7 @@ from harness.spec.hardware import DEFAULT_GPU, DEFAULT_MODEL, GPU_NAMES, Gpu, Mo
 from harness.spec.limits import MAX_BLOCKS
 from harness.spec.loading.model_config import built_in_model, read_model
 from harness.spec.messages import FieldPath, shown
-from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
-from harness.spec.validation.rules import role_path
+from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec, role_path
 from harness.util.spelling import did_you_mean
 
 _HARDWARE_SETTINGS: Final = ("quantization", "kv_cache_dtype", "gpu_memory_utilization")

@@ -22,9 +22,9 @@ from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
 from harness.spec.sizing import with_hardware
 from harness.spec.validation import rules
 from harness.spec.validation.faults import broken_fault_rules
-from harness.spec.validation.router import broken_router_rules, router_cautions, unsupported_router_settings
+from harness.spec.validation.router import broken_router_rules, router_warnings, unsupported_router_settings
 from harness.spec.validation.rules import broken_generator_rules, idle_workload_options
-from harness.spec.validation.warnings import cautions
+from harness.spec.validation.warnings import spec_warnings
 from harness.spec.workload import RequestSpec
 from harness.util.files import loading
 from harness.util.gc_pause import gc_paused
@@ -81,8 +81,8 @@ def load_with_flags(
         _check(spec, listed, overlay, objects)
         spec, about_classes = with_policy_classes(spec, overlay)
         unused = [
-            *cautions(spec, listed, objects),
-            *router_cautions(spec, listed, objects),
+            *spec_warnings(spec, listed, objects),
+            *router_warnings(spec, listed, objects),
             *idle_workload_options(spec),
         ]
         warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(unused)), overlay)

@@ -9,7 +9,7 @@ from harness.spec.loading.documents import locate
 from harness.spec.messages import FieldPath
 from harness.spec.replay import ReplaySpec
 from harness.spec.trace_formats import BY_SPELLING, FORMATS, TraceFormat, formats_with
-from harness.spec.validation.rules import idle_sharing
+from harness.spec.validation.rules import unused_sharing
 from harness.spec.workload import Trace
 from harness.util.formatting import counted, tally
 from harness.workload.formats.base import PAST_THE_LIMIT, Reader, TraceFile, Workload
@@ -69,7 +69,7 @@ def _unused_options(
     if workload.times == "as dates" and "time_unit" in trace.model_fields_set:
         warnings.append((("trace", "time_unit"), "has no effect: the trace's times are dates"))
     if "num_prefix_groups" in known.options:
-        warnings += idle_sharing("trace", trace)
+        warnings += unused_sharing("trace", trace)
     if "trace_block_size" in spec.model_fields_set:
         if workload.sharing or workload.requests[0].hash_ids is None:
             warnings.append((("trace_block_size",), "has no effect: the trace has no hash ids"))

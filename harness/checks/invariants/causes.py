@@ -78,7 +78,7 @@ def transfer_may_fail(history: History, req: RequestHistory, until_ms: float) ->
     )
 
 
-def _was_struck(history: History, req: RequestHistory, end: Event) -> bool:
+def _had_fault(history: History, req: RequestHistory, end: Event) -> bool:
     recovers = history.setting("decode", "kv_load_failure_policy") == "recompute"
     if history.may_hand_off and not recovers and "destination_activated" not in req.positions:
         return transfer_may_fail(history, req, end["t_ms"])
@@ -98,7 +98,7 @@ def _unexplained(history: History) -> Iterator[tuple[RequestHistory, Event]]:
             explained = _was_turned_away(history, req)
         else:
             # A server's failures are always findings, under a name of their own.
-            explained = bool(history.server) or _was_struck(history, req, end)
+            explained = bool(history.server) or _had_fault(history, req, end)
         if not explained:
             yield req, end
 

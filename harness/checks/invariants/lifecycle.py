@@ -15,7 +15,6 @@ from harness.util.formatting import counted
 _WORKERS_SHOWN = 4
 _FREEING = frozenset({"preempted", "source_released", "source_canceled", "destination_canceled"})
 _CLEANUP = frozenset({"source_released", "source_canceled", "destination_canceled", "handoff_completed"})
-_AT_ANY_TIME = _CLEANUP | {"terminal", "fault", "wrong_kv"}
 
 
 @invariant("stalled", across=True)

@@ -66,7 +66,7 @@ def _in_handoff(fault: Fault, rules: Rules) -> FieldErrors:
         yield ("message",), f"the messages of {rules.name} are {', '.join(rules.messages)}{others}"
     elif rules.polls:
         for path, message in _needs_coordinator(fault):
-            yield path, f"{message} under {rules.name}, which has no coordinator{others}"
+            yield path, f"{message} under {rules.name}, which has no coordinator; change the fault{others}"
     elif isinstance(fault, Triggered):
         for key in changed(fault, "after", "delay_ms", *["pool"] * isinstance(fault, StopFault)):
             yield (key,), f"cannot be set under {rules.name}, whose handoffs take a `state` alone{others}"

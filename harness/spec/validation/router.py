@@ -1,4 +1,4 @@
-"""The router's part of the second stage of validation, and its cautions.
+"""The router's part of the second stage of validation, and its warnings.
 
 `objects` holds the names of the policy objects that a Python caller brings, as `harness.replay` spells them.
 """
@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from harness.spec.base import changed
 from harness.spec.messages import FieldErrors
-from harness.spec.replay import KvRouterPlacement, ReplaySpec
+from harness.spec.replay import KvRouterPlacement, ReplaySpec, role_path
 from harness.spec.router import IdleRouterSettings, RouterConfig
-from harness.spec.validation.rules import role_path
 from harness.spec.workload import RequestSpec
 
 AT = ("adapters", "placement", "config")
@@ -65,7 +64,7 @@ def unsupported_router_settings(spec: ReplaySpec, objects: Collection[str]) -> F
         yield (*AT, "router_prefill_load_model"), message
 
 
-def router_cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str]) -> FieldErrors:
+def router_warnings(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str]) -> FieldErrors:
     """For a spec whose file of queues has been read."""
     config = router_config(spec, objects)
     if config is None and isinstance(spec.adapters.placement, KvRouterPlacement):
@@ -82,7 +81,7 @@ def router_cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: 
             yield at, "has no effect on decode workers, whose router never queues"
     if config is None:
         return
-    for name, reason in dict(_idle_settings(spec, config)).items():
+    for name, reason in dict(_unused_settings(spec, config)).items():
         if getattr(config, name) != RouterConfig.model_fields[name].default:
             yield (*AT, name), f"has no effect {reason}"
     pinned = next((index for index, request in enumerate(requests) if request.dp_rank is not None), None)
@@ -98,7 +97,7 @@ def _why_no_single_queue(config: RouterConfig) -> str | None:
     return "without `router_queue_threshold`" if config.router_queue_threshold is None else None
 
 
-def _idle_settings(spec: ReplaySpec, config: RouterConfig) -> Iterator[tuple[str, str]]:
+def _unused_settings(spec: ReplaySpec, config: RouterConfig) -> Iterator[tuple[str, str]]:
     """Each setting that is idle whatever its value, with the reason. A later reason replaces an earlier one."""
     yield from ((name, "in a replay") for name in IdleRouterSettings.model_fields)
     if config.overlap_score_weight is not None:

@@ -17,8 +17,7 @@ from harness.spec.limits import (
     MIN_DIVISOR,
 )
 from harness.spec.messages import FieldErrors, FieldPath, as_flag, shown
-from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.spec.replay import role_path as role_path
+from harness.spec.replay import Disaggregated, ReplaySpec, role_path
 from harness.spec.validation.faults import impossible_faults
 from harness.spec.validation.scaling import broken_scaling_rules, unsupported_scaling
 from harness.spec.validation.stray_keys import mistaken_keys
@@ -244,7 +243,7 @@ def _request(request: RequestSpec, ranks: int) -> FieldErrors:
 
 # Settings that a run would pass over, though they are there to change its result.
 #
-# One that is idle because of another choice that the spec spells out is only a caution: a case or a sweep may vary
+# One that is unused because of another choice that the spec spells out is only a warning: a case or a sweep may vary
 # that.
 
 
@@ -283,7 +282,7 @@ def _untimed_transfers(spec: ReplaySpec) -> FieldErrors:
             yield (*role_path(spec, pool), "rank", "kv_transfer_bandwidth"), message
 
 
-# Rules and cautions for the options of a synthetic workload, and for shared prefixes.
+# Rules and warnings for the options of a synthetic workload, and for shared prefixes.
 
 
 def broken_generator_rules(spec: ReplaySpec) -> FieldErrors:
@@ -314,7 +313,7 @@ def idle_workload_options(spec: ReplaySpec) -> FieldErrors:
             yield ("synthetic", "inter_turn_delay_ms"), "has no effect with one turn to a session"
         if "trace_block_size" in spec.model_fields_set:
             yield ("trace_block_size",), "has no effect: a synthetic workload shares the engine's blocks"
-        yield from idle_sharing("synthetic", options)
+        yield from unused_sharing("synthetic", options)
 
 
 def half_given_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
@@ -326,7 +325,7 @@ def half_given_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
             yield (at, key), f"shares nothing on its own; give {flag} too (`{at}.{other}` in a spec)"
 
 
-def idle_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
+def unused_sharing(at: str, section: Synthetic | Trace) -> FieldErrors:
     if section.shared_prefix_ratio and not section.num_prefix_groups:
         yield (at, "shared_prefix_ratio"), "has no effect without a number of prefix groups"
     if section.num_prefix_groups and not section.shared_prefix_ratio:

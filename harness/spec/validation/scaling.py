@@ -66,7 +66,7 @@ def _broken_planner_rules(spec: ReplaySpec, config: PlannerConfig) -> FieldError
             yield (*_CONFIG, up), f"must be above `{down}`"
 
 
-def scaling_cautions(spec: ReplaySpec) -> FieldErrors:
+def scaling_warnings(spec: ReplaySpec) -> FieldErrors:
     aggregated = len(spec.pools) == 1
     if isinstance(scaling := spec.adapters.scaling, ScriptedScaling) and aggregated:
         idle = [index for index, step in enumerate(scaling.config.steps) if step.target_prefill is not None]

@@ -5,9 +5,8 @@ from collections.abc import Collection, Sequence
 from harness.spec.base import changed
 from harness.spec.engine import RankConfig, Role
 from harness.spec.messages import FieldErrors
-from harness.spec.replay import Disaggregated, ReplaySpec
-from harness.spec.validation.rules import role_path
-from harness.spec.validation.scaling import scaling_cautions
+from harness.spec.replay import Disaggregated, ReplaySpec, role_path
+from harness.spec.validation.scaling import scaling_warnings
 from harness.spec.validation.stray_keys import ignored_keys
 from harness.spec.workload import RequestSpec
 
@@ -20,14 +19,18 @@ _OF_A_HANDOFF = {
 }
 
 
-def cautions(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> FieldErrors:
+def spec_warnings(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> FieldErrors:
     yield from ignored_keys(spec, requests)
-    for path, reason in (*_idle_settings(spec, objects), *_idle_engine_settings(spec), *_idle_transfer_settings(spec)):
+    for path, reason in (
+        *_unused_settings(spec, objects),
+        *_unused_engine_settings(spec),
+        *_unused_transfer_settings(spec),
+    ):
         yield path, f"has no effect {reason}"
-    yield from scaling_cautions(spec)
+    yield from scaling_warnings(spec)
 
 
-def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> FieldErrors:
+def _unused_settings(spec: ReplaySpec, objects: Collection[str]) -> FieldErrors:
     if spec.max_in_flight and spec.arrival_speedup_ratio != 1:
         reason = "with a concurrency limit, where each request starts as soon as a place is free"
         yield ("arrival_speedup_ratio",), reason
@@ -43,7 +46,7 @@ def _idle_settings(spec: ReplaySpec, objects: Collection[str]) -> FieldErrors:
             yield ("topology", key, "startup_delay_ms"), "without scaling: the first workers are ready at time 0"
 
 
-def _idle_engine_settings(spec: ReplaySpec) -> FieldErrors:
+def _unused_engine_settings(spec: ReplaySpec) -> FieldErrors:
     if engine := spec.engine:
         if not isinstance(spec.topology, Disaggregated):
             yield from ((("engine", name), "in an aggregated run") for name in changed(engine, "prefill", "decode"))
@@ -54,6 +57,9 @@ def _idle_engine_settings(spec: ReplaySpec) -> FieldErrors:
         rank, at = pool.rank, (*role_path(spec, pool), "rank")
         others = [name for name in RankConfig.model_fields if not rank.rule_set.reads(name)]
         yield from (((*at, name), f"on {rank.backend}") for name in changed(rank, *others))
+        for section, _, name in (key.partition(".") for key in rank.rule_set.ignores):
+            if name and changed(getattr(rank, section), name):
+                yield (*at, section, name), f"under {rank.rule_set.name}"
         if not rank.aic_nextn and changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
         if rank.kv_cache_bytes_per_token:
@@ -65,7 +71,7 @@ def _idle_engine_settings(spec: ReplaySpec) -> FieldErrors:
         yield from (((*at, name), ONLY_IN_ARTIFACTS) for name in changed(rank, "emit_kv_events", "emit_kv_token_ids"))
 
 
-def _idle_transfer_settings(spec: ReplaySpec) -> FieldErrors:
+def _unused_transfer_settings(spec: ReplaySpec) -> FieldErrors:
     source = spec.pools[0]
     at = (*role_path(spec, source), "rank")
     if not isinstance(spec.topology, Disaggregated):

@@ -35,7 +35,7 @@ class HandoffSettings:
 
     cost: TransferCost
     session_timeout_ms: float
-    in_turn: bool = False
+    ordered: bool = False
     """The second half of a handoff is sent only when the first is `Waiting`."""
 
 

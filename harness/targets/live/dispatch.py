@@ -39,12 +39,14 @@ class Dispatcher:
         # In the order in which a request meets them.
         pools = spec.pools[:: -1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 1]
         self._pools = {pool.name: pool for pool in pools}
-        in_turn = placement_name(spec) == "round_robin"
-        self._turns = {pool.name: placement_policy(spec, pool, Policies()) for pool in pools if in_turn}
+        is_round_robin = placement_name(spec) == "round_robin"
+        self._turns = {pool.name: placement_policy(spec, pool, Policies()) for pool in pools if is_round_robin}
         self._routers = {
-            pool.name: Router(spec, pool, clock, recorder, self._advance, on_refused) for pool in pools if not in_turn
+            pool.name: Router(spec, pool, clock, recorder, self._advance, on_refused)
+            for pool in pools
+            if not is_round_robin
         }
-        self._unused_turns = {pool.name: deque[int]() for pool in pools if in_turn}
+        self._unused_turns = {pool.name: deque[int]() for pool in pools if is_round_robin}
         # Each handoff is a socket in two workers, and one that is over may close a moment after the next has opened.
         self._free_connections = max(min((open_file_limit() - _OTHER_OPEN_FILES) // 2, MAX_CONNECTIONS), 1)
         self._queue: deque[InFlightRequest] = deque()

@@ -226,8 +226,8 @@ class Fleet:
         """Start every worker, and when all are ready, the clock."""
         terms = None
         if isinstance(spec.topology, Disaggregated):
-            in_turn = spec.topology.rendezvous_first is not None
-            terms = HandoffSettings(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms, in_turn)
+            ordered = spec.topology.rendezvous_first is not None
+            terms = HandoffSettings(TransferCost.of(spec), spec.topology.handoff_session_timeout_ms, ordered)
         # A fault can end a request behind its decode worker's back, so the journal must count the tokens.
         capture = spec.capture.model_copy(update={"tokens": True}) if spec.faults or self.lockstep else spec.capture
         for pool in spec.pools:

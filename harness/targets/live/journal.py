@@ -52,7 +52,7 @@ class Journal:
         self.flights: dict[str, InFlightRequest] = {}
         self._events = events
         self._counts_tokens, self._keeps_tokens = bool(spec.faults), spec.capture.tokens
-        self._in_turn = placement_name(spec) == "round_robin"
+        self._is_round_robin = placement_name(spec) == "round_robin"
         """If not, the router has logged each placement as it made it."""
         self._on_end, self._on_cleaned_up = on_end, on_cleaned_up
 
@@ -69,7 +69,7 @@ class Journal:
                     self._events.append(event)
             elif kind != "placed":
                 self._events.append(event)
-            elif self._in_turn:
+            elif self._is_round_robin:
                 self._events.append(event)
                 del self.flights[event["request"]].chosen[event["pool"]]
 

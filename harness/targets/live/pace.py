@@ -1,6 +1,6 @@
 """How time goes by in a run without a coordinator.
 
-Normally each process goes at its own pace. A fault that is due some milliseconds after an event would then strike at
+Normally each process goes at its own pace. A fault that is due some milliseconds after an event would then fire at
 another step in each run. So a run with faults goes in *lockstep*, as does a case that needs a virtual clock: the
 frontend keeps the modelled time, and tells one worker after another when to start and end its passes. Every wait still
 has at least its modelled length on the real clock, but however busy the host is, things happen in the same order.

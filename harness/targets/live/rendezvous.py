@@ -55,7 +55,7 @@ class Rendezvous:
             self._announce(handoff_id)
 
     def _announce(self, handoff_id: UUID) -> None:
-        if self._terms.in_turn:
+        if self._terms.ordered:
             self._runner.notices.append(Waiting(handoff_id))
 
     def forget(self, caller: "Caller", handoff_id: UUID) -> None:

@@ -18,10 +18,9 @@ from harness.spec.engine import FileTiming, ProfileFileTiming
 from harness.spec.flags import HARDWARE_FLAGS, Overlay
 from harness.spec.loading.documents import Document, validate
 from harness.spec.messages import FieldPath
-from harness.spec.replay import ReplaySpec
+from harness.spec.replay import ReplaySpec, role_path
 from harness.spec.sizing import with_hardware
 from harness.spec.validation.router import AT, router_config
-from harness.spec.validation.rules import role_path
 from harness.tools.sweep.grid import POOLS, Axis, Point, field_path, topology_of
 from harness.tools.sweep.measuring import Job
 from harness.util.spelling import did_you_mean

@@ -166,10 +166,10 @@ def _verdict(answer: Answer, row: Row, goal: Goal) -> str:
     point = described({name: value for name, value in row.settings.items() if name not in answer.demand})
     where = f" at {described(answer.demand)}" * bool(answer.demand)
     head = f"Cheapest with {sla}{where}:" if answer.is_met else f"No configuration has {sla}{where}. The closest:"
-    doubt = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
-    doubt += f"\n  The first loss: {printable(figures.first_loss)}" * bool(figures.first_loss)
-    doubt += f"\n  Not tried: {', '.join(answer.untried)}." * bool(answer.untried)
-    return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{doubt}"
+    caveats = f"\n  This leaves out {answer.failed:,} that failed." * bool(answer.failed)
+    caveats += f"\n  The first loss: {printable(figures.first_loss)}" * bool(figures.first_loss)
+    caveats += f"\n  Not tried: {', '.join(answer.untried)}." * bool(answer.untried)
+    return f"{head}\n  {point}{': ' * bool(point)}{cost}, {', '.join(reached)}{caveats}"
 
 
 def _record(row: Row, goal: Goal) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """What `EngineCore` and the drivers offer a rule set, beyond what Dynamo's rules use."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import pytest
 
 from harness import rule_sets
 from harness.engine.batch import Batch, Pass
 from harness.engine.core import EngineCore
+from harness.engine.polling import PollingScheduler
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import State
 from harness.engine.vllm.kv_cache_manager import KvCacheManager, VllmRunningQueue
@@ -62,6 +64,11 @@ def use(monkeypatch):
         monkeypatch.setattr(rule_sets, "RULE_SETS", (row,))
 
     return install
+
+
+@pytest.mark.parametrize("rules", rule_sets.RULE_SETS, ids=lambda rules: f"{rules.name}-{rules.engine_type}")
+def test_a_row_says_whether_its_scheduler_polls(rules):
+    assert issubclass(resolve_name(rules.scheduler), PollingScheduler) == rules.polls
 
 
 def test_rules_that_know_nothing_of_fast_forward_get_it(use, monkeypatch):

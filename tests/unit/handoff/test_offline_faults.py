@@ -72,4 +72,4 @@ def test_a_fault_that_never_strikes_is_warned_of(target):
     faults = {"kind": "duplicate", "message": "activate"}, {"kind": "drop", "message": "cancel"}
     spec = with_faults(disaggregated([(0, 8, 1)]), *faults, timeout_ms=60_000)
     [warning] = harness.replay(spec, target=target).warnings
-    assert warning.startswith("the `drop` fault of request r0 never struck")
+    assert warning.startswith("the `drop` fault of request r0 never fired")

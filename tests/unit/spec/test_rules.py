@@ -104,6 +104,10 @@ def test_valid_settings_draw_no_warning(data):
         (with_rank(backend="vllm", sglang={"schedule_policy": "lpm"}), "engine.rank.sglang: has no effect on vllm"),
         (with_rank(kv_cache_bytes_per_token=8), "engine.rank.kv_cache_bytes_per_token: has no effect"),
         (with_rank(worker_type="decode"), "engine.rank.worker_type: has no effect"),
+        (
+            with_rank(backend="sglang", rules="sglang-1.0", sglang={"max_prefill_tokens": 64}),
+            "engine.rank.sglang.max_prefill_tokens: has no effect under sglang-1.0",
+        ),
         (with_rank(emit_kv_token_ids=True), "engine.rank.emit_kv_token_ids: has no effect on a replay"),
         (spec(engine={"num_gpu_blocks_is_explicit": False}), "engine.num_gpu_blocks_is_explicit: has no effect"),
         (with_rank(rules=DYNAMO, backend="sglang", preemption_mode="fifo"), "engine.rank.preemption_mode: has no"),
