@@ -18,12 +18,12 @@ from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.loading.documents import Document, locate, parse_document, validate
 from harness.spec.loading.linked_files import read_profile, read_timing, with_policy_classes
 from harness.spec.messages import FieldErrors
-from harness.spec.replay import Adapters, Disaggregated, ReplaySpec
+from harness.spec.replay import Adapters, Disaggregated, ReplaySpec, role_path
 from harness.spec.sizing import with_hardware
 from harness.spec.validation import rules
 from harness.spec.validation.faults import broken_fault_rules
 from harness.spec.validation.router import broken_router_rules, router_warnings, unsupported_router_settings
-from harness.spec.validation.rules import broken_generator_rules, idle_workload_options
+from harness.spec.validation.rules import broken_generator_rules, unused_workload_options
 from harness.spec.validation.warnings import spec_warnings
 from harness.spec.workload import RequestSpec
 from harness.util.files import loading
@@ -83,7 +83,7 @@ def load_with_flags(
         unused = [
             *spec_warnings(spec, listed, objects),
             *router_warnings(spec, listed, objects),
-            *idle_workload_options(spec),
+            *unused_workload_options(spec),
         ]
         warnings = overlay.warnings + about_classes + locate(list(dict.fromkeys(unused)), overlay)
         origin: str | None
@@ -259,7 +259,7 @@ def _resolved_spec(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
     for pool in spec.pools:
         if isinstance(timing := pool.rank.timing_model, ProfileFileTiming | FileTiming):
             read = read_profile if isinstance(timing, ProfileFileTiming) else read_timing
-            role = rules.role_path(spec, pool)
+            role = role_path(spec, pool)
             field = (*role, "rank", "timing_model", "path")
             try:
                 model = read(overlay.resolve_field(field, timing.path))

@@ -305,7 +305,7 @@ def broken_generator_rules(spec: ReplaySpec) -> FieldErrors:
             yield ("synthetic", "shared_prefix_ratio"), message
 
 
-def idle_workload_options(spec: ReplaySpec) -> FieldErrors:
+def unused_workload_options(spec: ReplaySpec) -> FieldErrors:
     if options := spec.synthetic:
         if options.request_rate is None and options.arrival_seed != Synthetic.model_fields["arrival_seed"].default:
             yield ("synthetic", "arrival_seed"), "has no effect without a request rate"
