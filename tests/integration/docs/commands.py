@@ -9,6 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # A command that matches is not run. If it is `harness` or `pytest`, its options are still parsed.
 NOT_RUN = {
+    r"^harness aiconfigurator ": "needs AIConfigurator; tests/external/real runs it",
     r"^(pip install|python -m venv|\. \S+/activate|harness setup)\b": "installs from the network",
     r"--(against|target|conformance-target)[ =](dynamo(-offline|-online)?|vllm-scheduler)( |$)": (
         "needs a real system; tests/oracles/parity and tests/external/real run those"

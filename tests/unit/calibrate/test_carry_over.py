@@ -48,13 +48,15 @@ def on_long_prompts(timing, gap_ms):
     ("model", "gpu", "gap_ms", "named"),
     [("llama-3.1-8b", "l40s", 300, True), ("llama-3.1-8b", "l40s", 300, False), ("qwen3-30b-a3b", "h200", 150, True)],
 )
-def test_short_prompts_keep_the_usual_attention_and_say_so(tmp_path, model, gpu, gap_ms, named):
+def test_a_fit_to_short_prompts_holds_for_long_ones(tmp_path, model, gpu, gap_ms, named):
     true = server(model, gpu, attention=1.25)
     found = fit(tmp_path, true, 1000, gap_ms, **({"model": model, "gpu": gpu} if named else {}))
     assert on_long_prompts(found.fit.model.model_dump(), gap_ms) == pytest.approx(
         on_long_prompts(true, gap_ms), rel=0.15
     )
-    assert any("cannot identify attention_pair_ms" in warning for warning in found.warnings)
+    # Few active weights make attention a visible share even of these prompts.
+    is_dense = not true["expert_weights_ms"]
+    assert any("cannot identify attention_pair_ms" in warning for warning in found.warnings) == is_dense
     source = f"{model} on 1 x {gpu}, fitted to run.jsonl" if named else "the server recorded in run.jsonl"
     assert found.fit.model.source == source
 
@@ -62,5 +64,7 @@ def test_short_prompts_keep_the_usual_attention_and_say_so(tmp_path, model, gpu,
 def test_longer_prompts_show_unusual_attention(tmp_path):
     true = server("llama-3.1-8b", "l40s", attention=4)
     found = fit(tmp_path, true, 5000, 1000)
-    assert on_long_prompts(found.fit.model.model_dump(), 1000) == pytest.approx(on_long_prompts(true, 1000), rel=0.05)
+    # The usual ratio would be a quarter of the truth, and the fit is pulled towards it.
+    assert found.fit.model.attention_pair_ms == pytest.approx(true["attention_pair_ms"], rel=0.2)
+    assert on_long_prompts(found.fit.model.model_dump(), 1000) == pytest.approx(on_long_prompts(true, 1000), rel=0.1)
     assert "attention_pair_ms" not in found.fit.unidentified
