@@ -131,6 +131,12 @@ def _holders(history: History, req: RequestHistory, end: Event) -> list[Event]:
     others = [taken for start, until, taken in holds if start <= end["t_ms"] <= until and taken["request"] != req.id]
     pool = history.pools[history.last_pool]
     reqs = [req, *(history.entire.requests[taken["request"]] for taken in others)]
+    # With overlap, one that finishes in this very pass still had its memory when the pass was chosen.
+    ends = (e for e in history.of("terminal") if e["t_ms"] == end["t_ms"] and e["status"] == "completed")
+    for other in (history.entire.requests[event["request"]] for event in ends) if others else ():
+        joined = other.first(f"admitted on {history.last_pool}")
+        if joined and worker_of(joined) == worker_of(admission) and all(other is not one for one in reqs):
+            reqs.append(other)
     tokens = sum(length or 0 for one in reqs for length in history.lengths(one)) + len(reqs) * pool.get("block_size", 0)
     return others if tokens > pool.get("num_blocks", inf) * pool.get("block_size", 1) else []
 

@@ -4,9 +4,11 @@ from dataclasses import fields, replace
 
 import pytest
 
+import harness
 from harness.checks import check, judge
 from harness.events import quirks
 from harness.events.quirks import Quirks
+from tests.builders import disaggregated
 from tests.unit.checks.logs import (
     AGG,
     DESTINATION_FIRST,
@@ -168,3 +170,12 @@ def test_a_rule_set_without_a_row_is_held_to_the_order_in_its_header():
     assert check(log).not_observable["handoff-order"] == "no transfer.order"
     assert not broken(with_header(log, transfer=LINK | {"order": "source_first"}))
     assert broken(with_header(log, transfer=LINK | {"order": "destination_first"})) == {"handoff-order"}
+
+
+def test_a_request_that_finishes_in_the_same_pass_still_held_its_memory():
+    lengths = [(1, 25), (1, 1), (5, 12), (15, 2), (1, 1), (15, 2), (1, 1), (1, 1)]
+    prefill = {"async_scheduling": False, "block_size": 1, "num_gpu_blocks": 1024, "kv_transfer_bandwidth": None}
+    decode = {"block_size": 16, "num_gpu_blocks": 5, "max_num_seqs": 2, "sglang": {"num_reserved_decode_tokens": 0}}
+    spec = disaggregated([(0, *pair) for pair in lengths], prefill=prefill, decode=decode, backend="sglang")
+    verdict = check(harness.replay(spec, rules="sglang-1.0").log)
+    assert (verdict.findings, [defect.rule for defect in verdict.known_defects]) == ([], ["holder-gives-way"])
