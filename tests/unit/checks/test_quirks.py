@@ -24,7 +24,14 @@ from tests.unit.checks.logs import (
 )
 from tests.unit.checks.real_logs import DEFECTS, DUE_TOKEN, RELEASED_FIRST, SGLANG, ended
 
-TESTED_APART = {"never_preempts", "handoff_order", "known_defects", "handoff_timeout_ms", "abort_wait_ms"}
+TESTED_APART = {
+    "waiting_touches_cache",
+    "never_preempts",
+    "handoff_order",
+    "known_defects",
+    "handoff_timeout_ms",
+    "abort_wait_ms",
+}
 A_RUNS_ALONE = """
     0  arrived a 8 1 [1,2]
     0  admitted a agg/0 0
