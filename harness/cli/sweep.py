@@ -111,6 +111,12 @@ def command(
         raise InputError("--attainment, --max-lost and --cost need an SLA: --sla-ttft-ms, --sla-itl-ms or --sla-e2e-ms")
     if planner.varies_cost_alone:
         raise InputError(_ONLY_THE_COST)
+    if len(planner.timings) > 1:
+        mixed = f"--vary: points take their times from {' and from '.join(sorted(planner.timings))}"
+        mixed += ", so they do not compare; name a --model for all of them"
+        if not planner.lacks_bounds:
+            raise InputError(mixed)
+        warn([mixed])
     goal = replace(goal, prices=_prices(price, planner.gpus))
     rows = sweep.rows
     if sweep.recalled:

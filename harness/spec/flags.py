@@ -146,6 +146,7 @@ class Overlay(Document):
         pools = self._choose_pools(spec)
         for pool in pools:
             self._apply_pool_flags(pool)
+        for pool in pools:
             self._apply_role_flags(pool)
 
     def spec(self) -> ReplaySpec:

@@ -50,6 +50,7 @@ class ModelShape(Model):
         default=2.0, description="The size of a layer's weight. Embeddings always take 2."
     )
     computes_in_8bit: bool = Field(default=False, description="Whether activations are quantized to FP8 too.")
+    kv_in_8bit: bool = Field(default=False, description="Whether the checkpoint itself asks for 8-bit KV.")
     context_length: Size = Field(description="The longest prompt plus output.")
 
 

@@ -1,5 +1,6 @@
 """Laying over a spec what follows from its model and GPU. A setting that is written out always stays."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Final
 
 from harness.errors import InputError
 from harness.spec.deployment import Deployment
-from harness.spec.engine import RankConfig
+from harness.spec.engine import RankConfig, RooflineTiming, TableTiming
 from harness.spec.flags import Overlay
 from harness.spec.hardware import DEFAULT_GPU, DEFAULT_MODEL, GPU_NAMES, Gpu, ModelShape, built_in_gpu, folded_name
 from harness.spec.limits import MAX_BLOCKS
@@ -26,6 +27,7 @@ class DoesNotFitError(InputError):
 
 def with_hardware(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
     """Return the spec with its models and GPUs as figures, and with the settings that they give."""
+    _check_one_model(spec, overlay)
     derived = False
     for pool in spec.pools:
         at = role_path(spec, pool)
@@ -37,6 +39,15 @@ def with_hardware(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
             overlay.derive((*at, *path), value, cause=(*at, "gpu" if pool.role.model is None else "model"))
         derived |= bool(settings)
     return overlay.spec() if derived else spec
+
+
+def _check_one_model(spec: ReplaySpec, overlay: Overlay) -> None:
+    """Refuse to put the default model in one pool of another model's cluster."""
+    named = [pool for pool in spec.pools if pool.role.model is not None]
+    for pool in spec.pools if named else ():
+        if pool.role.model is None and (pool.role.gpu or not pool.rank.timing_model):
+            message = f"holds for the {named[0].name} workers alone; name it for the {pool.name} workers too"
+            raise InputError(overlay.problem((*role_path(spec, named[0]), "model"), f"{message}, or use --model"))
 
 
 def _unnamed(pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[FieldPath, Any]]:
@@ -61,17 +72,19 @@ def _named(spec: ReplaySpec, pool: PoolSpec, at: FieldPath, overlay: Overlay) ->
     yield ("gpu",), deployment.gpu.model_dump()
     if rank.timing_model is None:
         yield ("rank", "timing_model"), deployment.roofline().model_dump()
+    elif source := _other_hardware(rank, deployment):
+        message = f"is that of {source}; for the times of {deployment.label}, leave it out, and the cache's size too"
+        overlay.warnings.append(overlay.problem((*at, "rank", "timing_model"), message))
+    if deployment.model.kv_in_8bit:
+        yield ("rank", "kv_cache_dtype"), "fp8"
 
-    blocks = min(deployment.cache_tokens // rank.block_tokens, MAX_BLOCKS)
-    if _is_given(rank, "num_gpu_blocks"):
-        blocks = rank.num_gpu_blocks
+    blocks = rank.num_gpu_blocks if _is_given(rank, "num_gpu_blocks") else _blocks(deployment, rank)
     settings: dict[str, Any] = {
         "num_gpu_blocks": blocks,
         **rules.defaults_on(deployment.gpu.name, deployment.gpu.memory_gb),
     }
     if rules.reads("max_model_len"):
-        # An engine does not start with a limit that its cache cannot hold.
-        settings["max_model_len"] = min(deployment.model.context_length, blocks * rank.block_tokens)
+        settings["max_model_len"] = _context_limit(deployment, blocks * rank.block_tokens)
     if isinstance(spec.topology, Disaggregated) and pool.name == "prefill" and not spec.topology.handoff_latency_ms:
         settings["kv_transfer_bandwidth"] = min(
             _gpu(side, (*role_path(spec, side), "gpu"), overlay).network_gb_s * side.role.tensor_parallel_size
@@ -82,11 +95,37 @@ def _named(spec: ReplaySpec, pool: PoolSpec, at: FieldPath, overlay: Overlay) ->
     yield from ((("rank", *key.split(".")), value) for key, value in settings.items() if not _is_given(rank, key))
 
 
+def _blocks(deployment: Deployment, rank: RankConfig) -> int:
+    return min(deployment.cache_tokens // rank.block_tokens, MAX_BLOCKS)
+
+
+def _context_limit(deployment: Deployment, cache_tokens: int) -> int:
+    # An engine does not start with a limit that its cache cannot hold.
+    return min(deployment.model.context_length, cache_tokens)
+
+
+def unstated_limits(pool: PoolSpec) -> tuple[int, int | None]:
+    """Return the `num_gpu_blocks` and the `max_model_len` that a loaded pool has if its spec states neither."""
+    rank, model, gpu = pool.rank, pool.role.model, pool.role.gpu
+    if not (isinstance(model, ModelShape) and isinstance(gpu, Gpu)):
+        return RankConfig().num_gpu_blocks, None
+    deployment = deployment_of(pool, model, gpu)
+    return _blocks(deployment, rank), _context_limit(deployment, rank.num_gpu_blocks * rank.block_tokens)
+
+
+def _other_hardware(rank: RankConfig, deployment: Deployment) -> str | None:
+    """Return the source of stated times if it names another deployment, as that of a printed spec can."""
+    source = rank.timing_model.source if isinstance(rank.timing_model, RooflineTiming | TableTiming) else None
+    is_same = re.search(re.escape(deployment.label) + r"(?!\w)", source or "")
+    return source if source and re.search(r" on \d+ x ", source) and not is_same else None
+
+
 def deployment_of(pool: PoolSpec, model: ModelShape, gpu: Gpu) -> Deployment:
     rank, role = pool.rank, pool.role
     if rank.quantization and model.weight_bytes > 1:
         model = model.model_copy(update={"name": f"{model.name} (FP8)", "weight_bytes": 1.0, "computes_in_8bit": True})
-    deployment = Deployment(model, gpu, role.tensor_parallel_size, role.dp_size, 1 if rank.kv_cache_dtype else 2)
+    kv_bytes = 1 if rank.kv_cache_dtype or model.kv_in_8bit else 2
+    deployment = Deployment(model, gpu, role.tensor_parallel_size, role.dp_size, kv_bytes)
     return replace(deployment, memory_share=rank.gpu_memory_utilization or deployment.memory_share)
 
 

@@ -5,6 +5,7 @@ Only the families in `_MLP_MATRICES` are read. Any other may hold layers that th
 
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Final
@@ -14,14 +15,40 @@ from pydantic import AliasChoices, ConfigDict, Field, JsonValue
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.spec.base import Model
 from harness.spec.hardware import ModelShape, Size, SizeOrZero
-from harness.spec.loading.documents import Document, read_document, validate
+from harness.spec.loading.documents import Document, parse_document, read_document, validate
 from harness.spec.messages import FieldErrors, shown
 from harness.util.spelling import did_you_mean
+from harness.util.text import read_text
 
 _GATED = """llama mistral qwen2 qwen3 gemma phi3 granite olmo olmo2 cohere glm glm4 internlm2 stablelm smollm3 seed_oss
     mixtral qwen2_moe qwen3_moe olmoe granitemoe glm4_moe deepseek_v2 deepseek_v3 kimi_k2"""
 _MLP_MATRICES: Final = dict.fromkeys(_GATED.split(), 3) | dict.fromkeys(("gpt2", "gpt_neox", "opt", "phi"), 2)
-_TIED_BY_DEFAULT: Final = ("gemma", "cohere", "smollm3", "gpt2", "opt")
+# What `transformers` takes for a key that a config leaves out, where that is not what a Llama's would mean.
+_LEFT_OUT: Final[tuple[tuple[str, dict[str, Any]], ...]] = (
+    ("gemma cohere smollm3 gpt2 opt", {"tie_word_embeddings": True}),
+    ("qwen3 glm glm4 seed_oss", {"head_dim": 128}),
+    ("gemma", {"head_dim": 256, "num_key_value_heads": 16}),
+    ("glm glm4", {"num_key_value_heads": 2}),
+    ("smollm3 qwen3_moe", {"num_key_value_heads": 4}),
+    ("mistral mixtral seed_oss glm4_moe", {"num_key_value_heads": 8}),
+    ("mistral qwen2 qwen3 qwen2_moe qwen3_moe", {"sliding_window": 4096}),
+    ("qwen2 qwen3 qwen2_moe qwen3_moe smollm3", {"use_sliding_window": False}),
+    ("qwen2_moe", {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}),
+    ("qwen3_moe", {"moe_intermediate_size": 768}),
+    ("glm4_moe", {"moe_intermediate_size": 1408, "n_shared_experts": 1, "first_k_dense_replace": 1}),
+    ("deepseek_v2 deepseek_v3 kimi_k2", {"kv_lora_rank": 512, "q_lora_rank": 1536}),
+    ("deepseek_v2", {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}),
+    ("deepseek_v3 kimi_k2", {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}),
+    ("deepseek_v3 kimi_k2", {"first_k_dense_replace": 3}),
+)
+# Keys that betray other layers. Models with their own code often keep the `model_type` that they started from.
+_SIGNS: Final = {
+    "state-space or linear-attention layers": "mamba|ssm_|state_size|linear_att|linear_conv|hybrid",
+    "more than a text decoder": "text_config|vision_config|is_encoder_decoder",
+    "sliding-window layers": "sliding_attention|sliding_window_pattern|interleaved_sliding_window|gemma[23]",
+    "chunked or sparse attention": "attention_chunk|chunk_attention|sparse_attention|blocksparse|index_topk",
+    "layers of several sizes": "block_configs|per_layer_config|heads_per_layer",
+}
 _WHAT_WORKS: Final = "give the model as figures (`engine.model` in a spec), or use `harness calibrate` on a run of it"
 _HUB_NAME: Final = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
@@ -45,10 +72,12 @@ class _Config(Model):
     max_position_embeddings: Size = _also("max_position_embeddings", "n_positions")
     rope_scaling: dict[str, JsonValue] | None = _also("rope_scaling", "rope_parameters", default=None)
 
-    sliding_window: Size | None = None
+    sliding_window: SizeOrZero | None = None
     use_sliding_window: bool | None = None
     layer_types: list[str] | None = None
-    quantization_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = _also(
+        "quantization_config", "compression_config", "quantization", default=None
+    )
 
     num_experts: SizeOrZero | None = _also("num_experts", "num_local_experts", "n_routed_experts", default=None)
     num_experts_per_tok: Size | None = None
@@ -111,11 +140,11 @@ def find_config(name: str, path: Path) -> tuple[Document, str]:
         if not file.is_file():
             raise InputError(f"there is no file {file}")
         label = file.resolve().parent.name if file.name == "config.json" else file.stem
-        return read_document(file), label or name
+        return _with_quantization(_read_config(file), file.with_name), label or name
     if (short := _THEIR_HUB_NAMES.fullmatch(name.lower())) and short[1] in BUILT_IN_MODELS:
         return Document(BUILT_IN_MODELS[short[1]], short[1]), short[1]
     if _HUB_NAME.fullmatch(name):
-        document = read_document(_download(name))
+        document = _with_quantization(_read_config(_download(name)), lambda other: _download_if_any(name, other))
         document.file = f"{name}/config.json"
         return document, name
     raise InputError(
@@ -124,13 +153,36 @@ def find_config(name: str, path: Path) -> tuple[Document, str]:
     )
 
 
+def _read_config(file: Path | str) -> Document:
+    # Python writes these into JSON, as in the config of any Mamba layer, and none is a figure that we read.
+    return parse_document(re.sub(r"(?<=[\s:,\[])(-?Infinity|NaN)\b", "null", read_text(file)), str(file))
+
+
+def _with_quantization(config: Document, beside: Callable[[str], Path | None]) -> Document:
+    """Older checkpoints of NVIDIA's ModelOpt state their precision only in a second file."""
+    if isinstance(config.data, dict) and not config.data.get("quantization_config"):
+        file = beside("hf_quant_config.json")
+        match read_document(file).data if file and file.is_file() else None:
+            case {"quantization": dict(settings)}:
+                config.data["quantization_config"] = {"quant_method": "modelopt"} | settings
+    return config
+
+
 @cache
-def _download(name: str) -> str:
+def _download_if_any(name: str, file: str) -> Path | None:
+    try:
+        return Path(_download(name, file))
+    except InputError:
+        return None
+
+
+@cache
+def _download(name: str, file: str = "config.json") -> str:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
 
     try:
-        return hf_hub_download(name, "config.json")
+        return hf_hub_download(name, file)
     except Exception as error:  # The hub, its HTTP client and its cache each have their own.
         cause = " ".join(str(error).split())[:300]
         raise InputError(
@@ -143,13 +195,15 @@ def _shape(document: Document, name: str) -> ModelShape:
     family = document.data.get("model_type") if isinstance(document.data, dict) else None
     if isinstance(family, str) and family not in _MLP_MATRICES:
         raise UnsupportedError(document.problem(("model_type",), _unknown_family(family, document.data)))
+    for families, defaults in _LEFT_OUT:
+        if family in families.split():
+            document.data = defaults | document.data
     config = validate(_Config, document)
-    if refusal := next(iter(_unpriced(config)), None):
+    if refusal := next(iter(_unpriced(config, document.data)), None):
         raise UnsupportedError(document.problem(refusal[0], f"{refusal[1]}; {_WHAT_WORKS}"))
     if error := next(iter(_inconsistent(config)), None):
         raise InputError(document.problem(*error))
     weight_bytes, computes_in_8bit = _precision(config.quantization_config) or (2, False)
-    tied = config.tie_word_embeddings
     figures = _attention(config)
     shared_mlp, experts = _mlp_weights(config)
     figures |= {
@@ -158,13 +212,14 @@ def _shape(document: Document, name: str) -> ModelShape:
         "hidden_size": config.hidden_size,
         "attention_heads": config.num_attention_heads,
         "vocab_size": config.vocab_size,
-        "tied_embeddings": config.model_type in _TIED_BY_DEFAULT if tied is None else tied,
+        "tied_embeddings": bool(config.tie_word_embeddings),
         "dense_weights": figures["dense_weights"] + shared_mlp,
         "expert_weights": experts,
         "experts": config.num_experts or 1,
         "experts_per_token": config.num_experts_per_tok if experts else 1,
         "weight_bytes": weight_bytes,
         "computes_in_8bit": computes_in_8bit,
+        "kv_in_8bit": _kv_bytes(config.quantization_config) == 1,
         "context_length": _context_length(config),
     }
     try:
@@ -174,26 +229,30 @@ def _shape(document: Document, name: str) -> ModelShape:
 
 
 def _unknown_family(family: str, config: dict[str, Any]) -> str:
-    keys = " ".join(map(str, config)) + f" {family} {config.get('layer_types')}"
-    signs = {
-        "state-space or linear-attention layers": "mamba|ssm_|state_size|linear_attention|hybrid",
-        "more than a text decoder": "text_config|vision_config|is_encoder_decoder",
-        "sliding-window layers": "sliding_attention|gemma[23]",
-    }
-    has = next((f", which has {what}" for what, pattern in signs.items() if re.search(pattern, keys)), "")
+    keys = " ".join(str(key) for key, value in config.items() if value) + f" {family} {config.get('layer_types')}"
+    has = f", which has {what}" if (what := _sign_in(keys)) else ""
     return f"cannot price {shown(family)}{has}; {_WHAT_WORKS}. The types that work are {', '.join(_MLP_MATRICES)}"
 
 
-def _unpriced(config: _Config) -> FieldErrors:
+def _sign_in(text: str) -> str | None:
+    return next((what for what, pattern in _SIGNS.items() if re.search(pattern, text)), None)
+
+
+def _unpriced(config: _Config, written: dict[str, Any]) -> FieldErrors:
+    for key, value in written.items():
+        if value and (what := _sign_in(str(key))):
+            yield (key,), f"cannot price a model that has {what}"
     # Qwen names a window that it does not use.
-    slides = config.use_sliding_window
-    slides = not config.model_type.startswith("qwen") if slides is None else slides
+    slides = config.use_sliding_window is not False
     if others := sorted(set(config.layer_types or ()) - {"full_attention"}):
         yield ("layer_types",), f"cannot price layers of the type {shown(others[0])}"
     elif slides and config.sliding_window and config.sliding_window < config.max_position_embeddings:
-        yield ("sliding_window",), "cannot price sliding-window attention"
+        message = f"cannot price attention in a sliding window of {config.sliding_window:,} tokens"
+        yield ("sliding_window",), f"{message} (a model without one has null here)"
     if config.quantization_config and not _precision(config.quantization_config):
         yield ("quantization_config",), "cannot price these weights, only those of 8 or 16 bits"
+    if not _kv_bytes(config.quantization_config):
+        yield ("quantization_config",), "cannot price this KV cache, only one of 8 or 16 bits"
 
 
 def _inconsistent(config: _Config) -> FieldErrors:
@@ -217,6 +276,17 @@ def _precision(quantization: dict[str, Any] | None) -> tuple[int, bool] | None:
         case {"config_groups": dict(groups)} if groups:
             kinds = {_compressed_group(group) for group in groups.values()}
             return None if None in kinds else (1, kinds == {True})
+    return None
+
+
+def _kv_bytes(quantization: dict[str, Any] | None) -> int | None:
+    """Unless told otherwise, vLLM keeps KV as the checkpoint says."""
+    settings = quantization or {}
+    match settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo"):
+        case None | "none":
+            return 2
+        case {"num_bits": 8} | "FP8" | "fp8":
+            return 1
     return None
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from harness.errors import UnsupportedError
 from harness.events.log import EventLog, Header
 from harness.replayer.header import make_header
-from harness.spec.engine import RankConfig
 from harness.spec.replay import Disaggregated
+from harness.spec.sizing import unstated_limits
 from harness.targets.base import TargetOptions
 from harness.targets.http.client import Client, UnreachableError
 from harness.targets.http.driver import DEFAULT_TIMEOUT_S, Driver, InFlightRequest
@@ -109,9 +109,10 @@ def _describe_server(header: Header, scenario: Scenario, endpoint: Endpoint, car
         settings = header["pools"][pool.name]
         if pool.rank.block_size is None:
             del settings["block_size"]
-        if pool.rank.num_gpu_blocks == RankConfig().num_gpu_blocks:
+        blocks, length = unstated_limits(pool)
+        if pool.rank.num_gpu_blocks == blocks:
             del settings["num_blocks"]
-        if settings["max_model_len"] is None and type(limit) is int and limit > 0:
+        if settings["max_model_len"] in (None, length) and type(limit) is int and limit > 0:
             settings["max_model_len"] = limit
         # An admission is dated at the send, which says nothing of how many ran at once.
         del settings["max_num_seqs"]

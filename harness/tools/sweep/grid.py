@@ -86,13 +86,18 @@ def field_path(dotted: str) -> FieldPath:
     return tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|([^.\[]+)", dotted))
 
 
-def topology_of(pools: object) -> dict[str, Any]:
+def topology_of(pools: object, written: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a topology these numbers of workers. Its other settings stay, where they still mean something."""
+
+    def pool(name: str, like: str, workers: int) -> dict[str, Any]:
+        return {name: {**(written.get(name) or written.get(like) or {}), "initial_workers": workers}}
+
     if type(pools) is int:
-        return {"kind": "aggregated", "workers": {"initial_workers": pools}}
+        return {"kind": "aggregated"} | pool("workers", "decode", pools)
     if not (split := _SPLIT.fullmatch(str(pools))):
         raise _refusal(POOLS, f"must be a number of workers, or a split such as 1p3d, not {shown(pools)}")
-    prefill, decode = ({"initial_workers": int(count)} for count in split.groups())
-    return {"kind": "disaggregated", "prefill": prefill, "decode": decode}
+    kept = {key: value for key, value in written.items() if key != "workers"} | {"kind": "disaggregated"}
+    return kept | pool("prefill", "workers", int(split[1])) | pool("decode", "workers", int(split[2]))
 
 
 def read_axes(texts: Sequence[str]) -> list[Axis]:
@@ -125,7 +130,7 @@ def _axis(text: str) -> Axis:
     values = _values(name, written)
     if name == POOLS:
         for value in values:
-            topology_of(value)
+            topology_of(value, {})
         return Axis(name, None, ("topology",), values)
     if key in FLAGS:
         return Axis(name, key, (), values)

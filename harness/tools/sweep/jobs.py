@@ -17,8 +17,8 @@ from harness.rule_sets import EngineType
 from harness.spec.engine import FileTiming, ProfileFileTiming
 from harness.spec.flags import HARDWARE_FLAGS, Overlay
 from harness.spec.loading.documents import Document, validate
-from harness.spec.messages import FieldPath
-from harness.spec.replay import ReplaySpec, role_path
+from harness.spec.messages import FieldPath, as_flag
+from harness.spec.replay import PoolName, ReplaySpec, role_path
 from harness.spec.sizing import with_hardware
 from harness.spec.validation.router import AT, router_config
 from harness.tools.sweep.grid import POOLS, Axis, Point, field_path, topology_of
@@ -32,6 +32,26 @@ _SIDES = ("prefill", "decode")
 
 class _Varied(Overlay):
     """The varied fields go over the flags, as those go over the spec."""
+
+    def __init__(self, spec: ReplaySpec, source: Document, flags: Mapping[str, Any], pools: object) -> None:
+        self._pools = pools
+        """The point's value on the axis `pools`, if there is one."""
+        super().__init__(spec, source, (), flags)
+
+    def _choose_pools(self, spec: ReplaySpec) -> list[PoolName]:
+        """Flags must reach the pools that the point will have. Each kind of topology takes its own arguments."""
+        if self._pools is None:
+            return super()._choose_pools(spec)
+        sides = [flag for side in _SIDES if (flag := f"{side}_engine_args") in self._flags]
+        if type(self._pools) is int:
+            if sides and "extra_engine_args" not in self._flags:
+                message = "has no effect on aggregated points, which take --extra-engine-args"
+                self.warnings += [Problem(message, as_flag(flag)) for flag in sides]
+            return ["agg"]
+        if sides:
+            self._flags.pop("extra_engine_args", None)
+        pools = super()._choose_pools(spec)
+        return [*pools, "prefill", "decode"] if pools == ["agg"] else pools
 
     def vary(self, field: FieldPath, value: Any) -> None:
         try:
@@ -75,6 +95,8 @@ class Planner:
         """Whether any point so far has no SLA."""
         self.gpus: set[str | None] = set()
         """The GPUs of the points so far. None stands for a pool that names none."""
+        self.timings: set[str] = set()
+        """Where times come from, for the points so far that state none: a model, or a rule set's default."""
         self._hardware: defaultdict[str, set[str]] = defaultdict(set)
         """For each run with the same times, the hardware that points have claimed for it."""
         self._names: dict[Path, str] = {}
@@ -112,6 +134,12 @@ class Planner:
             _refuse_unknown(spec, axis.field)
         self.lacks_bounds |= not (spec.sla.ttft_ms or spec.sla.itl_ms or spec.sla.e2e_ms)
         roles = [pool.role.model_dump(exclude=set(HARDWARE_FLAGS)) for pool in spec.pools]
+        for pool in spec.pools:
+            if pool.rank.timing_model is None:
+                default = (
+                    "the default roofline" if pool.role.gpu else f"the default {pool.rank.rule_set.default_timing}"
+                )
+                self.timings.add("a named model" if pool.role.model else default)
         spec = with_hardware(spec, overlay)
         self.gpus.update(getattr(pool.role.gpu, "name", None) for pool in spec.pools)
         data = spec.model_dump(exclude_unset=True)
@@ -144,11 +172,12 @@ class Planner:
     def _overlay(self, point: Point) -> Overlay:
         settings = list(zip(self._axes, point, strict=True))
         flags = {**self._flags, **{axis.flag: value for axis, value in settings if axis.flag}}
-        overlay = _Varied(self._written, self._document, (), deepcopy(flags))
+        pools = next((value for axis, value in settings if axis.name == POOLS), None)
+        overlay = _Varied(self._written, self._document, deepcopy(flags), pools)
         # Whole objects first, or they would undo the fields within them.
         for axis, value in sorted(settings, key=lambda setting: len(setting[0].field)):
             if axis.name == POOLS:
-                overlay.vary(axis.field, topology_of(value))
+                overlay.vary(axis.field, topology_of(value, overlay.data["topology"]))
             elif axis.field:
                 overlay.vary(axis.field, value)
         if self._case_rules:

@@ -147,3 +147,13 @@ def test_a_refusal_for_length_may_end_a_play(serve):
     verdict = harness.compare(spec, target=serve(limited(None)).url, against="offline")
     assert verdict.ok, verdict.render()
     assert (verdict.judged, verdict.requests) == (2, 3)
+
+
+def test_a_server_is_not_held_to_limits_that_only_follow_from_the_model(serve, tmp_path):
+    listing = {"/v1/models": {"data": [{"id": "tiny", "max_model_len": 16}]}}
+    spec = aggregated([(0, 8, 8), (0, 12, 8)])
+    spec["engine"] = {"model": "qwen3-8b"}
+    statuses, outputs = outcomes(serve(limited(None), pages=listing).url, spec, tmp_path)
+    assert statuses == [0] * 3, outputs
+    header = json.loads((tmp_path / "log.jsonl").read_text().partition("\n")[0])
+    assert "num_blocks" not in header["pools"]["agg"]

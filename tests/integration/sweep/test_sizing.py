@@ -31,6 +31,38 @@ def test_a_point_is_the_replay_of_its_hardware_and_pools(trace):
     assert (point["gpus"], point["summary"]["mean_ttft_ms"]) == (8, alone.summary["mean_ttft_ms"])
 
 
+def test_the_model_reaches_aggregated_points_beside_pools_with_their_own_hardware(trace):
+    sides = ('--prefill-engine-args={"gpu": "b200"}', "--decode-engine-args={}")
+    grid = (trace, "--model=qwen3-32b", "--gpu=h200", *sides, "--vary=pools=2,1p1d")
+    whole, split = report(*grid)[1]["points"]
+    assert whole["timing"] == "roofline of qwen3-32b on 1 x h200"
+    assert split["timing"] == "roofline of qwen3-32b on 1 x b200 and roofline of qwen3-32b on 1 x h200"
+    assert "has no effect on aggregated points" in whole["warnings"][0]
+    whole, again = report(*grid, '--extra-engine-args={"tensor_parallel_size": 2}')[1]["points"]
+    assert (whole["gpus"], whole["warnings"], again) == (4, [], split)
+
+
+def test_pools_changes_only_the_numbers_of_workers(trace, runs):
+    prefill, decode = ({"initial_workers": 1, "startup_delay_ms": delay} for delay in (10, 20))
+    topology = {"kind": "disaggregated", "handoff_latency_ms": 500, "prefill": prefill, "decode": decode}
+    Path("spec.json").write_text(json.dumps({"topology": topology, "trace": {"path": str(trace)}}))
+    report("spec.json", "--vary=pools=1p2d,3")
+    assert [job.spec["topology"] for (job,) in runs] == [
+        topology | {"decode": decode | {"initial_workers": 2}},
+        {"kind": "aggregated", "workers": decode | {"initial_workers": 3}},
+    ]
+
+
+def test_points_under_different_default_timings_are_not_ranked(trace):
+    grid = (trace, "--vary=backend=vllm,trtllm")
+    for sla, status in (((), 0), (("--sla-ttft-ms=1e6",), 2)):
+        result = invoke(*grid, *sla)
+        assert result.exit_code == status
+        assert "from the default polynomial and from the default roofline" in result.stderr
+    result = invoke(*grid, "--sla-ttft-ms=1e6", "--model=qwen3-8b")
+    assert (result.exit_code, "do not compare" in result.stderr) == (0, False)
+
+
 def test_gpus_that_are_too_small_are_an_answer_and_no_failure(trace):
     status, found = report(trace, *GRID, "--sla-ttft-ms=1e6")
     assert (status, [point.get("fits", True) for point in found["points"]]) == (0, [False] * 2 + [True] * 6)

@@ -146,6 +146,56 @@ def test_8_bits_halve_the_weights_and_the_kv(config, quantization):
     assert rank(model=config(), extra_engine_args={"kv_cache_dtype": "fp8"}).num_gpu_blocks // 2 == plain.num_gpu_blocks
 
 
+@pytest.mark.parametrize("kv", [{"kv_cache_quant_algo": "FP8"}, {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}])
+def test_a_checkpoint_can_ask_for_8_bit_kv(config, kv):
+    asked = rank(model=config(), extra_engine_args={"quantization": "fp8", "kv_cache_dtype": "fp8"})
+    found = rank(model=config(quantization_config={"quant_algo": "FP8"} | kv))
+    assert (found.num_gpu_blocks, found.kv_cache_dtype) == (asked.num_gpu_blocks, "fp8")
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_modelopts_own_file_gives_the_precision(config, tmp_path, monkeypatch, on_hub):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: tmp_path / file)
+    half = rank(model=config(), extra_engine_args={"quantization": "fp8"}).timing.weights_ms
+    model = "a/modelopt" if on_hub else tmp_path
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert rank(model=model).timing.weights_ms == half
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(harness.InputError, match="cannot price these weights"):
+        rank(model=model)
+
+
+def test_a_key_that_is_left_out_has_its_familys_default(config):
+    small = LLAMA | {"model_type": "qwen3", "hidden_size": 1024}
+    assert pools(model=config(small))[0].role.model.head_size == 128
+    trimmed = dict(BUILT_IN_MODELS["deepseek-v3"])
+    for key in ("num_experts", "moe_intermediate_size", "first_k_dense_replace", "kv_lora_rank", "q_lora_rank"):
+        del trimmed[key]
+    large = {"gpu": "b200", "tensor_parallel_size": 8}
+    assert latency_ms(model=config(trimmed), **large) == latency_ms(model="deepseek-v3", **large)
+
+
+def test_a_model_for_one_pool_does_not_leave_the_other_to_the_default():
+    with pytest.raises(harness.InputError, match=r"--prefill-engine-args: model: .*name it for the decode workers"):
+        pools(**HANDOFF | {"prefill_engine_args": {"model": "qwen3-32b"}})
+    topology = {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}}
+    with pytest.raises(harness.InputError, match=r"engine\.model: .*name it for the prefill workers"):
+        pools(SPEC | {"topology": topology, "engine": {"model": "qwen3-32b", "prefill": {"tensor_parallel_size": 2}}})
+
+
+def test_a_bad_flag_is_named_when_only_one_pool_has_arguments():
+    topology = {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}}
+    with pytest.raises(harness.InputError, match="--tensor-parallel-size: must be"):
+        pools(SPEC | {"topology": topology}, tensor_parallel_size=0, decode_engine_args={})
+
+
+@pytest.mark.parametrize("change", [{"gpu": "l4"}, {"model": "llama-3.1-8b"}, {"tensor_parallel_size": 2}])
+def test_stated_times_of_other_hardware_draw_a_warning(change):
+    printed = self_contained(load_scenario(SPEC, model="qwen3-8b", gpu="l40s"))
+    [warning] = load_scenario(printed, **change).warnings
+    assert "timing_model: is that of qwen3-8b on 1 x l40s" in warning
+
+
 def test_ranks_share_out_the_experts():
     with pytest.raises(harness.InputError, match="does not fit"):
         rank(model="deepseek-v3", gpu="h200")
@@ -156,12 +206,22 @@ def test_ranks_share_out_the_experts():
     ("changes", "words"),
     [
         ({"model_type": "jamba", "mamba_d_state": 16}, "model_type: .*state-space"),
+        ({"model_type": "mamba2", "time_step_limit": [0.0, float("inf")]}, "model_type: .*state-space"),
         ({"model_type": "gemma2"}, "model_type: .*sliding-window"),
         ({"model_type": "unheard_of"}, "model_type: cannot price"),
         ({"model_type": "mistral", "sliding_window": 4096}, "sliding_window: cannot price"),
         ({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": True}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types: cannot price"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantization_config: cannot price"),
+        ({"model_type": "mistral"}, "sliding_window: .*4,096 tokens"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window"),
+        ({"mamba_d_state": 16}, "mamba_d_state: .*state-space"),
+        ({"attention_chunk_size": 8192}, "attention_chunk_size: .*chunked"),
+        ({"index_topk": 2048}, "index_topk: .*sparse"),
+        ({"vision_config": {"depth": 32}}, "vision_config: .*more than a text decoder"),
+        ({"compression_config": {"config_groups": {"g": {"weights": {"num_bits": 4}}}}}, "cannot price these weights"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "cannot price these weights"),
+        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}}, "cannot price this KV"),
         ({"model_type": "mixtral"}, "num_experts: required"),
         ({"num_experts": 8}, "num_experts_per_tok: must be from 1"),
         ({"hidden_size": "4096"}, r"config.json:\d+: hidden_size: must be a whole number"),
@@ -175,7 +235,14 @@ def test_a_model_that_cannot_be_priced_is_refused(config, changes, words):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"model_type": "qwen2", "sliding_window": 4096}, {"model_type": "phi3", "sliding_window": 262144}]
+    "changes",
+    [
+        {"model_type": "qwen2", "sliding_window": 4096},
+        {"model_type": "phi3", "sliding_window": 262144},
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "mistral", "sliding_window": 0},
+        {"attention_chunk_size": None, "is_encoder_decoder": False, "head_dim": None},
+    ],
 )
 def test_a_window_that_is_never_used_does_no_harm(config, changes):
     assert latency_ms(model=config(**changes)) == latency_ms()
