@@ -88,7 +88,7 @@ def _log_scale(values: Sequence[float], start: float, end: float) -> tuple[Calla
     ticks = (step * 10.0**power for power in range(math.floor(low), math.ceil(high)) for step in steps)
 
     def place(value: float) -> float:
-        return round(start + (end - start) * (math.log10(max(value, least)) - low) / (high - low), 1)
+        return round(start + (end - start) * (math.log10(value or least) - low) / (high - low), 1)
 
     return place, [tick for tick in ticks if low <= math.log10(tick) <= high]
 

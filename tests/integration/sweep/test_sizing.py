@@ -1,6 +1,7 @@
 """One sweep from a model, GPUs and prices to the cheapest fleet."""
 
 import json
+import math
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -99,6 +100,13 @@ def test_the_plot_has_each_point_and_rings_the_cheapest(trace):
     assert float(missed.get("cx")) < float(met.get("cx"))
     assert float(missed.get("cy")) < float(met.get("cy"))
     assert "<b>&" in "".join(svg.itertext())
+
+
+def test_a_tick_below_the_least_value_stands_where_its_number_says(trace):
+    invoke(trace, *REAL, "--gpu=h100", "--price=h100=3.3", "--vary=pools=1,2", "--sla-ttft-ms=500", "--plot=p.svg")
+    labels = [text for text in ElementTree.parse("p.svg").iter() if text.get("text-anchor") == "middle"]
+    x = {label.text: float(label.get("x")) for label in labels}
+    assert (x["4"] - x["3"]) / (x["6"] - x["3"]) == pytest.approx(math.log2(4 / 3), abs=0.002)
 
 
 @pytest.mark.parametrize(
