@@ -1,6 +1,7 @@
 """What the targets for real schedulers share: a runner that is kept between runs, and the driver."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -46,8 +47,11 @@ class SchedulerTarget(ListedTarget):
             driver = (HandoffDriver if len(spec.pools) > 1 else Driver)(scenario, runner.system, connect)
             events = driver.run()
         if not (runner.has_raised or any(event["kind"] == "wrong_kv" for event in events)):
-            for job in driver.unfinished():
-                self.check_unfinished(spec, job.request)
+            for job in driver.jobs.values():
+                if job.status is None:
+                    self.check_unfinished(spec, job.request)
+                elif job.status in ("canceled", "failed"):  # It may have been stuck when a fault ended it.
+                    self.check_unfinished(spec, replace(job.request, output_length=job.tokens + 1))
         observes = full_observation(spec) | {"wrong_kv": ["pool", "worker", "reason"]}
         del observes["unblocked"]
         return EventLog(self.header(scenario, observes, process.version), events)

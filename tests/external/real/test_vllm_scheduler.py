@@ -88,6 +88,12 @@ def test_a_request_that_no_server_could_be_given_is_no_stall(rank, reason):
         run(("a", 0, 7, 3), rank=rank)
 
 
+def test_nor_is_it_a_difference_if_a_fault_ends_its_wait():
+    cancel = {"kind": "cancel", "request": "a", "after": "arrived", "delay_ms": 100}
+    with pytest.raises(harness.UnsupportedError, match="the memory holds 8"):
+        run(("a", 0, 7, 3), rank={"num_gpu_blocks": 2}, faults=[cancel])
+
+
 def test_a_scheduler_that_cannot_go_on_is_a_stall(monkeypatch):
     with_settings(monkeypatch, num_blocks=1)
     (stall,) = of(run(("a", 0, 8, 1)), "stalled")
