@@ -20,7 +20,7 @@ from harness.routing.placement import PolicyFactory
 from harness.routing.policies import Policies
 from harness.rule_sets import EngineType, find_rules
 from harness.scaling.policy import ScalingPolicy
-from harness.spec.case import is_case
+from harness.spec.case_names import is_case
 from harness.spec.engine import TimingMode
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target, own_rules

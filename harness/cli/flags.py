@@ -37,7 +37,7 @@ HARDWARE = Section(
             str,
             "NAME_OR_PATH",
             "A config.json, its folder, a hub name, or a built-in model such as llama-3.1-70b. With the GPU it gives "
-            "pass times, the cache's size and the engine's limits. Default: llama-3.1-8b, for times alone.",
+            "pass times, the cache's size and the engine's limits. Default: llama-3.1-8b.",
         ),
         (
             "--gpu",

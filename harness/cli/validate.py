@@ -12,7 +12,7 @@ from harness.cli.output import warn
 from harness.conformance.layout import cases_in
 from harness.errors import InputError, Problem
 from harness.schemas import check_written
-from harness.spec.case import is_case
+from harness.spec.case_names import is_case
 from harness.spec.known import KEY, KnownDivergences, known_in
 from harness.spec.loading.documents import read_document
 from harness.util.formatting import counted

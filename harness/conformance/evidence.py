@@ -10,7 +10,7 @@ from harness.conformance.result import REFERENCE, CaseResult
 from harness.errors import InputError
 from harness.events.files import read_log, write_log
 from harness.events.log import EventLog
-from harness.spec.case import without_suffix
+from harness.spec.case_names import without_suffix
 from harness.util.files import write_atomically
 from harness.view.page import page
 

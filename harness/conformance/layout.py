@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import get_args
 
 from harness.rule_sets import ENGINE_TYPES, rule_set_names
-from harness.spec.case import is_case, without_suffix
+from harness.spec.case_names import is_case, without_suffix
 from harness.spec.engine import TimingMode
 
 FIXTURES = "fixtures"

@@ -25,7 +25,7 @@ from harness.conformance.matrix import Matrix
 from harness.conformance.result import REFERENCE
 from harness.errors import HarnessError
 from harness.rule_sets import rows_of
-from harness.spec.case import is_case
+from harness.spec.case_names import is_case
 from harness.spec.known import load_known
 from harness.targets.base import TargetOptions
 from harness.targets.registry import find_target

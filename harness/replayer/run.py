@@ -6,7 +6,6 @@ from typing import TextIO
 from harness.events.log import EventLog
 from harness.replayer.aggregated import AggregatedLoop, IndependentLoop, has_independent_workers
 from harness.replayer.disaggregated import DisaggregatedLoop
-from harness.replayer.faults import FaultyLoop
 from harness.replayer.header import full_observation, make_header, placement_name
 from harness.replayer.loop import Loop, Progress
 from harness.replayer.peers import PeerLoop
@@ -32,7 +31,11 @@ def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None
         return AggregatedLoop(scenario, policies, recorder, progress)
     if spec.pools[0].rank.rule_set.polls:
         return PeerLoop(scenario, policies, recorder, progress)
-    return (FaultyLoop if spec.faults else DisaggregatedLoop)(scenario, policies, recorder, progress)
+    if not spec.faults:
+        return DisaggregatedLoop(scenario, policies, recorder, progress)
+    from harness.replayer.faults import FaultyLoop
+
+    return FaultyLoop(scenario, policies, recorder, progress)
 
 
 def simulate(

@@ -1,6 +1,5 @@
 """The conformance case document. The models check shape; `harness.conformance.cases` checks a case against its spec."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
@@ -11,9 +10,6 @@ from harness.spec.base import Count, Model, Name, NonNegative, Version1
 from harness.spec.engine import TimingMode
 from harness.spec.replay import PoolName, ReplaySpec
 
-SUFFIX = ".case.yaml"
-_ANY_SUFFIX = re.compile(r"\.case\.ya?ml$", re.IGNORECASE)
-
 AxisName = Literal["engine_type", "timing_mode", "rules"]
 Status = Literal["completed", "rejected", "failed", "canceled"]
 
@@ -21,15 +17,6 @@ if TYPE_CHECKING:
     Kind = str
 else:
     Kind = Literal[tuple(FIELDS)]
-
-
-def is_case(file: str) -> bool:
-    """By its name, which may also end in `.yml` or have capitals."""
-    return bool(_ANY_SUFFIX.search(file))
-
-
-def without_suffix(file: str) -> str:
-    return _ANY_SUFFIX.sub("", file)
 
 
 class Axes(Model):

@@ -75,4 +75,5 @@ def folded_name(gpu: str) -> str:
 
 
 def built_in_gpu(name: str) -> Gpu:
-    return Gpu.model_validate(dict(zip(Gpu.model_fields, (name, *_DATA_SHEETS[name]), strict=True)))
+    figures = (name, *map(float, _DATA_SHEETS[name]))
+    return Gpu.model_construct(None, **dict(zip(Gpu.model_fields, figures, strict=True)))

@@ -51,13 +51,22 @@ def _check_one_model(spec: ReplaySpec, overlay: Overlay) -> None:
 
 
 def _unnamed(pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[FieldPath, Any]]:
-    """The default model and GPU give times alone, since nobody has said that the cache is theirs."""
+    """The default model and GPU set no limits, since nobody has said that the workload is theirs."""
     rank = pool.rank
     for name in _HARDWARE_SETTINGS:
         if getattr(rank, name) and not (name == "gpu_memory_utilization" and _is_given(rank, "num_gpu_blocks")):
             raise InputError(overlay.problem((*at, "rank", name), "needs --model and --gpu; or give `num_gpu_blocks`"))
     if rank.timing_model is None and rank.rule_set.default_timing == "roofline":
         yield ("rank", "timing_model"), default_deployment(pool).roofline().model_dump()
+        if not _is_given(rank, "num_gpu_blocks"):
+            yield ("rank", "num_gpu_blocks"), _default_blocks(pool)
+
+
+def _default_blocks(pool: PoolSpec) -> int:
+    """The usual number of blocks, unless they are so small that one request could outgrow them all."""
+    deployment, blocks = default_deployment(pool), int(RankConfig.model_fields["num_gpu_blocks"].default)
+    is_enough = blocks * pool.rank.block_tokens >= deployment.model.context_length
+    return blocks if is_enough else _blocks(deployment, pool.rank)
 
 
 def default_deployment(pool: PoolSpec) -> Deployment:
@@ -108,7 +117,8 @@ def unstated_limits(pool: PoolSpec) -> tuple[int, int | None]:
     """Return the `num_gpu_blocks` and the `max_model_len` that a loaded pool has if its spec states neither."""
     rank, model, gpu = pool.rank, pool.role.model, pool.role.gpu
     if not (isinstance(model, ModelShape) and isinstance(gpu, Gpu)):
-        return RankConfig().num_gpu_blocks, None
+        has_default_times = rank.timing_model == default_deployment(pool).roofline()
+        return _default_blocks(pool) if has_default_times else RankConfig().num_gpu_blocks, None
     deployment = deployment_of(pool, model, gpu)
     return _blocks(deployment, rank), _context_limit(deployment, rank.num_gpu_blocks * rank.block_tokens)
 

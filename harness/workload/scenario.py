@@ -11,8 +11,8 @@ from typing import Any
 
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.rule_sets import ENGINE_TYPES, EngineType, has_engine_type
-from harness.spec.case import Case, is_case
-from harness.spec.engine import Engine, FileTiming, ProfileFileTiming, RankConfig
+from harness.spec.case_names import is_case
+from harness.spec.engine import Engine, FileTiming, ProfileFileTiming, RankConfig, Role
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.loading.documents import Document, locate, parse_document, validate
@@ -64,8 +64,8 @@ def load_with_flags(
     """
     with gc_paused(), loading():
         # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
-        RankConfig.model_rebuild()
-        Adapters.model_rebuild()
+        for model in (RankConfig, Role, Engine, Adapters):
+            model.model_rebuild()
         document, opened = open_source(source, flags)
         _refuse_wrapper(document)
         written = validate(ReplaySpec, document, at)
@@ -139,14 +139,14 @@ def open_source(source: Source, flags: Mapping[str, Any]) -> tuple[Document, lis
     files = [TraceFile.at(path) for path in paths]
     file = files[0].name
     if len(files) == 1 and is_case(file):
-        return CaseSpec(parse_document(files[0].text, file, Case)), None
+        return CaseSpec(files[0].text, file), None
     if len(files) > 1 or is_trace(files[0]):
         trace = {"path": file, "more_paths": [other.name for other in files[1:]]}
         return Document({"topology": _ONE_WORKER, "trace": trace}), files
     document = parse_document(files[0].text, file, ReplaySpec)
     keys = set(document.data) if isinstance(document.data, dict) else set()
     if keys >= {"spec", "expect"}:
-        return CaseSpec(parse_document(files[0].text, file, Case)), None
+        return CaseSpec(files[0].text, file), None
     if files[0].head[0].startswith(("{", "[")):
         _refuse_other_json(document, keys, file)
     return document, None
@@ -273,7 +273,10 @@ def _resolved_spec(spec: ReplaySpec, overlay: Overlay) -> ReplaySpec:
 class CaseSpec(Document):
     """The spec of a case, with the first value of each axis unless it sets another of them itself."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, text: str, file: str) -> None:
+        from harness.spec.case import Case
+
+        document = parse_document(text, file, Case)
         case = validate(Case, document)
         rank, axes = case.spec.pools[0].rank, case.axes
         has_handoff = isinstance(case.spec.topology, Disaggregated)

@@ -125,7 +125,8 @@ _THEIR_HUB_NAMES: Final = re.compile(r"(?:(?:meta-llama|qwen|mistralai|deepseek-
 
 
 def built_in_model(name: str) -> ModelShape:
-    return _shape(Document(BUILT_IN_MODELS[name], name), name)
+    # Unchecked, since every replay needs one and building the validators would slow its start.
+    return ModelShape.model_construct(**_figures(_Config.model_construct(**BUILT_IN_MODELS[name]), name))
 
 
 def read_model(name: str, path: Path) -> ModelShape:
@@ -203,10 +204,17 @@ def _shape(document: Document, name: str) -> ModelShape:
         raise UnsupportedError(document.problem(refusal[0], f"{refusal[1]}; {_WHAT_WORKS}"))
     if error := next(iter(_inconsistent(config)), None):
         raise InputError(document.problem(*error))
+    try:
+        return validate(ModelShape, Document(_figures(config, name)))
+    except InputError as error:
+        raise InputError(Problem(f"its sizes are those of no real model: {error}", document.file)) from None
+
+
+def _figures(config: _Config, name: str) -> dict[str, Any]:
     weight_bytes, computes_in_8bit = _precision(config.quantization_config) or (2, False)
     figures = _attention(config)
     shared_mlp, experts = _mlp_weights(config)
-    figures |= {
+    return figures | {
         "name": name,
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
@@ -222,10 +230,6 @@ def _shape(document: Document, name: str) -> ModelShape:
         "kv_in_8bit": _kv_bytes(config.quantization_config) == 1,
         "context_length": _context_length(config),
     }
-    try:
-        return validate(ModelShape, Document(figures))
-    except InputError as error:
-        raise InputError(Problem(f"its sizes are those of no real model: {error}", document.file)) from None
 
 
 def _unknown_family(family: str, config: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from harness.conformance.cases import load_cells
 from harness.conformance.golden import golden_text
 from harness.errors import InputError, Problem
 from harness.replayer.run import offline_log
-from harness.spec.case import SUFFIX
+from harness.spec.case_names import SUFFIX
 from harness.testing.editing import Json
 from harness.tools.hunt.oracle import Failure
 from harness.util.files import write_atomically

@@ -19,7 +19,7 @@ from harness.conformance.result import REFERENCE, under_own_rules
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.replayer.run import offline_log
-from harness.spec.case import is_case
+from harness.spec.case_names import is_case
 from harness.spec.known import Described, Divergence, load_known
 from harness.spec.validation.router import has_random_routing
 from harness.testing.editing import Json

@@ -9,7 +9,7 @@ from harness.checks.invariants import INVARIANTS
 from harness.conformance.cases import load_cells
 from harness.conformance.expectations import check_expectations
 from harness.conformance.result import CaseResult
-from harness.spec.case import SUFFIX
+from harness.spec.case_names import SUFFIX
 from harness.targets.table import TARGETS, TargetInfo
 from harness.util.package_data import built_in
 from tests.builders import DYNAMO

@@ -115,6 +115,17 @@ def test_without_a_model_real_rules_take_the_stated_one_for_times_alone():
     assert "llama-3.1-8b on 1 x h100, the default" in str(harness.replay(SPEC, rules="vllm-0.36"))
 
 
+def test_sglangs_pages_of_one_token_get_a_cache_that_holds_long_prompts():
+    sglang = {"rules": "sglang-1.0", "extra_engine_args": {"engine_type": "sglang"}}
+    assert rank(**sglang).num_gpu_blocks == rank(gpu="h100", **sglang).num_gpu_blocks > 131_072
+
+
+@pytest.mark.parametrize("name", BUILT_IN_MODELS)
+def test_a_built_in_model_is_what_its_config_would_give(config, name):
+    read = pools(model=config(BUILT_IN_MODELS[name]), gpu="b200", tensor_parallel_size=8)[0].role.model
+    assert read.model_dump() | {"name": name} == built_in_model(name).model_dump()
+
+
 def test_dynamos_rules_keep_the_polynomial_unless_a_model_is_named():
     assert rank(rules="dynamo-1.5").timing.type == "polynomial"
     assert latency_ms(rules="dynamo-1.5", model="qwen3-8b") == pytest.approx(latency_ms(model="qwen3-8b"))
