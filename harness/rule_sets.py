@@ -49,6 +49,8 @@ class Rules:
     by_memory: tuple[MemoryDefaults, ...] = ()
     """In rising order. The last that a GPU reaches holds."""
     min_block_size: int = 1
+    chunks_whole_blocks: bool = False
+    """Whether a chunk of a prompt takes whole blocks, so that a smaller `chunked_prefill_size` admits nothing."""
     ignores: tuple[str, ...] = ()
     """Keys of `engine.rank` that change nothing under these rules. Setting one draws a warning."""
     refuses: tuple[str, ...] = ()
@@ -120,6 +122,7 @@ RULE_SETS: Final = (
         messages=("reserved", "kv", "cancel", "canceled"),
         pricing="harness.engine.pricing:price_as_sglang",
         forecast="harness.engine.sglang.forecast:SglangForecast",
+        chunks_whole_blocks=True,
         ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
         default_timing="roofline",
         by_memory=tuple(

@@ -55,7 +55,8 @@ def _unnamed(pool: PoolSpec, at: FieldPath, overlay: Overlay) -> Iterator[tuple[
     rank = pool.rank
     for name in _HARDWARE_SETTINGS:
         if getattr(rank, name) and not (name == "gpu_memory_utilization" and _is_given(rank, "num_gpu_blocks")):
-            raise InputError(overlay.problem((*at, "rank", name), "needs --model and --gpu; or give `num_gpu_blocks`"))
+            instead = "; or give `num_gpu_blocks`" * (name == "gpu_memory_utilization")
+            raise InputError(overlay.problem((*at, "rank", name), f"needs --model and --gpu{instead}"))
     if rank.timing_model is None and rank.rule_set.default_timing == "roofline":
         yield ("rank", "timing_model"), default_deployment(pool).roofline().model_dump()
         if not _is_given(rank, "num_gpu_blocks"):

@@ -14,7 +14,10 @@ def require_support(info: TargetInfo, scenario: Scenario) -> None:
     """Raise UnsupportedError, naming the setting, if the scenario needs more than the target's row lists."""
     for pool in scenario.spec.pools:
         if pool.rank.backend not in info.engine_types:
-            raise UnsupportedError(f"it has no engine type {pool.rank.backend}, only {', '.join(info.engine_types)}")
+            raise UnsupportedError(
+                f"it has no engine type {pool.rank.backend}, only {', '.join(info.engine_types)}; "
+                "set `engine.rank.backend`, or `engine_type` in the engine arguments"
+            )
     for fault in scenario.spec.faults:
         if not info.faults:
             raise UnsupportedError("it cannot inject `faults`")

@@ -96,6 +96,8 @@ class SglangScheduler(PollingScheduler):
         sequence.limit = min(sequence.limit, sequence.max_length)
 
     def length_error(self, sequence: Sequence) -> str | None:
+        if not sequence.prompt_length:
+            return "the prompt is empty, and SGLang needs at least one token"
         if sequence.prompt_length <= self.max_req_len - _PROMPT_MARGIN:
             return None
         limit = "the cache's size" if self.max_req_len == self.capacity else "max_model_len"
@@ -209,7 +211,7 @@ class SglangScheduler(PollingScheduler):
             if not (fits and adder.add_one_req(sequence, may_cut=self.chunked_req is None)):
                 self.free(sequence)
                 if is_alone:
-                    self.give_up(waiting.popleft(), self._why_never_admitted(sequence, fits), batch)
+                    self.give_up(waiting.popleft(), self._why_never_admitted(sequence), batch)
                     continue
                 self.batch_is_full = not fits
                 return
@@ -222,12 +224,10 @@ class SglangScheduler(PollingScheduler):
                 self.batch_is_full = True
                 return
 
-    def _why_never_admitted(self, sequence: Sequence, fits: bool) -> str:
+    def _why_never_admitted(self, sequence: Sequence) -> str:
         size = self.block_size
         if sequence.reason:
             return sequence.reason
-        if fits:
-            return f"sglang.chunked_prefill_size is {self.chunked_prefill_size}, less than a page of {size} tokens"
         if sequence.ignore_eos:
             parts = (
                 f"{sequence.num_tokens} tokens in whole pages, {tokens_left(sequence)} more with ignore_eos, 1 spare"

@@ -65,6 +65,9 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
         at = (*role_path(spec, pool), "rank")
         for path, message in (*_refused_by_rule_set(pool.rank), *_speculation(pool.rank), *_other_settings(pool.rank)):
             yield (*at, *path), message
+        chunk, page = pool.rank.sglang.chunked_prefill_size, pool.rank.block_tokens
+        if pool.rank.rule_set.chunks_whole_blocks and pool.name != "decode" and 0 < chunk < page:
+            yield (*at, "sglang", "chunked_prefill_size"), f"must be at least the page size, {page}, and is {chunk}"
         if (ranks := pool.workers.initial_workers * pool.role.dp_size) > MAX_POOL_RANKS:
             yield (
                 (*role_path(spec, pool), "dp_size"),

@@ -17,6 +17,13 @@ _OF_A_HANDOFF = {
     "vllm": ("kv_load_failure_policy", "kv_lease_duration"),
     "sglang": ("num_reserved_decode_tokens", "disaggregation_decode_enable_radix_cache"),
 }
+_READ_BY = {
+    "kv_transfer_timing_mode": "prefill",
+    "vllm.kv_load_failure_policy": "decode",
+    "sglang.num_reserved_decode_tokens": "decode",
+    "sglang.disaggregation_decode_enable_radix_cache": "decode",
+}
+"""Under the real engines' rules, the only pool of a handoff that reads each of these."""
 
 
 def spec_warnings(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Collection[str] = ()) -> FieldErrors:
@@ -25,6 +32,7 @@ def spec_warnings(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Co
         *_unused_settings(spec, objects),
         *_unused_engine_settings(spec),
         *_unused_transfer_settings(spec),
+        *_settings_in_the_wrong_pool(spec),
     ):
         yield path, f"has no effect {reason}"
     yield from scaling_warnings(spec)
@@ -62,6 +70,8 @@ def _unused_engine_settings(spec: ReplaySpec) -> FieldErrors:
                 yield (*at, section, name), f"under {rank.rule_set.name}"
         if not rank.aic_nextn and changed(rank, "aic_mtp_seed"):
             yield (*at, "aic_mtp_seed"), "without `aic_nextn`"
+        if rank.gpu_memory_utilization and pool.role.model is None and pool.role.gpu is None:
+            yield (*at, "gpu_memory_utilization"), "when `num_gpu_blocks` sizes the cache"
         if rank.kv_cache_bytes_per_token:
             yield (*at, "kv_cache_bytes_per_token"), "without offload; a handoff reads `kv_transfer_bytes_per_token`"
         if rank.worker_type not in ("aggregated", pool.name):
@@ -89,6 +99,22 @@ def _unused_transfer_settings(spec: ReplaySpec) -> FieldErrors:
                 yield (*role_path(spec, pool), "rank", "kv_transfer_bandwidth"), reason
             elif pool.rank.transfer_bytes_per_token and pool.rank.kv_transfer_bandwidth is None:
                 yield (*role_path(spec, pool), "rank", changed(pool.rank, *_TRANSFER)[0]), reason
+
+
+def _settings_in_the_wrong_pool(spec: ReplaySpec) -> FieldErrors:
+    """Those that one pool has, while the pool that reads them keeps the default."""
+    if len(spec.pools) == 1 or not (rules := spec.pools[0].rank.rule_set).polls:
+        return
+    for pool, other in (spec.pools, spec.pools[::-1]):
+        for key in (key for key, reader in _READ_BY.items() if reader == other.name and rules.reads(key)):
+            if _is_changed(pool.rank, key) and not _is_changed(other.rank, key):
+                path = (*role_path(spec, pool), "rank", *key.split("."))
+                yield path, f"on a {pool.name} worker; set it for the {other.name} workers"
+
+
+def _is_changed(rank: RankConfig, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return bool(changed(getattr(rank, section) if section else rank, name))
 
 
 def _times_transfers(rank: RankConfig) -> bool:

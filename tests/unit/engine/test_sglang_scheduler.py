@@ -26,7 +26,8 @@ def test_lpm_compares_32_tokens_even_inside_a_page(shared, twin_ms):
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
-        (aggregated([(0, 4, 1)], **RULES, sglang={"chunked_prefill_size": 2}), "chunked_prefill_size is 2"),
+        (aggregated([(0, 0, 1)], **RULES), "the prompt is empty"),
+        (disaggregated([(0, 0, 1)], **RULES, num_gpu_blocks=256), "the prompt is empty"),
         (aggregated([(0, 4, 1)], **RULES, block_size=1, num_gpu_blocks=1), "no request slot"),
         (aggregated([(0, 59, 1)], **RULES), "at most 58: the cache's size less 6"),
         (aggregated([(0, 27, 1)], **RULES, max_model_len=32), "at most 26: max_model_len less 6"),

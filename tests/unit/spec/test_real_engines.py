@@ -133,3 +133,42 @@ def test_a_stamped_turn_waits_for_its_stamp_and_under_dynamos_rules_for_the_gap(
     requests = load_scenario(trace, rules=rules, trace_time_unit="ms", **flags).requests
     assert [request.arrival_ms for request in requests] == arrivals
     assert [request.follows.delay_ms for request in requests[1:]] == waits
+
+
+def test_a_chunk_that_holds_no_page_is_refused():
+    with pytest.raises(InputError, match="chunked_prefill_size: must be at least the page size, 4, and is 3"):
+        harness.replay(aggregated(ONE, rules="sglang-1.0", backend="sglang", sglang={"chunked_prefill_size": 3}))
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "reader", "other"),
+    [
+        ("vllm", {"kv_transfer_timing_mode": "destination_missing"}, "prefill", "decode"),
+        ("vllm", {"vllm": {"kv_load_failure_policy": "recompute"}}, "decode", "prefill"),
+        ("sglang", {"sglang": {"num_reserved_decode_tokens": 0}}, "decode", "prefill"),
+        ("sglang", {"sglang": {"disaggregation_decode_enable_radix_cache": True}}, "decode", "prefill"),
+    ],
+)
+def test_a_setting_given_only_to_the_pool_that_does_not_read_it_draws_a_warning(backend, setting, reader, other):
+    def warnings(*pools):
+        engine = {
+            pool: {"rank": {"backend": backend, **(setting if pool in pools else {})}} for pool in (reader, other)
+        }
+        return load_scenario(disaggregated(ONE) | {"engine": engine}).warnings
+
+    (warning,) = warnings(other)
+    assert warning.endswith(f"has no effect on a {other} worker; set it for the {reader} workers")
+    assert not warnings(reader)
+    assert not warnings(reader, other)
+
+
+def test_settings_of_hardware_are_not_passed_over_without_any():
+    (warning,) = load_scenario(aggregated(ONE, gpu_memory_utilization=0.5)).warnings
+    assert "gpu_memory_utilization: has no effect when `num_gpu_blocks`" in warning
+    with pytest.raises(InputError, match=r"quantization: needs --model and --gpu$"):
+        load_scenario(aggregated(ONE, quantization="fp8"))
+
+
+def test_a_target_of_another_engine_type_says_how_to_choose_it():
+    with pytest.raises(UnsupportedError, match=r"only sglang; set .* `engine_type` in the engine arguments"):
+        harness.replay(**SYNTHETIC, target="sglang-scheduler")
