@@ -6,6 +6,7 @@ from harness.spec.base import changed
 from harness.spec.engine import RankConfig, Role
 from harness.spec.messages import FieldErrors
 from harness.spec.replay import Disaggregated, ReplaySpec, role_path
+from harness.spec.validation.router import router_config
 from harness.spec.validation.scaling import scaling_warnings
 from harness.spec.validation.stray_keys import ignored_keys
 from harness.spec.workload import RequestSpec
@@ -30,7 +31,7 @@ def spec_warnings(spec: ReplaySpec, requests: Sequence[RequestSpec], objects: Co
     yield from ignored_keys(spec, requests)
     for path, reason in (
         *_unused_settings(spec, objects),
-        *_unused_engine_settings(spec),
+        *_unused_engine_settings(spec, objects),
         *_unused_transfer_settings(spec),
         *_settings_in_the_wrong_pool(spec),
     ):
@@ -54,16 +55,21 @@ def _unused_settings(spec: ReplaySpec, objects: Collection[str]) -> FieldErrors:
             yield ("topology", key, "startup_delay_ms"), "without scaling: the first workers are ready at time 0"
 
 
-def _unused_engine_settings(spec: ReplaySpec) -> FieldErrors:
+def _unused_engine_settings(spec: ReplaySpec, objects: Collection[str]) -> FieldErrors:
     if engine := spec.engine:
         if not isinstance(spec.topology, Disaggregated):
             yield from ((("engine", name), "in an aggregated run") for name in changed(engine, "prefill", "decode"))
         elif engine.prefill and engine.decode:
             for name in changed(engine, *Role.model_fields):
                 yield ("engine", name), "because `prefill` and `decode` replace it; nothing is merged"
+    router = router_config(spec, objects)
+    router_queues = router is not None and bool(router.router_queue_threshold or router.router_policy_config)
     for pool in spec.pools:
         rank, at = pool.rank, (*role_path(spec, pool), "rank")
         others = [name for name in RankConfig.model_fields if not rank.rule_set.reads(name)]
+        if router_queues and pool.name != "decode":
+            # The router's thresholds are multiples of it, whatever the engine.
+            others = [name for name in others if name != "max_num_batched_tokens"]
         yield from (((*at, name), f"on {rank.backend}") for name in changed(rank, *others))
         for section, _, name in (key.partition(".") for key in rank.rule_set.ignores):
             if name and changed(getattr(rank, section), name):

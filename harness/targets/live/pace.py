@@ -79,10 +79,18 @@ class Lockstep(Pace):
 
     def proceed(self, *, in_pass: bool) -> None:
         self.settle()
+        # A start can end a request, and so free a router to place another. That one starts before anything arrives.
+        while self._tell_those_due(in_pass) and not in_pass:
+            pass
+
+    def _tell_those_due(self, in_pass: bool) -> bool:
+        told = False
         for worker in self._fleet.workers:
             if worker.rest and worker.rest.in_pass == in_pass and worker.rest.due_ms <= self._now_ms:
                 worker.channel.send(Proceed(self._now_ms))
                 self.settle()
+                told = True
+        return told
 
     def wait(self, due_ms: float, *, in_flight: bool) -> bool:
         due_ms = min([due_ms, *(worker.rest.due_ms for worker in self._fleet.workers if worker.rest)])

@@ -187,3 +187,10 @@ def test_a_request_that_the_proxy_loses_is_a_stall_as_soon_as_no_timer_is_left(m
     last = LiveTarget().run(load_scenario(disaggregated([(0, 8, 2)], **VLLM) | CAPTURE)).events[-1]
     assert (last["kind"], last["requests"]) == ("stalled", ["r0"])
     assert "every worker rests" in last["reason"]
+
+
+def test_in_lockstep_a_request_that_a_refusal_lets_out_of_the_queue_starts_before_the_next_arrives():
+    spec = disaggregated([(0, 16, 1), (0, 3, 1), (0, 15, 1)], **VLLM, prefill={"max_model_len": 2})
+    router = {"placement": {"provider": "kv_router", "config": {"router_queue_threshold": 0.0001}}}
+    spec = with_fault(spec | {"adapters": router, "max_in_flight": 2}, kind="fail", after="source_held")
+    assert [[event["request"] for event in of(log, "queued")] for log in logs(spec)] == [["r1"], ["r1"]]

@@ -172,3 +172,10 @@ def test_settings_of_hardware_are_not_passed_over_without_any():
 def test_a_target_of_another_engine_type_says_how_to_choose_it():
     with pytest.raises(UnsupportedError, match=r"only sglang; set .* `engine_type` in the engine arguments"):
         harness.replay(**SYNTHETIC, target="sglang-scheduler")
+
+
+@pytest.mark.parametrize(("config", "warns"), [({}, True), ({"router_queue_threshold": 0.5}, False)])
+def test_a_token_budget_that_only_the_routers_queue_reads_is_not_called_unused(config, warns):
+    spec = aggregated(ONE, workers=2, rules="sglang-1.0", backend="sglang", max_num_batched_tokens=8)
+    warnings = load_scenario(spec, router_mode="kv_router", router_config=config).warnings
+    assert any("max_num_batched_tokens: has no effect" in warning for warning in warnings) is warns
