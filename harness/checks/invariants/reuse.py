@@ -131,7 +131,9 @@ def _claims(history: History) -> Iterator[_Claim]:
             continue
         start_ms = event["t_ms"]
         # A pass shows its stores at its end, which is no later than the next thing that happens to the request.
-        later = map(req.events.__getitem__, range(position, len(req.events)))
+        later: Iterator[Event] = map(req.events.__getitem__, range(position, len(req.events)))
+        if history.setting(event["pool"], "async_scheduling"):
+            later = filter(lambda e: e["kind"] != "preempted", later)  # That is decided while the pass is under way.
         end_ms = next((e["t_ms"] for e in later if e["t_ms"] > start_ms and _follows_pass(e, event["pool"])), None)
         if (end_ms is None and not req.completed) or history.lost(event, end_ms or start_ms):
             continue  # The pass was never delivered.
