@@ -111,6 +111,9 @@ class CausalTracks:
             if may_have_raced and any(_rejected_by_router(side, request) for side in self._sides):
                 self._left_out["outcome"].add(request)
                 continue
+            if may_have_raced and any(_ended_in_the_queue_for_a_source(side, request) for side in self._sides):
+                self._left_out["queueing"].add(request)
+                ours, theirs = ([e for e in side if e["kind"] != "source_canceled"] for side in (ours, theirs))
             if request in self._races.decoding_raced:
                 self._left_out["decoding"].add(request)
                 ours, theirs = _without_decoding(ours), _without_decoding(theirs)
@@ -347,6 +350,13 @@ def _rejected_by_router(history: History, request: str) -> bool:
         return False
     now = req.value("terminal", "t_ms")
     return any(other != request and start_ms <= now for start_ms, other in history.derived(_first_two))
+
+
+def _ended_in_the_queue_for_a_source(history: History, request: str) -> bool:
+    """Whether it never reached a source, which then had nothing to cancel. Its destination can refuse it meanwhile."""
+    req = history.requests.get(request)
+    steps = {event["kind"] for event in req.events if event.get("pool") == "prefill"} if req else set()
+    return steps == {"queued"}
 
 
 def _first_two(history: History) -> list[tuple[float, str]]:

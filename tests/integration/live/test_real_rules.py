@@ -194,3 +194,15 @@ def test_in_lockstep_a_request_that_a_refusal_lets_out_of_the_queue_starts_befor
     router = {"placement": {"provider": "kv_router", "config": {"router_queue_threshold": 0.0001}}}
     spec = with_fault(spec | {"adapters": router, "max_in_flight": 2}, kind="fail", after="source_held")
     assert [[event["request"] for event in of(log, "queued")] for log in logs(spec)] == [["r1"], ["r1"]]
+
+
+def test_a_race_decides_whether_a_request_that_its_destination_refuses_has_reached_a_source():
+    def log(threshold):
+        spec = disaggregated([(0, 4, 1), (0, 40, 1)], **SGLANG, decode={"num_gpu_blocks": 8})
+        router = {"provider": "kv_router", "config": {"router_queue_threshold": threshold}}
+        return OfflineTarget(TargetOptions()).run(load_scenario(spec | {"adapters": {"placement": router}}))
+
+    placed, queued = log(100), log(0.0001)
+    assert (len(of(placed, "source_canceled")), len(of(queued, "source_canceled"))) == (1, 0)
+    verdict = judge(placed, replace(queued, header=queued.header | {"clock": "real"}), "causal", ("placed", "queued"))
+    assert verdict.ok, verdict.render()
