@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, JsonValue, Tag
+from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from harness.rule_sets import EngineType, Rules, find_rules
+from harness.rule_sets import RULE_SETS, EngineType, Rules, find_rules
 from harness.spec.base import (
     Count,
     Duration,
@@ -208,7 +208,7 @@ class HostOffload(Model):
 class RankConfig(Model):
     """One scheduler with its KV cache."""
 
-    backend: EngineType = Field(default="vllm", description="The engine type.")
+    backend: EngineType = Field(default="vllm", description="The engine type. `rules` may imply another.")
     rules: Name | None = Field(
         default=None, description="The rule set that schedules, as `--rules` names it. Default: the engine type's."
     )
@@ -283,6 +283,16 @@ class RankConfig(Model):
     vllm: VllmOptions = Field(default_factory=VllmOptions)
     sglang: SglangOptions = Field(default_factory=SglangOptions)
     trtllm: TrtllmOptions = Field(default_factory=TrtllmOptions)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_rules(cls, data: object) -> object:
+        """Take the engine type from a rule set that has no engine of the default type."""
+        if isinstance(data, dict) and "backend" not in data:
+            types = [rules.engine_type for rules in RULE_SETS if rules.name == data.get("rules")]
+            if types and cls.model_fields["backend"].default not in types:
+                return data | {"backend": types[0]}
+        return data
 
     @property
     def rule_set(self) -> Rules:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.errors import InputError, Problem, UnsupportedError
-from harness.rule_sets import EngineType
+from harness.rule_sets import EngineType, rule_set_names
 from harness.spec.dynamo_args import EngineArgs, read_engine_args, role_settings, unused_arguments
 from harness.spec.engine import Role
 from harness.spec.loading.documents import Document, locate, read_document, validate
@@ -145,6 +145,8 @@ class Overlay(Document):
         self._apply_generator_flags(spec)
         pools = self._choose_pools(spec)
         for pool in pools:
+            if self._flags.get("rules") in rule_set_names():
+                self._apply_rules_flag(pool)  # The engine arguments are read for the engine type that it implies.
             self._apply_pool_flags(pool)
         for pool in pools:
             self._apply_role_flags(pool)
@@ -163,10 +165,13 @@ class Overlay(Document):
         return spec
 
     def fill_rules(self, by_engine_type: Mapping[EngineType, str]) -> None:
-        """Give each pool that names no rule set the one listed for its engine type."""
+        """Give each pool without a rule set that of its engine type or, if it names no type, any that is listed."""
         spec = validate(ReplaySpec, self)
         for pool in spec.pools:
-            if pool.rank.rules is None and (name := by_engine_type.get(pool.rank.backend)):
+            name = by_engine_type.get(pool.rank.backend)
+            if "backend" not in pool.rank.model_fields_set:
+                name = name or next(iter(by_engine_type.values()))
+            if pool.rank.rules is None and name:
                 self._set((*role_path(spec, pool), "rank", "rules"), name, self._source, self._at)
 
     def drop_scaling(self) -> None:
@@ -327,12 +332,17 @@ class Overlay(Document):
         elif args.handoff_session_timeout_ms != EngineArgs.model_fields[timeout].default:
             self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
 
+    def _role_of(self, pool: PoolName) -> FieldPath:
+        return ("engine", pool) if (self.data.get("engine") or {}).get(pool) is not None else ("engine",)
+
+    def _apply_rules_flag(self, pool: PoolName) -> None:
+        if "rules" in self._flags:
+            self._set((*self._role_of(pool), "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
+
     def _apply_role_flags(self, pool: PoolName) -> None:
         """These hold for every pool, but the hardware in a pool's own arguments stays."""
-        has_own_role = (self.data.get("engine") or {}).get(pool) is not None
-        role = ("engine", pool) if has_own_role else ("engine",)
-        if "rules" in self._flags:
-            self._set((*role, "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
+        role = self._role_of(pool)
+        self._apply_rules_flag(pool)
         for flag in HARDWARE_FLAGS:
             if (value := self._flags.get(flag)) is None:
                 continue

@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
     from harness.targets.schedulers import sglang_loop, sglang_startup
 else:
     import runner_protocol as protocol
-    import sglang_loop
     import sglang_startup
+
+    if find_spec("numpy"):  # Otherwise `serve` says what is missing.
+        import sglang_loop
 
 
 class ForkedRank:

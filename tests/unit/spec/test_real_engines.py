@@ -171,7 +171,7 @@ def test_settings_of_hardware_are_not_passed_over_without_any():
 
 def test_a_target_of_another_engine_type_says_how_to_choose_it():
     with pytest.raises(UnsupportedError, match=r"only sglang; set .* `engine_type` in the engine arguments"):
-        harness.replay(**SYNTHETIC, target="sglang-scheduler")
+        harness.replay(**SYNTHETIC, target="sglang-scheduler", extra_engine_args={"engine_type": "vllm"})
 
 
 @pytest.mark.parametrize(("config", "warns"), [({}, True), ({"router_queue_threshold": 0.5}, False)])

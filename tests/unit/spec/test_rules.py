@@ -1,6 +1,7 @@
 import numpy
 import pytest
 
+from harness.api import load
 from harness.errors import UnsupportedError
 from harness.workload.scenario import load_scenario
 from tests.builders import DYNAMO
@@ -142,3 +143,21 @@ def test_a_bad_profile_file_is_an_error(tmp_path, write, message):
     error = str(refusal(spec(), extra_engine_args={"planner_profile_data": str(tmp_path / "p.npz")}))
     assert error.startswith("--extra-engine-args: planner_profile_data: ")
     assert message in error
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"rules": "sglang-1.0"},
+        {"rules": "sglang-1.0", "extra_engine_args": {"sglang": {"schedule_policy": "lpm"}}},
+        {"rules": "sglang-1.0", "prefill_engine_args": {}, "decode_engine_args": {}},
+    ],
+)
+def test_a_rule_set_of_one_engine_implies_its_type(flags):
+    assert {pool.rank.backend for pool in load_scenario(spec(), **flags).spec.pools} == {"sglang"}
+
+
+def test_a_target_of_one_engine_implies_its_type_unless_another_is_named():
+    assert load(spec(), {}, "sglang-scheduler").spec.pools[0].rank.rule_set.name == "sglang-1.0"
+    assert load(with_rank(backend="vllm"), {}, "sglang-scheduler").spec.pools[0].rank.backend == "vllm"
+    assert "has no vllm engine" in str(refusal(with_rank(backend="vllm"), rules="sglang-1.0"))
