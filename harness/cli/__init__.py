@@ -114,6 +114,8 @@ def main() -> None:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make tens of thousands of objects and no garbage, and the default would search them every 700.
+    gc.set_threshold(50_000)
     try:
         cli(prog_name="harness", obj=OWN_PROCESS)
     except Exception as error:
