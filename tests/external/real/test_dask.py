@@ -18,6 +18,7 @@ from harness.cli import cli
 from harness.errors import MissingTargetError
 from harness.process.pool import CallFailedError, open_pool
 from harness.tools.sweep.measuring import measure
+from tests.builders import DYNAMO
 from tests.external.real.dask_cluster import LOOPBACK, ROOT, Cluster
 from tests.integration.hunt.support import REGISTRY, registered, run_named_batch
 from tests.integration.sweep.support import PATIENCE_S, die, has_closed, listener, read_file, report, spec_with_files
@@ -101,7 +102,7 @@ def test_a_sweep_that_loses_a_worker_midway_equals_the_local_one(cluster, tmp_pa
 def test_a_hunt_that_loses_a_worker_midway_finds_the_local_case(cluster, monkeypatch):
     for name, home in registered().items():
         monkeypatch.setitem(REGISTRY, name, home)
-    hunt = ["hunt", "--against", "hits-never-used", "--max-seconds", "600"]
+    hunt = ["hunt", "--against", "hits-never-used", "--rules", DYNAMO, "--max-seconds", "600"]
     local = CliRunner().invoke(cli, [*hunt, "--jobs", "1"], catch_exceptions=False)
     (case,) = Path("fixtures/found").iterdir()
     text = case.read_text()
