@@ -12,7 +12,7 @@ from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -24,8 +24,9 @@ from harness.events.quirks import QUIRKS, Quirks
 from harness.rule_sets import RULE_SETS, find_rules
 from harness.schemas import schema
 from harness.spec.dynamo_args import EngineArgs
+from harness.spec.features import FEATURES, MEANINGS
 from harness.spec.trace_formats import FORMATS
-from harness.targets.table import TARGETS, Feature
+from harness.targets.table import TARGETS
 
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
 _PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -104,11 +105,14 @@ def targets() -> Paragraphs:
             info.clock,
             info.setup and f"`{info.setup.name}`",
             info.rules and f"`{info.rules}`",
-            _codes(info.engine_types),
-            ", ".join(feature for feature in get_args(Feature) if feature not in info.features),
-            _codes(info.faults),
+            _codes(can.engine_types),
+            ", ".join(
+                ["disaggregation"] * ("disaggregated" not in can.topologies)
+                + [feature for feature in FEATURES if feature not in can.features]
+            ),
+            _codes(can.faults),
         )
-        for info in TARGETS.values()
+        for info, can in ((info, info.capabilities) for info in TARGETS.values())
     )
     yield _table(["target", "is", "clock", "`harness setup`", "own rules", "engines", "refuses", "faults"], rows)
 
@@ -175,6 +179,14 @@ def spec() -> Paragraphs:
 
 def case() -> Paragraphs:
     return _objects(schema("case"), skip=["ReplaySpec"])
+
+
+def capabilities() -> Paragraphs:
+    return _objects(schema("capabilities"))
+
+
+def features() -> Paragraphs:
+    yield _table(["feature", "means"], ((f"`{feature}`", MEANINGS[feature]) for feature in FEATURES))
 
 
 def known_divergences() -> Paragraphs:

@@ -46,6 +46,12 @@ def _known() -> dict[str, Any]:
     return KnownDivergences.model_json_schema()
 
 
+def _capabilities() -> dict[str, Any]:
+    from harness.spec.capabilities import Capabilities
+
+    return Capabilities.model_json_schema()
+
+
 def _event_log() -> dict[str, Any]:
     from harness.events.schema import line_schema
 
@@ -74,6 +80,7 @@ _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "spec": _spec,
     "case": _case,
     "known-divergences": _known,
+    "capabilities": _capabilities,
     "event-log": _event_log,
     "report": _report,
     "artifacts": _artifacts,

@@ -9,8 +9,9 @@ from typing import ClassVar, Protocol, runtime_checkable
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import EventLog, Header
 from harness.replayer.header import make_header
+from harness.spec.capabilities import Capabilities
 from harness.spec.limits import MAX_TIMEOUT_S
-from harness.targets.features import require_support
+from harness.targets.support import require_support
 from harness.targets.table import TARGETS
 from harness.workload.request import Scenario
 
@@ -23,6 +24,8 @@ class TargetOptions:
     """The interpreter that has the outside system; ours if None."""
     timeout_s: float | None = None
     """How long to wait for a sign of life before the run counts as stalled; the target's own estimate if None."""
+    capabilities: Capabilities | None = None
+    """From the user's file. They stand for whatever the target itself declares."""
 
     def __post_init__(self) -> None:
         seconds = self.timeout_s
@@ -37,6 +40,21 @@ class Target(Protocol):
 
     def run(self, scenario: Scenario) -> EventLog:
         """Run it, or raise UnsupportedError or TargetError. A hang or abort of the system is a `stalled` event."""
+
+
+@runtime_checkable
+class Declares(Protocol):
+    """A target that may say what it can do."""
+
+    def capabilities(self) -> Capabilities | None:
+        """Return them, or None if it declares none. It may have to ask the system, and raise TargetError."""
+
+
+def capabilities_of(target: Target, options: TargetOptions | None = None) -> Capabilities | None:
+    """Return what the user's file or else the target declares. With None, only trying a spec shows if it runs."""
+    if options and options.capabilities:
+        return options.capabilities
+    return target.capabilities() if isinstance(target, Declares) else None
 
 
 @runtime_checkable
@@ -55,9 +73,12 @@ class ListedTarget(ABC):
     def __init__(self, options: TargetOptions | None = None) -> None:
         self.info, self.options = TARGETS[self.name], options or TargetOptions()
 
+    def capabilities(self) -> Capabilities:
+        return self.info.capabilities
+
     def run(self, scenario: Scenario) -> EventLog:
         try:
-            require_support(self.info, scenario)
+            require_support(self.capabilities(), scenario)
             return self._run(scenario)
         except UnsupportedError as error:
             raise UnsupportedError(f"{self.name} cannot run this: {error}") from None

@@ -4,29 +4,16 @@ Help texts, `harness setup`, refusals and pytest read the table, and never ask f
 `module:attribute`, so that reading it loads no adapter.
 """
 
-from dataclasses import dataclass
-from typing import Final, Literal, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final, Literal
 
-from harness.rule_sets import EngineType
+from harness.rule_sets import ENGINE_TYPES
+from harness.spec.features import FEATURES, Feature
 
-Feature = Literal[
-    "disaggregation",
-    "aggregated faults",
-    "unequal block sizes",
-    "data parallelism",
-    "speculative decoding",
-    "fifo preemption",
-    "KV router",
-    "scaling",
-    "time limit",
-    "graph workloads",
-    "growing prompts",
-    "empty prompts",
-    "empty outputs",
-]
-"""What a scenario may use and a target may lack. `features.py` says how each is recognized."""
+if TYPE_CHECKING:
+    from harness.spec.capabilities import Capabilities
 
-_ALL: Final[frozenset[Feature]] = frozenset(get_args(Feature))
 _ALL_FAULTS: Final = (
     "cancel",
     "timeout",
@@ -70,10 +57,22 @@ class TargetInfo:
     setup: Recipe | None = None
     rules: str | None = None
     """The rule set that describes the system. None if it follows the spec's, or if none describes it."""
-    engine_types: tuple[EngineType, ...] = get_args(EngineType)
-    features: frozenset[Feature] = frozenset()
-    faults: tuple[str, ...] = ()
-    """The kinds that it can inject."""
+    can: Mapping[str, Any] = field(default_factory=lambda: _all_but())
+    """The rest of its capabilities, as a file would have them. By default it lacks only faults."""
+
+    @property
+    def capabilities(self) -> "Capabilities":
+        from harness.spec.capabilities import SPEC_RULES, declare
+
+        row = {"system": self.name, "clock": self.clock, "rules": self.rules or SPEC_RULES, "may_refuse": True}
+        return declare({**row, **self.can})
+
+
+def _all_but(*lacking: Feature, faults: tuple[str, ...] = (), **others: Any) -> dict[str, Any]:
+    """Declare every engine type, topology and feature but these."""
+    features = [feature for feature in FEATURES if feature not in lacking]
+    everywhere = {"engine_types": list(ENGINE_TYPES), "topologies": ["aggregated", "disaggregated"]}
+    return {**everywhere, "features": features, "faults": list(faults), **others}
 
 
 _DYNAMO = Recipe(
@@ -113,9 +112,10 @@ _VLLM = Recipe(
         ),
     ),
 )
-_IN_DYNAMO = _ALL - {"aggregated faults", "unequal block sizes", "empty prompts"}
-_IN_SCHEDULERS = _IN_DYNAMO - {"speculative decoding", "fifo preemption", "scaling", "empty outputs"}
-_IN_SCHEDULERS |= {"aggregated faults"}
+_NOT_IN_DYNAMO: Final = ("aggregated faults", "unequal block sizes", "empty prompts")
+_NOT_IN_SCHEDULERS: Final = (
+    "unequal block sizes", "empty prompts", "speculative decoding", "fifo preemption", "scaling",
+)  # fmt: skip
 _WITHOUT_COORDINATOR = ("cancel", "fail", "kill", "duplicate", "drop", "delay")
 
 _ROWS = (
@@ -124,16 +124,14 @@ _ROWS = (
         "the replayer",
         "harness.targets.offline:OfflineTarget",
         "virtual",
-        features=_ALL,
-        faults=_ALL_FAULTS,
+        can=_all_but(faults=_ALL_FAULTS),
     ),
     TargetInfo(
         "live",
         "the replayer's engines as processes",
         "harness.targets.live.target:LiveTarget",
         "real",
-        features=_ALL - {"scaling"},  # It starts all its workers before the first request.
-        faults=_ALL_FAULTS,
+        can=_all_but("scaling", faults=_ALL_FAULTS),  # It starts all its workers before the first request.
     ),
     TargetInfo(
         "dynamo-offline",
@@ -142,7 +140,7 @@ _ROWS = (
         "virtual",
         setup=_DYNAMO,
         rules="dynamo-1.5",
-        features=_IN_DYNAMO,
+        can=_all_but(*_NOT_IN_DYNAMO),
     ),
     TargetInfo(
         "dynamo-online",
@@ -152,7 +150,9 @@ _ROWS = (
         setup=_DYNAMO,
         rules="dynamo-1.5",
         # Its results have no request ids, which a graph needs.
-        features=_IN_DYNAMO - {"disaggregation", "time limit", "scaling", "growing prompts", "graph workloads"},
+        can=_all_but(
+            *_NOT_IN_DYNAMO, "time limit", "scaling", "growing prompts", "graph workloads", topologies=["aggregated"]
+        ),
     ),
     TargetInfo(
         "dynamo",
@@ -162,8 +162,14 @@ _ROWS = (
         setup=_DYNAMO,
         rules="dynamo-1.5",
         # Its workers do not say which rank served a request, and their output is random, so no prompt can repeat it.
-        features=_IN_DYNAMO - {"scaling", "data parallelism", "growing prompts", "empty outputs"},
-        faults=("cancel", "disconnect", "kill"),
+        can=_all_but(
+            *_NOT_IN_DYNAMO,
+            "scaling",
+            "data parallelism",
+            "growing prompts",
+            "empty outputs",
+            faults=("cancel", "disconnect", "kill"),
+        ),
     ),
     TargetInfo(
         "vllm-scheduler",
@@ -172,9 +178,7 @@ _ROWS = (
         "virtual",
         setup=_VLLM,
         rules="vllm-0.36",
-        engine_types=("vllm",),
-        features=_IN_SCHEDULERS,
-        faults=_WITHOUT_COORDINATOR,
+        can=_all_but(*_NOT_IN_SCHEDULERS, "empty outputs", faults=_WITHOUT_COORDINATOR, engine_types=["vllm"]),
     ),
     TargetInfo(
         "sglang-scheduler",
@@ -183,9 +187,7 @@ _ROWS = (
         "virtual",
         setup=_SGLANG,
         rules="sglang-1.0",
-        engine_types=("sglang",),
-        features=_IN_SCHEDULERS | {"empty outputs"},
-        faults=_WITHOUT_COORDINATOR,
+        can=_all_but(*_NOT_IN_SCHEDULERS, faults=_WITHOUT_COORDINATOR, engine_types=["sglang"]),
     ),
 )
 

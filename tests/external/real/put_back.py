@@ -16,7 +16,7 @@ from harness.util.package_data import built_in
 @cache
 def cells_of(name):
     """The cells that the suite runs on a target, by their ids."""
-    info = TARGETS[name]
+    info = TARGETS[name].capabilities
     cells = (cell for path in sorted(layout.cases_in(built_in("fixtures"))) for cell in load_cells(path))
     return {cell.id: cell for cell in cells if cell.engine_type in info.engine_types and can_follow(cell, info.rules)}
 

@@ -17,7 +17,7 @@ from harness.targets.dynamo.quirks import explain_deadlock
 from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation
-from harness.targets.features import require_support
+from harness.targets.support import require_support
 from harness.workload.request import Scenario
 
 _LONGEST_WAIT_S = 1e8  # Timers overflow somewhere beyond this.
@@ -80,7 +80,7 @@ class DynamoOfflineTarget(ListedTarget):
 
         Under a script that outlasts the requests, its worker-seconds run on to the last step. The log's do not.
         """
-        require_support(self.info, scenario)
+        require_support(self.capabilities(), scenario)
         if scenario.is_graph and scenario.spec.max_sim_time_ms is not None:
             raise UnsupportedError("Dynamo's own report of a graph ignores `max_sim_time_ms`")
         translation = Translation(scenario)
