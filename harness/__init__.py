@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.adapter import Run
     from harness.api import Replay, check, compare, diff, handoff_summary, replay, worker_artifacts
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Finding, Verdict
@@ -33,6 +34,7 @@ __all__ = [
     "PlacementRequest",
     "PoolInfo",
     "Replay",
+    "Run",
     "TargetError",
     "UnsupportedError",
     "Verdict",
@@ -49,6 +51,7 @@ __all__ = [
 
 _HOMES = (
     "errors",
+    "adapter",
     "events.log",
     "events.files",
     "checks.verdict",

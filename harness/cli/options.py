@@ -68,8 +68,8 @@ def target_options(command: F) -> F:
         show_default=True,
         metavar="TARGET",
         help=f"What runs the input: {', '.join(f'{info.name} ({info.summary})' for info in TARGETS.values())}, "
-        "a server's URL (http://HOST:PORT#model=NAME; its key in $HARNESS_API_KEY), command:PROGRAM, "
-        "or an installed target's name.",
+        "a server's URL (http://HOST:PORT#model=NAME; its key in $HARNESS_API_KEY), python:FILE, command:PROGRAM, "
+        "keep-alive:PROGRAM, or an installed target's name.",
     )(target_settings(command))
 
 

@@ -1,26 +1,24 @@
-"""The `command:` target: any program that reads a spec and writes an event log. `docs/targets.md` has the protocol."""
+"""The `command:` and `keep-alive:` targets: any program that reads a spec and writes an event log.
+
+`docs/targets.md` has the protocol.
+"""
 
 import json
-import os
-import selectors
 import shlex
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 from math import ceil, inf
 from typing import Any
 
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
-from harness.process.group import ERROR_TAIL_BYTES, ProcessGroup, describe_exit, stderr_tail
+from harness.process.group import describe_exit, stderr_tail
 from harness.replayer.header import make_header
 from harness.spec.replay import Disaggregated
 from harness.targets.base import TargetOptions
-from harness.util.target_names import COMMAND, scrub, scrubbed, target_label
+from harness.targets.program import KeptProgram, Limits, Output, kept_alive, run_once
+from harness.util.target_names import COMMAND, KEEP_ALIVE, scrub, scrubbed, target_label
 from harness.workload.request import Scenario
 from harness.workload.scenario import spelled_out
 
@@ -28,8 +26,6 @@ _BASE_TIMEOUT_MS = 60_000.0
 _MS_PER_OUTPUT_TOKEN, _MS_PER_PROMPT_TOKEN = 100.0, 1.0
 _LONGEST_SILENCE_S = 300
 _SLOWER_WHILE_WRITING = 10
-_IN_EVERY_EVENT = b'"kind"'
-_POLL_S = 0.05
 _REFUSED_STATUS = 2
 _SPARE_BYTES = 32 << 20
 _BYTES_PER_REQUEST, _BYTES_PER_TOKEN_OR_BLOCK = 20_000, 300
@@ -38,34 +34,40 @@ _HEADER_DEFAULTS = {"placement": "round_robin", "speculative": False, "waits": [
 _MAX_QUOTED_CHARS = 200
 
 
-@dataclass(slots=True)
-class _Output:
-    log: bytearray = field(default_factory=bytearray)
-    errors: bytes = b""
-    status: int | None = None
-    """None if the program was still running at a time limit."""
-    fell_silent: bool = False
-
-
 class CommandTarget:
-    def __init__(self, command_line: str, options: TargetOptions) -> None:
-        self._target = COMMAND + command_line
+    """Its program starts once for each spec or, with `keep_alive`, once for all."""
+
+    def __init__(self, command_line: str, options: TargetOptions, *, keep_alive: bool = False) -> None:
+        self._target, self._keep_alive = COMMAND + command_line, keep_alive
         self._name, self._timeout_s = target_label(self._target).removeprefix(COMMAND), options.timeout_s
+        prefix = KEEP_ALIVE if keep_alive else COMMAND
         try:
             self._command = shlex.split(command_line)
         except ValueError as error:
-            raise InputError(f"cannot split command:{self._name} into words: {error}") from None
+            raise InputError(f"cannot split {prefix}{self._name} into words: {error}") from None
         if not self._command:
-            raise InputError("command: needs a program, as in 'command:./simulator --flag'")
+            raise InputError(f"{prefix} needs a program, as in '{prefix}./simulator --flag'")
 
     def run(self, scenario: Scenario) -> EventLog:
         limit_s = self._timeout_s or _time_needed_s(scenario, _SLOWER_WHILE_WRITING)
         silence_s = inf if self._timeout_s else min(_time_needed_s(scenario), _LONGEST_SILENCE_S)
-        output = self._execute(scenario, limit_s, silence_s)
+        limits = Limits(limit_s, silence_s, _max_log_bytes(scenario))
+        spec = json.dumps(spelled_out(scenario)).encode() + b"\n"
+        if not self._keep_alive:
+            return self._log_of(scenario, run_once(self._command, spec, limits), limits)
+        with self._program() as program:
+            return self._log_of(scenario, program.ask(spec, limits), limits)
+
+    def _program(self) -> AbstractContextManager[KeptProgram]:
+        return kept_alive(self._command)
+
+    def _log_of(self, scenario: Scenario, output: Output, limits: Limits) -> EventLog:
+        if len(output.log) > limits.log_bytes:
+            raise self._failure(f"wrote over {limits.log_bytes >> 20} MB, more than any log of this spec", output)
         if output.status is None:
-            what = f"did not end within the timeout of {limit_s:g} s"
+            what = f"did not end within the timeout of {limits.total_s:g} s"
             if output.fell_silent:
-                what = f"wrote no event for {silence_s:g} s (--target-timeout can allow it longer)"
+                what = f"wrote no event for {limits.silence_s:g} s (--target-timeout can allow it longer)"
             del output.log[output.log.rfind(b"\n") + 1 :]
             return self._stalled(self._parse(scenario, output, f"{what}, and wrote no valid event log"), what, output)
         if output.status == _REFUSED_STATUS and (reason := _refusal(output.log)):
@@ -78,41 +80,7 @@ class CommandTarget:
         explained = any(event["kind"] == "stalled" for event in log.events)
         return self._stalled(log, what, output) if output.status and not explained else log
 
-    def _execute(self, scenario: Scenario, limit_s: float, silence_s: float) -> _Output:
-        max_bytes, output = _max_log_bytes(scenario), _Output()
-        started = heard = time.monotonic()
-        # From a file, the spec cannot block us, however little of it the program reads.
-        with tempfile.TemporaryFile() as spec, ProcessGroup() as group, selectors.DefaultSelector() as pipes:
-            spec.write(json.dumps(spelled_out(scenario)).encode() + b"\n")
-            spec.seek(0)
-            child = group.start(self._command, stdin=spec, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-            for pipe in filter(None, (child.stdout, child.stderr)):
-                pipes.register(pipe, selectors.EVENT_READ)
-            while time.monotonic() < min(started + limit_s, heard + silence_s):
-                # The pipes may outlive the program, in a process that it left behind.
-                output.status = child.poll()
-                ready = pipes.select(_POLL_S if output.status is None else 0) if pipes.get_map() else []
-                for key, _ in ready:
-                    if not (chunk := os.read(key.fd, 1 << 16)):
-                        pipes.unregister(key.fileobj)
-                    elif key.fileobj is child.stdout:
-                        output.log += chunk
-                        # Chatter, such as "still waiting", is no progress.
-                        if _IN_EVERY_EVENT in output.log[1 - len(chunk) - len(_IN_EVERY_EVENT) :]:
-                            heard = time.monotonic()
-                    else:
-                        output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
-                if len(output.log) > max_bytes:
-                    raise self._failure(f"wrote over {max_bytes >> 20} MB, more than any log of this spec", output)
-                if output.status is not None and not any(key.fileobj is child.stdout for key, _ in ready):
-                    break
-                if not pipes.get_map():
-                    with suppress(subprocess.TimeoutExpired):
-                        child.wait(_POLL_S)
-        output.fell_silent = heard + silence_s <= started + limit_s
-        return output
-
-    def _stalled(self, log: EventLog, what: str, output: _Output) -> EventLog:
+    def _stalled(self, log: EventLog, what: str, output: Output) -> EventLog:
         stall: Event = {
             "t_ms": max((event["t_ms"] for event in log.events), default=0.0),
             "kind": "stalled",
@@ -121,7 +89,7 @@ class CommandTarget:
         }
         return EventLog(log.header, [*log.events, stall])
 
-    def _parse(self, scenario: Scenario, output: _Output, otherwise: str) -> EventLog:
+    def _parse(self, scenario: Scenario, output: Output, otherwise: str) -> EventLog:
         try:
             log = parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
         except InputError as error:
@@ -138,7 +106,7 @@ class CommandTarget:
         events = [e | {"reason": scrub(e["reason"], self._target)} if "reason" in e else e for e in log.events]
         return EventLog(header, events)
 
-    def _failure(self, what: str, output: _Output) -> TargetError:
+    def _failure(self, what: str, output: Output) -> TargetError:
         return TargetError(f"{self._name} {scrub(what, self._target)}{stderr_tail(output.errors, self._target)}")
 
 

@@ -1,23 +1,91 @@
-"""Targets that other packages register by entry point.
+"""Targets that are Python code: an adapter in a file or a module, and a function that an entry point names.
 
-Such a target is a function from a spec to the header and events of a log. It runs as a `command:` target does, in a
-process of its own, so that a crash or a hang in it has the same clear end.
+Each runs as a program does, in a process of its own, so that a crash or a hang in it has the same clear end.
 """
 
 import json
 import os
 import shlex
 import sys
+from contextlib import AbstractContextManager
 from importlib.metadata import EntryPoint
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
 
-from harness.errors import UnsupportedError
+from harness.errors import InputError, MissingTargetError, UnsupportedError
+from harness.events.log import FIELDS, EventLog
+from harness.process.group import describe_exit, stderr_tail
+from harness.process.rpc import START_S
 from harness.targets.base import TargetOptions
 from harness.targets.command import CommandTarget
+from harness.targets.program import KeptProgram, Limits, kept_alive
+from harness.util.files import current_inputs
+from harness.util.target_names import PYTHON
+from harness.workload.request import Scenario
 
 _CRASHED = 3
+_GREETING = Limits(START_S, START_S, 1 << 20)
+
+# Another interpreter gets this package, and none of the others that are installed beside it.
+_HOST = """\
+import importlib.util, sys
+if sys.version_info < (3, 10): sys.exit("An adapter needs Python 3.10 or later.")
+package, reference = sys.argv[1:]
+del sys.argv[1:]
+spec = importlib.util.spec_from_file_location("harness", package)
+sys.modules["harness"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["harness"])
+importlib.import_module("harness.targets.adapter_host").serve(reference)
+"""
+
+
+class AdapterTarget(CommandTarget):
+    """`python:FILE` or `python:MODULE`, whose `main` is given a `Run`."""
+
+    def __init__(self, reference: str, options: TargetOptions) -> None:
+        if reference.endswith(".py"):
+            if not os.path.isfile(reference):
+                raise InputError(f"{PYTHON}{reference}: no such file; `harness init --adapter` writes an adapter")
+            current_inputs().add(reference)
+        elif not all(map(str.isidentifier, reference.split("."))):
+            raise InputError(f"{PYTHON} needs a file or a module, as in {PYTHON}adapter.py or {PYTHON}package.adapter")
+        package = str(Path(__file__).parents[1] / "__init__.py")
+        command = [options.python or sys.executable, "-c", _HOST, package, reference]
+        super().__init__(shlex.join(command), options, keep_alive=True)
+        self._name, self._target = reference, PYTHON + reference
+
+    def declared(self) -> Any:
+        """Return the adapter's `CAPABILITIES` as it wrote them, or None."""
+        with self._program() as program:
+            return program.greeting["capabilities"]
+
+    def run(self, scenario: Scenario) -> EventLog:
+        """An adapter may report events in any order of time, and need not name its only worker."""
+        log, (pool, *others) = super().run(scenario), scenario.spec.pools
+        where: dict[str, Any] = {} if others else {"pool": pool.name}
+        if where and pool.workers.initial_workers * pool.role.dp_size == 1:
+            where["worker"] = 0
+        events = [event | {k: where[k] for k in where if k in FIELDS[event["kind"]]} | event for event in log.events]
+        return EventLog(log.header, sorted(events, key=itemgetter("t_ms")))
+
+    def _program(self) -> AbstractContextManager[KeptProgram]:
+        return kept_alive(self._command, self._greeting)
+
+    def _greeting(self, program: KeptProgram) -> Any:
+        output = program.exchange(b"", _GREETING)
+        if not program.is_ready:
+            what = f"took over {START_S:g} s" if output.status is None else describe_exit(output.status)
+            raise MissingTargetError(
+                f"cannot load {self._name}: {self._command[0]} {what}. If another interpreter has its system, name "
+                f"that with --target-python (in pytest, --conformance-target-python).{stderr_tail(output.errors)}"
+            )
+        return json.loads(output.log)
 
 
 class PluggedTarget(CommandTarget):
+    """A function from a spec to the header and events of a log."""
+
     def __init__(self, entry_point: EntryPoint, options: TargetOptions) -> None:
         super().__init__(shlex.join([sys.executable, "-P", "-m", __name__, entry_point.value]), options)
         self._name = entry_point.name

@@ -13,7 +13,7 @@ from harness.targets.base import Target, TargetOptions
 from harness.targets.table import TARGETS
 from harness.util.files import current_inputs
 from harness.util.spelling import closest
-from harness.util.target_names import COMMAND, command_words, is_url, target_label
+from harness.util.target_names import COMMAND, KEEP_ALIVE, PROGRAMS, PYTHON, command_words, is_url, target_label
 
 ENTRY_POINTS = "replay_harness.targets"
 
@@ -22,10 +22,14 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
     options = options or TargetOptions()
     for path in (*_files_of(command_words(name)), *filter(None, [options.python])):
         current_inputs().add(path)
-    if name.startswith(COMMAND):
+    if name.startswith(PROGRAMS):
         from harness.targets.command import CommandTarget
 
-        return CommandTarget(name.removeprefix(COMMAND), options)
+        return CommandTarget(name.partition(":")[2], options, keep_alive=name.startswith(KEEP_ALIVE))
+    if name.startswith(PYTHON):
+        from harness.targets.plugged import AdapterTarget
+
+        return AdapterTarget(name.removeprefix(PYTHON), options)
     if is_url(name):
         from harness.targets.http.target import HttpTarget
 
@@ -63,12 +67,13 @@ def _registered(name: str, options: TargetOptions) -> Target:
     # It may be a command line whose `command:` was forgotten.
     name = target_label(COMMAND + name).removeprefix(COMMAND) if " " in name.strip() else target_label(name)
     guess = f" Did you mean {match!r}?" if (match := _guess(name, names)) else ""
-    raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, a URL, or command:PROGRAM.{guess}")
+    others = "a URL, python:FILE or command:PROGRAM"
+    raise InputError(f"unknown target {name!r}; the targets are {', '.join(names)}, {others}.{guess}")
 
 
 def _guess(name: str, names: list[str]) -> str | None:
     if re.fullmatch(r"[\w.-]+:\d+[\w/]*", name):
         return f"http://{name}"
     if any(map(os.path.isfile, name.split())):
-        return f"command:{name}"
+        return (PYTHON if re.fullmatch(r"\S+\.py", name) else COMMAND) + name
     return closest(name, names, cutoff=0.6)

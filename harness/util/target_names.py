@@ -10,7 +10,9 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
-COMMAND = "command:"
+COMMAND, KEEP_ALIVE, PYTHON = "command:", "keep-alive:", "python:"
+PROGRAMS = (COMMAND, KEEP_ALIVE)
+"""The prefixes that a command line follows."""
 HIDDEN = "..."
 """Stands for a value. It needs no quotes in a shell, and is no wildcard in a pattern."""
 
@@ -34,8 +36,8 @@ def is_url(target: str) -> bool:
 
 def target_label(target: str) -> str:
     """What all output calls the target. A URL loses its credentials and query, a program its arguments' values."""
-    if target.startswith(COMMAND):
-        return COMMAND + shlex.join(_shown(command_words(target)))
+    if target.startswith(PROGRAMS):
+        return f"{target.partition(':')[0]}:{shlex.join(_shown(command_words(target)))}"
     scheme, slashes, rest = target.partition("://")
     if not (slashes and scheme.isalpha()):
         return target
@@ -57,13 +59,13 @@ def target_labels(targets: Iterable[str]) -> dict[str, str]:
 
 
 def command_words(target: str) -> list[str]:
-    """The program and the arguments of a `command:` target, and none for any other."""
-    if not target.startswith(COMMAND):
+    """The program and the arguments of a target that is a command line, and none for any other."""
+    if not target.startswith(PROGRAMS):
         return []
     try:
-        return shlex.split(target.removeprefix(COMMAND))
+        return shlex.split(target.partition(":")[2])
     except ValueError:
-        return target.removeprefix(COMMAND).split()[:1]  # The target refuses it, by this name.
+        return target.partition(":")[2].split()[:1]  # The target refuses it, by this name.
 
 
 def _shown(words: list[str]) -> Iterator[str]:

@@ -20,7 +20,7 @@ from tests.builders import aggregated
 
 SPEC = aggregated([(0, 8, 2)])
 # Users receive these and never make one, so their constructors are ours to change.
-ONLY_RECEIVED = {"Finding", "HandoffReport", "PlacementRequest", "Replay", "Verdict", "WorkerArtifacts"}
+ONLY_RECEIVED = {"Finding", "HandoffReport", "PlacementRequest", "Replay", "Run", "Verdict", "WorkerArtifacts"}
 SHARING_FLAGS = ("replay", "compare", "sweep", "validate")
 
 

@@ -15,7 +15,7 @@ import harness
 from harness.cli import cli
 from harness.conformance.cases import load_cells
 from harness.conformance.result import CaseResult
-from harness.targets import command
+from harness.targets import program
 from harness.targets.registry import find_target
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
@@ -117,8 +117,8 @@ def test_a_silent_hang_ends_at_the_timeout(script):
 )
 def test_without_a_timeout_no_program_keeps_us_waiting(script, output_tokens, complaint, monkeypatch):
     """On this clock, 10 s pass between two readings."""
-    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=count(step=10).__next__))
-    monkeypatch.setattr(command, "_POLL_S", 0 if "sleep" in script else 600)
+    monkeypatch.setattr(program, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+    monkeypatch.setattr(program, "_POLL_S", 0 if "sleep" in script else 600)
     scenario = load_scenario(aggregated([(0, 1000, output_tokens), (5000, 1000, output_tokens)]))
     try:
         reason = find_target(shell(script)).run(scenario).events[-1]["reason"]
