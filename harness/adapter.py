@@ -119,9 +119,7 @@ class Run:
             self._tokens[request] += 1
             if not index:
                 self.event("first_token", request=request, **fields)
-            if self.spec["capture"]["tokens"]:
-                self.event("token", request=request, index=index, **fields)
-            self._events += 1
+            self.event("token", request=request, index=index, **fields)
 
     def end(self, request: str, status: str = "completed", **fields: Any) -> None:
         """The request is `completed`, `rejected` or `failed`. Its `output_length` is that of its tokens."""
@@ -135,9 +133,8 @@ class Run:
 
     def arrived(self, request: Request, t_ms: float | None = None) -> None:
         """The request enters the system. `steps` calls this itself."""
-        blocks = self.blocks(request.prompt) if self.spec["capture"]["blocks"] else None
         lengths = {"input_length": len(request.prompt), "requested_output_length": len(request.output)}
-        self.event("arrived", t_ms, request=request.id, blocks=blocks, **lengths)
+        self.event("arrived", t_ms, request=request.id, blocks=self.blocks(request.prompt), **lengths)
 
     def blocks(self, tokens: Sequence[int]) -> list[int]:
         """Name the full blocks of a sequence, for `kv_stored` and `kv_removed`."""

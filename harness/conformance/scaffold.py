@@ -1,4 +1,7 @@
-"""A repository's first case: the built-in one that explains the format, moved to the default rule set."""
+"""What `harness init` writes: a first case, and an adapter with the workflow that runs the suite on it.
+
+The case is the built-in one that explains the format, moved to the default rule set.
+"""
 
 import os
 import re
@@ -14,6 +17,9 @@ from harness.util.package_data import built_in
 
 _CASE = "first.case.yaml"
 _SCHEMA = "case.schema.json"
+_ADAPTER, _WORKFLOW = "adapter.py", ".github/workflows/conformance.yml"
+
+ON_THE_ADAPTER = f"pytest --conformance --conformance-target=python:{_ADAPTER} --conformance-against=none"
 
 
 def write_first_case(folder: Path) -> dict[Path, bool]:
@@ -30,6 +36,19 @@ def write_first_case(folder: Path) -> dict[Path, bool]:
     schema = folder / "schemas" / _SCHEMA
     written[schema] = _write_new(schema, (built_in("schemas") / _SCHEMA).read_text(encoding="utf-8"))
     return written
+
+
+def write_adapter(folder: Path) -> dict[Path, bool]:
+    """Write the files that do not exist yet. Return each path, and whether it was written."""
+    examples = built_in("examples")
+    workflow = (examples / "github-actions.yml").read_text(encoding="utf-8")
+    workflow = re.sub(r"\A# .*\n", f"# Runs the conformance cases on {_ADAPTER}.\n", workflow)
+    workflow = re.sub(r"# To test your own.*\n(?: +#.*\n)*", "# Install your own system here.\n\n", workflow)
+    texts = {
+        folder / _ADAPTER: (examples / "python_adapter.py").read_text(encoding="utf-8"),
+        folder / _WORKFLOW: workflow.replace("pytest --conformance", ON_THE_ADAPTER),
+    }
+    return {path: _write_new(path, text) for path, text in texts.items()}
 
 
 def _under_default_rules(text: str, cell: Cell) -> tuple[str, str]:

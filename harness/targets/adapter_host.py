@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
@@ -19,7 +18,6 @@ from harness.adapter import Json, Run
 from harness.errors import UnsupportedError
 
 _STALLED, _CRASHED = 1, 3
-_NAMES = {"target": "NAME", "target_version": "VERSION"}
 _OURS = str(Path(__file__).parents[1])
 
 
@@ -58,19 +56,17 @@ def _load(reference: str) -> ModuleType:
         path = Path(reference).resolve()
         sys.path.insert(0, str(path.parent))
         # Not under its own name, which may well be that of the package that it adapts.
-        spec = spec_from_file_location("__adapter__", path)
-        assert spec
-        assert spec.loader
-        adapter = sys.modules[spec.name] = module_from_spec(spec)
-        spec.loader.exec_module(adapter)
+        adapter = sys.modules["__adapter__"] = ModuleType("__adapter__")
+        adapter.__file__ = str(path)
+        # Cached bytecode would hide an edit within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(adapter))
     if not callable(getattr(adapter, "main", None)):
         sys.exit("An adapter needs a function `main(run)`; `harness init --adapter` writes one.")
     return adapter
 
 
 def _run(adapter: ModuleType, spec: Json, send: Callable[[Json], None]) -> int:
-    header = {"format": "harness.events", "version": 1, "clock": "virtual"}
-    header |= {key: str(getattr(adapter, name)) for key, name in _NAMES.items() if hasattr(adapter, name)}
+    header: Json = {"format": "harness.events", "version": 1}
     unsent, is_over = [header], False
 
     def write(line: Json) -> None:

@@ -15,9 +15,11 @@ from harness.events.files import parse_log
 from harness.events.log import Event, EventLog, Header
 from harness.process.group import describe_exit, stderr_tail
 from harness.replayer.header import make_header
+from harness.spec.capabilities import Capabilities
 from harness.spec.replay import Disaggregated
-from harness.targets.base import TargetOptions
+from harness.targets.base import TargetOptions, capabilities_of
 from harness.targets.program import KeptProgram, Limits, Output, kept_alive, run_once
+from harness.targets.support import as_declared, require_support
 from harness.util.target_names import COMMAND, KEEP_ALIVE, scrub, scrubbed, target_label
 from harness.workload.request import Scenario
 from harness.workload.scenario import spelled_out
@@ -38,7 +40,7 @@ class CommandTarget:
     """Its program starts once for each spec or, with `keep_alive`, once for all."""
 
     def __init__(self, command_line: str, options: TargetOptions, *, keep_alive: bool = False) -> None:
-        self._target, self._keep_alive = COMMAND + command_line, keep_alive
+        self._target, self._keep_alive, self._options = COMMAND + command_line, keep_alive, options
         self._name, self._timeout_s = target_label(self._target).removeprefix(COMMAND), options.timeout_s
         prefix = KEEP_ALIVE if keep_alive else COMMAND
         try:
@@ -49,6 +51,19 @@ class CommandTarget:
             raise InputError(f"{prefix} needs a program, as in '{prefix}./simulator --flag'")
 
     def run(self, scenario: Scenario) -> EventLog:
+        if not (capabilities := capabilities_of(self, self._options)):
+            return self._run(scenario, None)
+        try:
+            require_support(capabilities, scenario)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{self._name} cannot run this: {error}") from None
+        return self._run(scenario, capabilities)
+
+    def _run(self, scenario: Scenario, capabilities: Capabilities | None) -> EventLog:
+        log = self._ask(scenario)
+        return as_declared(log, capabilities) if capabilities else log
+
+    def _ask(self, scenario: Scenario) -> EventLog:
         limit_s = self._timeout_s or _time_needed_s(scenario, _SLOWER_WHILE_WRITING)
         silence_s = inf if self._timeout_s else min(_time_needed_s(scenario), _LONGEST_SILENCE_S)
         limits = Limits(limit_s, silence_s, _max_log_bytes(scenario))

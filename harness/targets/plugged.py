@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, MissingTargetError, UnsupportedError
-from harness.events.log import FIELDS, EventLog
+from harness.events.log import FIELDS, EventLog, carried
 from harness.process.group import describe_exit, stderr_tail
 from harness.process.rpc import START_S
+from harness.spec.capabilities import Capabilities, declare
 from harness.targets.base import TargetOptions
 from harness.targets.command import CommandTarget
 from harness.targets.program import KeptProgram, Limits, kept_alive
@@ -25,6 +26,7 @@ from harness.util.target_names import PYTHON
 from harness.workload.request import Scenario
 
 _CRASHED = 3
+_CLIENTS_EVENTS = ("arrived", "first_token", "token", "fault")
 _GREETING = Limits(START_S, START_S, 1 << 20)
 
 # Another interpreter gets this package, and none of the others that are installed beside it.
@@ -54,20 +56,33 @@ class AdapterTarget(CommandTarget):
         command = [options.python or sys.executable, "-c", _HOST, package, reference]
         super().__init__(shlex.join(command), options, keep_alive=True)
         self._name, self._target = reference, PYTHON + reference
+        self._declared: list[Capabilities | None] = []
 
-    def declared(self) -> Any:
-        """Return the adapter's `CAPABILITIES` as it wrote them, or None."""
-        with self._program() as program:
-            return program.greeting["capabilities"]
+    def capabilities(self) -> Capabilities | None:
+        """Return the adapter's `CAPABILITIES`. The process that imports it for this stays for the runs."""
+        if not self._declared:
+            with self._program() as program:
+                given = program.greeting["capabilities"]
+            self._declared.append(None if given is None else declare(given, f"{self._name}: CAPABILITIES"))
+        return self._declared[0]
 
-    def run(self, scenario: Scenario) -> EventLog:
+    def _run(self, scenario: Scenario, capabilities: Capabilities | None) -> EventLog:
         """An adapter may report events in any order of time, and need not name its only worker."""
-        log, (pool, *others) = super().run(scenario), scenario.spec.pools
+        log, (pool, *others) = super()._run(scenario, capabilities), scenario.spec.pools
         where: dict[str, Any] = {} if others else {"pool": pool.name}
         if where and pool.workers.initial_workers * pool.role.dp_size == 1:
             where["worker"] = 0
-        events = [event | {k: where[k] for k in where if k in FIELDS[event["kind"]]} | event for event in log.events]
-        return EventLog(log.header, sorted(events, key=itemgetter("t_ms")))
+        implied = {kind: {name: where[name] for name in where if name in fields} for kind, fields in FIELDS.items()}
+        events = sorted((implied[event["kind"]] | event for event in log.events), key=itemgetter("t_ms"))
+        header = {**log.header, "clock": log.header.get("clock", "virtual")}
+        if "observes" in header:
+            # What `Run` reports by itself needs no declaring.
+            own = {kind: fields for kind, fields in carried(events).items() if kind in _CLIENTS_EVENTS}
+            header["observes"] = {
+                kind: sorted({*header["observes"].get(kind, ()), *own.get(kind, ()), *implied[kind]})
+                for kind in (*header["observes"], *own)
+            }
+        return EventLog(header, events)
 
     def _program(self) -> AbstractContextManager[KeptProgram]:
         return kept_alive(self._command, self._greeting)

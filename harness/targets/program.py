@@ -89,14 +89,14 @@ class KeptProgram:
         self._group.close()
 
 
-_idle: dict[tuple[int | str, ...], KeptProgram] = {}
+_idle: dict[tuple[int, tuple[str, ...]], KeptProgram] = {}
 """By our own process id too: a fork of ours must not talk to its parent's children."""
 
 
 @contextmanager
 def kept_alive(command: Sequence[str], greet: Callable[[KeptProgram], Any] | None = None) -> Iterator[KeptProgram]:
     """Lend a program that is kept until we exit. `greet` reads what a new one says before any spec."""
-    key = (os.getpid(), *command)
+    key = os.getpid(), tuple(command)
     program = _idle.pop(key, None)
     if program and (program.circumstances != _circumstances(command) or program.has_spoken_since()):
         program.close()

@@ -17,7 +17,7 @@ NOT_RUN = {
     r"^dask |--cluster ": "needs a Dask cluster; tests/external/real starts one",
     r"^python benchmarks/": "is a benchmark",
     r"^pytest .*-n \d|^\.ci/": "is this suite",
-    r"--conformance-target[ =].?(command|http):": "runs every built-in case; other tests run a few",
+    r"--conformance-target[ =].?(command|python|http):": "runs every built-in case; other tests run a few",
     r"^harness hunt ": "searches until its time is up; tests/integration/hunt runs short ones",
     r"--(against|target) T( |$)": "has a placeholder for a target",
     r"^(export|git) ": "is the user's own shell or repository",

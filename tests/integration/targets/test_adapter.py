@@ -24,7 +24,7 @@ ONE_BY_ONE = """
 import os, time
 import engine
 
-NAME, VERSION, CAPABILITIES = "mine", 2.5, {"faults": ("cancel",)}
+CAPABILITIES = {"system_version": "2.5", "features": ("prefix caching",), "may_refuse": True}
 open("starts", "a").write("x")
 
 def main(run):
@@ -96,7 +96,7 @@ def test_an_adapter_is_imported_once(reference):
     for _ in range(2):
         run = harness.replay(CHAT, target=f"python:{reference}", max_requests=5)
         assert harness.check(run.log).ok
-    assert (run.log.header["target"], run.summary["target_version"], starts()) == ("mine", "2.5", 1)
+    assert (run.summary["target_version"], starts()) == ("2.5", 1)
 
 
 def test_a_changed_adapter_is_imported_again():
@@ -140,6 +140,14 @@ def test_a_broken_adapter_is_explained(source, said):
     assert said in str(raised.value)
 
 
+def test_an_adapter_is_held_to_its_capabilities():
+    with pytest.raises(harness.UnsupportedError, match=r"adapter\.py cannot run this: it supports no several workers"):
+        harness.replay(CHAT, target="python:adapter.py", num_workers=2)
+    Path("adapter.py").write_text(ONE_BY_ONE.replace("prefix caching", "prefix cashing"))
+    with pytest.raises(harness.InputError, match=r"adapter\.py: CAPABILITIES: features\[0\]: .*prefix caching"):
+        harness.replay(CHAT, target="python:adapter.py")
+
+
 @pytest.mark.parametrize(
     ("target", "said"), [("python:no.py", "no such file"), ("python:", "needs a file or a module")]
 )
@@ -151,7 +159,9 @@ def test_a_wrong_name_is_bad_input(target, said):
 def test_an_interpreter_without_our_packages_will_do(monkeypatch):
     venv.create("bare", symlinks=True)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    Path("adapter.py").write_text(f"from harness import Run\n{ONE_BY_ONE}\nimport sys\nVERSION = sys.prefix")
+    Path("adapter.py").write_text(
+        f"from harness import Run\n{ONE_BY_ONE}\nimport sys\nCAPABILITIES['system_version'] = sys.prefix"
+    )
     run = harness.replay(aggregated([(0, 8, 2)]), target="python:adapter.py", target_python="bare/bin/python")
     assert run.summary["target_version"] == str(Path("bare").absolute())
 
