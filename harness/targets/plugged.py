@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.metadata import EntryPoint
 from operator import itemgetter
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, MissingTargetError, UnsupportedError
-from harness.events.log import FIELDS, EventLog, carried
+from harness.events.log import FIELDS, Event, EventLog, carried
 from harness.process.group import describe_exit, stderr_tail
 from harness.process.rpc import START_S
 from harness.spec.capabilities import Capabilities, declare
@@ -26,7 +27,7 @@ from harness.util.target_names import PYTHON
 from harness.workload.request import Scenario
 
 _CRASHED = 3
-_CLIENTS_EVENTS = ("arrived", "first_token", "token", "fault")
+_CLIENTS_EVENTS = ("arrived", "placed", "first_token", "token", "fault")
 _GREETING = Limits(START_S, START_S, 1 << 20)
 
 # Another interpreter gets this package, and none of the others that are installed beside it.
@@ -73,7 +74,8 @@ class AdapterTarget(CommandTarget):
         if where and pool.workers.initial_workers * pool.role.dp_size == 1:
             where["worker"] = 0
         implied = {kind: {name: where[name] for name in where if name in fields} for kind, fields in FIELDS.items()}
-        events = sorted((implied[event["kind"]] | event for event in log.events), key=itemgetter("t_ms"))
+        events = list(_placed(log.events)) if "worker" in where else log.events
+        events = sorted((implied[event["kind"]] | event for event in events), key=itemgetter("t_ms"))
         header = {**log.header, "clock": log.header.get("clock", "virtual")}
         if "observes" in header:
             # What `Run` reports by itself needs no declaring.
@@ -96,6 +98,15 @@ class AdapterTarget(CommandTarget):
                 f"that with --target-python (in pytest, --conformance-target-python).{stderr_tail(output.errors)}"
             )
         return json.loads(output.log)
+
+
+def _placed(events: Sequence[Event]) -> Iterator[Event]:
+    """Place each request as it arrives, unless the adapter does. Some invariants need to know the worker."""
+    is_done = any(event["kind"] == "placed" for event in events)
+    for event in events:
+        yield event
+        if event["kind"] == "arrived" and not is_done:
+            yield {"t_ms": event["t_ms"], "kind": "placed", "request": event["request"]}
 
 
 class PluggedTarget(CommandTarget):
