@@ -105,12 +105,14 @@ def row_lines(finished: Replay) -> Iterator[str]:
     return json_lines(finished._result)
 
 
-def load(source: Input, flags: Mapping[str, Any], *targets: str, objects: Collection[str] = ()) -> Scenario:
-    """Load a scenario for these targets.
+def load(
+    source: Input, flags: Mapping[str, Any], *targets: str, python: str | None = None, objects: Collection[str] = ()
+) -> Scenario:
+    """Load a scenario for these targets, whose interpreter may be `python`.
 
     If neither the spec nor a flag names a rule set, it takes a target's own, or else that of a case's goldens.
     """
-    rules = own_rules(*targets)
+    rules = own_rules(*targets, python=python)
     path = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
     if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)):
         from harness.conformance.cases import golden_rules
@@ -154,7 +156,8 @@ def replay(
     given = {"placement": placement, "prefill_load_estimator": prefill_load_estimator, "scaling_policy": scaling_policy}
     objects = [name for name, value in given.items() if value is not None]
     if not objects:
-        return run(load(source, flags, target), target, TargetOptions(target_python, target_timeout))
+        options = TargetOptions(target_python, target_timeout)
+        return run(load(source, flags, target, python=target_python), target, options)
     if target != "offline":
         target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
@@ -195,7 +198,7 @@ def compare(
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
     target = target or default_target(against)
-    return compare_on(load(source, flags, against, target), target, against, standard, options)
+    return compare_on(load(source, flags, against, target, python=target_python), target, against, standard, options)
 
 
 def handoff_summary(
@@ -213,7 +216,7 @@ def handoff_summary(
     """
     from harness.checks.handoff_summary import fixture, judge_handoff
 
-    rules = rules or own_rules(target).get(engine_type)
+    rules = rules or own_rules(target, python=target_python).get(engine_type)
     try:
         row = find_rules(engine_type, rules)
     except LookupError as error:

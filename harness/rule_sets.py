@@ -5,8 +5,8 @@ Classes are named as `module:attribute`, so that specs can be checked without lo
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Final, Literal, NamedTuple, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 EngineType = Literal["vllm", "sglang", "trtllm"]
 ENGINE_TYPES: Final[tuple[EngineType, ...]] = get_args(EngineType)
@@ -41,6 +41,13 @@ class Rules:
     """Whether the prefill or the reservation comes first. None if the engine cannot be disaggregated."""
     messages: tuple[str, ...] = ()
     """Those of a handoff, which faults can drop, delay or repeat."""
+    ranks_hand_off: bool = False
+    """Whether a disaggregated pool can have a `dp_size` above 1."""
+    ranks_share_chunk: bool = False
+    """Whether `chunked_prefill_size` is divided among the ranks of a worker."""
+    ties_by_kind: bool = False
+    """Whether what ends at one instant is taken by kind and number, and not in the order in which it began: passes,
+    start-ups, transfers and all that they lead to, and only then arrivals."""
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
@@ -90,48 +97,7 @@ COORDINATOR_MESSAGES: Final = (
 )  # fmt: skip
 _ONLY_IN_DYNAMO: Final = ("preemption_mode", "aic_nextn")
 
-RULE_SETS: Final = (
-    Rules(
-        "vllm-0.36",
-        "vllm",
-        "harness.engine.vllm.scheduler:VllmScheduler",
-        block_size=64,
-        max_num_seqs=1024,
-        polls=True,
-        handoff="source_first",
-        messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
-        pricing="harness.engine.pricing:price_as_vllm",
-        forecast="harness.engine.vllm.fast_forward:VllmForecast",
-        default_timing="roofline",
-        by_memory=(
-            MemoryDefaults(0, (("max_num_batched_tokens", 2048), ("max_num_seqs", 256))),
-            MemoryDefaults(70, (("max_num_batched_tokens", 8192), ("max_num_seqs", 1024)), unless_named="a100"),
-            MemoryDefaults(160, (("max_num_batched_tokens", 16384), ("max_num_seqs", 1024))),
-        ),
-        refuses=_ONLY_IN_DYNAMO,
-        charges_recomputation=True,
-    ),
-    Rules(
-        "sglang-1.0",
-        "sglang",
-        "harness.engine.sglang.scheduler:SglangScheduler",
-        block_size=1,
-        max_num_seqs=4096,
-        polls=True,
-        handoff="destination_first",
-        messages=("reserved", "kv", "cancel", "canceled"),
-        pricing="harness.engine.pricing:price_as_sglang",
-        forecast="harness.engine.sglang.forecast:SglangForecast",
-        chunks_whole_blocks=True,
-        ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
-        default_timing="roofline",
-        by_memory=tuple(
-            MemoryDefaults(least_gb, (("sglang.chunked_prefill_size", tokens),))
-            for least_gb, tokens in ((0, 2048), (20, 4096), (60, 8192), (160, 16384))
-        ),
-        refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
-        charges_recomputation=True,
-    ),
+_DYNAMO_1_5: Final = (
     Rules(
         "dynamo-1.5",
         "vllm",
@@ -183,6 +149,79 @@ RULE_SETS: Final = (
         stamps_are_waits=True,
         rows_show_most_reuse=True,
     ),
+)
+
+
+def _dynamo_1_6(earlier: Rules, **changes: Any) -> Rules:
+    """Make a row from that of the version before, and what has changed for its engine type."""
+    refuses = tuple(key for key in earlier.refuses if key != "max_model_len")
+    return replace(earlier, name="dynamo-1.6", refuses=refuses, ties_by_kind=True, ranks_hand_off=True, **changes)
+
+
+_DYNAMO_1_6: Final = (
+    _dynamo_1_6(
+        _DYNAMO_1_5[0],
+        scheduler="harness.engine.vllm.dynamo_1_6:Vllm16",
+        pricing="harness.engine.pricing:price_as_dynamo_1_6_vllm",
+    ),
+    _dynamo_1_6(
+        _DYNAMO_1_5[1],
+        scheduler="harness.engine.sglang.dynamo_1_6:Sglang16",
+        pricing="harness.engine.pricing:price_as_dynamo_1_6_sglang",
+        ranks_share_chunk=True,
+    ),
+    _dynamo_1_6(
+        _DYNAMO_1_5[2],
+        pricing="harness.engine.pricing:price_as_dynamo_1_6_vllm",
+        handoff="source_first",
+        messages=COORDINATOR_MESSAGES,
+    ),
+)
+
+RULE_SETS: Final = (
+    Rules(
+        "vllm-0.36",
+        "vllm",
+        "harness.engine.vllm.scheduler:VllmScheduler",
+        block_size=64,
+        max_num_seqs=1024,
+        polls=True,
+        handoff="source_first",
+        messages=("reserve", "kv", "transfer_completed", "cancel", "heartbeat"),
+        pricing="harness.engine.pricing:price_as_vllm",
+        forecast="harness.engine.vllm.fast_forward:VllmForecast",
+        default_timing="roofline",
+        by_memory=(
+            MemoryDefaults(0, (("max_num_batched_tokens", 2048), ("max_num_seqs", 256))),
+            MemoryDefaults(70, (("max_num_batched_tokens", 8192), ("max_num_seqs", 1024)), unless_named="a100"),
+            MemoryDefaults(160, (("max_num_batched_tokens", 16384), ("max_num_seqs", 1024))),
+        ),
+        refuses=_ONLY_IN_DYNAMO,
+        charges_recomputation=True,
+    ),
+    Rules(
+        "sglang-1.0",
+        "sglang",
+        "harness.engine.sglang.scheduler:SglangScheduler",
+        block_size=1,
+        max_num_seqs=4096,
+        polls=True,
+        handoff="destination_first",
+        messages=("reserved", "kv", "cancel", "canceled"),
+        pricing="harness.engine.pricing:price_as_sglang",
+        forecast="harness.engine.sglang.forecast:SglangForecast",
+        chunks_whole_blocks=True,
+        ignores=("max_num_batched_tokens", "sglang.max_prefill_tokens"),
+        default_timing="roofline",
+        by_memory=tuple(
+            MemoryDefaults(least_gb, (("sglang.chunked_prefill_size", tokens),))
+            for least_gb, tokens in ((0, 2048), (20, 4096), (60, 8192), (160, 16384))
+        ),
+        refuses=(*_ONLY_IN_DYNAMO, "enable_chunked_prefill"),
+        charges_recomputation=True,
+    ),
+    *_DYNAMO_1_6,
+    *_DYNAMO_1_5,
 )
 """An engine type's first row is its default."""
 

@@ -210,10 +210,10 @@ def scenario_flags(command: F) -> F:
     return flags_of(RULES, HARDWARE, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
 
 
-def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str) -> "Scenario":
+def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str, python: str | None) -> "Scenario":
     """Load the scenario for these targets, and print its warnings to standard error."""
     from harness.api import load
 
-    scenario = load(source, flags, *targets)
+    scenario = load(source, flags, *targets, python=python)
     warn(scenario.warnings)
     return scenario

@@ -58,7 +58,7 @@ def command(
     if as_json and not (engine_type and timing_mode):
         raise click.UsageError("--json prints one summary, so it needs --engine-type and --timing-mode")
     # If no row has a handoff, the refusal of the first says so.
-    rows = rows_of(rules or next(iter(own_rules(target).values()), None))
+    rows = rows_of(rules or next(iter(own_rules(target, python=target_python).values()), None))
     rows = [row for row in rows if row.handoff] or rows
     engines = [engine_type] if engine_type else [row.engine_type for row in rows]
     modes = (timing_mode,) if timing_mode else get_args(TimingMode)

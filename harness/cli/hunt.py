@@ -73,7 +73,7 @@ def command(
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     comparison = Comparison(against, standard=standard, options=TargetOptions(target_python, target_timeout))
-    known_entries = load_known_entries(known, against)
+    known_entries = load_known_entries(known, against, target_python)
     for entry in known_entries:
         if entry.situations is not None and not entry.situations:
             warn([f"{entry.place}: no case here has these cells, so the entry accepts nothing"])

@@ -67,7 +67,8 @@ def command(
     if report_lifecycle is not None and target != "offline":
         raise InputError("--report-lifecycle needs the offline target; --events has the transitions of any target")
     wanted = {"capture_per_request": report_jsonl, "capture_planner_details": report_lifecycle}
-    scenario = scenario_from(source, flags | {flag: True for flag, path in wanted.items() if path is not None}, target)
+    flags |= {flag: True for flag, path in wanted.items() if path is not None}
+    scenario = scenario_from(source, flags, target, python=target_python)
     if print_spec:
         if outputs:
             raise InputError("--print-spec runs nothing, so there is no report or log to write")

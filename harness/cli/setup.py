@@ -3,10 +3,12 @@
 import click
 
 from harness.targets.environments import build
-from harness.targets.table import RECIPES, TARGETS
+from harness.targets.table import EARLIER_VERSIONS, RECIPES, TARGETS
 
 _SERVED = [
-    f"`{name}` serves {', '.join(info.name for info in TARGETS.values() if info.setup is recipe)}."
+    f"`{name}` is an earlier version, for --target-python."
+    if recipe in EARLIER_VERSIONS
+    else f"`{name}` serves {', '.join(info.name for info in TARGETS.values() if info.setup is recipe)}."
     for name, recipe in RECIPES.items()
 ]
 

@@ -109,7 +109,11 @@ class CellItem(pytest.Function):
         self._given = self.config.stash[GIVEN][target]
         self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
         self.user_properties += self.row.properties()
-        if rules := own_rules(target).get(cell.engine_type) or self.config.option.conformance_rules:
+        self._python: str | None = self.config.option.conformance_target_python
+        if (
+            rules := own_rules(target, python=self._python).get(cell.engine_type)
+            or self.config.option.conformance_rules
+        ):
             self._note("rules" if rules == cell.rules else "moved_to", rules)
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -119,7 +123,7 @@ class CellItem(pytest.Function):
         """Say why the cell is left out, if it is about other rules than those asked for or the target's own."""
         if (wanted := self.config.option.conformance_rules) not in (None, self.cell.rules):
             return f"--conformance-rules is {wanted}"
-        own = own_rules(self.target)
+        own = own_rules(self.target, python=self._python)
         if own and not can_follow(self.cell, own.get(self.cell.engine_type)):
             return f"{self.target} follows {next(iter(own.values()))}"
         return None
@@ -131,7 +135,7 @@ class CellItem(pytest.Function):
         if self.cell.needs_virtual_clock and info and info.clock == "real":
             in_lockstep = target.in_lockstep(self.cell.scenario) if isinstance(target, HasLockstep) else None
             target = in_lockstep or self._not_observable(needs_virtual_clock(self.cell))
-        cell, left_out = under_own_rules(self.cell, self.target)
+        cell, left_out = under_own_rules(self.cell, self.target, self._python)
         if cell.rules != self.cell.rules:
             advice = f"{self.target} was compared with the replayer under its own rules, {cell.rules}"
             self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")

@@ -124,13 +124,13 @@ def can_follow(cell: Cell, rules: str | None) -> bool:
     return True
 
 
-def under_own_rules(cell: Cell, target: str) -> tuple[Cell, str | None]:
+def under_own_rules(cell: Cell, target: str, python: str | None = None) -> tuple[Cell, str | None]:
     """Move a cell to the rule set that the target follows, so that the two are compared under the same rules.
 
     Expectations that the replayer itself breaks there are left out, and the text says so. The cell must be one
     that `can_follow` them.
     """
-    rules = own_rules(target).get(cell.engine_type, cell.rules)
+    rules = own_rules(target, python=python).get(cell.engine_type, cell.rules)
     if rules == cell.rules:
         return cell, None
     moved = cell.under(rules)

@@ -97,32 +97,63 @@ def _new_tokens(batch: Batch) -> int:
 def price_as_dynamo_vllm(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """A decode worker prefills for free, and a prefill worker decodes for free."""
     if batch.scheduled and role != "decode":
-        prefills = before = after = 0
-        for sequence, (first, end) in batch.scheduled.items():
-            charged = sequence.prompt_length
-            if timing.charges_generated:
-                charged = max(charged, sequence.num_tokens - 1)
-            if first < charged:
-                prefills += 1
-                before += first
-                after += min(end, charged)
-        if prefills:
-            batch.prefill_ms = timing.prefill(_rounded_tokens(prefills, before, after))
+        _price_prompts(batch, timing)
     if batch.num_decodes and role != "prefill":
         batch.decode_ms = timing.decode(batch.context, batch.num_decodes, batch.prefill_ms)
+
+
+def price_as_dynamo_1_6_vllm(batch: Batch, timing: PhaseTiming, role: str) -> None:
+    """The same, but a first token comes with its prefill, unless the worker speculates."""
+    if role != "agg" or timing.speculates or not batch.scheduled:
+        price_as_dynamo_vllm(batch, timing, role)
+        return
+    _price_prompts(batch, timing)
+    decodes, context = batch.num_decodes, batch.context
+    for sequence in batch.sampled:
+        if not sequence.spans and (span := batch.scheduled.get(sequence)) and span[0] < span[1]:
+            decodes -= 1
+            context -= sequence.num_tokens
+    if decodes:
+        batch.decode_ms = timing.decode(context, decodes, batch.prefill_ms)
+
+
+def _price_prompts(batch: Batch, timing: PhaseTiming) -> None:
+    prefills = before = after = 0
+    for sequence, (first, end) in batch.scheduled.items():
+        charged = sequence.prompt_length
+        if timing.charges_generated:
+            charged = max(charged, sequence.num_tokens - 1)
+        if first < charged:
+            prefills += 1
+            before += first
+            after += min(end, charged)
+    if prefills:
+        batch.prefill_ms = timing.prefill(_rounded_tokens(prefills, before, after))
 
 
 def price_as_dynamo_sglang(batch: Batch, timing: PhaseTiming, role: str) -> None:
     """A decode worker prefills for free. A prefill worker pays a decode step for its one token."""
     if batch.scheduled and role != "decode":
-        before = after = 0
-        for first, end in batch.scheduled.values():
-            before += first
-            after += end
-        if tokens := _rounded_tokens(len(batch.scheduled), before, after):
-            batch.prefill_ms = timing.prefill(tokens)
+        _price_extends(batch, timing)
     if batch.num_decodes:
         batch.decode_ms = timing.decode(batch.context, batch.num_decodes, batch.prefill_ms)
+
+
+def price_as_dynamo_1_6_sglang(batch: Batch, timing: PhaseTiming, role: str) -> None:
+    """A pass prefills or decodes. A decode worker still prefills for free."""
+    if not batch.scheduled:
+        price_as_dynamo_sglang(batch, timing, role)
+    elif role != "decode":
+        _price_extends(batch, timing)
+
+
+def _price_extends(batch: Batch, timing: PhaseTiming) -> None:
+    before = after = 0
+    for first, end in batch.scheduled.values():
+        before += first
+        after += end
+    if tokens := _rounded_tokens(len(batch.scheduled), before, after):
+        batch.prefill_ms = timing.prefill(tokens)
 
 
 def _rounded_tokens(prefills: int, before: int, after: int) -> int:

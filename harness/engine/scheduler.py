@@ -39,6 +39,7 @@ class Scheduler:
         self.block_size = config.block_tokens
         self.num_blocks = config.num_gpu_blocks
         self.max_num_seqs = config.max_running
+        self.max_model_len = config.max_model_len
         self.report = report
         self.speculator = Speculator(config, scheduler_id) if config.aic_nextn else None
 
@@ -88,6 +89,15 @@ class Scheduler:
         self.requests[sequence] = None
         sequence.state = State.WAITING
         self.waiting.append(sequence)
+
+    def limit_output(self, sequence: Sequence) -> None:
+        if self.max_model_len is not None:
+            sequence.limit = min(sequence.limit, max(self.max_model_len, sequence.prompt_length))
+
+    def exceeds_context(self, sequence: Sequence) -> str | None:
+        if self.max_model_len is None or sequence.prompt_length < self.max_model_len:
+            return None
+        return f"its {sequence.prompt_length} prompt tokens leave no room under max_model_len {self.max_model_len}"
 
     def free(self, sequence: Sequence) -> None:
         """Give up the sequence's memory. It has a `status`, unless it is being preempted."""
@@ -153,9 +163,13 @@ class Scheduler:
         self.prealloc_queue.append(sequence)
         return True
 
+    @property
+    def may_reserve(self) -> bool:
+        return bool(self.prealloc_queue) and not self.prealloc_blocked
+
     def try_reserve(self) -> Sequence | None:
         """Reserve memory for the head of the preallocation queue, if it fits."""
-        if not self.prealloc_queue or self.prealloc_blocked:
+        if not self.may_reserve:
             return None
         sequence = self.prealloc_queue[0]
         self.prealloc_blocked = sequence in self.injected_oom or not self.reserve(sequence)

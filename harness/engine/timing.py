@@ -88,6 +88,7 @@ class PhaseTiming(Timing):
         self._prefill_speedup = rank.speedup_ratio
         self._decode_speedup = rank.speedup_ratio * rank.decode_speedup_ratio
         self._prefills: dict[int, float] = {}
+        self.speculates = bool(rank.aic_nextn)
         self.shortest_decode = _duration(_SHORTEST_RAW_DECODE_MS, self._decode_speedup)
 
     def prefill(self, tokens: int) -> float:

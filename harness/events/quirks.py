@@ -43,7 +43,7 @@ class Quirks:
     """A destination may reserve during a pass, whose stores and evictions show only at its end.
     Read by `missing-matches-cache`."""
     cuts_output_to_memory: bool = False
-    """The size of the KV cache, and not `max_model_len`, limits a prompt and its output.
+    """The size of the KV cache limits a prompt and its output.
     Read by `output-complete`, and by reports to tell which replies stopped early."""
     has_unstated_limits: bool = False
     """Requests are refused for limits that the header lacks. Read by `end-has-cause` and `holder-gives-way`."""
@@ -102,6 +102,13 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
     ("dynamo-1.5", None): replace(
         _DYNAMO, chunks_hold_no_slot=True, matches_first_chunk_only=True, reuses_whole_prompt=True
     ),
+    ("dynamo-1.6", "vllm"): replace(_DYNAMO, reserves_within_pass=True, handoff_order="source_first"),
+    ("dynamo-1.6", "sglang"): replace(
+        _DYNAMO, chunks_hold_no_slot=True, stores_without_caching=True, handoff_order="destination_first"
+    ),
+    ("dynamo-1.6", "trtllm"): replace(
+        _DYNAMO, reuses_whole_prompt=True, cuts_output_to_memory=True, never_preempts=True, handoff_order="source_first"
+    ),
     ("vllm-0.36", "vllm"): Quirks(
         transfers_last_block=True,
         reserves_within_pass=True,
@@ -134,9 +141,9 @@ def length_limit(pool: Mapping[str, Any], prompt: int) -> int | None:
     """Return the most tokens that this prompt and its output may have in a pool, or None if the header has no limit."""
     quirks, size = quirks_of(pool), pool.get("block_size", 0)
     memory: int = pool.get("num_blocks", 0) * size
-    if quirks.cuts_output_to_memory:
-        return memory or None
     longest: int | None = pool.get("max_model_len")
+    if quirks.cuts_output_to_memory and memory:
+        return min(memory, longest or memory)
     if quirks.keeps_page_free and memory:
         room = memory - -prompt % size - size - 1
         return room if longest is None else min(room, longest)

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Final
 
+from harness.engine.batch import Pass
 from harness.engine.core import Effects, EngineCore
 from harness.engine.sequence import KvEvent, Sequence, State, Status
 from harness.handoff.coordinator import Coordinator, Issued
 from harness.handoff.protocol import Action, Fact, Order, Outcome, Phase
 from harness.handoff.transfer import TransferCost
-from harness.replayer.loop import BEFORE_PASSES, Loop, Progress
+from harness.replayer.loop import BEFORE_PASSES, TRANSFERS, Loop, Progress
 from harness.replayer.placer import Placer
 from harness.replayer.recorder import Recorder
 from harness.replayer.worker import Worker
@@ -22,10 +23,18 @@ from harness.workload.request import Request, Scenario
 class Handoff:
     """One request on its way through both pools."""
 
-    __slots__ = ("coordinator", "decode", "destination", "milestones", "prefill", "record", "source")
+    __slots__ = (
+        "acceptance", "coordinator", "decode", "decode_rank", "destination", "milestones", "prefill", "prefill_rank",
+        "record", "source",
+    )  # fmt: skip
 
     source: Sequence
     destination: Sequence
+    prefill_rank: EngineCore
+    decode_rank: EngineCore
+    """Each is set with its worker."""
+    acceptance: int
+    """Its number among those that the decode pool has accepted."""
 
     def __init__(self, record: Record, order: Order) -> None:
         self.record = record
@@ -43,8 +52,8 @@ _ON_DESTINATION: Final = frozenset({Action.ACTIVATE_DESTINATION, Action.CANCEL_D
 
 class DisaggregatedLoop(Loop):
     __slots__ = (
-        "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside", "_sources",
-        "_transfer_ends",
+        "_acceptances", "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside",
+        "_sources", "_transfer_ends",
     )  # fmt: skip
 
     def __init__(
@@ -57,8 +66,9 @@ class DisaggregatedLoop(Loop):
         self._placers += (self._sources, self._destinations)
         self._order = Order.of(scenario.spec.pools[0].rank.rule_set)
         self._cost = TransferCost.of(scenario.spec)
-        self._set_aside: defaultdict[Worker, list[Task]] = defaultdict(list)
-        """Actions that cannot reach their worker until its pass ends."""
+        self._set_aside: defaultdict[EngineCore, list[Task]] = defaultdict(list)
+        """Actions that cannot reach their rank until its worker's pass ends."""
+        self._acceptances = 0
         self._transfer_ends: set[float] = set()
         self._handlers: dict[Action, Callable[[Handoff, int], None]] = {
             Action.SUBMIT_PREFILL: self.submit_prefill,
@@ -84,10 +94,16 @@ class DisaggregatedLoop(Loop):
             self._finish_starting(self.scaler)
         while handoff := self._take_due(Handoff):
             self._transfer_completed(handoff)
-        while self._releaser.next_ms <= self.now:
-            self._arrive(self._releaser.pop())
+        if not self._ties_by_kind:
+            self._let_arrive()
         while self._tasks:
             self.carry_out(self._tasks.popleft())
+        if self._ties_by_kind:
+            self._let_arrive()  # Their first actions wait for the next round, and so miss the passes of this one.
+
+    def _let_arrive(self) -> None:
+        while self._releaser.next_ms <= self.now:
+            self._arrive(self._releaser.pop())
 
     def _expose_pass_ends(self) -> None:
         """A pass that ends together with a transfer decides which round sees that, so it must stand in the queue."""
@@ -113,9 +129,17 @@ class DisaggregatedLoop(Loop):
         self._enqueue(handoff, handoff.coordinator.start())
 
     def _deliver(self, worker: Worker) -> None:
-        rank, result = self._finish_pass(worker)[0]
-        if worker in self._set_aside:
-            self._tasks += self._set_aside.pop(worker)
+        results = self._finish_pass(worker)
+        for rank in worker.ranks:
+            if rank in self._set_aside:
+                self._tasks += self._set_aside.pop(rank)
+            for busy, result in results:
+                if busy is rank:
+                    self._deliver_from(worker, rank, result)
+            self.report_reservation(rank, rank.end_pass())
+        self._woken.add(worker.order)
+
+    def _deliver_from(self, worker: Worker, rank: EngineCore, result: Pass) -> None:
         if self._recorder:
             self._recorder.pass_ended(self.now, rank, result, worker.passes - 1)
         if result.kv:
@@ -137,16 +161,16 @@ class DisaggregatedLoop(Loop):
                 handoff = sequence.owner
                 handoff.milestones.source_held_ms = self.now
                 self.report_fact(handoff, Fact.SOURCE_HELD)
-        self.report_reservation(rank, rank.end_pass())
-        self._woken.add(worker.order)
 
     def _on_empty_pass(self, worker: Worker) -> bool:
-        rank = worker.ranks[0]
-        effects = rank.idle()
-        self.report_reservation(rank, effects)
-        if effects.reserved and self.scaler:
-            self.scaler.only_reserved(rank, self.now)
-        return effects.reserved is not None
+        reserved = False
+        for rank in worker.ranks:
+            effects = rank.idle()
+            self.report_reservation(rank, effects)
+            if effects.reserved and self.scaler:
+                self.scaler.only_reserved(rank, self.now)
+            reserved = reserved or effects.reserved is not None
+        return reserved
 
     def report_reservation(self, rank: EngineCore, effects: Effects) -> None:
         if effects.reserved is not None:
@@ -194,14 +218,14 @@ class DisaggregatedLoop(Loop):
         if worker is not None and worker.fast_forwarding:
             self._interrupt(worker)
         if worker is not None and worker.in_pass:
-            self._set_aside[worker].append(task)
+            self._set_aside[handoff.prefill_rank if action in _ON_SOURCE else handoff.decode_rank].append(task)
         else:
             self._handlers[action](handoff, number)
 
-    def _changed(self, kind: str, handoff: Handoff, worker: Worker, kv: list[KvEvent]) -> None:
+    def _changed(self, kind: str, handoff: Handoff, worker: Worker, rank: EngineCore, kv: list[KvEvent]) -> None:
         if self._recorder:
-            self._recorder.at(self.now, kind, handoff.source.id, worker.ranks[0])
-        self._show_changes(worker.ranks[0], kv)
+            self._recorder.at(self.now, kind, handoff.source.id, rank)
+        self._show_changes(rank, kv)
         self._wake(worker)
 
     # Actions
@@ -219,7 +243,7 @@ class DisaggregatedLoop(Loop):
 
     def _submit_to(self, asked: tuple[Handoff, int], worker: Worker, rank: EngineCore) -> None:
         handoff, number = asked
-        handoff.prefill, handoff.milestones.prefill_worker = worker, rank.id
+        handoff.prefill, handoff.prefill_rank, handoff.milestones.prefill_worker = worker, rank, rank.id
         rank.add(handoff.source)
         self._wake(worker)
         self.report_outcome(handoff, number, Outcome.SUBMITTED)
@@ -235,13 +259,14 @@ class DisaggregatedLoop(Loop):
             self.end_request(handoff.record, "failed", handoff.destination.reason)
             self.report_outcome(handoff, number, Outcome.FAILED)
             return
-        self._accepted(handoff, worker)
+        self._accepted(handoff, worker, rank)
         self.report_outcome(handoff, number, Outcome.ACCEPTED)
         self.report_reservation(rank, effects)
 
-    def _accepted(self, handoff: Handoff, worker: Worker) -> None:
-        handoff.decode, handoff.milestones.decode_worker = worker, worker.id
-        self._changed("destination_accepted", handoff, worker, [])
+    def _accepted(self, handoff: Handoff, worker: Worker, rank: EngineCore) -> None:
+        handoff.decode, handoff.decode_rank, handoff.milestones.decode_worker = worker, rank, rank.id
+        handoff.acceptance = self._acceptances = self._acceptances + 1
+        self._changed("destination_accepted", handoff, worker, rank, [])
 
     def start_transfer(self, handoff: Handoff, number: int) -> None:
         milestones = handoff.milestones
@@ -251,7 +276,9 @@ class DisaggregatedLoop(Loop):
         milestones.transfer_tokens, milestones.transfer_duration_ms = tokens, duration
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
-        if duration:
+        if duration and self._ties_by_kind:
+            self.schedule_event(handoff, self.now + duration, TRANSFERS, 0, handoff.acceptance)
+        elif duration:
             self.schedule_event(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
             self._transfer_ends.add(self.now + duration)
         self.report_outcome(handoff, number, Outcome.SCHEDULED)
@@ -265,21 +292,21 @@ class DisaggregatedLoop(Loop):
 
     def activate_destination(self, handoff: Handoff, number: int) -> None:
         worker = handoff.decode
-        if worker is None or (effects := worker.ranks[0].activate(handoff.destination)) is None:
+        if worker is None or (effects := handoff.decode_rank.activate(handoff.destination)) is None:
             self.report_outcome(handoff, number, Outcome.FAILED)
             return
         handoff.milestones.destination_activated_ms = self.now
-        self._changed("destination_activated", handoff, worker, effects.kv)
+        self._changed("destination_activated", handoff, worker, handoff.decode_rank, effects.kv)
         self.report_outcome(handoff, number, Outcome.APPLIED)
-        self.report_reservation(worker.ranks[0], effects)
+        self.report_reservation(handoff.decode_rank, effects)
 
     def release_source(self, handoff: Handoff, number: int) -> None:
         worker = handoff.prefill
-        if worker is None or (effects := worker.ranks[0].release(handoff.source)) is None:
+        if worker is None or (effects := handoff.prefill_rank.release(handoff.source)) is None:
             self.report_outcome(handoff, number, Outcome.NOOP)
             return
         handoff.milestones.source_released_ms = self.now
-        self._changed("source_released", handoff, worker, effects.kv)
+        self._changed("source_released", handoff, worker, handoff.prefill_rank, effects.kv)
         self.report_outcome(handoff, number, Outcome.APPLIED)
 
     def cancel_source(self, handoff: Handoff, number: int) -> None:
@@ -291,12 +318,13 @@ class DisaggregatedLoop(Loop):
         self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
 
     def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
-        if worker is None or (effects := worker.ranks[0].cancel(sequence)) is None:
+        rank = worker and (handoff.prefill_rank if sequence is handoff.source else handoff.decode_rank)
+        if worker is None or rank is None or (effects := rank.cancel(sequence)) is None:
             self.report_outcome(handoff, number, Outcome.NOOP)
             return
-        self._changed(kind, handoff, worker, effects.kv)
+        self._changed(kind, handoff, worker, rank, effects.kv)
         self.report_outcome(handoff, number, Outcome.APPLIED)
-        self.report_reservation(worker.ranks[0], effects)
+        self.report_reservation(rank, effects)
 
     def complete_handoff(self, handoff: Handoff, number: int) -> None:
         if self._recorder:

@@ -159,7 +159,7 @@ class FaultyLoop(DisaggregatedLoop):
                 self.stop_request(handoff, ending)
             self.abort(handoff, ending)
             setattr(handoff, pool, None)
-        self._tasks += self._set_aside.pop(worker, ())
+        self._tasks += self._set_aside.pop(worker.ranks[0], ())
         self._tasks.append(partial(self._placers[pool == "decode"].topology_settled, self.now))
 
     # The wire
@@ -210,8 +210,8 @@ class FaultyLoop(DisaggregatedLoop):
             rank.inject_oom(asked[0].destination)
         super()._reserve_on(asked, worker, rank)
 
-    def _accepted(self, handoff: Handoff, worker: Worker) -> None:
-        super()._accepted(handoff, worker)
+    def _accepted(self, handoff: Handoff, worker: Worker, rank: EngineCore) -> None:
+        super()._accepted(handoff, worker, rank)
         if self._in_session(handoff):
             self._plan.at_acceptance(handoff.source.id)
 

@@ -1,8 +1,9 @@
 """The virtual clock: what both topologies share.
 
 An instant is processed in rounds, until nothing is due any more. Events that end at the same time are taken in the
-order in which they were created. A pass that a fast-forward skips has no event, so an event's place is spelled out in a
-way that such a pass can claim afterwards: its start time, the round, and its worker's turn in that round.
+order in which they were created, or under some rules by kind and number. A pass that a fast-forward skips has no event,
+so an event's place is spelled out in a way that such a pass can claim afterwards: its start time, the round, and its
+worker's turn in that round.
 """
 
 from abc import ABC, abstractmethod
@@ -44,6 +45,12 @@ BEFORE_PASSES: Final = -1
 """The turn of whatever happens in a round before any pass starts."""
 
 _AFTER_PASSES: Final = 1 << 60
+
+_PASSES: Final = 0.0
+_STARTUPS: Final = 1.0
+TRANSFERS: Final = 2.0
+"""If ties go by kind, these stand in the place of an entry's start, and its subject's number in that of the turn."""
+
 _PROGRESS_EVERY: Final = 256
 _MOST_IDLE_TICKS = 10_000
 """Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
@@ -93,6 +100,7 @@ class Loop(ABC):
         self._agenda = Agenda()
         self._ignore_eos = spec.ignore_eos
         self._polls = spec.pools[0].rank.rule_set.polls
+        self._ties_by_kind = spec.pools[0].rank.rule_set.ties_by_kind
         self._placers: list[Placer[Any]] = []
         self._idle_ticks = 0
         self._round = 0
@@ -157,7 +165,11 @@ class Loop(ABC):
         """They enter the queue only when they are due, so as not to prolong a run or a deadlock."""
         startups = scaler.take_startups(self.now)
         for startup in startups:
-            self.schedule_event(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
+            if self._ties_by_kind:
+                order = startup.placer.pool.order_of(startup.worker)
+                self.schedule_event(startup, self.now, _STARTUPS, 0, order)
+            else:
+                self.schedule_event(startup, self.now, startup.decided_ms, startup.decided_round, _AFTER_PASSES)
         # A pass that ends behind one of them waits for the next round, so it must stand in the queue too.
         for worker in self._workers.values() if startups else ():
             if worker.fast_forwarding and worker.last_skipped_end(self.now) == self.now:
@@ -263,6 +275,8 @@ class Loop(ABC):
         if worker.fast_forwarding and worker.planned - worker.passes > 1:
             self._fast_forward_starts[worker] = (start, round_)
             start, round_ = worker.times[worker.planned - 2], 0
+        if self._ties_by_kind:
+            start, round_ = _PASSES, 0
         self.schedule_event(worker, worker.end, start, round_, worker.order)
 
     def _cut_fast_forward(self, worker: Worker) -> bool:

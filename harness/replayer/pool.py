@@ -43,7 +43,10 @@ class Pool:
 
     def _new_worker(self, number: int) -> Worker:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
-        return Worker(number, self._position * _POOL_STRIDE + number, ranks)
+        return Worker(number, self.order_of(number), ranks)
+
+    def order_of(self, number: int) -> int:
+        return self._position * _POOL_STRIDE + number
 
     def show_kv(self, rank: EngineCore, events: list[KvEvent], now: float) -> None:
         """Let the policy see changes to a cache."""

@@ -92,7 +92,7 @@ class Worker:
         """Start a pass or a fast-forward. False if no rank could do anything."""
         self.start_ms, self.first_pass = now, self.passes
         passes = _skippable_passes(busy, now)
-        if not passes:
+        if not passes or (len(busy) < len(self.ranks) and any(rank.scheduler.may_reserve for rank in self.ranks)):
             return self.step(busy, now)
         for rank in busy:
             rank.fast_forward.begin()

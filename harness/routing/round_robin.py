@@ -7,7 +7,10 @@ from harness.routing.placement import Placement, PlacementPolicy, PlacementReque
 
 
 class RoundRobin(PlacementPolicy):
-    """Workers in turn, and within each worker its ranks in turn. Load plays no part."""
+    """Workers in turn, and within each worker its ranks in turn. Load plays no part.
+
+    In a disaggregated pool, all ranks of a worker have their turns before the next worker's.
+    """
 
     def __init__(self, pool: PoolInfo) -> None:
         super().__init__(pool)
@@ -23,6 +26,8 @@ class RoundRobin(PlacementPolicy):
 
     def take_turn(self, rank: int | None) -> int:
         """The scheduler id for a request that may ask for a rank."""
+        if rank is None and self.pool.dp_size > 1 and self.pool.name != "agg":
+            return self._take_turn_among_ranks()
         position = self._cursor % len(self.workers)
         # Not a count of requests: the two differ once the number of workers changes.
         self._cursor = position + 1
@@ -33,3 +38,9 @@ class RoundRobin(PlacementPolicy):
             rank = self._rank_turns[worker] % ranks
             self._rank_turns[worker] += 1
         return worker * ranks + rank
+
+    def _take_turn_among_ranks(self) -> int:
+        ranks = self.pool.dp_size
+        position = self._cursor % (len(self.workers) * ranks)
+        self._cursor = position + 1
+        return self.workers[position // ranks] * ranks + position % ranks

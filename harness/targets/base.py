@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import ClassVar, Protocol, runtime_checkable
 
@@ -12,7 +13,8 @@ from harness.replayer.header import make_header
 from harness.spec.capabilities import Capabilities
 from harness.spec.limits import MAX_TIMEOUT_S
 from harness.targets.support import require_support
-from harness.targets.table import TARGETS
+from harness.targets.table import TARGETS, TargetInfo
+from harness.targets.versions import as_installed
 from harness.workload.request import Scenario
 
 
@@ -71,7 +73,11 @@ class ListedTarget(ABC):
     name: ClassVar[str]
 
     def __init__(self, options: TargetOptions | None = None) -> None:
-        self.info, self.options = TARGETS[self.name], options or TargetOptions()
+        self.options = options or TargetOptions()
+
+    @cached_property
+    def info(self) -> TargetInfo:
+        return as_installed(TARGETS[self.name], self.options.python)
 
     def capabilities(self) -> Capabilities:
         return self.info.capabilities

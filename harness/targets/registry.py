@@ -11,6 +11,7 @@ from harness.errors import InputError
 from harness.rule_sets import EngineType, rows_of
 from harness.targets.base import Target, TargetOptions
 from harness.targets.table import TARGETS
+from harness.targets.versions import as_installed
 from harness.util.files import current_inputs
 from harness.util.spelling import closest
 from harness.util.target_names import COMMAND, KEEP_ALIVE, PROGRAMS, PYTHON, command_words, is_url, target_label
@@ -40,10 +41,13 @@ def find_target(name: str, options: TargetOptions | None = None) -> Target:
     return _registered(name, options)
 
 
-def own_rules(*names: str) -> dict[EngineType, str]:
-    """Return, by engine type, the rule set of the first of these targets that has one of its own."""
-    rules = next(filter(None, (TARGETS[name].rules for name in names if name in TARGETS)), None)
-    return {row.engine_type: row.name for row in rows_of(rules)} if rules else {}
+def own_rules(*names: str, python: str | None) -> dict[EngineType, str]:
+    """Return, by engine type, the rule set of the first of these targets that has one of its own.
+
+    That can depend on the version in the target's interpreter, which the user may have named as `python`.
+    """
+    info = next((TARGETS[name] for name in names if name in TARGETS and TARGETS[name].rules), None)
+    return {row.engine_type: row.name for row in rows_of(as_installed(info, python).rules)} if info else {}
 
 
 def _files_of(words: list[str]) -> Iterator[str]:

@@ -157,6 +157,10 @@ def _foreign_to(rules: Rules, scenario: Scenario) -> Iterator[str]:
     """Yield what a spec of another rule set asks for, and a system with these rules would pass over."""
     spec = scenario.spec
     yield from (f"`{key}`" for pool in spec.pools for key, _ in refused_settings(pool.rank, rules))
+    if len(spec.pools) > 1 and not rules.handoff:
+        yield f"handoff for {rules.engine_type}"
+    if len(spec.pools) > 1 and not rules.ranks_hand_off and any(pool.role.dp_size > 1 for pool in spec.pools):
+        yield "`dp_size` in a disaggregated pool"
     if spec.faults and len(spec.pools) > 1 and rules.polls != spec.pools[0].rank.rule_set.polls:
         yield "such `faults` of a handoff"
     if not rules.polls and any(request.ends_on_stop_token for request in scenario.requests):

@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import distributions
 
 from harness.errors import MissingTargetError, TargetError
 from harness.process.group import Environment, ProcessGroup
@@ -55,6 +56,8 @@ def missing_system(info: TargetInfo, python: str, cause: str) -> MissingTargetEr
 
 def interpreter(info: TargetInfo, given: str | None) -> str:
     """Return the user's choice, or else the environment that `harness setup` built, or else our own interpreter."""
+    if not given and info.in_extra and any(distributions(name=info.package)):
+        return sys.executable
     return given or (info.setup and built_python(info.setup.name)) or sys.executable
 
 

@@ -56,7 +56,11 @@ class TargetInfo:
     clock: Literal["virtual", "real"]
     setup: Recipe | None = None
     rules: str | None = None
-    """The rule set that describes the system. None if it follows the spec's, or if none describes it."""
+    """The rule set that describes what `setup` installs. None if it follows the spec's, or if none describes it."""
+    package: str | None = None
+    """If several versions have a rule set: the package whose version chooses among them."""
+    in_extra: bool = False
+    """Whether an extra of ours installs that package, so that our own interpreter goes before `setup`'s."""
     can: Mapping[str, Any] = field(default_factory=lambda: _all_but())
     """The rest of its capabilities, as a file would have them. By default it lacks only faults."""
 
@@ -75,13 +79,12 @@ def _all_but(*lacking: Feature, faults: tuple[str, ...] = (), **others: Any) -> 
     return {**everywhere, "features": features, "faults": list(faults), **others}
 
 
-_DYNAMO = Recipe(
-    "dynamo",
-    (
-        Install("Dynamo's runtime", "ai-dynamo-runtime==1.5.1 transformers==5.27.1"),
-        Install("Dynamo's frontend and mocker", "--no-deps ai-dynamo==1.5.1"),
-    ),
-)
+def _dynamo(name: str, version: str) -> Recipe:
+    runtime = Install("Dynamo's runtime", f"ai-dynamo-runtime=={version} transformers==5.27.1")
+    return Recipe(name, (runtime, Install("Dynamo's frontend and mocker", f"--no-deps ai-dynamo=={version}")))
+
+
+_DYNAMO = _dynamo("dynamo", "1.6.1")
 _TORCH = Install("PyTorch for the CPU", "torch==2.13.0+cpu", "--extra-index-url https://download.pytorch.org/whl/cpu")
 _SGLANG = Recipe(
     "sglang-scheduler",
@@ -139,7 +142,9 @@ _ROWS = (
         "harness.targets.dynamo.replay.offline:DynamoOfflineTarget",
         "virtual",
         setup=_DYNAMO,
-        rules="dynamo-1.5",
+        rules="dynamo-1.6",
+        package="ai-dynamo-runtime",
+        in_extra=True,
         can=_all_but(*_NOT_IN_DYNAMO),
     ),
     TargetInfo(
@@ -148,7 +153,9 @@ _ROWS = (
         "harness.targets.dynamo.replay.online:DynamoOnlineTarget",
         "real",
         setup=_DYNAMO,
-        rules="dynamo-1.5",
+        rules="dynamo-1.6",
+        package="ai-dynamo-runtime",
+        in_extra=True,
         # Its results have no request ids, which a graph needs.
         can=_all_but(
             *_NOT_IN_DYNAMO, "time limit", "scaling", "growing prompts", "graph workloads", topologies=["aggregated"]
@@ -160,7 +167,8 @@ _ROWS = (
         "harness.targets.dynamo.cluster.target:DynamoTarget",
         "real",
         setup=_DYNAMO,
-        rules="dynamo-1.5",
+        rules="dynamo-1.6",
+        package="ai-dynamo",
         # Its workers do not say which rank served a request, and their output is random, so no prompt can repeat it.
         can=_all_but(
             *_NOT_IN_DYNAMO,
@@ -192,4 +200,6 @@ _ROWS = (
 )
 
 TARGETS: Final = {info.name: info for info in _ROWS}
-RECIPES: Final = {info.setup.name: info.setup for info in _ROWS if info.setup}
+EARLIER_VERSIONS: Final = (_dynamo("dynamo-1.5", "1.5.1"),)
+"""No target looks for these by itself: `--target-python` names them."""
+RECIPES: Final = {recipe.name: recipe for recipe in (*(info.setup for info in _ROWS), *EARLIER_VERSIONS) if recipe}

@@ -244,7 +244,7 @@ def _options(draw: ByteSource, first_arrival_ms: float) -> Json:
 def _aggregated(draw: ByteSource, shape: _Shape) -> Json:
     return {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": draw.pick(1, 1, 1, 2, 3)}},
-        "engine": {"dp_size": draw.pick(1, 1, 1, 1, 1, 2, 3), "rank": _rank(draw, shape, generates=True)},
+        "engine": _ranks(draw.pick(1, 1, 1, 1, 1, 2, 3), _rank(draw, shape, generates=True), shape),
     }
 
 
@@ -258,10 +258,17 @@ def _disaggregated(draw: ByteSource, shape: _Shape, timing_mode: TimingMode | No
     destination = _rank(draw, shape, generates=True)
     if shape.rules.handoff == "destination_first" and shape.roomy and draw.chance(40 if shape.rules.polls else 90):
         destination["num_gpu_blocks"] = _blocks_beside_reservations(draw, shape, pools["decode"]["initial_workers"])
-    return {
-        "topology": {"kind": "disaggregated", **pools},
-        "engine": {"prefill": {"rank": source}, "decode": {"rank": destination}},
-    }
+    engine: Json = {"prefill": {"rank": source}, "decode": {"rank": destination}}
+    for role in engine.values() if shape.rules.ranks_hand_off and draw.chance(25) else ():
+        role |= _ranks(draw.pick(1, 2, 3), role["rank"], shape)
+    return {"topology": {"kind": "disaggregated", **pools}, "engine": engine}
+
+
+def _ranks(count: int, rank: Json, shape: _Shape) -> Json:
+    if shape.rules.ranks_share_chunk:
+        options = rank["sglang"]
+        rank = rank | {"sglang": options | {"chunked_prefill_size": options["chunked_prefill_size"] * count}}
+    return {"dp_size": count, "rank": rank}
 
 
 def _blocks_beside_reservations(draw: ByteSource, shape: _Shape, workers: int) -> int:

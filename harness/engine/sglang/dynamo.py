@@ -13,7 +13,7 @@ A `Sequence` is SGLang's `Req`. `dynamo_deadlocks.py` has what we do where these
 
 from collections import deque
 
-from harness.engine.batch import Batch, Pass
+from harness.engine.batch import Batch, Load, Pass
 from harness.engine.scheduler import ReportOptions, Scheduler
 from harness.engine.sequence import Sequence, State
 from harness.engine.sglang.memory import PagedMemory, SglangRunningQueue
@@ -56,18 +56,24 @@ class DynamoSglang(Scheduler):
 
     def schedule(self) -> Batch:
         batch = Batch()
+        self.admit(batch)
+        if self.report.load:
+            batch.load = self.measure_pass(batch)
+        retracted = self.update_running_batch(batch) if self.running else False
+        self.new_token_ratio.after_pass(retracted)
+        return batch
+
+    def admit(self, batch: Batch) -> None:
         while self.prebuilt and len(self.running) < self.max_num_seqs:
             batch.admitted.append((self.prebuilt[0], 0))
             self._join_running(self.prebuilt.popleft())
         if self.waiting:
             self.get_new_batch_prefill(batch)
             self._run_extend(batch)
-        if self.report.load:
-            extends = [(sequence, first, end) for sequence, (first, end) in batch.scheduled.items() if first < end]
-            batch.load = self.measure(extends, self.running.rest)
-        retracted = self.update_running_batch(batch) if self.running else False
-        self.new_token_ratio.after_pass(retracted)
-        return batch
+
+    def measure_pass(self, batch: Batch) -> Load:
+        extends = [(sequence, first, end) for sequence, (first, end) in batch.scheduled.items() if first < end]
+        return self.measure(extends, self.running.rest)
 
     def _join_running(self, sequence: Sequence) -> None:
         sequence.state, sequence.serial = State.RUNNING, self.memory.serial()
@@ -76,7 +82,7 @@ class DynamoSglang(Scheduler):
     # Prefill
 
     def get_new_batch_prefill(self, batch: Batch) -> None:
-        """As SGLang's `PrefillAdder`: take from the head of the queue while the budgets last. Hits count in full."""
+        """As SGLang's `PrefillAdder`: take from the head of the queue while the budgets last."""
         waiting, slots = self.waiting, self.max_num_seqs - len(self.running)
         if self.policy.sorts(waiting):
             self.policy.calc_priority(waiting)
@@ -91,10 +97,12 @@ class DynamoSglang(Scheduler):
                 continue
             if (cost := self.prefill_cost(sequence, prefilled)) is None:
                 break
-            extend_len, input_tokens, max_new_tokens = cost
+            end, input_tokens, max_new_tokens = cost
             if input_tokens + max_new_tokens >= rem_total_tokens - reserve:
                 break
-            self.prepare_for_extend(waiting.popleft(), extend_len, batch)
+            if not self.prepare_for_extend(sequence, end, batch):
+                break
+            waiting.popleft()
             rem_total_tokens -= input_tokens + max_new_tokens
             prefilled += input_tokens
 
@@ -102,18 +110,30 @@ class DynamoSglang(Scheduler):
         """Why the sequence can never be admitted. Dynamo does not ask."""
         return None
 
+    def rejects_in_queue(self) -> bool:
+        """Whether the next pass rejects a request wherever it waits."""
+        return False
+
     def prefill_cost(self, sequence: Sequence, prefilled: int) -> tuple[int, int, int] | None:
-        """The tokens to compute, that rounded up to pages, and the output to set aside. None if over a budget."""
+        """Where its chunk ends, the chunk in whole pages, and the output to set aside. None if over a budget."""
         size, rem_chunk_tokens = self.block_size, self.chunked_prefill_size - prefilled
-        extend_len, max_new_tokens = sequence.num_tokens - sequence.num_computed_tokens, 0
-        if extend_len <= self.chunked_prefill_size:
+        first = self.tokens_held(sequence)
+        extend_len, max_new_tokens = sequence.num_tokens - first, 0
+        if not self.is_cut(extend_len, rem_chunk_tokens):
             max_new_tokens = min(sequence.limit - sequence.num_tokens, self.clip_max_new_tokens)
         elif not (extend_len := rem_chunk_tokens - rem_chunk_tokens % size):
             return None
         input_tokens = cdiv(extend_len, size) * size
         if input_tokens > rem_chunk_tokens or input_tokens > self.max_prefill_tokens - prefilled:
             return None
-        return extend_len, input_tokens, max_new_tokens
+        return first + extend_len, input_tokens, max_new_tokens
+
+    def tokens_held(self, sequence: Sequence) -> int:
+        """Those that the budgets are not charged for. Hits are."""
+        return sequence.num_computed_tokens
+
+    def is_cut(self, extend_len: int, rem_chunk_tokens: int) -> bool:
+        return extend_len > self.chunked_prefill_size
 
     def reserve_for_running(self, ratio: float, passes: int = 0) -> float:
         """The tokens kept for the output of running requests, as they will be after so many more passes."""
@@ -122,17 +142,28 @@ class DynamoSglang(Scheduler):
             reserve += min(left - passes, clip) * ratio
         return reserve
 
-    def prepare_for_extend(self, sequence: Sequence, extend_len: int, batch: Batch) -> None:
-        """Admit it, with memory for so many more tokens. Only a first chunk looks in the cache."""
+    def prepare_for_extend(self, sequence: Sequence, end: int, batch: Batch) -> bool:
+        """Admit it, with memory for its tokens up to `end`. False if that is lacking once its hits are locked."""
         reused = sequence.num_computed_tokens
-        end = reused + extend_len
-        if not reused:
-            self.memory.match_prefix(sequence, end)
+        if is_first_chunk := not reused:
+            self.memory.match_prefix(sequence, self.tokens_to_match(sequence, end))
             reused = sequence.published * self.block_size
+        if cdiv(end, self.block_size) - sequence.blocks > self.tree_cache.room:
+            if is_first_chunk:
+                self.memory.release(sequence)
+            return False
         self.memory.grow(sequence, end)
         sequence.num_computed_tokens = end
         self.memory.announce(sequence)
         batch.scheduled[sequence] = (reused, end)
+        self.note_admission(sequence, reused, is_first_chunk, batch)
+        return True
+
+    def tokens_to_match(self, sequence: Sequence, end: int) -> int:
+        """Only the first chunk is looked up."""
+        return end
+
+    def note_admission(self, sequence: Sequence, reused: int, is_first_chunk: bool, batch: Batch) -> None:
         batch.admitted.append((sequence, reused))
 
     def _run_extend(self, batch: Batch) -> None:
@@ -155,15 +186,19 @@ class DynamoSglang(Scheduler):
         if growth + running.blocks_needed(1) > tree_cache.room:
             retracted = self._retract_decode(batch)
             growth = self._pages_for(running.rest)
-        if growth > (room := tree_cache.room):
-            # Dynamo evicts all that it can, in vain, and tries again in the next pass.
-            tree_cache.take(room)
-            tree_cache.give_back(room)
-        else:
+        if growth <= tree_cache.room:
             running.schedule_steady(batch)
-            tree_cache.take(growth)
+        if self.take_pages(growth):
             batch.sampled += running.rest
         return retracted
+
+    def take_pages(self, pages: int) -> bool:
+        """If they are not there, Dynamo evicts all that it can, in vain."""
+        room = self.tree_cache.room
+        self.tree_cache.take(min(pages, room))
+        if pages > room:
+            self.tree_cache.give_back(room)
+        return pages <= room
 
     def new_pages_next_decode(self, sequence: Sequence) -> int:
         return cdiv(self.tokens_for_next_step(sequence), self.block_size) - sequence.blocks
@@ -182,8 +217,12 @@ class DynamoSglang(Scheduler):
             self.running.remove(victim)
             growth -= self.new_pages_next_decode(victim)
             self.retract(victim, batch)
-        self.waiting.extendleft(reversed(batch.preempted[already:]))
-        return len(batch.preempted) > already
+        if victims := batch.preempted[already:]:
+            self.requeue(victims)
+        return bool(victims)
+
+    def requeue(self, victims: list[Sequence]) -> None:
+        self.waiting.extendleft(reversed(victims))
 
     def choose_victim(self) -> Sequence:
         return min(self.running, key=lambda sequence: sequence.generated)
@@ -204,7 +243,7 @@ class DynamoSglang(Scheduler):
             result.outputs += self.running.advance()
         for sequence in batch.sampled:
             generated = sequence.generated
-            self._append_tokens(sequence, tick)
+            self.append_tokens(sequence, batch, tick)
             result.emitted += sequence.generated - generated - 1
             if self.report.per_token:
                 result.tokens += [(sequence, index) for index in range(generated, sequence.generated)]
@@ -217,17 +256,20 @@ class DynamoSglang(Scheduler):
             self.running.remove_ended()
         return result
 
-    def _append_tokens(self, sequence: Sequence, tick: int) -> None:
-        spare = self.new_pages_next_decode(sequence)
+    def append_tokens(self, sequence: Sequence, batch: Batch, tick: int) -> None:
+        taken = sequence.blocks + self.new_pages_next_decode(sequence)
         for _ in range(self.speculator.burst(sequence.limit - sequence.num_tokens) if self.speculator else 1):
-            if sequence.num_tokens % self.block_size == 0:
-                sequence.blocks += 1
-                spare -= 1
-            sequence.emit(tick)
-            sequence.num_computed_tokens += 1
-            if sequence.num_tokens < sequence.limit:
-                self.memory.cache_decoded(sequence, tick)
-        self.tree_cache.give_back(spare)
+            self.append_token(sequence, tick)
+        self.tree_cache.give_back(taken - sequence.blocks)
+
+    def append_token(self, sequence: Sequence, tick: int) -> None:
+        """Its page has been taken, if it needs one."""
+        if sequence.num_tokens % self.block_size == 0:
+            sequence.blocks += 1
+        sequence.emit(tick)
+        sequence.num_computed_tokens += 1
+        if sequence.num_tokens < sequence.limit:
+            self.memory.cache_decoded(sequence, tick)
 
     # Preallocating for remote KV, on a decode worker
 

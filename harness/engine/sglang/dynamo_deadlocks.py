@@ -9,11 +9,11 @@ from harness.util.integers import cdiv
 
 
 class DeadlockFreeSglang(DynamoSglang):
-    __slots__ = ("_forced_next", "_starved")
+    __slots__ = ("_starved", "forced_next")
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
         super().__init__(pool, scheduler_id, report)
-        self._forced_next: Sequence | None = None
+        self.forced_next: Sequence | None = None
         """Goes first in the next pass, whatever the budgets say."""
         self._starved: dict[Sequence, Sequence | None] = {}
         """Maps each request retracted while running alone to the request that held the memory."""
@@ -21,8 +21,8 @@ class DeadlockFreeSglang(DynamoSglang):
     def free(self, sequence: Sequence) -> None:
         super().free(sequence)
         self._starved.pop(sequence, None)
-        if sequence is self._forced_next:
-            self._forced_next = None
+        if sequence is self.forced_next:
+            self.forced_next = None
 
     # A request that could not be admitted even alone is rejected.
 
@@ -67,7 +67,7 @@ class DeadlockFreeSglang(DynamoSglang):
 
     def break_deadlock(self) -> Unblocked | None:
         stuck = all(sequence.state in (State.WAITING, State.PENDING) for sequence in self.requests)
-        if not (self.waiting and stuck) or self._forced_next:
+        if not (self.waiting and stuck) or self.forced_next:
             return None
         blocked = self.prealloc_queue[0] if self.prealloc_queue else self.waiting[0]
         holders = [sequence for sequence in self.waiting if sequence.blocks and sequence is not blocked]
@@ -75,17 +75,20 @@ class DeadlockFreeSglang(DynamoSglang):
         holder = reported if reported in holders else next(iter(holders), None)
         if self.prealloc_queue and not holder:
             return None
-        self._forced_next = holder or blocked
+        self.forced_next = holder or blocked
         return Unblocked(blocked, holder, is_news=holder is None or holder is not reported)
 
     def get_new_batch_prefill(self, batch: Batch) -> None:
         """A forced request prefills all that it lacks. Other part-prefilled ones give up their pages if need be."""
-        sequence, self._forced_next = self._forced_next, None
-        if sequence is None:
+        if (sequence := self.forced_next) is None:
             super().get_new_batch_prefill(batch)
             return
         self.waiting.remove(sequence)
+        reason, self.forced_next = self.rejection(sequence), None
+        if reason:
+            self.refuse(sequence, reason, batch, admitted=False)
+            return
         for other in reversed(self.waiting):
             if other.blocks and not self._next_token_fits(sequence):
                 super().retract(other, batch)
-        self.prepare_for_extend(sequence, sequence.num_tokens - sequence.num_computed_tokens, batch)
+        self.prepare_for_extend(sequence, sequence.num_tokens, batch)

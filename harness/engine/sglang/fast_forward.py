@@ -11,7 +11,7 @@ class DynamoForecast(Forecast):
     def blocked_passes(self, limit: int) -> int:
         scheduler, waiting = self._scheduler, self._scheduler.waiting
         has_slot = len(scheduler.running) < scheduler.max_num_seqs
-        if scheduler.prebuilt and has_slot:
+        if (scheduler.prebuilt and has_slot) or scheduler.rejects_in_queue():
             return 0
         if scheduler.policy.sorts(waiting):
             # The next pass would begin with this sort, and sorting again changes nothing until something is evicted.
@@ -23,10 +23,14 @@ class DynamoForecast(Forecast):
         """Room cannot rise while requests only decode, and the reserve is least in the last pass."""
         scheduler, ratio = self._scheduler, self._scheduler.new_token_ratio
         cost = scheduler.prefill_cost(scheduler.waiting[0], 0)
-        if cost is None or scheduler.rejection(scheduler.waiting[0]):
+        if cost is None or scheduler.rejection(scheduler.waiting[0]) or ratio.after(1) > ratio.value:
             return 0
-        _, input_tokens, max_new_tokens = cost
-        spare = scheduler.tree_cache.room * scheduler.block_size - input_tokens - max_new_tokens
+        head, size = scheduler.waiting[0], scheduler.block_size
+        least, chunk = cost[1] + cost[2], scheduler.chunked_prefill_size
+        if scheduler.tokens_held(head) > head.num_computed_tokens and scheduler.is_cut(head.num_tokens, chunk):
+            # If its hits are evicted it may be cut, and then no output is set aside.
+            least = min(least, chunk - chunk % size)
+        spare = scheduler.tree_cache.room * size - least
         if spare > len(scheduler.running) * scheduler.clip_max_new_tokens * ratio.value:
             return 0
         while passes > 1 and spare > scheduler.reserve_for_running(ratio.after(passes - 1), passes - 1) - 1:
@@ -36,7 +40,7 @@ class DynamoForecast(Forecast):
     def ignores_arrival(self) -> bool:
         scheduler = self._scheduler
         behind_others = len(scheduler.waiting) > 1 or len(scheduler.running) >= scheduler.max_num_seqs
-        return behind_others and not scheduler.policy.sorts(scheduler.waiting)
+        return behind_others and not (scheduler.policy.sorts(scheduler.waiting) or scheduler.rejects_in_queue())
 
     def skipped(self, passes: int) -> None:
         self._scheduler.new_token_ratio.decay(passes)

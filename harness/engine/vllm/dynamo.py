@@ -24,14 +24,13 @@ class DynamoVllm(Scheduler):
     # With more than 30 attributes in an object's dict, CPython looks up all of them, and its methods, the slow way.
     __slots__ = (
         "_lookahead_blocks", "_preempted", "_token_budget", "block_pool", "enable_chunked_prefill", "kv_cache_manager",
-        "max_model_len", "max_num_batched_tokens", "preempt_first",
+        "max_num_batched_tokens", "preempt_first",
     )  # fmt: skip
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
         super().__init__(pool, scheduler_id, report)
         config = pool.rank
         self.max_num_batched_tokens = config.max_num_batched_tokens
-        self.max_model_len = config.max_model_len
         self.enable_chunked_prefill = config.enable_chunked_prefill
         self.preempt_first = config.preemption_mode == "fifo"
         self.kv_cache_manager = KvCacheManager(config, report.per_token, self.kv_events)
@@ -46,10 +45,6 @@ class DynamoVllm(Scheduler):
     def add_request(self, sequence: Sequence) -> None:
         self.limit_output(sequence)
         super().add_request(sequence)
-
-    def limit_output(self, sequence: Sequence) -> None:
-        if self.max_model_len is not None:
-            sequence.limit = min(sequence.limit, max(self.max_model_len, sequence.prompt_length))
 
     def free(self, sequence: Sequence) -> None:
         self.kv_cache_manager.free(sequence, sequence.num_computed_tokens)
@@ -115,8 +110,8 @@ class DynamoVllm(Scheduler):
 
     def rejection(self, sequence: Sequence) -> str | None:
         """Why the sequence can never be admitted, if that is so."""
-        if self.max_model_len is not None and sequence.prompt_length >= self.max_model_len:
-            return f"its {sequence.prompt_length} prompt tokens leave no room under max_model_len {self.max_model_len}"
+        if reason := self.exceeds_context(sequence):
+            return reason
         needed = cdiv(sequence.num_tokens, self.block_size)
         if needed > self.num_blocks:
             return f"the prompt needs {needed} blocks, and the worker has {self.num_blocks}"
@@ -244,6 +239,9 @@ class DynamoVllm(Scheduler):
     def load(self, sequence: Sequence) -> None:
         self.limit_output(sequence)
         self.kv_cache_manager.cache_visible_blocks(sequence, sequence.num_computed_tokens)
+        self.queue_loaded(sequence)
+
+    def queue_loaded(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def first_loaded(self) -> Sequence | None:

@@ -37,7 +37,7 @@ class VllmScheduler(PollingScheduler):
     __slots__ = (
         "_arrivals", "_deferred_frees", "_defers_frees", "_failed_loads", "_in_flight", "_part_computed",
         "_recomputes_failed_loads", "_token_budget", "block_pool", "by_priority", "connector", "enable_chunked_prefill",
-        "inadmissible", "kv_cache_manager", "max_model_len", "max_num_batched_tokens", "parked",
+        "inadmissible", "kv_cache_manager", "max_num_batched_tokens", "parked",
     )  # fmt: skip
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
@@ -45,7 +45,6 @@ class VllmScheduler(PollingScheduler):
         config = pool.rank
         self.max_num_batched_tokens = config.max_num_batched_tokens
         self.max_num_seqs = min(self.max_num_seqs, self.max_num_batched_tokens)  # vLLM starts with no more.
-        self.max_model_len = config.max_model_len
         self.enable_chunked_prefill = config.enable_chunked_prefill
         self.by_priority = config.vllm.scheduling_policy == "priority"
         self.kv_cache_manager = KvCacheManager(config, report.per_token, self.kv_events)

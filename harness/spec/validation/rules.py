@@ -68,6 +68,8 @@ def broken_rules(spec: ReplaySpec) -> FieldErrors:
         chunk, page = pool.rank.sglang.chunked_prefill_size, pool.rank.block_tokens
         if pool.rank.rule_set.chunks_whole_blocks and pool.name != "decode" and 0 < chunk < page:
             yield (*at, "sglang", "chunked_prefill_size"), f"must be at least the page size, {page}, and is {chunk}"
+        if pool.rank.rule_set.ranks_share_chunk and 0 < chunk < pool.role.dp_size:
+            yield (*at, "sglang", "chunked_prefill_size"), f"is shared by {pool.role.dp_size} ranks, and leaves each 0"
         if (ranks := pool.workers.initial_workers * pool.role.dp_size) > MAX_POOL_RANKS:
             yield (
                 (*role_path(spec, pool), "dp_size"),
@@ -170,13 +172,16 @@ def broken_profile_rules(profile: ProfileTiming) -> FieldErrors:
 def _disaggregation(spec: ReplaySpec) -> FieldErrors:
     prefill, decode = spec.pools
     for pool in spec.pools:
-        if pool.role.dp_size > 1:
-            yield (*role_path(spec, pool), "dp_size"), "must be 1: disaggregation does not support attention DP"
-        if pool.rank.rule_set.handoff is None:
-            message = (
-                f"{pool.rank.backend} has no handoff under {pool.rank.rule_set.name}, so it cannot be disaggregated"
-            )
-            yield (*role_path(spec, pool), "rank", "backend"), message
+        at, rules = role_path(spec, pool), pool.rank.rule_set
+        if pool.role.dp_size > 1 and not rules.ranks_hand_off:
+            others = or_use(rules, (other for other in RULE_SETS if other.ranks_hand_off))
+            yield (*at, "dp_size"), f"must be 1 in a disaggregated pool under {rules.name}; leave it out{others}"
+        elif pool.role.dp_size > 1 and spec.faults:
+            yield (*at, "dp_size"), "must be 1 in a disaggregated pool with `faults`"
+        if rules.handoff is None:
+            others = or_use(rules, (other for other in RULE_SETS if other.handoff))
+            message = f"{pool.rank.backend} has no handoff under {rules.name}; run it aggregated{others}"
+            yield (*at, "rank", "backend"), message
     source, destination = prefill.rank.rule_set, decode.rank.rule_set
     for key in changed(spec.topology, "handoff_session_timeout_ms", "rendezvous_first") if source.polls else ():
         others = or_use(source, (other for other in RULE_SETS if not other.polls))
@@ -198,6 +203,8 @@ def broken_request_rules(spec: ReplaySpec, requests: Sequence[RequestSpec]) -> F
     for index, request in enumerate(requests):
         if first_use.setdefault(request.id, index) != index:
             yield ("requests", index, "id"), f"{shown(request.id)} is the id of requests[{first_use[request.id]}] too"
+        if request.dp_rank is not None and len(spec.pools) > 1 and any(pool.role.dp_size > 1 for pool in spec.pools):
+            yield ("requests", index, "dp_rank"), "cannot choose among the ranks of a disaggregated run"
         for path, message in (*_request(request, ranks), *_output_limit(request, spec)):
             yield ("requests", index, *path), message
 

@@ -2,15 +2,19 @@
 
 import io
 import json
+from collections.abc import Callable
 from typing import Any
 
 from harness.errors import UnsupportedError
+from harness.spec.dynamo_forms import nested
 from harness.spec.engine import FixedTiming, PolynomialTiming, ProfileTiming, SglangOptions
 from harness.spec.limits import UNLIMITED
 from harness.spec.replay import Disaggregated, KvRouterPlacement, PoolSpec, ReplaySpec
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import ScriptedScaling
-from harness.targets.dynamo.quirks import QUIRKS
+from harness.targets.dynamo.quirks import Quirks
+
+Json = dict[str, Any]
 
 _SAME_NAME = {
     "num_gpu_blocks",
@@ -29,8 +33,13 @@ _SAME_NAME = {
 }
 
 
-def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Return the arguments for everything but the workload, and the profile files that they name."""
+def cluster_arguments(
+    spec: ReplaySpec, quirks: Quirks, overrides: Callable[[Json], Json] | None = None
+) -> tuple[Json, dict[str, bytes]]:
+    """Return the arguments for everything but the workload, and the profile files that they name.
+
+    `overrides` is given each pool's engine arguments, in the flat form.
+    """
     _refuse_what_dynamo_lacks(spec)
     arguments: dict[str, Any] = {f"sla_{name}": getattr(spec.sla, name) for name in ("ttft_ms", "itl_ms", "e2e_ms")}
     files = {}
@@ -44,9 +53,13 @@ def cluster_arguments(spec: ReplaySpec) -> tuple[dict[str, Any], dict[str, bytes
         arguments["scaling_policy"] = scaling.config.model_dump()["steps"]
     for pool in spec.pools:
         engine = _engine_arguments(pool)
-        if profile := _profile(pool):
+        if quirks.nests_arguments and isinstance(pool.rank.timing, FixedTiming):
+            engine["timing_model"] = pool.rank.timing.model_dump(include=set(FixedTiming.model_fields))
+        elif profile := _profile(pool, quirks):
             engine["planner_profile_data"] = name = f"{pool.name}.npz"
             files[name] = _npz(profile)
+        engine |= overrides(engine) if overrides else {}
+        engine = nested(engine) if quirks.nests_arguments else engine
         workers = pool.workers.initial_workers
         if pool.name == "agg":
             arguments |= {"extra_engine_args": engine, "num_workers": workers}
@@ -92,7 +105,7 @@ def _limit(value: int) -> int | None:
     return None if value >= UNLIMITED else value
 
 
-def _profile(pool: PoolSpec) -> ProfileTiming | None:
+def _profile(pool: PoolSpec, quirks: Quirks) -> ProfileTiming | None:
     timing = pool.rank.timing
     if isinstance(timing, PolynomialTiming):
         return None
@@ -100,7 +113,7 @@ def _profile(pool: PoolSpec) -> ProfileTiming | None:
         return timing
     if not isinstance(timing, FixedTiming):
         raise UnsupportedError(f"the timing model {timing.type!r} cannot be handed to Dynamo")
-    decodes = pool.name != "prefill" or QUIRKS[pool.rank.backend].times_decode_on_prefill
+    decodes = pool.name != "prefill" or quirks.times_decode_on_prefill
     if decodes and timing.decode_ms < 1:
         raise UnsupportedError("Dynamo raises a `decode_ms` below 1 to 1; use `decode_speedup_ratio` for shorter steps")
     axis = [0.0, 1.0]

@@ -3,25 +3,38 @@
 from typing import Final, NamedTuple
 
 from harness.events.log import EventLog
-from harness.rule_sets import EngineType
+from harness.spec.replay import ReplaySpec
+from harness.targets.table import TargetInfo
 
 
 class Quirks(NamedTuple):
+    nests_arguments: bool = False
+    """The engine arguments have sections, and a `timing_model`."""
     admits_each_chunk: bool = False
     """Each chunk of a prompt counts as an admission."""
     queues_oversized_prompts: bool = False
-    """An aggregated worker never rejects a prompt that is larger than its cache."""
+    """An aggregated worker never rejects a prompt for being larger than its cache."""
     times_decode_on_prefill: bool = False
     """A prefill worker's pass includes a decode step."""
     deadlocks_on_handoffs: bool = False
     """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
 
 
-QUIRKS: Final[dict[EngineType, Quirks]] = {
-    "vllm": Quirks(deadlocks_on_handoffs=True),
-    "trtllm": Quirks(),
-    "sglang": Quirks(admits_each_chunk=True, queues_oversized_prompts=True, times_decode_on_prefill=True),
+QUIRKS: Final[dict[tuple[str | None, str], Quirks]] = {
+    ("dynamo-1.6", "vllm"): Quirks(nests_arguments=True, deadlocks_on_handoffs=True),
+    ("dynamo-1.6", "trtllm"): Quirks(nests_arguments=True),
+    ("dynamo-1.6", "sglang"): Quirks(nests_arguments=True, queues_oversized_prompts=True),
+    ("dynamo-1.5", "vllm"): Quirks(deadlocks_on_handoffs=True),
+    ("dynamo-1.5", "trtllm"): Quirks(),
+    ("dynamo-1.5", "sglang"): Quirks(
+        admits_each_chunk=True, queues_oversized_prompts=True, times_decode_on_prefill=True
+    ),
 }
+"""By the rule set of the version that is installed, and the engine type."""
+
+
+def quirks_for(info: TargetInfo, spec: ReplaySpec) -> Quirks:
+    return QUIRKS[info.rules, spec.pools[0].rank.backend]
 
 
 def explain_deadlock(replay: EventLog) -> str:

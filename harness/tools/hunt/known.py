@@ -90,11 +90,11 @@ class KnownEntry:
     """In which the logs of those first differ."""
 
 
-def load_known_entries(files: Sequence[str], target: str) -> tuple[KnownEntry, ...]:
+def load_known_entries(files: Sequence[str], target: str, python: str | None = None) -> tuple[KnownEntry, ...]:
     paths = [path for name in files for path in (built_in_files() if name == BUILT_IN else [Path(name)])]
     entries = {at: entry for path in paths for at, entry in load_known(path).items() if entry.is_about(target)}
     cases = list(_cases()) if any(entry.cells for entry in entries.values()) else []
-    return tuple(_known_entry(place, entry, _cells(entry, cases, target)) for place, entry in entries.items())
+    return tuple(_known_entry(place, entry, _cells(entry, cases, target, python)) for place, entry in entries.items())
 
 
 def _known_entry(place: str, entry: Divergence, cells: Iterator[Cell]) -> KnownEntry:
@@ -198,7 +198,7 @@ def _cases() -> Iterator[Path]:
             yield from (Path(folder, name) for name in names if is_case(name))
 
 
-def _cells(entry: Divergence, cases: Sequence[Path], target: str) -> Iterator[Cell]:
+def _cells(entry: Divergence, cases: Sequence[Path], target: str, python: str | None) -> Iterator[Cell]:
     """Yield the cells that an entry lists, as the suite runs them on this target."""
     for case in dict.fromkeys(cases):
         name = layout.locate(case)[1]
@@ -209,4 +209,4 @@ def _cells(entry: Divergence, cases: Sequence[Path], target: str) -> Iterator[Ce
                 listed = [cell for cell in load_cells(case) if entry.lists(cell.id)]
             for cell in listed:
                 with suppress(UnsupportedError):
-                    yield under_own_rules(cell, target)[0]
+                    yield under_own_rules(cell, target, python)[0]

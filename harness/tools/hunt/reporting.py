@@ -106,7 +106,10 @@ def known_entry(comparison: Comparison, failure: Failure, case: Path) -> str | N
 def rerun_command(comparison: Comparison, case: Path) -> str:
     (cell,) = load_cells(case)
     # The suite skips a case that is about other rules than the target's own.
-    if own_rules(*suspects(comparison)).get(cell.engine_type, cell.rules) != cell.rules:
+    if (
+        own_rules(*suspects(comparison), python=comparison.options.python).get(cell.engine_type, cell.rules)
+        != cell.rules
+    ):
         return _compare_command(comparison, case)
     words = [f"--conformance-target={name}" for name in suspects(comparison)]
     words += [f"--conformance-{setting}" for setting in _settings(comparison, "timeout")]

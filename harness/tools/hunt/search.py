@@ -62,9 +62,9 @@ class Plan:
     @property
     def clusters(self) -> tuple[Cluster, ...]:
         """The clusters that the survey tries."""
-        return clusters_of(
-            self.rules or next(iter(own_rules(self.comparison.against, self.comparison.target).values()), None)
-        )
+        comparison = self.comparison
+        own = own_rules(comparison.against, comparison.target, python=comparison.options.python)
+        return clusters_of(self.rules or next(iter(own.values()), None))
 
 
 @dataclass(slots=True)

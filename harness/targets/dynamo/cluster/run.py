@@ -19,9 +19,11 @@ from harness.targets.dynamo.cluster.relay import Handoff, Relay, RelayConnection
 from harness.targets.dynamo.cluster.settings import settings_of
 from harness.targets.dynamo.cluster.stack import Stack
 from harness.targets.dynamo.cluster.watchdog import Watchdog
+from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.http.client import Client
 from harness.targets.http.driver import Driver, InFlightRequest
 from harness.targets.http.reply import Chunk
+from harness.targets.versions import rules_for
 from harness.workload.request import Request, Scenario
 
 _TICK_S = 0.1
@@ -37,10 +39,11 @@ class _Run(Client):
     """The `Injector`, and also the driver's client, so that it can keep a request back while a fault is cleaned up."""
 
     def __init__(self, scenario: Scenario, launcher: Launcher, folder: Path, timeout_s: float | None) -> None:
-        self._stack = Stack(settings_of(scenario), launcher, folder, Relay(self._on_frame))
+        quirks = QUIRKS[rules_for("dynamo", launcher.version), scenario.spec.pools[0].rank.backend]
+        self._stack = Stack(settings_of(scenario, quirks), launcher, folder, Relay(self._on_frame))
         super().__init__(self._stack.endpoint)
         self._spec = scenario.spec
-        self._watchdog = Watchdog(scenario, timeout_s)
+        self._watchdog = Watchdog(scenario, quirks, timeout_s)
         # The frontend refuses `return_token_ids`, and lists the ids in `nvext`.
         self._driver = Driver(
             scenario, self, model.NAME, timeout_s=inf, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end

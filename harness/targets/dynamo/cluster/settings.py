@@ -5,8 +5,9 @@ from typing import Any
 
 from harness.errors import UnsupportedError
 from harness.spec.faults import Fault, Kill, StopFault
-from harness.spec.replay import Disaggregated, ReplaySpec
+from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
 from harness.targets.dynamo.arguments import cluster_arguments
+from harness.targets.dynamo.quirks import Quirks
 from harness.workload.request import Scenario
 
 _STATES = ("prefilling", "asking", "awaiting_memory", "transferring")
@@ -19,29 +20,34 @@ _MAX_WORKERS = 32
 class Settings:
     engines: dict[str, dict[str, Any]]
     """Each pool's `--extra-engine-args`."""
-    workers: dict[str, int]
+    pools: dict[str, PoolSpec]
     files: dict[str, bytes]
     kv_router: bool
 
+    @property
+    def workers(self) -> dict[str, int]:
+        return {name: pool.workers.initial_workers for name, pool in self.pools.items()}
 
-def settings_of(scenario: Scenario) -> Settings:
+
+def settings_of(scenario: Scenario, quirks: Quirks) -> Settings:
     """Translate the spec. Raises UnsupportedError."""
     spec = scenario.spec
     _refuse_cluster(spec)
     _refuse_workload(scenario)
     for fault in spec.faults:
         _refuse_fault(fault, spec)
-    arguments, files = cluster_arguments(spec)
+    arguments, files = cluster_arguments(spec, quirks, _for_a_process)
     if arguments.get("router_config"):
         raise UnsupportedError("its KV router runs only with the default settings")
-    engines: dict[str, dict[str, Any]] = {}
-    for pool in spec.pools:
-        engine = arguments["extra_engine_args" if pool.name == "agg" else f"{pool.name}_engine_args"]
-        # A worker with no size of its own would work one out from the model.
-        free = {} if engine["kv_bytes_per_token"] else {"kv_bytes_per_token": 1, "kv_transfer_bandwidth": None}
-        engines[pool.name] = engine | free | {"startup_time": None}
-    workers: dict[str, int] = {pool.name: pool.workers.initial_workers for pool in spec.pools}
-    return Settings(engines, workers, files, kv_router="router_mode" in arguments)
+    pools: dict[str, PoolSpec] = {pool.name: pool for pool in spec.pools}
+    engines = {name: arguments["extra_engine_args" if name == "agg" else f"{name}_engine_args"] for name in pools}
+    return Settings(engines, pools, files, kv_router="router_mode" in arguments)
+
+
+def _for_a_process(engine: dict[str, Any]) -> dict[str, Any]:
+    # A worker with no size of its own would work one out from the model.
+    free = {} if engine["kv_bytes_per_token"] else {"kv_bytes_per_token": 1, "kv_transfer_bandwidth": None}
+    return free | {"startup_time": None}
 
 
 def _refuse_cluster(spec: ReplaySpec) -> None:

@@ -79,7 +79,7 @@ class Stack:
             if process.pid not in running:
                 raise TargetError(f"Dynamo's {process.name} ended by itself.{process.stderr_tail()}")
         if self._relay.garbled:
-            raise TargetError(f"the handoff protocol is not that of Dynamo 1.5.1: {self._relay.garbled}")
+            raise TargetError(f"the handoff protocol is not that of Dynamo 1.5 or 1.6: {self._relay.garbled}")
 
     async def kill(self, pool: str) -> None:
         """Kill the pool's only worker."""
@@ -117,7 +117,7 @@ class Stack:
     async def _start_worker(self, pool: str) -> MockWorker:
         arguments = ["--model-path", str(self._folder / "model"), "--model-name", model.NAME]
         arguments += ["--extra-engine-args", f"{pool}.json", "--disaggregation-mode", pool]
-        arguments += ["--kv-bytes-per-token", str(self._settings.engines[pool]["kv_bytes_per_token"])]
+        arguments += ["--kv-bytes-per-token", str(self._settings.pools[pool].rank.transfer_bytes_per_token or 1)]
         if pool == "prefill":
             bootstrap = self._free_port()
             try:
@@ -178,7 +178,7 @@ class Stack:
     def _metrics_endpoints(self) -> dict[WorkerId, MetricsEndpoint]:
         return {
             (pool, number): MetricsEndpoint(
-                f"http://127.0.0.1:{worker.metrics_port}/metrics", self._settings.engines[pool]["num_gpu_blocks"]
+                f"http://127.0.0.1:{worker.metrics_port}/metrics", self._settings.pools[pool].rank.num_gpu_blocks
             )
             for pool, workers in self.pools.items()
             for number, worker in enumerate(workers)

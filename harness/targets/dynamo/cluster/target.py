@@ -14,6 +14,7 @@ from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.targets.base import ListedTarget
 from harness.targets.dynamo.cluster.settings import settings_of
+from harness.targets.dynamo.quirks import quirks_for
 from harness.targets.system_process import SystemProcess, cached_process, interpreter
 from harness.workload.request import Scenario
 from harness.workload.scenario import self_contained
@@ -58,7 +59,7 @@ class DynamoTarget(ListedTarget):
     name = "dynamo"
 
     def _run(self, scenario: Scenario) -> EventLog:
-        settings_of(scenario)  # A refusal should cost no start.
+        settings_of(scenario, quirks_for(self.info, scenario.spec))  # A refusal should cost no start.
         with cached_process(self.info, interpreter(self.info, self.options.python), self._start_host) as host:
             # The host has a deadline for all that it waits for.
             answer = host.ask({"spec": self_contained(scenario), "timeout_s": self.options.timeout_s})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.targets.dynamo.cluster.stack import Stack
-from harness.targets.dynamo.quirks import QUIRKS, explain_deadlock
+from harness.targets.dynamo.quirks import Quirks, explain_deadlock
 from harness.targets.http.metrics import Gauges, WorkerId
 from harness.workload.request import Scenario
 
@@ -16,8 +16,8 @@ _SEEN = frozenset({"arrived", "token", "terminal", "source_held", "destination_r
 class Watchdog:
     """Counts the waits of a supervisor, not the clock, so a host that freezes for a while raises no alarm."""
 
-    def __init__(self, scenario: Scenario, timeout_s: float | None) -> None:
-        self._replay = offline_log(scenario)
+    def __init__(self, scenario: Scenario, quirks: Quirks, timeout_s: float | None) -> None:
+        self._replay, self._quirks = offline_log(scenario), quirks
         self.limit_s = timeout_s or _GRACE_S + 2 * _longest_silence_ms(self._replay) / 1000
         self._silent_s = 0.0
 
@@ -46,7 +46,7 @@ class Watchdog:
         stuck = {place: reading for place, reading in gauges.items() if reading.waiting or reading.running}
         return bool(stuck) and all(
             place in broken
-            and QUIRKS[self._replay.header["pools"][place[0]]["engine_type"]].deadlocks_on_handoffs
+            and self._quirks.deadlocks_on_handoffs
             # One waits for blocks, and another behind it holds them.
             and (reading.waiting or 0) >= 2
             and reading.used_blocks

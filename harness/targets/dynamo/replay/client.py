@@ -1,9 +1,7 @@
 """Our end of `runner.py`: starts it, hands it jobs and reads what Dynamo made of them."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +57,6 @@ class ReplayRunner(SystemProcess):
     """A running `runner.py`."""
 
     def __init__(self, python: str | None, target: str = "dynamo-offline") -> None:
-        if not python and any(distributions(name="ai-dynamo-runtime")):
-            python = sys.executable
         python = interpreter(TARGETS[target], python)
         super().__init__(TARGETS[target], python, [python, str(_RUNNER)])
 

@@ -13,7 +13,7 @@ from harness.replayer.run import offline_log
 from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import has_random_routing
 from harness.targets.base import ListedTarget, TargetOptions
-from harness.targets.dynamo.quirks import explain_deadlock
+from harness.targets.dynamo.quirks import explain_deadlock, quirks_for
 from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation
@@ -44,7 +44,7 @@ class DynamoOfflineTarget(ListedTarget):
         self._stop()
 
     def _run(self, scenario: Scenario) -> EventLog:
-        spec, translation = scenario.spec, Translation(scenario)
+        spec, translation = scenario.spec, Translation(scenario, quirks_for(self.info, scenario.spec))
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
             # Dynamo runs a graph to its end under any limit, so its log is cut here.
@@ -83,7 +83,7 @@ class DynamoOfflineTarget(ListedTarget):
         require_support(self.capabilities(), scenario)
         if scenario.is_graph and scenario.spec.max_sim_time_ms is not None:
             raise UnsupportedError("Dynamo's own report of a graph ignores `max_sim_time_ms`")
-        translation = Translation(scenario)
+        translation = Translation(scenario, quirks_for(self.info, scenario.spec))
         with self._running() as child:
             outcome = _Replays(child, translation, self._limits(scenario.spec, translation)).whole(scenario.spec)
         if outcome.failure:

@@ -11,7 +11,7 @@ from harness.events.log import Event, EventLog
 from harness.replayer.header import placement_name
 from harness.replayer.run import offline_log
 from harness.targets.base import ListedTarget
-from harness.targets.dynamo.quirks import QUIRKS
+from harness.targets.dynamo.quirks import Quirks, quirks_for
 from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.request import Request, Scenario
@@ -24,7 +24,8 @@ class DynamoOnlineTarget(ListedTarget):
     name = "dynamo-online"
 
     def _run(self, scenario: Scenario) -> EventLog:
-        translation = Translation(scenario)
+        quirks = quirks_for(self.info, scenario.spec)
+        translation = Translation(scenario, quirks)
         plain = translation.plain_job()
         job = Job({**plain.arguments, "replay_mode": "online"}, plain.files)
         with closing(ReplayRunner(self.options.python, self.name)) as child:
@@ -32,7 +33,7 @@ class DynamoOnlineTarget(ListedTarget):
             outcome = child.replay(job, Limits(1e8, min(wall_s, 1e8), _MEMORY_BYTES))
         named = scenario.spec.max_in_flight is not None or scenario.has_turns
         rows = translation.restore(outcome).rows if named else _recognized(outcome, scenario.requests)
-        observes = _observation(scenario, named)
+        observes = _observation(scenario, quirks, named)
         events = sorted((event for row in rows for event in _events_of(row, observes)), key=itemgetter("t_ms"))
         if outcome.failure:
             unfinished = [request.id for request in scenario.requests]
@@ -61,7 +62,7 @@ def _recognized(outcome: Outcome, requests: Sequence[Request]) -> list[Row]:
     return rows
 
 
-def _observation(scenario: Scenario, named: bool) -> dict[str, list[str]]:
+def _observation(scenario: Scenario, quirks: Quirks, named: bool) -> dict[str, list[str]]:
     observes = {
         "arrived": ["input_length", "requested_output_length"],
         "first_token": [],
@@ -73,7 +74,7 @@ def _observation(scenario: Scenario, named: bool) -> dict[str, list[str]]:
     if (named or max(shapes.values()) == 1) and placement_name(scenario.spec) == "round_robin":
         observes["placed"] = ["pool", "worker"]
         # A row has only the first admission.
-        if not QUIRKS[scenario.spec.pools[0].rank.backend].admits_each_chunk:
+        if not quirks.admits_each_chunk:
             observes["admitted"] = ["pool", "worker", "reused_input_tokens"]
     return observes
 

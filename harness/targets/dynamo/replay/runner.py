@@ -39,14 +39,14 @@ class Scripted:
 def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Run one replay. Only what Dynamo itself raises is its `error`; anything else that goes wrong is ours."""
     for name in arguments:
-        if name.endswith("_engine_args"):
+        if name.endswith("_engine_args") and "engine" not in arguments[name]:
             arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
     if "router_config" in arguments:
         arguments["router_config"] = core.KvRouterConfig.from_json(json.dumps(arguments["router_config"]))
     policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
     try:
         result = core.run_mocker_trace_replay(**arguments)
-    except (TypeError, AttributeError):  # This version has another interface.
+    except (TypeError, AttributeError, ValueError):  # It refuses the arguments: this version has another interface.
         raise
     except BaseException as error:  # A Rust panic is not an Exception.
         if str(error).startswith(_UNREAD_INPUT):

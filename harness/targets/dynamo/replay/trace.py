@@ -15,7 +15,7 @@ from typing import Any
 from harness.errors import UnsupportedError
 from harness.spec.replay import KvRouterPlacement, ReplaySpec
 from harness.targets.dynamo.arguments import cluster_arguments
-from harness.targets.dynamo.quirks import QUIRKS
+from harness.targets.dynamo.quirks import Quirks
 from harness.targets.dynamo.replay.client import Job, Outcome, Row
 from harness.targets.dynamo.replay.timestamps import encode_times
 from harness.util.integers import cdiv
@@ -84,7 +84,7 @@ _ROUTER_KEYS = ("priority", "strict_priority", "policy_class")
 class Translation:
     """One scenario in Dynamo's terms."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, quirks: Quirks) -> None:
         spec = self._spec = scenario.spec
         self._scenario, self._places = scenario, places_in_sessions(scenario)
         self._closed_loop, self._has_waits = spec.max_in_flight is not None, scenario.is_graph or scenario.has_turns
@@ -93,7 +93,7 @@ class Translation:
         _refuse_what_a_trace_lacks(spec, self.requests)
         format_name = trace_format(scenario)
         starts_late = not self._closed_loop and all(first.arrival_ms for first, _ in self._places)
-        self._anchors = _anchors(spec) if starts_late else []
+        self._anchors = _anchors(spec, quirks) if starts_late else []
         rows = self._anchors + self.requests
         prompts, block_size = _prompts(rows, scenario)
         times = [0.0] if self._closed_loop else [row.arrival_ms for row in rows]
@@ -103,7 +103,7 @@ class Translation:
         stamps = dict(zip(times, encoded, strict=True))
         self._lines = [graph_header(block_size)] if scenario.is_graph else []
         self._lines += [self._line(row, stamps, prompt) for row, prompt in zip(rows, prompts, strict=True)]
-        self._arguments, self._files = cluster_arguments(spec)
+        self._arguments, self._files = cluster_arguments(spec, quirks)
         self._arguments |= {
             "trace_files": [_TRACE],
             "trace_format": format_name,
@@ -206,7 +206,7 @@ def _refuse_what_a_trace_lacks(spec: ReplaySpec, requests: Sequence[Request]) ->
             raise UnsupportedError(f"request {request.id!r} pins a `dp_rank`, which Dynamo's traces cannot hold")
 
 
-def _anchors(spec: ReplaySpec) -> list[Request]:
+def _anchors(spec: ReplaySpec, quirks: Quirks) -> list[Request]:
     # They go to the pool that a request meets first.
     pool = spec.pools[-1 if spec.pools[0].rank.rule_set.handoff == "destination_first" else 0]
     rank, count = pool.rank, pool.workers.initial_workers * pool.role.dp_size
@@ -216,7 +216,7 @@ def _anchors(spec: ReplaySpec) -> list[Request]:
     length = min(length, rank.max_model_len or length)
     # Anchors leave the round robin where it began only while the number of workers stays the same.
     scales = spec.adapters.scaling.provider != "none"
-    never_rejected = pool.name == "agg" and QUIRKS[rank.backend].queues_oversized_prompts
+    never_rejected = pool.name == "agg" and quirks.queues_oversized_prompts and length != rank.max_model_len
     if scales or never_rejected or length * count > _MAX_ANCHOR_TOKENS:
         raise UnsupportedError("Dynamo would move the first arrival to time 0; let the first request arrive at 0")
     hash_ids = [0] * cdiv(length, spec.trace_block_size)
