@@ -43,6 +43,9 @@ class Handoff:
         self.prefill: Worker | None = None
         self.decode: Worker | None = None
 
+    def rank_of(self, side: Sequence) -> EngineCore:
+        return self.prefill_rank if side is self.source else self.decode_rank
+
 
 Task = tuple[Handoff, int, Action]
 
@@ -318,8 +321,7 @@ class DisaggregatedLoop(Loop):
         self._cancel(handoff, number, handoff.decode, handoff.destination, "destination_canceled")
 
     def _cancel(self, handoff: Handoff, number: int, worker: Worker | None, sequence: Sequence, kind: str) -> None:
-        rank = worker and (handoff.prefill_rank if sequence is handoff.source else handoff.decode_rank)
-        if worker is None or rank is None or (effects := rank.cancel(sequence)) is None:
+        if worker is None or (effects := (rank := handoff.rank_of(sequence)).cancel(sequence)) is None:
             self.report_outcome(handoff, number, Outcome.NOOP)
             return
         self._changed(kind, handoff, worker, rank, effects.kv)
