@@ -2,8 +2,9 @@
 
     python benchmarks/parity.py [--workloads N] [--cell NAME]... [--first-seed N] [--target-python PATH]
 
-Each cell runs until N workloads have been compared request by request. Dead ends, where Dynamo aborts or hangs and we
-go on, come on top. The exit status is 1 if anything differs; the seeds are then on standard error.
+The rules are those of the version of Dynamo that is found. Each cell runs until N workloads have been compared request
+by request. Dead ends, where Dynamo aborts or hangs and we go on, come on top. The exit status is 1 if anything differs;
+the seeds are then on standard error.
 """
 
 import sys
@@ -25,7 +26,6 @@ from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.testing.strategies import Topology, seeded_spec
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO
 from tests.oracles import reference
 from tests.oracles.parity import support
 
@@ -35,6 +35,7 @@ CELLS: dict[str, tuple[EngineType, Topology]] = {
     "vllm-aggregated": ("vllm", "aggregated"),
     "vllm-disaggregated": ("vllm", "disaggregated"),
     "trtllm-aggregated": ("trtllm", "aggregated"),
+    "trtllm-disaggregated": ("trtllm", "disaggregated"),
 }
 CROWD, CROWD_EVERY = 180, 40  # Enough requests to pass the longest queue that `lpm` sorts.
 HANG_S = 0.15  # Only for a hang that the reference predicts. A run that ends takes a few milliseconds.
@@ -73,7 +74,7 @@ def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, message: str) ->
 
 
 def trial(name: str, dynamo: DynamoOfflineTarget, impatient: DynamoOfflineTarget, seed: int) -> Counter[str]:
-    spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD, rules=DYNAMO)
+    spec = seeded_spec(seed, *CELLS[name], max_requests=24 if seed % CROWD_EVERY else CROWD, rules=dynamo.info.rules)
     return Counter([compare(spec, dynamo, impatient)])
 
 
@@ -87,10 +88,11 @@ def main() -> int:
         DynamoOfflineTarget(TargetOptions(python, HANG_S)) as impatient,
     ):
         try:
-            dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1, rules=DYNAMO)))
+            dynamo.report(load_scenario(seeded_spec(0, "vllm", "aggregated", max_requests=1, rules=dynamo.info.rules)))
         except TargetError as error:
             parser.exit(3, f"{error}\n")
-        cells = {name: partial(trial, name, dynamo, impatient) for name in options.cell or CELLS}
+        names = options.cell or [name for name, cell in CELLS.items() if cell in support.cells_of(dynamo.info.rules)]
+        cells = {name: partial(trial, name, dynamo, impatient) for name in names}
         return tabulate(cells, ("equal", "dead end"), options)
 
 

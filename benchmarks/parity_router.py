@@ -20,11 +20,12 @@ from harness.errors import TargetError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.workload.scenario import load_scenario
-from tests.oracles.parity.routed import CELLS, compare_pinned, routed_spec
+from tests.oracles.parity.routed import compare_pinned, routed_spec
+from tests.oracles.parity.support import cells_of
 
 
 def trial(cell: tuple[str, str], dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:
-    return compare_pinned(routed_spec(seed, *cell), dynamo) or Counter(["dead end"])
+    return compare_pinned(routed_spec(seed, *cell, rules=dynamo.info.rules), dynamo) or Counter(["dead end"])
 
 
 def main() -> int:
@@ -32,10 +33,10 @@ def main() -> int:
     options = parser.parse_args()
     with DynamoOfflineTarget(TargetOptions(options.target_python)) as dynamo:
         try:
-            dynamo.report(load_scenario(routed_spec(0, *CELLS[0], max_requests=1)))
+            dynamo.report(load_scenario(routed_spec(0, "vllm", "aggregated", 1, dynamo.info.rules)))
         except TargetError as error:
             parser.exit(3, f"{error}\n")
-        cells = {"-".join(cell): partial(trial, cell, dynamo) for cell in CELLS}
+        cells = {"-".join(cell): partial(trial, cell, dynamo) for cell in cells_of(dynamo.info.rules)}
         return tabulate(cells, ("equal", "placements", "ties", "queued", "dead end"), options)
 
 

@@ -21,11 +21,12 @@ from seeded import parser_for, tabulate
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.client import ReplayRunner
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
-from tests.oracles.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
+from tests.oracles.parity.scaling_support import ROUTERS, compare, scaled_spec
+from tests.oracles.parity.support import cells_of
 
 
 def trial(cell: tuple[str, ...], child: ReplayRunner, dynamo: DynamoOfflineTarget, seed: int) -> Counter[str]:
-    result = compare(scaled_spec(seed, *cell), child, dynamo)
+    result = compare(scaled_spec(seed, *cell, dynamo.info.rules), child, dynamo)
     return Counter(equal=1, operations=len(result.lifecycle_operations)) if result else Counter(["dead end"])
 
 
@@ -33,7 +34,7 @@ def main() -> int:
     options = parser_for(__doc__, 200).parse_args()
     python = options.target_python
     with closing(ReplayRunner(python)) as child, DynamoOfflineTarget(TargetOptions(python)) as dynamo:
-        routed = [(*cell, router) for cell, router in product(CELLS, ROUTERS)]
+        routed = [(*cell, router) for cell, router in product(cells_of(dynamo.info.rules), ROUTERS)]
         cells = {" ".join(cell): partial(trial, cell, child, dynamo) for cell in routed}
         return tabulate(cells, ("equal", "operations", "dead end"), options)
 

@@ -55,7 +55,9 @@ class Replay:
         version = log.header.get("target_version") if log else __version__
         # The spec did not set a server up, so its rules say nothing of what ran there.
         rules = self._result.scenario.spec.pools[0].rank.rule_set.name if self._result.worker_seconds else None
-        return {**summarize(self._result), "target": self._target, "target_version": version, "rules": rules}
+        identity = {"target": self._target, "target_version": version, "rules": rules}
+        eviction = None if self._result.prefill_tokens is None else "lru"
+        return {**summarize(self._result), "kv_eviction_policy": eviction, **identity}
 
     def rows(self) -> Iterator[Row]:
         """What `--report-jsonl` writes: one row for each request that ended, unless the spec asks for no records."""

@@ -9,7 +9,7 @@ import harness
 
 FLAT = {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}
 POLYNOMIAL = {"type": "polynomial"}
-DYNAMO = "dynamo-1.5"
+DYNAMO, DYNAMO_1_6 = "dynamo-1.5", "dynamo-1.6"
 RANK = {"rules": DYNAMO, "block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT}
 LINK = {"kv_transfer_bytes_per_token": 1_000_000, "kv_transfer_bandwidth": 1}
 

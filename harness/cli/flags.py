@@ -78,6 +78,7 @@ ROUTING = Section(
         ("--router-mode", str, "MODE", "How requests are placed: round_robin, the default, or kv_router."),
         ("--router-config", str, "JSON", "The KV router's settings, as in Dynamo's KvRouterConfig, or a file of them."),
         ("--router-policy-config", str, "FILE", "Several queues for the KV router, in YAML."),
+        ("--kv-event-lag-ms", float, "MS", "How late the KV router hears of each change to a cache. Default: 0."),
         ("--model-name", str, "NAME", "Which of that file's `models` applies. A server's goes in its URL."),
     ),
 )

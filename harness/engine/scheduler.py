@@ -214,6 +214,14 @@ class Scheduler:
             (s for s, (first, _) in spans if first >= s.prompt_length),
         )
 
+    def prefill_tokens(self, batch: Batch) -> int:
+        """The tokens of the chunks that begin within a prompt."""
+        tokens = 0
+        for sequence, (first, end) in batch.scheduled.items():
+            if first < sequence.prompt_length:
+                tokens += end - first
+        return tokens
+
     def with_queues(self, load: Load) -> Load:
         """Add the sequences that wait."""
         prefill, decode = [], []

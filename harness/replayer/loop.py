@@ -28,6 +28,7 @@ from harness.replayer.scaler import Scaler, Startup
 from harness.replayer.worker import Worker
 from harness.report.result import Record, deadlock_warning
 from harness.routing.guard import Guard
+from harness.routing.kv_router import KvRouter
 from harness.routing.policies import Policies, placement_policy, scaling_policy
 from harness.workload.prompts import PromptTree, Route, to_path
 from harness.workload.release import release_of
@@ -69,6 +70,8 @@ class Loop(ABC):
         self._scaling = scaling_policy(spec, policies)
         placements = [placement_policy(spec, pool, policies) for pool in spec.pools]
         watched = any(isinstance(policy, Guard) and policy.needs_every_pass for policy in placements)
+        # A skipped pass shows its changes to the cache only later, so a lag would start too late.
+        watched = watched or any(isinstance(policy, KvRouter) and policy.lag_ms for policy in placements)
         per_token = detailed or watched or bool(spec.faults)
         detail = ReportOptions(per_token, detailed and spec.capture.blocks, self._scaling is not None)
         self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]

@@ -32,7 +32,7 @@ class Pool:
         self.observes_kv = bool(policy.observes_kv)
         self.tracks_load = type(policy) is not RoundRobin
         """If not, there is no need to tell the policy how requests fare."""
-        self._router = policy if isinstance(policy, KvRouter) else None
+        self._router = policy if isinstance(policy, KvRouter) and not policy.lag_ms else None
         self._spec, self._position = spec, position
         self._detail = replace(detail, kv_events=True) if self.observes_kv else detail
         self._timing = make_timing(spec.rank)
@@ -40,6 +40,11 @@ class Pool:
         self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
         self.lifecycle = Lifecycle(len(self.workers), spec.workers.startup_delay_ms)
         self._usable = set(self.workers)
+        self._prefilled_by_former = 0
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self._prefilled_by_former + sum([worker.prefill_tokens for worker in self.workers.values()])
 
     def _new_worker(self, number: int) -> Worker:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
@@ -76,7 +81,7 @@ class Pool:
             self._usable.remove(number)
             self.policy.worker_draining(number)
         elif transition.state == "removed":
-            del self.workers[number]
+            self._prefilled_by_former += self.workers.pop(number).prefill_tokens
             if transition.prior == "draining":
                 self.policy.worker_removed(number)
         return worker
@@ -87,6 +92,7 @@ class Pool:
 
     def replace(self, worker: Worker) -> Worker:
         """Put an empty worker in the place of one that has died."""
+        self._prefilled_by_former += worker.prefill_tokens
         self.workers[worker.id] = self._new_worker(worker.id)
         self.policy.worker_removed(worker.id)
         self.policy.worker_ready(worker.id)

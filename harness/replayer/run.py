@@ -82,6 +82,7 @@ def _replay(
     worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
     result.was_cut = loop.was_cut
+    result.prefill_tokens = sum(pool.prefill_tokens for pool in loop.pools)
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
     result.custom_placement = placement_name(spec, policies) == "custom"
     if loop.scaler:

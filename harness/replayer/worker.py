@@ -36,6 +36,7 @@ class Worker:
         "order",
         "passes",
         "planned",
+        "prefill_tokens",
         "ranks",
         "results",
         "start_ms",
@@ -57,6 +58,8 @@ class Worker:
         """How many are finished."""
         self.planned = 0
         """During a fast-forward: how many will be when it ends."""
+        self.prefill_tokens = 0
+        """What the finished passes have computed of prompts."""
         self.results: list[tuple[EngineCore, Pass]] = []
         """What the single pass under way did."""
         self.fast_forwarding: list[EngineCore] = []
@@ -128,6 +131,7 @@ class Worker:
                 return None
             self._plan_one_by_one(forward, self.end, passes, until, forward.forecast.chunk_size())
             self.passes = self.planned
+            self.prefill_tokens += (self.planned - first) * forward.forecast.chunk_size()
             return forward.run_chunks(self.planned - first)
         passes = _skippable_passes(busy, self.end)
         if not passes:
@@ -214,6 +218,9 @@ class Worker:
         results, self.results = self.results, []
         if self._polls:
             results = [(rank, rank.finish(started, self.end)) for rank, started in results]
+        for rank, result in results:
+            if result.batch.scheduled:
+                self.prefill_tokens += rank.scheduler.prefill_tokens(result.batch)
         if self.passes == len(self.times):
             self._make_room(1)
         self.times[self.passes] = self.end

@@ -105,6 +105,8 @@ class Result:
     """False if the target does not show when it admits a request."""
     has_reuse: bool = True
     has_preemptions: bool = True
+    prefill_tokens: int | None = None
+    """What finished passes computed of prompts, recomputation included. None if the target does not show its passes."""
     lifecycle_operations: list[dict[str, Any]] = field(default_factory=list)
     fleet: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Of a run with scaling, by pool: the most workers that it paid for at once, and those at its end."""

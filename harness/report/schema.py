@@ -45,8 +45,8 @@ def _summary() -> Schema:
         | {"report_version": {"const": REPORT_VERSION}},
         _typed("integer", "total_trajectories completed_trajectories incomplete_trajectories")
         | _typed("number", "elapsed_ms")
-        | _typed("string null", "rules")
-        | _typed("integer null", "goodput_completed_requests")
+        | _typed("string null", "rules kv_eviction_policy")
+        | _typed("integer null", "committed_prefill_tokens goodput_completed_requests")
         | _typed("number null", " ".join(f"{name}_trajectory_e2e_latency_ms" for name in (*STATISTICS, "p50")))
         | _typed("number null", "goodput_request_throughput_rps goodput_output_throughput_tok_s"),
     )

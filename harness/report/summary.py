@@ -181,6 +181,7 @@ def summarize(result: Result) -> Summary:
         "completed_requests": len(completed),
         "total_input_tokens": input_tokens,
         "total_output_tokens": output_tokens,
+        "committed_prefill_tokens": result.prefill_tokens,
         "duration_ms": duration,
         "wall_time_ms": result.wall_time_ms,
         "request_throughput_rps": _rate(len(completed), seconds),

@@ -5,6 +5,7 @@ that its requests hold. The cheapest rank wins; ties and a temperature draw at r
 another run. While every rank is busy with prefills, requests wait in `queues.py`.
 """
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import exp, inf
@@ -130,10 +131,14 @@ class KvRouter(PlacementPolicy):
         self._usable: dict[int, _RankState] = {}
         self._booked: dict[str, tuple[_RankState, Prompt]] = {}
         self._pending = 0
+        self.lag_ms = config.kv_event_lag_ms if self.observes_kv else 0.0
+        self._on_the_way: deque[tuple[float, BlockIndex, Sequence[KvChange]]] = deque()
+        """Changes to a cache, each with the time at which the router hears of it."""
 
     # Requests
 
     def place(self, request: PlacementRequest, now_ms: float) -> Sequence[Placement]:
+        self._hear(now_ms)
         blocks = [(run.start, run.stop) for run in request.blocks]
         overlaps = {number: rank.index.overlap(blocks) for number, rank in self._usable.items()}
         ticket = Ticket(request, blocks, overlaps, max(overlaps.values(), default=0) * self.pool.block_size)
@@ -146,10 +151,16 @@ class KvRouter(PlacementPolicy):
 
     def observe(self, scheduler_id: int, changes: Sequence[KvChange], now_ms: float) -> None:
         if rank := self._ranks.get(scheduler_id):
-            rank.index.apply(changes)
+            self._on_the_way.append((now_ms + self.lag_ms, rank.index, changes))
+            self._hear(now_ms)
+
+    def _hear(self, now_ms: float) -> None:
+        while self._on_the_way and (not self.lag_ms or self._on_the_way[0][0] <= now_ms):
+            _, index, changes = self._on_the_way.popleft()
+            index.apply(changes)
 
     def observe_events(self, scheduler_id: int, events: list[KvEvent]) -> None:
-        """`observe`, straight from an engine."""
+        """`observe`, straight from an engine, for a router without a lag."""
         if rank := self._ranks.get(scheduler_id):
             rank.index.apply_events(events)
 
@@ -274,6 +285,7 @@ class KvRouter(PlacementPolicy):
         return float(duration)
 
     def snapshot(self, now_ms: float) -> dict[str, Any]:
+        self._hear(now_ms)
         ranks = [
             {
                 "scheduler_id": number,

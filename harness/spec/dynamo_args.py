@@ -1,4 +1,4 @@
-"""The engine arguments: Dynamo's `MockEngineArgs` and some of the real engines', as the fields of a spec."""
+"""The engine arguments: Dynamo's, in the flat form, and some of the real engines', as the fields of a spec."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -66,6 +66,10 @@ class _RankArgs(Model):
     timing_model: Annotated[Any, _DefaultIsUnset] = Field(
         default=None, description="Any timing model of a spec. The type `default` leaves it to the rule set."
     )
+    native_host_offload: Any = Field(default=None, description="Refused.")
+    emit_kv_events: bool = False
+    emit_kv_token_ids: bool = False
+    kv_cache_bytes_per_token: Any = None
     quantization: Any = None
     kv_cache_dtype: Annotated[Any, _VllmDtype] = Field(default=None, description="`fp8`, or `auto` for 16 bits.")
 
@@ -85,6 +89,7 @@ class _IdleArgs(Model):
     reasoning: dict[str, JsonValue] | None = None
     enable_local_indexer: bool = False
     has_perf_model: JsonValue = None
+    num_gpu_blocks_is_explicit: bool | None = None
     bootstrap_port: _Port | None = None
     zmq_kv_events_port: _Port | None = None
     zmq_replay_port: _Port | None = None

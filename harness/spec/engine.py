@@ -20,6 +20,7 @@ from harness.spec.base import (
 )
 from harness.spec.hardware import GPU_NAMES, Gpu, ModelShape
 from harness.spec.limits import MAX_BLOCK_SIZE, MAX_BLOCKS, MAX_RANKS, MAX_TOKENS
+from harness.spec.not_modelled import without_idle
 from harness.spec.router import QueuePolicy
 
 TimingMode = Literal["full_prompt", "destination_missing"]
@@ -284,6 +285,8 @@ class RankConfig(Model):
     sglang: SglangOptions = Field(default_factory=SglangOptions)
     trtllm: TrtllmOptions = Field(default_factory=TrtllmOptions)
 
+    _without_idle = model_validator(mode="before")(without_idle)
+
     @model_validator(mode="before")
     @classmethod
     def _follow_the_rules(cls, data: object) -> object:
@@ -338,7 +341,7 @@ class Role(Model):
     dp_size: Annotated[int, Field(ge=1, le=MAX_RANKS), Whole] = Field(
         default=1,
         description="Ranks in a worker, each with its own cache and queue. They start each pass together, and it ends "
-        "with the slowest. Aggregated runs only.",
+        "with the slowest. Only some rule sets allow several in a disaggregated pool.",
     )
     model: Annotated[Annotated[Name, Tag("name")] | Annotated[ModelShape, Tag("figures")], _BY_FORM] | None = Field(
         default=None,
@@ -351,6 +354,8 @@ class Role(Model):
     tensor_parallel_size: Positive = Field(default=1, description="GPUs in a rank.")
     num_gpu_blocks_is_explicit: bool | None = None
     rank: RankConfig = Field(default_factory=RankConfig)
+
+    _without_idle = model_validator(mode="before")(without_idle)
 
 
 class Engine(Role):

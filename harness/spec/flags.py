@@ -10,10 +10,12 @@ from pydantic import BaseModel
 from harness.errors import InputError, Problem, UnsupportedError
 from harness.rule_sets import EngineType, rule_set_names
 from harness.spec.dynamo_args import EngineArgs, read_engine_args, role_settings, unused_arguments
+from harness.spec.dynamo_forms import Flattened
 from harness.spec.engine import Role
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.loading.json_text import parse_json
 from harness.spec.messages import FieldPath, as_flag, shown
+from harness.spec.not_modelled import why_refused, without_idle
 from harness.spec.replay import PoolName, ReplaySpec, role_path
 from harness.spec.router import RouterConfig
 from harness.spec.scaling import PlannerConfig
@@ -83,7 +85,7 @@ _PACES = ("arrival_interval_ms", "request_rate")
 _SHAPE_THE_LOAD = _TRACE_FIELD_OF.keys() - {"trace_format", "max_requests"}
 """To pass over one of these would be to run another load than was asked for."""
 HARDWARE_FLAGS = ("model", "gpu", "tensor_parallel_size")
-_ROUTER_FLAGS = ("router_config", "router_policy_config", "model_name")
+_ROUTER_FLAGS = ("router_config", "router_policy_config", "kv_event_lag_ms", "model_name")
 _POOL_FLAGS: dict[PoolName, tuple[str, str]] = {
     "agg": ("num_workers", "extra_engine_args"),
     "prefill": ("num_prefill_workers", "prefill_engine_args"),
@@ -134,7 +136,10 @@ class Overlay(Document):
         self._verbatim: set[FieldPath] = set()
         """Fields whose inner paths are the same where they were written."""
         self._own_hardware: set[tuple[PoolName, str | int]] = set()
+        flags = without_idle(flags)
         if unknown := next((flag for flag in flags if flag not in (*FLAGS, *FOREIGN_OPTIONS)), None):
+            if reason := why_refused(unknown):
+                raise UnsupportedError(Problem(reason, unknown))
             raise InputError(f"unknown option `{unknown}`{did_you_mean(unknown, FLAGS)}")
         self.warnings += screen_foreign(flags)
         self._flags = {flag: value for flag, value in flags.items() if value is not None}
@@ -313,7 +318,7 @@ class Overlay(Document):
             self._set((*workers, "initial_workers"), self._flags[count_flag], _FlagValue(count_flag))
         if args_flag not in self._flags:
             return
-        document = self._json_flag(args_flag, EngineArgs)
+        document = Flattened(self._json_flag(args_flag, EngineArgs))
         role_path, role = self._own_role(pool)
         args = read_engine_args(document, pool, role.rank.backend)
         self.warnings += locate(list(unused_arguments(args)), document)

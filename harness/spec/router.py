@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, JsonValue, Tag
+from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from harness.spec.base import Count, Model, Name, NonNegative, Positive, Share, UInt32, UInt64, Version1
+from harness.spec.base import Count, Duration, Model, Name, NonNegative, Positive, Share, UInt32, UInt64, Version1
+from harness.spec.not_modelled import without_idle
 
 QueuePolicy = Literal["fcfs", "lcfs", "wspt"]
 
@@ -95,7 +96,7 @@ class IdleRouterSettings(Model):
     router_track_output_blocks: bool = Field(default=False, description="True is refused, because it is not modelled.")
     host_cache_hit_weight: Share = 0.75
     disk_cache_hit_weight: Share = 0.25
-    shared_cache_multiplier: Share = 0.0
+    shared_cache_multiplier: Share | None = 0.0
     shared_cache_type: Literal["none", "hicache"] = "none"
     router_ttl_secs: NonNegative = 120.0
     router_predicted_ttl_secs: NonNegative | None = None
@@ -159,12 +160,19 @@ class RouterConfig(IdleRouterSettings):
         default=None, description="Several queues, or the path of a YAML file with them. It replaces the single queue."
     )
     model_name: Name | None = Field(default=None, description="Chooses among the `models` of that file.")
-    router_prefill_load_model: Literal["none", "aic"] = Field(
-        default="none", description="`aic` needs a `prefill_load_estimator`."
+    router_prefill_load_model: Literal["none", "aic", "ais"] = Field(
+        default="none", description="`aic` or `ais` needs a `prefill_load_estimator`."
     )
     router_prefill_policy: str | None = Field(default=None, description="A plug-in, which is refused.")
     router_decode_policy: str | None = Field(default=None, description="A plug-in, which is refused.")
+    kv_event_lag_ms: Duration = Field(
+        default=0.0,
+        description="How late the router hears that blocks were stored or removed. It hears of first tokens and ends "
+        "at once. In Dynamo this is an argument of the replay.",
+    )
     tie_break: Literal["random", "lowest"] = Field(
         default="random", description="How to choose among ranks of equal cost. Dynamo has no such key."
     )
     seed: UInt64 = Field(default=0, description="The seed for ties and for a temperature. Dynamo has no such key.")
+
+    _without_idle = model_validator(mode="before")(without_idle)

@@ -10,6 +10,7 @@ from harness.spec.base import changed
 from harness.spec.capabilities import OWN_RULES, Capabilities, Limits
 from harness.spec.engine import RankConfig
 from harness.spec.features import Feature
+from harness.spec.validation.router import router_config
 from harness.spec.validation.rules import refused_settings
 from harness.workload.request import Scenario
 
@@ -87,9 +88,11 @@ def features_of(scenario: Scenario) -> Iterator[tuple[Feature, str]]:
         ("aggregated faults", "`faults`", spec.faults and len(ranks) == 1),
         ("unequal block sizes", "each pool's `block_size`", len({rank.block_tokens for rank in ranks}) > 1),
         ("data parallelism", "`dp_size`", any(pool.role.dp_size > 1 for pool in spec.pools)),
+        ("ranks in a handoff", "`dp_size`", len(ranks) > 1 and any(pool.role.dp_size > 1 for pool in spec.pools)),
         ("speculative decoding", "`aic_nextn`", any(rank.aic_nextn for rank in ranks)),
         ("fifo preemption", "`preemption_mode`", any(rank.preemption_mode == "fifo" for rank in ranks)),
         ("KV router", "`adapters.placement`", spec.adapters.placement.provider != "round_robin"),
+        ("late KV events", "`kv_event_lag_ms`", (router := router_config(spec)) and router.kv_event_lag_ms),
         ("scaling", "`adapters.scaling`", spec.adapters.scaling.provider != "none"),
         ("time limit", "`max_sim_time_ms`", spec.max_sim_time_ms is not None),
         ("graph workloads", "requests that belong to a play", scenario.is_graph),

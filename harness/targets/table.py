@@ -117,7 +117,7 @@ _VLLM = Recipe(
 )
 _NOT_IN_DYNAMO: Final = ("aggregated faults", "unequal block sizes", "empty prompts")
 _NOT_IN_SCHEDULERS: Final = (
-    "unequal block sizes", "empty prompts", "speculative decoding", "fifo preemption", "scaling",
+    "unequal block sizes", "empty prompts", "speculative decoding", "fifo preemption", "scaling", "ranks in a handoff",
 )  # fmt: skip
 _WITHOUT_COORDINATOR = ("cancel", "fail", "kill", "duplicate", "drop", "delay")
 
@@ -134,7 +134,8 @@ _ROWS = (
         "the replayer's engines as processes",
         "harness.targets.live.target:LiveTarget",
         "real",
-        can=_all_but("scaling", faults=_ALL_FAULTS),  # It starts all its workers before the first request.
+        # It starts all its workers before the first request, and its router hears of a change when a process tells it.
+        can=_all_but("scaling", "late KV events", "ranks in a handoff", faults=_ALL_FAULTS),
     ),
     TargetInfo(
         "dynamo-offline",
@@ -158,7 +159,14 @@ _ROWS = (
         in_extra=True,
         # Its results have no request ids, which a graph needs.
         can=_all_but(
-            *_NOT_IN_DYNAMO, "time limit", "scaling", "growing prompts", "graph workloads", topologies=["aggregated"]
+            *_NOT_IN_DYNAMO,
+            "time limit",
+            "scaling",
+            "growing prompts",
+            "graph workloads",
+            "late KV events",
+            "ranks in a handoff",
+            topologies=["aggregated"],
         ),
     ),
     TargetInfo(
@@ -174,6 +182,8 @@ _ROWS = (
             *_NOT_IN_DYNAMO,
             "scaling",
             "data parallelism",
+            "ranks in a handoff",
+            "late KV events",
             "growing prompts",
             "empty outputs",
             faults=("cancel", "disconnect", "kill"),

@@ -75,6 +75,9 @@ class DynamoSglang(Scheduler):
         extends = [(sequence, first, end) for sequence, (first, end) in batch.scheduled.items() if first < end]
         return self.measure(extends, self.running.rest)
 
+    def prefill_tokens(self, batch: Batch) -> int:
+        return sum([end - first for first, end in batch.scheduled.values()])
+
     def _join_running(self, sequence: Sequence) -> None:
         sequence.state, sequence.serial = State.RUNNING, self.memory.serial()
         self.running.append(sequence)

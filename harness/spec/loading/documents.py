@@ -16,6 +16,7 @@ from harness.spec.base import UPGRADE
 from harness.spec.loading.json_text import as_strict_json, json_lines, parse_json
 from harness.spec.loading.keys import keys_at, respell
 from harness.spec.messages import MOST_PROBLEMS, FieldPath, dotted, shown
+from harness.spec.not_modelled import why_refused
 from harness.util.spelling import closest, did_you_mean
 from harness.util.text import STDIN, StrPath, display_name, read_text, suffix_of
 
@@ -70,7 +71,7 @@ def _field_path(details: ErrorDetails, data: Any) -> FieldPath:
 def _reword(details: ErrorDetails, path: FieldPath, model: type[BaseModel]) -> tuple[FieldPath, str]:
     kind, value, context = details["type"], details["input"], details.get("ctx", {})
     if kind == "extra_forbidden":
-        return path, "unknown key" + _suggestion(model, path)
+        return path, why_refused(path[-1]) or "unknown key" + _suggestion(model, path)
     if kind.startswith("union_tag"):
         if not isinstance(value, dict):
             return path, f"must be an object, not {shown(value)}"

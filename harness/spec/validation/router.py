@@ -19,6 +19,7 @@ _EXCLUSIONS = (
     ("router_track_output_blocks", True, "router_track_active_blocks", False),
     ("router_approximate_cache_policy", "lru", "use_kv_events", True),
     ("router_prefill_load_model", "aic", "router_track_prefill_tokens", False),
+    ("router_prefill_load_model", "ais", "router_track_prefill_tokens", False),
     ("serve_indexer", True, "use_remote_indexer", True),
 )
 
@@ -59,8 +60,8 @@ def unsupported_router_settings(spec: ReplaySpec, objects: Collection[str]) -> F
     of_disaggregation = ["conditional_disagg_enabled"] if len(spec.pools) > 1 else []
     for name in changed(config, "use_kv_events", "router_track_output_blocks", *of_disaggregation):
         yield (*AT, name), "changes where a real router sends requests, but no replay models it; leave it out"
-    if config.router_prefill_load_model == "aic" and "prefill_load_estimator" not in objects:
-        message = "aic needs NVIDIA's performance data; pass a function as harness.replay(prefill_load_estimator=)"
+    if (model := config.router_prefill_load_model) != "none" and "prefill_load_estimator" not in objects:
+        message = f"{model} needs NVIDIA's performance data; pass a function as harness.replay(prefill_load_estimator=)"
         yield (*AT, "router_prefill_load_model"), message
 
 

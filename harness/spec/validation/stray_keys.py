@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from harness.spec.loading.documents import VLLM_NAMES
 from harness.spec.loading.keys import folded, places_of_keys
 from harness.spec.messages import FieldErrors, FieldPath, dotted
+from harness.spec.not_modelled import why_refused, without_idle
 from harness.spec.replay import ReplaySpec, Sla
 from harness.spec.scaling import PlannerConfig
 from harness.spec.workload import RequestSpec
@@ -49,7 +50,9 @@ _Stray = tuple[FieldPath, BaseModel]
 
 def mistaken_keys(spec: ReplaySpec | None, requests: Sequence[RequestSpec] = ()) -> FieldErrors:
     for path, holder in _strays(spec, requests):
-        if advice := _advice(str(path[-1]), holder):
+        if why_refused(path[-1]) and path[-1] in without_idle(holder.model_extra):
+            yield path, str(why_refused(path[-1]))
+        elif advice := _advice(str(path[-1]), holder):
             yield path, f"unknown key{advice}"
 
 

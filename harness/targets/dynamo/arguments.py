@@ -45,6 +45,10 @@ def cluster_arguments(
     files = {}
     if isinstance(placement := spec.adapters.placement, KvRouterPlacement):
         config = (placement.config or RouterConfig()).model_dump(exclude_defaults=True, exclude={"seed", "tie_break"})
+        if lag_ms := config.pop("kv_event_lag_ms", None):
+            if not quirks.lags_kv_events:
+                raise UnsupportedError("this version of Dynamo has no `kv_event_lag_ms`")
+            arguments["kv_event_lag_ms"] = lag_ms
         if classes := config.get("router_policy_config"):
             config["router_policy_config"] = name = "classes.yaml"
             files[name] = json.dumps(classes).encode()

@@ -10,6 +10,8 @@ from harness.targets.table import TargetInfo
 class Quirks(NamedTuple):
     nests_arguments: bool = False
     """The engine arguments have sections, and a `timing_model`."""
+    lags_kv_events: bool = False
+    """The offline replay takes `kv_event_lag_ms`."""
     admits_each_chunk: bool = False
     """Each chunk of a prompt counts as an admission."""
     queues_oversized_prompts: bool = False
@@ -20,10 +22,12 @@ class Quirks(NamedTuple):
     """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
 
 
+_SINCE_1_6: Final = Quirks(nests_arguments=True, lags_kv_events=True)
+
 QUIRKS: Final[dict[tuple[str | None, str], Quirks]] = {
-    ("dynamo-1.6", "vllm"): Quirks(nests_arguments=True, deadlocks_on_handoffs=True),
-    ("dynamo-1.6", "trtllm"): Quirks(nests_arguments=True),
-    ("dynamo-1.6", "sglang"): Quirks(nests_arguments=True, queues_oversized_prompts=True),
+    ("dynamo-1.6", "vllm"): _SINCE_1_6._replace(deadlocks_on_handoffs=True),
+    ("dynamo-1.6", "trtllm"): _SINCE_1_6,
+    ("dynamo-1.6", "sglang"): _SINCE_1_6._replace(queues_oversized_prompts=True),
     ("dynamo-1.5", "vllm"): Quirks(deadlocks_on_handoffs=True),
     ("dynamo-1.5", "trtllm"): Quirks(),
     ("dynamo-1.5", "sglang"): Quirks(

@@ -12,7 +12,7 @@ def replay(folder, arguments):
     run = _core.run_mocker_trace_replay if "trace_files" in arguments else _core.run_mocker_synthetic_trace_replay
     with contextlib.chdir(folder):
         for name in arguments:
-            if name.endswith("_engine_args"):
+            if name.endswith("_engine_args") and "engine" not in arguments[name]:
                 arguments[name] = _core.MockEngineArgs.from_json(json.dumps(arguments[name]))
         result = run(**arguments, capture_per_request=True)
     return result.summary, result.per_request

@@ -11,16 +11,8 @@ from harness.routing.kv_router import Pins
 from harness.routing.policies import Policies
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO
+from tests.builders import DYNAMO_1_6
 from tests.oracles.parity.support import assert_same_rows, assert_same_summary, by_id, without_time_limit
-
-CELLS = [
-    ("vllm", "aggregated"),
-    ("sglang", "aggregated"),
-    ("trtllm", "aggregated"),
-    ("vllm", "disaggregated"),
-    ("sglang", "disaggregated"),
-]
 
 _DRAWS = 2000
 _SETTINGS = {
@@ -36,9 +28,9 @@ _SETTINGS = {
 }
 
 
-def routed_spec(seed, engine_type, topology, max_requests=24):
+def routed_spec(seed, engine_type, topology, max_requests=24, rules=DYNAMO_1_6):
     """Every request fits alone, and the router always has a choice."""
-    spec, dice = seeded_spec(seed, engine_type, topology, max_requests, fits_alone=True, rules=DYNAMO), Random(seed)
+    spec, dice = seeded_spec(seed, engine_type, topology, max_requests, fits_alone=True, rules=rules), Random(seed)
     for pool in ("workers",) if topology == "aggregated" else ("prefill", "decode"):
         fewest = 2 if topology == "aggregated" and spec["engine"]["dp_size"] == 1 else 1
         spec["topology"][pool]["initial_workers"] = dice.randint(fewest, 3)
@@ -53,6 +45,8 @@ def routed_spec(seed, engine_type, topology, max_requests=24):
         hints = {"priority": dice.randint(-1, 2), "strict_priority": dice.randint(0, 1)}
         hints["policy_class"] = dice.choice(("apart", "main", "unknown"))
         request["metadata"] = {key: value for key, value in hints.items() if dice.random() < 0.3}
+    if rules == DYNAMO_1_6 and dice.random() < 0.3:
+        config["kv_event_lag_ms"] = dice.choice((0.5, 2.0, 10.0, 40.0))
     return spec | {"adapters": {"placement": {"provider": "kv_router", "config": config}}}
 
 

@@ -15,14 +15,11 @@ from harness.routing.policies import Policies
 from harness.scaling.policy import Scripted
 from harness.spec.validation.router import has_random_routing
 from harness.targets.dynamo.replay.client import Limits
-from harness.targets.dynamo.replay.trace import Translation
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO
+from tests.builders import DYNAMO_1_6
 from tests.oracles.parity import support
 
-CELLS = [(engine, "aggregated") for engine in ("vllm", "sglang", "trtllm")]
-CELLS += [(engine, "disaggregated") for engine in ("vllm", "sglang")]
 ROUTERS = ("round_robin", "kv_router")
 
 _LIMITS = Limits(cpu_s=0.25, wall_s=60, memory_bytes=2**32)
@@ -31,8 +28,8 @@ _ROUNDED = ("wall_time", "avg_itl_ms", "var_prefill_length", "var_decode_kv_toke
 _ROUNDED += ("var_queued_prefill_length", "var_queued_decode_kv_tokens")
 
 
-def scaled_spec(seed, engine, topology, router):
-    spec, dice = seeded_spec(seed, engine, topology, fits_alone=bool(seed % 4), rules=DYNAMO), Random(f"scaling {seed}")
+def scaled_spec(seed, engine, topology, router, rules=DYNAMO_1_6):
+    spec, dice = seeded_spec(seed, engine, topology, fits_alone=bool(seed % 4), rules=rules), Random(f"scaling {seed}")
     # Dynamo's plain replay starts at the first arrival, and in an open loop its rows do not name their requests.
     start, stretch = min(request["arrival_time_ms"] for request in spec["requests"]), dice.choice((1, 1, 1, 4, 64))
     moved = [r | {"arrival_time_ms": (r["arrival_time_ms"] - start) * stretch} for r in spec["requests"]]
@@ -80,7 +77,7 @@ def compare(spec, child, dynamo=None):
         if whole is None or spec["adapters"]["placement"]["provider"] != "round_robin":
             return whole
     scenario = load_scenario(spec)
-    outcome = child.replay(Translation(scenario).plain_job(), _LIMITS)
+    outcome = child.replay(support.translated(scenario).plain_job(), _LIMITS)
     if outcome.failure:
         assert any(sign in outcome.failure for sign in _DEAD_ENDS), outcome.failure
         verdict = check(simulate(scenario, log=True).log)

@@ -2,14 +2,35 @@
 
 import math
 import os
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from harness.rule_sets import rows_of
+from harness.targets.dynamo.quirks import QUIRKS
+from harness.targets.dynamo.replay.trace import Translation
+from harness.targets.registry import own_rules
+from tests import builders
+from tests.builders import DYNAMO_1_6
 from tests.oracles import reference
 
-needs_dynamo = pytest.mark.skipif(find_spec("dynamo") is None, reason='needs Dynamo: pip install ".[dynamo]"')
+needs_dynamo = pytest.mark.skipif(
+    find_spec("dynamo") is None or own_rules("dynamo-offline", python=None)["vllm"] != DYNAMO_1_6,
+    reason='needs Dynamo 1.6: pip install ".[dynamo]"',
+)
+aggregated = partial(builders.aggregated, rules=DYNAMO_1_6)
+disaggregated = partial(builders.disaggregated, rules=DYNAMO_1_6)
+
+
+def cells_of(rules):
+    """Each engine type of a rule set, with each topology that it has."""
+    rows = rows_of(rules)
+    return [(row.engine_type, "aggregated") for row in rows] + [
+        (row.engine_type, "disaggregated") for row in rows if row.handoff
+    ]
+
 
 # Engine type, topology and transfer timing mode.
 CELLS = [
@@ -17,6 +38,7 @@ CELLS = [
     ("trtllm", "aggregated", None),
     ("vllm", "disaggregated", "full_prompt"),
     ("vllm", "disaggregated", "destination_missing"),
+    ("trtllm", "disaggregated", None),
     ("sglang", "aggregated", None),
     ("sglang", "disaggregated", "full_prompt"),
     ("sglang", "disaggregated", "destination_missing"),
@@ -24,6 +46,7 @@ CELLS = [
 every_cell = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: "-".join(filter(None, cell)))
 
 WALL_CLOCK_KEYS = {"wall_time_ms", "processed_tokens_per_s", "processed_output_tokens_per_s"}
+_CONSTANT = {"kv_eviction_policy": "lru", "power_w": None, "power_coverage": None}
 STATISTICS = ("mean_", "min_", "max_", "median_", "p75_", "p90_", "p95_", "p99_", "std_")
 PERCENTILES = STATISTICS[3:-1]
 SKETCHED = ("_itl_ms", "_output_token_throughput_per_user")
@@ -39,6 +62,16 @@ def seeded(examples):
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
+
+
+def quirks_of(scenario):
+    """Those of the version of Dynamo whose rules the scenario names."""
+    rank = scenario.spec.pools[0].rank
+    return QUIRKS[rank.rules, rank.backend]
+
+
+def translated(scenario):
+    return Translation(scenario, quirks_of(scenario))
 
 
 def without_time_limit(spec):
@@ -127,6 +160,9 @@ def assert_matches_dynamos_goodput(actual, theirs, rows, sla):
 def assert_same_summary(actual, expected):
     """Every key of Dynamo's summary; equal, unless Dynamo itself varies between runs or maths libraries."""
     left_out = set(WALL_CLOCK_KEYS)
+    # We model no power, which Dynamo leaves null without a GPU's tables, and `summarize` gives only numbers.
+    assert all(expected.get(key, value) == value for key, value in _CONSTANT.items())
+    left_out |= _CONSTANT.keys()
     if "report_version" in actual and "report_version" not in expected and "num_ttft_samples" in expected:
         expected = _as_we_report(expected)
         if actual["cut_short_requests"] and (good := expected.get("goodput_completed_requests")):

@@ -14,7 +14,6 @@ from harness.report.summary import summarize
 from harness.targets.dynamo.arguments import cluster_arguments
 from harness.testing.strategies import seeded_spec
 from harness.workload.scenario import load_scenario, self_contained
-from tests.builders import DYNAMO
 from tests.oracles.parity import native, support
 from tests.oracles.parity import workload_files as files
 
@@ -41,12 +40,12 @@ def native_replay():
 
 def compare(kind, seed, folder, dynamo, replay_natively):
     """`equal` or `dead end`. Raises AssertionError on a difference."""
-    spec, options, paths = _drawn(kind, seed, folder)
+    spec, options, paths = _drawn(kind, seed, folder, dynamo.info.rules)
     if _dead_ends(load_scenario(support.without_time_limit(spec), **options), dynamo):
         return "dead end"
     scenario = load_scenario(spec, **options)
     result = simulate(scenario)
-    arguments, profiles = cluster_arguments(scenario.spec)
+    arguments, profiles = cluster_arguments(scenario.spec, support.quirks_of(scenario))
     for name, content in profiles.items():
         (folder / name).write_bytes(content)
     if paths:
@@ -61,9 +60,9 @@ def compare(kind, seed, folder, dynamo, replay_natively):
     return "equal"
 
 
-def _drawn(kind, seed, folder):
+def _drawn(kind, seed, folder, rules):
     make, cells = KINDS[kind]
-    model = seeded_spec(seed, *cells[seed % len(cells)], rules=DYNAMO)
+    model = seeded_spec(seed, *cells[seed % len(cells)], rules=rules)
     longest = (max(1, *(request[key] for request in model["requests"])) for key in ("input_tokens", "output_tokens"))
     dice = files.Dice(Random(f"{kind} {seed}"), *longest, model["trace_block_size"])
     parts, options = make(dice)

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 
 from harness.spec.replay import ReplaySpec
-from tests.oracles.reference.model import DeadEnd, Endless, Request
+from tests.oracles.reference.model import DeadEnd, Endless, Request, since_1_6
 from tests.oracles.reference.sglang import SglangScheduler
+from tests.oracles.reference.sglang_1_6 import LaterSglangScheduler
 from tests.oracles.reference.vllm import VllmScheduler
 
 SCHEDULERS = {"vllm": VllmScheduler, "trtllm": VllmScheduler, "sglang": SglangScheduler}
+SINCE_1_6 = SCHEDULERS | {"sglang": LaterSglangScheduler}
 MAX_BARREN_PASSES = 2000
 
 
@@ -42,19 +44,18 @@ def read_requests(spec):
 class Worker:
     pool: str
     schedulers: dict  # by scheduler id, in rank order
-    passes: list | None = None  # under way
-    set_aside: list = field(default_factory=list)
+    passes: dict | None = None  # under way, by scheduler
+    set_aside: list = field(default_factory=list)  # (scheduler, action, request)
 
     @property
-    def scheduler(self):
-        (only,) = self.schedulers.values()
-        return only
+    def order(self):
+        return self.pool == "decode", min(self.schedulers)
 
 
 def make_workers(pool):
-    ranks, scheduler = pool.role.dp_size, SCHEDULERS[pool.rank.backend]
+    ranks, scheduler = pool.role.dp_size, (SINCE_1_6 if since_1_6(pool.rank) else SCHEDULERS)[pool.rank.backend]
     return [
-        Worker(pool.name, {i: scheduler(pool.rank, pool.name, i) for i in range(n * ranks, (n + 1) * ranks)})
+        Worker(pool.name, {i: scheduler(pool, i) for i in range(n * ranks, (n + 1) * ranks)})
         for n in range(pool.workers.initial_workers)
     ]
 
@@ -65,7 +66,8 @@ class Loop:
     def __init__(self, spec, requests):
         self.spec, self.unreleased = spec, list(requests)
         self.now = 0.0
-        self.events, self.created = [], count()  # (time, order of creation, worker or request)
+        self.events, self.created = [], count()  # (time, place among ties, worker or request)
+        self.since_1_6 = since_1_6(spec.pools[0].rank)
         self.in_flight = []
         self.barren_passes = 0
 
@@ -85,7 +87,10 @@ class Loop:
             self.now = min(times)
 
     def schedule(self, time, subject):
-        self.events.append((time, next(self.created), subject))
+        place = next(self.created)
+        if self.since_1_6:
+            place = (0, subject.order) if isinstance(subject, Worker) else (1, subject.acceptance)
+        self.events.append((time, place, subject))
         self.events.sort()
 
     def take_due(self, kind, handle):
@@ -111,7 +116,8 @@ class Loop:
         busy = [scheduler for scheduler in worker.schedulers.values() if scheduler.has_work]
         if worker.passes is not None or not busy:
             return False
-        passes = worker.passes = [scheduler.run_pass() for scheduler in busy]
+        worker.passes = {scheduler: scheduler.run_pass() for scheduler in busy}
+        passes = list(worker.passes.values())
         for done in passes:
             for request, reused in done.admitted:
                 request.admissions.append((worker.pool, self.now, reused))
@@ -132,7 +138,7 @@ class Loop:
 
     def deliver(self, worker):
         passes, worker.passes = worker.passes, None
-        for done in passes:
+        for done in passes.values():
             if worker.pool != "prefill":
                 for request in done.tokens:
                     request.token_times.append(self.now)
@@ -177,35 +183,41 @@ class Disaggregated(Loop):
     def __init__(self, spec, requests):
         super().__init__(spec, requests)
         self.pools = {pool.name: make_workers(pool) for pool in spec.pools}
-        self.rotation = {name: cycle(range(len(workers))) for name, workers in self.pools.items()}
-        self.destination_first = self.pools["prefill"][0].scheduler.destination_first
+        self.rotation = {
+            name: cycle([i for w in workers for i in w.schedulers]) for name, workers in self.pools.items()
+        }
+        self.destination_first = self.pools["prefill"][0].schedulers[0].destination_first
+        self.acceptances = count()
         self.actions = []  # (method, request)
         self.missing = {}
 
     def round(self):
         moved = self.take_due(Worker, self.end_pass)
         moved |= self.take_due(Request, self.transferred)
-        moved |= self.release_arrivals()
+        if not self.since_1_6:
+            moved |= self.release_arrivals()
         while self.actions:
             action, request = self.actions.pop(0)
             action(request)
             moved = True
+        if self.since_1_6:
+            moved |= self.release_arrivals()
         for workers in self.pools.values():
             while any(self.start_pass(worker) for worker in workers):
                 moved = True
         return moved
 
     def end_pass(self, worker):
-        reservation = worker.scheduler.attempt()
-        self.actions += worker.set_aside
-        worker.set_aside = []
-        (done,) = self.deliver(worker)
-        if worker.pool == "prefill":
-            for request in done.completed:
+        passes, set_aside, worker.set_aside = self.deliver(worker), worker.set_aside, []
+        reservations = []
+        for scheduler in worker.schedulers.values():
+            self.actions += [(action, request) for own, action, request in set_aside if own is scheduler]
+            for request in passes[scheduler].completed if worker.pool == "prefill" and scheduler in passes else ():
                 request.handoff["source_held"] = self.now
                 self.actions.append((self.transfer if self.destination_first else self.reserve, request))
-        self.reserved(reservation)
-        return reservation
+            reservations.append(scheduler.attempt())
+            self.reserved(reservations[-1])
+        return any(reservations)
 
     def arrive(self, request):
         self.actions.append((self.reserve if self.destination_first else self.submit, request))
@@ -224,19 +236,19 @@ class Disaggregated(Loop):
 
     def submit(self, request):
         request.workers["prefill"] = index = next(self.rotation["prefill"])
-        self.pools["prefill"][index].scheduler.submit(request)
+        self.worker_of("prefill", index).schedulers[index].submit(request)
 
     def reserve(self, request):
         index = next(self.rotation["decode"])
-        worker = self.pools["decode"][index]
-        if not worker.scheduler.accept(request):
+        worker = self.worker_of("decode", index)
+        if not worker.schedulers[index].accept(request):
             self.finish(request, "failed")
             if "source_held" in request.handoff:
                 self.actions.append((self.cancel_source, request))
             return
-        request.workers["decode"] = index
+        request.workers["decode"], request.acceptance = index, next(self.acceptances)
         if worker.passes is None:
-            self.reserved(worker.scheduler.attempt())
+            self.reserved(worker.schedulers[index].attempt())
 
     def transfer(self, request):
         source = self.spec.pools[0].rank
@@ -267,8 +279,12 @@ class Disaggregated(Loop):
 
     def reach(self, pool, action, request):
         """The request's scheduler in that pool. If it is in a pass, the action is set aside instead."""
-        worker = self.pools[pool][request.workers[pool]]
+        worker = self.worker_of(pool, request.workers[pool])
+        scheduler = worker.schedulers[request.workers[pool]]
         if worker.passes is None:
-            return worker.scheduler
-        worker.set_aside.append((action, request))
+            return scheduler
+        worker.set_aside.append((scheduler, action, request))
         return None
+
+    def worker_of(self, pool, scheduler_id):
+        return next(worker for worker in self.pools[pool] if scheduler_id in worker.schedulers)

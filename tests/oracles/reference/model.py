@@ -11,6 +11,10 @@ class Endless(DeadEnd):
     """Passes follow each other for ever, and no request gets anywhere. Dynamo hangs here."""
 
 
+def since_1_6(rank):
+    return {"dynamo-1.5": False, "dynamo-1.6": True}[rank.rule_set.name]
+
+
 @dataclass(eq=False)
 class Request:
     """One request, and all that happens to it."""
@@ -25,6 +29,7 @@ class Request:
     handoff: dict = field(default_factory=dict)
     status: str | None = None
     end: float | None = None
+    acceptance: int = 0  # its place among those that the decode pool took
 
     def row(self):
         """The keys of Dynamo's row that do not follow from others."""

@@ -35,8 +35,9 @@ class SglangScheduler:
     destination_first = True
     aborts_when_stuck = True
 
-    def __init__(self, rank, pool_name, scheduler_id):
-        self.rank, self.options, self.pool_name = rank, rank.sglang, pool_name
+    def __init__(self, pool, scheduler_id):
+        rank = self.rank = pool.rank
+        self.options, self.pool_name = rank.sglang, pool.name
         self.size, self.caching = rank.block_tokens, rank.enable_prefix_caching
         self.tree, self.free = Tree(), rank.num_gpu_blocks
         self.speculation = Speculation(rank, scheduler_id) if rank.aic_nextn else None
@@ -50,8 +51,10 @@ class SglangScheduler:
         return bool(self.waiting or self.ready or self.running)
 
     def submit(self, request):
-        wanted = min(len(request.output), 1) if self.pool_name == "prefill" else len(request.output)
-        self.waiting.append(Sequence(request, wanted, self.tree.root))
+        self.waiting.append(Sequence(request, self.wanted(request), self.tree.root))
+
+    def wanted(self, request):
+        return min(len(request.output), 1) if self.pool_name == "prefill" else len(request.output)
 
     # Memory
 
@@ -103,18 +106,24 @@ class SglangScheduler:
 
     def run_pass(self):
         self.now = Pass()
+        self.prefill(self.next_batch())
+        self.step()
+        return self.now
+
+    def next_batch(self):
         while self.ready and len(self.running) < self.rank.max_running:
             self.running.append(self.ready.pop(0))
             self.now.admitted.append((self.running[-1].request, 0))
         if self.options.schedule_policy == "lpm" and self.caching and len(self.waiting) <= LONGEST_SORTED_QUEUE:
             self.sort()
-        if not self.pending and not self.ready:
-            self.prefill(self.admit())
+        return {} if self.pending or self.ready else self.admit()
+
+    def step(self):
         finished = [seq for seq in self.running if seq.left == 0]
         self.running = [seq for seq in self.running if seq.left > 0]
         retracted = self.retract()
-        self.close(finished + self.decode(), retracted)
-        return self.now
+        self.settle(retracted)
+        self.close(finished + self.decode())
 
     def sort(self):
         scores = {seq: self.tree.walk(self.pages(seq, seq.length)) * self.size for seq in self.waiting}
@@ -184,6 +193,7 @@ class SglangScheduler:
             victims.append(min(self.running, key=lambda seq: seq.generated))
             self.running.remove(victims[-1])
             self.let_go(victims[-1])
+            self.now.preempted, self.tried = True, False
         return victims
 
     def decode(self):
@@ -204,17 +214,17 @@ class SglangScheduler:
         self.running = [seq for seq in self.running if seq.left > 0]
         return finished
 
-    def close(self, finished, retracted):
+    def close(self, finished):
         for seq in finished:
+            self.tried = False
             self.now.completed.append(seq.request)
             if self.pool_name == "prefill":
                 self.held[seq.request] = seq
             else:
                 self.finish(seq)
+
+    def settle(self, retracted):
         self.waiting[:0] = retracted
-        self.now.preempted = bool(retracted)
-        if finished or retracted:
-            self.tried = False
         before, lowest = self.first_ratio if retracted else self.ratio, self.first_ratio * 0.14
         self.ratio = max(before - (self.first_ratio - lowest) / 600, lowest)
         self.now.computed = self.ratio != before  # An empty pass is repeated until the ratio has settled.
@@ -235,7 +245,7 @@ class SglangScheduler:
         if not self.pending or self.tried:
             return None
         request = self.pending[0]
-        seq = Sequence(request, len(request.output), self.tree.root, held=len(request.prompt))
+        seq = Sequence(request, self.wanted(request), self.tree.root, held=len(request.prompt))
         self.match(seq, seq.held)
         fresh = self.pages_for(seq.held) - seq.shared
         if fresh > self.room:

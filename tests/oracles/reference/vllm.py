@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tests.oracles.reference import timing
 from tests.oracles.reference.blocks import BlockPool
-from tests.oracles.reference.model import Pass, Request
+from tests.oracles.reference.model import Pass, Request, since_1_6
 from tests.oracles.reference.speculation import Speculation
 
 
@@ -37,8 +37,9 @@ class VllmScheduler:
     destination_first = False
     aborts_when_stuck = False
 
-    def __init__(self, rank, pool_name, scheduler_id):
-        self.rank, self.pool_name = rank, pool_name
+    def __init__(self, pool, scheduler_id):
+        rank = self.rank = pool.rank
+        self.pool_name, self.since_1_6 = pool.name, since_1_6(rank)
         self.size = rank.block_tokens
         self.trtllm = rank.backend == "trtllm"
         self.pool = BlockPool(rank.num_gpu_blocks, rank.enable_prefix_caching)
@@ -61,13 +62,16 @@ class VllmScheduler:
         return bool(self.waiting or self.running)
 
     def submit(self, request):
+        self.waiting.append(Sequence(request, self.wanted(request)))
+
+    def wanted(self, request):
         wanted = len(request.output)
         if self.pool_name == "prefill":
             wanted = min(wanted, 1)
-        room = self.rank.num_gpu_blocks * self.size - len(request.prompt)
-        if self.trtllm and room > 0:
-            wanted = min(wanted, room)
-        self.waiting.append(Sequence(request, wanted))
+        for limit in (self.rank.max_model_len or 0, self.rank.num_gpu_blocks * self.size) if self.trtllm else ():
+            if limit > len(request.prompt):
+                wanted = min(wanted, limit - len(request.prompt))
+        return wanted
 
     # One pass
 
@@ -188,8 +192,9 @@ class VllmScheduler:
                 self.complete(seq)
         spare = self.reserve_for_drafts() if self.speculation else []
         emitting = self.ready()
-        if emitting and self.pool_name != "prefill":
-            self.now.decode_ms = timing.decode_ms(self.rank, [seq.length for seq in emitting])
+        stepping = [seq for seq in emitting if not self.comes_with_prefill(seq)]
+        if stepping and self.pool_name != "prefill":
+            self.now.decode_ms = timing.decode_ms(self.rank, [seq.length for seq in stepping])
         for seq in emitting:
             if self.speculation:
                 self.emit_burst(seq, spare)
@@ -198,6 +203,10 @@ class VllmScheduler:
             if self.left(seq) == 0:
                 self.complete(seq)
         self.pool.release(spare)
+
+    def comes_with_prefill(self, seq):
+        just_prefilled = seq.generated == 0 and self.scheduled.get(seq, (0, 0))[1] > 0
+        return self.since_1_6 and self.pool_name == "agg" and just_prefilled and not self.speculation
 
     def reserve_for_drafts(self):
         while True:
@@ -236,7 +245,9 @@ class VllmScheduler:
         self.pool.release(self.held.pop(request).blocks)
 
     def accept(self, request):
-        if self.blocks_for(len(request.prompt)) > self.rank.num_gpu_blocks:
+        if self.footprint(Sequence(request, self.wanted(request))) > self.rank.num_gpu_blocks:
+            return False
+        if self.since_1_6 and self.rank.max_model_len and len(request.prompt) >= self.rank.max_model_len:
             return False
         self.pending.append(request)
         return True
@@ -249,17 +260,21 @@ class VllmScheduler:
         if tried or len(self.running) >= self.rank.max_running:
             return None
         request = self.pending[0]
-        hits = self.pool.find(request.prompt, self.size)
+        seq = Sequence(request, self.wanted(request), computed=len(request.prompt), loaded=True)
+        hits = [] if self.trtllm else self.pool.find(request.prompt, self.size)
         fresh = self.blocks_for(len(request.prompt)) - len(hits)
-        if not self.pool.fits(fresh, hits):
+        holders = [*self.running, *self.waiting, *self.reserved.values()]
+        promised = sum(self.footprint(other) - len(other.blocks) for other in holders)
+        if not self.pool.fits(fresh, hits) or (self.trtllm and self.footprint(seq) > self.pool.available - promised):
             return None
-        self.reserved[request] = self.pool.hold(hits) + self.pool.take(fresh)
+        seq.blocks = self.pool.hold(hits) + self.pool.take(fresh)
+        self.reserved[request] = seq
         self.pending.pop(0)
         self.tried = False
         return request, fresh * self.size
 
     def activate(self, request):
-        blocks = self.reserved.pop(request)
-        seq = Sequence(request, len(request.output), computed=len(request.prompt), blocks=blocks, loaded=True)
+        seq = self.reserved.pop(request)
         self.publish(seq, seq.computed)
-        self.waiting.append(seq)
+        later = [at for at, other in enumerate(self.waiting) if other.request.acceptance > request.acceptance]
+        self.waiting.insert(later[0] if later and self.since_1_6 else len(self.waiting), seq)
