@@ -9,6 +9,7 @@ from harness.targets.dynamo.cluster.processes import Launcher
 from harness.targets.dynamo.cluster.relay import Relay
 from harness.targets.dynamo.cluster.settings import settings_of
 from harness.targets.dynamo.cluster.stack import Stack
+from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.environments import built_python
 from harness.workload.scenario import load_scenario
 
@@ -18,7 +19,10 @@ async def main(spec, *command):
     with tempfile.TemporaryDirectory() as folder:
         launcher = Launcher(built_python("dynamo"))
         async with Stack(
-            settings_of(load_scenario(spec, rules="dynamo-1.5")), launcher, Path(folder), Relay(None)
+            settings_of(load_scenario(spec, rules="dynamo-1.6"), QUIRKS["dynamo-1.6", "vllm"]),
+            launcher,
+            Path(folder),
+            Relay(None),
         ) as stack:
             return await (await asyncio.create_subprocess_exec(*command, stack.endpoint.base)).wait()
 

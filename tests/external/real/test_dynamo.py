@@ -71,7 +71,7 @@ def test_workers_take_turns_and_every_run_starts_cold(target):
         log = harness.replay(spec([1, 2, 3], [1, 2, 4], [1, 2, 5], workers=2), target=target).log
         assert of(log, "placed", "worker") == [0, 1, 0]
         assert of(log, "admitted", "reused_input_tokens") == [0, 0, 8]
-        assert log.header["target_version"] == "1.5.1"
+        assert log.header["target_version"] == "1.6.1"
 
 
 def test_reuse_that_dynamo_does_not_report_is_unknown():

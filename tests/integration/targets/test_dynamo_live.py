@@ -11,6 +11,7 @@ from harness.errors import UnsupportedError
 from harness.targets.dynamo.cluster.events import _held_ms
 from harness.targets.dynamo.cluster.relay import Handoff
 from harness.targets.dynamo.cluster.watchdog import Watchdog
+from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.http.metrics import Gauges
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
@@ -42,11 +43,14 @@ def test_a_hold_seen_late_is_dated_earlier_but_never_before_the_reservation(seen
 
 
 def test_only_the_deadlock_is_explained_as_the_deadlock():
-    vllm, sglang = (Watchdog(cell.scenario, 1) for cell in load_cells(built_in("fixtures") / "wire/deadlock.case.yaml"))
+    def watchdog(scenario):
+        return Watchdog(scenario, QUIRKS["dynamo-1.6", scenario.spec.pools[0].rank.backend], 1)
+
+    vllm, sglang = (watchdog(cell.scenario) for cell in load_cells(built_in("fixtures") / "wire/deadlock.case.yaml"))
     stuck = Gauges(in_flight=2, running=0, waiting=2, used_blocks=2)
     assert vllm.is_the_deadlock({("prefill", 0): Gauges(in_flight=0), ("decode", 0): stuck})
     assert not sglang.is_the_deadlock({("decode", 0): stuck})
-    assert not Watchdog(load_scenario(fixture("vllm", "full_prompt")), 1).is_the_deadlock({("decode", 0): stuck})
+    assert not watchdog(load_scenario(fixture("vllm", "full_prompt"))).is_the_deadlock({("decode", 0): stuck})
     for other in (
         {("decode", 1): stuck},
         {("decode", 0): stuck, ("decode", 1): Gauges(running=1)},

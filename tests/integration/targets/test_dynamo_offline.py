@@ -18,14 +18,12 @@ from harness.errors import MissingTargetError, TargetError, UnsupportedError
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.client import Limits, Outcome, ReplayRunner
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget, _Replays
-from harness.targets.dynamo.replay.trace import Translation
 from harness.targets.environments import folder_of
 from harness.targets.registry import find_target
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario
-from tests import builders
-from tests.builders import DYNAMO
-from tests.oracles.parity.support import assert_same_summary, needs_dynamo
+from tests.builders import DYNAMO_1_6
+from tests.oracles.parity.support import aggregated, assert_same_summary, needs_dynamo, translated
 
 FLAT = {"type": "fixed", "prefill_ms": 10, "decode_ms": 2}
 TRANSFER = {"kv_transfer_bytes_per_token": 1_000_000, "kv_transfer_bandwidth": 1}
@@ -41,7 +39,7 @@ def spec(rows, topology=ONE_POOL, rank=None, **top):
         | (rest if isinstance(rest, dict) else {"hash_ids": rest})
         for n, (t, prompt, output, rest) in enumerate(rows)
     ]
-    rank = {"rules": DYNAMO, "block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT} | (rank or {})
+    rank = {"rules": DYNAMO_1_6, "block_size": 4, "num_gpu_blocks": 16, "timing_model": FLAT} | (rank or {})
     return {"topology": topology, "engine": {"rank": rank}, "trace_block_size": 4, "requests": requests, **top}
 
 
@@ -76,11 +74,11 @@ class TestLog:
             {"t_ms": 0, "kind": "arrived", "request": "b", "input_length": 4, "requested_output_length": 7},
             {"t_ms": 0, "kind": "placed", **at},
             {"t_ms": 0, "kind": "admitted", **at, "reused_input_tokens": 0},
-            {"t_ms": 12, "kind": "first_token", **at},
-            {"t_ms": 24, "kind": "admitted", **at, "reused_input_tokens": 4},
-            {"t_ms": 28, "kind": "terminal", "request": "b", "status": "completed", "output_length": 7},
+            {"t_ms": 10, "kind": "first_token", **at},
+            {"t_ms": 22, "kind": "admitted", **at, "reused_input_tokens": 4},
+            {"t_ms": 26, "kind": "terminal", "request": "b", "status": "completed", "output_length": 7},
         ]
-        assert (log.header["target"], log.header["target_version"]) == ("dynamo-offline", "1.5.1")
+        assert (log.header["target"], log.header["target_version"]) == ("dynamo-offline", "1.6.1")
         assert log.header["observes"].keys() == {event["kind"] for event in log.events} | {"stalled"}
 
     @pytest.mark.parametrize(
@@ -93,8 +91,8 @@ class TestLog:
             ),
             (
                 "sglang",
-                "0 arrived, 0 placed, 0 destination_reserved, 0 placed, 0 admitted, 12 source_held, "
-                "20 destination_activated, 20 source_released, 20 admitted, 22 first_token, 26 terminal",
+                "0 arrived, 0 placed, 0 destination_reserved, 0 placed, 0 admitted, 10 source_held, "
+                "18 destination_activated, 18 source_released, 18 admitted, 20 first_token, 24 terminal",
             ),
         ],
     )
@@ -105,9 +103,9 @@ class TestLog:
     def test_a_request_cut_short_keeps_its_events_up_to_the_limit(self, dynamo):
         cut = scenario([(0, 4, 2, [1]), (1, 4, 9, [2]), (99, 4, 1, [3])], max_sim_time_ms=30)
         log = dynamo.run(cut)
-        assert story(log, "b") == [(1, "arrived"), (1, "placed"), (12, "admitted"), (24, "first_token")]
+        assert story(log, "b") == [(1, "arrived"), (1, "placed"), (10, "admitted"), (22, "first_token")]
         assert story(log, "c") == []
-        assert column(dynamo, cut, "terminal_time_ms") == {"a": 24}
+        assert column(dynamo, cut, "terminal_time_ms") == {"a": 22}
 
     def test_an_abort_is_a_stall_that_names_the_stuck_request(self, dynamo):
         stuck = scenario([(0, 4, 1, [1]), (50, 4, 6, [2])], rank={"num_gpu_blocks": 2})
@@ -132,7 +130,7 @@ class TestTranslation:
         summary, rows = dynamo.report(named)
         child = ReplayRunner(None)
         try:
-            plain = child.replay(Translation(named).plain_job(), ROOMY)
+            plain = child.replay(translated(named).plain_job(), ROOMY)
         finally:
             child.close()
         assert_same_summary(summary, plain.summary)
@@ -143,7 +141,7 @@ class TestTranslation:
 
     @pytest.mark.parametrize(
         ("topology", "backend", "first_token"),
-        [(ONE_POOL, "vllm", 12), (ONE_POOL, "trtllm", 12), (TWO_POOLS, "vllm", 12), (TWO_POOLS, "sglang", 14)],
+        [(ONE_POOL, "vllm", 10), (ONE_POOL, "trtllm", 10), *((TWO_POOLS, backend, 12) for backend in ENGINE_TYPES)],
     )
     def test_a_late_start_is_not_shifted(self, dynamo, topology, backend, first_token):
         tripled = {key: value if key == "kind" else {"initial_workers": 3} for key, value in topology.items()}
@@ -181,7 +179,6 @@ class TestTranslation:
         (spec([]), "no requests"),
         (spec([(0, 0, 1, {})]), "empty prompt"),
         (spec([(0, 4, 1, {"dp_rank": 1})]) | {"engine": {"dp_size": 2}}, "dp_rank"),
-        (spec([(0, 4, 1, {})], rank={"timing_model": FLAT | {"decode_ms": 0.5}}), "decode_ms"),
         (spec([(0, 4, 1, {})], TWO_POOLS | {"handoff_latency_ms": 5}), "handoff_latency_ms"),
         (spec([(0, 4, 1, {})], TWO_POOLS) | {"engine": {"decode": {"rank": {"block_size": 8}}}}, "block_size"),
         (spec([(5, 4, 1, {})], rank={"backend": "sglang"}), "first arrival"),
@@ -204,7 +201,7 @@ class TestInterpreter:
 
     def test_the_one_of_harness_setup_stands_in_if_ours_lacks_dynamo(self, tmp_path, monkeypatch):
         monkeypatch.setenv("HARNESS_CACHE_DIR", str(tmp_path))
-        monkeypatch.setattr("harness.targets.dynamo.replay.client.distributions", lambda name: [])
+        monkeypatch.setattr("harness.targets.system_process.distributions", lambda name: [])
         python = folder_of("dynamo") / "bin" / "python"
         python.parent.mkdir(parents=True)
         python.write_text("#!/bin/sh\nexit 7\n")
@@ -245,7 +242,7 @@ class TestEndlessRuns:
     def test_growing_memory_is_stopped(self):
         child = ReplayRunner(None)
         try:
-            outcome = child.replay(Translation(load_scenario(ENDLESS)).plain_job(), replace(ROOMY, memory_bytes=2**25))
+            outcome = child.replay(translated(load_scenario(ENDLESS)).plain_job(), replace(ROOMY, memory_bytes=2**25))
         finally:
             child.close()
         assert "GiB of memory" in outcome.failure
@@ -312,7 +309,7 @@ def children(pid):
 
 @needs_dynamo
 def test_its_report_has_dynamos_cost_under_a_time_limit_and_claims_no_preemption_count():
-    spec = builders.aggregated([(0, 4, 2), (1, 4, 9), (99, 4, 1)]) | {"max_sim_time_ms": 31}
+    spec = aggregated([(0, 4, 2), (1, 4, 9), (99, 4, 1)]) | {"max_sim_time_ms": 31}
     summary = harness.replay(spec, target="dynamo-offline").summary
     assert summary["decode_worker_seconds"] == pytest.approx(0.030)
     assert summary["preemptions"] is None
@@ -328,8 +325,8 @@ def test_a_second_draw_of_a_closed_loop_has_all_that_it_lets_in(ends, kept):
         return Outcome({"num_requests": count}, rows)
 
     router = {"adapters": {"placement": {"provider": "kv_router"}}, "max_in_flight": 1, "max_sim_time_ms": 5}
-    routed = load_scenario(builders.aggregated([(0, 4, 1, [1])] * 4, workers=2) | router)
-    replays = _Replays(None, Translation(routed), ROOMY)
+    routed = load_scenario(aggregated([(0, 4, 1, [1])] * 4, workers=2) | router)
+    replays = _Replays(None, translated(routed), ROOMY)
     replays._named = second_draw
     rows, _ = replays.beyond_time_limit(Outcome({"num_requests": 2}, []), routed.spec)
     assert [row["request_id"] for row in rows] == kept.split()
@@ -345,7 +342,7 @@ def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
     router = {"placement": {"provider": "kv_router"}}
     two = {"kind": "aggregated", "workers": {"initial_workers": 2}}
     routed = scenario([(0, 4, 1, [1])] * 3, topology=two, adapters=router, max_sim_time_ms=5)
-    replays = _Replays(None, Translation(routed), ROOMY)
+    replays = _Replays(None, translated(routed), ROOMY)
     replays._named = lambda job: longer
     rows, outcome = replays.beyond_time_limit(cut, routed.spec)
     assert rows == outcome.rows == longer.rows
@@ -357,12 +354,16 @@ def test_the_rows_of_two_draws_are_not_mixed(arrived, stalls):
     ("change", "words"),
     [
         ({"unknown": 1}, "TypeError"),
-        ({"extra_engine_args": {"unknown": 1}}, "unknown field"),
+        ({"extra_engine_args": {"engine": {"unknown": 1}}}, "unknown field"),
+        ({"extra_engine_args": {"engine": {"block_size": 0}}}, "block_size"),
+        ({"extra_engine_args": {"block_size": 4}}, "MockEngineArgs"),
+        ({"num_workers": 0}, "worker"),
+        ({"trace_format": "other"}, "trace_format"),
         ({"trace_files": ["absent.jsonl"]}, "failed to open"),
     ],
 )
 def test_a_call_that_dynamo_cannot_take_is_no_abort(change, words):
-    job = Translation(scenario([(0, 4, 1, [1])])).plain_job()
+    job = translated(scenario([(0, 4, 1, [1])])).plain_job()
     with closing(ReplayRunner(None)) as child, pytest.raises(TargetError, match=f"cannot drive Dynamo.*{words}"):
         child.replay(replace(job, arguments=job.arguments | change), ROOMY)
 

@@ -15,15 +15,18 @@ from harness.report.summary import summarize
 from harness.targets.registry import find_target
 from harness.testing.strategies import seeded_spec, specs
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO, disaggregated
+from tests.builders import DYNAMO, DYNAMO_1_6
 from tests.oracles import reference
 from tests.oracles.parity.support import (
+    CELLS,
     assert_matches_dynamos_goodput,
     assert_matches_reference,
     assert_same_rows,
     assert_same_summary,
     by_id,
+    cells_of,
     dead_ends,
+    disaggregated,
     every_cell,
     needs_dynamo,
     seeded,
@@ -31,7 +34,7 @@ from tests.oracles.parity.support import (
 )
 
 STARVED = {
-    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated", rules=DYNAMO),
+    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated", rules=DYNAMO_1_6),
     "a request without output finishes": disaggregated(
         [(0, 4, 2), (0, 4, 0)],
         backend="sglang",
@@ -41,11 +44,15 @@ STARVED = {
 }
 
 
-@every_cell
-@seeded(60)
+@pytest.mark.parametrize(
+    ("rules", "cell"),
+    [(rules, cell) for rules in (DYNAMO_1_6, DYNAMO) for cell in CELLS if cell[:2] in cells_of(rules)],
+    ids=lambda value: value if isinstance(value, str) else "-".join(filter(None, value)),
+)
+@seeded(40)
 @given(data=st.data())
-def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
-    spec = data.draw(specs(*cell, rules=DYNAMO))
+def test_ours_equals_the_reference_or_finishes_where_it_cannot(rules, cell, data):
+    spec = data.draw(specs(*cell, rules=rules))
     if dead_ends(spec):
         ended = by_id(rows(simulate(load_scenario(without_time_limit(spec)))))
         assert ended.keys() == {request["id"] for request in spec["requests"]}
@@ -58,7 +65,7 @@ def test_ours_equals_the_reference_or_finishes_where_it_cannot(cell, data):
 @seeded(30)
 @given(data=st.data())
 def test_ours_equals_dynamo(dynamo, cell, data):
-    spec = data.draw(specs(*cell, rules=DYNAMO))
+    spec = data.draw(specs(*cell, rules=DYNAMO_1_6))
     assume(not dead_ends(spec))
     scenario = load_scenario(spec)
     summary, expected = dynamo.report(scenario)
@@ -75,7 +82,7 @@ def test_ours_equals_dynamo(dynamo, cell, data):
 @seeded(20)
 @given(data=st.data())
 def test_the_reference_equals_dynamo_dead_ends_included(dynamo, cell, data):
-    spec = data.draw(specs(*cell, rules=DYNAMO))
+    spec = data.draw(specs(*cell, rules=DYNAMO_1_6))
     try:
         expected = reference.replay(spec)
     except reference.Endless:
@@ -106,7 +113,7 @@ def test_a_prompt_too_large_for_the_destination_equals_dynamo(dynamo):
             "engine": {"decode": {"rank": {"num_gpu_blocks": 1}}},
             "requests": [{"id": "large", "arrival_time_ms": 0, "input_tokens": 65, "output_tokens": 1}],
         },
-        rules=DYNAMO,
+        rules=DYNAMO_1_6,
     )
     expected = by_id(dynamo.report(scenario)[1])
     assert expected["large"]["terminal_status"] == "failed"

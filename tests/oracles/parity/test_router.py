@@ -6,9 +6,9 @@ import pytest
 
 import harness
 from harness.targets.dynamo.replay import trace
-from tests.builders import aggregated, column
-from tests.oracles.parity.routed import CELLS, compare_pinned, routed_spec
-from tests.oracles.parity.support import needs_dynamo
+from tests.builders import DYNAMO_1_6, column
+from tests.oracles.parity.routed import compare_pinned, routed_spec
+from tests.oracles.parity.support import aggregated, cells_of, needs_dynamo
 
 pytestmark = needs_dynamo
 
@@ -18,7 +18,7 @@ def routed(rows, config=None, **settings):
     return aggregated(rows, workers=3, **settings) | {"adapters": {"placement": placement}}
 
 
-@pytest.mark.parametrize("cell", CELLS, ids="-".join)
+@pytest.mark.parametrize("cell", cells_of(DYNAMO_1_6), ids="-".join)
 def test_random_runs_equal_dynamo(cell, dynamo):
     seen = sum((compare_pinned(routed_spec(seed, *cell), dynamo) or Counter() for seed in range(20)), Counter())
     assert seen["equal"] >= 10
@@ -61,8 +61,8 @@ def test_two_runs_of_dynamo_agree_through_the_replayer():
 def test_dynamo_with_another_cost_is_caught(monkeypatch):
     honest = trace.cluster_arguments
 
-    def without_credit(spec):
-        arguments, files = honest(spec)
+    def without_credit(*given):
+        arguments, files = honest(*given)
         return arguments | {"router_config": {"overlap_score_credit": 0.0}}, files
 
     monkeypatch.setattr(trace, "cluster_arguments", without_credit)

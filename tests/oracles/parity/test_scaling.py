@@ -6,9 +6,9 @@ import pytest
 
 import harness
 from harness.targets.dynamo.replay.client import ReplayRunner
-from tests.builders import aggregated, disaggregated
-from tests.oracles.parity.scaling_support import CELLS, ROUTERS, compare, scaled_spec
-from tests.oracles.parity.support import needs_dynamo
+from tests.builders import DYNAMO_1_6
+from tests.oracles.parity.scaling_support import ROUTERS, compare, scaled_spec
+from tests.oracles.parity.support import aggregated, cells_of, disaggregated, needs_dynamo
 from tests.unit.scaling.support import EXAMPLE, scripted
 
 pytestmark = needs_dynamo
@@ -29,7 +29,7 @@ def child():
 
 
 @pytest.mark.parametrize("router", ROUTERS)
-@pytest.mark.parametrize("cell", CELLS, ids="-".join)
+@pytest.mark.parametrize("cell", cells_of(DYNAMO_1_6), ids="-".join)
 def test_random_scripts(child, dynamo, cell, router):
     results = [compare(scaled_spec(seed, *cell, router), child, dynamo) for seed in (2, 3, 5)]
     # Whether Dynamo's router runs into a dead end depends on its lots.

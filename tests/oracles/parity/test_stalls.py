@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from harness.cli import cli
 from harness.workload.scenario import load_scenario
-from tests.builders import aggregated, disaggregated
-from tests.oracles.parity.support import needs_dynamo
+from tests.builders import DYNAMO
+from tests.oracles.parity.support import aggregated, disaggregated, needs_dynamo
 
 ABORT, HANG = "effect-free zero-duration pass", "no result within 1 s of processor time"
 FULL_DECODE = [(0, 4, 1), (100, 4, 2), (100, 8, 2)]
@@ -30,7 +30,7 @@ REFUSALS = {
     | {"faults": [{"kind": "cancel", "request": "r0", "state": "transferring"}]},
     "external timing": aggregated([(0, 4, 2)], timing_model={"type": "external", "provider": "aic"}),
     "native_host_offload": aggregated([(0, 4, 2)], native_host_offload={"num_host_blocks": 4}),
-    "trtllm has no handoff": disaggregated([(0, 4, 2)], backend="trtllm"),
+    "trtllm has no handoff": disaggregated([(0, 4, 2)], backend="trtllm", rules=DYNAMO),
 }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 
 from harness.spec.replay import ReplaySpec
-from tests.oracles.reference.model import DeadEnd, Endless, Request, since_1_6
+from tests.oracles.reference.model import DeadEnd, Endless, Pass, Request, since_1_6
 from tests.oracles.reference.sglang import SglangScheduler
 from tests.oracles.reference.sglang_1_6 import LaterSglangScheduler
 from tests.oracles.reference.vllm import VllmScheduler
@@ -212,7 +212,9 @@ class Disaggregated(Loop):
         reservations = []
         for scheduler in worker.schedulers.values():
             self.actions += [(action, request) for own, action, request in set_aside if own is scheduler]
-            for request in passes[scheduler].completed if worker.pool == "prefill" and scheduler in passes else ():
+            done = passes[scheduler] if worker.pool == "prefill" and scheduler in passes else Pass()
+            self.actions += [(self.cancel_destination, request) for request in done.rejected if self.destination_first]
+            for request in done.completed:
                 request.handoff["source_held"] = self.now
                 self.actions.append((self.transfer if self.destination_first else self.reserve, request))
             reservations.append(scheduler.attempt())
@@ -276,6 +278,11 @@ class Disaggregated(Loop):
     def cancel_source(self, request):
         if scheduler := self.reach("prefill", self.cancel_source, request):
             scheduler.release(request)
+
+    def cancel_destination(self, request):
+        if scheduler := self.reach("decode", self.cancel_destination, request):
+            scheduler.cancel(request)
+            self.reserved(scheduler.attempt())
 
     def reach(self, pool, action, request):
         """The request's scheduler in that pool. If it is in a pass, the action is set aside instead."""

@@ -256,6 +256,10 @@ class SglangScheduler:
         self.reserved[self.pending.pop(0)] = seq
         return request, fresh * self.size
 
+    def cancel(self, request):
+        self.let_go(self.reserved.pop(request))
+        self.tried = False
+
     def activate(self, request):
         self.ready.append(self.reserved.pop(request))
         if self.publish(self.ready[-1]):

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.errors import UnsupportedError
+from harness.targets.dynamo.quirks import Quirks
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.scenario import load_scenario
 from tests.unit.spec.support import spec
@@ -23,4 +24,4 @@ def test_they_are_refused_with_the_reason(keys, reason):
     [model] = spec()["requests"]
     requests = [model | {"id": str(number)} | more for number, more in enumerate(keys)]
     with pytest.raises(UnsupportedError, match=reason):
-        Translation(load_scenario(spec() | {"requests": requests}))
+        Translation(load_scenario(spec() | {"requests": requests}), Quirks())
