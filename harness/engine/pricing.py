@@ -110,7 +110,7 @@ def price_as_dynamo_1_6_vllm(batch: Batch, timing: PhaseTiming, role: str) -> No
     _price_prompts(batch, timing)
     decodes, context = batch.num_decodes, batch.context
     for sequence in batch.sampled:
-        if not sequence.spans and (span := batch.scheduled.get(sequence)) and span[0] < span[1]:
+        if not sequence.generated and (span := batch.scheduled.get(sequence)) and span[0] < span[1]:
             decodes -= 1
             context -= sequence.num_tokens
     if decodes:

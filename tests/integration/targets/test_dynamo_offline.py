@@ -15,6 +15,7 @@ import pytest
 
 import harness
 from harness.errors import MissingTargetError, TargetError, UnsupportedError
+from harness.rule_sets import ENGINE_TYPES
 from harness.targets.base import TargetOptions
 from harness.targets.dynamo.replay.client import Limits, Outcome, ReplayRunner
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget, _Replays
