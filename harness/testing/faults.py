@@ -38,7 +38,7 @@ def _first_rank(spec: Json) -> Json:
     return value_at(spec, ("engine", "prefill", "rank")) or value_at(spec, ("engine", "rank")) or {}
 
 
-def fault_bytes(rules: Rules, topology: str) -> int:
+def _fault_bytes(rules: Rules, topology: str) -> int:
     """Count the bytes that one fault takes."""
     return 4 if _has_coordinator(rules, topology) else 12
 
@@ -48,13 +48,12 @@ def _has_coordinator(rules: Rules, topology: str) -> bool:
 
 
 def seeded_faults(seed: int, spec: Json) -> Json:
-    """Add to a spec faults like those of `specs_with_faults`, drawn without Hypothesis."""
-    random, size = Random(seed), fault_bytes(rules_of(spec), spec["topology"]["kind"])
-    return with_faults(spec, [random.randbytes(size) for _ in range(random.randint(1, MOST_FAULTS))])
+    """Add at least one fault, and take away the time limit."""
+    random, size = Random(seed), _fault_bytes(rules_of(spec), spec["topology"]["kind"])
+    return _with_faults(spec, [random.randbytes(size) for _ in range(random.randint(1, MOST_FAULTS))])
 
 
-def with_faults(spec: Json, entropy: list[bytes]) -> Json:
-    """Add faults, and take away the time limit."""
+def _with_faults(spec: Json, entropy: list[bytes]) -> Json:
     ids, rules = [request["id"] for request in spec["requests"]], rules_of(spec)
     if _has_coordinator(rules, spec["topology"]["kind"]):
         drawn = (fault for four in entropy for fault in _in_a_state(ids, *four))

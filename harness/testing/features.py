@@ -8,26 +8,19 @@ from harness.testing.editing import DROP, Json, changed, fields
 from harness.testing.faults import rules_of
 from harness.testing.real_engines import tokens_to_fit
 
-NEEDS_TOPOLOGY: Final = {"handoff latency": "disaggregated", "growing prompts": "aggregated", "graph": "aggregated"}
-EXCLUDES: Final = {"growing prompts": {"sessions"}, "graph": {"sessions", "growing prompts"}}
+NEEDS_TOPOLOGY: Final = {
+    "handoff latency": "disaggregated",
+    "growing prompts": "aggregated",
+    "graph workloads": "aggregated",
+}
+EXCLUDES: Final = {"growing prompts": {"sessions"}, "graph workloads": {"sessions", "growing prompts"}}
 
 _TRANSFER_RATE: Final = ("kv_transfer_bytes_per_token", "kv_transfer_bandwidth")
 
 
-def check_features(features: Collection[str], topology: str) -> None:
-    """Raise ValueError unless one spec of this topology can have all these features."""
-    for feature in features:
-        if feature not in ADDERS:
-            raise ValueError(f"there is no feature {feature!r}; give a list of some of {', '.join(ADDERS)}")
-        if NEEDS_TOPOLOGY.get(feature, topology) != topology:
-            raise ValueError(f"the feature {feature!r} needs the {NEEDS_TOPOLOGY[feature]} topology")
-        if clash := EXCLUDES.get(feature, set()).intersection(features):
-            raise ValueError(f"the feature {feature!r} cannot be combined with {min(clash)!r}")
-
-
 def with_features(spec: Json, features: Collection[str], seed: int) -> Json:
     random = Random(seed)
-    if "graph" in features:
+    if "graph workloads" in features:
         # Its dependencies release a graph, so a concurrency limit cannot.
         spec = changed(spec, [(("max_in_flight",), DROP)])
     for feature, add in ADDERS.items():
@@ -113,9 +106,9 @@ def _graph(random: Random, spec: Json) -> Json:
 
 ADDERS: Final[dict[str, Callable[[Random, Json], Json]]] = {
     "handoff latency": _handoff_latency,
-    "router": _router,
+    "KV router": _router,
     "scaling": _scaling,
     "sessions": _sessions,
     "growing prompts": _growing_prompts,
-    "graph": _graph,
+    "graph workloads": _graph,
 }

@@ -1,71 +1,213 @@
-"""Hypothesis strategies for valid specs in which eviction, preemption, shared prefixes and ties are common.
+"""Hypothesis strategies for the specs that `harness hunt` generates."""
 
-Each spec has a leaning of its own (tight memory, few prompts, times on a grid), since a feature that is always mixed
-with all others rarely gets far enough to matter. All shrink towards one short request on one worker.
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, get_args
 
-A spec is built from one string of bytes. Given many small draws instead, Hypothesis favours tiny examples and spends
-most of a run on near copies of them.
-"""
-
-from collections.abc import Collection
-from dataclasses import dataclass
-from random import Random
-from typing import Literal, get_args
-
+from hypothesis import reject
 from hypothesis import strategies as st
 
-from harness.rule_sets import EngineType, Rules, find_rules, rows_of
+from harness.errors import InputError
+from harness.events.values import FaultKind
+from harness.rule_sets import ENGINE_TYPES, EngineType, Rules, find_rules, rows_of
+from harness.spec.capabilities import Capabilities, declare, load_capabilities
 from harness.spec.engine import TimingMode
-from harness.testing import real_engines
-from harness.testing.editing import Json, changed, fields
-from harness.testing.entropy import ByteSource
-from harness.testing.faults import MOST_FAULTS, fault_bytes, seeded_faults, with_faults
-from harness.testing.features import check_features, with_features
+from harness.spec.features import FEATURES as DECLARABLE
+from harness.spec.features import Topology
+from harness.targets.base import TargetOptions, capabilities_of
+from harness.targets.registry import find_target
+from harness.targets.support import features_of, lacking
+from harness.testing.drawing import draw_spec, naming
+from harness.testing.editing import DROP, Json, changed, fields, ranks
+from harness.testing.faults import seeded_faults
+from harness.testing.generating import (
+    DRAWN,
+    FAULTS,
+    FEATURES,
+    MOST_TRIES,
+    OVERSIZE,
+    RACY,
+    SOUND_SPECS,
+    Cluster,
+    SearchSpace,
+    can_have,
+    clashes,
+    draw,
+    is_declared,
+)
+from harness.testing.narrowing import within
+from harness.testing.simplifying import simplified
+from harness.util.spelling import did_you_mean
+from harness.workload.scenario import load_scenario
 
-Topology = Literal["aggregated", "disaggregated"]
+__all__ = ["Topology", "parity_spec", "seeded_spec", "specs", "specs_with_faults"]
 
-_SPEC_BYTES = 112
-_REQUEST_BYTES = 20
+_SEED_BYTES = 4
+_OF_SETTINGS = ("prefix caching", "chunked prefill", "context limit", "engine options", OVERSIZE)
+"""Any spec may have these, so they can only be left out."""
 
 
 def specs(
-    engine_type: EngineType = "vllm",
-    topology: Topology = "aggregated",
+    engine_type: EngineType | None = None,
+    topology: Topology | None = None,
     timing_mode: TimingMode | None = None,
     *,
     fits_alone: bool = False,
     max_requests: int = 24,
     rules: str | None = None,
     features: Collection[str] = (),
+    without: Collection[str] = (),
+    faults: Collection[str] | None = None,
+    limits: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    target_python: str | None = None,
+    capabilities: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> st.SearchStrategy[Json]:
-    """Generate spec documents with their requests written out.
+    """Generate spec documents with their requests written out. `docs/properties.md` describes the arguments.
 
-    `timing_mode` is drawn if None. With `fits_alone`, every request could be served by an otherwise idle cluster;
-    without it, some specs hold one that is too large. `rules` is written into each spec; without it they name none,
-    and suit the engine type's default. `features` adds any of `router`, `scaling`, `handoff latency`, and one of
-    `sessions`, `growing prompts` and `graph`.
+    With a `target` or `capabilities`, they range over all that is declared. Without, they are plain workloads for an
+    aggregated vLLM. Raises ValueError if no spec can be as the arguments ask.
     """
-    row = _row(engine_type, topology, rules)
-    check_features(features, topology)
-    size = _size(row, max_requests)
-    plain = st.binary(min_size=size, max_size=size).map(
-        lambda entropy: _naming(rules, _spec(entropy, row, topology, timing_mode, fits_alone))
+    declared = _declared(target, target_python, capabilities)
+    _check_names("features", features, FEATURES)
+    _check_names("without", without, (*FEATURES, *_OF_SETTINGS))
+    _check_names("faults", faults or (), get_args(FaultKind))
+    if max_requests < 1:
+        raise ValueError(f"max_requests must be at least 1, not {max_requests}")
+    rules = rules or (declared.rule_set if declared else None)
+    required, barred = (frozenset({*names, *(FAULTS if "faults" in names else ())}) for names in (features, without))
+    has = _narrowed(declared, barred, faults, limits)
+    wanted = FEATURES if declared else (*DRAWN, *(FAULTS if faults else ()))
+    real_clock = has.clock == "real"
+    allowed = [feature for feature in FEATURES if is_declared(feature, has) and feature not in barred]
+    allowed = [feature for feature in allowed if not (real_clock and feature in RACY)]
+    for feature in features:
+        if feature not in allowed:
+            raise ValueError(f"the feature {feature!r} is asked for, but the capabilities or `without` rule it out")
+        if clash := clashes(feature, required):
+            raise ValueError(f"the feature {feature!r} cannot be combined with {min(clash)!r}")
+    scope = SearchSpace(
+        features=tuple(feature for feature in allowed if feature in wanted),
+        real_clock=real_clock,
+        capabilities=has,
+        required=required,
+        fits_alone=fits_alone,
+        most_requests=max_requests,
+        timing_mode=timing_mode,
     )
-    return st.builds(with_features, plain, st.just(features), st.integers(0, 2**32)) if features else plain
+    engine_types = [engine_type] if engine_type else declared.engine_types if declared else ENGINE_TYPES[:1]
+    topologies = [topology] if topology else declared.topologies if declared else get_args(Topology)[:1]
+    clusters = [
+        cluster
+        for cluster in _clusters(engine_types, topologies, rules)
+        if all(_can_have(cluster, feature, allowed) for feature in features)
+    ]
+    if not clusters:
+        raise ValueError(f"no {' or '.join(topologies)} spec under these rules can have {', '.join(features)}")
+    scopes = [replace(scope, clusters=(cluster,)) for cluster in clusters]
+    return _specs(scopes, names_rules=bool(rules))
 
 
-def seeded_spec(
-    seed: int,
-    engine_type: EngineType,
-    topology: Topology,
-    max_requests: int = 24,
-    *,
-    fits_alone: bool = False,
-    rules: str | None = None,
-) -> Json:
-    """Draw one of `specs` without Hypothesis: much faster, but it does not shrink."""
-    row = _row(engine_type, topology, rules)
-    return _naming(rules, _spec(Random(seed).randbytes(_size(row, max_requests)), row, topology, None, fits_alone))
+@st.composite
+def _specs(choose: st.DrawFn, scopes: list[SearchSpace], names_rules: bool) -> Json:
+    scope = choose(st.sampled_from(scopes))
+    # Hypothesis repeats its integers, but not its bytes.
+    seed = int.from_bytes(choose(st.binary(min_size=_SEED_BYTES, max_size=_SEED_BYTES)))
+    spec = _first_suitable(seed, scope)
+    # Given a strategy for each dial, it would spend most examples on copying one to another, which changes nothing.
+    dials = choose(st.randoms(use_true_random=False))
+    assert scope.capabilities
+    spec = within(scope.capabilities, simplified(spec, dials, scope.capabilities.limits))
+    if _unsuitable(spec, scope):
+        reject()
+    return spec if names_rules else changed(spec, [((*path, "rules"), DROP) for path, _ in ranks(spec)])
+
+
+def _first_suitable(seed: int, scope: SearchSpace) -> Json:
+    for number in range(SOUND_SPECS, SOUND_SPECS + MOST_TRIES):
+        spec, present = draw(seed, number, scope)
+        missing = [f for f in sorted(scope.required) if f not in present and can_have(scope.clusters[0], f)]
+        if not (reason := f"it lacks {missing[0]}" if missing else _unsuitable(spec, scope)):
+            return spec
+    raise ValueError(f"none of {MOST_TRIES} generated specs is as the arguments of `specs` ask; of the last, {reason}")
+
+
+def _unsuitable(spec: Json, scope: SearchSpace) -> str | None:
+    assert scope.capabilities
+    try:
+        scenario = load_scenario(spec)
+    except InputError as error:
+        return str(error)
+    if lack := next(lacking(scope.capabilities, scenario), None):
+        return f"the system lacks {lack.addition}: {lack.reason}"
+    shown = {*dict(features_of(scenario)), *(FAULTS if scenario.spec.faults else ())}
+    shown |= {
+        name
+        for name, (keys, shows, _) in DRAWN.items()
+        if name in scope.required and any(p[-1] in keys and shows(v) for p, v in fields(spec))
+    }
+    if missing := scope.required.intersection((*DECLARABLE, *FAULTS, *DRAWN)) - shown:
+        return f"it lacks {min(missing)}"
+    if scope.real_clock and "closed loop" in scope.capabilities.features and spec.get("max_in_flight") != 1:
+        return "its requests would race"
+    return None
+
+
+def _declared(target: str | None, python: str | None, given: Any) -> Capabilities | None:
+    if given is not None:
+        return declare(given, "capabilities") if isinstance(given, Mapping) else load_capabilities(given)
+    if target is None:
+        return None
+    if declared := capabilities_of(find_target(target, TargetOptions(python))):
+        return declared
+    raise ValueError("this target declares no capabilities; give them as `capabilities`, a mapping or a file")
+
+
+def _narrowed(
+    declared: Capabilities | None,
+    barred: Collection[str],
+    faults: Collection[str] | None,
+    limits: Mapping[str, Any] | None,
+) -> Capabilities:
+    """Return what is declared, or else everything, less what the keywords rule out."""
+    everything = {"engine_types": ENGINE_TYPES, "topologies": get_args(Topology), "features": DECLARABLE}
+    has = declared or declare(
+        {key: list(values) for key, values in (everything | {"faults": get_args(FaultKind)}).items()}
+    )
+    own_limits = declare({"limits": dict(limits or {})}, "specs").limits
+    return has.model_copy(
+        update={
+            "features": [feature for feature in has.features if feature not in barred],
+            "faults": [kind for kind in has.faults if faults is None or kind in faults],
+            "limits": has.limits.model_copy(update={key: value for key, value in own_limits if value is not None}),
+        }
+    )
+
+
+def _check_names(argument: str, given: Collection[str], known: Collection[str]) -> None:
+    if isinstance(given, str):
+        raise ValueError(f"give `{argument}` as a list, such as [{given!r}]")
+    for name in given:
+        if name not in known:
+            raise ValueError(f"`{argument}` takes {', '.join(known)}, not {name!r}{did_you_mean(name, list(known))}")
+
+
+def _clusters(
+    engine_types: Collection[EngineType], topologies: Collection[Topology], rules: str | None
+) -> list[Cluster]:
+    """List the combinations that exist, the simplest first. If there is none, `_row` says why."""
+    pairs = [(engine_type, topology) for topology in sorted(topologies) for engine_type in engine_types]
+    clusters = []
+    for engine_type, topology in pairs:
+        with suppress(ValueError):
+            clusters.append(Cluster(_row(engine_type, topology, rules), topology))
+    return clusters or [Cluster(_row(*pairs[0], rules), pairs[0][1])]
+
+
+def _can_have(cluster: Cluster, feature: str, allowed: Collection[str]) -> bool:
+    return any(can_have(cluster, name) and name in allowed for name in (FAULTS if feature == "faults" else [feature]))
 
 
 def _row(engine_type: EngineType, topology: Topology, rules: str | None) -> Rules:
@@ -78,301 +220,6 @@ def _row(engine_type: EngineType, topology: Topology, rules: str | None) -> Rule
     return row
 
 
-def _naming(rules: str | None, spec: Json) -> Json:
-    ranks = (path for path, _ in fields(spec["engine"], ("engine",)) if path[-1] == "rank")
-    return changed(spec, [((*path, "rules"), rules) for path in ranks]) if rules else spec
-
-
-def _sizes(rules: Rules) -> tuple[int, int]:
-    """Count the bytes that a spec takes for itself, and for each request."""
-    return (
-        _SPEC_BYTES + rules.polls * real_engines.SPEC_BYTES,
-        _REQUEST_BYTES + rules.polls * real_engines.REQUEST_BYTES,
-    )
-
-
-def _size(rules: Rules, max_requests: int) -> int:
-    own, per_request = _sizes(rules)
-    return own + per_request * max_requests
-
-
-def _spec(entropy: bytes, rules: Rules, topology: Topology, timing_mode: TimingMode | None, fits_alone: bool) -> Json:
-    spec_bytes, request_bytes = _sizes(rules)
-    draw = ByteSource(entropy[:spec_bytes])
-    # Each request has its own bytes, so that shrinking one leaves the others as they are.
-    per_request = [
-        ByteSource(entropy[at : at + request_bytes]) for at in range(spec_bytes, len(entropy), request_bytes)
-    ]
-    share = draw.pick(15, 40, 70, 90, 90)
-    per_request = [own for own in per_request if own.chance(share)] or per_request[:1]
-    block_size = draw.pick(4, 2, 3, 5, 8, 16, *([1] if rules.min_block_size == 1 else []))
-    trace_block_size = draw.pick(block_size, 1, 3, 4, 7, 16, 32)
-    on_grid = draw.chance(40)
-    # These specs are meant to run on the system that the rules describe, too.
-    late = draw.chance(10) and (rules.starts_late or topology != "aggregated")
-    # A decode worker that reserves first retracts only where outputs fill it; where reserved prompts do, it hangs.
-    long_outputs = (rules.handoff, topology) == ("destination_first", "disaggregated") and draw.chance(60)
-    requests = _requests(draw, per_request, block_size, trace_block_size, on_grid, 37.0 if late else 0.0, long_outputs)
-    if draw.chance(15):
-        requests = _with_token_ids(per_request, requests)
-    if draw.chance(15):
-        places = {request["id"]: own.between(0, 255) for request, own in zip(requests, per_request, strict=True)}
-        requests.sort(key=lambda request: places[request["id"]])
-    shared: Json = {}
-    if rules.polls:
-        requests = real_engines.with_client_options(draw, per_request, requests)
-        shared = real_engines.engine_options(draw, rules, block_size, requests, topology == "disaggregated")
-    shape = _Shape(rules, block_size, on_grid, requests, not draw.chance(20) or fits_alone, shared)
-    cluster = _aggregated(draw, shape) if topology == "aggregated" else _disaggregated(draw, shape, timing_mode)
-    options = _options(draw, first_arrival_ms=min(request["arrival_time_ms"] for request in requests))
-    spec = {"version": 1, **cluster, **options, "trace_block_size": trace_block_size, "requests": requests}
-    if rules.polls and not fits_alone and draw.chance(25):
-        spec = real_engines.with_a_request_at_a_limit(draw, spec, rules)
-    if rules.polls and topology == "disaggregated" and draw.chance(20):
-        spec = real_engines.slowed(spec)
-    if rules.polls and rules.reads("vllm") and not fits_alone and draw.chance(85):
-        spec = real_engines.with_servable_context(spec)
-    return spec
-
-
-@dataclass(frozen=True)
-class _Shape:
-    """What the pools of one spec must agree on."""
-
-    rules: Rules
-    block_size: int
-    on_grid: bool
-    """Whole, even times, so that arrivals, pass ends and transfer ends tie."""
-    requests: list[Json]
-    roomy: bool
-    """Each request fits alone."""
-    options: Json
-    """Settings that only the real engine has."""
-
-    @property
-    def longest_request(self) -> int:
-        return int(max(request["input_tokens"] + request["output_tokens"] for request in self.requests))
-
-    @property
-    def longest_prompt(self) -> int:
-        return int(max(request["input_tokens"] for request in self.requests))
-
-    def enough_blocks(self, generates: bool) -> int:
-        """Count the blocks for any one request. A pool that does not generate needs room for a prompt and one token."""
-        if self.rules.polls:
-            tokens = max(real_engines.tokens_to_fit(r, self.rules, self.block_size, generates) for r in self.requests)
-            reserved: int = self.options.get("num_reserved_decode_tokens", 0) * generates
-            return -(-(tokens + reserved) // self.block_size)
-        longest: int = max(r["input_tokens"] + (r["output_tokens"] if generates else 1) for r in self.requests)
-        return longest // self.block_size + self.rules.spare_blocks
-
-
-def _requests(
-    draw: ByteSource,
-    per_request: list[ByteSource],
-    block_size: int,
-    trace_block_size: int,
-    on_grid: bool,
-    start_ms: float,
-    long_outputs: bool,
-) -> list[Json]:
-    longest_prompt, longest_output = draw.pick(12, 24, 48, 100), draw.pick(6, 12, 24, 24, 40)
-    if long_outputs:
-        longest_prompt, longest_output = longest_prompt // 3, longest_output + 24
-    distinct_prompts = draw.pick(*[len(per_request)] * 4, 1, 2, 3)
-    longest_gap = draw.pick(0, 2, 4, 16, 60)
-    requests: list[Json] = []
-    clock = start_ms
-    for number, own in enumerate(per_request):
-        output = own.between(1, longest_output) * (not own.chance(5))
-        request = {"id": f"r{number}", "arrival_time_ms": clock, "output_tokens": output}
-        clock += 2 * own.between(0, longest_gap // 2) if on_grid else own.between(0, 7 * longest_gap) / 7
-        if number < distinct_prompts:
-            length = own.between(1, longest_prompt)
-            if own.chance(35):
-                length = max(length - length % block_size, block_size)
-            requests.append(request | _prompt(own, requests, length, trace_block_size))
-        else:
-            requests.append(own.pick(*requests) | request)
-    return requests
-
-
-def _prompt(draw: ByteSource, earlier: list[Json], length: int, trace_block_size: int) -> Json:
-    if draw.chance(5):
-        return {"input_tokens": length}
-    count = -(-length // trace_block_size)
-    shared: list[int] = []
-    if earlier and draw.chance(65):
-        parent = draw.pick(*earlier).get("hash_ids", [])
-        shared = parent[: count if draw.chance(40) else draw.between(1, count)]
-    first_new = 1000 * (len(earlier) + 1)
-    return {"input_tokens": length, "hash_ids": shared + list(range(first_new, first_new + count - len(shared)))}
-
-
-def _with_token_ids(per_request: list[ByteSource], requests: list[Json]) -> list[Json]:
-    """Write out most prompts and outputs. A prompt may go on from an earlier one and from its output."""
-    texts: list[list[int]] = [[]]
-    written = []
-    for request, draw in zip(requests, per_request, strict=True):
-        if draw.chance(20):
-            written.append(request)
-            continue
-        length, total = request["input_tokens"], request["input_tokens"] + request["output_tokens"]
-        text = draw.pick(*texts)[: total if draw.chance(60) else draw.between(0, total)]
-        first, step = draw.between(0, 3), draw.between(0, 1)
-        text += [first + step * n for n in range(total - len(text))]
-        texts.append(text)
-        tokens = {"input_token_ids": text[:length]} | ({"output_token_ids": text[length:]} if draw.chance(70) else {})
-        written.append({key: value for key, value in request.items() if key != "hash_ids"} | tokens)
-    return written
-
-
-def _options(draw: ByteSource, first_arrival_ms: float) -> Json:
-    options: Json = {}
-    if draw.chance(20):
-        options["max_in_flight"] = draw.between(1, 12)
-    if draw.chance(15):
-        options["arrival_speedup_ratio"] = draw.pick(2.0, 0.5, 3.0, 0.7)
-    if draw.chance(10):
-        start_ms = first_arrival_ms / options.get("arrival_speedup_ratio", 1)
-        options["max_sim_time_ms"] = start_ms + 2.0 * draw.between(0, 200)
-    if draw.chance(20):
-        options["sla"] = dict(draw.pick({"ttft_ms": 60.0}, {"ttft_ms": 120.0, "itl_ms": 12.0}, {"e2e_ms": 300.0}))
-    return options
-
-
-def _aggregated(draw: ByteSource, shape: _Shape) -> Json:
-    return {
-        "topology": {"kind": "aggregated", "workers": {"initial_workers": draw.pick(1, 1, 1, 2, 3)}},
-        "engine": _ranks(draw.pick(1, 1, 1, 1, 1, 2, 3), _rank(draw, shape, generates=True), shape),
-    }
-
-
-def _disaggregated(draw: ByteSource, shape: _Shape, timing_mode: TimingMode | None) -> Json:
-    source = _rank(draw, shape, generates=False)
-    source["kv_transfer_timing_mode"] = timing_mode or draw.pick("full_prompt", "destination_missing")
-    if not draw.chance(15):
-        source["kv_transfer_bytes_per_token"] = draw.pick(1_000_000, 2_000_000, 250_000 if shape.on_grid else 131_072)
-        source["kv_transfer_bandwidth"] = draw.pick(1.0, 2.0) if shape.on_grid else draw.pick(1.0, 0.7, 64.0)
-    pools = {name: {"initial_workers": draw.pick(1, 1, 2, 3)} for name in ("prefill", "decode")}
-    destination = _rank(draw, shape, generates=True)
-    if shape.rules.handoff == "destination_first" and shape.roomy and draw.chance(40 if shape.rules.polls else 90):
-        destination["num_gpu_blocks"] = _blocks_beside_reservations(draw, shape, pools["decode"]["initial_workers"])
-    engine: Json = {"prefill": {"rank": source}, "decode": {"rank": destination}}
-    for role in engine.values() if shape.rules.ranks_hand_off and draw.chance(25) else ():
-        role |= _ranks(draw.pick(1, 2, 3), role["rank"], shape)
-    return {"topology": {"kind": "disaggregated", **pools}, "engine": engine}
-
-
-def _ranks(count: int, rank: Json, shape: _Shape) -> Json:
-    if shape.rules.ranks_share_chunk:
-        options = rank["sglang"]
-        rank = rank | {"sglang": options | {"chunked_prefill_size": options["chunked_prefill_size"] * count}}
-    return {"dp_size": count, "rank": rank}
-
-
-def _blocks_beside_reservations(draw: ByteSource, shape: _Shape, workers: int) -> int:
-    """Count the blocks for one request to finish while most of a worker's prompts are reserved."""
-    prompts = sum(-(-request["input_tokens"] // shape.block_size) for request in shape.requests) // workers
-    return shape.enough_blocks(generates=True) + draw.between(2 * prompts // 3, prompts)
-
-
-def _rank(draw: ByteSource, shape: _Shape, generates: bool) -> Json:
-    """Draw one pool's engine."""
-    enough = shape.enough_blocks(generates)
-    if shape.roomy:
-        blocks = draw.between(enough, enough * draw.pick(2, 1, 3, 6))
-    else:
-        blocks = draw.between(max(enough // 2, 1), enough + 1)
-    rank: Json = {
-        "backend": shape.rules.engine_type,
-        "block_size": shape.block_size,
-        "num_gpu_blocks": blocks,
-        "max_num_seqs": draw.pick(256, 256, 256, 8, 4, 2, 1),
-        "enable_prefix_caching": not draw.chance(15),
-        **_timing(draw, shape.on_grid),
-    }
-    if draw.chance(15):
-        rank |= {"aic_nextn": draw.between(1, 5), "aic_nextn_accept_rates": draw.pick(None, "1,0.5,0.5", "0")}
-        rank.pop("decode_speedup_ratio", None)
-    rank |= (_sglang_scheduling if shape.rules.reads("sglang") else _vllm_scheduling)(draw, shape)
-    if shape.rules.polls:
-        rank["async_scheduling"] = draw.chance(55)
-    if shape.options:
-        rank[shape.rules.engine_type] = rank.get(shape.rules.engine_type, {}) | shape.options
-    if not shape.rules.reads("aic_nextn"):
-        rank.pop("aic_nextn_accept_rates", None)
-    return {key: value for key, value in rank.items() if shape.rules.reads(key)}
-
-
-def _vllm_scheduling(draw: ByteSource, shape: _Shape) -> Json:
-    budget = draw.pick(8192, 64, 32, 17, 8, 5, 3)
-    chunked = not draw.chance(20)
-    if shape.roomy and not chunked:
-        # Real vLLM counts the output that a preempted request computes again.
-        budget = max(budget, shape.longest_request if shape.rules.polls else shape.longest_prompt)
-    settings = {
-        "max_num_batched_tokens": budget,
-        "enable_chunked_prefill": chunked,
-        "preemption_mode": draw.pick("lifo", "fifo"),
-    }
-    return settings | _context_length(draw, shape)
-
-
-def _context_length(draw: ByteSource, shape: _Shape) -> Json:
-    if not (shape.rules.reads("max_model_len") and draw.chance(15 if shape.roomy else 40)):
-        return {}
-    margin = real_engines.prompt_margin(shape.rules)
-    shortest = shape.longest_prompt + margin if shape.roomy else max(shape.longest_prompt // 2, margin)
-    return {"max_model_len": draw.between(shortest, shape.longest_prompt + margin + 11)}
-
-
-def _sglang_scheduling(draw: ByteSource, shape: _Shape) -> Json:
-    chunk, budget = shape.block_size * draw.pick(512, 8, 3, 1), draw.pick(16384, 64, 16)
-    if shape.roomy:
-        # The budget never shortens a chunk, and after a retraction a chunk includes output.
-        budget = max(budget, min(chunk, shape.block_size * shape.enough_blocks(generates=True)))
-    options = {
-        "schedule_policy": draw.pick("fifo", "lpm"),
-        "chunked_prefill_size": chunk,
-        "max_prefill_tokens": budget,
-        "clip_max_new_tokens": draw.pick(4096, 4, 1, 0),
-        "schedule_conservativeness": draw.pick(1.0, 0.3, 0.0),
-    }
-    return {"sglang": options} | _context_length(draw, shape)
-
-
-def _timing(draw: ByteSource, on_grid: bool) -> Json:
-    if on_grid:
-        prefill_ms, decode_ms = draw.pick((10.0, 2.0), (2.0, 2.0), (4.0, 1.0), (0.0, 2.0))
-        return {"timing_model": {"type": "fixed", "prefill_ms": prefill_ms, "decode_ms": decode_ms}}
-    timing: Json = {}
-    if draw.chance(20):
-        timing["timing_model"] = _profile(draw) if draw.chance(70) else _uneven_fixed_timing(draw)
-    for ratio in ("speedup_ratio", "decode_speedup_ratio"):
-        if draw.chance(20):
-            timing[ratio] = draw.pick(2.0, 3.0, 0.7, 1000.0, 0.0)
-    return timing
-
-
-def _uneven_fixed_timing(draw: ByteSource) -> Json:
-    return {"type": "fixed", "prefill_ms": draw.between(1, 99) / 7, "decode_ms": draw.between(7, 49) / 7}
-
-
-def _profile(draw: ByteSource) -> Json:
-    def times(count: int) -> list[float]:
-        return [draw.between(3, 60) / 3 for _ in range(count)]
-
-    return {
-        "type": "profile",
-        "prefill_isl": [4.0, 16.0, 64.0],
-        "prefill_ttft_ms": times(3),
-        "decode_active_kv_tokens": [8.0, 50.0, 200.0],
-        "decode_context_length": [10.0, 90.0],
-        "decode_itl": [times(2) for _ in range(3)],
-    }
-
-
 def specs_with_faults(
     engine_type: EngineType = "vllm",
     timing_mode: TimingMode | None = None,
@@ -382,11 +229,23 @@ def specs_with_faults(
     topology: Topology = "disaggregated",
 ) -> st.SearchStrategy[Json]:
     """Generate specs with at least one fault, no time limit, and requests that each fit alone."""
-    plain = specs(engine_type, topology, timing_mode, fits_alone=True, max_requests=max_requests, rules=rules)
-    size = fault_bytes(_row(engine_type, topology, rules), topology)
-    # Bytes, for the reason that the module's docstring gives.
-    entropy = st.lists(st.binary(min_size=size, max_size=size), min_size=1, max_size=MOST_FAULTS)
-    return st.builds(with_faults, plain, entropy)
+    return specs(
+        engine_type, topology, timing_mode, fits_alone=True, max_requests=max_requests, rules=rules, features=["faults"]
+    )
+
+
+def seeded_spec(
+    seed: int,
+    engine_type: EngineType,
+    topology: Topology,
+    max_requests: int = 24,
+    *,
+    fits_alone: bool = False,
+    rules: str | None = None,
+) -> Json:
+    """Draw a plain workload without Hypothesis: much faster, but it does not shrink."""
+    row = _row(engine_type, topology, rules)
+    return naming(rules, draw_spec(seed, row, topology, max_requests, fits_alone=fits_alone))
 
 
 def parity_spec(seed: int, rules: str, topology: Topology, *, is_async: bool, faults: bool) -> Json:

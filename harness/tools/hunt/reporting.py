@@ -13,7 +13,7 @@ from harness.conformance.known import entry_for
 from harness.conformance.places import digest_of
 from harness.conformance.result import REFERENCE
 from harness.targets.registry import own_rules
-from harness.tools.hunt.generating import FEATURES, OVERSIZE, RACY, can_have
+from harness.testing.generating import FEATURES, OVERSIZE, RACY, can_have
 from harness.tools.hunt.oracle import Comparison, Failure, places_in
 from harness.tools.hunt.search import Plan, Tally
 from harness.tools.hunt.shrinking import Shrunk

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
 from harness.checks.verdict import defect_note
+from harness.conformance.result import REFERENCE
 from harness.errors import TargetError, UnsupportedError
 from harness.process.pool import Pool
+from harness.targets.base import capabilities_of
 from harness.targets.command import CommandTarget
 from harness.targets.registry import find_target, own_rules
-from harness.tools.hunt.generating import (
+from harness.testing.generating import (
     FEATURES,
     RACY,
     Cluster,
@@ -239,10 +241,13 @@ class _Survey:
     def _clusters(self) -> None:
         comparison, server = self._plan.comparison, is_url(self._plan.comparison.target)
         supported, slowest_s = [], 0.0
+        # The replayer runs anything, so it is the other side that limits the specs.
+        name = comparison.against if comparison.target == REFERENCE else comparison.target
+        capabilities = capabilities_of(find_target(name, comparison.options), comparison.options)
         with open_oracle(comparison) as oracle:
             for cluster in self._plan.clusters[: 1 if server else None]:
                 started = time.monotonic()
-                if self._takes(str(cluster), iter([plainest(cluster)]), oracle):
+                if self._takes(str(cluster), iter([plainest(cluster, capabilities)]), oracle):
                     supported.append(cluster)
                 slowest_s = max(slowest_s, time.monotonic() - started)
                 if failure := self.tally.failure:
@@ -257,7 +262,9 @@ class _Survey:
             patience_s = float(round(_LEAST_PATIENCE_S * (1 + oracle.real_clock) + _PATIENCE_FACTOR * slowest_s))
             comparison = replace(comparison, options=replace(comparison.options, timeout_s=patience_s))
         self._plan = replace(
-            self._plan, comparison=comparison, scope=SearchSpace(tuple(supported), (), oracle.real_clock, server)
+            self._plan,
+            comparison=comparison,
+            scope=SearchSpace(tuple(supported), (), oracle.real_clock, server, capabilities),
         )
 
     def _features(self) -> None:

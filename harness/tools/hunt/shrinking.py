@@ -16,9 +16,9 @@ from harness.errors import InputError
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.spec.messages import FieldPath
-from harness.testing.editing import DROP, Json, changed, fields, value_at
+from harness.testing.editing import DROP, Json, changed, fields, trimmed, value_at, with_requests
 from harness.testing.faults import rules_of
-from harness.tools.hunt.documents import document_of, trimmed, with_requests
+from harness.tools.hunt.documents import document_of
 from harness.tools.hunt.known import KnownEntry, filter_known
 from harness.tools.hunt.oracle import CRASH, Failure, Oracle, abnormal_outcomes, first_abnormal, require_time, until
 from harness.workload.request import Scenario

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from harness.errors import TargetError, UnsupportedError
+from harness.testing.generating import FEATURES, OVERSIZE, SOUND_SPECS, SearchSpace, clusters_of, draw
 from harness.tools.hunt import search as searching
-from harness.tools.hunt.generating import FEATURES, OVERSIZE, SOUND_SPECS, SearchSpace, clusters_of, draw
 from harness.tools.hunt.oracle import Comparison, abnormal_outcomes
 from harness.tools.hunt.reporting import coverage
 from harness.tools.hunt.search import Plan, search

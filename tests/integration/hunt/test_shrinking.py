@@ -4,8 +4,8 @@ import time
 from itertools import count
 
 from harness.errors import InputError, TargetError
+from harness.testing.editing import with_requests
 from harness.testing.strategies import parity_spec
-from harness.tools.hunt.documents import with_requests
 from harness.tools.hunt.oracle import Comparison, Failure, abnormal_outcomes, open_oracle
 from harness.tools.hunt.shrinking import Reducer, shrink
 from harness.workload.scenario import in_every_pool, load_scenario

@@ -10,8 +10,8 @@ import pytest
 
 from harness.checks.verdict import Finding, Verdict
 from harness.process.pool import Pool, open_pool
+from harness.testing.generating import SearchSpace, clusters_of, plainest
 from harness.tools.hunt import search as searching
-from harness.tools.hunt.generating import SearchSpace, clusters_of, plainest
 from harness.tools.hunt.oracle import CRASH, Comparison, Failure
 from harness.tools.hunt.search import Plan, Tally, search
 from tests.builders import DYNAMO

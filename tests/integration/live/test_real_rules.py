@@ -31,7 +31,12 @@ SET_UPS = list(product([("vllm", "vllm-0.36"), ("sglang", "sglang-1.0")], ["aggr
 def drawn(seed, engine, topology):
     """Each seed has another feature."""
     engine_type, rules = engine
-    features = [[], ["router"], ["sessions"], ["graph" if topology == "aggregated" else "handoff latency"]][seed % 4]
+    features = [
+        [],
+        ["KV router"],
+        ["sessions"],
+        ["graph workloads" if topology == "aggregated" else "handoff latency"],
+    ][seed % 4]
     return with_features(seeded_spec(seed, engine_type, topology, 6, rules=rules), features, seed)
 
 

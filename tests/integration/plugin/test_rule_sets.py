@@ -15,9 +15,9 @@ from harness.events.files import write_log
 from harness.replayer import run
 from harness.replayer.run import offline_log
 from harness.targets.table import TARGETS
+from harness.testing.generating import FEATURES, SearchSpace, clusters_of, draw
 from harness.tools.calibrate.fit import scenario_of
 from harness.tools.calibrate.recording import read_runs
-from harness.tools.hunt.generating import FEATURES, SearchSpace, clusters_of, draw
 from harness.tools.hunt.known import load_known_entries
 from harness.tools.hunt.oracle import Comparison
 from harness.tools.hunt.reporting import rerun_command

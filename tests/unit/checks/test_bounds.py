@@ -7,7 +7,7 @@ from harness.checks import check
 from harness.events.log import EventLog, observed
 from harness.replayer.header import specified
 from harness.replayer.run import offline_log
-from harness.tools.hunt.generating import FEATURES, SearchSpace, clusters_of, draw
+from harness.testing.generating import FEATURES, SearchSpace, clusters_of, draw
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated
 from tests.unit.checks.logs import AGG, ASKED, restrict, with_header

@@ -19,7 +19,7 @@ CELLS = [
     for topology in ("aggregated", "disaggregated")[: 2 if rules.handoff else 1]
     for is_async in (False, True)[: 2 if rules.polls else 1]
 ]
-FEATURES = st.sampled_from([(), (), (), ("router",), ("sessions",), ("scaling",)])
+FEATURES = st.sampled_from([(), (), (), ("KV router",), ("sessions",), ("scaling",)])
 
 
 def assert_same_as_single_passes(spec):

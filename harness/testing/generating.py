@@ -1,16 +1,20 @@
-"""The specs of a hunt: those of the Hypothesis strategies, from seeded bytes, each with its own few features."""
+"""The specs of a hunt and of the Hypothesis strategies: each from a seed, and with its own few features."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from itertools import count
 from random import Random
 from typing import Any, Final, NamedTuple, get_args
 
 from harness.rule_sets import Rules, rows_of
+from harness.spec.capabilities import Capabilities
+from harness.spec.engine import TimingMode
+from harness.spec.features import FEATURES as DECLARABLE
+from harness.spec.features import Topology
+from harness.testing.drawing import draw_spec, naming
 from harness.testing.editing import DROP, Json, changed, fields
 from harness.testing.faults import rules_of, seeded_faults
 from harness.testing.features import ADDERS, EXCLUDES, NEEDS_TOPOLOGY
-from harness.testing.strategies import Topology, seeded_spec
+from harness.testing.narrowing import within
 
 
 class Cluster(NamedTuple):
@@ -31,16 +35,17 @@ def clusters_of(rules: str | None) -> tuple[Cluster, ...]:
     )
 
 
+MOST_TRIES: Final = 500
 OVERSIZE: Final = "oversized requests"
 SOUND_SPECS: Final = 96
 """So many specs come before any with a request that cannot be served: a failure on sound input matters more."""
 
-# What the strategies bring by themselves: the keys and values that show it, and what stands in their place without it.
+# What `draw_spec` brings by itself: the keys and values that show it, and what stands in their place without it.
 _Drawn = dict[str, tuple[tuple[str, ...], Callable[[Any], object], object]]
 _DRAWN: Final[_Drawn] = {
     "several workers": (("initial_workers",), lambda workers: workers > 1, 1),
-    "ranks": (("dp_size",), lambda ranks: ranks > 1, DROP),
-    "speculation": (("aic_nextn", "aic_nextn_accept_rates"), lambda _: True, DROP),
+    "data parallelism": (("dp_size",), lambda ranks: ranks > 1, DROP),
+    "speculative decoding": (("aic_nextn", "aic_nextn_accept_rates"), lambda _: True, DROP),
     "fifo preemption": (("preemption_mode",), lambda mode: mode == "fifo", DROP),
     "timing profile": (("timing_model",), lambda model: model["type"] == "profile", DROP),
     "empty outputs": (("output_tokens",), lambda tokens: not tokens, 1),
@@ -62,11 +67,11 @@ _DRAWN_FOR_REAL_ENGINES: Final[_Drawn] = {
 # What is added here, and to which share of the specs that can have it.
 _ADDED: Final = {
     "faults": 0.45,
-    "router": 0.2,
+    "KV router": 0.2,
     "scaling": 0.2,
     "sessions": 0.2,
     "growing prompts": 0.12,
-    "graph": 0.15,
+    "graph workloads": 0.15,
     "handoff latency": 0.15,
     "aggregated faults": 0.35,
 }
@@ -81,12 +86,12 @@ _OF_A_HANDOFF: Final = (
 )
 _NEEDS: Final = {
     **dict.fromkeys(_OF_A_HANDOFF, "disaggregated"),
-    **dict.fromkeys(("ranks", "aggregated faults"), "aggregated"),
+    **dict.fromkeys(("data parallelism", "aggregated faults"), "aggregated"),
     **NEEDS_TOPOLOGY,
 }
 _SETTING_OF: Final = {
     "fifo preemption": "preemption_mode",
-    "speculation": "aic_nextn",
+    "speculative decoding": "aic_nextn",
     "priorities": "vllm.scheduling_policy",
     "recomputed transfers": "vllm.kv_load_failure_policy",
     "short leases": "vllm.kv_lease_duration",
@@ -94,10 +99,13 @@ _SETTING_OF: Final = {
     "decode radix cache": "sglang.disaggregation_decode_enable_radix_cache",
     "lpm": "sglang.schedule_policy",
 }
+_ALSO_NEEDS: Final = {"KV router": {"several workers"}, "growing prompts": {"sessions"}}
 _SESSION_TIMEOUT: Final = ("topology", "handoff_session_timeout_ms")
 
 FEATURES: Final = (*_DRAWN, *_DRAWN_FOR_REAL_ENGINES, *_ADDED)
-RACY: Final = ("closed loop", "time limit", "scaling", "graph")
+DRAWN: Final = _DRAWN | _DRAWN_FOR_REAL_ENGINES
+FAULTS: Final = ("faults", "aggregated faults")
+RACY: Final = ("closed loop", "time limit", "scaling", "graph workloads")
 """On a real clock, these would let a race decide what happens."""
 
 
@@ -110,6 +118,13 @@ class SearchSpace:
     real_clock: bool = False
     fixed_set_up: bool = False
     """The target is a server that runs as it was started, whatever the spec says."""
+    capabilities: Capabilities | None = None
+    """Settings and faults are kept within these."""
+    required: frozenset[str] = frozenset()
+    """The features that each spec is given, if it can have them."""
+    fits_alone: bool = False
+    most_requests: int | None = None
+    timing_mode: TimingMode | None = None
 
 
 class Draw(NamedTuple):
@@ -126,7 +141,19 @@ def can_have(cluster: Cluster, feature: str) -> bool:
     return _NEEDS.get(feature, cluster.topology) == cluster.topology
 
 
-def plainest(cluster: Cluster) -> Draw:
+def is_declared(feature: str, capabilities: Capabilities) -> bool:
+    """Say whether a system with these capabilities can run specs that have the feature."""
+    needs = {feature} if feature in DECLARABLE else {"engine options"} if feature in _SETTING_OF else set()
+    needs |= _ALSO_NEEDS.get(feature, set())
+    return needs <= set(capabilities.features) and bool(feature not in FAULTS or capabilities.faults)
+
+
+def clashes(feature: str, others: Collection[str]) -> set[str]:
+    """Return those of the other features that a spec cannot have beside this one."""
+    return {o for o in others if o in _EXCLUDES.get(feature, ()) or feature in _EXCLUDES.get(o, ())}
+
+
+def plainest(cluster: Cluster, capabilities: Capabilities | None = None) -> Draw:
     """Make a spec of one short request."""
     workers = {"initial_workers": 1}
     pools = ("workers",) if cluster.topology == "aggregated" else ("prefill", "decode")
@@ -136,12 +163,12 @@ def plainest(cluster: Cluster) -> Draw:
         "engine": {"rank": rank},
         "requests": [{"id": "r0", "arrival_time_ms": 0, "input_tokens": 20, "output_tokens": 2}],
     }
-    return Draw(spec, (str(cluster),))
+    return Draw(within(capabilities, spec), (str(cluster),))
 
 
 def samples(seed: int, cluster: Cluster, feature: str, scope: SearchSpace) -> Iterator[Draw]:
-    """Yield small specs with this feature and no other."""
-    for number in count():
+    """Yield small specs with this feature and no other, if the capabilities allow any."""
+    for number in range(0 if scope.capabilities and not is_declared(feature, scope.capabilities) else MOST_TRIES):
         drawn = _draw(Random(f"{seed} {feature} {number}"), cluster, {feature}, scope, most_requests=3)
         if feature in drawn.features:
             yield drawn
@@ -151,32 +178,38 @@ def draw(seed: int, number: int, scope: SearchSpace) -> Draw:
     """Draw a hunt's spec of this number. It depends on the arguments alone."""
     random = Random(f"{seed} {number}")
     cluster = random.choices(scope.clusters, [1 + (c.topology == "disaggregated") for c in scope.clusters])[0]
-    chosen: set[str] = set()
+    chosen = {feature for feature in scope.required if can_have(cluster, feature)}
     for feature in scope.features:
         if feature in _ONLY_FOR_REAL_ENGINES and not cluster.rules.polls:
             continue
         wanted = random.random() < _ADDED.get(feature, 0.8)
-        if wanted and can_have(cluster, feature) and not chosen & _EXCLUDES.get(feature, set()):
+        if wanted and can_have(cluster, feature) and not clashes(feature, chosen):
             chosen.add(feature)
-    if number >= SOUND_SPECS and random.random() < 0.25 and not scope.fixed_set_up:
+    is_barred = (
+        scope.fixed_set_up or scope.fits_alone or (scope.capabilities and not is_declared(OVERSIZE, scope.capabilities))
+    )
+    if number >= SOUND_SPECS and random.random() < 0.25 and not is_barred:
         chosen.add(OVERSIZE)
-    return _draw(random, cluster, chosen, scope, 6 if scope.real_clock else random.choice((4, 8, 12, 24)))
+    most_requests = scope.most_requests or (6 if scope.real_clock else random.choice((4, 8, 12, 24)))
+    return _draw(random, cluster, chosen, scope, most_requests)
 
 
 def _draw(random: Random, cluster: Cluster, chosen: Collection[str], scope: SearchSpace, most_requests: int) -> Draw:
     rules, topology = cluster
     seed, fits_alone = random.getrandbits(64), OVERSIZE not in chosen
-    spec = seeded_spec(seed, rules.engine_type, topology, most_requests, fits_alone=fits_alone, rules=rules.name)
+    limits, mode = scope.capabilities.limits if scope.capabilities else None, scope.timing_mode
+    spec = draw_spec(seed, rules, topology, most_requests, fits_alone=fits_alone, timing_mode=mode, limits=limits)
+    spec = naming(rules.name, spec)
     if scope.fixed_set_up:
         # With prompts of their own, no result depends on the server's block size.
         rows = [{key: row[key] for key in row if not key.endswith("_ids")} for row in spec["requests"]]
         spec = plainest(cluster).spec | {"requests": rows}
     if OVERSIZE in chosen and random.random() < 0.5:
         spec = _with_a_tight_limit(random, spec, rules)
-    barred = {"time limit"} if {"faults", "aggregated faults", "graph"}.intersection(chosen) else set()
-    barred |= {"closed loop"} if "graph" in chosen else set()
+    barred = {"time limit"} if {"faults", "aggregated faults", "graph workloads"}.intersection(chosen) else set()
+    barred |= {"closed loop"} if "graph workloads" in chosen else set()
     present = [str(cluster)]
-    for feature, (keys, shows, plain) in (_DRAWN | (_DRAWN_FOR_REAL_ENGINES if rules.polls else {})).items():
+    for feature, (keys, shows, plain) in (DRAWN if rules.polls else _DRAWN).items():
         places = [path for path, value in fields(spec) if path[-1] in keys and shows(value)]
         if feature not in chosen or feature in barred:
             spec = changed(spec, [(path, plain) for path in places])
@@ -190,6 +223,8 @@ def _draw(random: Random, cluster: Cluster, chosen: Collection[str], scope: Sear
             present.append(feature)
     if scope.real_clock:
         spec = changed(spec, [(("max_in_flight",), 1), (_SESSION_TIMEOUT, DROP)])
+    spec = within(scope.capabilities, spec)
+    present = [feature for feature in present if feature not in FAULTS or spec.get("faults")]
     return Draw(spec, (*present, *([OVERSIZE] if OVERSIZE in chosen else [])))
 
 
