@@ -1,8 +1,6 @@
 """Random faults on requests that overlap, in the offline driver."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -51,10 +49,3 @@ def test_duplicating_every_message_changes_nothing(cell, data):
     # A fault event has a say in the canonical order of its instant.
     rest = normalize(replace(log, events=[event for event in log.events if event["kind"] != "fault"]))
     assert rest.events == full_log(spec).events
-
-
-def test_the_example_in_the_docs_runs():
-    docs = (Path(__file__).parents[3] / "docs" / "handoff.md").read_text()
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", docs, re.DOTALL)[-1], names)
-    seeded(5)(given(specs_with_faults(rules=DYNAMO))(names["test_faults_break_no_invariant"].hypothesis.inner_test))()

@@ -1,5 +1,6 @@
 """The public strategies: what narrows them, what they reach, and how they shrink."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 
 import harness
+from harness.conformance.scaffold import write_adapter
 from harness.replayer.run import offline_log
 from harness.spec.capabilities import declare
 from harness.targets.support import features_of, lacking
@@ -16,7 +18,7 @@ from tests.builders import DYNAMO
 from tests.oracles.faulty import FAULTY
 from tests.oracles.parity.support import seeded
 
-ADAPTER = f"python:{Path(__file__).parents[3] / 'examples/python_adapter.py'}"
+DOCS = Path(__file__).parents[3] / "docs/properties.md"
 
 
 def examples(strategy, count):
@@ -88,11 +90,13 @@ def test_large_blocks_still_meet_reuse_and_tight_memory(engine_type):
     assert sum(any(event["kind"] == "kv_removed" for event in log.events) for log in logs) >= 3
 
 
-@seeded(25)
-@given(spec=specs(target=ADAPTER, max_requests=8))
-def test_the_example_adapter_runs_all_that_it_declares_and_breaks_no_invariant(spec):
-    verdict = harness.check(harness.replay(spec, target=ADAPTER).log)
-    assert not verdict.findings, verdict
+def test_the_example_in_the_docs_holds_for_the_adapter_that_init_writes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_adapter(tmp_path)
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[0], names)
+    holds = names["test_no_workload_breaks_an_invariant"].hypothesis.inner_test
+    seeded(25)(given(specs(target=names["TARGET"], max_requests=8))(holds))()
 
 
 @pytest.mark.parametrize(
