@@ -24,6 +24,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Run the cases on this target: a name such as vllm-scheduler, a server's URL, or command:PROGRAM. With no "
         "path, the built-in cases run too. May be repeated. Default: offline and live.",
     )
+    group.addoption(
+        "--conformance-against",
+        metavar="REF",
+        help="What a target is compared with: another target, `golden` (its own goldens, which --snapshot-update "
+        "writes) or `none` (only the invariants, and the expectations that hold for any engine). Default: offline.",
+    )
+    group.addoption(
+        "--conformance-capabilities",
+        metavar="FILE",
+        help="What the target can run and report, in place of what it declares itself.",
+    )
     group.addoption("--conformance-target-python", metavar="PATH", help="The interpreter that has the target's system.")
     group.addoption("--conformance-builtin", action="store_true", help="Run the cases that come with replay-harness.")
     group.addoption(
@@ -74,6 +85,8 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     for name in (
         "target",
+        "against",
+        "capabilities",
         "target-python",
         "builtin",
         "rules",

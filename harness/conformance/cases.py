@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +30,10 @@ from harness.spec.case import (
     OrderExpectation,
     Pattern,
     RequestExpectation,
+    RunningExpectation,
 )
 from harness.spec.engine import TimingMode
+from harness.spec.features import Feature
 from harness.spec.loading.documents import Document, locate, read_document, validate
 from harness.spec.messages import FieldErrors, FieldPath
 from harness.spec.replay import Disaggregated
@@ -63,6 +66,10 @@ class Cell:
     scenario: Scenario
     expectations: Mapping[str, Expectation]
     """Those that apply to this cell, by the file and line where they stand."""
+    only_for_rules: Sequence[str]
+    """The places of those that a system with other rules need not meet."""
+    needs: Sequence[Feature]
+    description: str
     needs_virtual_clock: str | None
     golden: Path
     same_events_as: Mapping[str, Scenario]
@@ -107,6 +114,7 @@ def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
         raise InputError(*locate(found, document))
 
     placed = {str(document.problem(at, "")): expectation for at, expectation in _expectations(case)}
+    for_rules = {place: e for place, e in placed.items() if _is_for_rules(e, case, names_rules)}
     firsts = [_first_along(axis, goldens) for axis in case.axes.same_events]
     return [
         Cell(
@@ -114,6 +122,9 @@ def load_cells(path: str | os.PathLike[str]) -> list[Cell]:
             coordinates=at,
             scenario=scenario,
             expectations={place: e for place, e in placed.items() if _applies(e, at, scenario)},
+            only_for_rules=[place for place, e in for_rules.items() if _applies(e, at, scenario)],
+            needs=case.needs,
+            description=case.description,
             needs_virtual_clock=case.needs_virtual_clock,
             golden=goldens[at],
             same_events_as={ids[first[at]]: scenarios[first[at]] for first in firsts if at in first},
@@ -223,6 +234,13 @@ def _applies(expectation: Expectation, at: Coordinates, scenario: Scenario) -> b
     return all(wanted in (None, values[axis]) for axis, wanted in expectation.only)
 
 
+def _is_for_rules(expectation: Expectation, case: Case, names_rules: bool) -> bool:
+    if stated := expectation.holds_for or case.holds_for:
+        return stated == "rules"
+    exact = any(getattr(expectation, key, None) for key in ("at_ms", "reason_contains"))
+    return names_rules or exact or bool(expectation.only.rules or expectation.only.engine_type)
+
+
 def _axis_errors(case: Case) -> FieldErrors:
     axes = case.axes
     for axis, values in axes:
@@ -272,6 +290,13 @@ def _in_expectation(at: FieldPath, expectation: Expectation, scenario: Scenario)
     elif isinstance(expectation, OrderExpectation):
         for position, pattern in enumerate(expectation.sequence):
             yield from _in_pattern((*at, "sequence", position), pattern, scenario)
+    elif isinstance(expectation, RunningExpectation):
+        can_fail = (expectation.at_least or 0) > 1 or (expectation.at_most or inf) < len(scenario.requests)
+        if not (can_fail or expectation.tokens_at_most):
+            yield (
+                at,
+                "expects nothing; give `tokens_at_most`, `at_least` above 1, or `at_most` below the number of requests",
+            )
 
 
 def _in_pattern(at: FieldPath, pattern: Pattern, scenario: Scenario) -> FieldErrors:

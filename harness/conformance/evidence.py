@@ -6,7 +6,8 @@ from pathlib import Path
 
 from harness.checks.compare.logs import judge
 from harness.checks.invariants import check
-from harness.conformance.result import REFERENCE, CaseResult
+from harness.conformance.result import CaseResult
+from harness.conformance.subject import REFERENCE
 from harness.errors import InputError
 from harness.events.files import read_log, write_log
 from harness.events.log import EventLog
@@ -40,7 +41,9 @@ def keep(result: CaseResult, report: str, folder: Path) -> None:
     write_log(result.log, folder / ACTUAL)
     with write_atomically(folder / REPORT) as stream:
         stream.write(report.encode(errors="backslashreplace").decode() + "\n")
-    name, expected = ("golden", _golden(result)) if result.target == REFERENCE else (REFERENCE, result.reference)
+    name, expected = result.reference_name, result.reference
+    if result.target == REFERENCE and expected is None:
+        name, expected = "golden", _golden(result)
     if expected is None:
         text = page([result.log], [result.target], check(result.log), report)
     else:

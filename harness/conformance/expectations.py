@@ -1,14 +1,24 @@
 """Holding a log to what its case says must happen."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from harness.checks.compare.tracks import regrouped
 from harness.conformance.places import Place
 from harness.events.log import Event, EventLog
-from harness.spec.case import EventExpectation, Expectation, OrderExpectation, Pattern, RequestExpectation
+from harness.spec.case import (
+    EventExpectation,
+    Expectation,
+    OrderExpectation,
+    Pattern,
+    RequestExpectation,
+    RunningExpectation,
+)
 
 _TOLERANCE_MS = 1e-6
 _SHOWN = 6
@@ -56,6 +66,29 @@ def wanted_values(pattern: Pattern) -> dict[str, Any]:
     return pattern.model_dump(include=set(Pattern.model_fields), exclude_none=True)
 
 
+def most_running(events: Iterable[Event], *, in_tokens: bool = False) -> tuple[int, float]:
+    """Return the most requests, or their tokens, that were decoding after any one instant, and when."""
+    prompts: Counter[str] = Counter()
+    held: Counter[str] = Counter()
+    waiting: set[str] = set()
+    totals = []
+    for t_ms, instant in groupby(events, itemgetter("t_ms")):
+        for event in instant:
+            kind, request = event["kind"], event.get("request", "")
+            if kind == "arrived":
+                prompts[request] = event.get("input_length", 0)
+            elif kind == "admitted":
+                waiting.discard(request)
+            elif kind in ("preempted", "terminal"):
+                waiting.add(request)
+                del held[request]
+            # A victim may still get the token that was under way.
+            elif kind in ("first_token", "token") and request not in waiting:
+                held[request] = prompts[request] + event.get("index", 0) if in_tokens else 1
+        totals.append((held.total(), t_ms))
+    return max(totals, key=itemgetter(0), default=(0, 0.0))
+
+
 def _subject(claim: Expectation) -> tuple[str | None, str]:
     """Return the request that a claim is about, if any, and the field or kind."""
     if isinstance(claim, RequestExpectation):
@@ -63,7 +96,7 @@ def _subject(claim: Expectation) -> tuple[str | None, str]:
         return claim.id, ".".join(REQUEST_CLAIMS[name])
     if isinstance(claim, EventExpectation):
         return claim.request, claim.kind
-    return None, "order"
+    return None, "running" if isinstance(claim, RunningExpectation) else "order"
 
 
 def _claims(expectation: Expectation) -> Iterator[Expectation]:
@@ -89,6 +122,8 @@ class _Reader:
             complaint = self._event(claim)
             # How a target groups the blocks of one instant is not behaviour.
             return self._joined()._event(claim) and complaint if complaint and claim.kind in _OF_BLOCKS else complaint
+        if isinstance(claim, RunningExpectation):
+            return self._running(claim)
         assert isinstance(claim, OrderExpectation)
         return self._order(claim)
 
@@ -121,6 +156,26 @@ class _Reader:
         times = [self._events[position]["t_ms"] for position in found]
         if claim.at_ms and self._exact_times and not all(map(_close, times, claim.at_ms)):
             return f"expected {_describe(wanted)} at {claim.at_ms} ms, got {times}"
+        if claim.not_before_ms and self._exact_times and times and times[0] < claim.not_before_ms - _TOLERANCE_MS:
+            return f"expected {_describe(wanted)} no earlier than {claim.not_before_ms:g} ms, got {times[0]:g}"
+        return None
+
+    def _running(self, claim: RunningExpectation) -> str | None:
+        self._require("first_token", [])
+        most, t_ms = most_running(self._events)
+        if most < (claim.at_least or 0):
+            return f"expected {claim.at_least} requests to decode at once, but at most {most} did"
+        if claim.at_most and most > claim.at_most:
+            # Some of them may have been preempted unseen.
+            self._require("preempted", [])
+            return f"expected at most {claim.at_most} to decode at once, but {most} did at {t_ms:g} ms"
+        if claim.tokens_at_most:
+            self._require("arrived", ["input_length"])
+            self._require("token", ["index"])
+            most, t_ms = most_running(self._events, in_tokens=True)
+            if most > claim.tokens_at_most:
+                self._require("preempted", [])
+                return f"expected at most {claim.tokens_at_most} tokens in memory, but {most} were at {t_ms:g} ms"
         return None
 
     def _order(self, claim: OrderExpectation) -> str | None:

@@ -20,9 +20,10 @@ from harness.checks import compare_logs
 from harness.checks.verdict import shown
 from harness.errors import InputError, Problem
 from harness.events.files import log_lines, parse_log
-from harness.events.log import Event, EventLog
+from harness.events.log import VERSION, Event, EventLog
 from harness.events.normalize import normalize
 from harness.rule_sets import UNRECORDED_RULES, rule_set_names
+from harness.spec.base import UPGRADE
 from harness.util.files import write_atomically
 from harness.util.text import read_text
 
@@ -133,14 +134,32 @@ def _refuse_special(golden: str) -> None:
         raise InputError(Problem("a golden must be a file, not a folder, a device or a pipe", golden))
 
 
+def stored_header(golden: str | Path) -> dict[str, Any]:
+    """Return a golden's first line, unchecked. Empty if there is no golden, or it cannot be read."""
+    try:
+        _refuse_special(os.fspath(golden))
+        with open(golden, "rb") as stream:
+            return dict(json.loads(stream.readline()))
+    except (InputError, OSError, ValueError, TypeError, RecursionError):
+        return {}  # `match_golden` says what is wrong, and `--snapshot-update` must be able to replace it.
+
+
+def foreign(golden: str, target: str) -> str | None:
+    """Say why a file is not this target's golden to compare or to replace, if another target or release wrote it."""
+    header = stored_header(golden)
+    if type(version := header.get("version")) is int and version > VERSION:
+        return f"{golden}:1: the golden is in version {version} of the format, and this is {VERSION}; {UPGRADE}"
+    if (writer := header.get("target", target)) != target:
+        return f"{golden}:1: the golden is of another target, {shown(writer)}, and not of {target}. Move or delete it."
+    return None
+
+
 def recorded_rules(golden: Path) -> str | None:
     """Return the rule set that a golden's header records. None if there is no golden, or it cannot say."""
     try:
-        _refuse_special(os.fspath(golden))
-        with golden.open("rb") as stream:
-            (rules,) = {pool.get("rules", UNRECORDED_RULES) for pool in json.loads(stream.readline())["pools"].values()}
-    except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None  # `match_golden` says what is wrong, and `--snapshot-update` must be able to replace it.
+        (rules,) = {pool.get("rules", UNRECORDED_RULES) for pool in stored_header(golden)["pools"].values()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
     return rules if rules in rule_set_names() else None
 
 

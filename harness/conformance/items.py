@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -14,31 +15,27 @@ from harness.checks.compare.logs import Standard
 from harness.checks.verdict import Verdict, defect_note, shown
 from harness.conformance import evidence, layout
 from harness.conformance.cases import Cell, common_warnings, load_cells, orphans
-from harness.conformance.golden import GoldenExtension, golden_text, match_golden, write_golden
+from harness.conformance.golden import GoldenExtension, foreign, golden_text, match_golden, write_golden
 from harness.conformance.known import BUILT_IN, Known, apply_known, built_in_files, entry_for
 from harness.conformance.matrix import PROPERTY, Row
+from harness.conformance.own_golden import OwnGolden, folder_beside, system_name
 from harness.conformance.places import Place, digest_of
-from harness.conformance.result import (
-    REFERENCE,
-    CaseResult,
-    can_follow,
-    needs_virtual_clock,
-    try_any_server,
-    under_own_rules,
-)
+from harness.conformance.result import CaseResult, needs_virtual_clock, try_any_server
+from harness.conformance.subject import GOLDEN, REFERENCE, Subject, Trial, prepare
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
+from harness.spec.capabilities import OWN_RULES
 from harness.spec.case import Case
 from harness.spec.known import load_known
 from harness.spec.loading.documents import read_document
 from harness.targets import table
-from harness.targets.base import HasLockstep, Target
-from harness.targets.registry import own_rules
+from harness.targets.base import HasLockstep, HasSetUp
 from harness.util.package_data import built_in
 from harness.util.target_names import is_url, target_label
 
-TARGETS = pytest.StashKey[dict[str, Target]]()
-GIVEN = pytest.StashKey[dict[str, str]]()
-"""Each target as it was typed, which may hold secrets. Both are keyed by label."""
+TARGETS = pytest.StashKey[dict[str, Subject]]()
+"""By label."""
+AGAINST = pytest.StashKey[Subject | str]()
+"""Another target, or `offline`, `golden` or `none`."""
 KNOWN = pytest.StashKey[Known]()
 STANDARD = pytest.StashKey[Standard | None]()
 _COLLECTED = pytest.StashKey[set[tuple[str, bytes]]]()
@@ -106,79 +103,169 @@ class CellItem(pytest.Function):
         super().__init__(**arguments)
         self.cell = cell
         self.target = target
-        self._given = self.config.stash[GIVEN][target]
+        self.subject, against = self.config.stash[TARGETS][target], self.config.stash[AGAINST]
+        self._given = self.subject.given
+        self._against = against if isinstance(against, str) else against.name
+        self._other = None if isinstance(against, str) else against
         self.row = Row(target, cell.engine_type, cell.timing_mode or "-")
         self.user_properties += self.row.properties()
-        self._python: str | None = self.config.option.conformance_target_python
-        if (
-            rules := own_rules(target, python=self._python).get(cell.engine_type)
-            or self.config.option.conformance_rules
-        ):
+        for name, value in (("cell", cell.id), ("area", cell.id.rpartition("/")[0]), ("description", cell.description)):
+            self._note(name, value)
+        if rules := self.subject.rule_set or self.config.option.conformance_rules:
             self._note("rules" if rules == cell.rules else "moved_to", rules)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.cell.id} on {self.target}"
 
     def why_not_for_this_run(self) -> str | None:
-        """Say why the cell is left out, if it is about other rules than those asked for or the target's own."""
+        """Say why the cell is left out, if it is about other rules than those asked for or the targets' own."""
         if (wanted := self.config.option.conformance_rules) not in (None, self.cell.rules):
             return f"--conformance-rules is {wanted}"
-        own = own_rules(self.target, python=self._python)
-        if own and not can_follow(self.cell, own.get(self.cell.engine_type)):
-            return f"{self.target} follows {next(iter(own.values()))}"
+        for side in filter(None, (self.subject, self._other)):
+            if side.rules_for(self.cell) is None:
+                return f"{side.name} follows {side.rule_set or 'rules of its own'}"
         return None
+
+    def set_up(self) -> tuple[str, ...]:
+        """Return a key by which the cells that can share a started system come together."""
+        if not isinstance(target := self.subject.target, HasSetUp):
+            return ()
+        trial = prepare(self.cell, self.subject, self._against, self._other)
+        return () if trial.refusal else (self.target, target.set_up_of(trial.cell.scenario))
 
     def run(self, snapshot: SnapshotAssertion) -> None:
         evidence.discard(self._folder())
-        # A target without a row tells its clock only in its log.
-        info, target = table.TARGETS.get(self.target), self.config.stash[TARGETS][self.target]
-        if self.cell.needs_virtual_clock and info and info.clock == "real":
-            in_lockstep = target.in_lockstep(self.cell.scenario) if isinstance(target, HasLockstep) else None
-            target = in_lockstep or self._not_observable(needs_virtual_clock(self.cell))
-        cell, left_out = under_own_rules(self.cell, self.target, self._python)
-        if cell.rules != self.cell.rules:
-            advice = f"{self.target} was compared with the replayer under its own rules, {cell.rules}"
-            self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")
-        result = self._run_and_judge(cell, target)
-        result.not_observable = result.not_observable or left_out
+        trial = prepare(self.cell, self.subject, self._against, self._other)
+        self._describe(trial)
+        subject = self._without_races(self.subject, trial.cell)
+        if trial.refusal:
+            self._settle([], [])
+            self._not_observable(trial.refusal)
+        result = self._run_and_judge(trial, subject, self._other and self._without_races(self._other, trial.cell))
+        result.not_observable = result.not_observable or trial.shortfall
+        for name in sorted(result.unseen):
+            self._note("needs", f"events: {name}")
+        if result.not_observable == needs_virtual_clock(self.cell):
+            self._note("needs", "clock: virtual")
         if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
         for defect in result.known_defects:
             self._note("defect", f"{self.target}\n{defect.rule}\n{self.cell.id}\n{defect_note(defect)}")
-        if self.target == REFERENCE:
+        if self.target == REFERENCE and trial.against in (REFERENCE, GOLDEN):
             result.judge_replayer()
             self._check_golden(result, snapshot)
+        if trial.not_for_it:
+            places = ", ".join(place.rstrip(": ") for place in trial.not_for_it)
+            result.notes.append(f"Not checked, as they hold only for {self.cell.rules}: {places}")
         self.add_report_section("call", "verdicts", "\n".join(result.notes))
+        if result.failures and trial.changes:
+            result.failures.append(f"The case was fitted to the limits: {trial.changes}.")
         if result.failures or not result.undecided:
             self._settle(result.broken, result.failures, result)
         if result.not_observable:
             self._note("judged", "in part")
             self._not_observable(result.not_observable)
 
-    def _run_and_judge(self, cell: Cell, target: Target) -> CaseResult:
+    def _describe(self, trial: Trial) -> None:
+        """Note how the cell is put to the target, for the summary and the report."""
+        self._note("against", trial.against)
+        self._note("followed", OWN_RULES if self.subject.has_own_rules else trial.cell.rules)
+        self._note("expectations", str(len(trial.cell.expectations)))
+        if declared := self.subject.capabilities:
+            self._note("system", declared.system or self.target)
+        for addition in dict.fromkeys(trial.needs):
+            self._note("needs", addition)
+        if trial.changes:
+            self._note("fitted", trial.changes)
+        if trial.against != self._against:
+            self._note("advice", f"{self.target} has rules of its own, so it was not compared with the replayer.")
+        elif trial.cell.rules != self.cell.rules and trial.against == REFERENCE:
+            advice = f"{self.target} was compared with the replayer under its own rules, {trial.cell.rules}"
+            self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")
+
+    def _without_races(self, subject: Subject, cell: Cell) -> Subject:
+        if not cell.needs_virtual_clock:
+            return subject
+        if isinstance(subject.target, HasLockstep) and (in_lockstep := subject.target.in_lockstep(cell.scenario)):
+            return replace(subject, target=in_lockstep)
+        # A target without a row is still held to the invariants.
+        if (info := table.TARGETS.get(subject.given)) and info.clock == "real":
+            self._note("needs", "clock: virtual")
+            self._not_observable(needs_virtual_clock(cell))
+        return subject
+
+    def _run_and_judge(self, trial: Trial, subject: Subject, other: Subject | None) -> CaseResult:
+        cell, with_replayer, standard = trial.cell, trial.against == REFERENCE, self.config.stash[STANDARD]
+        if self.config.option.update_snapshots and self.target == REFERENCE:
+            standard = None  # A golden has times, so they must be right.
         try:
-            standard = self.config.stash[STANDARD]
-            if self.config.option.update_snapshots and self.target == REFERENCE:
-                standard = None  # A golden has times, so they must be right.
             # A user's own case describes their server. One of ours cannot.
-            if is_url(self.target) and _has_built_in_spec(self.path, cell):
-                result = try_any_server(cell, self.target, target, standard)
+            if is_url(self.target) and not subject.capabilities and _has_built_in_spec(self.path, cell):
+                result = try_any_server(cell, self.target, subject, standard, with_replayer=with_replayer)
             else:
-                result = CaseResult(cell, self.target, target.run(cell.scenario))
-                result.judge(standard)
+                result = CaseResult(cell, self.target, subject.run(cell.scenario))
+                result.judge(standard, with_replayer=with_replayer)
+            for place in subject.unkept_promises(result.log):
+                result.failures.append(f"[{place.rule}] {self.target}: {place.message}")
+                result.broken.append(place)
+            if trial.against == GOLDEN and self.target != REFERENCE:
+                self._check_own_golden(result, subject)
         except UnsupportedError as error:
+            if subject.capabilities and not subject.capabilities.may_refuse:
+                message = f"the case needs nothing that {self.target} does not declare, but {error}"
+                advice = "Declare less, or `may_refuse: true` for a limit that capabilities cannot state."
+                self._settle([Place("capability", message)], [f"[capability] {message}", advice])
             self._settle([], [])
             # A server was never asked: the refusal is ours.
             self._not_observable(str(error) if is_url(self.target) else f"{self.target} refuses it: {error}")
         except MissingTargetError as error:
-            self.session.shouldfail = f"{self.target} is not available"
-            self._note("judged", "no")
-            self._fail(f"{self.target} could not run: {error}")
+            self._missing(self.target, error)
         except HarnessError as error:
             if not any(e.is_about(self._given) and e.lists(self.cell.id) for e in self.config.stash[KNOWN].values()):
                 self._note("judged", "no")
             self._settle([Place("target-error", str(error))], [f"[target-error] {self.target} could not run: {error}"])
+        if other:
+            self._compare_with(other, result, standard)
         return result
+
+    def _compare_with(self, other: Subject, result: CaseResult, standard: Standard | None) -> None:
+        try:
+            result.judge_against(other.name, other.run(result.cell.scenario), standard)
+        except UnsupportedError as error:
+            result.not_observable = f"{other.name} refuses it: {error}"
+        except MissingTargetError as error:
+            self._missing(other.name, error)
+        except HarnessError as error:
+            self._note("judged", "in part")
+            self._fail(*result.failures, f"The reference, {other.name}, could not run: {error}")
+
+    def _missing(self, name: str, error: MissingTargetError) -> NoReturn:
+        self.session.shouldfail = f"{name} is not available"
+        self._note("judged", "no")
+        self._fail(f"{name} could not run: {error}")
+
+    def _check_own_golden(self, result: CaseResult, subject: Subject) -> None:
+        ours, system = layout.locate(self.path)[0], system_name(subject)
+        folder, name = folder_beside(ours, system), self.cell.golden.relative_to(ours)
+        if self.getparent(BuiltInSuite):
+            home = self.config.inipath.parent if self.config.inipath else self.config.invocation_params.dir
+            folder, name = folder_beside(home / layout.GOLDEN, system), BUILT_IN / name
+        golden = OwnGolden(as_typed(folder / name), as_typed(folder), system, result.cell.scenario)
+        option, exists = self.config.option, os.path.lexists(golden.file)
+        writes = option.update_snapshots or (option.update_new_snapshots_only and not exists)
+        if result.failures and (writes or not exists):
+            result.failures += [f"{golden.file} was not written, because the log is wrong."] * bool(writes)
+            return
+        if writes:
+            outcome = golden.update(result.log, lambda: subject.run(golden.scenario))
+        else:
+            outcome = golden.check(result.log, f"To accept this log: {self._command('--snapshot-update')}")
+        if outcome.failure:
+            result.fail(GOLDEN, outcome.failure)
+            result.reference, result.reference_name = outcome.expected, GOLDEN
+        for key, text in (("golden", outcome.news), ("advice", outcome.advice)):
+            if text:
+                self._note(key, text)
 
     def _settle(self, broken: Sequence[Place], report: Sequence[str], result: CaseResult | None = None) -> None:
         """Returns only if nothing is broken and nothing should be."""
@@ -216,6 +303,7 @@ class CellItem(pytest.Function):
             evidence.keep(result, "\n\n".join([*report, f"Reproduce: {self._command()}"]), folder)
         except InputError as error:
             return f"The logs could not be kept: {error}"
+        self._note("evidence", str(folder))
         return f"Log: {as_typed(folder / evidence.ACTUAL)}\nPage: {as_typed(folder / evidence.PAGE)}"
 
     def _known_to_us(self, broken: Sequence[Place], digest: str | None, unaccepted: Sequence[Place]) -> list[str]:
@@ -232,6 +320,9 @@ class CellItem(pytest.Function):
 
     def _check_golden(self, result: CaseResult, snapshot: SnapshotAssertion) -> None:
         golden, text = as_typed(self.cell.golden), golden_text(result.log)
+        if refusal := foreign(golden, REFERENCE):
+            result.fail("golden", refusal)
+            return
         match = match_golden(golden, text)
         mismatch, added = match.mismatch, match.additions
         cast(GoldenExtension, snapshot.extension).stored = match.stored
@@ -262,6 +353,10 @@ class CellItem(pytest.Function):
 
     def _command(self, *flags: str) -> str:
         words = ["pytest", "--conformance", f"--conformance-target={target_label(self._given)}", *flags]
+        if self._against != REFERENCE:
+            words.append(f"--conformance-against={target_label(self._other.given) if self._other else self._against}")
+        if file := self.config.option.conformance_capabilities:
+            words.append(f"--conformance-capabilities={file}")
         if python := self.config.option.conformance_target_python:
             words.append(f"--conformance-target-python={python}")
         if timeout_s := self.config.option.conformance_timeout:
@@ -277,6 +372,7 @@ class CellItem(pytest.Function):
         return shlex.join([*words, f"{as_typed(self.path)}::{name}"])
 
     def _fail(self, *paragraphs: str) -> NoReturn:
+        self._note("reproduce", self._command())
         raise _failure(*paragraphs, f"Reproduce: {self._command()}") from None
 
     def _not_observable(self, reason: str) -> NoReturn:

@@ -21,6 +21,8 @@ _COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
 _NOTICES = "conformance_notices"
 _MOST_REASONS = 12
 _MOST_DEFECT_CELLS = 2
+_MOST_GOLDENS = 40
+_MOST_UNLOCKS = 3
 _NEEDS_MORE = "A case passes only on a target that runs it, and reports all that its `expect` names."
 
 
@@ -145,7 +147,9 @@ class Matrix:
             *self._known(verbose),
             *self._defects(verbose),
             *self._not_observable(verbose),
-            *sorted(self._by("golden")),
+            *self._bare(),
+            *self._unlocks(),
+            *self._goldens(verbose),
             *self._by("advice"),
         ]
         if lines or self._complaints or self.notices:
@@ -199,6 +203,29 @@ class Matrix:
                 yield fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
             if rest := len(cells) - len(shown):
                 yield f"  And by {counted(rest, 'more cell')}, which -v lists."
+
+    def _goldens(self, verbose: bool) -> list[str]:
+        news = sorted(self._by("golden"))
+        if verbose or len(news) <= _MOST_GOLDENS:
+            return news
+        return [*news[:_MOST_GOLDENS], f"and {counted(len(news) - _MOST_GOLDENS, 'more golden')}, which -v lists"]
+
+    def _bare(self) -> Iterator[str]:
+        """Say how many of the cells judged in full had no expectation for the target."""
+        full = [result for result in self._results.values() if result.judged == "in full"]
+        bare = Counter(result.row.target for result in full if result.values("expectations") == ["0"])
+        for target, count in sorted(bare.items()):
+            yield f"{counted(count, 'cell')} held {target} to no expectation, since theirs are those of a rule set."
+
+    def _unlocks(self) -> Iterator[str]:
+        """Name the additions to a target's capabilities that alone stand between it and the most cells."""
+        for target in self._required:
+            needs = (set(r.values("needs")) for r in self._results.values() if r.row.target == target)
+            counts = Counter(sorted(need.pop() for need in needs if len(need) == 1))
+            if ranked := counts.most_common(_MOST_UNLOCKS):
+                (best, cells), *others = ranked
+                rest = f" Next: {', '.join(f'`{need}` ({count})' for need, count in others)}." * bool(others)
+                yield f"One addition would unlock the most on {target}: `{best}`, for {counted(cells, 'cell')}.{rest}"
 
     def _not_observable(self, verbose: bool) -> Iterator[str]:
         reasons = self._by("not_observable")

@@ -1,8 +1,9 @@
 """The pytest plugin behind `--conformance`: which files are collected, and which items run."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from harness.checks.compare.logs import standard_of
 from harness.conformance import layout
 from harness.conformance.items import (
-    GIVEN,
+    AGAINST,
     KNOWN,
     STANDARD,
     TARGETS,
@@ -22,9 +23,10 @@ from harness.conformance.items import (
 )
 from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_patterns
 from harness.conformance.matrix import Matrix
-from harness.conformance.result import REFERENCE
+from harness.conformance.subject import GOLDEN, NONE, REFERENCE, Subject
 from harness.errors import HarnessError
 from harness.rule_sets import rows_of
+from harness.spec.capabilities import load_capabilities
 from harness.spec.case_names import is_case
 from harness.spec.known import load_known
 from harness.targets.base import TargetOptions
@@ -44,51 +46,79 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--conformance needs the syrupy plugin, which is turned off")
     option = config.option
     names = option.conformance_target or _DEFAULT_TARGETS
-    if option.update_snapshots and REFERENCE not in names:
-        raise pytest.UsageError(f"--snapshot-update needs the {REFERENCE} target, which writes the goldens")
+    against = option.conformance_against or REFERENCE
+    if option.update_snapshots and against != GOLDEN and (REFERENCE not in names or against != REFERENCE):
+        raise pytest.UsageError(
+            f"--snapshot-update needs the {REFERENCE} target, which writes the goldens, or "
+            f"--conformance-against={GOLDEN}, with which a target writes its own"
+        )
     _choose_paths(config)
-    options = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
-    given = config.stash[GIVEN] = {label: name for name, label in target_labels(names).items()}
-    try:
-        config.stash[TARGETS] = {label: find_target(name, options) for label, name in given.items()}
-    except HarnessError as error:
-        raise pytest.UsageError(f"--conformance-target: {error}") from None
     try:
         tolerances = option.conformance_relative_tolerance, option.conformance_absolute_tolerance_ms
         config.stash[STANDARD] = standard_of(option.conformance_level, *tolerances)
     except HarnessError as error:
         raise pytest.UsageError(str(error)) from None
+    if config.stash[STANDARD] and against in (GOLDEN, NONE):
+        raise pytest.UsageError(f"a level or a tolerance needs another target to compare with, and not `{against}`")
     try:
         rows_of(option.conformance_rules)
     except LookupError as error:
         raise pytest.UsageError(f"--conformance-rules: {error}") from None
     config.stash[KNOWN] = _known(config)
-    _share_processes(config)
-    config.stash[_MATRIX] = Matrix(required=list(given) if option.conformance_target else [])
+    _find_targets(config, names, against)
+    config.stash[_MATRIX] = Matrix(required=list(config.stash[TARGETS]) if option.conformance_target else [])
     config.pluginmanager.register(config.stash[_MATRIX])
 
 
-def _share_processes(config: pytest.Config) -> None:
-    """Inside a `with` block, a target may keep its processes from one run to the next."""
-    stack = ExitStack()
+def _find_targets(config: pytest.Config, names: Sequence[str], against: str) -> None:
+    option, stack = config.option, ExitStack()
     config.add_cleanup(stack.close)
-    for target in config.stash[TARGETS].values():
-        if isinstance(target, AbstractContextManager):
-            stack.enter_context(target)
+    options = of_targets = TargetOptions(python=option.conformance_target_python, timeout_s=option.conformance_timeout)
+    if file := option.conformance_capabilities:
+        if len(set(option.conformance_target or ())) != 1:
+            raise pytest.UsageError("--conformance-capabilities describes one target: give one --conformance-target")
+        try:
+            of_targets = replace(options, capabilities=load_capabilities(file))
+        except HarnessError as error:
+            raise pytest.UsageError(f"--conformance-capabilities: {error}") from None
+
+    def subject(flag: str, label: str, given: str, options: TargetOptions) -> Subject:
+        try:
+            target = find_target(given, options)
+            # Inside a `with` block, a target may keep its processes from one run to the next.
+            if isinstance(target, AbstractContextManager):
+                stack.enter_context(target)
+            return Subject.of(label, given, target, options)
+        except HarnessError as error:
+            also = f" Besides a target, it takes `{GOLDEN}` and `{NONE}`." * (flag == "against")
+            raise pytest.UsageError(f"--conformance-{flag}: {error}{also}") from None
+
+    labels = target_labels([*names, against])
+    config.stash[TARGETS] = {labels[name]: subject("target", labels[name], name, of_targets) for name in names}
+    config.stash[AGAINST] = against
+    if against not in (REFERENCE, GOLDEN, NONE):
+        # It needs a name of its own, even if it is under test too.
+        config.stash[AGAINST] = subject(
+            "against", labels[against] + " (reference)" * (against in names), against, options
+        )
 
 
 def _choose_paths(config: pytest.Config) -> None:
     """With no path given, search the whole working folder for cases, whatever `testpaths` says."""
     no_path = config.stash[_CASES_ONLY] = config.args_source != pytest.Config.ArgsSource.ARGS
-    if config.option.conformance_builtin and config.option.update_snapshots:
+    if config.option.conformance_builtin and _rewrites_our_goldens(config):
         raise pytest.UsageError("--snapshot-update cannot rewrite the goldens of --conformance-builtin")
     if no_path:
         config.args = [] if config.option.conformance_builtin else [str(config.invocation_params.dir)]
 
 
+def _rewrites_our_goldens(config: pytest.Config) -> bool:
+    return bool(config.option.update_snapshots and REFERENCE in (config.option.conformance_target or _DEFAULT_TARGETS))
+
+
 def _wants_built_in(config: pytest.Config) -> bool:
     option = config.option
-    implied = option.conformance_target and config.stash[_CASES_ONLY] and not option.update_snapshots
+    implied = option.conformance_target and config.stash[_CASES_ONLY] and not _rewrites_our_goldens(config)
     return bool(option.conformance_builtin or implied)
 
 
@@ -138,6 +168,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     _report_unused_entries(config, items)
     _deselect_other_rules(config, items)
+    items.sort(key=lambda item: item.set_up() if isinstance(item, CellItem) else ())
 
 
 def _deselect_other_rules(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -158,5 +189,5 @@ def _report_unused_entries(config: pytest.Config, items: list[pytest.Item]) -> N
     cells = {item.cell.id for item in cases}
     for folder in {built_in("golden"), *(layout.locate(path)[0] for path in {item.path for item in cases})}:
         cells.update(path.relative_to(folder).with_suffix("").as_posix() for path in layout.goldens_in(folder))
-    unused = unused_patterns(config.stash[KNOWN], config.stash[GIVEN].values(), cells)
+    unused = unused_patterns(config.stash[KNOWN], [subject.given for subject in config.stash[TARGETS].values()], cells)
     config.stash[_MATRIX].notices += [f"warning: {pattern}" for pattern in unused]

@@ -11,18 +11,16 @@ from harness.conformance.cases import Cell
 from harness.conformance.expectations import check_expectations
 from harness.conformance.golden import changes, difference, golden_text
 from harness.conformance.places import Place, all_places, places_of
-from harness.errors import InputError, UnsupportedError
+from harness.conformance.subject import REFERENCE
+from harness.errors import UnsupportedError
 from harness.events.files import parse_log
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log, simulate
 from harness.report.rows import rows
 from harness.report.summary import summarize
+from harness.spec.validation.router import has_random_routing
 from harness.targets.base import Target
-from harness.targets.registry import own_rules
 from harness.workload.request import Scenario
-
-REFERENCE = "offline"
-"""The target that writes the goldens, and with which every other is compared."""
 
 _CACHE_SETTINGS = ("block_size", "num_blocks", "prefix_caching")
 
@@ -47,28 +45,50 @@ class CaseResult:
     known_defects: list[Finding] = field(default_factory=list)
     """Those of the rule set that the log shows."""
     reference: EventLog | None = None
-    """The replayer's log, once this one has been compared with it."""
+    """The log with which this one has been compared."""
+    reference_name: str = REFERENCE
+    unseen: set[str] = field(default_factory=set)
+    """The kinds and fields that the expectations need, and the log lacks."""
     level: Standard = "exact"
     """The level of that comparison."""
 
-    def judge(self, standard: Standard | None = None) -> None:
-        """Check everything but the golden, which must not be written unless this finds nothing."""
+    def judge(self, standard: Standard | None = None, *, with_replayer: bool = True) -> None:
+        """Check all but a golden, which must not be written unless this finds nothing, and another target's log."""
         self._record(check(self.log))
         if self.cell.needs_virtual_clock and not History(self.log).race_free:
             self.not_observable = needs_virtual_clock(self.cell)
-            self._compare_lengths()
+            if with_replayer:
+                self._compare_lengths(offline_log(self.cell.scenario), REFERENCE)
             return
         outcome = check_expectations(self.log, self.cell.expectations, timed=standard in (None, "exact"))
         self.failures += [f"[expect] {place.message}" for place in outcome.broken]
         if outcome.not_observable:
+            self.unseen = outcome.not_observable
             self.not_observable = f"{self.target} does not report {', '.join(sorted(outcome.not_observable))}"
-        if self.target != REFERENCE:
-            comparison = against_replayer(
-                self.cell.scenario, self.log, self.target, partial(self._compare_with, standard)
-            )
-            if comparison.ok or comparison.findings or comparison.undecided or not self.failures:
-                self._record(comparison)
+        if with_replayer and self.target != REFERENCE:
+            compare = partial(self._compare_with, standard, REFERENCE)
+            self._record_comparison(against_replayer(self.cell.scenario, self.log, self.target, compare))
         self.broken += outcome.broken
+
+    def judge_against(self, name: str, other: EventLog, standard: Standard | None) -> None:
+        """Compare the log with that of another target than the replayer."""
+        scenario = self.cell.scenario
+        if findings := check(other).findings:
+            self.not_observable = f"the reference is wrong itself: {name} breaks {findings[0].rule}"
+        elif self.cell.needs_virtual_clock and not (History(self.log).race_free and History(other).race_free):
+            self.not_observable = needs_virtual_clock(self.cell)
+            self._compare_lengths(other, name)
+        elif self.target == REFERENCE:
+
+            def compare(pinned: EventLog) -> Verdict:
+                self.log = pinned
+                return self._compare_with(standard, name, other)
+
+            self._record_comparison(against_replayer(scenario, other, name, compare))
+        elif has_random_routing(scenario.spec):
+            self.not_observable = f"a router breaks ties at random: only {REFERENCE} can follow another's choices"
+        else:
+            self._record_comparison(self._compare_with(standard, name, other))
 
     def judge_replayer(self) -> None:
         """Check what the case says of the replayer alone: the fast path, and the axes that change nothing."""
@@ -83,21 +103,25 @@ class CaseResult:
         self.failures.append(f"[{rule}] {message}")
         self.broken.append(Place(rule, message))
 
-    def _compare_lengths(self) -> None:
+    def _compare_lengths(self, reference: EventLog, name: str) -> None:
         """Compare the lengths of completed requests. A race may decide whether one completes, but not its length."""
-        expected = _completed(offline_log(self.cell.scenario))
+        expected = _completed(reference)
         for request, length in _completed(self.log).items():
             if length is not None and expected.get(request, length) != length:
-                message = f"request {request}: output_length is {expected[request]} in {REFERENCE} and {length} here"
+                message = f"request {request}: output_length is {expected[request]} in {name} and {length} here"
                 self.failures.append(f"[causal] {message}")
                 self.broken.append(Place("causal", message, request, "terminal.output_length", value=length))
 
-    def _compare_with(self, standard: Standard | None, reference: EventLog) -> Verdict:
+    def _compare_with(self, standard: Standard | None, name: str, reference: EventLog) -> Verdict:
         level = standard or default_level(reference, self.log)
         if level not in ("exact", "causal") and all(e.get("status") != "completed" for e in reference.events):
             level = "causal"  # The case is about failures, and has no latency.
-        self.reference, self.level = reference, level
-        return compare_logs(reference, self.log, level, names=(REFERENCE, self.target), stall_known=True)
+        self.reference, self.reference_name, self.level = reference, name, level
+        return compare_logs(reference, self.log, level, names=(name, self.target), stall_known=True)
+
+    def _record_comparison(self, verdict: Verdict) -> None:
+        if verdict.ok or verdict.findings or verdict.undecided or not self.failures:
+            self._record(verdict)
 
     def _record(self, verdict: Verdict) -> None:
         self.known_defects += verdict.known_defects
@@ -111,34 +135,6 @@ class CaseResult:
             self.broken += all_places(verdict, self.reference, self.log, self.target)
         if failed and not verdict.findings:
             self.broken.append(Place("nothing-compared", verdict.scope))
-
-
-def can_follow(cell: Cell, rules: str | None) -> bool:
-    """Say whether a cell is about this rule set, or names none and is valid under it."""
-    if rules is None or rules == cell.rules or cell.names_rules:
-        return rules == cell.rules
-    try:
-        cell.under(rules)
-    except InputError:
-        return False
-    return True
-
-
-def under_own_rules(cell: Cell, target: str, python: str | None = None) -> tuple[Cell, str | None]:
-    """Move a cell to the rule set that the target follows, so that the two are compared under the same rules.
-
-    Expectations that the replayer itself breaks there are left out, and the text says so. The cell must be one
-    that `can_follow` them.
-    """
-    rules = own_rules(target, python=python).get(cell.engine_type, cell.rules)
-    if rules == cell.rules:
-        return cell, None
-    moved = cell.under(rules)
-    log = offline_log(moved.scenario)
-    kept = {place: e for place, e in cell.expectations.items() if not check_expectations(log, {place: e}).broken}
-    left_out = ", ".join(place.rstrip(": ") for place in cell.expectations if place not in kept)
-    reason = f"{target} follows {rules}, and these expectations need {cell.rules}: {left_out}"
-    return replace(moved, expectations=kept), reason if left_out else None
 
 
 def _events_only(log: EventLog, like: EventLog) -> EventLog:
@@ -168,7 +164,9 @@ def needs_virtual_clock(cell: Cell) -> str:
     return f"needs a virtual clock: {cell.needs_virtual_clock}"
 
 
-def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | None) -> CaseResult:
+def try_any_server(
+    cell: Cell, name: str, target: Target, standard: Standard | None, *, with_replayer: bool = True
+) -> CaseResult:
     """Judge a server, which was not started with the case's engine settings, on what holds under any settings.
 
     Raises UnsupportedError if that is nothing.
@@ -180,7 +178,7 @@ def try_any_server(cell: Cell, name: str, target: Target, standard: Standard | N
     if any(map(history.beyond_context, history.requests.values())):
         raise UnsupportedError("a request of the case is longer than the server's max_model_len")
     result = CaseResult(cell, name, _without_reuse(log))
-    result.judge(standard)
+    result.judge(standard, with_replayer=with_replayer)
     result.log = log
     for finding in check(log).findings:
         if finding.rule == "false-hit":

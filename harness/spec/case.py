@@ -6,12 +6,14 @@ from pydantic import Field
 
 from harness.events.log import FIELDS
 from harness.rule_sets import EngineType
-from harness.spec.base import Count, Model, Name, NonNegative, Version1
+from harness.spec.base import Count, Model, Name, NonNegative, Positive, Version1
 from harness.spec.engine import TimingMode
+from harness.spec.features import Feature
 from harness.spec.replay import PoolName, ReplaySpec
 
 AxisName = Literal["engine_type", "timing_mode", "rules"]
 Status = Literal["completed", "rejected", "failed", "canceled"]
+HoldsFor = Literal["any", "rules"]
 
 if TYPE_CHECKING:
     Kind = str
@@ -44,6 +46,7 @@ class Expectation(Model):
     """What every expectation may carry."""
 
     only: Only = Field(default_factory=Only)
+    holds_for: HoldsFor | None = Field(default=None, description="Overrides the case's.")
 
 
 class RequestExpectation(Expectation):
@@ -90,6 +93,7 @@ class EventExpectation(Expectation, Pattern):
     at_ms: Annotated[list[NonNegative], Field(min_length=1)] | None = Field(
         None, description="One time for each match. A real clock is held only to their number."
     )
+    not_before_ms: NonNegative | None = Field(None, description="No match is earlier, on a virtual clock.")
 
 
 class OrderExpectation(Expectation):
@@ -98,12 +102,23 @@ class OrderExpectation(Expectation):
     sequence: list[Pattern] = Field(min_length=2)
 
 
+class RunningExpectation(Expectation):
+    """The requests that are decoding at one time: past their first token, and neither preempted nor ended."""
+
+    at_least: Positive | None = Field(default=None, description="At some time there are this many.")
+    at_most: Positive | None = Field(default=None, description="There are never more.")
+    tokens_at_most: Positive | None = Field(
+        default=None, description="Their prompts and outputs, but for each one's newest token, are never longer."
+    )
+
+
 class Expect(Model):
     """What must happen. Each cell needs at least one expectation."""
 
     requests: list[RequestExpectation] = Field(default_factory=list)
     events: list[EventExpectation] = Field(default_factory=list)
     order: list[OrderExpectation] = Field(default_factory=list)
+    running: list[RunningExpectation] = Field(default_factory=list)
 
 
 class Case(Model):
@@ -113,5 +128,12 @@ class Case(Model):
     description: Name
     axes: Axes = Field(default_factory=Axes)
     needs_virtual_clock: Name | None = Field(None, description="Why the outcome would be a race on a real clock.")
+    holds_for: HoldsFor | None = Field(
+        None,
+        description="Who must meet the expectations: `any` correct engine, or only a system that follows the cell's "
+        "`rules`. Default: `rules` if the case names a rule set, and for an entry with `at_ms`, `reason_contains`, "
+        "`only.rules` or `only.engine_type`.",
+    )
+    needs: list[Feature] = Field(default=[], description="The features that it is about, beyond those its spec uses.")
     spec: ReplaySpec
     expect: Expect

@@ -10,6 +10,7 @@ Feature = Literal[
     "continuous batching",
     "first come first served",
     "LRU eviction",
+    "pass times",
     "context limit",
     "oversized requests",
     "stop tokens",
@@ -41,6 +42,7 @@ MEANINGS: Final[dict[Feature, str]] = {
     "continuous batching": "A request joins the running ones as soon as there is room, without waiting for their end.",
     "first come first served": "Waiting requests start in the order of their arrival.",
     "LRU eviction": "The cache evicts the prefix that was used longest ago.",
+    "pass times": "On a virtual clock, a pass with prompt tokens takes at least the `prefill_ms` of a `fixed` model.",
     "context limit": "`max_model_len` cuts an output short, and a prompt that reaches it is rejected.",
     "oversized requests": "A request that can never fit the memory or a pass ends, and the others go on.",
     "stop tokens": "A request may end before its `max_tokens`, which the scheduler cannot foresee.",
@@ -67,3 +69,5 @@ MEANINGS: Final[dict[Feature, str]] = {
 }
 
 FEATURES: Final[tuple[Feature, ...]] = get_args(Feature)
+PROMISES: Final = ("continuous batching", "first come first served", "LRU eviction", "pass times")
+"""No spec asks for these. Every rule set has them, and another system is held to them only if it declares them."""

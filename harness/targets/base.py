@@ -67,6 +67,14 @@ class HasLockstep(Protocol):
         """Return the target that takes this scenario's steps in the order of a virtual clock, if there is one."""
 
 
+@runtime_checkable
+class HasSetUp(Protocol):
+    """A target that starts a system for each set of settings, and keeps it while they stay the same."""
+
+    def set_up_of(self, scenario: Scenario) -> str:
+        """Return a text that is equal for the scenarios which one system can serve."""
+
+
 class ListedTarget(ABC):
     """A target with a row in `table.py`. It refuses whatever the row does not list."""
 

@@ -15,7 +15,7 @@ from harness.conformance import layout
 from harness.conformance.cases import Cell, load_cells
 from harness.conformance.known import BUILT_IN, accepted_by, built_in_files
 from harness.conformance.places import COMPARISONS, Place
-from harness.conformance.result import REFERENCE, under_own_rules
+from harness.conformance.subject import REFERENCE, under_own_rules
 from harness.errors import InputError, UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.replayer.run import offline_log

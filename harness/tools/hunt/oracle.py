@@ -12,7 +12,7 @@ from harness.checks.compare.logs import Standard
 from harness.checks.verdict import Finding, Verdict
 from harness.comparison import against_replayer, compare_targets
 from harness.conformance.places import COMPARISONS, Place, all_places, places_of
-from harness.conformance.result import REFERENCE
+from harness.conformance.subject import REFERENCE
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log

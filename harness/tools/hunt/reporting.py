@@ -11,7 +11,7 @@ from harness.conformance.cases import load_cells
 from harness.conformance.expectations import check_expectations
 from harness.conformance.known import entry_for
 from harness.conformance.places import digest_of
-from harness.conformance.result import REFERENCE
+from harness.conformance.subject import REFERENCE
 from harness.targets.registry import own_rules
 from harness.testing.generating import FEATURES, OVERSIZE, RACY, can_have
 from harness.tools.hunt.oracle import Comparison, Failure, places_in

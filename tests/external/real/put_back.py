@@ -5,7 +5,8 @@ from functools import cache
 
 from harness.conformance import layout
 from harness.conformance.cases import load_cells
-from harness.conformance.result import CaseResult, can_follow, under_own_rules
+from harness.conformance.result import CaseResult
+from harness.conformance.subject import can_follow, under_own_rules
 from harness.targets.base import TargetOptions
 from harness.targets.environments import built_python
 from harness.targets.registry import find_target
