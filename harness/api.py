@@ -31,7 +31,6 @@ from harness.workload.scenario import load_scenario, load_with_flags
 
 if TYPE_CHECKING:
     from harness.checks.handoff_summary import HandoffReport
-    from harness.checks.history import History
     from harness.checks.verdict import Verdict
     from harness.tools.artifacts.format import Visibility
     from harness.tools.artifacts.run import WorkerArtifacts
@@ -245,8 +244,9 @@ def handoff_summary(
 def check(log: Log) -> "Verdict":
     """Check a log, or the file of one, against the invariants."""
     from harness.checks.alone import check_alone
+    from harness.checks.history import history_of
 
-    return check_alone(_read(log))
+    return check_alone(history_of(_read(log)))
 
 
 def diff(
@@ -266,9 +266,7 @@ def diff(
     return judge_stored(first, second, standard or default_level(first, second), names=("expected", "actual"))
 
 
-def _read(log: Log, like: "History | None" = None) -> "History":
-    from harness.checks.history import History
-    from harness.checks.stored import read_history
-    from harness.events.files import validated
+def _read(log: Log, like: EventLog | None = None) -> EventLog:
+    from harness.events.files import open_log, validated
 
-    return History(validated(log)) if isinstance(log, EventLog) else read_history(log, like)
+    return validated(log) if isinstance(log, EventLog) else open_log(log, like)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from harness.checks import default_level, judge
 from harness.checks.compare.logs import Standard
-from harness.checks.history import History
+from harness.checks.history import History, history_of
 from harness.checks.router import CHOICE, RouterFindings, bad_choice, judge_choices
 from harness.checks.verdict import Verdict
 from harness.errors import InputError
 from harness.events.log import EventLog
-from harness.replayer.run import offline_log
+from harness.replayer.run import spooled_log
 from harness.routing.kv_router import Pins
 from harness.routing.policies import Policies
 from harness.spec.replay import KvRouterPlacement
@@ -31,10 +31,10 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     """Replay the scenario, pinned to `log` if it needs to be. `compare` judges the replay's log against `log`."""
     placement = scenario.spec.adapters.placement
     if not isinstance(placement, KvRouterPlacement):
-        return compare(offline_log(scenario))
-    history = History(log)
+        return compare(spooled_log(scenario, like=log))
+    history = history_of(log)
     if not history.sees("placed.pool", "placed.worker"):
-        verdict = compare(offline_log(scenario))
+        verdict = compare(spooled_log(scenario, like=log))
         note = f"the router's choices: {name} does not report them, so a tie may have gone another way"
         return replace(verdict, not_compared=[*verdict.not_compared, note])
 
@@ -42,7 +42,7 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
     pins = Pins({(event["pool"], event["request"]): event["worker"] for event in history.of("placed")})
     pinned = counted(len(pins.choices), "placement")
     if history.race_free:
-        verdict = compare(offline_log(scenario, Policies(pins=pins)))
+        verdict = compare(spooled_log(scenario, Policies(pins=pins), log))
         violations = [bad_choice(o.request_id, o.pool, o.at_ms, o.recorded, o.costs) for o in pins.illegal_placements]
         outcome = RouterFindings(violations, {CHOICE} if pins.followed else set(), pins.ties)
         if history.of("stalled"):
@@ -50,9 +50,9 @@ def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Call
             outcome = RouterFindings(left_out=Counter({why: len(pins.choices)}))
     else:
         # The replay is never in quite the state of a run on a real clock, so its illegal placements prove nothing.
-        verdict = compare(offline_log(_arriving_as(scenario, history), Policies(pins=pins)))
+        verdict = compare(spooled_log(_arriving_as(scenario, history), Policies(pins=pins)))
         metadata = {request.id: request.metadata for request in scenario.requests if request.metadata}
-        outcome = judge_choices(history, config, list(scenario.spec.pools), metadata)
+        outcome = judge_choices(History(log), config, list(scenario.spec.pools), metadata)
         pinned = f"arrivals and {pinned}"
     notes, findings = outcome.not_compared(), outcome.findings()
     if config.router_temperature:

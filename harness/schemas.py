@@ -9,7 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import InputError, Problem
-from harness.events.files import parse_events, parse_header
+from harness.events.schema import parse_events, parse_header
 from harness.spec.base import UPGRADE
 from harness.spec.loading.documents import Document, parse_document
 from harness.spec.loading.json_text import parse_json

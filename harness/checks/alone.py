@@ -1,5 +1,6 @@
 """Checking a run without a reference run, which could have shown that a refusal or a failure was due."""
 
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import replace
 from math import inf
@@ -17,14 +18,16 @@ def check_alone(history: History, replayed: Callable[[], Container[str | None]] 
     A spec can make requests fail on a target that it sets up. `replayed` gives the statuses that the replayer has.
     """
     verdict, ends = check(history), history.of("terminal")
-    unserved = [end for end in ends if end.get("status", "completed") != "completed"]
-    failed = [end for end in unserved if end["status"] == "failed"]
+    statuses = Counter(end.get("status", "completed") for end in ends)
     if not ends and history.cut and not verdict.findings:
         finding = Finding("nothing-checked", None, "no request ended before the time limit")
-    elif unserved and len(unserved) == len(ends) and _servable(history, replayed):
-        finding = _finding("nothing-served", unserved, f"the target served none of {counted(len(ends), 'request')}")
-    elif failed and (history.server or (replayed and not _has_faults(history) and "failed" not in replayed())):
-        finding = _finding("server-error", failed, f"the target failed {counted(len(failed), 'request')}")
+    elif ends and not statuses["completed"] and _servable(history, replayed):
+        finding = _finding("nothing-served", ends[0], f"the target served none of {counted(len(ends), 'request')}")
+    elif (failed := statuses["failed"]) and (
+        history.server or (replayed and not _has_faults(history) and "failed" not in replayed())
+    ):
+        first = next(end for end in ends if end.get("status") == "failed")
+        finding = _finding("server-error", first, f"the target failed {counted(failed, 'request')}")
     else:
         return verdict
     return replace(verdict, findings=[*verdict.findings, finding])
@@ -50,7 +53,6 @@ def _servable(history: History, replayed: Callable[[], Container[str | None]] | 
     return any(sum(length or 0 for length in history.lengths(req)) < longest for req in history.requests.values())
 
 
-def _finding(rule: str, ends: list[Event], what: str) -> Finding:
-    first = ends[0]
+def _finding(rule: str, first: Event, what: str) -> Finding:
     reason = f": {shown(first['reason'])}" if "reason" in first else ""
     return Finding(rule, first["request"], f"{what}. This one ended as {first['status']}{reason}", events=[first])

@@ -1,20 +1,29 @@
 """A log, indexed once, so that each rule reads only the events that concern it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, islice
 from math import inf
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from harness.events.log import FIELDS, Event, EventLog, Header, Observation, carried, declared
+from harness.checks.requests import RequestHistory as RequestHistory
+from harness.checks.requests import by_kind, by_request
+from harness.events.log import FIELDS, WITHOUT_REQUEST, Event, EventLog, Header, Observation, carried, declared
 from harness.events.quirks import Quirks, quirks_of
 
+if TYPE_CHECKING:
+    from harness.events.spool import Spool
+
 TOLERANCE_MS = 1e-6
-PART_EVENTS = 2048
+PART_BYTES = 150_000
+"""Of a part's lines. Its events then fit in the processor's cache."""
+_EVENT_BYTES = 100
+_SIZED_AT_ONCE = 4096
 
 Derived = TypeVar("Derived")
+Gatherer = Callable[["History"], Iterable[Any]]
+"""Takes from a part the little that is needed later."""
 
 Worker = tuple[str | None, int | None]
 """A pool, and a scheduler's number in it. Either is None if the target does not observe it."""
@@ -38,68 +47,16 @@ def close(a_ms: float, b_ms: float) -> bool:
     return abs(a_ms - b_ms) <= TOLERANCE_MS + 4e-16 * max(a_ms, b_ms)
 
 
-@dataclass(slots=True)
-class RequestHistory:
-    """The events of one request, in the log's order."""
-
-    id: str
-    events: list[Event] = field(default_factory=list)
-    positions: dict[str, int] = field(default_factory=dict)
-    """Where each step first occurs. A step is a kind or, for admissions and stores, also `kind on pool`."""
-
-    def first(self, step: str) -> Event | None:
-        return self.events[self.positions[step]] if step in self.positions else None
-
-    def value(self, step: str, name: str) -> Any:
-        """A field of the step's first event, or None."""
-        return self.events[self.positions[step]].get(name) if step in self.positions else None
-
-    @property
-    def completed(self) -> bool:
-        return "terminal" in self.positions and self.events[self.positions["terminal"]].get("status") == "completed"
-
-
-def by_request(events: Iterable[Event]) -> dict[str, RequestHistory]:
-    reqs: dict[str, RequestHistory] = {}
-    for event in events:
-        request = event.get("request")
-        if request is None:
-            continue
-        req, kind = reqs.get(request), event["kind"]
-        if req is None:
-            req = reqs[request] = RequestHistory(request, [], {})
-        if kind not in req.positions:
-            req.positions[kind] = len(req.events)
-        if kind in ("admitted", "kv_stored") and "pool" in event:
-            req.positions.setdefault(f"{kind} on {event['pool']}", len(req.events))
-        req.events.append(event)
-    return reqs
-
-
-def in_batches(requests: Iterable[str], size_of: Callable[[str], int]) -> Iterator[list[str]]:
-    """Yield the requests in order, cut wherever they have enough events for a part."""
-    batch, size = [], 0
-    for request in requests:
-        batch.append(request)
-        size += size_of(request)
-        if size >= PART_EVENTS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
 class History:
     """One log, by request and by kind, with what its header says about the set-up.
 
     It may also be a *part* of a long log: the events of some requests, with the header and the evidence of the whole.
     """
 
-    in_memory = True
-
     def __init__(self, log: EventLog) -> None:
-        self._describe(log.header, carried(log.events))
-        self.events: Sequence[Event] = log.events
+        """This loads a log that is on disk. `history_of` does not."""
+        self.events: Sequence[Event] = log.events if isinstance(log.events, list) else list(log.events)
+        self._describe(log.header, carried(self.events))
 
     def _describe(self, header: Header, occurring: Observation) -> None:
         self.header = header
@@ -132,22 +89,26 @@ class History:
             self.observes["arrived"] -= {"blocks"}
         self._entire: History | None = None
         self._derived: dict[Callable[[History], Any], Any] = {}
+        self._seen: dict[tuple[str, ...], bool] = {}
 
     @cached_property
     def requests(self) -> Mapping[str, RequestHistory]:
         return by_request(self.events)
 
     @cached_property
-    def _by_kind(self) -> dict[str, list[int]]:
-        positions = defaultdict(list)
-        for position, event in enumerate(self.events):
-            positions[event["kind"]].append(position)
-        return positions
+    def _by_kind(self) -> dict[str, list[Event]]:
+        return by_kind(self.events, self.carried)
 
     def _part_with(self, events: Sequence[Event]) -> "History":
         part = History.__new__(History)
         own = ("requests", "_by_kind")
         vars(part).update({k: v for k, v in vars(self).items() if k not in own}, events=events, _entire=self.entire)
+        return part
+
+    def _part_like(self, other: "History") -> "History":
+        """The part that has the events of another log's part, and so can share its indexes."""
+        part = self._part_with(other.events)
+        part.requests, part._by_kind = other.requests, other._by_kind
         return part
 
     @property
@@ -164,6 +125,17 @@ class History:
         reqs = (self.requests[request] for request in requests if request in self.requests)
         return self._part_with([event for req in reqs for event in req.events])
 
+    def parts_without_requests(self) -> Iterator["History"]:
+        yield self._part_with(self.of(*WITHOUT_REQUEST))
+
+    def events_of(self, request: str) -> list[Event]:
+        req = self.requests.get(request)
+        return req.events if req else []
+
+    def sizes(self, requests: Sequence[str]) -> list[int]:
+        """About how many bytes each request's lines have; 0 if it does not occur."""
+        return [len(self.events_of(request)) * _EVENT_BYTES for request in requests]
+
     def derived(self, derive: Callable[["History"], Derived]) -> Derived:
         """Return `derive` of the entire log, computed once for all parts."""
         if derive not in self._derived:
@@ -171,21 +143,30 @@ class History:
         found: Derived = self._derived[derive]
         return found
 
+    def gathered(self, gather: Gatherer) -> list[Any]:
+        """Return what `gather` takes from all parts. That reads the log again, unless `keep` has been given it."""
+        if gather not in self._derived:
+            self.keep(gather, [item for part in self.entire.parts() for item in gather(part)])
+        found: list[Any] = self._derived[gather]
+        return found
+
+    def keep(self, gather: Gatherer, items: list[Any]) -> None:
+        self._derived[gather] = items
+
     def of(self, *kinds: str) -> Sequence[Event]:
-        """The events of these kinds, in the log's order."""
-        return list(map(self.events.__getitem__, sorted(chain(*(self._by_kind.get(k, ()) for k in kinds)))))
+        """The events of these kinds, in order."""
+        groups = [group for kind in kinds if (group := self._by_kind.get(kind))]
+        if len(groups) > 1:
+            return [event for event in self.events if event["kind"] in kinds]
+        return groups[0] if groups else []
 
     def times(self) -> Iterable[float]:
         """The time of each event."""
-        return (event["t_ms"] for event in self.events)
+        return [event["t_ms"] for event in self.events]
 
-    def size_of(self, request: str) -> int:
-        """How many events the request has."""
-        return len(self.requests[request].events) if request in self.requests else 0
-
-    def count_requests(self, *kinds: str) -> int:
-        """How many requests have an event of these kinds."""
-        return len({event["request"] for event in self.of(*kinds) if "request" in event})
+    def count_requests(self, kind: str) -> int:
+        """How many requests have an event of this kind."""
+        return len({event["request"] for event in self.of(kind)})
 
     def has_events_of(self, other: "History") -> bool:
         """True only if both are known to have the same events."""
@@ -196,7 +177,9 @@ class History:
 
         `lengths` and `prefixes` are what was asked for and what prompts share, which the header or arrivals can show.
         """
-        return all(map(self._sees, evidence))
+        if evidence not in self._seen:
+            self._seen[evidence] = all(map(self._sees, evidence))
+        return self._seen[evidence]
 
     def lack(self, evidence: Iterable[str]) -> str | None:
         """Describe the first of these that the log does not show."""
@@ -223,12 +206,11 @@ class History:
 
     def lengths(self, req: RequestHistory) -> tuple[int | None, int | None]:
         """Return the requested prompt and output lengths, from the spec or else from the log."""
-        prompt = req.value("arrived", "input_length")
         if not self.specified:
-            return prompt, req.value("arrived", "requested_output_length")
+            arrival = req.first("arrived")
+            return (arrival.get("input_length"), arrival.get("requested_output_length")) if arrival else (None, None)
         asked = self.asked.get(req.id, {})
-        if req.id not in self.extending:
-            prompt = asked.get("input_length")
+        prompt = req.value("arrived", "input_length") if req.id in self.extending else asked.get("input_length")
         return prompt, asked.get("output_length")
 
     def beyond_context(self, req: RequestHistory) -> bool:
@@ -259,19 +241,24 @@ class History:
 
     def faults_of(self, req: RequestHistory) -> list[dict[str, Any]]:
         """Return the faults that may have hit a request: as the header plans them, or else only their kinds."""
+        if "fault" not in req.positions and req.id not in self.faults:
+            return []
         fired = [event.get("fault") for event in req.events if event["kind"] == "fault"]
         planned = self.faults.get(req.id) or [{"kind": kind} for kind in fired]
         return [fault for fault in planned if fault["kind"] in fired or not self.sees("fault.fault")]
 
     def delay_of(self, req: RequestHistory, message: str) -> float:
         """Return by how much a fault may delay one of a request's messages. Infinite if it may be dropped."""
-        faults = (fault for fault in self.faults_of(req) if fault.get("message", message) == message)
-        delays = (fault.get("delay_ms", inf) for fault in faults if fault["kind"] in ("delay", "drop"))
-        return float(max(delays, default=0.0))
+        longest_ms = 0.0
+        for fault in self.faults_of(req):
+            if fault["kind"] in ("delay", "drop") and fault.get("message", message) == message:
+                longest_ms = max(longest_ms, fault.get("delay_ms", inf))
+        return longest_ms
 
     def injected_transfer_delay(self, req: RequestHistory) -> float:
         """Return how long a fault holds back the end of the request's transfer."""
-        return float(sum(fault.get("delay_ms", 0.0) for fault in self.faults_of(req) if fault.get("message") == "kv"))
+        faults = self.faults_of(req)
+        return sum(fault.get("delay_ms", 0.0) for fault in faults if fault.get("message") == "kv") if faults else 0.0
 
     @property
     def shares_links(self) -> bool:
@@ -303,19 +290,124 @@ class History:
         return not self.cut and "stalled" not in self.carried
 
 
-def paired_parts(a: History, b: History) -> Iterator[tuple[History, History]]:
-    """Yield every request of either log, in pairs of parts that have the same requests."""
-    if a.in_memory and b.in_memory:
-        yield a, b
-        return
-    requests = chain(a.requests, (request for request in b.requests if request not in a.requests))
-    for batch in in_batches(requests, lambda request: max(a.size_of(request), b.size_of(request))):
-        ours = a.part(batch)
-        yield ours, b._part_with(ours.events) if b.has_events_of(a) else b.part(batch)
+class _StoredHistory(History):
+    """A log on disk. It answers as any history does, but decodes events anew for each use: work on its `parts`."""
+
+    def __init__(self, header: Header, spool: "Spool") -> None:
+        self._describe(header, spool.carried)
+        self.events = self._spool = spool
+        self.requests = _StoredRequests(self, spool)
+
+    def parts(self) -> Iterator[History]:
+        yield from map(self.part, _in_batches(self.requests, self))
+        yield from self.parts_without_requests()
+
+    def part(self, requests: Sequence[str]) -> History:
+        return self._part_with(self._spool.events_of(requests))
+
+    def parts_without_requests(self) -> Iterator[History]:
+        return map(self._part_with, self._spool.of_kinds(WITHOUT_REQUEST).pieces())
+
+    def sizes(self, requests: Sequence[str]) -> list[int]:
+        return self._spool.sizes(requests)
+
+    def of(self, *kinds: str) -> Sequence[Event]:
+        return self._spool.of_kinds(kinds)
+
+    def times(self) -> Iterable[float]:
+        return self._spool.times()
+
+
+class _StoredRequests(Mapping[str, RequestHistory]):
+    def __init__(self, history: History, spool: "Spool") -> None:
+        self.history, self._spool = history, spool
+
+    def __len__(self) -> int:
+        return self._spool.request_count
+
+    def __iter__(self) -> Iterator[str]:
+        return self._spool.requests()
+
+    def __contains__(self, request: object) -> bool:
+        return isinstance(request, str) and self._spool.sizes([request]) != [0]
+
+    def __getitem__(self, request: str) -> RequestHistory:
+        return by_request(self._spool.events_of([request]))[request]
+
+    def values(self) -> ValuesView[RequestHistory]:
+        return _PartByPart(self)
+
+
+class _PartByPart(ValuesView[RequestHistory]):
+    _mapping: _StoredRequests
+
+    def __iter__(self) -> Iterator[RequestHistory]:
+        return (req for part in self._mapping.history.parts() for req in part.requests.values())
 
 
 def history_of(log: EventLog | History) -> History:
-    return log if isinstance(log, History) else History(log)
+    if isinstance(log, History):
+        return log
+    if not isinstance(log.events, list):
+        from harness.events.spool import Spool
+
+        if isinstance(log.events, Spool):
+            return _StoredHistory(log.header, log.events)
+    return History(log)
+
+
+Pair = tuple[list[str], History, History]
+"""Some requests, and the part of each of two logs that has them."""
+
+
+def paired_parts(a: History, b: History) -> Iterator[Pair]:
+    """Yield every event of both logs. The requests come in the order of `all_requests`."""
+    yield from in_pairs(all_requests(a, b), a, b)
+    if _on_disk(a, b):
+        yield from (([], part, b._part_with([])) for part in a.parts_without_requests())
+        yield from (([], a._part_with([]), part) for part in b.parts_without_requests())
+
+
+def in_pairs(requests: Iterable[str], a: History, b: History) -> Iterator[Pair]:
+    """Yield parts that have at least these requests."""
+    if not _on_disk(a, b):
+        yield list(requests), a, b
+        return
+    for batch in _in_batches(requests, a, b):
+        ours = a.part(batch)
+        yield batch, ours, b._part_like(ours) if b.has_events_of(a) else b.part(batch)
+
+
+def all_requests(a: History, b: History) -> Iterator[str]:
+    """Yield the requests of the first log in their order, and then those that only the second has."""
+    yield from a.requests
+    if not b.has_events_of(a):
+        yield from (request for request, size in _with_sizes(b.requests, a) if not size)
+
+
+def common_requests(a: History, b: History) -> Iterator[str]:
+    return (request for request, size in _with_sizes(a.requests, b) if size)
+
+
+def _on_disk(*sides: History) -> bool:
+    return any(isinstance(side, _StoredHistory) for side in sides)
+
+
+def _with_sizes(requests: Iterable[str], history: History) -> Iterator[tuple[str, int]]:
+    requests = iter(requests)
+    while some := list(islice(requests, _SIZED_AT_ONCE)):
+        yield from zip(some, history.sizes(some), strict=True)
+
+
+def _in_batches(requests: Iterable[str], *sides: History) -> Iterator[list[str]]:
+    """Yield the requests in order, cut wherever they have enough events for a part."""
+    requests = iter(requests)
+    while some := list(islice(requests, _SIZED_AT_ONCE)):
+        sums, start = [0, *accumulate(map(max, zip(*(side.sizes(some) for side in sides), strict=True)))], 0
+        while start < len(some):
+            end = bisect_left(sums, sums[start] + PART_BYTES, start)
+            yield some[start:end]
+            start = end
 
 
 def _losses(history: History) -> list[Event]:

@@ -5,18 +5,21 @@ the chains of other requests before its own. The tree comes from the spec if the
 the blocks that the arrivals name.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
+from operator import attrgetter, itemgetter
 
-from harness.checks.history import History, RequestHistory
+from harness.checks.history import History
+from harness.checks.requests import grouped
 from harness.events.log import Event
 
 Segment = tuple[str, int, int]
 """A chain, by the id of its request, and the positions from and until which a sequence runs along it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Lookup:
     """One request's use of the cache."""
 
@@ -31,16 +34,13 @@ class Lookup:
     """Since when its worker has surely had the whole prompt; infinity if never."""
     held: int
     """The tokens that it had in memory at once, if it completed."""
-    admission: Event | None
-    """The first."""
+    admitted_ms: float | None
+    """The time of its first admission."""
+    reused: int
     worker: int | None
     """None if the log does not tell the pool's workers apart."""
     whole: bool
     """Whether `reused` is all that it found. A broken stream has no count, and a first chunk may hide hits."""
-
-    @property
-    def reused(self) -> int:
-        return self.admission.get("reused_input_tokens", 0) if self.admission else 0
 
 
 class Prefixes:
@@ -48,12 +48,13 @@ class Prefixes:
         self._parents: dict[str, tuple[str, int]] = {}
         self.may_repeat_output: set[str] = set()
         """Requests that may share more than the tree shows."""
-        self.lookups = [lookup for req in history.requests.values() if (lookup := _lookup(history, req))]
-        self.lookups.sort(key=lambda lookup: lookup.arrived_ms)
+        self.lookups: list[Lookup] = sorted(history.gathered(lookups), key=attrgetter("arrived_ms"))
         if history.specified:
             self._read_spec(history)
         else:
             self._read_blocks(history)
+        self.shared_chains = {chain for chain, _ in self._parents.values()}
+        """Those that more than one request runs along."""
 
     def route(self, request: str, length: int) -> Iterator[Segment]:
         """Yield the segments of the request's first `length` tokens, the last one first."""
@@ -92,7 +93,7 @@ class Prefixes:
             if name in seen:
                 continue
             seen.add(name)
-            shared = next((at for at, block in enumerate(blocks) if block not in owners), len(blocks))
+            shared = len(list(takewhile(owners.__contains__, blocks)))
             if shared:
                 self._parents[name] = owners[blocks[shared - 1]], shared * size
             # Arrivals name no generated block, and a prompt that goes on from a whole one may have its output.
@@ -102,30 +103,39 @@ class Prefixes:
             last_blocks.add(blocks[-1] if blocks else None)
 
 
-def _lookup(history: History, req: RequestHistory) -> Lookup | None:
-    arrival, (prompt, output) = req.first("arrived"), history.lengths(req)
-    if arrival is None or prompt is None or output is None:
-        return None
+def admission_of(history: History, lookup: Lookup) -> Event | None:
+    return next(iter(_admissions(history.requests[lookup.request].events, history.first_pool)), None)
+
+
+def _admissions(events: Iterable[Event], pool: str) -> list[Event]:
+    return [event for event in events if event["kind"] == "admitted" and event.get("pool", pool) == pool]
+
+
+def lookups(history: History) -> Iterator[Lookup]:
     pool = history.first_pool
-    admissions = [e for e in req.events if e["kind"] == "admitted" and e.get("pool", pool) == pool]
-    first = admissions[0] if admissions else None
-    latest = first if history.virtual and first else req.first("first_token") or req.first("terminal")
-    chunked = len(admissions) > 1 and history.quirks(pool).matches_first_chunk_only
-    left_ms = inf
-    if req.completed and output:
-        last_steps = ["terminal"]
-        if pool == "prefill" and history.quirks(pool).source_stores_on_release and history.sees("source_released"):
-            last_steps.append("source_released")
-        left_ms = max(req.value(step, "t_ms") if step in req.positions else inf for step in last_steps)
-    return Lookup(
-        req.id,
-        prompt,
-        output,
-        arrival["t_ms"],
-        latest["t_ms"] if latest else inf,
-        left_ms,
-        prompt + (0 if pool == "prefill" else max(0, (req.value("terminal", "output_length") or 0) - 1)),
-        first,
-        first.get("worker") if first and history.sees("admitted.worker") else None,
-        whole=req.completed and not chunked,
-    )
+    quirks, names_workers = history.quirks(pool), history.sees("admitted.worker")
+    stores_on_release = pool == "prefill" and quirks.source_stores_on_release and history.sees("source_released")
+    admissions = grouped(_admissions(history.of("admitted"), pool), itemgetter("request"))
+    for req in history.requests.values():
+        arrival, end, (prompt, output) = req.first("arrived"), req.first("terminal"), history.lengths(req)
+        if arrival is None or prompt is None or output is None:
+            continue
+        own = admissions.get(req.id, ())
+        first = own[0] if own else None
+        latest = first if history.virtual and first else req.first("first_token") or end
+        left_ms = end["t_ms"] if end and req.completed and output else inf
+        if stores_on_release:
+            left_ms = max(left_ms, release["t_ms"]) if (release := req.first("source_released")) else inf
+        yield Lookup(
+            req.id,
+            prompt,
+            output,
+            arrival["t_ms"],
+            latest["t_ms"] if latest else inf,
+            left_ms,
+            prompt + (max(0, end.get("output_length", 0) - 1) if end and pool != "prefill" else 0),
+            first["t_ms"] if first else None,
+            first.get("reused_input_tokens", 0) if first else 0,
+            first.get("worker") if first and names_workers else None,
+            req.completed and not (len(own) > 1 and quirks.matches_first_chunk_only),
+        )

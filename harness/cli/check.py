@@ -3,8 +3,9 @@
 import click
 
 from harness.checks.alone import check_alone
-from harness.checks.stored import read_history
+from harness.checks.history import history_of
 from harness.cli.judging import conclude
+from harness.events.files import open_log
 from harness.util.gc_pause import gc_paused
 
 
@@ -24,4 +25,4 @@ def command(log: str) -> None:
       harness replay trace.jsonl --events run.jsonl
       harness check run.jsonl
     """
-    conclude(check_alone(read_history(log)))
+    conclude(check_alone(history_of(open_log(log))))

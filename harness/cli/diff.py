@@ -3,9 +3,9 @@
 import click
 
 from harness.checks.compare.logs import Level, default_level, judge_stored, standard_of
-from harness.checks.stored import read_history
 from harness.cli.judging import conclude, level_option
 from harness.errors import InputError
+from harness.events.files import open_log
 from harness.util.gc_pause import gc_paused
 from harness.util.text import display_name
 
@@ -35,8 +35,8 @@ def command(
     """
     if expected == actual == "-":
         raise InputError("only one of the two logs can come from standard input")
-    first = read_history(expected)
-    logs = first, read_history(actual, like=first)
+    first = open_log(expected)
+    logs = first, open_log(actual, like=first)
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms) or default_level(*logs)
     verdict = judge_stored(*logs, standard, names=(display_name(expected), display_name(actual)))
     conclude(verdict, level=standard if isinstance(standard, str) else "timing")

@@ -7,7 +7,7 @@ from harness.checks.invariants import check
 from harness.cli.judging import level_option
 from harness.cli.output import refuse_clashes
 from harness.errors import InputError
-from harness.events.files import read_log
+from harness.events.files import open_log
 from harness.util.files import write_atomically
 from harness.util.gc_pause import gc_paused
 from harness.util.text import display_name
@@ -53,10 +53,11 @@ def command(
     if paths == ["-", "-"]:
         raise InputError("only one of the two logs can come from standard input")
     refuse_clashes(paths, [output])
-    logs, names = [read_log(path) for path in paths], [display_name(path) for path in paths]
+    logs, names = [open_log(log)], [display_name(path) for path in paths]
     if other is None:
         verdict = check(logs[0])
     else:
+        logs.append(open_log(other, like=logs[0]))
         if names[0] == names[1]:
             names = [f"{names[0]} (first)", f"{names[1]} (second)"]
         verdict = judge_stored(logs[0], logs[1], standard or default_level(*logs), (names[0], names[1]))

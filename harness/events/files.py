@@ -2,26 +2,32 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS, Event, EventLog, Header
-from harness.events.normalize import Normalizer
-from harness.events.schema import FieldError, decode_event, decode_struct, read_event, read_header
+from harness.events.schema import FieldError, parse_events, parse_header, read_event, read_header
 from harness.util.files import write_atomically
 from harness.util.text import display_name, read_lines
 
+if TYPE_CHECKING:
+    from harness.events.spool import Spooler
+
+LONG = 20_000
+"""Events from which a log is not held in memory."""
+
 _KEY_ORDER = {kind: ("t_ms", "kind", "request", *fields) for kind, fields in FIELDS.items()}
-_QUOTED = 60
+_OTHER_TIMES = {name for fields in FIELDS.values() for name in fields if name.endswith("_ms")}
 _HEADER_START = ("format", "version", "target", "target_version", "clock")
 _EVENTS_A_WRITE = 2048
 
-# The standard library writes floats as `repr` does, which no upgrade of a dependency can change.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-_decode = msgspec.json.Decoder().decode
+_encode_quickly = msgspec.json.Encoder().encode_lines
 
 
 def read_log(path: str | os.PathLike[str]) -> EventLog:
@@ -35,35 +41,41 @@ def parse_log(lines: Iterable[str], file: str) -> EventLog:
     return EventLog(parse_header(numbered, file)[1], list(parse_events(numbered, file)))
 
 
-def parse_header(numbered: Iterator[tuple[int, str]], file: str) -> tuple[int, Header]:
-    """Take the lines up to the first that is not blank. Returns its number too."""
-    for number, line in numbered:
-        if line.lstrip().startswith("[") or line.strip() == "{":
-            why = "an event log is JSON Lines, one object on each line, with no array around them and no indenting"
-            raise InputError(Problem(why, file, number))
-        if line and not line.isspace():
-            return number, _parse(read_header, line, file, number)
-    raise InputError(Problem("empty: an event log begins with a header line", file))
+def open_log(path: str | os.PathLike[str], like: EventLog | None = None) -> EventLog:
+    """As `read_log`, but a long log stays on disk. As far as it has the lines of `like`, the two share one copy."""
+    return spool_log(read_lines(path), display_name(path), like)
 
 
-def parse_events(numbered: Iterable[tuple[int, str]], file: str) -> Iterator[Event]:
-    for number, line in numbered:
-        try:
-            decode_struct(line)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            if line and not line.isspace():
-                yield _parse(read_event, line, file, number)
-        else:
-            yield decode_event(line)
+def spool_log(lines: Iterable[str], file: str, like: EventLog | None = None) -> EventLog:
+    """As `open_log`, for lines without their ends."""
+    lines = iter(lines)
+    number, header = parse_header(enumerate(lines, start=1), file)
+    start = list(islice(lines, LONG))
+    if len(start) < LONG:
+        return EventLog(header, list(parse_events(enumerate(start, number + 1), file)))
+    spool = spooler(file, number + 1, like)
+    spool.extend(chain(start, lines))
+    return EventLog(header, spool.finish())
 
 
-def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: int) -> dict[str, Any]:
-    try:
-        return read(_decode(line))
-    except FieldError as error:
-        raise InputError(Problem(str(error), file, number, error.field or None)) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(Problem(f"not a line of JSON ({error}): {line.strip()[:_QUOTED]!r}", file, number)) from None
+def spool_events(events: Iterable[Event], file: str) -> Sequence[Event]:
+    """Keep valid events: in a list or, if they are many, on disk."""
+    events = iter(events)
+    batch = list(islice(events, LONG))
+    if len(batch) < LONG:
+        return batch
+    spool = spooler(file, 2, None)
+    while batch:
+        spool.extend(event_lines(batch).split("\n")[:-1])
+        batch = list(islice(events, _EVENTS_A_WRITE))
+    return spool.finish()
+
+
+def spooler(file: str, first_number: int, like: EventLog | None) -> "Spooler":
+    # It needs numpy, which takes longer to import than a short log to judge.
+    from harness.events.spool import Spool, Spooler
+
+    return Spooler(file, first_number, like.events if like and isinstance(like.events, Spool) else None)
 
 
 def validated(log: EventLog) -> EventLog:
@@ -81,7 +93,7 @@ def validated(log: EventLog) -> EventLog:
 
 def log_lines(log: EventLog) -> Iterator[str]:
     """The lines of a log, each with its newline. Equal logs give equal bytes, however their keys were ordered."""
-    yield _header_line(log.header)
+    yield header_line(log.header)
     for event in log.events:
         yield _encode(_in_order(event)) + "\n"
 
@@ -89,33 +101,28 @@ def log_lines(log: EventLog) -> Iterator[str]:
 def write_log(log: EventLog, path: str | os.PathLike[str]) -> None:
     """Write a log atomically. `-` is standard output."""
     with write_atomically(path) as stream:
-        stream.write(_header_line(log.header))
-        for start in range(0, len(log.events), _EVENTS_A_WRITE):
-            stream.write(_event_lines(log.events[start : start + _EVENTS_A_WRITE]))
+        stream.write(header_line(log.header))
+        events = map(_in_order, log.events)
+        while batch := list(islice(events, _EVENTS_A_WRITE)):
+            stream.write(event_lines(batch))
 
 
-class LogWriter:
-    """Normalizes and writes a log while it is being made."""
-
-    def __init__(self, stream: TextIO, header: Header) -> None:
-        self._stream = stream
-        self._normalizer = Normalizer()
-        stream.write(_header_line(header))
-
-    def write(self, instants: Iterable[Event]) -> None:
-        """An instant may not be split between two calls."""
-        self._stream.write(_event_lines(self._normalizer.of(instants)))
-
-
-def _header_line(header: Header) -> str:
+def header_line(header: Header) -> str:
     start = {key: header[key] for key in _HEADER_START if key in header}
     return _encode(start | json.loads(json.dumps(header, sort_keys=True))) + "\n"
 
 
-def _event_lines(events: list[Event]) -> str:
-    """Setting the encoder up costs more than an event does. The seam cannot occur in a string, which escapes `"`."""
-    text = _encode([_in_order(event) for event in events])
-    return text[1:-1].replace('},{"t_ms":', '}\n{"t_ms":') + "\n" if events else ""
+def event_lines(events: Sequence[Event]) -> str:
+    """The lines of events whose keys are in order. The bytes are the standard library's, which goldens hold."""
+    with suppress(TypeError, UnicodeError):
+        text = _encode_quickly(events).decode()
+        times: list[Any] = [event["t_ms"] for event in events]
+        times += [event[name] for name in _OTHER_TIMES if name in text for event in events if name in event]
+        # msgspec is ten times as fast, but spells exponents, NaN and unprintable characters in its own way.
+        plain = set(map(type, times)) <= {float} and min(filter(None, times), default=1) >= 1e-4 and sum(times) < 1e16
+        if plain and text.isascii() and "\x7f" not in text:
+            return text
+    return "".join([_encode(_in_order(event)) + "\n" for event in events])
 
 
 def _in_order(event: Event) -> Event:

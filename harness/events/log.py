@@ -5,7 +5,7 @@ plain JSON objects, exactly as they stand in a file; `header` and `kinds` define
 and fields, and two logs are compared on what both observe.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -34,7 +34,8 @@ class EventLog:
     """What one target did with one scenario. Events are in order of time, and of cause within one instant."""
 
     header: Header
-    events: list[Event]
+    events: Sequence[Event]
+    """A list, unless the log is long and stays on disk."""
 
 
 Observation = dict[str, frozenset[str]]
@@ -69,8 +70,13 @@ def common(a: Observation, b: Observation) -> Observation:
     return {kind: a[kind] & b[kind] for kind in FIELDS if kind in a and kind in b}
 
 
-def restricted(events: Iterable[Event], observation: Observation) -> Iterator[Event]:
-    hidden = {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
+def hidden_fields(observation: Observation) -> dict[str, frozenset[str]]:
+    """Return each observed kind with the fields that are not observed."""
+    return {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
+
+
+def restricted(events: Iterable[Event], hidden: Mapping[str, frozenset[str]]) -> Iterator[Event]:
+    """Yield the events of the kinds in `hidden`, without its fields."""
     for event in events:
         drop = hidden.get(event["kind"])
         if drop is not None:

@@ -5,21 +5,23 @@ msgspec does all the validating. This module only lets `4.0` count as `4`, as JS
 
 import json
 import re
-from collections.abc import Callable, Collection
-from functools import reduce
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, lru_cache, reduce
 from operator import or_
 from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import inspect
 
+from harness.errors import InputError, Problem
 from harness.events.header import LogHeader
-from harness.events.kinds import EVENT_TYPES
-from harness.events.log import FORMAT, VERSION, Event, Header
+from harness.events.kinds import EVENT_TYPES, BaseEvent
+from harness.events.log import FORMAT, VERSION, WITHOUT_REQUEST, Event, Header
 from harness.util.spelling import did_you_mean
 
 _ANY_EVENT: Any = reduce(or_, EVENT_TYPES.values())
 _LONGEST_VALUE = 40
+_QUOTED = 60
 
 
 class FieldError(Exception):
@@ -37,13 +39,66 @@ def _event_dict_type() -> Any:
     return make("Event", fields | {"kind": Literal[tuple(EVENT_TYPES)]}, total=False)
 
 
-decode_struct: Callable[[str], Any] = msgspec.json.Decoder(_ANY_EVENT).decode
+_decode = msgspec.json.Decoder().decode
+_decode_struct: Callable[[str], Any] = msgspec.json.Decoder(_ANY_EVENT).decode
 """Validates a line. It raises msgspec.DecodeError for some valid ones too, so `read_event` has the last word."""
 
 _dicts = msgspec.json.Decoder(_event_dict_type())
-decode_event: Callable[[str], Event] = _dicts.decode
+_decode_event: Callable[[str], Event] = _dicts.decode
 decode_events: Callable[[bytes], list[Event]] = _dicts.decode_lines
-"""These two are for lines that `decode_struct` has accepted."""
+"""These two are for lines that have been validated."""
+
+
+@lru_cache(maxsize=4)
+def row_decoder(carried: tuple[tuple[str, frozenset[str]], ...]) -> Callable[[str], Any]:
+    """Return a validator of lines that takes only these kinds, and only with these fields.
+
+    Each struct that it gives has `t_ms`, `request`, and its kind's number as `code`.
+    """
+    structs = (_requiring(kind, fields) for kind, fields in carried)
+    decode: Callable[[str], Any] = msgspec.json.Decoder(reduce(or_, structs)).decode
+    return decode
+
+
+@cache
+def _requiring(kind: str, required: frozenset[str]) -> Any:
+    fields: list[Any] = [
+        (field.name, field.type, msgspec.NODEFAULT if field.name in required else field.default)
+        for field in msgspec.structs.fields(EVENT_TYPES[kind])
+    ]
+    extras = {"code": list(EVENT_TYPES).index(kind)} | ({"request": None} if kind in WITHOUT_REQUEST else {})
+    return msgspec.defstruct(kind, fields, bases=(BaseEvent,), namespace=extras, tag=kind, kw_only=True)
+
+
+def parse_header(numbered: Iterator[tuple[int, str]], file: str) -> tuple[int, Header]:
+    """Take the lines up to the first that is not blank. Returns its number too."""
+    for number, line in numbered:
+        if line.lstrip().startswith("[") or line.strip() == "{":
+            why = "an event log is JSON Lines, one object on each line, with no array around them and no indenting"
+            raise InputError(Problem(why, file, number))
+        if line and not line.isspace():
+            return number, _parse(read_header, line, file, number)
+    raise InputError(Problem("empty: an event log begins with a header line", file))
+
+
+def parse_events(numbered: Iterable[tuple[int, str]], file: str) -> Iterator[Event]:
+    for number, line in numbered:
+        try:
+            _decode_struct(line)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            if line and not line.isspace():
+                yield _parse(read_event, line, file, number)
+        else:
+            yield _decode_event(line)
+
+
+def _parse(read: Callable[[Any], dict[str, Any]], line: str, file: str, number: int) -> dict[str, Any]:
+    try:
+        return read(_decode(line))
+    except FieldError as error:
+        raise InputError(Problem(str(error), file, number, error.field or None)) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(Problem(f"not a line of JSON ({error}): {line.strip()[:_QUOTED]!r}", file, number)) from None
 
 
 def read_header(value: Any) -> Header:

@@ -1,185 +1,145 @@
-"""A log too long for memory: its validated lines wait in a temporary file, and a few numbers about each stay here."""
+"""A log too long for memory. Its validated lines wait in a temporary file, and only three numbers a request stay here.
+
+The lines are stored in *segments*. Within one, each request's lines lie together in an *extent*, so that a few reads
+fetch some whole requests. A table after the text gives back the order of the log.
+"""
 
 import json
-import tempfile
-import weakref
-from array import array
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice, repeat
-from operator import attrgetter, is_
-from sys import intern
-from typing import Any, overload
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain, count, islice
+from operator import attrgetter
+from typing import Any, NamedTuple, overload
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
-from harness.errors import InputError, Problem
-from harness.events.files import parse_events
-from harness.events.kinds import EVENT_TYPES
-from harness.events.log import FIELDS, Event, Observation
-from harness.events.schema import decode_events, decode_struct
+from harness.events.log import FIELDS, Event, Observation, carried
+from harness.events.schema import decode_events, parse_events, row_decoder
+from harness.util.scratch import Place, Scratch
 
 _AT_A_TIME = 512
 """Lines. Few enough for the processor's cache, and for memory even if each names thousands of blocks."""
-_NEARBY = 256
-"""Lines within this distance are fetched with one read."""
+_SEGMENT_CHARACTERS = 2_000_000
+
+_KINDS = tuple(FIELDS)
+_ROW = np.dtype([("start", np.int64), ("end", np.int64), ("t_ms", np.float64), ("kind", np.uint8)])
+_EXTENT = np.dtype([("hash", np.int64), ("start", np.int64), ("size", np.int64)])
 
 
-def spooled(lines: Iterator[str], file: str, first_number: int, like: "Spool | None") -> "Spool":
-    """Spool the lines after the header. If they are just those of `like`, return that instead. Raises InputError."""
-    if like:
-        matched, rest = like.match(lines)
-        if matched == len(like.times) and not rest:
-            return like
-        # A pipe cannot be read again, so the lines that did match come back from `like`.
-        lines = chain(like.lines(matched), rest, lines)
-    return Spool(lines, file, first_number)
+class _Segment(NamedTuple):
+    digest: bytes
+    """Of the lines as they came."""
+    carried: Observation
+    """By the log up to its end."""
+    counts: dict[str, int]
+    text: Place
+    rows: Place
+    requests: Place
+    extents: Place
 
 
-class Spool:
-    """The event lines of one log, indexed by kind and by request. A position is an event's number, from 0."""
+class Spooler:
+    """Takes the lines after a header. While they are those of `like`, it keeps no second copy. Raises InputError."""
 
-    def __init__(self, lines: Iterator[str], file: str, first_number: int) -> None:
-        self.times = array("d")
-        self.carried: Observation = {}
-        self.requests: dict[str | None, int] = defaultdict(count().__next__)
-        """The number of each request, in order of appearance. 0 is for the events that have none."""
-        self.requests[None]
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._offsets = array("q", [0])
-        self._owners = array("I")
-        self._of_kind = {kind: array("I") for kind in FIELDS}
-        self._fill(lines, file, first_number)
-        self.requests = {request and intern(request): number for request, number in self.requests.items()}
-        owners = np.asarray(self._owners)
-        self._by_request: Sequence[int] = np.argsort(owners, kind="stable").astype(np.uint32).data
-        self._request_starts: Sequence[int] = np.cumsum(np.bincount(owners + 1, minlength=len(self.requests) + 1)).data
+    def __init__(self, file: str, first_number: int, like: "Spool | None" = None) -> None:
+        self._file, self._number = file, first_number
+        self._scratch: Scratch = like.scratch if like else Scratch(file)
+        self._like = like
+        self._segments: list[_Segment] = []
+        self._carried: Observation = {}
+        self._lines: list[str] = []
+        self._characters = 0
 
-    def match(self, lines: Iterator[str]) -> tuple[int, list[str]]:
-        """Take batches of lines while they equal this spool's. Return their number, and the other lines taken."""
-        for positions in _in_pieces(range(len(self.times))):
-            batch = list(islice(lines, len(positions)))
-            if _joined(batch) != self.text(positions):
-                return positions[0], batch
-        return len(self.times), list(islice(lines, 1))
+    def extend(self, lines: Iterable[str]) -> None:
+        lines = iter(lines)
+        # However the lines come, equal ones must give equal segments.
+        while batch := list(islice(lines, _AT_A_TIME - len(self._lines) % _AT_A_TIME)):
+            self._lines += batch
+            self._characters += sum(map(len, batch))
+            if self._characters >= _SEGMENT_CHARACTERS and not len(self._lines) % _AT_A_TIME:
+                self._end_segment()
 
-    def lines(self, count: int) -> Iterator[str]:
-        """Yield the first `count` lines."""
-        for positions in _in_pieces(range(count)):
-            yield from self.text(positions).decode().split("\n")[:-1]
+    def finish(self) -> "Spool":
+        self._end_segment()
+        if self._like and self._like.segments == self._segments:
+            return self._like
+        return Spool(self._scratch, self._segments)
 
-    def _fill(self, lines: Iterator[str], file: str, first_number: int) -> None:
-        while batch := list(islice(lines, _AT_A_TIME)):
-            number, first_number = first_number, first_number + len(batch)
-            try:
-                rows = list(map(decode_struct, batch))
-            except (msgspec.DecodeError, UnicodeError, RecursionError):
-                # The line-by-line reader names the error, or accepts the line: a blank line, or `4.0` as a count.
-                batch = list(map(json.dumps, parse_events(enumerate(batch, number), file)))
-                rows = list(map(decode_struct, batch))
-            if batch:
-                self._index(rows)
-                self._store(batch, file)
+    def _end_segment(self) -> None:
+        lines, number, at = self._lines, self._number, len(self._segments)
+        self._lines, self._number, self._characters = [], number + len(lines), 0
+        digest = xxh3_128_digest("\n".join(lines).encode(errors="surrogatepass"))
+        for segment in self._like.segments[at : at + 1] if self._like else ():
+            if segment.digest == digest:
+                self._segments.append(segment)
+                self._carried = segment.carried
+                return
+        if lines:
+            self._like = None
+        valid: list[str] = []
+        rows: list[Any] = []
+        for start in range(0, len(lines), _AT_A_TIME):
+            batch = lines[start : start + _AT_A_TIME]
+            rows += self._validated(batch, number + start)
+            valid += batch
+        if rows:
+            self._segments.append(self._stored(valid, rows, digest))
 
-    def _index(self, rows: list[Any]) -> None:
-        start, places = len(self.times), defaultdict(list)
-        for position, row_type in enumerate(map(type, rows), start):
-            places[row_type].append(position)
-        for row_type, positions in places.items():
-            kind, alike = _KINDS[row_type], [rows[position - start] for position in positions]
-            self._of_kind[kind].extend(positions)
-            self.carried[kind] = frozenset(
-                name
-                for name in self.carried.get(kind, FIELDS[kind])
-                if name != "reason" and not any(map(is_, map(attrgetter(name), alike), repeat(msgspec.UNSET)))
-            )
-        self.times.fromlist([row.t_ms for row in rows])
-        self._owners.fromlist([self.requests[getattr(row, "request", None)] for row in rows])
+    def _validated(self, lines: list[str], first_number: int) -> list[Any]:
+        """Return a row for each event, and leave in `lines` what the quick decoders take."""
+        if len(self._carried) > 1:  # A decoder of one kind would not ask for `kind`.
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                return list(map(row_decoder(tuple(self._carried.items())), lines))
+        # This reader names the error, or accepts the line: a new kind, fewer fields, a blank line, `4.0` as a count.
+        events = list(parse_events(enumerate(lines, first_number), self._file))
+        before = self._carried
+        self._carried = before | {kind: fields & before.get(kind, fields) for kind, fields in carried(events).items()}
+        lines[:] = map(json.dumps, events)
+        return list(map(row_decoder(tuple(self._carried.items())), lines)) if lines else []
 
-    def _store(self, lines: list[str], file: str) -> None:
-        text = _joined(lines)
-        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + (self._offsets[-1] + 1)
-        self._offsets.frombytes(ends.astype(np.int64).tobytes())
-        self._write(text, file)
+    def _stored(self, lines: list[str], rows: list[Any], digest: bytes) -> _Segment:
+        numbers: dict[str | None, int] = defaultdict(count(1).__next__, {None: 0})
+        owners = _column(map(numbers.__getitem__, map(attrgetter("request"), rows)))
+        order = np.argsort(owners, kind="stable")
+        text = ("\n".join(map(lines.__getitem__, order.tolist())) + "\n").encode()
+        edges = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
+        place = self._scratch.put(text)
 
-    def _write(self, text: bytes, file: str) -> None:
-        try:
-            while text:
-                text = text[self._file.write(text) :]
-        except OSError as error:
-            why = f"cannot keep a working copy in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR"
-            raise InputError(Problem(why, file)) from None
+        table = np.empty(len(rows), _ROW)
+        table["start"][order], table["end"][order] = edges[:-1], edges[1:]
+        table["t_ms"] = np.fromiter(map(attrgetter("t_ms"), rows), np.float64)
+        table["kind"] = _column(map(attrgetter("code"), rows))
 
-    def of_kinds(self, kinds: Iterable[str]) -> Sequence[int]:
-        """Return the positions of the events of these kinds, in order."""
-        columns = [np.asarray(self._of_kind[kind]) for kind in kinds]
-        return np.sort(np.concatenate(columns), kind="stable").data if columns else ()
+        requests, starts = list(numbers)[1:], edges[np.cumsum(np.bincount(owners))]
+        extents = np.empty(len(requests), _EXTENT)
+        extents["hash"], extents["size"] = _column(map(hash, requests)), np.diff(starts)
+        extents["start"] = starts[:-1] + place[0]
 
-    def of_request(self, request: str | None) -> Sequence[int]:
-        number = self.requests.get(request)
-        if number is None:
-            return ()
-        return self._by_request[self._request_starts[number] : self._request_starts[number + 1]]
-
-    def of_requests(self, requests: Iterable[str]) -> Sequence[int]:
-        return sorted(chain.from_iterable(map(self.of_request, requests)))
-
-    def events_at(self, positions: Sequence[int]) -> list[Event]:
-        return decode_events(self.text(positions))
-
-    def events_of(self, requests: Iterable[str]) -> list[Event]:
-        return self.events_at(self.of_requests(requests))
-
-    def without_request(self) -> Iterator[Sequence[int]]:
-        """Yield the positions of the events that have no request, a few at a time."""
-        return _in_pieces(self.of_request(None))
-
-    def select(self, positions: Sequence[int]) -> "Selection":
-        return Selection(self, positions)
-
-    def count_requests(self, kinds: Iterable[str]) -> int:
-        """Count the requests that have an event of these kinds."""
-        owners = np.asarray(self._owners)[np.asarray(self.of_kinds(kinds), np.uint32)]
-        return int(np.count_nonzero(np.bincount(owners)[1:]))
-
-    def text(self, positions: Sequence[int]) -> bytes:
-        """Read the lines at these positions, which must be in order."""
-        offsets, lines, done = self._offsets, [], 0
-        while done < len(positions):
-            near = positions[done : bisect_left(positions, positions[done] + _NEARBY, done)]
-            start = self._file.seek(offsets[near[0]])
-            text = self._file.read(offsets[near[-1] + 1] - start)
-            if near[-1] - near[0] < len(near):
-                lines.append(text)
-            else:
-                lines += [text[offsets[at] - start : offsets[at + 1] - start] for at in near]
-            done += len(near)
-        return b"".join(lines)
+        counts = dict(zip(_KINDS, np.bincount(table["kind"], minlength=len(_KINDS)).tolist(), strict=True))
+        others = map(self._scratch.put, (table.tobytes(), msgspec.msgpack.encode(requests), extents.tobytes()))
+        return _Segment(digest, self._carried, counts, place, *others)
 
 
-def _in_pieces(positions: Sequence[int]) -> Iterator[Sequence[int]]:
-    return (positions[at : at + _AT_A_TIME] for at in range(0, len(positions), _AT_A_TIME))
-
-
-def _joined(lines: list[str]) -> bytes:
-    return ("\n".join(lines) + "\n").encode()
-
-
-_KINDS = {row_type: kind for kind, row_type in EVENT_TYPES.items()}
+def _column(numbers: Iterable[int]) -> NDArray[np.int64]:
+    return np.fromiter(numbers, np.int64)
 
 
 class Selection(Sequence[Event]):
-    """Some events of a spool, in order. Each use decodes them afresh, so they are equal but never identical."""
+    """The events of some kinds, in the log's order. Each use decodes them afresh, so they are never identical."""
 
-    def __init__(self, spool: Spool, positions: Sequence[int]) -> None:
-        self._spool = spool
-        self._positions = positions
+    def __init__(self, scratch: Scratch, segments: Sequence[_Segment], kinds: Collection[str]) -> None:
+        self.scratch = scratch
+        self.segments = [segment for segment in segments if any(segment.counts[kind] for kind in kinds)]
+        self._is_wanted = np.array([kind in kinds for kind in _KINDS])
+        self._firsts = [0, *accumulate(sum(segment.counts[kind] for kind in set(kinds)) for segment in self.segments)]
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return self._firsts[-1]
 
     @overload
     def __getitem__(self, index: int) -> Event: ...
@@ -189,12 +149,77 @@ class Selection(Sequence[Event]):
 
     def __getitem__(self, index: int | slice) -> Event | list[Event]:
         if isinstance(index, slice):
-            return decode_events(self._spool.text(self._positions[index]))
-        return decode_events(self._spool.text([self._positions[index]]))[0]
+            return [self[position] for position in range(len(self))[index]]
+        position = range(len(self))[index]
+        at = bisect_right(self._firsts, position) - 1
+        start, end, _, _ = self._rows(self.segments[at])[position - self._firsts[at]].item()
+        return decode_events(self.scratch.get((self.segments[at].text[0] + start, end - start)))[0]
 
     def __iter__(self) -> Iterator[Event]:
-        return chain.from_iterable(map(self._spool.events_at, _in_pieces(self._positions)))
+        return chain.from_iterable(self.pieces())
 
     def __reversed__(self) -> Iterator[Event]:
-        starts = reversed(range(0, len(self), _AT_A_TIME))
-        return chain.from_iterable(reversed(self[at : at + _AT_A_TIME]) for at in starts)
+        return chain.from_iterable(self.pieces(step=-1))
+
+    def pieces(self, step: int = 1) -> Iterator[list[Event]]:
+        for segment in self.segments[::step]:
+            rows, text = self._rows(segment)[::step], self.scratch.get(segment.text)
+            for at in range(0, len(rows), _AT_A_TIME):
+                starts, ends = (rows[edge][at : at + _AT_A_TIME].tolist() for edge in ("start", "end"))
+                yield decode_events(b"".join([text[start:end] for start, end in zip(starts, ends, strict=True)]))
+
+    def times(self) -> Iterator[float]:
+        return chain.from_iterable(self._rows(segment)["t_ms"].tolist() for segment in self.segments)
+
+    def _rows(self, segment: _Segment) -> NDArray[Any]:
+        rows = np.frombuffer(self.scratch.get(segment.rows), _ROW)
+        wanted: NDArray[Any] = rows[self._is_wanted[rows["kind"]]]
+        return wanted
+
+
+class Spool(Selection):
+    """All the events of one log. A request is found by the 64-bit hash of its id, which is smaller than the id."""
+
+    def __init__(self, scratch: Scratch, segments: Sequence[_Segment]) -> None:
+        super().__init__(scratch, segments, _KINDS)
+        self.carried = segments[-1].carried if segments else {}
+        extents = np.frombuffer(b"".join(scratch.get(segment.extents) for segment in segments), _EXTENT)
+        order = np.argsort(extents["hash"], kind="stable")
+        self._hashes, self._starts = extents["hash"][order], extents["start"][order]
+        self._sums = np.append(0, np.cumsum(extents["size"][order]))
+        self.request_count = int(np.count_nonzero(self._hashes[1:] != self._hashes[:-1])) + bool(len(order))
+
+    def of_kinds(self, kinds: Collection[str]) -> Selection:
+        return Selection(self.scratch, self.segments, kinds)
+
+    def requests(self) -> Iterator[str]:
+        """Yield the ids in order of appearance."""
+        for segment in self.segments:
+            requests = msgspec.msgpack.decode(self.scratch.get(segment.requests))
+            are_new = self._starts[self._extents_of(requests)[0]] >= segment.text[0]
+            yield from map(requests.__getitem__, np.flatnonzero(are_new).tolist())
+
+    def sizes(self, requests: Sequence[str]) -> list[int]:
+        """Return the bytes of each request's lines."""
+        first, end = self._extents_of(requests)
+        sizes: list[int] = (self._sums[end] - self._sums[first]).tolist()
+        return sizes
+
+    def events_of(self, requests: Sequence[str]) -> list[Event]:
+        """Only each request's own order is that of the log."""
+        first, end = self._extents_of(requests)
+        counts = end - first
+        extents = np.repeat(end - np.cumsum(counts), counts) + np.arange(counts.sum())
+        if not len(extents):
+            return []
+        extents = extents[np.argsort(self._starts[extents])]
+        starts = self._starts[extents]
+        ends = starts + self._sums[extents + 1] - self._sums[extents]
+        gaps = starts[1:] != ends[:-1]
+        starts, ends = starts[np.append(True, gaps)], ends[np.append(gaps, True)]
+        places = zip(starts.tolist(), (ends - starts).tolist(), strict=True)
+        return decode_events(b"".join(map(self.scratch.get, places)))
+
+    def _extents_of(self, requests: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        hashes = _column(map(hash, requests))
+        return self._hashes.searchsorted(hashes), self._hashes.searchsorted(hashes, "right")

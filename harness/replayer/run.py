@@ -1,9 +1,9 @@
 """The offline replayer: our engines and coordinator on a virtual clock."""
 
 import time
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from harness.events.log import EventLog
+from harness.events.log import Event, EventLog
 from harness.replayer.aggregated import AggregatedLoop, IndependentLoop, has_independent_workers
 from harness.replayer.disaggregated import DisaggregatedLoop
 from harness.replayer.header import full_observation, make_header, placement_name
@@ -16,6 +16,9 @@ from harness.routing.policies import Policies
 from harness.spec.replay import Aggregated, Capture
 from harness.util.gc_pause import gc_paused
 from harness.workload.request import Scenario
+
+if TYPE_CHECKING:
+    from harness.events.spool import Spooler
 
 
 def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None) -> Loop:
@@ -63,13 +66,41 @@ def offline_log(scenario: Scenario, policies: Policies | None = None) -> EventLo
 
 def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None = None) -> Result:
     """Replay a scenario, and write its normalized log as it comes about instead of keeping it."""
-    from harness.events.files import LogWriter
+    from harness.events.files import event_lines, header_line
+    from harness.events.normalize import Normalizer
 
-    writer = LogWriter(stream, make_header(scenario, "offline", "virtual", full_observation(scenario.spec)))
-    recorder = Recorder(scenario.spec.capture, drain=writer.write)
+    def write(instants: list[Event]) -> None:
+        stream.write(event_lines(normalizer.of(instants)))
+
+    stream.write(header_line(make_header(scenario, "offline", "virtual", full_observation(scenario.spec))))
+    normalizer, recorder = Normalizer(), Recorder(scenario.spec.capture, drain=write)
     result = _replay(scenario, None, recorder, progress)
-    writer.write(recorder.events)
+    write(recorder.events)
     return result
+
+
+def spooled_log(scenario: Scenario, policies: Policies | None = None, like: EventLog | None = None) -> EventLog:
+    """As `offline_log`, but a long one is normalized and goes to disk, where it shares the lines that `like` has."""
+    from harness.events import files
+    from harness.events.normalize import Normalizer
+
+    held: list[Event] = []
+    spool: Spooler | None = None
+
+    def keep(instants: list[Event]) -> None:
+        nonlocal spool
+        held.extend(instants)
+        if spool is None and len(held) >= files.LONG:
+            spool = files.spooler("the replayer's log", 2, like)
+        if spool is not None:
+            spool.extend(files.event_lines(normalizer.of(held)).split("\n")[:-1])
+            held.clear()
+
+    normalizer, recorder = Normalizer(), Recorder(scenario.spec.capture, drain=keep)
+    _replay(scenario, policies, recorder, None)
+    keep(recorder.events)
+    header = make_header(scenario, "offline", "virtual", full_observation(scenario.spec, policies), policies=policies)
+    return EventLog(header, held if spool is None else spool.finish())
 
 
 def _replay(

@@ -7,12 +7,14 @@ import json
 import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from math import ceil, inf
 from typing import Any
 
+from harness.checks.history import history_of
 from harness.errors import InputError, TargetError, UnsupportedError
-from harness.events.files import parse_log
-from harness.events.log import Event, EventLog, Header
+from harness.events.files import spool_events, spool_log
+from harness.events.log import FIELDS, Event, EventLog, Header
 from harness.process.group import describe_exit, stderr_tail
 from harness.replayer.header import make_header
 from harness.spec.capabilities import Capabilities
@@ -34,6 +36,7 @@ _BYTES_PER_REQUEST, _BYTES_PER_TOKEN_OR_BLOCK = 20_000, 300
 _KEYS_FROM_SPEC = ("request_count", "max_sim_time_ms", "max_in_flight", "placement", "waits", "pools", "transfer")
 _HEADER_DEFAULTS = {"placement": "round_robin", "speculative": False, "waits": []}
 _MAX_QUOTED_CHARS = 200
+_WITH_REASON = [kind for kind, fields in FIELDS.items() if "reason" in fields]
 
 
 class CommandTarget:
@@ -77,7 +80,7 @@ class CommandTarget:
         return kept_alive(self._command)
 
     def _log_of(self, scenario: Scenario, output: Output, limits: Limits) -> EventLog:
-        if len(output.log) > limits.log_bytes:
+        if output.size > limits.log_bytes:
             raise self._failure(f"wrote over {limits.log_bytes >> 20} MB, more than any log of this spec", output)
         if output.status is None:
             what = f"did not end within the timeout of {limits.total_s:g} s"
@@ -92,8 +95,7 @@ class CommandTarget:
         what = describe_exit(output.status)
         log = self._parse(scenario, output, f"{what}, but wrote no valid event log")
         # 1 is how most programs die of an exception, even after a whole log.
-        explained = any(event["kind"] == "stalled" for event in log.events)
-        return self._stalled(log, what, output) if output.status and not explained else log
+        return self._stalled(log, what, output) if output.status and not history_of(log).of("stalled") else log
 
     def _stalled(self, log: EventLog, what: str, output: Output) -> EventLog:
         stall: Event = {
@@ -102,11 +104,11 @@ class CommandTarget:
             "requests": _unfinished(log),
             "reason": f"{self._name} {what}.{stderr_tail(output.errors, self._target)}",
         }
-        return EventLog(log.header, [*log.events, stall])
+        return EventLog(log.header, spool_events(chain(log.events, [stall]), "its output"))
 
     def _parse(self, scenario: Scenario, output: Output, otherwise: str) -> EventLog:
         try:
-            log = parse_log(output.log.decode("utf-8-sig", errors="replace").split("\n"), "its output")
+            log = spool_log(output.lines(), "its output")
         except InputError as error:
             raise self._failure(f"{otherwise}: {error}", output) from None
         # The spec says what was asked, so a program can escape no rule by what it leaves out or claims.
@@ -118,8 +120,12 @@ class CommandTarget:
         for key, value in log.header.items():
             if key not in (*_KEYS_FROM_SPEC, "specified"):
                 header[key] = value if key in ("format", "clock", "observes") else scrubbed(value, self._target)
-        events = [e | {"reason": scrub(e["reason"], self._target)} if "reason" in e else e for e in log.events]
-        return EventLog(header, events)
+        if all(self._scrubbed(event) == event for event in history_of(log).of(*_WITH_REASON)):
+            return EventLog(header, log.events)
+        return EventLog(header, spool_events(map(self._scrubbed, log.events), "its output"))
+
+    def _scrubbed(self, event: Event) -> Event:
+        return event | {"reason": scrub(event["reason"], self._target)} if "reason" in event else event
 
     def _failure(self, what: str, output: Output) -> TargetError:
         return TargetError(f"{self._name} {scrub(what, self._target)}{stderr_tail(output.errors, self._target)}")

@@ -1,7 +1,7 @@
 """The `offline` target: the replayer."""
 
 from harness.events.log import EventLog
-from harness.replayer.run import offline_log
+from harness.replayer.run import spooled_log
 from harness.targets.base import ListedTarget
 from harness.workload.request import Scenario
 
@@ -12,4 +12,4 @@ class OfflineTarget(ListedTarget):
     name = "offline"
 
     def _run(self, scenario: Scenario) -> EventLog:
-        return offline_log(scenario)
+        return spooled_log(scenario)

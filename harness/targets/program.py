@@ -7,19 +7,23 @@ import selectors
 import subprocess
 import tempfile
 import time
+from codecs import iterdecode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from harness.errors import UnsupportedError
 from harness.process.group import ERROR_TAIL_BYTES, ProcessGroup
+from harness.util.scratch import Scratch
 
 _IN_EVERY_EVENT = b'"kind"'
 _EXIT_LINE = re.compile(rb'^ *\{ *"exit" *: *(\d{1,3}) *\} *\r?\n', re.MULTILINE)
 _LONGEST_EXIT_LINE = 100
 _IN_GOOD_ORDER = (0, UnsupportedError.exit_status)
 _POLL_S = 0.05
+_HELD_BYTES = 1 << 20
 
 
 class Limits(NamedTuple):
@@ -31,10 +35,32 @@ class Limits(NamedTuple):
 @dataclass(slots=True)
 class Output:
     log: bytearray = field(default_factory=bytearray)
+    """Of a long output, only the last lines."""
     errors: bytes = b""
     status: int | None = None
     """None if the program was still at work at a limit."""
     fell_silent: bool = False
+    _earlier: list[tuple[int, int]] = field(default_factory=list)
+    """Where its other lines are in `_scratch`."""
+    _scratch: Scratch | None = None
+    _earlier_bytes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self._earlier_bytes + len(self.log)
+
+    def add(self, chunk: bytes) -> None:
+        if len(self.log) > _HELD_BYTES and (end := self.log.rfind(b"\n", 0, -_LONGEST_EXIT_LINE) + 1):
+            self._scratch = self._scratch or Scratch("the program's output")
+            self._earlier.append(self._scratch.put(bytes(self.log[:end])))
+            self._earlier_bytes += end
+            del self.log[:end]
+        self.log += chunk
+
+    def lines(self) -> Iterator[str]:
+        pieces = chain(map(self._scratch.get, self._earlier) if self._scratch else (), [bytes(self.log)])
+        texts = iterdecode(pieces, "utf-8-sig", errors="replace")
+        return chain.from_iterable(text.removesuffix("\n").split("\n") for text in texts)
 
 
 def run_once(command: Sequence[str], spec: bytes, limits: Limits) -> Output:
@@ -145,7 +171,7 @@ def _collect(child: subprocess.Popen[bytes], unsent: bytes, limits: Limits) -> O
                 elif not (chunk := os.read(key.fd, 1 << 16)):
                     pipes.unregister(key.fileobj)
                 elif key.fileobj is child.stdout:
-                    output.log += chunk
+                    output.add(chunk)
                     # Chatter, such as "still waiting", is no progress.
                     if _IN_EVERY_EVENT in output.log[1 - len(chunk) - len(_IN_EVERY_EVENT) :]:
                         heard = time.monotonic()
@@ -153,7 +179,7 @@ def _collect(child: subprocess.Popen[bytes], unsent: bytes, limits: Limits) -> O
                         pipes.unregister(key.fileobj)
                 else:
                     output.errors = (output.errors + chunk)[-ERROR_TAIL_BYTES:]
-            if len(output.log) > limits.log_bytes:
+            if output.size > limits.log_bytes:
                 break
             if output.status is not None and not any(key.fileobj is child.stdout for key, _ in ready):
                 break

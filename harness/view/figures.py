@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from harness.checks.history import History, RequestHistory
 from harness.checks.verdict import rule_sets_of
 from harness.events.log import LIFECYCLE
-from harness.events.replies import reply_of
+from harness.events.replies import Reply
 from harness.util.formatting import counted
 from harness.view.memory import shows_holds
 from harness.view.phases import Phases
@@ -20,9 +20,33 @@ def status_of(req: RequestHistory) -> str:
     return (req.value("terminal", "status") or "ended") if "terminal" in req.positions else "unfinished"
 
 
-def summary(history: History) -> Iterator[tuple[str, str]]:
+class Totals:
+    """Sums over a log's requests, each of which is added once."""
+
+    def __init__(self) -> None:
+        self.ends: Counter[str] = Counter()
+        self.last_end_ms = 0.0
+        self.stopped_early = 0
+        self.cut_short = self.prompts = self.reused = self.outputs = self.uncounted = 0
+        """Of the completed requests."""
+
+    def add(self, req: RequestHistory, reply: Reply) -> None:
+        self.ends[status_of(req)] += 1
+        self.last_end_ms = max(self.last_end_ms, req.value("terminal", "t_ms") or 0.0)
+        self.stopped_early += reply.stopped_early
+        if req.completed:
+            self.prompts += req.value("arrived", "input_length") or 0
+            self.reused += req.value("admitted", "reused_input_tokens") or 0
+            if reply.length is None:
+                self.uncounted += 1
+            else:
+                self.outputs += reply.length
+                self.cut_short += reply.length < (req.value("arrived", "requested_output_length") or 0)
+
+
+def summary(history: History, totals: Totals) -> Iterator[tuple[str, str]]:
     """Labels with their texts. Every log gives the same labels."""
-    header, reqs = history.header, history.requests.values()
+    header = history.header
     clock = f", {header['clock']} clock" if "clock" in header else ""
     yield "Target", f"{header.get('target', 'unnamed')} {header.get('target_version', '')}".strip() + clock
     cluster = " and ".join(_pool(history, pool) for pool in pools_of(history) if history.pools)
@@ -33,28 +57,23 @@ def summary(history: History) -> Iterator[tuple[str, str]]:
     placed = history.sees("placed") or "placement" in header
     yield "Placement", _PLACEMENTS[header.get("placement", "round_robin")] if placed else NOT_OBSERVED
 
-    ends = Counter(map(status_of, reqs))
+    ends, done, short = totals.ends.copy(), totals.ends["completed"], totals.cut_short
     ends["unfinished"] += len(_lost_in_stall(history))
     total = max(header.get("request_count", 0), ends.total())
     ends["not in the log" if history.of("stalled") else "never sent"] = total - ends.total()
     losses = [f"{count:,} {status}" for status, count in ends.items() if count and status != "completed"]
-    done = [req for req in reqs if req.completed]
-    replies = [reply_of(req.events, header) for req in done]
-    asked = (req.value("arrived", "requested_output_length") or 0 for req in done)
-    short = sum(reply.length is not None and reply.length < n for reply, n in zip(replies, asked, strict=True))
-    completed = f"{len(done):,} of {total:,} completed" + f" ({short:,} cut short)" * bool(short)
+    completed = f"{done:,} of {total:,} completed" + f" ({short:,} cut short)" * bool(short)
     yield "Requests", ", ".join([completed, *losses])
 
-    seconds = max((event["t_ms"] for event in history.of("terminal", "time_limit")), default=0.0) / 1000
-    prompts = _total(history, done, "arrived", "input_length")
-    lengths = [reply.length for reply in replies if reply.length is not None]
-    outputs = sum(lengths) if len(lengths) == len(done) else None
+    seconds = max([totals.last_end_ms, *(event["t_ms"] for event in history.of("time_limit"))]) / 1000
+    prompts = totals.prompts if history.sees("arrived.input_length") else None
+    outputs = None if totals.uncounted else totals.outputs
     sides = (("in", prompts), ("out", outputs))
     yield "Tokens", ", ".join(f"{side}: {NOT_OBSERVED}" if n is None else f"{n:,} {side}" for side, n in sides)
     yield "Duration", f"{seconds:,.3f} s" if done else "nothing completed"
-    rates = (("{:,.2f} requests/s", len(done)), ("{:,.1f} output tokens/s", outputs))
+    rates = (("{:,.2f} requests/s", done), ("{:,.1f} output tokens/s", outputs))
     yield "Throughput", ", ".join(text.format(n / seconds) for text, n in rates if seconds and n is not None) or "none"
-    reused = _total(history, done, "admitted", "reused_input_tokens")
+    reused = totals.reused if history.sees("admitted.reused_input_tokens") else None
     share = f"{(reused or 0) / prompts:.1%} of prompt tokens, at first admission" if prompts else "no samples"
     yield "Prefix reuse", NOT_OBSERVED if reused is None or prompts is None else share
     yield "Preemptions", f"{len(history.of('preempted')):,}" if history.sees("preempted") else NOT_OBSERVED
@@ -67,11 +86,8 @@ def pools_of(history: History) -> list[str]:
 
 def _lost_in_stall(history: History) -> set[str]:
     """The requests that a stall names, and of which the log has nothing else."""
-    return {request for event in history.of("stalled") for request in event.get("requests", ())} - set(history.requests)
-
-
-def _total(history: History, reqs: list[RequestHistory], kind: str, name: str) -> int | None:
-    return sum(req.value(kind, name) or 0 for req in reqs) if history.sees(f"{kind}.{name}") else None
+    named = list({request for event in history.of("stalled") for request in event.get("requests", ())})
+    return {request for request, size in zip(named, history.sizes(named), strict=True) if not size}
 
 
 def _pool(history: History, name: str) -> str:
@@ -84,7 +100,7 @@ def _pool(history: History, name: str) -> str:
     return f"{text} ({ranks}{pool['num_blocks']:,} blocks of {pool['block_size']} tokens)"
 
 
-def alerts(history: History) -> Iterator[str]:
+def alerts(history: History, totals: Totals) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     if not history.events:
         yield "The log has no events."
@@ -93,7 +109,7 @@ def alerts(history: History) -> Iterator[str]:
         yield f"Stalled at {event['t_ms']:,.3f} ms{left}: {event.get('reason', 'no reason given').rstrip('.')}."
     for event in history.of("time_limit"):
         yield f"The time limit cut the run at {event['t_ms']:,.3f} ms."
-    if early := sum(reply_of(req.events, history.header).stopped_early for req in history.requests.values()):
+    if early := totals.stopped_early:
         yield f"The target ended {early:,} of the replies early, so the latencies leave them out."
     for kind, noun in (("fault", "injected fault"), ("worker_lost", "lost worker"), ("unblocked", "broken deadlock")):
         if events := history.of(kind):

@@ -1,7 +1,6 @@
 """What a log shows of KV memory. No event has the blocks in use, so these are what requests need and what is cached."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.checks.history import History, RequestHistory, Worker, worker_of
@@ -28,27 +27,25 @@ def shows_holds(history: History) -> bool:
     return history.sees("arrived.input_length", "admitted", "terminal", *handoff)
 
 
-def holds(req: RequestHistory, end_ms: float) -> Iterator[Hold]:
+def holds(req: RequestHistory, end_ms: float) -> list[Hold]:
     prompt = req.value("arrived", "input_length") or 0
     output = req.value("terminal", "output_length")
     if output is None:
         output = req.value("arrived", "requested_output_length") or 0
     since: dict[str, float] = {}
-
-    def ended(pool: str, now: float) -> Hold:
-        return Hold(pool, since.pop(pool), now, prompt, 0 if pool == "prefill" else output)
-
+    ended: list[tuple[str, float, float]] = []
     for event in req.events:
         kind, now = event["kind"], event["t_ms"]
         if kind in ("admitted", "destination_reserved"):
             since.setdefault(event.get("pool", "agg" if kind == "admitted" else "decode"), now)
         elif kind == "terminal":
             # Either side of a handoff may let go after its request has ended.
-            later = {pool for step, pool in _LETS_GO.items() if step in req.positions}
-            yield from [ended(pool, now) for pool in list(since) if pool not in later]
-        elif (pool := event.get("pool", "agg") if kind == "preempted" else _LETS_GO.get(kind)) in since:
-            yield ended(pool, now)
-    yield from [ended(pool, end_ms) for pool in list(since)]
+            later = [pool for step, pool in _LETS_GO.items() if step in req.positions]
+            ended += [(pool, since.pop(pool), now) for pool in list(since) if pool not in later]
+        elif (freed := event.get("pool", "agg") if kind == "preempted" else _LETS_GO.get(kind, "")) in since:
+            ended.append((freed, since.pop(freed), now))
+    ended += [(pool, start_ms, end_ms) for pool, start_ms in since.items()]
+    return [Hold(pool, start, end, prompt, 0 if pool == "prefill" else output) for pool, start, end in ended]
 
 
 def ranks(history: History, pool: str) -> Steps:

@@ -2,66 +2,29 @@
 
 import gzip
 import hashlib
+import io
 import json
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from itertools import chain
 from string import Template
 from typing import Any
 
-from harness.checks.history import History, RequestHistory, worker_of
+import msgspec
+
+from harness.checks.history import History, history_of
 from harness.checks.verdict import Finding, Verdict
 from harness.events.log import LIFECYCLE, Event, EventLog
-from harness.events.replies import reply_of
 from harness.view import figures, memory
-from harness.view.phases import PHASES, Phases
-
-# Which requests the death of a worker concerns. Its event names none.
-
-
-_LEAVES = ("source_released", "source_canceled", "destination_canceled")
-_ENDS = ("terminal", "handoff_completed", *_LEAVES)
-
-
-def with_loss(req: RequestHistory, losses: Sequence[Event]) -> list[Event]:
-    """Return the request's events, with the `worker_lost` that it caused or failed by."""
-    events, loss = req.events, _loss_of(req, losses) if losses else None
-    if loss is None:
-        return events
-    # Within its instant, it comes after the steps that led to it and before those that end the request.
-    later = (at for at, event in enumerate(events) if (event["t_ms"], event["kind"] in _ENDS) >= (loss["t_ms"], True))
-    at = next(later, len(events))
-    return [*events[:at], loss, *events[at:]]
-
-
-def _loss_of(req: RequestHistory, losses: Sequence[Event]) -> Event | None:
-    if kill := next((event for event in req.events if event.get("fault") == "kill"), None):
-        since = (loss for loss in losses if loss["t_ms"] >= kill["t_ms"])
-        return min(since, key=lambda loss: (loss["t_ms"], not _was_on(req, loss)), default=None)
-    if req.value("terminal", "status") != "failed":
-        return None
-    until = (loss for loss in reversed(losses) if loss["t_ms"] <= req.value("terminal", "t_ms"))
-    return next((loss for loss in until if _was_on(req, loss)), None)
-
-
-def _was_on(req: RequestHistory, loss: Event) -> bool:
-    """Whether it had come to that worker, and not left. A log may not say where it was."""
-    before = [event for event in req.events if event["t_ms"] <= loss["t_ms"]]
-    if not any("worker" in event for event in req.events):
-        return bool(before)
-    there = [event for event in before if worker_of(event) == worker_of(loss)]
-    return bool(there) and not any(event["kind"] in _LEAVES and event["t_ms"] < loss["t_ms"] for event in there)
-
-
-# What the page's scripts are given. Requests and events are lists, not objects, as there can be many.
-
+from harness.view.phases import PHASES
+from harness.view.rows import Rows, rounded
 
 Json = dict[str, Any]
 
 INCIDENTS = ("fault", "worker_lost", "unblocked", "wrong_kv", "stalled", "time_limit", *LIFECYCLE)
 """The kinds that are marked on the time axis."""
 
-_DETAIL = ("token", "kv_stored")
 _MOST_STEPS = 5000
 
 
@@ -87,17 +50,14 @@ def _marked_in_both(finding: Finding, findings: Sequence[Finding], names: Sequen
     return [next(filter(None, side), None) for side in zip(marked_events(finding, names), *alike, strict=True)]
 
 
-def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Json:
+def _data(histories: Sequence[History], names: Sequence[str], verdict: Verdict, report: str | None) -> Iterator[bytes]:
+    """One JSON object, in pieces."""
     first, text = _first_divergence(verdict), verdict.render()
     findings = sorted(verdict.findings, key=lambda finding: finding is not first)
     findings += verdict.known_defects
     marked = [_marked_in_both(finding, findings, names) for finding in findings]
-    return {
+    overall = {
         "phases": PHASES,
-        "runs": [
-            _run(history, name, [events[side] for events in marked])
-            for side, (history, name) in enumerate(zip(histories, names, strict=True))
-        ],
         "verdict": text.partition(":")[0].partition("\n")[0],
         "scope": verdict.scope,
         "text": text,
@@ -107,11 +67,15 @@ def page_data(histories: Sequence[History], names: Sequence[str], verdict: Verdi
                 **{name: getattr(finding, name) for name in ("rule", "message", "context", "log", "others")},
                 "known": finding in verdict.known_defects,
                 "request": _subject(finding),
-                "at": [event and {"t": _ms(event["t_ms"]), "kind": event["kind"]} for event in events],
+                "at": [event and {"t": rounded(event["t_ms"]), "kind": event["kind"]} for event in events],
             }
             for finding, events in zip(findings, marked, strict=True)
         ],
     }
+    for side, (history, name) in enumerate(zip(histories, names, strict=True)):
+        yield b"," if side else b'{"runs":['
+        yield from _run(history, name, [events[side] for events in marked])
+    yield b"]," + to_json(overall)[1:]
 
 
 def _subject(finding: Finding) -> str | None:
@@ -120,60 +84,36 @@ def _subject(finding: Finding) -> str | None:
     return next(listed, None) if finding.request is None else finding.request
 
 
-def _ms(value: float | None) -> float | None:
-    return None if value is None else round(value, 6)
-
-
-def _run(history: History, name: str, marked: Sequence[Event | None]) -> Json:
-    phases = Phases(history)
-    has_holds = bool(history.requests) and phases.admissions and memory.shows_holds(history)
-    pools = figures.pools_of(history)
-    wanted = {(event.get("request"), event["kind"], event["t_ms"]) for event in marked if event}
-    shapes: dict[tuple[str, ...], int] = {}
-    losses = history.of("worker_lost")
-
-    def packed(event: Event) -> list[Any]:
-        fields = {key: value for key, value in event.items() if key not in ("t_ms", "kind", "request")}
-        shape = shapes.setdefault((event["kind"], *fields), len(shapes))
-        return [_ms(event["t_ms"]), shape, *(len(v) if isinstance(v, list) else v for v in fields.values())]
-
-    requests = [
-        [
-            req.id,
-            figures.status_of(req),
-            list(map(_ms, (reply := reply_of(req.events, history.header)).latencies)),
-            [[PHASES.index(phase), _ms(start), _ms(end)] for phase, start, end in phases.of(req)],
-            [
-                [pools.index(hold.pool), _ms(hold.start_ms), _ms(hold.end_ms), hold.prompt_tokens, hold.output_tokens]
-                for hold in (memory.holds(req, phases.end_ms) if has_holds else ())
-                if hold.pool in pools
-            ],
-            [
-                packed(event)
-                for event in with_loss(req, losses)
-                if event["kind"] not in _DETAIL or (req.id, event["kind"], event["t_ms"]) in wanted
-            ],
-            int(reply.completed and not reply.stopped_early),
-        ]
-        for req in history.requests.values()
-    ]
-    incidents = [[event.get("request"), packed(event)] for event in history.of(*INCIDENTS)]
-    return {
+def _run(history: History, name: str, marked: Sequence[Event | None]) -> Iterator[bytes]:
+    rows, separator = Rows(history, marked), b""
+    yield b'{"requests":['
+    for part in history.parts():
+        if part.requests:
+            yield separator + to_json([rows.of(req) for req in part.requests.values()])[1:-1]
+            separator = b","
+    rest = {
         "name": name,
-        "end": _ms(phases.end_ms),
-        "summary": list(figures.summary(history)),
-        "alerts": list(figures.alerts(history)),
-        "blindSpots": list(figures.blind_spots(history, phases)),
+        "end": rounded(rows.phases.end_ms),
+        "summary": list(figures.summary(history, rows.totals)),
+        "alerts": list(figures.alerts(history, rows.totals)),
+        "blindSpots": list(figures.blind_spots(history, rows.phases)),
         "observes": sorted(history.observes),
-        "timesAdmissions": phases.admissions,
+        "timesAdmissions": rows.phases.admissions,
         "handsOff": history.may_hand_off,
         "hasCoordinator": not history.quirks("prefill").has_no_coordinator,
-        "hasHolds": has_holds,
-        "pools": [_pool(history, pool) for pool in pools],
-        "requests": requests,
-        "incidents": incidents,
-        "shapes": list(shapes),
+        "hasHolds": rows.has_holds,
+        "pools": [_pool(history, pool) for pool in rows.pools],
+        "incidents": [[event.get("request"), rows.packed(event)] for event in history.of(*INCIDENTS)],
+        "shapes": rows.shapes,
     }
+    yield b"]," + to_json(rest)[1:]
+
+
+def to_json(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeError:  # A file's name may not be Unicode.
+        return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _pool(history: History, pool: str) -> Json:
@@ -184,27 +124,38 @@ def _pool(history: History, pool: str) -> Json:
         "ranks": memory.ranks(history, pool),
         "ranksPerWorker": history.setting(pool, "dp_size") or 1,
         "tokensPerRank": (history.setting(pool, "num_blocks") or 0) * (history.setting(pool, "block_size") or 0),
-        "cached": [(_ms(t_ms), tokens) for t_ms, tokens in (*cached[::stride], *cached[-1:])],
+        "cached": [(rounded(t_ms), tokens) for t_ms, tokens in (*cached[::stride], *cached[-1:])],
     }
 
 
 _SCRIPTS = ("draw", "model", "summary", "latency", "load", "timeline", "sequence", "main")
 _COMPRESS_FROM = 500_000
-"""Characters of JSON."""
+"""Bytes of JSON."""
+_COMPRESSION = 4
+"""The default takes three times as long, to save a tenth."""
 
 
 def page(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict, report: str | None = None) -> str:
     """The page of one log or two. `report` is further text about why the run failed."""
-    data = json.dumps(page_data([History(log) for log in logs], names, verdict, report), separators=(",", ":"))
-    if len(data) < _COMPRESS_FROM:
-        # Only `<` can end a script element, or open a comment in it.
-        encoding, data = "json", data.replace("<", "\\u003c")
-    else:
-        encoding, data = "gzip", b64encode(gzip.compress(data.encode(), 6, mtime=0)).decode()
+    encoding, data = _embedded(_data([history_of(log) for log in logs], names, verdict, report))
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     digest = b64encode(hashlib.sha256(script.encode()).digest()).decode()
     parts = {"style": _asset("page.css"), "script": script, "digest": digest, "encoding": encoding, "data": data}
     return Template(_asset("page.html")).substitute(parts)
+
+
+def _embedded(pieces: Iterator[bytes]) -> tuple[str, str]:
+    """Return the name of an encoding, and the data in it."""
+    start = b""
+    for piece in pieces:
+        start += piece
+        if len(start) >= _COMPRESS_FROM:
+            packed = io.BytesIO()
+            with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=_COMPRESSION, mtime=0) as stream:
+                stream.writelines(chain([start], pieces))
+            return "gzip", b64encode(packed.getbuffer()).decode()
+    # Only `<` can end a script element, or open a comment in it.
+    return "json", start.decode().replace("<", "\\u003c")
 
 
 def _asset(name: str) -> str:

@@ -1,35 +1,36 @@
 """Logs in Chrome's trace event format, which Perfetto opens."""
 
-import json
-from collections import Counter, defaultdict
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
-from itertools import count
+from itertools import chain, groupby, islice
 from typing import Any
 
-from harness.checks.history import History, RequestHistory
+from harness.checks.history import History, RequestHistory, history_of
 from harness.checks.verdict import Verdict
 from harness.events.log import Event, EventLog
 from harness.events.replies import reply_of
 from harness.view import figures, memory
-from harness.view.page import INCIDENTS, marked_events
-from harness.view.phases import Phases, Span
+from harness.view.page import INCIDENTS, marked_events, to_json
+from harness.view.phases import Phases
 
 Entry = dict[str, Any]
 
 _EVENTS_LANE = 1
+_AT_A_TIME = 512
 
 
 def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict) -> Iterator[str]:
     """One JSON object, in pieces. Each log is a process."""
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    histories = [History(log) for log in logs]
+    histories = [history_of(log) for log in logs]
     phases = [Phases(history) for history in histories]
     notes = {
         f"not observed in {name}": " ".join(figures.blind_spots(history, its_phases))
         for name, history, its_phases in zip(names, histories, phases, strict=True)
     }
-    yield f'{{"displayTimeUnit":"ms","otherData":{encode({"verdict": verdict.render(), **notes})},"traceEvents":['
+    other = to_json({"verdict": verdict.render(), **notes}).decode()
+    yield f'{{"displayTimeUnit":"ms","otherData":{other},"traceEvents":['
     separator = "\n"
     for side, history in enumerate(histories):
         found = [
@@ -37,8 +38,11 @@ def trace_lines(logs: Sequence[EventLog], names: Sequence[str], verdict: Verdict
             for finding in (*verdict.findings, *verdict.known_defects)
             if (event := marked_events(finding, names)[side])
         ]
-        for entry in (*_entries(history, phases[side], names[side]), *found):
-            yield separator + encode({"pid": side + 1, **entry})
+        entries, start = chain(_entries(history, phases[side], names[side]), found), f'{{"pid":{side + 1},"ph":'
+        while batch := list(islice(entries, _AT_A_TIME)):
+            # Each entry begins with `ph`. That seam cannot occur in a string, which escapes `"`.
+            text = to_json(batch).decode()[1:-1].replace(',{"ph":', f",\n{start}")
+            yield separator + start + text.removeprefix('{"ph":')
             separator = ",\n"
     yield "\n]}\n"
 
@@ -49,52 +53,66 @@ def _ns(t_ms: float) -> int:
 
 
 def _entries(history: History, phases: Phases, name: str) -> Iterator[Entry]:
-    spans = {req.id: phases.of(req) for req in history.requests.values()}
     yield {"ph": "M", "name": "process_name", "args": {"name": name}}
     yield _lane_name(_EVENTS_LANE, "events")
     yield from (_instant(event["kind"], event) for event in history.of(*INCIDENTS, "preempted"))
-    yield from _requests(history, spans)
-
-    changes: dict[str, Counter[int]] = defaultdict(Counter)
-
-    def add(counter: str, start_ms: float, end_ms: float, amount: int) -> None:
-        changes[counter][_ns(start_ms)] += amount
-        changes[counter][_ns(end_ms)] -= amount
-
+    lanes, counters = _Lanes(), defaultdict[str, _Counter](_Counter)
     has_holds = phases.admissions and memory.shows_holds(history)
-    for req in history.requests.values():
-        for phase, start_ms, end_ms in spans[req.id]:
-            add(f"requests: {phase}", start_ms, end_ms, 1)
-        for hold in memory.holds(req, phases.end_ms) if has_holds else ():
-            add(f"prompt tokens held: {hold.pool}", hold.start_ms, hold.end_ms, hold.prompt_tokens)
-    for counter, steps in changes.items():
-        value = 0
-        for t_ns, change in sorted(steps.items()):
-            value += change
-            yield _count(counter, t_ns, value)
+    for part in history.parts():
+        for req in sorted(part.requests.values(), key=lambda req: req.events[0]["t_ms"]):
+            spans = [(phase, _ns(start_ms), _ns(end_ms)) for phase, start_ms, end_ms in phases.of(req)]
+            start_ns = _ns(req.events[0]["t_ms"])
+            end_ns = spans[-1][2] if spans else start_ns
+            lane, is_new = lanes.take(start_ns, end_ns)
+            if is_new:
+                yield _lane_name(lane, "requests")
+            yield _slice(req.id, "request", lane, start_ns, end_ns) | {"args": _facts(history, req)}
+            for phase, start_ns, end_ns in spans:
+                yield _slice(phase, "phase", lane, start_ns, end_ns)
+                counters[f"requests: {phase}"].add(start_ns, end_ns, 1)
+            for hold in memory.holds(req, phases.end_ms) if has_holds else ():
+                held = counters[f"prompt tokens held: {hold.pool}"]
+                held.add(_ns(hold.start_ms), _ns(hold.end_ms), hold.prompt_tokens)
+    for label, counter in counters.items():
+        yield from (_count(label, t_ns, value) for t_ns, value in counter.steps())
     for pool in figures.pools_of(history):
         for label, series in (("ranks up", memory.ranks), ("cached tokens", memory.cached_tokens)):
             yield from (_count(f"{label}: {pool}", _ns(t_ms), value) for t_ms, value in series(history, pool))
 
 
-def _requests(history: History, spans: dict[str, list[Span]]) -> Iterator[Entry]:
+class _Lanes:
     """Slices of one thread must nest, so each request takes the lowest lane that is free."""
-    busy: list[tuple[int, int]] = []
-    free: list[int] = []
-    fresh = count(_EVENTS_LANE + 1)
-    for req in sorted(history.requests.values(), key=lambda req: req.events[0]["t_ms"]):
-        own, start_ms = spans[req.id], req.events[0]["t_ms"]
-        end_ms = own[-1].end_ms if own else start_ms
-        while busy and busy[0][0] < _ns(start_ms):
-            heappush(free, heappop(busy)[1])
-        if free:
-            lane = heappop(free)
-        else:
-            lane = next(fresh)
-            yield _lane_name(lane, "requests")
-        heappush(busy, (_ns(end_ms), lane))
-        yield _slice(req.id, "request", lane, start_ms, end_ms) | {"args": _facts(history, req)}
-        yield from (_slice(span.phase, "phase", lane, span.start_ms, span.end_ms) for span in own)
+
+    def __init__(self) -> None:
+        self._busy: list[tuple[int, int]] = []
+        self._free: list[int] = []
+
+    def take(self, start_ns: int, end_ns: int) -> tuple[int, bool]:
+        """Return a lane, and whether it is new."""
+        while self._busy and self._busy[0][0] < start_ns:
+            heappush(self._free, heappop(self._busy)[1])
+        is_new = not self._free
+        lane = _EVENTS_LANE + 1 + len(self._busy) if is_new else heappop(self._free)
+        heappush(self._busy, (end_ns, lane))
+        return lane, is_new
+
+
+class _Counter:
+    """A sum of amounts, each of which lasts for a time."""
+
+    def __init__(self) -> None:
+        self._times, self._changes = array("q"), array("q")
+
+    def add(self, start_ns: int, end_ns: int, amount: int) -> None:
+        self._times.fromlist([start_ns, end_ns])
+        self._changes.fromlist([amount, -amount])
+
+    def steps(self) -> Iterator[tuple[int, int]]:
+        value, time_of = 0, self._times.__getitem__
+        for t_ns, changes in groupby(sorted(range(len(self._times)), key=time_of), time_of):
+            for at in changes:
+                value += self._changes[at]
+            yield t_ns, value
 
 
 def _facts(history: History, req: RequestHistory) -> Entry:
@@ -112,8 +130,7 @@ def _facts(history: History, req: RequestHistory) -> Entry:
     return {name: value for name, value in facts.items() if value is not None}
 
 
-def _slice(name: str, category: str, lane: int, start_ms: float, end_ms: float) -> Entry:
-    start, end = _ns(start_ms), _ns(end_ms)
+def _slice(name: str, category: str, lane: int, start: int, end: int) -> Entry:
     return {"ph": "X", "name": name, "cat": category, "tid": lane, "ts": start / 1000, "dur": (end - start) / 1000}
 
 

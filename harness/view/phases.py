@@ -1,6 +1,5 @@
 """Splitting each request's time into phases, as far as its log shows them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.checks.history import History, RequestHistory
@@ -9,6 +8,7 @@ from harness.events.log import Event
 QUEUE, PREFILL, MEMORY, TRANSFER, DECODE = "queue", "prefill", "wait for memory", "transfer", "decode"
 HANDOFF, UNSPLIT = "transfer or queue", "not observed"
 PHASES = (QUEUE, PREFILL, MEMORY, TRANSFER, HANDOFF, DECODE, UNSPLIT)
+_BEGUN_BY = {"preempted": MEMORY, "first_token": DECODE}
 
 
 class Span(NamedTuple):
@@ -17,27 +17,21 @@ class Span(NamedTuple):
     end_ms: float
 
 
-def end_of(history: History) -> float:
-    return max((event["t_ms"] for event in history.events), default=0.0)
-
-
 def times_admissions(history: History) -> bool:
     """A client that learns of an admission only from the reply gives it the arrival's time, which no clock read."""
     if not history.sees("admitted"):
         return False
-    admitted = [req for req in history.requests.values() if "admitted" in req.positions]
-    return (
-        history.virtual
-        or not admitted
-        or any(req.value("admitted", "t_ms") != req.value("arrived", "t_ms") for req in admitted)
-    )
+    if history.virtual or not history.of("admitted"):
+        return True
+    admitted = (req for req in history.requests.values() if "admitted" in req.positions)
+    return any(req.value("admitted", "t_ms") != req.value("arrived", "t_ms") for req in admitted)
 
 
 class Phases:
     """A phase is named only if the log observes the event that ends it. Otherwise the time is `UNSPLIT`."""
 
     def __init__(self, history: History) -> None:
-        self.end_ms = end_of(history)
+        self.end_ms = max(history.times(), default=0.0)
         self.admissions = times_admissions(history)
         self._history = history
         self._hands_off = history.may_hand_off
@@ -56,15 +50,6 @@ class Phases:
     def of(self, req: RequestHistory) -> list[Span]:
         """From its first event to its end or, if it has none, to the log's. Neighbours differ, and none is empty."""
         spans: list[Span] = []
-        for span in self._spans(req):
-            if span.end_ms <= span.start_ms:
-                continue
-            if spans and spans[-1].phase == span.phase:
-                span = span._replace(start_ms=spans.pop().start_ms)
-            spans.append(span)
-        return spans
-
-    def _spans(self, req: RequestHistory) -> Iterator[Span]:
         phase, since = UNSPLIT, req.events[0]["t_ms"]
         past: set[str] = set()
         for event in req.events:
@@ -73,17 +58,18 @@ class Phases:
                 continue
             now = max(since, event["t_ms"])
             if kind == "terminal":
-                yield Span(phase, since, now)
-                return
+                _extend(spans, phase, since, now)
+                return spans
             if kind == "admitted" and phase == DECODE and not self._history.sees("preempted"):
                 phase = UNSPLIT  # It was preempted at some time in this span.
             past.add(kind)
             if kind == "first_token" and "preempted" in past and phase == MEMORY:
                 continue  # The token was due when it was preempted, and it goes on waiting.
             if following := self._after(event, past):
-                yield Span(phase, since, now)
+                _extend(spans, phase, since, now)
                 phase, since = following, now
-        yield Span(phase if self._history.sees("terminal") else UNSPLIT, since, self.end_ms)
+        _extend(spans, phase if self._history.sees("terminal") else UNSPLIT, since, self.end_ms)
+        return spans
 
     def _after(self, event: Event, past: set[str]) -> str | None:
         """The phase that this event begins, if it begins one."""
@@ -103,4 +89,9 @@ class Phases:
             return self._ready if "destination_reserved" in past else self._held
         if kind == "destination_reserved":
             return self._ready if "source_held" in past else self._queue
-        return {"preempted": MEMORY, "transfer_started": self._transfer, "first_token": DECODE}.get(kind)
+        return self._transfer if kind == "transfer_started" else _BEGUN_BY.get(kind)
+
+
+def _extend(spans: list[Span], phase: str, start_ms: float, end_ms: float) -> None:
+    if start_ms < end_ms:
+        spans.append(Span(phase, spans.pop().start_ms if spans and spans[-1].phase == phase else start_ms, end_ms))

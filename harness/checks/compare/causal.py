@@ -29,21 +29,23 @@ With speculative decoding, a worker's requests share one random generator. So th
 while it decodes is compared only if the worker has served the same requests in both runs, one at a time.
 """
 
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from heapq import nsmallest
 from math import inf
-from operator import itemgetter
+from typing import Any
 
 from harness.checks.compare.fault_races import FaultRaces
 from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool, in_lockstep
-from harness.checks.compare.round_robin import batches, is_round_robin
+from harness.checks.compare.round_robin import is_round_robin
 from harness.checks.compare.tracks import Track, paired
 from harness.checks.due_times import Waits
-from harness.checks.history import History, worker_of
+from harness.checks.history import History, Pair, RequestHistory, all_requests, worker_of
 from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
+_BY_ITSELF = -1
 _CLEANUP_ORDER = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _ONLY_WORKER_RACES = frozenset({"arrived", "first_token", "token", "terminal"})
 _OVERLAP = "overlap could have changed it"
@@ -68,23 +70,71 @@ class CausalTracks:
     """Builds the tracks, leaving out what a race could have changed, and counts what it left out."""
 
     def __init__(self, expected: History, actual: History) -> None:
-        self._sides = expected, actual
+        self._sides = self._logs = expected, actual
         """The logs, or the parts of them that are being compared."""
         self._race_free = RaceFreeFacts(expected, actual)
         self._lockstep = in_lockstep(expected, actual)
         self._sides_race = not self._lockstep and any(side.quirks("prefill").has_no_coordinator for side in self._sides)
         """Whether each side of a handoff acts on its own news, and so may be ahead of the other."""
         self._races = FaultRaces(expected, actual)
-        self._race_free.forget(self._races.unsettled, self._races.from_ms)
         modes = {side.header.get("transfer", {}).get("timing_mode") for side in self._sides}
         self._charges_prompt = "full_prompt" in modes
         # A client learns of one admission only. Whoever sees a scheduler at work sees preemptions too.
         self._sees_readmissions = all(side.virtual or side.sees("preempted") for side in self._sides)
         self._left_out: dict[str, set[object]] = defaultdict(set)
         self._counts: Counter[str] = Counter()
+        self._shapes: dict[Hashable, int] = {}
+        self._shape_of = array("i")
+        """For each request by its number, that of its shape."""
+        self._due: dict[str, tuple[int, int]] = {}
+        """The number and the weight of each request that is about to be compared."""
 
-    def of_requests(self, tracks: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
-        """Yield the tracks to compare. `tracks` has all the comparable events of each request of these parts."""
+    def take(self, pair: Pair, differing: Container[str | None]) -> None:
+        """Note what the races depend on. Every request must be taken, in order, before any is compared.
+
+        A request that is not `differing` cannot diverge, but the verdict must still say what is left out of it. That
+        follows from its steps and its race-free facts, so one request will stand for all that have the same.
+        """
+        requests, a, b = pair
+        self._sides, first = (a, b), len(self._shape_of)
+        self._race_free.take(pair, first)
+        races, cut, has_server = self._races, a.cut or b.cut, bool(a.server or b.server)
+        raced = (races.outcome_raced, races.decoding_raced, races.reservation_raced, races.unsettled)
+        special = {request for some in raced if some for request in requests if request in some}
+        for request in requests:
+            if (
+                request in differing
+                or request in special
+                or not self._completed(request)
+                or "preempted" in (req := a.requests[request]).positions
+                or (cut and (_cut_short(a, request) or _cut_short(b, request)))
+                or (has_server and self._server_chooses(request))
+            ):
+                self._shape_of.append(_BY_ITSELF)
+            else:
+                self._shape_of.append(self._shapes.setdefault(_shape(req), len(self._shapes)))
+
+    def to_compare(self) -> Iterator[str]:
+        """Yield the requests to give to `of_requests`."""
+        self._race_free.settle(self._races.from_ms)
+        alike = Counter(zip(self._shape_of, *self._race_free.columns(), strict=True))
+        keys = zip(self._shape_of, *self._race_free.columns(), strict=True)
+        for number, (request, key) in enumerate(zip(all_requests(*self._logs), keys, strict=True)):
+            if weight := 1 if key[0] == _BY_ITSELF else alike.pop(key, 0):
+                self._due[request] = number, weight
+                yield request
+
+    def of_requests(
+        self, tracks: Iterable[Track], requests: list[str], parts: tuple[History, History]
+    ) -> tuple[list[Track], dict[str, int]]:
+        """Return the tracks to compare, and each request's weight. `tracks` has all their comparable events."""
+        due = {request: self._due.pop(request) for request in requests}
+        self._race_free.focus({request: number for request, (number, _) in due.items()}, self._races.unsettled)
+        kept, weights = list(self._without_races(tracks, parts)), {request: n for request, (_, n) in due.items()}
+        self._count_left_out(weights)
+        return kept, weights
+
+    def _without_races(self, tracks: Iterable[Track], parts: tuple[History, History]) -> Iterator[Track]:
         self._sides = parts
         cut = any(side.cut for side in parts)
         for track in tracks:
@@ -126,43 +176,25 @@ class CausalTracks:
             if not completed and any(side.server for side in self._sides):
                 # A client hears of an admission only with the output.
                 ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
-            protocol = self._protocol(ours)
-            if track.expected is track.actual and protocol:
-                # Equal events cannot diverge, but the verdict must still say what is left out.
-                self._note_raced_placements_and_stores(request, ours)
-                yield Track(request, protocol, protocol)
-                continue
-            yield Track(request, protocol, self._protocol(theirs))
-            yield Track(request, *(_faults(side) for side in (ours, theirs)))
+            yield Track(request, self._protocol(ours), self._protocol(theirs))
+            yield Track(request, _faults(ours), _faults(theirs))
             yield from self._placements(request, ours, theirs)
             yield from self._stores(request, ours, theirs)
-        self._count_left_out()
 
     def of_workers(self, expected: Iterable[Event], actual: Iterable[Event]) -> Iterator[Track]:
         """Yield the workers' tracks, given the comparable events that have no request."""
-        self._sides = self._sides[0].entire, self._sides[1].entire
+        self._sides = a, b = self._logs
         yield from self._workers(
             list(self._race_free_evictions(expected, 0)), list(self._race_free_evictions(actual, 1))
         )
-        self._count_left_out()
-        a, b = self._sides
-        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)) and not b.has_events_of(a):
-            for batch in batches(a, b):
-                if self._races.unsettled.isdisjoint(event["request"] for side in batch for event in side):
-                    yield Track(None, *map(_workers_chosen, batch))
+        self._count_left_out({})
+        if all(side.sees("placed.pool", "placed.worker") for side in (a, b)):
+            requests = all_requests(a, b) if self._races.unsettled else ()
+            numbers = {number for number, request in enumerate(requests) if request in self._races.unsettled}
+            yield from self._race_free.turns.other_choices(numbers)
 
-    def _note_raced_placements_and_stores(self, request: str, events: list[Event]) -> None:
-        stores = False
-        for event in events:
-            if event["kind"] == "placed":
-                self._without_raced_fields(event, (request, event.get("pool")), False)
-            elif event["kind"] == "kv_stored":
-                stores = True
-        if stores:
-            list(self._stores(request, events, events))
-
-    def _count_left_out(self) -> None:
-        self._counts.update({fact: len(who) for fact, who in self._left_out.items()})
+    def _count_left_out(self, weights: Mapping[Any, int]) -> None:
+        self._counts.update({fact: sum(weights.get(one, 1) for one in who) for fact, who in self._left_out.items()})
         self._left_out.clear()
 
     def _race_free_evictions(self, events: Iterable[Event], side: int) -> Iterator[Event]:
@@ -389,9 +421,17 @@ def _faults(events: list[Event]) -> list[Event]:
     return sorted((event for event in events if event["kind"] == "fault"), key=lambda event: event.get("fault", ""))
 
 
-def _workers_chosen(placements: list[Event]) -> list[Event]:
-    ordered = sorted(placements, key=itemgetter("worker"))
-    return [{name: value for name, value in event.items() if name != "request"} for event in ordered]
+def _shape(req: RequestHistory) -> Hashable:
+    """All that decides what is left out of a completed request, beside its race-free facts."""
+    steps: list[Hashable] = [
+        (event["kind"], event.get("pool"), len(event)) for event in req.events if event["kind"] != "token"
+    ]
+    if token := req.first("token"):
+        steps.append((token.get("pool"), len(token)))
+    if "kv_stored" in req.positions:
+        prompt = set(req.value("arrived", "blocks") or ())
+        steps += [prompt.issuperset(event.get("blocks", ())) for event in req.events if event["kind"] == "kv_stored"]
+    return tuple(steps)
 
 
 def _by_pool(
@@ -405,7 +445,7 @@ def _joined(events: list[Event], only: set[str] | None = None) -> list[Event]:
     """Merge the events into one with all their blocks or, given `only`, with each of those that occurs, once."""
     blocks = [block for event in events for block in event.get("blocks", ())]
     if only is not None:
-        blocks = sorted(only.intersection(blocks), key=lambda name: (len(name), name))
+        blocks = sorted(only.intersection(blocks), key=lambda name: (len(str(name)), name))
     if not events or (only is not None and not blocks):
         return []
     hidden = ("first_block", "worker") if events[0]["kind"] == "kv_stored" else ()

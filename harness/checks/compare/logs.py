@@ -1,30 +1,30 @@
 """Comparing two logs on what both observe."""
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, permutations
+from itertools import chain
+from operator import itemgetter
 from typing import Literal, get_args
 
 from harness.checks.compare.causal import CausalTracks
 from harness.checks.compare.round_robin import is_round_robin
-from harness.checks.compare.timing import Tolerance, with_timing
+from harness.checks.compare.timing import Timings, Tolerance, with_timing
 from harness.checks.compare.tracks import (
-    Comparable,
     Divergence,
     Track,
     abridged_tracks,
+    comparables,
     explain,
+    first_difference,
     first_divergence,
-    grouped,
-    paired,
     regrouped,
 )
-from harness.checks.history import HANDOFF_KINDS, History, history_of, paired_parts, worker_of
-from harness.checks.invariants import check_both
+from harness.checks.history import HANDOFF_KINDS, History, Pair, history_of, in_pairs, paired_parts, worker_of
+from harness.checks.invariants import Checking, check_both
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, rule_sets_of, shown, targets_of
 from harness.errors import InputError
-from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, Observation, common
+from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, common
 from harness.rule_sets import UNRECORDED_RULES
 
 Level = Literal["exact", "causal", "timing"]
@@ -66,17 +66,18 @@ def compare_logs(
 
     With `stall_known`, what only follows from a stall is no finding. The level does not pass either.
     """
-    return _compare(History(expected), History(actual), level, names, stall_known=stall_known)
+    return _compare(history_of(expected), history_of(actual), level, names, stall_known=stall_known)
 
 
 def judge(expected: Log, actual: Log, level: Standard, names: Names = ("a", "b")) -> Verdict:
     """Hold both logs to the invariants, and compare them."""
     histories = history_of(expected), history_of(actual)
-    comparison = _compare(*histories, level, names, stall_known=True)
+    checkings = check_both(*histories)
+    comparison = _compare(*histories, level, names, stall_known=True, checkings=checkings)
     findings: list[Finding] = []
     passed: list[str] = []
     lacks: dict[str, dict[str, list[str]]] = {}
-    alone = check_both(*histories)
+    alone = [checking.verdict() for checking in checkings]
     for name, verdict in zip(names, alone, strict=True):
         findings += [replace(finding, log=name) for finding in verdict.findings]
         passed += verdict.passed
@@ -116,80 +117,115 @@ def judge_stored(expected: Log, actual: Log, level: Standard, names: Names) -> V
     return replace(verdict, not_compared=[*verdict.not_compared, note])
 
 
-def _compare(expected: History, actual: History, level: Standard, names: Names, *, stall_known: bool) -> Verdict:
+def _compare(
+    expected: History,
+    actual: History,
+    level: Standard,
+    names: Names,
+    *,
+    stall_known: bool,
+    checkings: Sequence[Checking] = (),
+) -> Verdict:
+    """Each log's parts go to its checking too, so that it is read once."""
     if level == "timing":
         level = Tolerance()
-    if isinstance(level, Tolerance):
-        causal = _compare_events(expected, actual, "causal", f"timing level ({level})", names, stall_known)
-        return with_timing(causal, expected, actual, level, names)
-    _require_known(level)
-    return _compare_events(expected, actual, level, f"{level} level", names, stall_known)
+    if not isinstance(level, Tolerance):
+        _require_known(level)
+    comparison = _Comparison(expected, actual, timed=level == "exact", stall_known=stall_known)
+    timings = Timings() if isinstance(level, Tolerance) else None
+    for pair in paired_parts(expected, actual):
+        for checking, part in zip(checkings, pair[1:], strict=False):
+            checking.take(part)
+        comparison.take(pair)
+        if timings:
+            timings.take(pair)
+    if not timings or not isinstance(level, Tolerance):
+        return comparison.verdict(f"{level} level", names)
+    return with_timing(comparison.verdict(f"timing level ({level})", names), timings, expected, actual, level, names)
 
 
-def _compare_events(
-    expected: History, actual: History, level: Level, title: str, names: Names, stall_known: bool
-) -> Verdict:
-    shared = common(expected.declared, actual.declared)
-    for kind in _NEVER_COMPARED:
-        shared.pop(kind, None)
-    not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
-    if level == "exact" and (expected.cut or actual.cut):
-        not_compared.append("time_limit.last_active_ms: some targets can only estimate it")
-    timed, causal = level == "exact", None if level == "exact" else CausalTracks(expected, actual)
-    stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
-    tally, ends = _Tally(stalls, timed=timed), shared.keys() & {"terminal"}
-    if timed and actual.has_events_of(expected):
-        tally.requests, tally.ends = expected.count_requests(*shared), expected.count_requests(*ends)
-    else:
-        ours, theirs = _comparables(expected, actual, shared)
-        for parts in paired_parts(expected, actual):
-            tracks = _request_tracks(parts, ours, theirs)
-            tally.take(causal.of_requests(tracks, parts) if causal else tracks)
-        if causal:
-            tally.take(causal.of_workers(ours(expected.of(*WITHOUT_REQUEST)), theirs(actual.of(*WITHOUT_REQUEST))))
-            not_compared += causal.not_compared()
-        else:
+class _Comparison:
+    """The `exact` level or, if it is not timed, the `causal` one."""
+
+    def __init__(self, expected: History, actual: History, *, timed: bool, stall_known: bool) -> None:
+        self._sides = expected, actual
+        self._shared = common(expected.declared, actual.declared)
+        for kind in _NEVER_COMPARED:
+            self._shared.pop(kind, None)
+        self._causal = None if timed else CausalTracks(expected, actual)
+        self._ours, self._theirs = comparables(expected, actual, self._shared)
+        self._names_agree = self._ours.names_as(self._theirs)
+        stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
+        self._tally = _Tally(stalls, timed=timed)
+
+    def take(self, pair: Pair) -> None:
+        requests, a, b = pair
+        differing = [] if self._names_agree and a.events == b.events else self._differing(pair)
+        if self._causal:
+            self._causal.take(pair, {track.request for track in differing})
+            return
+        self._tally.take(differing)
+        equal = set(requests).difference(track.request for track in differing)
+        if "terminal" in self._shared:
+            self._tally.ends += len(equal.intersection([end["request"] for end in a.of("terminal")]))
+        self._tally.has_requests |= any(event.get("request") in equal for event in self._ours(a.events))
+
+    def _differing(self, pair: Pair) -> list[Track]:
+        """Return the tracks of all the requests but those whose comparable events are the same, in the same order."""
+        requests, a, b = pair
+        tracks, timed = [], self._causal is None
+        for request in requests:
+            ours, theirs = a.events_of(request), b.events_of(request)
+            if self._names_agree and len(ours) == len(theirs) and first_difference(ours, theirs, timed=timed) is None:
+                continue
+            track = self._track(request, a, b)
+            if first_difference(track.expected, track.actual, timed=timed) is not None:
+                tracks.append(track)
+        return tracks
+
+    def _track(self, request: str, a: History, b: History) -> Track:
+        return Track(request, list(self._ours(a.events_of(request))), list(self._theirs(b.events_of(request))))
+
+    def _finish(self) -> None:
+        expected, actual = self._sides
+        if causal := self._causal:
+            for requests, a, b in in_pairs(causal.to_compare(), expected, actual):
+                tracks = (self._track(request, a, b) for request in requests)
+                self._tally.take(*causal.of_requests([t for t in tracks if t.expected or t.actual], requests, (a, b)))
+            ours, theirs = self._ours(expected.of(*WITHOUT_REQUEST)), self._theirs(actual.of(*WITHOUT_REQUEST))
+            self._tally.take(causal.of_workers(ours, theirs))
+        elif not actual.has_events_of(expected):
             # With equal times, each request's events and each worker's KV events fix every order that counts.
             kinds = (*WITHOUT_REQUEST, "kv_stored")
-            a, b = regrouped(ours(expected.of(*kinds))), regrouped(theirs(actual.of(*kinds)))
-            tally.take(abridged_tracks(a, b, worker_of))
+            ours, theirs = regrouped(self._ours(expected.of(*kinds))), regrouped(self._theirs(actual.of(*kinds)))
+            self._tally.take(abridged_tracks(ours, theirs, worker_of))
 
-    verdict = Verdict(
-        not_compared=not_compared,
-        scope=f"{names[1]} against {names[0]} at the {title}",
-        targets=targets_of(expected.header, actual.header),
-        rule_sets=rule_sets_of(expected.header, actual.header),
-        judged=tally.ends,
-        requests=max(max(len(side.requests), side.header.get("request_count", 0)) for side in (expected, actual)),
-    )
-    if tally.after_stall and not tally.earliest:
-        return replace(verdict, not_compared=[*not_compared, "what would have followed the stall"])
-    if tally.earliest:
-        first, *more = (explain(divergence, level, names) for divergence in tally.earliest)
-        findings = [replace(first, others=tally.divergences - 1, more=more)]
-    elif not tally.requests:
-        findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
-    else:
-        findings = []
-    return replace(verdict, findings=findings, passed=[] if findings else [level])
-
-
-def _comparables(expected: History, actual: History, shared: Observation) -> tuple[Comparable, Comparable]:
-    # A turn that only one run sent must not name the blocks that the turn before it generated in both.
-    in_both = [request for request in expected.requests if request in actual.requests]
-    cohorts = in_both, sorted(r for a, b in permutations((expected, actual)) for r in a.requests if r not in b.requests)
-    ours = Comparable(expected, shared, cohorts)
-    return ours, ours if actual.has_events_of(expected) else Comparable(actual, shared, cohorts)
-
-
-def _request_tracks(parts: tuple[History, History], ours: Comparable, theirs: Comparable) -> list[Track]:
-    """Each request's comparable events. Sides that are known to be equal are one list."""
-    a, b = parts
-    if b.has_events_of(a):
-        alike = grouped(ours(a.events), lambda event: event.get("request"))
-        return [Track(request, events, events) for request, events in alike.items() if request is not None]
-    reqs = paired(ours(a.events), theirs(b.events), lambda event: event.get("request"))
-    return [Track(request, *sides) for request, sides in reqs.items() if request is not None]
+    def verdict(self, title: str, names: Names) -> Verdict:
+        self._finish()
+        (expected, actual), tally, level = self._sides, self._tally, "causal" if self._causal else "exact"
+        not_compared = _unshared(expected, actual, names) + _other_set_up(expected, actual, names)
+        if self._causal:
+            not_compared += self._causal.not_compared()
+        elif expected.cut or actual.cut:
+            not_compared.append("time_limit.last_active_ms: some targets can only estimate it")
+        verdict = Verdict(
+            not_compared=not_compared,
+            scope=f"{names[1]} against {names[0]} at the {title}",
+            targets=targets_of(expected.header, actual.header),
+            rule_sets=rule_sets_of(expected.header, actual.header),
+            judged=tally.ends,
+            requests=max(max(len(side.requests), side.header.get("request_count", 0)) for side in self._sides),
+        )
+        if tally.after_stall and not tally.earliest:
+            return replace(verdict, not_compared=[*not_compared, "what would have followed the stall"])
+        if tally.earliest:
+            first, *more = (explain(divergence, level, names) for _, divergence in tally.earliest)
+            findings = [replace(first, others=tally.divergences - 1, more=more)]
+        elif not tally.has_requests:
+            findings = [Finding("nothing-compared", None, "no event of any request can be compared between these logs")]
+        else:
+            findings = []
+        return replace(verdict, findings=findings, passed=[] if findings else [level])
 
 
 class _Tally:
@@ -197,27 +233,27 @@ class _Tally:
 
     def __init__(self, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> None:
         self._stalls, self._timed = stalls, timed
-        self.requests = self.ends = self.divergences = self.after_stall = 0
-        self.earliest: list[Divergence] = []
+        self.has_requests = False
+        self.ends = self.divergences = self.after_stall = 0
+        self.earliest: list[tuple[float, Divergence]] = []
 
-    def take(self, tracks: Iterable[Track]) -> None:
-        """Compare the tracks. All those of a request must come in one call."""
-        compared, ended, timed = set(), set(), self._timed
+    def take(self, tracks: Iterable[Track], weights: Mapping[str, int] | None = None) -> None:
+        """Compare the tracks. All those of a request must come in one call. Its weight is how many it stands for."""
+        ended, timed = set(), self._timed
         for track in tracks:
-            if track.expected or track.actual:
-                compared.add(track.request)
-            if any(event["kind"] == "terminal" for event in chain(reversed(track.expected), track.actual)):
-                ended.add(track.request)
+            if track.request is not None and (track.expected or track.actual):
+                self.has_requests = True
+                if any(event["kind"] == "terminal" for event in chain(reversed(track.expected), track.actual)):
+                    ended.add(track.request)
             if not (divergence := first_divergence(track, timed=timed)):
                 continue
             if _follows_from_stall(divergence, self._stalls, timed=timed):
                 self.after_stall += 1
                 continue
             self.divergences += 1
-            insort(self.earliest, divergence, key=lambda found: found.time_ms(shared_clock=timed))
+            insort(self.earliest, (divergence.time_ms(shared_clock=timed), divergence), key=itemgetter(0))
             del self.earliest[MOST_PLACES:]
-        self.requests += len(compared - {None})
-        self.ends += len(ended)
+        self.ends += sum(weights[request] for request in ended) if weights else len(ended)
 
 
 def _follows_from_stall(divergence: Divergence, stalls: tuple[list[Event], list[Event]], *, timed: bool) -> bool:

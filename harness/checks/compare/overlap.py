@@ -16,48 +16,71 @@ if its condition holds in both runs:
 A run in lockstep has no races, so all of these are compared, however its requests overlap.
 """
 
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat, starmap
 from math import inf
 from operator import attrgetter
-from sys import intern
+from typing import Final
 
-from harness.checks.compare.round_robin import batches, is_round_robin
-from harness.checks.history import History, RequestHistory, Worker, worker_of
-from harness.events.log import Event
+from harness.checks.compare.round_robin import Turns, is_round_robin
+from harness.checks.history import History, Pair, RequestHistory, Worker, worker_of
 
 RequestInPool = tuple[str, str | None]
 """A request and a pool."""
+
+_WORKER: Final = 1
+_EVERYTHING: Final = 2
+_SCHEDULE: Final = 4
+_HITS: Final = 8
+_ALL: Final = _WORKER | _EVERYTHING | _SCHEDULE | _HITS
+_BEGIN_INTERVALS: Final = frozenset({"admitted", "destination_accepted", "destination_reserved"})
 
 
 @dataclass(slots=True, eq=False)
 class _WorkerInterval:
     """A request's time on one worker, from when it can first change anything there until it has left."""
 
-    request: str
-    worker: Worker
+    request: int
     from_ms: float
     until_ms: float
     completed: bool
     prompt: Sequence[int]
-    stored: Sequence[int] = ()
-    """This and the prompt are dropped once `hits` is known."""
+    stored: Sequence[int]
     alone: bool = True
     hits: int | None = None
     """The prompt blocks that the cache must have had, however passes were batched; None if a race decides."""
 
-    @property
-    def place(self) -> RequestInPool:
-        return self.request, self.worker[0]
+
+class _Intervals:
+    """Those of one worker, by column: as objects, a long log's would not fit in memory."""
+
+    def __init__(self) -> None:
+        self._requests, self._times, self._completed = array("q"), array("d"), bytearray()
+        self._blocks: list[Sequence[int]] = []
+
+    def add(self, one: _WorkerInterval) -> None:
+        self._requests.append(one.request)
+        self._times.fromlist([one.from_ms, one.until_ms])
+        self._completed.append(one.completed)
+        self._blocks += one.prompt, one.stored
+
+    def in_order(self) -> list[_WorkerInterval]:
+        times, blocks = self._times, self._blocks
+        columns = self._requests, times[::2], times[1::2], map(bool, self._completed), blocks[::2], blocks[1::2]
+        return sorted(starmap(_WorkerInterval, zip(*columns, strict=True)), key=attrgetter("from_ms"))
 
 
 class RaceFreeFacts:
-    """The facts that no race, on either side, could have changed. Each set holds requests with their pool."""
+    """The facts that no race, on either side, could have changed.
+
+    It takes all parts, is settled, and then gives the facts of a few requests at a time, in sets of each with its pool.
+    """
 
     def __init__(self, a: History, b: History) -> None:
-        self.worker = _same_worker(a, b)
+        self.worker: set[RequestInPool] = set()
         """The choice of worker."""
         self.everything: set[RequestInPool] = set()
         """All facts: the worker has served the same requests on both sides so far, one at a time."""
@@ -67,55 +90,103 @@ class RaceFreeFacts:
         """The first admission's reuse, the missing tokens and the prompt blocks stored."""
         self.workers: dict[Worker, tuple[float, float]] = {}
         """For each worker, the time on each side before which everything on it is race-free."""
+        self.turns = Turns(a, b)
 
-        if in_lockstep(a, b):
-            self._add_all(a, b)
-            return
-        intervals_a = _by_worker(a)
-        intervals_b = intervals_a if b.has_events_of(a) and b.observes == a.observes else _by_worker(b)
-        for worker in intervals_a.keys() | intervals_b.keys():
-            self._add_common_start(worker, intervals_a.get(worker, []), intervals_b.get(worker, []))
-        in_b = {v.place: v for intervals in intervals_b.values() for v in intervals if v.alone or v.hits is not None}
-        for interval in (interval for intervals in intervals_a.values() for interval in intervals):
-            other = in_b.get(interval.place)
-            if other is None:
+        self._sides = a, b
+        self._intervals: tuple[dict[Worker, _Intervals], ...] = defaultdict(_Intervals), defaultdict(_Intervals)
+        self._facts: dict[str | None, bytearray] = {pool: bytearray() for pool in ("agg", "prefill", "decode", None)}
+        """For each pool and each request's number, the sum of its facts."""
+        self._only_one: set[str | None] = {
+            name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1
+        }
+        self._only_one -= {event.get("pool") for side in (a, b) for event in side.of("worker_ready")}
+
+    def take(self, pair: Pair, first_number: int) -> None:
+        requests, a, b = pair
+        numbers = {request: number for number, request in enumerate(requests, first_number)}
+        for facts in self._facts.values():
+            facts += bytes(len(requests))
+        self._note_same_workers(a, b, numbers)
+        for side, part in enumerate((a, b)):
+            if is_round_robin(a, b):
+                self.turns.take(side, part, numbers)
+            if in_lockstep(a, b):
+                for event in part.of("placed"):
+                    self._facts[event.get("pool")][numbers[event["request"]]] = _ALL
+                    self.workers[worker_of(event)] = inf, inf
                 continue
-            alone = interval.alone and other.alone
-            if alone:
-                self.schedule.add(interval.place)
-            by_chunk = interval.worker[0] != "decode" and a.quirks(interval.worker[0]).matches_first_chunk_only
-            if (
-                interval.hits is not None
-                and interval.hits == other.hits
-                and (alone or not interval.hits or not by_chunk)
-            ):
-                self.hits.add(interval.place)
-        self.hits |= self.everything
+            intervals = self._intervals[side]
+            touching = {pool for pool in self._facts if part.quirks(pool).waiting_touches_cache}
+            for req in part.requests.values():
+                for worker, interval in _intervals_of(req, numbers[req.id], touching):
+                    intervals[worker].add(interval)
 
-    def _add_all(self, *sides: History) -> None:
-        for event in chain.from_iterable(side.of("placed") for side in sides):
-            self.everything.add(_place(event))
-            self.workers[worker_of(event)] = inf, inf
-        self.worker = self.schedule = self.hits = self.everything
+    def _note_same_workers(self, a: History, b: History, numbers: dict[str, int]) -> None:
+        """A pool may have one worker only. A router has no turns, but may choose alike, as it does in a pinned run."""
+        chosen = set() if is_round_robin(a, b) else {(event["request"], worker_of(event)) for event in b.of("placed")}
+        for event in a.of("placed") if chosen or self._only_one else ():
+            if event.get("pool") in self._only_one or (event["request"], worker_of(event)) in chosen:
+                self._facts[event.get("pool")][numbers[event["request"]]] |= _WORKER
 
-    def forget(self, requests: set[str], from_ms: tuple[float, float]) -> None:
-        """Withdraw these requests' workers and hits, and every worker's facts from this time on each side."""
-        for places in (self.worker, self.everything, self.hits):
-            places -= {place for place in places if place[0] in requests}
+    def settle(self, from_ms: tuple[float, float]) -> None:
+        """From this time on each side, a fault leaves nothing on any worker race-free."""
+        self.turns.settle()
+        for pool, number in self.turns.alone():
+            self._facts[pool][number] |= _WORKER
+        for pool, facts in self._facts.items():
+            if workers := [worker for worker in self._intervals[0] | self._intervals[1] if worker[0] == pool]:
+                self._settle_pool(workers, facts)
         for worker, (a_ms, b_ms) in self.workers.items():
             self.workers[worker] = min(a_ms, from_ms[0]), min(b_ms, from_ms[1])
 
-    def _add_common_start(self, worker: Worker, ours: list[_WorkerInterval], theirs: list[_WorkerInterval]) -> None:
+    def _settle_pool(self, workers: list[Worker], facts: bytearray) -> None:
+        alone, hits = [bytearray(len(facts)) for _ in self._sides], [array("q", [-1]) * len(facts) for _ in self._sides]
+        for worker in workers:
+            sides = [
+                _judged(history, worker, intervals.pop(worker, _Intervals()))
+                for history, intervals in zip(self._sides, self._intervals, strict=True)
+            ]
+            self._add_common_start(worker, sides[0], sides[1], facts)
+            for own_alone, own_hits, own in zip(alone, hits, sides, strict=True):
+                for one in own:
+                    own_alone[one.request], own_hits[one.request] = one.alone, -1 if one.hits is None else one.hits
+        pool = workers[0][0]
+        by_chunk = pool != "decode" and self._sides[0].quirks(pool).matches_first_chunk_only
+        for number, (a_alone, b_alone, a_hits, b_hits) in enumerate(zip(*alone, *hits, strict=True)):
+            if a_alone and b_alone:
+                facts[number] |= _SCHEDULE
+            if a_hits == b_hits >= 0 and ((a_alone and b_alone) or not a_hits or not by_chunk):
+                facts[number] |= _HITS
+
+    def _add_common_start(
+        self, worker: Worker, ours: list[_WorkerInterval], theirs: list[_WorkerInterval], facts: bytearray
+    ) -> None:
         count = 0
         for one, other in zip(ours, theirs, strict=False):
-            if one.place != other.place or not (one.alone and other.alone):
+            if one.request != other.request or not (one.alone and other.alone):
                 break
-            self.everything.add(one.place)
+            facts[one.request] |= _EVERYTHING | _HITS
             count += 1
         self.workers[worker] = (
             ours[count].from_ms if count < len(ours) else inf,
             theirs[count].from_ms if count < len(theirs) else inf,
         )
+
+    def columns(self) -> list[bytearray]:
+        """Two requests have the same facts if each column is the same at their numbers."""
+        return list(self._facts.values())
+
+    def focus(self, numbers: dict[str, int], unsettled: Container[str]) -> None:
+        """Fill the sets for these requests. Of an unsettled one, only the schedule can be race-free."""
+        sets = {_WORKER: self.worker, _EVERYTHING: self.everything, _SCHEDULE: self.schedule, _HITS: self.hits}
+        for places in sets.values():
+            places.clear()
+        for request, number in numbers.items():
+            for pool, facts in self._facts.items():
+                if own := facts[number] & _SCHEDULE if request in unsettled else facts[number]:
+                    for fact, places in sets.items():
+                        if own & fact:
+                            places.add((request, pool))
 
 
 def in_lockstep(a: History, b: History) -> bool:
@@ -123,74 +194,47 @@ def in_lockstep(a: History, b: History) -> bool:
     return a.race_free and b.race_free and not (a.virtual and b.virtual)
 
 
-def _same_worker(a: History, b: History) -> set[RequestInPool]:
-    """Find the placements that had the same turn in their pool on both sides, or only one worker to choose from.
-
-    A router has no turns. Where it chose alike, as it does in a pinned run, all that follows must be on that worker.
-    """
-    only_one = {name for name, pool in a.pools.items() if pool.get("workers") == pool.get("dp_size") == 1}
-    only_one -= {event.get("pool") for side in (a, b) for event in side.of("worker_ready")}
-    race_free = {_place(event) for event in a.of("placed") if event.get("pool") in only_one} if only_one else set()
-    race_free.update(
-        _place(ours[0])
-        for ours, theirs in batches(a, b)
-        if len(ours) == 1 and ours[0]["request"] == theirs[0]["request"]
-    )
-    if not is_round_robin(a, b):
-        chosen = {(*_place(event), event.get("worker")) for event in b.of("placed")}
-        race_free.update(_place(e) for e in a.of("placed") if (*_place(e), e.get("worker")) in chosen)
-    return race_free
+def _judged(history: History, worker: Worker, kept: _Intervals) -> list[_WorkerInterval]:
+    """Return a worker's intervals in order of their start, with `alone` and `hits`."""
+    intervals = kept.in_order()
+    _mark_overlaps(intervals)
+    if history.sees("arrived.blocks") and worker not in map(worker_of, history.of("worker_lost")):
+        shows_evictions = history.sees("kv_removed.blocks", "kv_removed.worker")
+        _count_hits(intervals, (lambda: history.derived(_first_evictions)[worker]) if shows_evictions else None)
+    return intervals
 
 
-def _place(event: Event) -> RequestInPool:
-    return intern(event["request"]), event.get("pool")
-
-
-def _by_worker(history: History) -> dict[Worker, list[_WorkerInterval]]:
-    """Return each worker's intervals, in order of their start."""
-    by_worker = defaultdict(list)
-    workers: dict[Worker, Worker] = {}
-    for interval in (interval for req in history.requests.values() for interval in _intervals_of(history, req)):
-        interval.worker = workers.setdefault(interval.worker, interval.worker)
-        by_worker[interval.worker].append(interval)
+def _first_evictions(history: History) -> dict[Worker, dict[int, float]]:
     evictions: dict[Worker, dict[int, float]] = defaultdict(dict)
     for event in reversed(history.of("kv_removed")):
-        evictions[worker_of(event)].update(dict.fromkeys(event.get("blocks", ()), event["t_ms"]))
-    for worker, intervals in by_worker.items():
-        intervals.sort(key=attrgetter("from_ms"))
-        _mark_overlaps(intervals)
-        if history.sees("arrived.blocks") and worker not in map(worker_of, history.of("worker_lost")):
-            _count_hits(
-                intervals, evictions[worker] if history.sees("kv_removed.blocks", "kv_removed.worker") else None
-            )
-        for interval in intervals:
-            interval.prompt = interval.stored = ()
-    return by_worker
+        evictions[worker_of(event)].update(dict.fromkeys(event["blocks"], event["t_ms"]))
+    return evictions
 
 
-def _intervals_of(history: History, req: RequestHistory) -> list[_WorkerInterval]:
+def _intervals_of(
+    req: RequestHistory, number: int, touching: Container[str | None]
+) -> Iterator[tuple[Worker, _WorkerInterval]]:
+    """`touching` has the pools in which a request may change the cache while it only waits."""
     intervals: dict[str | None, _WorkerInterval] = {}
+    workers: dict[str | None, Worker] = {}
     stored: dict[str | None, list[int]] = {}
-    prompt = req.value("arrived", "blocks") or ()
     for event in req.events:
         kind, pool = event["kind"], event.get("pool")
-        if pool not in intervals and (
-            kind in ("admitted", "destination_accepted", "destination_reserved")
-            or (kind == "placed" and history.quirks(pool).waiting_touches_cache)
-        ):
-            intervals[pool] = _WorkerInterval(
-                intern(req.id), worker_of(event), event["t_ms"], event["t_ms"], req.completed, prompt
-            )
-        if pool in intervals and ("pool" in event or kind == "admitted"):
-            intervals[pool].until_ms = event["t_ms"]
-            if kind == "kv_stored":
-                intervals[pool].stored = blocks = stored.setdefault(pool, [])
-                blocks += event.get("blocks", ())
+        if pool in intervals:
+            if pool is not None or kind == "admitted":
+                intervals[pool].until_ms = event["t_ms"]
+                if kind == "kv_stored":
+                    intervals[pool].stored = blocks = stored.setdefault(pool, [])
+                    blocks += event.get("blocks", ())
+        elif kind in _BEGIN_INTERVALS or (kind == "placed" and pool in touching):
+            prompt = req.value("arrived", "blocks") or ()
+            intervals[pool] = _WorkerInterval(number, event["t_ms"], event["t_ms"], req.completed, prompt, ())
+            workers[pool] = pool, event.get("worker")
     end_ms = req.value("terminal", "t_ms")
     for pool, interval in intervals.items():
-        if pool != "prefill" or req.positions.keys().isdisjoint(("source_released", "source_canceled")):
+        if pool != "prefill" or not ("source_released" in req.positions or "source_canceled" in req.positions):
             interval.until_ms = max(interval.until_ms, inf if end_ms is None else end_ms)
-    return list(intervals.values())
+        yield workers[pool], interval
 
 
 def _mark_overlaps(intervals: list[_WorkerInterval]) -> None:
@@ -206,7 +250,7 @@ def _mark_overlaps(intervals: list[_WorkerInterval]) -> None:
         previous = interval
 
 
-def _count_hits(intervals: list[_WorkerInterval], first_evicted_ms: dict[int, float] | None) -> None:
+def _count_hits(intervals: list[_WorkerInterval], evictions: Callable[[], dict[int, float]] | None) -> None:
     """Set `hits` where finished requests left a prefix that was not evicted, and no other request could extend it."""
     left_ms: dict[int, float] = {}
     for interval in sorted(intervals, key=attrgetter("until_ms"), reverse=True):
@@ -216,9 +260,7 @@ def _count_hits(intervals: list[_WorkerInterval], first_evicted_ms: dict[int, fl
     for interval in intervals:
         absent = (index for index, block in enumerate(interval.prompt) if left_ms.get(block, inf) > interval.from_ms)
         prefix = interval.prompt[: next(absent, None)]
-        if prefix and (
-            first_evicted_ms is None or min(first_evicted_ms.get(b, inf) for b in prefix) <= interval.until_ms
-        ):
+        if prefix and (evictions is None or min(map(evictions().get, prefix, repeat(inf))) <= interval.until_ms):
             continue
         interval.hits = len(prefix)
         if interval.hits < len(interval.prompt):

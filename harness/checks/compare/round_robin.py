@@ -5,56 +5,99 @@ windows overlap may have been made in any order, so they form one batch: a race 
 which workers have their turn.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate, islice, pairwise
+from array import array
+from collections.abc import Iterator, Sequence, Set
+from itertools import accumulate, compress, count, pairwise
 from math import inf
+from operator import and_, lt
+from typing import NamedTuple
 
+from harness.checks.compare.tracks import Track
 from harness.checks.history import History
 from harness.events.log import Event
-
-Batch = tuple[list[Event], list[Event]]
 
 
 def is_round_robin(*sides: History) -> bool:
     return all(side.header.get("placement", "round_robin") == "round_robin" for side in sides)
 
 
-def batches(a: History, b: History) -> Iterator[Batch]:
-    """Yield groups of placements that must have gone to the same workers on both sides. A router has none."""
-    if not is_round_robin(a, b):
-        return
-    ours, theirs = a.derived(_boundaries), b.derived(_boundaries)
-    for pool, ends in ours.items():
-        placed = _placements(a, pool), _placements(b, pool)
-        start = 0
-        for end, (one, other) in enumerate(zip(ends, theirs.get(pool, ()), strict=False), 1):
-            if one and other:
-                yield list(islice(placed[0], end - start)), list(islice(placed[1], end - start))
-                start = end
+class _Placements(NamedTuple):
+    """Those of one pool in one log, by column."""
+
+    t_ms: "array[float]"
+    arrived_ms: "array[float]"
+    """From when the worker may have been chosen."""
+    requests: "array[int]"
+    """By their numbers."""
+    workers: "array[int]"
+
+    def in_order(self) -> "_Placements":
+        if not any(map(lt, self.t_ms[1:], self.t_ms)):
+            return self
+        order = sorted(range(len(self.t_ms)), key=self.t_ms.__getitem__)
+        t_ms, arrived_ms = (array("d", map(column.__getitem__, order)) for column in self[:2])
+        return _Placements(t_ms, arrived_ms, *(array("q", map(column.__getitem__, order)) for column in self[2:]))
+
+    def chosen(self, pool: str | None, start: int, end: int) -> list[Event]:
+        order = sorted(range(start, end), key=self.workers.__getitem__)
+        return [{"t_ms": self.t_ms[at], "kind": "placed", "pool": pool, "worker": self.workers[at]} for at in order]
 
 
-def _placements(history: History, pool: str | None) -> Iterator[Event]:
-    return (event for event in history.of("placed") if event.get("pool") == pool)
+class Turns:
+    """The groups of placements that must have gone to the same workers on both sides. A router has none."""
+
+    def __init__(self, a: History, b: History) -> None:
+        self._sides = a, b
+        self._placements: tuple[dict[str | None, _Placements], ...] = {}, {}
+        self._batches: dict[str | None, Sequence[int]] = {}
+        """For each pool, where its batches start and end."""
+
+    def take(self, side: int, part: History, numbers: dict[str, int]) -> None:
+        pools = self._placements[side]
+        for event in part.of("placed"):
+            request, pool = event["request"], event.get("pool")
+            if pool not in pools:
+                pools[pool] = _Placements(array("d"), array("d"), array("q"), array("q"))
+            t_ms, arrived_ms, requests, workers = pools[pool]
+            t_ms.append(event["t_ms"])
+            requests.append(numbers[request])
+            workers.append(event.get("worker", 0))
+            arrived_ms.append(event["t_ms"] if part.virtual else part.requests[request].value("arrived", "t_ms") or 0.0)
+
+    def settle(self) -> None:
+        """Call it when all parts have been taken."""
+        for pool in (pool for pool in self._placements[0] if pool in self._placements[1]):
+            for pools in self._placements:
+                pools[pool] = pools[pool].in_order()
+            ends = (_boundaries(side, pool, own[pool]) for side, own in zip(self._sides, self._placements, strict=True))
+            self._batches[pool] = array("q", [0]) + array("q", compress(count(1), map(and_, *ends)))
+
+    def alone(self) -> Iterator[tuple[str | None, int]]:
+        """Yield each pool and request that has a batch to itself, and the same on both sides."""
+        for pool, edges in self._batches.items():
+            ours, theirs = (pools[pool].requests for pools in self._placements)
+            for start, end in pairwise(edges):
+                if end == start + 1 and ours[start] == theirs[start]:
+                    yield pool, ours[start]
+
+    def other_choices(self, unsettled: Set[int]) -> Iterator[Track]:
+        """Yield a track for each batch that went to other workers, and has none of these requests."""
+        for pool, edges in self._batches.items():
+            ours, theirs = (pools[pool] for pools in self._placements)
+            for start, end in pairwise(edges) if ours.workers != theirs.workers else ():
+                differs = sorted(ours.workers[start:end]) != sorted(theirs.workers[start:end])
+                if differs and unsettled.isdisjoint(ours.requests[start:end] + theirs.requests[start:end]):
+                    yield Track(None, ours.chosen(pool, start, end), theirs.chosen(pool, start, end))
 
 
-def _boundaries(history: History) -> dict[str | None, bytes]:
-    """For each pool and each of its placements, whether those up to it were surely chosen before all the others."""
-    times = defaultdict(list)
-    for event in history.of("placed"):
-        times[event.get("pool")].append(event["t_ms"])
-    return {pool: _boundaries_in(history, pool, ends) for pool, ends in times.items()}
-
-
-def _boundaries_in(history: History, pool: str | None, ends: list[float]) -> bytes:
-    starts, unknown_ms = ends, inf
-    if not history.virtual:
-        arrived_ms = {event["request"]: event["t_ms"] for event in reversed(history.of("arrived"))}
-        requests = [event["request"] for event in _placements(history, pool)]
-        starts = [arrived_ms.get(request, 0.0) for request in requests]
-        unknown_ms = _first_unknown_turn_ms(history, set(requests))
-    earliest_after = [*list(accumulate(reversed(starts), min))[::-1], inf]
-    return bytes(end_ms < min(earliest_after[k], unknown_ms) for k, end_ms in enumerate(ends, 1))
+def _boundaries(history: History, pool: str | None, placements: _Placements) -> bytes:
+    """For each placement, whether those up to it were surely chosen before all the others."""
+    unknown_ms = inf
+    if not history.virtual and len(set(placements.requests)) < len(history.requests):
+        placed = {event["request"] for event in history.of("placed") if event.get("pool") == pool}
+        unknown_ms = _first_unknown_turn_ms(history, placed)
+    earliest_after = array("d", accumulate(placements.arrived_ms[:0:-1], min, initial=unknown_ms))[::-1]
+    return bytes(map(lt, placements.t_ms, earliest_after))
 
 
 def _first_unknown_turn_ms(history: History, placed: set[str]) -> float:

@@ -1,23 +1,22 @@
 """A comparison is a set of tracks: pairs of event sequences, one from each log, that must be equal."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product, zip_longest
+from itertools import islice
 from math import inf
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from harness.checks.history import History, Worker, close, worker_of
+from harness.checks.history import TOLERANCE_MS, History, Worker, all_requests, close, common_requests, worker_of
+from harness.checks.requests import grouped
 from harness.checks.verdict import AFTER, BEFORE, Finding, excerpt, shown
-from harness.events.log import Event, Observation, restricted
+from harness.events.log import Event, Observation, hidden_fields, restricted
 from harness.events.normalize import canonical_order
 
 Key = TypeVar("Key", bound=Hashable)
 
-_NAMING_KINDS = ("arrived", "kv_stored")
-"""The kinds from which blocks get their names."""
-_KEPT = 32
+_AT_A_TIME = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,27 +53,28 @@ class Comparable:
     """Turns a log's events into those that both logs can show, with blocks named so that the names agree across logs.
 
     A block is called after the first request that has it, and its position there: `r3[0]`. Numbering by first
-    appearance would not do, since one race or one extra block would shift every later name. `cohorts` has the
-    requests in the order in which they give names.
+    appearance would not do, since one race or one extra block would shift every later name.
     """
 
-    def __init__(self, history: History, shared: Observation, cohorts: Sequence[Sequence[str]]) -> None:
-        self._shared = shared
-        self._has_blocks = any("blocks" in fields for fields in shared.values())
+    def __init__(self, history: History, shared: Observation, turns: "_Turns | None") -> None:
+        self._hidden = hidden_fields(shared)
+        self._has_blocks = turns is not None
         self._origins: dict[int, tuple[int, str, int]] = {}
         """For each block: its giver's precedence, the giver, and its position less its number. A run shares one."""
-        if self._has_blocks:
-            order = (key for cohort in cohorts for key in product(_NAMING_KINDS, cohort))
-            self._find_origins(history, {key: precedence for precedence, key in enumerate(order)})
+        if turns:
+            self._find_origins(history, turns)
 
-    def _find_origins(self, history: History, precedences: dict[tuple[str, str], int]) -> None:
+    def names_as(self, other: "Comparable") -> bool:
+        """Whether equal events stay equal when each side names their blocks."""
+        return self._origins == other._origins
+
+    def _find_origins(self, history: History, turns: "_Turns") -> None:
         origins, unplaced = self._origins, Counter[int]()
-        for event in restricted(history.of(*_NAMING_KINDS), self._shared):
+        for event in restricted(history.of("arrived", "kv_stored"), self._hidden):
             request, blocks = event["request"], event.get("blocks")
-            precedence = precedences.get((event["kind"], request))
-            if not blocks or precedence is None:
+            if not blocks:
                 continue
-            start = event.get("first_block")
+            precedence, start = turns.precedence(event["kind"], request), event.get("first_block")
             if start is None:
                 start = unplaced[precedence]
                 unplaced[precedence] += len(blocks)
@@ -86,7 +86,7 @@ class Comparable:
                     origins[block] = origin
 
     def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
-        events = restricted(events, self._shared)
+        events = restricted(events, self._hidden)
         return (self._named(e) if "blocks" in e else e for e in events) if self._has_blocks else events
 
     def _named(self, event: Event) -> Event:
@@ -94,11 +94,28 @@ class Comparable:
         return event | {"blocks": [f"{at[1]}[{block + at[2]}]" if at else "unknown" for block, at in origins]}
 
 
-def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
-    groups = defaultdict(list)
-    for event in events:
-        groups[key(event)].append(event)
-    return groups
+class _Turns:
+    """The order in which requests give names to blocks: by their arrivals, and then by their stores.
+
+    Those that only one log has come last, or a turn would name the blocks that the turn before it generated in both.
+    """
+
+    def __init__(self, a: History, b: History) -> None:
+        self._turns = {request: turn for turn, request in enumerate(common_requests(a, b))}
+        self._in_both = len(self._turns)
+        others = sorted(request for request in all_requests(a, b) if request not in self._turns)
+        self._turns.update({request: turn for turn, request in enumerate(others, 2 * self._in_both)})
+
+    def precedence(self, kind: str, request: str) -> int:
+        turn = self._turns[request]
+        return turn if kind == "arrived" else turn + (self._in_both if turn < self._in_both else len(self._turns))
+
+
+def comparables(a: History, b: History, shared: Observation) -> tuple[Comparable, Comparable]:
+    # Logs with the same events cannot part, so their blocks need no names.
+    has_names = any("blocks" in fields for fields in shared.values()) and not b.has_events_of(a)
+    turns = _Turns(a, b) if has_names else None
+    return Comparable(a, shared, turns), Comparable(b, shared, turns)
 
 
 def paired(
@@ -111,22 +128,24 @@ def paired(
 
 def abridged_tracks(expected: Iterable[Event], actual: Iterable[Event], key: Callable[[Event], Key]) -> Iterator[Track]:
     """A timed track for each key, which may be too long to keep, cut down to what lies around its first difference."""
-    kept: tuple[dict[Key, list[Event]], ...] = defaultdict(list), defaultdict(list)
+    kept: dict[Key, tuple[list[Event], list[Event]]] = {}
     parted: set[Key] = set()
-    for pair in zip_longest(expected, actual):
-        for side, event in zip(kept, pair, strict=True):
-            if event is None:
-                continue
-            name = key(event)
-            if name not in parted or len(side[name]) < _KEPT + AFTER:
-                side[name].append(event)
-            ours, theirs = kept[0].get(name, []), kept[1].get(name, [])
-            if name not in parted and min(len(ours), len(theirs)) >= _KEPT:
-                if _first_difference(Track(None, ours[:_KEPT], theirs[:_KEPT]), timed=True) is None:
-                    del ours[: _KEPT - BEFORE], theirs[: _KEPT - BEFORE]
-                else:
+    sides = iter(expected), iter(actual)
+    while more := paired(islice(sides[0], _AT_A_TIME), islice(sides[1], _AT_A_TIME), key):
+        for name, (more_ours, more_theirs) in more.items():
+            ours, theirs = kept.setdefault(name, ([], []))
+            ours += more_ours
+            theirs += more_theirs
+            if name not in parted:
+                position = first_difference(ours, theirs, timed=True)
+                in_both = min(len(ours), len(theirs))
+                position = in_both if position is None else position
+                if position < in_both:
                     parted.add(name)
-    return (Track(None, kept[0].get(name, []), kept[1].get(name, [])) for name in kept[0] | kept[1])
+                del ours[: max(position - BEFORE, 0)], theirs[: max(position - BEFORE, 0)]
+            if name in parted:
+                del ours[BEFORE + 1 + AFTER :], theirs[BEFORE + 1 + AFTER :]
+    return (Track(None, ours, theirs) for ours, theirs in kept.values())
 
 
 def regrouped(events: Iterable[Event]) -> Iterator[Event]:
@@ -163,23 +182,25 @@ def _joined(first: Event, second: Event) -> Event | None:
 
 
 def first_divergence(track: Track, *, timed: bool) -> Divergence | None:
-    position = _first_difference(track, timed)
+    position = first_difference(track.expected, track.actual, timed=timed)
     if position is not None and track.request is not None:
         # The order is fixed regardless of time, so that times within the tolerance cannot upset it.
         track = Track(
             track.request, *(_joined_in_place(canonical_order(side)) for side in (track.expected, track.actual))
         )
-        position = _first_difference(track, timed)
+        position = first_difference(track.expected, track.actual, timed=timed)
     return None if position is None else Divergence(track, position)
 
 
-def _first_difference(track: Track, timed: bool) -> int | None:
-    if track.expected == track.actual:
+def first_difference(ours: Sequence[Event], theirs: Sequence[Event], *, timed: bool) -> int | None:
+    if ours == theirs:
         return None
-    for position, (expected, actual) in enumerate(zip(track.expected, track.actual, strict=False)):
-        if expected != actual and _aligned(expected, actual, timed) != actual:
+    for position, (expected, actual) in enumerate(zip(ours, theirs, strict=False)):
+        t_ms: float = actual["t_ms"]
+        plainly = (not timed or abs(expected["t_ms"] - t_ms) <= TOLERANCE_MS) and {**expected, "t_ms": t_ms} == actual
+        if not plainly and _aligned(expected, actual, timed) != actual:
             return position
-    return None if len(track.expected) == len(track.actual) else min(len(track.expected), len(track.actual))
+    return None if len(ours) == len(theirs) else min(len(ours), len(theirs))
 
 
 def _aligned(expected: Event, actual: Event, timed: bool) -> Event:

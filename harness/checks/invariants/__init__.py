@@ -9,13 +9,14 @@ requests run at the end, on the entire log or on what they gathered from the par
 """
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
+from functools import cached_property
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
-from harness.checks.history import History, history_of, worker_of
+from harness.checks.history import Gatherer, History, history_of, worker_of
 from harness.checks.invariants import (
     bounds,
     cache,
@@ -37,7 +38,7 @@ from harness.checks.verdict import MOST_PLACES, Finding, Verdict, excerpt_at, ru
 from harness.events.log import Event, EventLog
 from harness.util.formatting import counted
 
-__all__ = ["INVARIANTS", "SECTIONS", "Invariant", "check", "check_both", "known_defects"]
+__all__ = ["INVARIANTS", "SECTIONS", "Checking", "Invariant", "check", "check_both", "known_defects"]
 
 
 class Section(NamedTuple):
@@ -72,58 +73,89 @@ SECTIONS = tuple(
 
 def check(log: EventLog | History) -> Verdict:
     """Hold a log to every invariant. A log that gives them nothing to check does not pass."""
-    history = history_of(log)
-    states, not_observable = [], {}
-    for rule in (rule for section in SECTIONS for rule in section.invariants if rule.applies(history)):
-        if lack := _lack(rule, history):
-            not_observable[rule.id] = lack
-        else:
-            states.append(_RuleState(rule))
-    for part in history.parts():
-        for state in states:
-            state.take(part)
-    return _verdict(history, states, not_observable)
+    checking = Checking(history_of(log))
+    for part in checking.history.parts():
+        checking.take(part)
+    return checking.verdict()
 
 
 def known_defects(log: EventLog) -> list[Finding]:
     """Hold a log only to the invariants that its rule set is known to break."""
-    history = History(log)
-    known = _known(history)
-    rules = (rule for rule in INVARIANTS.values() if rule.id in known and rule.applies(history))
-    states = [_RuleState(rule) for rule in rules if not _lack(rule, history)]
-    for state in states:
-        state.take(history)
-    return [replace(finding, log=known[finding.rule]) for state in states if (finding := state.conclude(history))]
+    history = history_of(log)
+    checking = Checking(history, only=_known(history))
+    for part in history.parts():
+        checking.take(part)
+    return list(checking.verdict().known_defects)
 
 
-def check_both(a: History, b: History) -> tuple[Verdict, Verdict]:
-    """Check two logs, and do it once if they have the same events and set-up."""
+def check_both(a: History, b: History) -> tuple["Checking", "Checking"]:
+    """Begin to check two logs. Where a rule would read the same in both, it runs once."""
     # No invariant asks who wrote a log.
-    anonymous = dict.fromkeys(("target", "target_version"))
-    verdict = check(a)
-    return verdict, verdict if b.has_events_of(a) and a.header | anonymous == b.header | anonymous else check(b)
+    blank = dict.fromkeys(("target", "target_version", "specified"))
+    if not b.has_events_of(a) or (a.header | blank, a.faults, a.server) != (b.header | blank, b.faults, b.server):
+        return Checking(a), Checking(b)
+    if a.specified and not b.specified:
+        return (first := Checking(a)), Checking(b, like=first)
+    return Checking(a, like=(second := Checking(b))), second
 
 
-def _verdict(history: History, states: list["_RuleState"], not_observable: dict[str, str]) -> Verdict:
-    broken, known = [finding for state in states if (finding := state.conclude(history))], _known(history)
-    findings = [finding for finding in broken if finding.rule not in known]
-    passed = [state.rule.id for state in states if not state.count]
-    about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
-    if not findings and not (history.requests and any(kind in history.carried for kind in about_requests)):
-        why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
-        findings, passed = [Finding("nothing-checked", None, why)], []
-    return Verdict(
-        findings,
-        passed,
-        not_observable,
-        scope=f"invariants, on {counted(len(history.events), 'event')}",
-        targets=targets_of(history.header),
-        rule_sets=rule_sets_of(history.header),
-        undecided=bounds.unproven_cache(history),
-        judged=history.count_requests("terminal"),
-        requests=max(len(history.requests), history.header.get("request_count", 0)),
-        known_defects=[replace(finding, log=known[finding.rule]) for finding in broken if finding.rule in known],
-    )
+class Checking:
+    """The invariants on one log, which is given to `take` a part at a time.
+
+    `like` checks a log that differs at most in what it says of the spec. The rules that do not read that are shared.
+    """
+
+    def __init__(self, history: History, like: "Checking | None" = None, only: Container[str] = INVARIANTS) -> None:
+        self.history = history
+        self._not_observable: dict[str, str] = {}
+        self._states: dict[str, _RuleState] = {}
+        self._own: list[_RuleState] = []
+        self._gathered: dict[Gatherer, list[object]] = {}
+        self._ended = 0
+        rules = (rule for section in SECTIONS for rule in section.invariants if rule.id in only)
+        for rule in (rule for rule in rules if rule.applies(history)):
+            if lack := _lack(rule, history):
+                self._not_observable[rule.id] = lack
+            elif like and rule.id in like._states and not _reads_other_spec(rule, history, like.history):
+                self._states[rule.id] = like._states[rule.id]
+            else:
+                self._states[rule.id] = state = _RuleState(rule, history, self._gathered)
+                self._own.append(state)
+
+    def take(self, part: History) -> None:
+        self._ended += part.count_requests("terminal")
+        for gather, items in self._gathered.items():
+            items += gather(part)
+        for state in self._own:
+            if not state.rule.across:
+                state.note(state.rule.checker(part))
+
+    def verdict(self) -> Verdict:
+        history, known = self.history, _known(self.history)
+        broken = [state.finding for state in self._states.values() if state.finding]
+        findings = [finding for finding in broken if finding.rule not in known]
+        passed = [rule for rule, state in self._states.items() if not state.finding]
+        about_requests = (need.partition(".")[0] for rule in passed for need in INVARIANTS[rule].needs)
+        if not findings and not (history.requests and any(kind in history.carried for kind in about_requests)):
+            why = "no rule about requests can be checked on this log" if history.events else "the log has no events"
+            findings, passed = [Finding("nothing-checked", None, why)], []
+        return Verdict(
+            findings,
+            passed,
+            self._not_observable,
+            scope=f"invariants, on {counted(len(history.events), 'event')}",
+            targets=targets_of(history.header),
+            rule_sets=rule_sets_of(history.header),
+            undecided=bounds.unproven_cache(history),
+            judged=self._ended,
+            requests=max(len(history.requests), history.header.get("request_count", 0)),
+            known_defects=[replace(finding, log=known[finding.rule]) for finding in broken if finding.rule in known],
+        )
+
+
+def _reads_other_spec(rule: Invariant, history: History, other: History) -> bool:
+    reads_spec = "lengths" in rule.needs or rule.checker.__module__ == specified.__name__
+    return reads_spec and history.specified != other.specified
 
 
 def _known(history: History) -> dict[str, str]:
@@ -145,23 +177,21 @@ def _lack(rule: Invariant, history: History) -> str | None:
 class _RuleState:
     """One rule on one log. Only its earliest violations are kept."""
 
-    def __init__(self, rule: Invariant) -> None:
-        self.rule = rule
-        self.count = 0
-        self._gathered: list[object] = []
+    def __init__(self, rule: Invariant, history: History, gathered: dict[Gatherer, list[object]]) -> None:
+        self.rule, self._history = rule, history
+        self._gathered = gathered.setdefault(rule.gathers, []) if rule.gathers else []
+        self._count = 0
         self._earliest: list[tuple[float, Event | None, str]] = []
 
-    def take(self, part: History) -> None:
-        if self.rule.gathers:
-            self._gathered += self.rule.gathers(part)
-        elif not self.rule.across:
-            self._note(self.rule.checker(part))
-
-    def conclude(self, history: History) -> Finding | None:
-        rule = self.rule
-        if rule.across:
-            self._note(rule.checker(history, self._gathered) if rule.gathers else rule.checker(history))
-            self._gathered = []
+    @cached_property
+    def finding(self) -> Finding | None:
+        """Ask only when all parts have been taken."""
+        rule, history = self.rule, self._history
+        if rule.gathers:
+            history.keep(rule.gathers, self._gathered)
+            self.note(rule.checker(history, self._gathered))
+        elif rule.across:
+            self.note(rule.checker(history))
         if not self._earliest:
             return None
         first, *more = (
@@ -170,11 +200,11 @@ class _RuleState:
         )
         event = self._earliest[0][1]
         context = [f"rule: {rule.sentence}", *(_around(event, history) if event else ())]
-        return replace(first, context=context, others=self.count - 1, more=more)
+        return replace(first, context=context, others=self._count - 1, more=more)
 
-    def _note(self, violations: Violations) -> None:
+    def note(self, violations: Violations) -> None:
         for event, message in violations:
-            self.count += 1
+            self._count += 1
             insort(self._earliest, (event["t_ms"] if event else inf, event, message), key=itemgetter(0))
             del self._earliest[MOST_PLACES:]
 

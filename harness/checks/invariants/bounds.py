@@ -16,7 +16,7 @@ from math import gcd, inf
 
 from harness.checks.history import History
 from harness.checks.invariants.rule import Violations, invariant
-from harness.checks.prefixes import Lookup, Prefixes
+from harness.checks.prefixes import Lookup, Prefixes, admission_of, lookups
 from harness.checks.verdict import shown
 from harness.util.formatting import counted
 
@@ -33,14 +33,18 @@ _LEAVES, _ARRIVES, _MAY_LOOK, _HAS_LOOKED = range(4)
 
 
 def _steps(prefixes: Prefixes) -> Iterator[tuple[int, Lookup]]:
-    steps = []
+    """Yield the steps of all lookups in order of time."""
+    later: list[tuple[float, int, int, Lookup]] = []
     for number, one in enumerate(prefixes.lookups):
-        may_ms = max(one.arrived_ms, one.admission["t_ms"] if one.admission else 0.0)
-        steps += [(one.arrived_ms, _ARRIVES, number), (may_ms, _MAY_LOOK, number)]
-        steps.append((max(may_ms, one.latest_ms), _HAS_LOOKED, number))
+        while later and later[0] < (one.arrived_ms, _ARRIVES):
+            yield heappop(later)[1::2]
+        yield _ARRIVES, one
+        may_ms = max(one.arrived_ms, one.admitted_ms or 0.0)
+        heappush(later, (may_ms, _MAY_LOOK, number, one))
+        heappush(later, (max(may_ms, one.latest_ms), _HAS_LOOKED, number, one))
         if may_ms < one.left_ms < inf:
-            steps.append((one.left_ms, _LEAVES, number))
-    return ((step, prefixes.lookups[number]) for _, step, number in sorted(steps))
+            heappush(later, (one.left_ms, _LEAVES, number, one))
+    yield from ((step, one) for _, step, _, one in sorted(later))
 
 
 class _Computed:
@@ -48,23 +52,27 @@ class _Computed:
 
     def __init__(self) -> None:
         self._reach: dict[str, int] = {}
-        self._ahead: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._ahead: dict[str, list[tuple[int, int]]] = {}
         """Heaps of the spans that lie beyond a gap."""
 
     def add(self, chain: str, start: int, first: int, end: int) -> None:
-        ahead, reach = self._ahead[chain], self.reach(chain, start)
+        ahead, reach = self._ahead.pop(chain, []), self.reach(chain, start)
         heappush(ahead, (first, end))
         while ahead and ahead[0][0] <= reach:
             reach = max(reach, heappop(ahead)[1])
         self._reach[chain] = reach
+        if ahead:
+            self._ahead[chain] = ahead
 
     def reach(self, chain: str, start: int) -> int:
         return self._reach.get(chain, start)
 
 
-@invariant(_NEEDS, across=True)
-def false_hit(history: History) -> Violations:
+@invariant(_NEEDS, gathers=lookups)
+def false_hit(history: History, all_lookups: list[Lookup]) -> Violations:
     """A first admission reuses only tokens that another request, which had arrived by then, computed on its worker."""
+    if not any(one.reused for one in all_lookups):
+        return
     prefixes = history.derived(Prefixes)
     chance = history.server.get("chance_tokens", 0)
     caching = history.setting(history.first_pool, "prefix_caching") is not False
@@ -76,32 +84,34 @@ def false_hit(history: History) -> Violations:
             # What it says that it reused, it cannot have brought. So requests cannot vouch for each other.
             first = 0 if unsure or one.reused <= chance else one.reused - chance
             for chain, start, end in prefixes.route(one.request, one.prompt + one.output):
-                if first < end:
+                if first < end and (one.reused or chain in prefixes.shared_chains):
                     cache.add(chain, start, max(first, start), end)
-        elif step == _HAS_LOOKED and one.admission and one.reused:
+        elif step == _HAS_LOOKED and one.reused:
             route = prefixes.route(one.request, one.reused)
             reached = (reach for chain, start, end in route if (reach := cache.reach(chain, start)) < end)
             most = min(reached, default=one.reused)
-            reused = f"{counted(one.reused, 'token')} reused"
             if not caching:
-                yield one.admission, f"{reused} although prefix caching is off"
+                why = " although prefix caching is off"
             elif not unsure and one.reused > most + chance:
-                yield one.admission, f"{reused}, but only {most:,} of this prompt had been computed before"
+                why = f", but only {most:,} of this prompt had been computed before"
             elif one.reused > one.prompt:
-                yield one.admission, f"{reused}, but the prompt has {one.prompt:,}"
+                why = f", but the prompt has {one.prompt:,}"
             elif one.reused == one.prompt and one.output and computes_last_token:
-                yield one.admission, f"{reused}, but the engine must compute a prompt's last token"
+                why = ", but the engine must compute a prompt's last token"
+            else:
+                continue
+            yield admission_of(history, one), f"{counted(one.reused, 'token')} reused{why}"
 
 
-@invariant(f"{_NEEDS} terminal.status pools.block_size pools.num_blocks pools.workers pools.dp_size", across=True)
-def stale_hit(history: History) -> Violations:
+@invariant(f"{_NEEDS} terminal.status pools.block_size pools.num_blocks pools.workers pools.dp_size", gathers=lookups)
+def stale_hit(history: History, all_lookups: list[Lookup]) -> Violations:
     """A first admission reuses no more than could stay in memory beside a request that ran since it was last used."""
-    prefixes, pool = history.derived(Prefixes), history.pools.get(history.first_pool)
-    if pool is None or prefixes.may_repeat_output:
+    pool, longest = history.pools.get(history.first_pool), max((one.reused for one in all_lookups), default=0)
+    if pool is None or not longest or (prefixes := history.derived(Prefixes)).may_repeat_output:
         return
     if not history.sees("admitted.worker") and (_schedulers(pool) > 1 or _scales(history)):
         return
-    size, longest = pool["block_size"], max((one.reused for one in prefixes.lookups), default=0)
+    size = pool["block_size"]
     if all((pool["num_blocks"] - one.held // size) * size >= longest for one in prefixes.lookups):
         return
     users: dict[tuple[int | None, str], list[tuple[int, Lookup]]] = defaultdict(list)
@@ -114,16 +124,16 @@ def stale_hit(history: History) -> Violations:
                 insort(users[one.worker, chain], (end, one), key=_left_ms)
         elif step == _LEAVES and (room := (pool["num_blocks"] - one.held // size) * size) < longest:
             large[one.worker].append((room, one))
-        elif step == _HAS_LOOKED and one.admission and one.reused and large[one.worker]:
+        elif step == _HAS_LOOKED and one.reused and large[one.worker]:
             chain, _, _ = next(prefixes.route(one.request, one.reused))
             last_first = reversed(users[one.worker, chain])
             used_ms = next((other.left_ms for end, other in last_first if end >= one.reused and other is not one), inf)
             since = bisect_right(large[one.worker], used_ms, key=_left_ms)
             for room, other in large[one.worker][since:]:
-                between = used_ms <= other.arrived_ms and other.left_ms <= one.admission["t_ms"]
+                between = used_ms <= other.arrived_ms and other.left_ms <= (one.admitted_ms or 0.0)
                 if between and one.reused > (most := prefixes.shared(one, other) + room):
                     beside = f"request {shown(other.request)} left room for only {most:,} of them"
-                    yield one.admission, f"{counted(one.reused, 'token')} reused, but {beside}"
+                    yield admission_of(history, one), f"{counted(one.reused, 'token')} reused, but {beside}"
                     break
 
 
@@ -193,6 +203,8 @@ def sure_hits(history: History, *, endless_cache: bool = False) -> Iterator[tupl
     prefixes, pool = history.derived(Prefixes), history.pools.get(history.first_pool, {})
     if not (_keeps_its_cache(history) and pool.keys() >= {"workers", "dp_size", "prefix_caching"}):
         return
+    if not prefixes.shared_chains:
+        return
     workers = 1 if history.sees("admitted.worker") else _schedulers(pool)
     # Any true block size divides every hit.
     size = pool.get("block_size") or gcd(*(one.reused for one in prefixes.lookups)) or _ANY_BLOCK
@@ -214,27 +226,29 @@ def sure_hits(history: History, *, endless_cache: bool = False) -> Iterator[tupl
                 levels += (min(reach, end) for reach in left.get((one.worker, chain), [])[len(levels) :])
             # The last token is always computed, and a speculating engine also computes the block before it.
             usable = (min(reach, one.prompt - 1) // size * size - size * bool(drafts) for reach in levels)
-            counts = one.whole and (one.admission or not history.sees("admitted"))
-            found[one.request] = [tokens for tokens in usable if tokens > one.reused] if counts else []
+            counts = one.whole and (one.admitted_ms is not None or not history.sees("admitted"))
+            if counts and (missed := [tokens for tokens in usable if tokens > one.reused]):
+                found[one.request] = missed
         elif step == _HAS_LOOKED:
-            if len(missed := found[one.request]) >= workers and (endless_cache or used[one.worker] <= room):
+            if len(missed := found.get(one.request, [])) >= workers and (endless_cache or used[one.worker] <= room):
                 yield one, missed[workers - 1]
             elif missed and not one.reused and first_blocks and first_blocks.pressure(one) < room:
                 yield one, size
         else:
-            for level, tokens in enumerate([one.prompt, *found[one.request]][:workers]):
+            for level, tokens in enumerate([one.prompt, *found.get(one.request, ())][:workers]):
                 for chain, _, end in prefixes.route(one.request, tokens):
-                    reaches = left[one.worker, chain]
-                    reaches[level : level + 1] = [max([end, *reaches[level : level + 1]])]
+                    if chain in prefixes.shared_chains:
+                        reaches = left[one.worker, chain]
+                        reaches[level : level + 1] = [max([end, *reaches[level : level + 1]])]
 
 
-@invariant(f"{_NEEDS} terminal.status pools.prefix_caching", applies=_keeps_its_cache, across=True)
-def missed_hit(history: History) -> Violations:
+@invariant(f"{_NEEDS} terminal.status pools.prefix_caching", applies=_keeps_its_cache, gathers=lookups)
+def missed_hit(history: History, _: list[Lookup]) -> Violations:
     """A first admission reuses the whole blocks that finished requests left on its worker, until its cache is full."""
     hint = f". {_DESCRIBE}" * bool(history.server)
     for one, least in sure_hits(history):
         left = f"finished requests had left at least {least:,} of this prompt in the cache"
-        yield one.admission, f"{counted(one.reused, 'token')} reused, but {left}{hint}"
+        yield admission_of(history, one), f"{counted(one.reused, 'token')} reused, but {left}{hint}"
 
 
 def unproven_cache(history: History) -> str | None:
@@ -259,21 +273,29 @@ def unproven_cache(history: History) -> str | None:
     )
 
 
-@invariant(
-    "preempted.pool preempted.worker placed.pool placed.worker lengths pools.block_size pools.num_blocks", across=True
-)
-def preemption_needs_pressure(history: History) -> Violations:
-    """A worker preempts only if the requests placed on it so far cannot all fit its memory at once."""
-    if "preempted" not in history.carried:
-        return
-    needed: Counter[tuple[str, int]] = Counter()
-    events = history.of("placed", "preempted")
-    for event in sorted(events, key=lambda event: (event["t_ms"], event["kind"])):
-        pool, worker = history.pools.get(event["pool"]), (event["pool"], event["worker"])
-        if pool is None:
-            continue
-        if event["kind"] == "placed":
+_Demand = tuple[tuple[str, int], float, int]
+"""A worker, the time at which a request is placed on it, and the most blocks that the request can need."""
+
+
+def _demands(history: History) -> Iterator[_Demand]:
+    for event in history.of("placed") if "preempted" in history.carried else ():
+        if (pool := history.pools.get(event["pool"])) is not None:
             tokens = sum(length or 0 for length in history.lengths(history.requests[event["request"]]))
-            needed[worker] += (tokens + _DRAFT_TOKENS * pool.get("speculative", 0)) // pool["block_size"] + 1
-        elif needed[worker] <= pool["num_blocks"]:
-            yield event, f"preempted, but all requests so far need {needed[worker]} of {pool['num_blocks']} blocks"
+            blocks = (tokens + _DRAFT_TOKENS * pool.get("speculative", 0)) // pool["block_size"] + 1
+            yield (event["pool"], event["worker"]), event["t_ms"], blocks
+
+
+@invariant(
+    "preempted.pool preempted.worker placed.pool placed.worker lengths pools.block_size pools.num_blocks",
+    gathers=_demands,
+)
+def preemption_needs_pressure(history: History, demands: list[_Demand]) -> Violations:
+    """A worker preempts only if the requests placed on it so far cannot all fit its memory at once."""
+    totals: dict[tuple[str, int], list[tuple[float, int]]] = defaultdict(lambda: [(-inf, 0)])
+    for worker, t_ms, blocks in sorted(demands):
+        totals[worker].append((t_ms, totals[worker][-1][1] + blocks))
+    for event in history.of("preempted"):
+        steps, memory = totals[event["pool"], event["worker"]], history.setting(event["pool"], "num_blocks")
+        _, needed = steps[bisect_right(steps, (event["t_ms"], inf)) - 1]
+        if memory is not None and needed <= memory:
+            yield event, f"preempted, but all requests so far need {needed} of {memory} blocks"

@@ -14,62 +14,61 @@ from harness.util.formatting import counted
 KV_EVENTS = "kv_stored.pool kv_stored.worker kv_stored.blocks kv_removed.pool kv_removed.worker kv_removed.blocks"
 
 
-def _apply(event: Event, cache: set[int]) -> None:
-    if event["kind"] == "kv_stored":
-        cache.update(event["blocks"])
-    elif event["kind"] == "worker_lost":
-        cache.clear()
-    else:
-        cache.difference_update(event["blocks"])
-
-
-def _replay(history: History) -> Iterator[tuple[Event, set[int]]]:
-    """Each KV event, with the blocks that its worker had just before it."""
+def _follow_caches(history: History) -> Iterator[tuple[str, Event, str]]:
+    """Yield each fault in the workers' KV events, with the rule that it breaks. One reading serves three rules."""
     caches: dict[Worker, set[int]] = defaultdict(set)
-    for event in history.of("kv_stored", "kv_removed", "worker_lost"):
-        cache = caches[worker_of(event)]
-        yield event, cache
-        _apply(event, cache)
+    for _, instant in groupby(history.of("kv_stored", "kv_removed", "worker_lost"), itemgetter("t_ms")):
+        last_store = {}
+        for event in instant:
+            cache, blocks = caches[worker := worker_of(event)], event.get("blocks", [])
+            if event["kind"] == "kv_stored":
+                if not cache.isdisjoint(blocks):
+                    had = shown([block for block in blocks if block in cache])
+                    yield "stored-once", event, f"the worker already has the blocks {had}"
+                elif len(set(blocks)) < len(blocks):
+                    yield "stored-once", event, "one event stores a block twice"
+                cache.update(blocks)
+                last_store[worker] = event
+            elif event["kind"] == "kv_removed":
+                if not cache.issuperset(blocks):
+                    lacked = shown([block for block in blocks if block not in cache])
+                    yield "removed-was-stored", event, f"the worker does not have the blocks {lacked}"
+                elif len(set(blocks)) < len(blocks):
+                    yield "removed-was-stored", event, "one event removes a block twice"
+                cache.difference_update(blocks)
+            else:
+                cache.clear()
+        for worker, event in last_store.items():
+            capacity = history.setting(event["pool"], "num_blocks")
+            if capacity is not None and (held := len(caches[worker])) > capacity:
+                yield "cache-capacity", event, f"the worker has {held} blocks, and memory for {capacity}"
+
+
+def _broken_rules(history: History) -> set[str]:
+    return {rule for rule, _, _ in _follow_caches(history)}
+
+
+def _faults(history: History, rule: str) -> Violations:
+    faults = _follow_caches(history) if rule in history.derived(_broken_rules) else ()
+    return ((event, message) for broken, event, message in faults if broken == rule)
 
 
 @invariant(KV_EVENTS, across=True)
 def stored_once(history: History) -> Violations:
     """A worker does not store a block that it already has."""
-    for event, cache in _replay(history):
-        blocks = event.get("blocks", [])
-        if event["kind"] == "kv_stored":
-            if not cache.isdisjoint(blocks):
-                yield event, f"the worker already has the blocks {shown([b for b in blocks if b in cache])}"
-            elif len(set(blocks)) < len(blocks):
-                yield event, "one event stores a block twice"
+    return _faults(history, "stored-once")
 
 
 @invariant(KV_EVENTS, across=True)
 def removed_was_stored(history: History) -> Violations:
     """A worker removes only blocks that it has."""
-    for event, cache in _replay(history):
-        blocks = event.get("blocks", [])
-        if event["kind"] == "kv_removed":
-            if not cache.issuperset(blocks):
-                yield event, f"the worker does not have the blocks {shown([b for b in blocks if b not in cache])}"
-            elif len(set(blocks)) < len(blocks):
-                yield event, "one event removes a block twice"
+    return _faults(history, "removed-was-stored")
 
 
 @invariant(f"{KV_EVENTS} pools.num_blocks", across=True)
 def cache_capacity(history: History) -> Violations:
     """After each instant, a worker has no more blocks than its memory holds."""
-    caches: dict[Worker, set[int]] = defaultdict(set)
-    for _, instant in groupby(history.of("kv_stored", "kv_removed", "worker_lost"), itemgetter("t_ms")):
-        last_store = {}
-        for event in instant:
-            _apply(event, caches[worker_of(event)])
-            if event["kind"] == "kv_stored":
-                last_store[worker_of(event)] = event
-        for worker, event in last_store.items():
-            capacity = history.setting(event["pool"], "num_blocks")
-            if capacity is not None and len(caches[worker]) > capacity:
-                yield event, f"the worker has {len(caches[worker])} blocks, and memory for {capacity}"
+    return _faults(history, "cache-capacity")
 
 
 @invariant("arrived.blocks arrived.input_length pools.block_size")

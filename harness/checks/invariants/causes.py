@@ -87,12 +87,14 @@ def _had_fault(history: History, req: RequestHistory, end: Event) -> bool:
 
 def _unexplained(history: History) -> Iterator[tuple[RequestHistory, Event]]:
     for end in history.of("terminal"):
-        status, req = end["status"], history.requests[end["request"]]
+        if (status := end["status"]) == "completed":
+            continue
+        req = history.requests[end["request"]]
         if status == "canceled":
             # Only the spec shows that no client hung up.
             knows_clients = bool(history.specified or history.faults) and not history.cut
             explained = not knows_clients or any(fault["kind"] == "cancel" for fault in history.faults_of(req))
-        elif status == "completed" or not _fits(history, req):
+        elif not _fits(history, req):
             explained = True
         elif status == "rejected":
             explained = _was_turned_away(history, req)
@@ -122,6 +124,15 @@ def _idle_holds(history: History) -> dict[Worker, list[tuple[float, float, Event
     return holds
 
 
+def _completed_beside_failures(history: History) -> dict[float, list[str]]:
+    """For each time at which a request fails, the requests that complete then."""
+    found: dict[float, list[str]] = {end["t_ms"]: [] for end in history.of("terminal") if end["status"] == "failed"}
+    for end in history.of("terminal"):
+        if end["status"] == "completed" and end["t_ms"] in found:
+            found[end["t_ms"]].append(end["request"])
+    return found
+
+
 def _holders(history: History, req: RequestHistory, end: Event) -> list[Event]:
     """The requests that had memory without decoding where this one failed, if they may have left it too little."""
     admission = req.first(f"admitted on {history.last_pool}")
@@ -132,10 +143,10 @@ def _holders(history: History, req: RequestHistory, end: Event) -> list[Event]:
     pool = history.pools[history.last_pool]
     reqs = [req, *(history.entire.requests[taken["request"]] for taken in others)]
     # With overlap, one that finishes in this very pass still had its memory when the pass was chosen.
-    ends = (e for e in history.of("terminal") if e["t_ms"] == end["t_ms"] and e["status"] == "completed")
-    for other in (history.entire.requests[event["request"]] for event in ends) if others else ():
+    for request in history.derived(_completed_beside_failures).get(end["t_ms"], ()) if others else ():
+        other = history.entire.requests[request]
         joined = other.first(f"admitted on {history.last_pool}")
-        if joined and worker_of(joined) == worker_of(admission) and all(other is not one for one in reqs):
+        if joined and worker_of(joined) == worker_of(admission) and all(request != one.id for one in reqs):
             reqs.append(other)
     tokens = sum(length or 0 for one in reqs for length in history.lengths(one)) + len(reqs) * pool.get("block_size", 0)
     return others if tokens > pool.get("num_blocks", inf) * pool.get("block_size", 1) else []

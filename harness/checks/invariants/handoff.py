@@ -98,13 +98,13 @@ def source_let_go(history: History) -> Violations:
     yield from in_order(history, "source_held", "source_released")
     visible = history.sees("source_canceled")
     for req in history.requests.values():
-        ways = sorted(req.positions[k] for k in ("source_released", "source_canceled") if k in req.positions)
-        if len(ways) == 2:
-            yield req.events[ways[1]], "the source is both released and canceled"
-        hold = req.first("source_held")
-        was_read = req.completed and not _recomputes(history, req)
-        if hold and not ways and history.whole and (visible or was_read) and not history.lost(hold):
-            yield hold, "the source never lets go of this hold"
+        released, canceled = req.positions.get("source_released"), req.positions.get("source_canceled")
+        if released is not None and canceled is not None:
+            yield req.events[max(released, canceled)], "the source is both released and canceled"
+        if released is None and canceled is None and (hold := req.first("source_held")) and history.whole:
+            was_read = req.completed and not _recomputes(history, req)
+            if (visible or was_read) and not history.lost(hold):
+                yield hold, "the source never lets go of this hold"
 
 
 @handoff_invariant("destination_reserved destination_activated destination_canceled")

@@ -122,10 +122,10 @@ def arrives_first(history: History) -> Violations:
     yield from repeats(history, "arrived")
 
 
-@invariant("header.request_count", whole_run=True, across=True)
-def all_arrive(history: History) -> Violations:
+@invariant("header.request_count", whole_run=True, gathers=lambda part: [part.count_requests("arrived")])
+def all_arrive(history: History, arrivals: list[int]) -> Violations:
     """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
-    arrived = history.count_requests("arrived") if history.sees("arrived") else len(history.requests)
+    arrived = sum(arrivals) if history.sees("arrived") else len(history.requests)
     stopped, count = len(history.derived(Waits).excused()), history.header["request_count"]
     if arrived + stopped != count:
         others = f" and a failure stopped {stopped:,}" if stopped else ""
@@ -150,8 +150,8 @@ def ends_once(history: History) -> Violations:
 def nothing_after_end(history: History) -> Violations:
     """After a request's end come only its cleanup and, if it was stopped, work that was already under way."""
     for req in history.requests.values():
-        if end := req.first("terminal"):
-            later = req.events[req.positions["terminal"] + 1 :]
+        if req.positions.get("terminal", inf) + 1 < len(req.events):
+            end, *later = req.events[req.positions["terminal"] :]
             for event in later:
                 if not (_may_follow(end, event) or _is_quirk(history, end, later, event)):
                     yield event, f"{event['kind']} after the request ended as {end['status']}"

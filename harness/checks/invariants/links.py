@@ -30,7 +30,8 @@ class _Transfer(NamedTuple):
     work_ms: float
     source: int
     destination: int
-    completion: Event | None
+    completed: str | None
+    """Its request, if it completed."""
 
 
 def _applies(history: History) -> bool:
@@ -40,11 +41,15 @@ def _applies(history: History) -> bool:
 def _transfers(history: History) -> Iterator[_Transfer]:
     for req in history.requests.values():
         start, done = req.first("transfer_started"), req.first("transfer_completed")
-        source, destination = (req.value(step, "worker") for step in ("source_held", "destination_reserved"))
+        source, destination = req.value("source_held", "worker"), req.value("destination_reserved", "worker")
         if start and source is not None and destination is not None:
             over = req.first("handoff_completed")
             end_ms = done["t_ms"] - history.injected_transfer_delay(req) if done else over["t_ms"] if over else inf
-            yield _Transfer(start["t_ms"], end_ms, start["duration_ms"], source, destination, done)
+            yield _Transfer(start["t_ms"], end_ms, start["duration_ms"], source, destination, req.id if done else None)
+
+
+def _completion(history: History, one: _Transfer) -> Event | None:
+    return None if one.completed is None else history.requests[one.completed].first("transfer_completed")
 
 
 def _grouped(transfers: Iterable[_Transfer]) -> dict[_Ends, list[_Transfer]]:
@@ -77,10 +82,11 @@ def _first_miss(transfers: list[_Transfer]) -> tuple[_Transfer, float] | None:
 @invariant(_NEEDS, applies=_applies, gathers=_transfers)
 def link_capacity(history: History, transfers: list[_Transfer]) -> Violations:
     """No link carries more than its bandwidth."""
-    for (source, destination), its_own in _grouped(one for one in transfers if one.completion).items():
+    for (source, destination), its_own in _grouped(one for one in transfers if one.completed is not None).items():
         if None in (source, destination) and (miss := _first_miss(its_own)):
             link = f"prefill worker {source}" if destination is None else f"decode worker {destination}"
-            yield miss[0].completion, f"the link of {link} needs until {miss[1]:.6f} ms for this and other transfers"
+            why = f"the link of {link} needs until {miss[1]:.6f} ms for this and other transfers"
+            yield _completion(history, miss[0]), why
 
 
 class _Load:
@@ -102,9 +108,9 @@ def link_used(history: History, transfers: list[_Transfer]) -> Violations:
     """A transfer takes no longer than its own work and that of the others which it meets on its two links."""
     loads = {ends: _Load(its_own) for ends, its_own in _grouped(transfers).items()}
     for one in transfers:
-        if one.completion:
+        if one.completed is not None:
             out, into, both = (one.source, None), (None, one.destination), (one.source, one.destination)
             most_ms = loads[out].during(one) + loads[into].during(one) - loads[both].during(one)
             if one.end_ms > (one.start_ms + max(most_ms, one.work_ms)) * (1 + _ROUNDING) + TOLERANCE_MS:
-                took_ms = one.end_ms - one.start_ms
-                yield one.completion, f"it took {took_ms:.6f} ms, but its links had work for only {most_ms:.6f} ms"
+                why = f"it took {one.end_ms - one.start_ms:.6f} ms, but its links had work for only {most_ms:.6f} ms"
+                yield _completion(history, one), why

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from harness.checks.history import History, RequestHistory, Worker, worker_of
 from harness.checks.invariants.cache import KV_EVENTS
 from harness.checks.invariants.handoff import handoff_invariant
 from harness.checks.invariants.rule import Violations, invariant
+from harness.checks.requests import grouped
 from harness.events.log import Event
 from harness.util.formatting import counted
 
@@ -35,7 +36,7 @@ class _CachedIntervals:
     def __init__(self, history: History, wanted: Iterable[int]) -> None:
         blocks = set(wanted)
         self._intervals: dict[tuple[Worker, int], list[_CachedInterval]] = defaultdict(list)
-        for event in history.of("kv_stored", "kv_removed", "worker_lost"):
+        for event in history.of("kv_stored", "kv_removed", "worker_lost") if blocks else ():
             for block in blocks.intersection(event.get("blocks", blocks)):
                 intervals = self._intervals[worker_of(event), block]
                 if event["kind"] == "kv_stored":
@@ -60,16 +61,18 @@ def _is_first(req: RequestHistory, admission: Event) -> bool:
     return req.first(f"admitted on {admission['pool']}") is admission
 
 
-def _admissions(history: History) -> Iterator[tuple[RequestHistory, int, Event, bool]]:
-    """Yield each admission, its position, and whether it may be a later chunk, which counts earlier ones as reuse."""
-    for req in history.requests.values():
+def _hits(history: History) -> Iterator[tuple[RequestHistory, int, Event, bool]]:
+    """Yield each admission with reuse, its position, and whether it may be a later chunk, which counts earlier ones."""
+    reusing = dict.fromkeys(event["request"] for event in history.of("admitted") if event["reused_input_tokens"])
+    for req in map(history.requests.__getitem__, reusing):
         running = set()
         for position, event in enumerate(req.events):
             if event["kind"] == "preempted":
                 running.discard(event.get("pool"))
             elif event["kind"] == "admitted":
                 chunked = history.quirks(event["pool"]).admits_each_chunk
-                yield req, position, event, chunked and event["pool"] in running
+                if event["reused_input_tokens"]:
+                    yield req, position, event, chunked and event["pool"] in running
                 running.add(event["pool"])
 
 
@@ -77,7 +80,7 @@ def _admissions(history: History) -> Iterator[tuple[RequestHistory, int, Event, 
 def reuse_whole_blocks(history: History) -> Violations:
     """Reuse is a whole number of blocks."""
     for event in history.of("admitted"):
-        size = history.setting(event["pool"], "block_size")
+        size = event["reused_input_tokens"] and history.setting(event["pool"], "block_size")
         if size and event["reused_input_tokens"] % size:
             yield event, f"{event['reused_input_tokens']} tokens are reused, and a block has {size}"
 
@@ -91,7 +94,7 @@ def reuse_bounded(history: History) -> Violations:
     def token_positions(request: str) -> list[int]:
         return [at for at, event in enumerate(history.requests[request].events) if event["kind"] == "token"]
 
-    for req, position, event, _ in _admissions(history):
+    for req, position, event, _ in _hits(history):
         if arrival := req.first("arrived"):
             known = arrival["input_length"]
             # Tokens made after a stop reach no client, and so are not in the log.
@@ -108,10 +111,9 @@ def reuse_needs_caching(history: History) -> Violations:
     """With prefix caching off nothing is reused, except a request's own earlier chunks on Dynamo's SGLang."""
     if all(pool["prefix_caching"] for pool in history.pools.values()):
         return
-    for _, _, event, later_chunk in _admissions(history):
-        reused = event["reused_input_tokens"]
-        if reused and not later_chunk and history.setting(event["pool"], "prefix_caching") is False:
-            yield event, f"{reused} tokens are reused although prefix caching is off"
+    for _, _, event, later_chunk in _hits(history):
+        if not later_chunk and history.setting(event["pool"], "prefix_caching") is False:
+            yield event, f"{event['reused_input_tokens']} tokens are reused although prefix caching is off"
 
 
 class _Claim(NamedTuple):
@@ -125,7 +127,7 @@ class _Claim(NamedTuple):
 
 
 def _claims(history: History) -> Iterator[_Claim]:
-    for req, position, event, later_chunk in _admissions(history):
+    for req, position, event, later_chunk in _hits(history):
         size = history.setting(event["pool"], "block_size")
         if later_chunk or not size or not (blocks := _prompt(req)[: event["reused_input_tokens"] // size]):
             continue
@@ -174,14 +176,21 @@ def _admitted_ms(history: History) -> dict[tuple[str, str | None], float]:
 
 
 def _stores_due(history: History) -> Iterator[tuple[Event, int]]:
-    """Each placement on a worker that must come to have the prompt, with the prompt's last block."""
-    for req in history.requests.values():
-        for event in req.events if req.completed and _prompt(req) else ():
-            if event["kind"] == "placed":
-                on_release = event["pool"] == "prefill" and history.quirks("prefill").source_stores_on_release
-                pending = on_release and "source_released" not in req.positions
-                if history.setting(event["pool"], "prefix_caching") and not pending:
-                    yield event, _prompt(req)[-1]
+    """Each placement on a worker that must get the prompt from another request, with the prompt's last block."""
+    stores = grouped(history.of("kv_stored"), itemgetter("request", "pool", "worker"))
+    for event in history.of("placed"):
+        req, pool = history.requests[event["request"]], event["pool"]
+        if not (req.completed and (prompt := _prompt(req)) and history.setting(pool, "prefix_caching")):
+            continue
+        if (
+            pool == "prefill"
+            and history.quirks(pool).source_stores_on_release
+            and "source_released" not in req.positions
+        ):
+            continue
+        own = stores.get((req.id, pool, event["worker"]), ())
+        if not any(store["t_ms"] >= event["t_ms"] and prompt[-1] in store["blocks"] for store in own):
+            yield event, prompt[-1]
 
 
 @invariant(

@@ -1,17 +1,15 @@
 """What an invariant is, and the registry of them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-from harness.checks.history import History
+from harness.checks.history import Gatherer, History
 from harness.events.log import Event
 
 Violations = Iterator[tuple[Event | None, str]]
 """Each place that breaks a rule, with what is wrong there. The event is None if the fault is in no single one."""
 Checker = Callable[..., Violations]
-Gatherer = Callable[[History], Iterable[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +44,8 @@ def invariant(
 ) -> Callable[[Checker], Checker]:
     """Register a checker. Its name is the id, which users rely on, and its docstring is the sentence.
 
-    A checker must not depend on the order of events that normalization may swap. If it relates different
-    requests, or a worker's events, it must say so with `across` or `gathers`.
+    A checker must not depend on the order of events that normalization may swap. If it relates different requests, or
+    a worker's events, it must say so with `across` or `gathers`. If it reads what the spec asked, it needs `lengths`.
     """
 
     def register(checker: Checker) -> Checker:
@@ -63,7 +61,7 @@ def in_order(history: History, *steps: str) -> Violations:
     """Each of these steps that the log shows may occur only after the one before it."""
     visible = [s for s in steps if history.sees(s.partition(" ")[0] + (".pool" if " on " in s else ""))]
     for earlier, later in pairwise(visible):
-        for req in history.requests.values():
+        for req in history.requests.values() if history.of(later.partition(" ")[0]) else ():
             position = req.positions.get(later)
             if position is not None and req.positions.get(earlier, position) >= position:
                 yield req.events[position], f"{later} with no {earlier} before it"
@@ -72,7 +70,7 @@ def in_order(history: History, *steps: str) -> Violations:
 def repeats(history: History, *kinds: str) -> Violations:
     """Every event of these kinds that is not its request's first of the kind."""
     seen = set()
-    for event in history.of(*kinds):
+    for event in history.of(*(kind for kind in kinds if history.count_requests(kind) < len(history.of(kind)))):
         step = event["request"], event["kind"]
         if step in seen:
             yield event, f"{event['kind']} again"

@@ -1,10 +1,11 @@
 """These say where a request runs, when it may run, and what a worker is left with."""
 
-from bisect import bisect_right
-from collections import Counter, defaultdict
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, islice
-from operator import itemgetter
+from itertools import chain, compress, islice
+from operator import lt
 
 from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Violations, invariant
@@ -34,16 +35,20 @@ def worker_exists(history: History) -> Violations:
     schedulers = _schedulers(history)
     added = history.derived(_added)
     hidden = hides_workers(history)
-    for event in history.events:
-        pool = event.get("pool")
+    wrong = {}
+    for place in {(event["kind"], event.get("pool"), event.get("worker")) for event in history.events}:
+        kind, pool, worker = place
         if pool is None:
             continue
-        exists = event.get("worker", 0) < schedulers.get(pool, 0) or hidden or worker_of(event) in added
+        exists = (worker or 0) < schedulers.get(pool, 0) or hidden or (pool, worker) in added
         if pool not in schedulers or not exists:
             scaled = ", and scaling never adds this one" if added else ""
-            yield event, f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}{scaled}"
-        elif pool not in _POOLS_OF_KIND.get(event["kind"], (pool,)):
-            yield event, f"{event['kind']} in the {pool} pool"
+            wrong[place] = f"the {pool} pool has {counted(schedulers.get(pool, 0), 'worker')}{scaled}"
+        elif pool not in _POOLS_OF_KIND.get(kind, (pool,)):
+            wrong[place] = f"{kind} in the {pool} pool"
+    for event in history.events if wrong else ():
+        if why := wrong.get((event["kind"], *worker_of(event))):
+            yield event, why
 
 
 @invariant("placed.pool placed.worker")
@@ -106,6 +111,9 @@ def work_needs_admission(history: History) -> Violations:
 @invariant("admitted.pool preempted.pool pools.engine_type")
 def admission_alternates(history: History) -> Violations:
     """Admissions and preemptions alternate, but Dynamo's SGLang admits each chunk and TRT-LLM never preempts."""
+    admissions = history.of("admitted")
+    if not history.of("preempted") and len({(e["request"], e["pool"]) for e in admissions}) == len(admissions):
+        return
     for req in history.requests.values():
         state: dict[str | None, str] = {}
         for event in req.events:
@@ -125,24 +133,20 @@ def admission_alternates(history: History) -> Violations:
                     yield event, "preempted by an engine that guarantees no eviction"
 
 
-_RunningInterval = tuple[float, float, str, int, str, int]
-"""From and until when, on which pool and worker, for which request, and the admission's index in its events."""
-
-
-def _running_intervals(history: History) -> Iterator[_RunningInterval]:
+def _running_intervals(history: History) -> Iterator[tuple[Event, float]]:
     """Each admission, with the time until which the request is known to have kept its slot.
 
     An admission that nothing follows up proves nothing: a chunk may hold no slot after its pass, and the target
     may not show preemptions.
     """
     for req in history.requests.values():
-        admission, position, until_ms = None, 0, None
-        for at, event in enumerate(req.events):
+        admission, until_ms = None, None
+        for event in req.events:
             kind = event["kind"]
             if kind == "admitted":
                 if admission and until_ms is not None:
-                    yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], req.id, position
-                admission, position, until_ms = event, at, None
+                    yield admission, until_ms
+                admission, until_ms = event, None
             elif admission is None:
                 continue
             elif kind == "preempted":
@@ -154,23 +158,40 @@ def _running_intervals(history: History) -> Iterator[_RunningInterval]:
             elif kind in ("token", "first_token") or event.get("status") == "completed":
                 until_ms = event["t_ms"]
         if admission and until_ms is not None:
-            yield admission["t_ms"], until_ms, admission["pool"], admission["worker"], req.id, position
+            yield admission, until_ms
 
 
-@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_running_intervals)
-def max_num_seqs(history: History, intervals: list[_RunningInterval]) -> Violations:
+_RunningTimes = tuple[Worker, "array[float]"]
+"""The starts and ends of some of a worker's intervals, in turn."""
+
+
+def _running_times(history: History) -> Iterator[_RunningTimes]:
+    times: dict[Worker, list[float]] = defaultdict(list)
+    for admission, until_ms in _running_intervals(history):
+        times[admission["pool"], admission["worker"]] += admission["t_ms"], until_ms
+    return ((worker, array("d", its_own)) for worker, its_own in times.items())
+
+
+@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_running_times)
+def max_num_seqs(history: History, pieces: list[_RunningTimes]) -> Violations:
     """No worker runs more requests at once than `max_num_seqs`."""
-    ends: dict[Worker, list[float]] = defaultdict(list)
-    for _, until_ms, pool, worker, _, _ in sorted(intervals, key=itemgetter(1)):
-        ends[pool, worker].append(until_ms)
-    admitted: Counter[Worker] = Counter()
-    for from_ms, _, pool, worker, request, position in sorted(intervals, key=itemgetter(0)):
-        admitted[pool, worker] += 1
+    times: dict[Worker, list[array[float]]] = defaultdict(list)
+    for worker, piece in pieces:
+        times[worker].append(piece)
+    crowded: dict[tuple[Worker, float], int] = {}
+    """For an instant at which too many run: how many did before its admissions."""
+    for worker, its_own in times.items():
+        if (limit := history.setting(worker[0], "max_num_seqs")) is None:
+            continue
+        starts, ends = (sorted(chain.from_iterable(piece[edge::2] for piece in its_own)) for edge in (0, 1))
         # Within an instant departures count first, since the order of different requests means nothing there.
-        running = admitted[pool, worker] - bisect_right(ends[pool, worker], from_ms)
-        if (limit := history.setting(pool, "max_num_seqs")) is not None and running > limit:
-            event = history.requests[request].events[position]
-            yield event, f"{running} requests run on this worker, and max_num_seqs is {limit}"
+        for from_ms in compress(starts[limit:], map(lt, starts[limit:], ends)):
+            crowded[worker, from_ms] = bisect_left(starts, from_ms) - bisect_right(ends, from_ms)
+    for event, _ in _running_intervals(history) if crowded else ():
+        if (instant := (worker_of(event), event["t_ms"])) in crowded:
+            running = crowded[instant] = crowded[instant] + 1
+            if running > (limit := history.setting(event["pool"], "max_num_seqs")):
+                yield event, f"{running} requests run on this worker, and max_num_seqs is {limit}"
 
 
 @invariant(

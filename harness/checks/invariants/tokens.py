@@ -1,5 +1,6 @@
 """These say how many tokens a request gets, and in what order."""
 
+from collections import Counter
 from math import inf
 
 from harness.checks.history import History
@@ -39,11 +40,10 @@ def token_order(history: History) -> Violations:
 @invariant("token terminal.output_length")
 def token_count(history: History) -> Violations:
     """A request's `output_length` is the number of its tokens."""
+    counts = Counter([event["request"] for event in history.of("token")])
     for req in history.requests.values():
-        if end := req.first("terminal"):
-            count = sum(event["kind"] == "token" for event in req.events)
-            if count != end["output_length"]:
-                yield end, f"output_length is {end['output_length']}, but the log has {counted(count, 'token')}"
+        if (end := req.first("terminal")) and (count := counts[req.id]) != end["output_length"]:
+            yield end, f"output_length is {end['output_length']}, but the log has {counted(count, 'token')}"
 
 
 @invariant(_LENGTHS)
@@ -63,9 +63,10 @@ def output_complete(history: History) -> Violations:
     pool = history.pools.get(history.last_pool)
     if pool is None:
         return
+    has_limit = length_limit(pool, 0) is not None
     for req in history.requests.values():
         (prompt, due), end = history.lengths(req), req.first("terminal")
-        longest = length_limit(pool, prompt or 0)
+        longest = length_limit(pool, prompt or 0) if has_limit else None
         if end and req.completed and due is not None and (prompt is not None or longest is None):
             least = due
             if longest is not None and prompt is not None:
@@ -79,9 +80,10 @@ def output_complete(history: History) -> Violations:
 def full_output_completes(history: History) -> Violations:
     """On a virtual clock, a request that got all its tokens completes, unless a fault hit it or a worker died."""
     for end in history.of("terminal") if "worker_lost" not in history.carried else ():
+        if end["status"] not in ("failed", "canceled"):
+            continue
         req = history.requests[end["request"]]
-        got_all = 0 < end["output_length"] == history.lengths(req)[1]
-        if got_all and end["status"] in ("failed", "canceled") and "fault" not in req.positions:
+        if 0 < end["output_length"] == history.lengths(req)[1] and "fault" not in req.positions:
             yield end, f"{end['status']}, although it got the {counted(end['output_length'], 'token')} it asked for"
 
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.checks.compare.tracks import grouped
+from harness.checks.requests import grouped
 from harness.checks.verdict import Finding, Verdict
 from harness.conformance import layout
 from harness.conformance.cases import Cell, load_cells

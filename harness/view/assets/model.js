@@ -1,4 +1,4 @@
-// The data that data.py packs, as objects, and what the reader has chosen.
+// The data that page.py and rows.py pack, as objects, and what the reader has chosen.
 
 // Hatching means that the log cannot say which phase it was.
 const PHASE_STYLES = {

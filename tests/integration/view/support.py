@@ -3,7 +3,9 @@
 import harness
 from harness.checks.history import History
 from harness.events.log import EventLog, observed
+from harness.view.figures import summary
 from harness.view.phases import Phases
+from harness.view.rows import Rows
 from tests.builders import aggregated, disaggregated
 from tests.unit.checks.logs import restrict
 
@@ -44,3 +46,11 @@ def changed(log, request, kind, **fields):
 def spans(log, request):
     history = History(log)
     return Phases(history).of(history.requests[request])
+
+
+def page_summary(log):
+    history = History(log)
+    rows = Rows(history, [])
+    for req in history.requests.values():
+        rows.of(req)
+    return dict(summary(history, rows.totals))

@@ -8,10 +8,10 @@ from harness.events.files import read_log
 from harness.events.log import EventLog
 from harness.events.replies import reply_of
 from harness.util.package_data import built_in
-from harness.view import figures, memory
+from harness.view import memory
 from harness.view.phases import Phases
 from tests.builders import aggregated
-from tests.integration.view.support import as_a_client_sees, handoffs, log_of, queueing, spans, without
+from tests.integration.view.support import as_a_client_sees, handoffs, log_of, page_summary, queueing, spans, without
 
 
 def golden(name):
@@ -91,5 +91,5 @@ def test_cache_and_workers_follow_scaling():
 
 def test_requests_lost_in_a_stall_are_not_called_unsent():
     header = log_of(aggregated([(0, 8, 3)] * 3)).header
-    history = History(EventLog(header, [{"t_ms": 0, "kind": "stalled", "requests": ["r0", "r1"]}]))
-    assert dict(figures.summary(history))["Requests"] == "0 of 3 completed, 2 unfinished, 1 not in the log"
+    log = EventLog(header, [{"t_ms": 0, "kind": "stalled", "requests": ["r0", "r1"]}])
+    assert page_summary(log)["Requests"] == "0 of 3 completed, 2 unfinished, 1 not in the log"

@@ -8,7 +8,7 @@ from harness.events.files import read_log
 from harness.events.log import EventLog
 from harness.report.from_log import result_from_log
 from harness.util.package_data import built_in
-from harness.view.page import with_loss
+from harness.view.rows import with_loss
 from harness.workload.scenario import load_scenario
 from tests.builders import aggregated, disaggregated
 from tests.integration.view.support import changed, handoffs, log_of, queueing, without

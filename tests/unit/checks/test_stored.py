@@ -6,14 +6,13 @@ from itertools import permutations
 
 import pytest
 
-from harness.checks import history, stored
+from harness.checks import history
 from harness.checks.compare import tracks
 from harness.checks.compare.logs import judge
 from harness.checks.invariants import check
-from harness.checks.stored import LongHistory, read_history
 from harness.errors import InputError
-from harness.events import spool
-from harness.events.files import log_lines, read_log, write_log
+from harness.events import files, spool
+from harness.events.files import log_lines, open_log, read_log, write_log
 from harness.events.log import EventLog
 from tests.unit.checks.logs import AGG, SCALED, SOURCE_FIRST, changed, dropped, log_of, with_header
 from tests.unit.checks.test_invariants import BROKEN, SOUND
@@ -21,10 +20,14 @@ from tests.unit.checks.test_invariants import BROKEN, SOUND
 
 @pytest.fixture(autouse=True)
 def every_log_is_long(monkeypatch):
-    monkeypatch.setattr(stored, "LONG", 0)
-    monkeypatch.setattr(history, "PART_EVENTS", 1)
-    monkeypatch.setattr(spool, "_AT_A_TIME", 5)
-    monkeypatch.setattr(spool, "_NEARBY", 3)
+    monkeypatch.setattr(files, "LONG", 0)
+    monkeypatch.setattr(history, "PART_BYTES", 1)
+    monkeypatch.setattr(spool, "_AT_A_TIME", 3)
+    monkeypatch.setattr(spool, "_SEGMENT_CHARACTERS", 500)
+
+
+def read_history(path, like=None):
+    return history.history_of(open_log(path, like))
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def both(tmp_path):
     def read(log, like=None):
         write_log(log, tmp_path / "log.jsonl")
         long = read_history(tmp_path / "log.jsonl", like)
-        assert isinstance(long, LongHistory)
+        assert isinstance(long.events, spool.Spool)
         return read_log(tmp_path / "log.jsonl"), long
 
     return read
@@ -179,11 +182,12 @@ def test_both_readers_accept_and_refuse_alike(tmp_path):
 
 
 @pytest.mark.parametrize("at", [0, 27, 28, 31, 32, 59, 60, 99, 100])
-def test_an_abridged_track_shows_the_difference_as_the_whole_one_does(at):
+def test_an_abridged_track_shows_the_difference_as_the_whole_one_does(at, monkeypatch):
+    monkeypatch.setattr(tracks, "_AT_A_TIME", 4)
     ours = [{"t_ms": float(n), "kind": "kv_removed", "blocks": [n]} for n in range(100)]
     theirs = [*ours[:at], {"t_ms": 0.0, "kind": "worker_lost"}, *ours[at:]]
     for sides in permutations((ours, theirs)):
         (abridged,) = tracks.abridged_tracks(*sides, key=lambda event: 0)
         short, whole = (tracks.first_divergence(t, timed=True) for t in (abridged, tracks.Track(None, *sides)))
-        assert len(abridged.expected) < 40
+        assert len(abridged.expected) < 10
         assert tracks.explain(short, "exact", ("a", "b")) == tracks.explain(whole, "exact", ("a", "b"))

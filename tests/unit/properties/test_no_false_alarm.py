@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.checks import check, stored
-from harness.events.files import write_log
+from harness.checks import check
+from harness.events import files
+from harness.events.files import open_log, write_log
 from harness.events.log import EventLog
 from harness.events.normalize import normalize
 from harness.replayer.header import specified
@@ -43,9 +44,9 @@ def test_a_replay_breaks_no_invariant(tmp_path_factory, rules, topology, seed, f
     path = tmp_path_factory.getbasetemp() / "replayed.jsonl"
     write_log(normalize(EventLog(run.log.header | {"specified": specified(scenario)}, run.log.events)), path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored, "LONG", 1)
-        patch.setattr("harness.checks.history.PART_EVENTS", 1)
-        assert outcome(check(stored.read_history(path))) == ([], defects)
+        patch.setattr(files, "LONG", 1)
+        patch.setattr("harness.checks.history.PART_BYTES", 1)
+        assert outcome(check(open_log(path))) == ([], defects)
 
     if captured:
         assert list(rows(result_from_log(scenario, run.log, 0.0))) == list(rows(run))

@@ -4,14 +4,12 @@ import jsonschema
 import pytest
 
 import harness
-from harness.checks.history import History
 from harness.report.from_log import result_from_log
 from harness.report.schema import report_schema
 from harness.report.summary import DISTRIBUTIONS, STATISTICS
-from harness.view.figures import summary as page_summary
 from harness.workload.scenario import load_scenario
 from tests.builders import POLYNOMIAL, aggregated, disaggregated
-from tests.integration.view.support import as_a_client_sees, changed, without
+from tests.integration.view.support import as_a_client_sees, changed, page_summary, without
 
 TWO = aggregated([(0, 8, 3), (50, 8, 3)]) | {"sla": {"ttft_ms": 100}}
 CANCEL = {"kind": "cancel", "request": "r1", "state": "transferring"}
@@ -141,4 +139,4 @@ def test_rates_are_shown_over_the_whole_run_and_not_up_to_its_last_completion(sp
     rates = "0.50 requests/s, 1.5 output tokens/s"
     assert f"Throughput  {rates}" in str(run)
     assert f"Goodput     {rates}" in str(run)
-    assert dict(page_summary(History(run.log)))["Throughput"] == rates
+    assert page_summary(run.log)["Throughput"] == rates
