@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
 from harness.checks.verdict import defect_note
-from harness.conformance.result import REFERENCE
+from harness.conformance.subject import REFERENCE
 from harness.errors import TargetError, UnsupportedError
 from harness.process.pool import Pool
 from harness.targets.base import capabilities_of
