@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 _FIRST_TOKEN = 3
 _OWN_PROMPT_STRIDE = 1_000_003
-_SPARE_STEPS = 10_000
+_SPARE_STEPS = 2_000
 _POLL_MS = 1.0
 
 
@@ -48,7 +48,7 @@ class Run:
         self._write, self._lock = write, threading.RLock()
         self._now = 0.0
         self._wall_start: float | None = None
-        self._events = 0
+        self._events = self._progress = 0
         self._block_names: dict[Hashable, int] = defaultdict(count().__next__)
         self._tokens: dict[str, int] = defaultdict(int)
         self._clients: _Clients | None = None
@@ -85,21 +85,21 @@ class Run:
         if any(fault["kind"] != "cancel" or not fault.get("after") for fault in self.spec["faults"]):
             self.refuse("`Run.steps` plays no fault but a `cancel` that comes `after` an event")
         clients = self._clients = _Clients(self.spec, self.requests)
-        # A prompt may be computed a token at a time, with no event to show for it.
-        patience, quiet = _SPARE_STEPS + sum(len(request.prompt) for request in self.requests), 0
+        # A prompt may be computed a token at a time, and again after a preemption, with no token to show for it.
+        patience, quiet = _SPARE_STEPS + 2 * sum(len(r.prompt) + len(r.output) for r in self.requests), 0
         while True:
             with self._lock:
                 if not (clients.in_flight or clients.to_abort):
                     if not clients.due:
                         return
                     self._now = max(self._now, clients.due[0][0])
-                events, step = self._events, self._step(clients)
+                progress, step = self._progress, self._step(clients)
             yield step
-            quiet = quiet + 1 if events == self._events else 0
+            quiet = quiet + 1 if progress == self._progress else 0
             if self._wall_start is not None:
                 time.sleep(_POLL_MS / 1000 if quiet else 0)
             elif quiet > patience:
-                self.event("stalled", requests=list(clients.in_flight), reason=f"no event in {patience:,} steps")
+                self.event("stalled", requests=list(clients.in_flight), reason=f"no token in {patience:,} steps")
                 return
 
     def admitted(self, request: str, reused_input_tokens: int | None = None, **fields: Any) -> None:
@@ -150,6 +150,8 @@ class Run:
             event = {"t_ms": self.now if t_ms is None else t_ms, "kind": kind}
             event |= {name: value for name, value in fields.items() if value is not None}
             self._events += 1
+            # An engine may admit and preempt for ever.
+            self._progress += kind in ("arrived", "first_token", "token", "terminal")
             self._write(event)
             if self._clients:
                 self._clients.hear(event)

@@ -233,5 +233,5 @@ def _blamed(scenario: Scenario, forced: Mapping[str, int]) -> list[str]:
 
 def _loss(capabilities: Capabilities, setting: str) -> Lack:
     if setting == "enable_prefix_caching" and "prefix caching" not in capabilities.features:
-        return Lack("features", "prefix caching", "the case is about prefix caching")
-    return Lack("limits", setting, f"the case loses its point with the `{setting}` that it can have")
+        return Lack("features", "prefix caching", "it has no prefix caching")
+    return Lack("limits", setting, f"it cannot have the case's `{setting}`")

@@ -139,7 +139,7 @@ def prepare(cell: Cell, subject: Subject, against: str, other: Subject | None = 
             fitted = fit(trial.cell, side.capabilities)
             trial.cell, trial.changes = fitted.cell, ", ".join(filter(None, (trial.changes, fitted.changes)))
             for loss in fitted.lost:
-                trial.shortfall = trial.shortfall or f"{side.name} has other limits: {loss.reason}"
+                trial.shortfall = trial.shortfall or f"the case loses its point on {side.name}: {loss.reason}"
                 trial.needs += [loss.addition] * (side is subject)
     for side in sides:
         for lack in _lacks(trial.cell, side.capabilities, follows_rules=follows_rules or side is other):

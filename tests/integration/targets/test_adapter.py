@@ -109,7 +109,7 @@ def test_a_changed_adapter_is_imported_again():
     ("trouble", "kind", "quoted", "imports"),
     [
         ("refuse", "UnsupportedError", "not that", 1),
-        ("lose", "stalled", "no event in", 1),
+        ("lose", "stalled", "no token in", 1),
         ("hang", "stalled", "timeout of 2 s", 2),
         ("abort", "stalled", "the engine gave up", 2),
         ("die", "TargetError", "status 9", 2),
