@@ -101,7 +101,7 @@ class Replay:
         return render(self._result, self.summary)
 
 
-def row_lines(finished: Replay) -> Iterator[str]:
+def row_lines(finished: Replay) -> Iterator[bytes]:
     """Yield the text of `--report-jsonl`, in pieces."""
     return json_lines(finished._result)
 

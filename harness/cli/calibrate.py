@@ -7,7 +7,7 @@ import click
 from harness.cli.flags import AGGREGATED, DISAGGREGATED, HARDWARE, ROUTING, RULES, InSections, flags_of
 from harness.cli.output import refuse_clashes, warn
 from harness.spec.trace_formats import RECORDINGS
-from harness.util.files import write_atomically, write_json
+from harness.util.files import write_encoded, write_json
 
 
 @click.command("calibrate", cls=InSections, epilog=f"LOG is one of these: an event log, {RECORDINGS}.")
@@ -46,7 +46,6 @@ def command(log: str, output: str | None, report_json: str | None, report_jsonl:
         if path is not None:
             write_json(path, document)
     if report_jsonl is not None:
-        with write_atomically(report_jsonl) as stream:
-            stream.writelines(json_lines(calibration.result))
+        write_encoded(report_jsonl, json_lines(calibration.result))
     click.echo(render(calibration), err="-" in outputs)
     warn(calibration.warnings)

@@ -11,7 +11,7 @@ from harness.cli.flags import InSections, scenario_flags, scenario_from, source_
 from harness.cli.options import target_options
 from harness.cli.output import ProgressLine, refuse_clashes, warn
 from harness.errors import InputError
-from harness.util.files import write_atomically, write_json
+from harness.util.files import write_atomically, write_encoded, write_json
 from harness.util.gc_pause import gc_paused
 from harness.util.target_names import target_label
 
@@ -118,8 +118,7 @@ def _write(replay: "Replay", report_json: str | None, report_jsonl: str | None, 
     if report_jsonl is not None:
         from harness.api import row_lines
 
-        with write_atomically(report_jsonl) as stream:
-            stream.writelines(row_lines(replay))
+        write_encoded(report_jsonl, row_lines(replay))
     if events is not None:
         from harness.events.files import write_log
 

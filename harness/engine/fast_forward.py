@@ -42,6 +42,10 @@ class Forecast:
         """
         return False
 
+    def carries_steady(self) -> bool:
+        """For a polling scheduler: whether it calls `carry_steady`, and so needs no steady sequence up to date."""
+        return False
+
     def skipped(self, passes: int) -> None:
         """Bring up to date whatever else the scheduler changes in each pass."""
 

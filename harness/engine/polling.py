@@ -16,7 +16,7 @@ To be fast-forwarded, a scheduler keeps nothing that a plain decode step changes
 """
 
 from math import inf
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal
 
 from harness.engine.batch import Batch, Pass
 from harness.engine.core import EngineCore
@@ -32,16 +32,10 @@ when a transfer ends, and `failed` when it breaks. The others come from the othe
 
 NoticeKind = Literal["reserved", "start_transfer", "activated", "freed", "send"]
 
+Notice = tuple[NoticeKind, Sequence, Message | None]
+"""A step of a handoff that a scheduler has taken. The message is what to `send` to the other side."""
+
 _QUIET_TURNS: Final = 2
-
-
-class Notice(NamedTuple):
-    """A step of a handoff that a scheduler has taken."""
-
-    kind: NoticeKind
-    sequence: Sequence
-    message: Message | None = None
-    """What to `send` to the other side."""
 
 
 class PollingScheduler(Scheduler):
@@ -81,10 +75,10 @@ class PollingScheduler(Scheduler):
         return True
 
     def notify(self, kind: NoticeKind, sequence: Sequence) -> None:
-        self.notices.append(Notice(kind, sequence))
+        self.notices.append((kind, sequence, None))
 
     def send(self, message: Message, sequence: Sequence) -> None:
-        self.notices.append(Notice("send", sequence, message))
+        self.notices.append(("send", sequence, message))
 
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
@@ -99,6 +93,9 @@ class PollingCore(EngineCore):
         self.ahead: Batch | None = Batch() if scheduler.async_scheduling else None
         """The batch that runs next, if that has been chosen."""
         self._quiet_turns = _QUIET_TURNS
+        self._carries_steady = self.fast_forward.forecast.carries_steady() and not scheduler.report.load
+        self._started = Pass(Batch())
+        """The pass under way. One object serves for all."""
 
     def make_fast_forward(self, forecast: Forecast, timing: Timing) -> FastForward:
         return _PollingFastForward(self, forecast, timing)
@@ -130,18 +127,22 @@ class PollingCore(EngineCore):
     def step(self, tick: int, now: float) -> Pass:
         """Choose a batch, and start the oldest. The result has no outputs yet."""
         scheduler, running = self.polling, self.polling.running
-        running.unbatch()
+        if tick != running.tick or not self._carries_steady:
+            running.unbatch()
         running.tick, scheduler.now = tick, now
         batch = chosen = scheduler.schedule()
-        chosen.num_decodes = len(chosen.sampled)
+        chosen.num_decodes = len(running.steady) + len(chosen.sampled)
+        chosen.context = running.context() + (1 - running.token_lag) * len(running.steady)
         for sequence in chosen.sampled:
             chosen.context += sequence.num_computed_tokens
         if self.ahead is not None:
             batch, self.ahead = self.ahead, chosen
-        self._quiet_turns = self._quiet_turns + 1 if chosen.is_empty and not batch.computes else 0
-        self.price(batch, self.timing, self.role)
-        result = Pass(batch)
-        result.chosen = chosen
+        is_quiet = chosen.is_empty and not (batch.computes or scheduler.notices)
+        self._quiet_turns = self._quiet_turns + 1 if is_quiet else 0
+        if batch.computes:
+            self.price(batch, self.timing, self.role)
+        result = self._started
+        result.batch, result.chosen, result.load = batch, chosen, None
         if scheduler.report.load and batch.computes:
             prefills = ((sequence, first, end) for sequence, (first, end) in batch.scheduled.items())
             decoding = (sequence for sequence in batch.sampled if sequence not in batch.scheduled)
@@ -152,38 +153,33 @@ class PollingCore(EngineCore):
         scheduler, batch, ahead = self.polling, started.batch, self.ahead
         scheduler.now = now
         result = scheduler.update_from_output(batch)
-        result.outputs += scheduler.poll()
+        if scheduler.role != "agg" or scheduler.inbox:
+            result.outputs += scheduler.poll()
         result.load = started.load
-        if result.outputs:
+        if result.outputs or scheduler.notices:
             self.wake()
         # The changes of a batch that is about to run are announced when it ends.
         if scheduler.kv_events and (batch.computes or ahead is None or not ahead.computes):
             result.kv = scheduler.take_kv_events()
-        if not scheduler.requests:
+        running = scheduler.running
+        tick = running.tick
+        running.end_turn(ahead)
+        if running.rest:
+            if self.batches_decodes and batch.num_decodes:
+                running.batch_decodes(tick)
+        elif not running.steady:
             self.rest_if_idle()
-        elif self.batches_decodes and batch.sampled and self._decodes_go_on():
-            scheduler.running.batch_decodes(scheduler.running.tick)
         return result
 
     def rest_if_idle(self) -> None:
         if self.polling.is_idle() and (self.ahead is None or not self.ahead.computes):
             self._quiet_turns = _QUIET_TURNS
 
-    def _decodes_go_on(self) -> bool:
-        """Whether all that run only decode in the batch ahead, but for one that is in the middle of its prefill."""
-        ahead, running = self.ahead, self.polling.running.rest
-        if ahead is None:
-            return True
-        if not ahead.scheduled:
-            return ahead.sampled == running
-        return ahead.sampled == running[:-1] and list(ahead.scheduled) == running[-1:]
-
     def take_notices(self) -> list[Notice]:
         """Call it after each `step` and each `finish`."""
         notices = self.polling.notices
         if notices:
             self.polling.notices = []
-            self.wake()
         return notices
 
     def break_deadlock(self) -> None:
@@ -199,9 +195,11 @@ class _PollingFastForward(FastForward):
         self._core = core
 
     def length(self) -> int:
-        running, scheduler = self.running, self._core.polling
+        running, scheduler, ahead = self.running, self._core.polling, self._core.ahead
         if running.rest or not running.steady or scheduler.inbox:
             return 0
+        if ahead is not None and (ahead.sampled or ahead.scheduled):
+            return 0  # It still has a part for a request that has ended.
         if scheduler.role != "agg" and scheduler.next_timer_ms() <= scheduler.now:
             return 0
         passes = self._before_scheduler_is_needed(running.passes_within(running.room))
@@ -211,8 +209,7 @@ class _PollingFastForward(FastForward):
         running = self.running
         if not running.steady or passes < running.passes_to_next_finish():
             return passes
-        sequence = running.sole_next_finisher()
-        return passes if sequence is not None and self.forecast.completes_plainly(sequence) else passes - 1
+        return passes if all(self.forecast.completes_plainly(each) for each in running.next_finishers) else passes - 1
 
     def chunk_length(self) -> int:
         passes, ahead = super().chunk_length(), self._core.ahead
@@ -239,9 +236,7 @@ class _PollingFastForward(FastForward):
     def run_decodes(self, passes: int) -> list[Sequence]:
         finished = self.running.decode(passes)
         if ahead := self._core.ahead:
-            for sequence in finished:
-                ahead.sampled.remove(sequence)
-            ahead.num_decodes, ahead.context = len(ahead.sampled), self.running.context()
+            ahead.num_decodes, ahead.context = len(self.running.steady), self.running.context()
         self.complete(finished, passes)
         if not self._core.polling.requests:
             self._core.rest_if_idle()

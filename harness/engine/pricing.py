@@ -52,11 +52,11 @@ def price_whole_pass(batch: Batch, timing: WholePassTiming, role: str) -> None:
     decodes, context = batch.num_decodes, batch.context
     prefills = tokens = earlier = pairs = 0
     if batch.scheduled:
-        sampled = set(batch.sampled)
-        for sequence, (first, end) in batch.scheduled.items():
-            if sequence in sampled:
+        for sequence in batch.sampled:
+            if sequence in batch.scheduled:
                 decodes -= 1
-                context -= end
+                context -= batch.scheduled[sequence][1]
+        for first, end in batch.scheduled.values():
             if end - first <= 1:
                 decodes += 1
                 context += end

@@ -2,17 +2,17 @@
 
 A sequence that got a token in the last pass, and has only such sequences before it, is *steady*: it will get one in
 every pass until it finishes or memory runs out. So the queue does not touch steady sequences. It keeps a pass counter,
-a heap of the passes in which they finish, and a histogram of the passes in which they need a new block.
+the next of them to finish, and a histogram of the passes in which they need a new block.
 
 A scheduler may use the queue as a plain list. Whenever it reaches for a steady sequence, the queue first brings all of
-them up to date (`unbatch`). To be fast, it calls `schedule_steady` and `advance`, and looks only at `rest`.
+them up to date (`unbatch`). To be fast, it looks only at `rest`, and calls `schedule_steady` and `advance` or, if it
+polls, `carry_steady`.
 """
 
 from collections.abc import Iterator
-from heapq import heappop, heappush
 
 from harness.engine.batch import Batch
-from harness.engine.sequence import Sequence
+from harness.engine.sequence import ENDLESS, Sequence
 from harness.util.integers import cdiv
 
 
@@ -20,8 +20,8 @@ class RunningQueue:
     """Each KV cache has a subclass, which says where the blocks come from."""
 
     __slots__ = (
-        "_batch", "_block_size", "_due", "_finishes", "_joined", "_max_steady", "_offsets", "rest", "steady", "tick",
-        "token_lag",
+        "_ahead", "_batch", "_block_size", "_carrier", "_due", "_max_steady", "_next_finish", "_offsets",
+        "next_finishers", "rest", "steady", "tick", "token_lag",
     )  # fmt: skip
 
     def __init__(self, block_size: int, token_lag: int, max_steady: int) -> None:
@@ -30,17 +30,21 @@ class RunningQueue:
         """How many passes after it is sampled a token gets memory."""
         self.tick = 0
         """The number of the pass that is being scheduled, or of the next one."""
-        self.steady: dict[Sequence, None] = {}
+        self.steady: list[Sequence] = []
         """The front of the queue. The lengths and blocks in these sequences are stale."""
         self.rest: list[Sequence] = []
         self._block_size, self._max_steady = block_size, max_steady
         self._batch: Batch | None = None
         """The batch in which the steady sequences are scheduled, until they advance."""
-        self._joined = 0
+        self._carrier: Batch | None = None
+        self._ahead: Batch | None = None
+        """For a polling scheduler: the batches that they are in, chosen in this turn and in the one before."""
         self._offsets = 0
         self._due = [0] * block_size
         """How many steady sequences need a block in a pass, by its number modulo the block size."""
-        self._finishes: list[tuple[int, int, Sequence]] = []
+        self._next_finish = ENDLESS
+        self.next_finishers: list[Sequence] = []
+        """The steady sequences that finish first, all in one pass."""
 
     @property
     def room(self) -> int:
@@ -71,7 +75,7 @@ class RunningQueue:
         return self.rest.pop(position)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.steady:
+        if self.steady and sequence not in self.rest:
             self.unbatch()
         self.rest.remove(sequence)
 
@@ -105,16 +109,31 @@ class RunningQueue:
 
     def schedule_steady(self, batch: Batch) -> int:
         """Give the steady sequences their blocks, and return their number. If they do not all fit, none is steady."""
+        if self._allocate_steady():
+            self._batch = batch
+        return len(self.steady)
+
+    def carry_steady(self, batch: Batch) -> int:
+        """The same for a polling scheduler. Those that this turn finishes move to the front of the rest.
+
+        Their place among the others no longer matters, since all fit, and they are gone when the turn ends.
+        """
+        if self.steady and self._next_finish == self.tick + 1 and self.blocks_needed(1) <= self.room:
+            self._treat_singly(self._take_next_finishers())
+        if self._allocate_steady():
+            self._carrier = batch
+        return len(self.steady)
+
+    def _allocate_steady(self) -> bool:
         if not self.steady:
-            return 0
+            return False
         needed = self.blocks_needed(1)
         if needed > self.room:
             self.unbatch()
-            return 0
+            return False
         if needed:
             self._take(needed)
-        self._batch = batch
-        return len(self.steady)
+        return True
 
     def advance(self) -> list[Sequence]:
         """End the pass: each steady sequence gains its token. Those that finish leave the queue, and are returned."""
@@ -139,33 +158,52 @@ class RunningQueue:
             context += sequence.num_tokens
         batch.context = context
 
+    def end_turn(self, ahead: Batch | None) -> None:
+        """Give the carried sequences their token. `ahead` is the batch that runs next, if that has been chosen."""
+        if self._carrier is not None:
+            self.tick += 1
+        self._carrier, self._ahead = None, ahead
+
     def batch_decodes(self, tick: int) -> None:
         """Make steady the front of the rest, as far as it got a token in the pass `tick`, which has just ended."""
         self.begin_pass(tick + 1)
-        count = 0
+        count, ahead = 0, self._ahead
         for sequence in self.rest:
-            emitted = bool(sequence.spans) and sequence.spans[-1] > tick
-            if not emitted or sequence.output_is_shared or len(self.steady) == self._max_steady:
+            if sequence.end_tick <= tick or sequence.output_is_shared or len(self.steady) == self._max_steady:
+                break
+            if ahead is not None and (count == len(ahead.sampled) or ahead.sampled[count] is not sequence):
                 break
             self._join(sequence)
             count += 1
-        del self.rest[:count]
+        if count:
+            _drop_front(self.rest, count)
+            if ahead is not None:
+                _drop_front(ahead.sampled, count)
 
     def unbatch(self) -> None:
         """Bring the steady sequences up to date, and treat them singly from now on."""
         if not self.steady:
             return
-        sequences, batch = list(self.steady), self._batch
+        sequences, batch, carrier = self.steady, self._batch, self._carrier
+        self.steady, self.next_finishers, self._next_finish = [], [], ENDLESS
+        self._batch = self._carrier = None
         for sequence in sequences:
             self._leave(sequence)
             if batch is not None:
                 sequence.num_computed_tokens = sequence.num_tokens
                 sequence.blocks = cdiv(sequence.num_tokens + 1 - self.token_lag, self._block_size)
                 batch.scheduled[sequence] = (sequence.num_tokens - 1, sequence.num_tokens)
-        self.steady.clear()
-        self._finishes.clear()
-        self._batch = None
-        self.rest[:0] = sequences
+            elif carrier is not None:
+                sequence.num_computed_tokens += 1
+                sequence.blocks = cdiv(sequence.num_computed_tokens, self._block_size)
+        if carrier is not None:
+            _put_in_front(carrier.sampled, sequences)
+        self._treat_singly(sequences)
+
+    def _treat_singly(self, sequences: list[Sequence]) -> None:
+        _put_in_front(self.rest, sequences)
+        if self._ahead is not None:
+            _put_in_front(self._ahead.sampled, sequences)
 
     # For `FastForward`
 
@@ -174,16 +212,7 @@ class RunningQueue:
         return self._offsets + self.tick * len(self.steady)
 
     def passes_to_next_finish(self) -> int:
-        return self._finishes[0][0] - self.tick
-
-    def sole_next_finisher(self) -> Sequence | None:
-        """The steady sequence that finishes next, unless another finishes with it."""
-        finishes = self._finishes
-        tick, _, sequence = finishes[0]
-        for other in finishes[1:3]:
-            if other[0] == tick:
-                return None
-        return sequence
+        return self._next_finish - self.tick
 
     def blocks_needed(self, passes: int) -> int:
         """The new blocks that the steady sequences take in the coming passes."""
@@ -191,16 +220,14 @@ class RunningQueue:
         first = self.tick % size
         if passes == 1:
             return due[first]
-        rounds, rest = passes // size, passes % size
-        wrapped = first + rest - size
-        blocks: int = sum(due[first : first + rest])
-        if wrapped > 0:
-            blocks += sum(due[:wrapped])
-        return blocks + rounds * len(self.steady)
+        blocks = passes // size * len(self.steady)
+        for place in range(first, first + passes % size):
+            blocks += due[place if place < size else place - size]
+        return blocks
 
     def passes_within(self, blocks: int) -> int:
         """The passes up to the next finish, or as many as these blocks last."""
-        passes = self._finishes[0][0] - self.tick
+        passes = self._next_finish - self.tick
         if (passes // self._block_size + 1) * len(self.steady) <= blocks or self.blocks_needed(passes) <= blocks:
             return passes
         fits = 0
@@ -218,23 +245,32 @@ class RunningQueue:
         return self._advance(passes)
 
     def _advance(self, passes: int) -> list[Sequence]:
-        tick = self.tick = self.tick + passes
-        finishes = self._finishes
-        finished = []
-        while finishes and finishes[0][0] == tick:
-            sequence = heappop(finishes)[2]
-            del self.steady[sequence]
-            self._leave(sequence)
-            finished.append(sequence)
-        return finished
+        self.tick += passes
+        return self._take_next_finishers() if self.tick == self._next_finish else []
+
+    def _take_next_finishers(self) -> list[Sequence]:
+        finishers, finish, sequences = self.next_finishers, self._next_finish, self.steady
+        self.steady, self.next_finishers, self._next_finish = [], [], ENDLESS
+        for sequence in sequences:
+            if sequence.limit - sequence.offset == finish:
+                self._leave(sequence)
+            else:
+                self._append_steady(sequence)
+        return finishers
+
+    def _append_steady(self, sequence: Sequence) -> None:
+        self.steady.append(sequence)
+        finish = sequence.limit - sequence.offset
+        if finish < self._next_finish:
+            self._next_finish, self.next_finishers = finish, [sequence]
+        elif finish == self._next_finish:
+            self.next_finishers.append(sequence)
 
     def _join(self, sequence: Sequence) -> None:
         offset = sequence.offset = sequence.num_tokens - self.tick
-        self._joined += 1
-        self.steady[sequence] = None
         self._offsets += offset
         self._due[(self.token_lag - offset) % self._block_size] += 1
-        heappush(self._finishes, (sequence.limit - offset, self._joined, sequence))
+        self._append_steady(sequence)
 
     def _leave(self, sequence: Sequence) -> None:
         offset = sequence.offset
@@ -243,4 +279,21 @@ class RunningQueue:
         sequence.num_tokens = self.tick + offset
         sequence.num_computed_tokens = sequence.num_tokens - self.token_lag
         sequence.blocks = -(-sequence.num_computed_tokens // self._block_size)
-        sequence.spans[-1] = self.tick
+        sequence.end_tick = self.tick
+
+
+# Compiled, an assignment to a slice is slow, and the usual cases need none.
+
+
+def _put_in_front(sequences: list[Sequence], front: list[Sequence]) -> None:
+    if sequences:
+        sequences[:0] = front
+    else:
+        sequences.extend(front)
+
+
+def _drop_front(sequences: list[Sequence], count: int) -> None:
+    if count < len(sequences):
+        del sequences[:count]
+    else:
+        sequences.clear()

@@ -53,9 +53,10 @@ class Sequence:
     """One request on one scheduler. A handoff has two: the source's and the destination's."""
 
     __slots__ = (
-        "announced", "blocks", "id", "ignore_eos", "last_node", "lease_ms", "limit", "max_length", "missing_tokens",
-        "num_computed_tokens", "num_tokens", "offset", "output_is_shared", "owner", "path", "pins", "preempted",
-        "priority", "prompt_length", "published", "reason", "route", "serial", "spans", "state", "status",
+        "_breaks", "announced", "blocks", "end_tick", "first_tick", "id", "ignore_eos", "last_node", "lease_ms",
+        "limit", "max_length", "missing_tokens", "num_computed_tokens", "num_tokens", "offset", "output_is_shared",
+        "owner", "path", "pins", "preempted", "priority", "prompt_length", "published", "reason", "route", "serial",
+        "state", "status",
     )  # fmt: skip
 
     def __init__(
@@ -108,8 +109,17 @@ class Sequence:
         """What a reservation found missing, in whole blocks."""
         self.offset = 0
         """While it is steady: its `num_tokens` minus the number of the coming pass."""
-        self.spans: list[int] = []
+        self.first_tick = -1
+        self.end_tick = -1
+        """The pass that gave its first token, and the one after that of its latest. Negative until it has any."""
+        self._breaks: list[int] | None = None
+
+    @property
+    def spans(self) -> list[int]:
         """The passes that gave its tokens: first, end, first, end, ..."""
+        if self._breaks is not None:
+            return [self.first_tick, *self._breaks, self.end_tick]
+        return [] if self.first_tick < 0 else [self.first_tick, self.end_tick]
 
     @property
     def generated(self) -> int:
@@ -118,11 +128,14 @@ class Sequence:
     def emit(self, tick: int) -> None:
         """Gain one token in pass number `tick`."""
         self.num_tokens += 1
-        spans = self.spans
-        if spans and spans[-1] == tick:
-            spans[-1] = tick + 1
-        else:
-            spans += (tick, tick + 1)
+        if self.first_tick < 0:
+            self.first_tick = tick
+        elif self.end_tick != tick:
+            if self._breaks is None:
+                self._breaks = []
+            self._breaks.append(self.end_tick)
+            self._breaks.append(tick)
+        self.end_tick = tick + 1
 
 
 class KvEvent(NamedTuple):

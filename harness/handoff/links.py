@@ -91,6 +91,8 @@ class Links:
 
 def _fair_rates(routes: list[_Route]) -> list[tuple[_Route, float]]:
     """Fix the transfers on the link that has the least for each, and share out what is left among the others."""
+    if len(routes) < 2:
+        return [(route, 1.0 / route.size) for route in routes]
     users: dict[int, int] = {}
     for route in routes:
         for link in route.links:

@@ -7,35 +7,50 @@ from math import inf
 Step = Callable[[], None]
 
 
+class _Entry:
+    __slots__ = ("is_withdrawn", "key", "step")
+
+    def __init__(self, step: Step, key: Hashable) -> None:
+        self.step = step
+        self.key = key
+        self.is_withdrawn = False
+
+
 class Agenda:
     """Steps of one time are taken in the order in which they were entered."""
 
     def __init__(self) -> None:
         self.next_ms = inf
-        self._queue: list[tuple[float, int, Hashable]] = []
-        self._steps: dict[Hashable, tuple[int, Step]] = {}
+        self._queue: list[tuple[float, int, _Entry]] = []
+        self._by_key: dict[Hashable, _Entry] = {}
         self._serial = 0
 
     def add(self, time_ms: float, step: Step, key: Hashable = None) -> None:
         """A step replaces an earlier one with the same key."""
+        entry = _Entry(step, key)
+        if key is not None:
+            self.withdraw(key)
+            self._by_key[key] = entry
         self._serial += 1
-        key = self._serial if key is None else key
-        self._steps[key] = (self._serial, step)
-        heappush(self._queue, (time_ms, self._serial, key))
-        self._find_next()
+        heappush(self._queue, (time_ms, self._serial, entry))
+        self.next_ms = min(self.next_ms, time_ms)
 
     def withdraw(self, key: Hashable) -> None:
-        if self._steps.pop(key, None):
+        if key in self._by_key:
+            self._by_key[key].is_withdrawn = True
+            del self._by_key[key]
             self._find_next()
 
     def run_due(self, now: float) -> None:
         while self.next_ms <= now:
-            step = self._steps.pop(heappop(self._queue)[2])[1]
+            entry = heappop(self._queue)[2]
+            if entry.key is not None:
+                del self._by_key[entry.key]
             self._find_next()
-            step()
+            entry.step()
 
     def _find_next(self) -> None:
-        queue, steps = self._queue, self._steps
-        while queue and (queue[0][2] not in steps or steps[queue[0][2]][0] != queue[0][1]):
+        queue = self._queue
+        while queue and queue[0][2].is_withdrawn:
             heappop(queue)
         self.next_ms = queue[0][0] if queue else inf

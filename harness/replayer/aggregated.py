@@ -18,6 +18,7 @@ from harness.report.result import Record, Routing
 from harness.routing.policies import Policies
 from harness.routing.round_robin import RoundRobin
 from harness.spec.replay import Aggregated, KvRouterPlacement
+from harness.workload.prompts import to_path
 from harness.workload.request import Request, Scenario
 
 
@@ -45,8 +46,8 @@ class AggregatedLoop(Loop):
 
     def _arrive(self, request: Request, first_of_round: bool) -> None:
         pool = self.pools[0]
-        record = self._open_record(request)
-        sequence = self._sequence_of(request, self._prompts.add(request), pool.block_size, record)
+        record, route = self._open_record(request), self._prompts.add(request)
+        sequence = self._sequence_of(request, route, to_path(route, pool.block_size), record)
         if self._recorder:
             self._recorder.arrived(self.now, request, sequence.path, pool.block_size)
         if first_of_round and pool.observes_kv:
@@ -78,7 +79,11 @@ class AggregatedLoop(Loop):
                 if sequence.status is None:
                     self._placer.prefill_completed(sequence.id, self.now)
                 else:
-                    if rank.scheduler.speculator and sequence.generated > 1 and sequence.spans[0] == worker.passes - 1:
+                    if (
+                        rank.scheduler.speculator
+                        and sequence.generated > 1
+                        and sequence.first_tick == worker.passes - 1
+                    ):
                         # One burst held its first token and its last, and a queue can drain between the two.
                         self._placer.prefill_completed(sequence.id, self.now)
                     self._sequence_ended(sequence, worker)
@@ -135,9 +140,9 @@ class IndependentLoop(AggregatedLoop):
                 if worker.end < arrival_ms:
                     worker.end = arrival_ms
             self.now = arrival_ms
-            record = self._open_record(request)
+            record, route = self._open_record(request), self._prompts.add(request)
             record.placements.append(Routing(pool.name, scheduler_id))
-            sequence = self._sequence_of(request, self._prompts.add(request), pool.block_size, record)
+            sequence = self._sequence_of(request, route, to_path(route, pool.block_size), record)
             worker.ranks[scheduler_id % pool.dp_size].add(sequence)
         for worker in pool.workers.values():
             self._catch_up(worker, inf)

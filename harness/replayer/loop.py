@@ -17,7 +17,7 @@ from harness.engine.batch import Pass, Unblocked
 from harness.engine.core import EngineCore
 from harness.engine.polling import PollingCore
 from harness.engine.scheduler import ReportOptions
-from harness.engine.sequence import KvEvent, Sequence, Status
+from harness.engine.sequence import KvEvent, Path, Sequence, Status
 from harness.handoff.faults import Ending
 from harness.replayer.agenda import Agenda
 from harness.replayer.header import time_limit
@@ -26,18 +26,19 @@ from harness.replayer.pool import Pool
 from harness.replayer.recorder import Recorder
 from harness.replayer.scaler import Scaler, Startup
 from harness.replayer.worker import Worker
+from harness.report.distributions import TokenGaps
 from harness.report.result import Record, deadlock_warning
 from harness.routing.guard import Guard
 from harness.routing.kv_router import KvRouter
 from harness.routing.policies import Policies, placement_policy, scaling_policy
-from harness.workload.prompts import PromptTree, Route, to_path
+from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
 Progress = Callable[[int, int], None]
 """Told now and then how many requests have ended, and of how many."""
 
-Entry = tuple[float, float, int, int, int, Any]
+Entry = tuple[Any, ...]
 """End, start, round, turn, serial number, and the subject: a worker, or something that a topology schedules."""
 
 Subject = TypeVar("Subject")
@@ -74,7 +75,8 @@ class Loop(ABC):
         watched = watched or any(isinstance(policy, KvRouter) and policy.lag_ms for policy in placements)
         per_token = detailed or watched or bool(spec.faults)
         detail = ReportOptions(per_token, detailed and spec.capture.blocks, self._scaling is not None)
-        self.pools = [Pool(pool, position, detail, placements[position]) for position, pool in enumerate(spec.pools)]
+        self.token_gaps = TokenGaps()
+        self.pools = [Pool(pool, at, detail, placements[at], self.token_gaps) for at, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
         self.warnings: list[str] = []
         self.now = 0.0
@@ -85,13 +87,15 @@ class Loop(ABC):
         self._progress = progress
         self._request_count = len(scenario.requests)
         self._ended = 0
+        self._oldest_open = 0
+        """All records before this one have ended."""
         self._limit = inf if spec.max_sim_time_ms is None else spec.max_sim_time_ms
         self._releaser = release_of(scenario)
         self._prompts = PromptTree(scenario)
         self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
         self._queue: list[Entry] = []
-        self._scheduled: dict[Any, int] = {}
-        """The serial number of each subject's entry. Any other in the queue has been withdrawn."""
+        self._scheduled: dict[Any, Entry] = {}
+        """Each subject's entry. Any other in the queue has been withdrawn."""
         self._serial = 0
         self._fast_forward_starts: dict[Worker, tuple[float, int]] = {}
         self._woken: set[int] = set()
@@ -210,24 +214,30 @@ class Loop(ABC):
 
     def schedule_event(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
         self._serial += 1
-        self._scheduled[subject] = self._serial
-        heappush(self._queue, (end, start, round_, turn, self._serial, subject))
+        entry: Entry = (end, start, round_, turn, self._serial, subject)
+        self._scheduled[subject] = entry
+        heappush(self._queue, entry)
 
     def _next_event_ms(self) -> float:
         queue = self._queue
         while queue:
             entry = queue[0]
-            if self._scheduled.get(entry[5]) == entry[4]:
-                return entry[0]
+            if self._scheduled.get(entry[5]) is entry:
+                end: float = entry[0]
+                return end
             heappop(queue)
         return inf
 
     def _take_due(self, kind: type[Subject]) -> Subject | None:
         """The subject of the front event, if it is due and of this kind."""
         queue, scheduled = self._queue, self._scheduled
-        while queue and (entry := queue[0])[0] == self.now:
+        while queue:
+            entry = queue[0]
+            end: float = entry[0]
+            if end != self.now:
+                break
             subject = entry[5]
-            if scheduled.get(subject) != entry[4]:
+            if scheduled.get(subject) is not entry:
                 heappop(queue)
             elif type(subject) is kind:
                 heappop(queue)
@@ -255,7 +265,7 @@ class Loop(ABC):
     def _start_passes(self) -> None:
         woken = self._woken
         while woken:
-            for order in sorted(woken):
+            for order in sorted(woken) if len(woken) > 1 else [woken.pop()]:
                 self._turn = order
                 self._run_worker(self._workers[order])
                 woken.discard(order)
@@ -277,7 +287,7 @@ class Loop(ABC):
     def _schedule_pass_end(self, worker: Worker, start: float, round_: int) -> None:
         if worker.fast_forwarding and worker.planned - worker.passes > 1:
             self._fast_forward_starts[worker] = (start, round_)
-            start, round_ = worker.times[worker.planned - 2], 0
+            start, round_ = worker.timeline.at(worker.planned - 2), 0
         if self._ties_by_kind:
             start, round_ = _PASSES, 0
         self.schedule_event(worker, worker.end, start, round_, worker.order)
@@ -303,7 +313,7 @@ class Loop(ABC):
             # The next pass has yet to start, and could take in what comes now.
             self._interrupt(worker)
         elif results := worker.settle(self.now):
-            self._fast_forward_starts[worker] = (worker.times[worker.passes - 1], 0)
+            self._fast_forward_starts[worker] = (worker.timeline.at(worker.passes - 1), 0)
             if self.scaler:
                 self.scaler.pass_ended(worker, results)
             for rank, result in results:
@@ -323,13 +333,15 @@ class Loop(ABC):
         self._workers[worker.order] = pool.replace(worker)
         self._scheduled.pop(worker, None)
 
-    def _sequence_of(self, request: Request, route: Route, block_size: int, owner: object) -> Sequence:
-        path, shared = to_path(route, block_size), bool(request.output_token_ids)
-        sequence = Sequence(request.id, request.input_length, request.output_length, path, shared, owner)
+    def _sequence_of(self, request: Request, route: Route, path: Path, owner: object) -> Sequence:
+        prompt, shared = request.input_length, bool(request.output_token_ids)
+        sequence = Sequence(request.id, prompt, request.output_length, path, shared, owner)
         if self._polls:
-            sequence.max_length = request.input_length + (request.max_tokens or request.output_length)
-            sequence.ignore_eos = self._ignore_eos if request.ignore_eos is None else request.ignore_eos
-            sequence.priority, sequence.route = request.priority, route
+            max_tokens, ignore_eos = request.max_tokens, request.ignore_eos
+            if max_tokens:
+                sequence.max_length = prompt + max_tokens
+            sequence.ignore_eos = self._ignore_eos if ignore_eos is None else ignore_eos
+            sequence.priority, sequence.route = request.priority if request.metadata else 0, route
         return sequence
 
     def _open_record(self, request: Request) -> Record:
@@ -367,7 +379,7 @@ class Loop(ABC):
         record = self._record_of(sequence)
         if record.status is None:
             record.output_length = 1
-            record.set_tokens([self.now], [0, 1])
+            record.first_token_ms = record.last_token_ms = self.now
             if self._recorder:
                 self._recorder.only_token(self.now, rank, sequence)
 
@@ -391,10 +403,21 @@ class Loop(ABC):
             self._progress(self._ended, self._request_count)
 
     def _end_with_tokens(self, record: Record, sequence: Sequence, worker: Worker, status: Status) -> None:
-        if sequence.spans and record.status is None:
-            record.output_length = sequence.num_tokens - sequence.prompt_length
-            record.set_tokens(worker.times, sequence.spans)
+        if sequence.first_tick >= 0 and record.status is None:
+            timeline, spans = worker.timeline, sequence.spans
+            record.output_length = sequence.generated
+            timeline.give_tokens(record, spans)
+            if status == "completed":
+                timeline.count_gaps(spans)
+            if timeline.is_long(worker.passes):
+                timeline.drop_before(self._earliest_open_ms(), worker.passes)
         self.end_request(record, status, sequence.reason)
+
+    def _earliest_open_ms(self) -> float:
+        """The first arrival among the requests that have not ended, of which there must be one."""
+        while self.records[self._oldest_open].status is not None:
+            self._oldest_open += 1
+        return self.records[self._oldest_open].arrival_ms
 
     def stop_with_delivered(self, record: Record, sequence: Sequence, worker: Worker | None, ending: Ending) -> None:
         """End a request with the tokens that have reached the client; those of a pass under way never will."""
@@ -404,7 +427,7 @@ class Loop(ABC):
             delivered = [(first, end) for first, end in pairs if first < end]
             if delivered:
                 record.output_length = sum(end - first for first, end in delivered)
-                record.set_tokens(worker.times, [edge for span in delivered for edge in span])
+                worker.timeline.give_tokens(record, [edge for span in delivered for edge in span])
         self.end_request(record, ending.status, ending.reason)
 
     def _unblock(self, worker: Worker) -> bool:

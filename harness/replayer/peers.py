@@ -27,6 +27,7 @@ from harness.replayer.worker import Worker
 from harness.report.result import HandoffRecord, Record
 from harness.routing.policies import Policies
 from harness.spec.faults import Fault, Kill, StopFault
+from harness.workload.prompts import to_path
 from harness.workload.request import Request, Scenario
 
 
@@ -56,6 +57,11 @@ class PeerHandoff:
         self.destination = Side(self)
         self.is_transferred = False
         self.is_broken = False
+
+
+def _handoff_of(sequence: Sequence) -> PeerHandoff:
+    side: Side = sequence.owner
+    return side.handoff
 
 
 def _core(worker: Worker) -> PollingCore:
@@ -106,9 +112,12 @@ class PeerLoop(Loop):
         if self._has_faults:
             self._handoffs[request.id] = handoff
         route, source, destination = self._prompts.add(request), handoff.source, handoff.destination
-        source.sequence = self._sequence_of(request, route, self.pools[0].block_size, source)
+        path = to_path(route, self.pools[0].block_size)
+        source.sequence = self._sequence_of(request, route, path, source)
         source.sequence.limit = source.sequence.max_length = request.input_length + min(request.output_length, 1)
-        destination.sequence = self._sequence_of(request, route, self.pools[1].block_size, destination)
+        if self.pools[1].block_size != self.pools[0].block_size:
+            path = to_path(route, self.pools[1].block_size)
+        destination.sequence = self._sequence_of(request, route, path, destination)
         if self._recorder:
             self._recorder.arrived(self.now, request, source.sequence.path, self.pools[0].block_size)
         if not self._source_first:
@@ -171,7 +180,10 @@ class PeerLoop(Loop):
         if worker.results or (due_ms := _core(worker).polling.next_timer_ms()) == inf:
             self._agenda.withdraw(worker)
         else:
-            self._agenda.add(due_ms, lambda: self._reach(worker).wake(), worker)
+            self._agenda.add(due_ms, partial(self._ring, worker), worker)
+
+    def _ring(self, worker: Worker) -> None:
+        self._reach(worker).wake()
 
     def _pass_started(self, rank: EngineCore, result: Pass) -> None:
         self._take_notices(rank)
@@ -188,7 +200,7 @@ class PeerLoop(Loop):
             self._show_kv(rank, result.kv)
         for sequence in result.outputs:
             if sequence.state == State.HELD:
-                self._held(sequence.owner.handoff)
+                self._held(_handoff_of(sequence))
             elif sequence.status is not None:
                 self._sequence_ended(sequence, worker)
         self._take_notices(rank)
@@ -199,11 +211,11 @@ class PeerLoop(Loop):
         self._sources.prefill_completed(handoff.source.sequence.id, self.now)
         if self._source_first:
             handoff.destination.sequence.lease_ms = handoff.source.sequence.lease_ms
-            delay_ms = self._plan.at_message(handoff.source.sequence.id, "reserve").delay_ms or 0.0
+            delay_ms = self._delay_ms(handoff, "reserve")
             self._agenda.add(self.now + delay_ms, partial(self._place, handoff.destination))
 
     def _sequence_ended(self, sequence: Sequence, worker: Worker) -> None:
-        handoff: PeerHandoff = sequence.owner.handoff
+        handoff = _handoff_of(sequence)
         if sequence.status in ("failed", "rejected"):
             if handoff.record.status is None:
                 self._stop(handoff, Ending(sequence.status, sequence.reason or ""))
@@ -260,13 +272,15 @@ class PeerLoop(Loop):
             self._recorder.at(self.now, kind, side.sequence.id, side.worker.ranks[0])
 
     def _record_of(self, sequence: Sequence) -> Record:
-        record: Record = sequence.owner.handoff.record
-        return record
+        return _handoff_of(sequence).record
 
     # The wire
 
+    def _delay_ms(self, handoff: PeerHandoff, message: str) -> float:
+        return (self._has_faults and self._plan.at_message(handoff.source.sequence.id, message).delay_ms) or 0.0
+
     def _send(self, to: Side, message: Message) -> None:
-        copies, delay_ms = self._plan.at_message(to.sequence.id, message)
+        copies, delay_ms = self._plan.at_message(to.sequence.id, message) if self._has_faults else (1, None)
         for _ in range(copies):
             self._agenda.add(self.now + (delay_ms or 0.0), partial(self._hand_to, to, message))
 
@@ -285,7 +299,7 @@ class PeerLoop(Loop):
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", sequence.id, tokens=tokens, duration_ms=duration)
         if not (handoff.is_broken or handoff.destination.is_over):
-            delay_ms = self._plan.at_message(sequence.id, "kv").delay_ms or 0.0
+            delay_ms = self._delay_ms(handoff, "kv")
             source, destination = handoff.source.worker, handoff.destination.worker
             if source and destination and self._cost.loads_links(tokens):
                 on_end = partial(self._end_transfer_after, handoff, delay_ms)

@@ -10,6 +10,8 @@ from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import KvEvent, block_names
 from harness.errors import InputError
 from harness.replayer.worker import Worker
+from harness.report.distributions import TokenGaps
+from harness.report.timeline import Timeline
 from harness.routing.kv_router import KvRouter
 from harness.routing.placement import KvChange, Placement, PlacementPolicy
 from harness.routing.round_robin import RoundRobin
@@ -24,7 +26,9 @@ def kv_changes(events: Iterable[KvEvent]) -> list[KvChange]:
 
 
 class Pool:
-    def __init__(self, spec: PoolSpec, position: int, detail: ReportOptions, policy: PlacementPolicy) -> None:
+    def __init__(
+        self, spec: PoolSpec, position: int, detail: ReportOptions, policy: PlacementPolicy, gaps: TokenGaps
+    ) -> None:
         """Within an instant, pools start their passes in order of `position`."""
         self.name: str = spec.name
         self.block_size = spec.rank.block_tokens
@@ -33,7 +37,7 @@ class Pool:
         self.tracks_load = type(policy) is not RoundRobin
         """If not, there is no need to tell the policy how requests fare."""
         self._router = policy if isinstance(policy, KvRouter) and not policy.lag_ms else None
-        self._spec, self._position = spec, position
+        self._spec, self._position, self._gaps = spec, position, gaps
         self._detail = replace(detail, kv_events=True) if self.observes_kv else detail
         self._timing = make_timing(spec.rank)
         self.dp_size = spec.role.dp_size
@@ -48,7 +52,7 @@ class Pool:
 
     def _new_worker(self, number: int) -> Worker:
         ranks = make_ranks(self._spec, number, self._timing, self._detail)
-        return Worker(number, self.order_of(number), ranks)
+        return Worker(number, self.order_of(number), ranks, Timeline(self._gaps))
 
     def order_of(self, number: int) -> int:
         return self._position * _POOL_STRIDE + number
@@ -81,10 +85,14 @@ class Pool:
             self._usable.remove(number)
             self.policy.worker_draining(number)
         elif transition.state == "removed":
-            self._prefilled_by_former += self.workers.pop(number).prefill_tokens
+            self._retire(self.workers.pop(number))
             if transition.prior == "draining":
                 self.policy.worker_removed(number)
         return worker
+
+    def _retire(self, worker: Worker) -> None:
+        self._prefilled_by_former += worker.prefill_tokens
+        worker.close()
 
     def next_by_round_robin(self) -> Worker:
         """The lowest worker, under a policy that has no turns."""
@@ -92,7 +100,7 @@ class Pool:
 
     def replace(self, worker: Worker) -> Worker:
         """Put an empty worker in the place of one that has died."""
-        self._prefilled_by_former += worker.prefill_tokens
+        self._retire(worker)
         self.workers[worker.id] = self._new_worker(worker.id)
         self.policy.worker_removed(worker.id)
         self.policy.worker_ready(worker.id)

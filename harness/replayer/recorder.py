@@ -73,7 +73,7 @@ class Recorder:
                     self.at(now, "source_held", sequence.id, rank, output_length=sequence.generated)
             return
         for sequence in result.outputs:
-            if sequence.spans and sequence.spans[0] == tick and sequence.id not in self._stopped:
+            if sequence.first_tick == tick and sequence.id not in self._stopped:
                 self.at(now, "first_token", sequence.id, rank)
         if self._capture.tokens:
             for sequence, index in result.tokens:

@@ -110,9 +110,12 @@ def _replay(
     with gc_paused():
         loop = _make_loop(scenario, policies or Policies(), recorder, progress)
         loop.run()
+    for pool in loop.pools:
+        for worker in pool.workers.values():
+            worker.close()
     worker_seconds = {str(pool.name): pool.lifecycle.worker_seconds(loop.now) for pool in loop.pools}
     result = Result(scenario, loop.records, worker_seconds, (time.perf_counter() - started) * 1000, loop.warnings)
-    result.was_cut = loop.was_cut
+    result.was_cut, result.token_gaps = loop.was_cut, loop.token_gaps
     result.prefill_tokens = sum(pool.prefill_tokens for pool in loop.pools)
     result.placement_state = {pool.name: pool.policy.snapshot(loop.now) for pool in loop.pools}
     result.custom_placement = placement_name(spec, policies) == "custom"

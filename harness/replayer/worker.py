@@ -1,7 +1,5 @@
 """A worker on a virtual clock: ranks that pass in lockstep, and the timeline of their passes."""
 
-from array import array
-from bisect import bisect_left, bisect_right
 from math import inf
 from typing import Final
 
@@ -12,48 +10,35 @@ from harness.engine.core import EngineCore
 from harness.engine.fast_forward import FastForward
 from harness.engine.polling import PollingCore
 from harness.engine.sequence import Sequence
+from harness.report.timeline import Timeline
 
 _MOST_SKIPPED_PASSES: Final = 4096
 """Bounds the work that an interruption throws away."""
 
-_FEW_PASSES: Final = 12
+_FEW_PASSES: Final = 20
 """Up to this many passes, a loop is faster than numpy."""
 
 _CLOCK_RESOLUTION: Final = 2.0**-50
-_running_sum: Final = np.add.accumulate
+_NO_RANKS: Final[list[EngineCore]] = []
 
 
 class Worker:
     """Runs single passes, or a fast-forward: many decode passes, planned at its start and applied at its end."""
 
     __slots__ = (
-        "_polls",
-        "_timeline",
-        "end",
-        "fast_forwarding",
-        "first_pass",
-        "id",
-        "order",
-        "passes",
-        "planned",
-        "prefill_tokens",
-        "ranks",
-        "results",
-        "start_ms",
-        "times",
+        "_polls", "end", "fast_forwarding", "first_pass", "id", "order", "passes", "planned", "prefill_tokens", "ranks",
+        "results", "start_ms", "timeline",
     )  # fmt: skip
 
-    def __init__(self, worker_id: int, order: int, ranks: list[EngineCore]) -> None:
+    def __init__(self, worker_id: int, order: int, ranks: list[EngineCore], timeline: Timeline) -> None:
         self.id = worker_id
         self.order = order
         """Within one instant, workers start their passes in this order."""
         self.ranks = ranks
         self._polls = isinstance(ranks[0], PollingCore)
         """If so, even an empty pass is delivered."""
-        self.times = array("d")
+        self.timeline = timeline
         """The end of every pass. Sequences refer to their tokens by position in it."""
-        self._timeline = np.empty(0)
-        """The same memory, for numpy."""
         self.passes = 0
         """How many are finished."""
         self.planned = 0
@@ -62,7 +47,7 @@ class Worker:
         """What the finished passes have computed of prompts."""
         self.results: list[tuple[EngineCore, Pass]] = []
         """What the single pass under way did."""
-        self.fast_forwarding: list[EngineCore] = []
+        self.fast_forwarding = _NO_RANKS
         """The ranks in the fast-forward under way."""
         self.start_ms = 0.0
         self.first_pass = 0
@@ -81,14 +66,14 @@ class Worker:
     @property
     def last_pass(self) -> tuple[float, float]:
         """Start and end of the pass that has just been finished or settled."""
-        start = self.times[self.passes - 2] if self.passes - 1 > self.first_pass else self.start_ms
-        return start, self.times[self.passes - 1]
+        start = self.timeline.at(self.passes - 2) if self.passes - 1 > self.first_pass else self.start_ms
+        return start, self.timeline.at(self.passes - 1)
 
     def busy(self) -> list[EngineCore]:
         """The ranks that have work."""
         ranks = self.ranks
         if len(ranks) == 1:
-            return ranks if ranks[0].has_work else []
+            return ranks if ranks[0].has_work else _NO_RANKS
         return [rank for rank in ranks if rank.has_work]
 
     def start(self, busy: list[EngineCore], now: float) -> bool:
@@ -155,25 +140,20 @@ class Worker:
         if passes <= _FEW_PASSES and len(busy) == 1:
             self._plan_one_by_one(forward, now, passes, until, 0)
             return
-        ends = forward.durations(passes)
+        durations, timeline = forward.durations(passes), self.timeline
         if len(busy) > 1:
             for other in busy[1:]:
-                np.maximum(ends, other.fast_forward.durations(passes), out=ends)
-        planned = first + passes
-        if planned > len(self.times):
-            self._make_room(passes)
-        # Dynamo's clock is a float sum, term by term. Any other order of additions drifts away from it.
-        ends[0] = now + ends.item(0)
-        _running_sum(ends, 0, None, self._timeline[first:planned])
-        if self.times[planned - 1] > until:
-            planned = bisect_left(self.times, until, first, planned) + 1
-        self.planned, self.end = planned, self.times[planned - 1]
+                np.maximum(durations, other.fast_forward.durations(passes), out=durations)
+        timeline.enter_all(first, now, durations)
+        self.planned = first + passes
+        self.end = timeline.at(self.planned - 1)
+        if self.end > until:
+            self.planned = timeline.first_at_or_after(until, first, self.planned) + 1
+            self.end = timeline.at(self.planned - 1)
 
     def _plan_one_by_one(self, forward: FastForward, now: float, passes: int, until: float, chunk: int) -> None:
         """`chunk` is what the one prompt that is being prefilled gets in each pass, if there is one."""
-        times, tick, timing = self.times, self.passes, forward.timing
-        if tick + passes > len(times):
-            self._make_room(passes)
+        timeline, tick, timing = self.timeline, self.passes, forward.timing
         context, members, last = forward.running.context(), len(forward.running.steady), tick + passes
         first = forward.chunk_start() if chunk else 0
         while tick < last and now < until:
@@ -183,7 +163,7 @@ class Worker:
             else:
                 now += timing.decode(context, members)
             context += members
-            times[tick] = now
+            timeline.enter(tick, now)
             tick += 1
         self.planned, self.end = tick, now
 
@@ -191,20 +171,23 @@ class Worker:
         """The latest end of a pass in the fast-forward that is not after `limit`; 0 if there is none."""
         if not self.fast_forwarding:
             return 0.0
-        ended = bisect_right(self.times, limit, self.passes, self.planned)
-        return self.times[ended - 1] if ended > self.passes else 0.0
+        ended = self.timeline.first_after(limit, self.passes, self.planned)
+        return self.timeline.at(ended - 1) if ended > self.passes else 0.0
 
     def cut(self, now: float, strictly_after: bool) -> bool:
         """End the fast-forward with its first pass that ends at or after now. False if that is its last pass anyway."""
-        last: int = (bisect_right if strictly_after else bisect_left)(self.times, now, self.passes, self.planned)
+        if strictly_after:
+            last = self.timeline.first_after(now, self.passes, self.planned)
+        else:
+            last = self.timeline.first_at_or_after(now, self.passes, self.planned)
         if last >= self.planned - 1:
             return False
-        self.planned, self.end = last + 1, self.times[last]
+        self.planned, self.end = last + 1, self.timeline.at(last)
         return True
 
     def settle(self, now: float) -> list[tuple[EngineCore, Pass]]:
         """Apply the skipped passes that have ended by now. The caller has checked that the last one has not."""
-        count = bisect_right(self.times, now, self.passes, self.planned) - self.passes
+        count = self.timeline.first_after(now, self.passes, self.planned) - self.passes
         return self._apply(count) if count else []
 
     def finish(self) -> list[tuple[EngineCore, Pass]]:
@@ -213,19 +196,22 @@ class Worker:
             results = self._apply(self.planned - self.passes)
             for rank, result in results:
                 rank.fast_forward.finish(result, self.end)
-            self.fast_forwarding = []
+            self.fast_forwarding = _NO_RANKS
             return results
         results, self.results = self.results, []
         if self._polls:
-            results = [(rank, rank.finish(started, self.end)) for rank, started in results]
+            for number, (rank, started) in enumerate(results):
+                results[number] = (rank, rank.finish(started, self.end))
         for rank, result in results:
             if result.batch.scheduled:
                 self.prefill_tokens += rank.scheduler.prefill_tokens(result.batch)
-        if self.passes == len(self.times):
-            self._make_room(1)
-        self.times[self.passes] = self.end
+        self.timeline.enter(self.passes, self.end)
         self.passes += 1
         return results
+
+    def close(self) -> None:
+        """Call it once, when no more requests can complete on it."""
+        self.timeline.close(self.passes)
 
     def _apply(self, count: int) -> list[tuple[EngineCore, Pass]]:
         self.passes += count
@@ -233,12 +219,6 @@ class Worker:
         for rank in self.fast_forwarding:
             results.append((rank, rank.fast_forward.apply(count)))
         return results
-
-    def _make_room(self, passes: int) -> None:
-        """In large steps, since each one may copy the timeline."""
-        self._timeline = np.empty(0)  # An array cannot grow while numpy looks at it.
-        self.times.frombytes(bytes(self.times.itemsize * (passes + self.passes // 8 + 64)))
-        self._timeline = np.frombuffer(self.times)
 
 
 def _skippable_passes(busy: list[EngineCore], now: float) -> int:

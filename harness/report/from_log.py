@@ -1,6 +1,5 @@
 """Rebuilding records from an event log, so that every target gets the same report."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from harness.events.log import Event, EventLog, Header, fleet_changes, observed
 from harness.events.replies import reply_of
 from harness.handoff.faults import unfired_warnings
 from harness.report.result import HandoffRecord, Record, Result, Routing, deadlock_warning
+from harness.report.timeline import Timeline
 from harness.util.target_names import is_url
 from harness.workload.request import Scenario
 
@@ -73,12 +73,19 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
 
 def _add_replies(result: Result, by_request: Mapping[str, list[Event]], header: Header) -> None:
     early, uncounted = set(), set()
+    timeline, tick = Timeline(result.token_gaps), 0
     for record in result.records:
         events = by_request[record.request.id]
         reply = reply_of(events, header)
-        times = array("d", (event["t_ms"] for event in events if event["kind"] == "token"))
+        times = [event["t_ms"] for event in events if event["kind"] == "token"]
         if times and len(times) == reply.length:
-            record.set_tokens(times, (0, len(times)))
+            spans = [tick, tick + len(times)]
+            for time_ms in times:
+                timeline.enter(tick, time_ms)
+                tick += 1
+            timeline.give_tokens(record, spans)
+            if record.status == "completed" and not reply.stopped_early:
+                timeline.count_gaps(spans)
         elif reply.completed and reply.length not in (0, 1):
             result.has_token_times = False
         record.first_token_ms, record.last_token_ms = reply.first_ms, reply.last_ms
@@ -87,12 +94,15 @@ def _add_replies(result: Result, by_request: Mapping[str, list[Event]], header: 
             early.add(record.request.index)
         if reply.length is None and record.status is not None:
             uncounted.add(record.request.index)
+    timeline.close(tick)
     result.stopped_early, result.uncounted = frozenset(early), frozenset(uncounted)
 
 
 def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:
-    overlaps = event.get("overlap_blocks"), event.get("best_overlap_blocks")
-    return Routing(pool, event["worker"], *overlaps, queued_ms, None if queued_ms is None else event["t_ms"])
+    routing = Routing(pool, event["worker"], event.get("overlap_blocks"), event.get("best_overlap_blocks"))
+    if queued_ms is not None:
+        routing.queued_ms, routing.released_ms = queued_ms, event["t_ms"]
+    return routing
 
 
 def _apply(record: Record, event: Event, pool: str) -> None:

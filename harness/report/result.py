@@ -1,27 +1,35 @@
 """What a run leaves behind for reports: one compact record for each request that arrived."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mypy_extensions import mypyc_attr
+
 from harness.engine.sequence import Status
 from harness.events.log import EventLog
+from harness.report.distributions import TokenGaps
 from harness.workload.request import Request, Scenario
 
 
-@dataclass(slots=True)
+@mypyc_attr(serializable=True, acyclic=True)
 class HandoffRecord:
     """The milestones of one handoff. A worker is set once it has taken the request."""
 
-    prefill_worker: int | None = None
-    decode_worker: int | None = None
-    source_held_ms: float | None = None
-    destination_reserved_ms: float | None = None
-    transfer_started_ms: float | None = None
-    transfer_tokens: int | None = None
-    transfer_duration_ms: float | None = None
-    destination_activated_ms: float | None = None
-    source_released_ms: float | None = None
+    __slots__ = (
+        "decode_worker", "destination_activated_ms", "destination_reserved_ms", "prefill_worker", "source_held_ms",
+        "source_released_ms", "transfer_duration_ms", "transfer_started_ms", "transfer_tokens",
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.prefill_worker: int | None = None
+        self.decode_worker: int | None = None
+        self.source_held_ms: float | None = None
+        self.destination_reserved_ms: float | None = None
+        self.transfer_started_ms: float | None = None
+        self.transfer_tokens: int | None = None
+        self.transfer_duration_ms: float | None = None
+        self.destination_activated_ms: float | None = None
+        self.source_released_ms: float | None = None
 
     def end_transfer(self, now: float) -> None:
         """Replace the transfer's planned duration, if other transfers or a fault have made it longer."""
@@ -30,24 +38,28 @@ class HandoffRecord:
             self.transfer_duration_ms = now - started
 
 
-@dataclass(slots=True)
+@mypyc_attr(serializable=True, acyclic=True)
 class Routing:
     """How a request came to its rank in one pool."""
 
-    pool: str
-    scheduler_id: int
-    overlap_blocks: int | None = None
-    best_overlap_blocks: int | None = None
-    queued_ms: float | None = None
-    released_ms: float | None = None
+    __slots__ = ("best_overlap_blocks", "overlap_blocks", "pool", "queued_ms", "released_ms", "scheduler_id")
+
+    def __init__(self, pool: str, scheduler_id: int, overlap: int | None = None, best: int | None = None) -> None:
+        self.pool = pool
+        self.scheduler_id = scheduler_id
+        self.overlap_blocks = overlap
+        self.best_overlap_blocks = best
+        self.queued_ms: float | None = None
+        self.released_ms: float | None = None
 
 
+@mypyc_attr(serializable=True, acyclic=True)
 class Record:
     """What happened to one request."""
 
     __slots__ = (
         "admissions", "arrival_ms", "first_token_ms", "handoff", "last_token_ms", "output_length", "placements",
-        "preemptions", "reason", "request", "second_token_ms", "spans", "status", "terminal_ms", "timeline",
+        "preemptions", "reason", "request", "second_token_ms", "status", "terminal_ms",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival_ms: float) -> None:
@@ -66,19 +78,6 @@ class Record:
         self.first_token_ms: float | None = None
         self.second_token_ms: float | None = None
         self.last_token_ms: float | None = None
-        self.timeline: Sequence[float] = ()
-        self.spans: Sequence[int] = ()
-        """Its token times are the slices `timeline[spans[0]:spans[1]]`, `timeline[spans[2]:spans[3]]`, ..."""
-
-    def set_tokens(self, timeline: Sequence[float], spans: Sequence[int]) -> None:
-        self.timeline, self.spans = timeline, spans
-        first = spans[0]
-        self.first_token_ms = timeline[first]
-        self.last_token_ms = timeline[spans[-1] - 1]
-        if spans[1] > first + 1:
-            self.second_token_ms = timeline[first + 1]
-        elif len(spans) > 2:
-            self.second_token_ms = timeline[spans[2]]
 
 
 @dataclass(slots=True)
@@ -95,6 +94,8 @@ class Result:
     log: EventLog | None = None
     was_cut: bool = False
     """Whether the time limit ended it."""
+    token_gaps: TokenGaps = field(default_factory=TokenGaps)
+    """Of the requests that are timed."""
     has_token_times: bool = True
     """False if the target shows only the first and the last token."""
     stopped_early: frozenset[int] = frozenset()

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from harness.report.rows import row_definitions
-from harness.report.summary import DISTRIBUTIONS, REPORT_VERSION, STATISTICS
+from harness.report.distributions import STATISTICS
+from harness.report.row_types import row_definitions
+from harness.report.summary import DISTRIBUTIONS, REPORT_VERSION
 
 Schema = dict[str, Any]
 

@@ -135,6 +135,16 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
         raise InputError(Problem(f"cannot write: {error.strerror or error}", name)) from None
 
 
+def write_encoded(path: str | os.PathLike[str], pieces: Iterable[bytes]) -> None:
+    """Write text that is in UTF-8 already."""
+    with write_atomically(path) as stream:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.flush()
+            stream.buffer.writelines(pieces)
+        else:
+            stream.writelines(piece.decode() for piece in pieces)
+
+
 def write_json(path: str | os.PathLike[str], document: object) -> None:
     with write_atomically(path) as stream:
         stream.write(json.dumps(document, indent=2) + "\n")

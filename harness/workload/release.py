@@ -24,13 +24,12 @@ from dataclasses import replace
 from heapq import heapify, heappop, heappush
 from math import inf
 from operator import attrgetter
-from typing import Protocol
 
 from harness.engine.sequence import Status
 from harness.workload.request import Request, Scenario
 
 
-class Release(Protocol):
+class Release:
     """Decides when requests arrive. It has no clock, so offline and live drivers share it."""
 
     next_ms: float
@@ -39,12 +38,15 @@ class Release(Protocol):
     @property
     def exhausted(self) -> bool:
         """Nothing more will be released, whatever ends."""
+        raise NotImplementedError
 
     def pop(self, now: float = 0.0) -> Request:
         """Release the request that is due."""
+        raise NotImplementedError
 
     def ended(self, request: Request, now: float, status: Status, output_length: int) -> None:
         """Record a request's end. Call it once for each request that `pop` gave."""
+        raise NotImplementedError
 
 
 def release_of(scenario: Scenario) -> Release:
@@ -53,7 +55,7 @@ def release_of(scenario: Scenario) -> Release:
     return SessionReleaser(scenario) if scenario.has_turns else Releaser(scenario)
 
 
-class Releaser:
+class Releaser(Release):
     """Releases requests at their own times, or, under `max_in_flight`, whenever there is a free slot."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -85,7 +87,7 @@ class Releaser:
             self.next_ms = self._unreleased[-1].arrival_ms if self._free_slots is None else 0.0
 
 
-class SessionReleaser:
+class SessionReleaser(Release):
     """A turn waits for the one before it. Under `max_in_flight` a session keeps its slot through all its waits."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -129,7 +131,7 @@ class SessionReleaser:
         self.next_ms = self._due[0][0] if self._due else inf
 
 
-class GraphReleaser:
+class GraphReleaser(Release):
     """A request waits for all its dependencies. One that does not complete ends its play."""
 
     def __init__(self, scenario: Scenario) -> None:

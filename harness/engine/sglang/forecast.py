@@ -39,7 +39,7 @@ class SglangForecast(Forecast):
             return passes
         head, longest, tree_cache = (
             scheduler.prealloc_queue[0],
-            queues.longest(list(running.steady)),
+            queues.longest(running.steady),
             scheduler.tree_cache,
         )
         if tree_cache.peek(head.path, head.prompt_length // scheduler.block_size):

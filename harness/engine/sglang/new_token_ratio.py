@@ -16,6 +16,10 @@ class NewTokenRatio:
         self._floor = self._initial * _FLOOR_SHARE
         self._step = (self._initial - self._floor) / _DECAY_PASSES
 
+    @property
+    def is_reset(self) -> bool:
+        return self.value == self._initial
+
     def after_pass(self, retracted: bool) -> None:
         value = (self._initial if retracted else self.value) - self._step
         self.value = value if value > self._floor else self._floor

@@ -18,7 +18,8 @@ def chain_at(path: Path, page: int) -> int:
 def common_pages(one: Path, other: Path) -> int:
     common = 0
     for step in range(min(len(one), len(other))):
-        (chain, end), (other_chain, other_end) = one[step], other[step]
+        chain, end = one[step]
+        other_chain, other_end = other[step]
         if chain != other_chain:
             break
         if end != other_end:

@@ -60,6 +60,9 @@ class SglangScheduler(PollingScheduler):
     def has_waiting(self) -> bool:
         return len(self.requests) > len(self.running) or (self.decode is not None and bool(self.decode.departed))
 
+    def is_idle(self) -> bool:
+        return self.role == "agg" and not (self.requests or self.inbox) and self.new_token_ratio.is_reset
+
     def next_timer_ms(self) -> float:
         if self.prefill is not None:
             return self.prefill.next_timer_ms()
@@ -241,7 +244,7 @@ class SglangScheduler(PollingScheduler):
 
     def _prepare_for_extend(self, members: dict[Sequence, tuple[int, int]], batch: Batch) -> None:
         size, running = self.block_size, self.running.rest
-        new_pages = cdiv(sum([end - first for first, end in members.values()]), size)
+        new_pages = cdiv(sum(end - first for first, end in members.values()), size)
         self.tree_cache.evict_until_free(new_pages + (len(members) if size > 1 else 0))
         self._has_new_chunk = self.chunked_req is not None
         if self._has_new_chunk or not running:
@@ -316,7 +319,7 @@ class SglangScheduler(PollingScheduler):
             if self.prefill is not None:
                 self.prefill.on_prefilled(sequence, result)
                 continue
-            is_first, status = not sequence.spans, self.to_finish.get(sequence)
+            is_first, status = sequence.first_tick < 0, self.to_finish.get(sequence)
             if status is None and sequence.num_tokens < sequence.limit:
                 self._emit(sequence, result)
             elif status is not None:
@@ -334,7 +337,7 @@ class SglangScheduler(PollingScheduler):
 
     def _emit(self, sequence: Sequence, result: Pass) -> None:
         first = sequence.generated
-        if first and not sequence.spans:
+        if first and sequence.first_tick < 0:
             # A decode worker streams the source's token together with its own first.
             first = 0
             sequence.num_tokens -= 1

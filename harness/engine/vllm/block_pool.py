@@ -6,13 +6,15 @@ number of branches in a prompt and not its length. As in vLLM, publishing a bloc
 
 from __future__ import annotations
 
+from typing import Final
+
 from harness.engine.sequence import KvEvent, Sequence, stretches
 
 
 class Extent:
     """Consecutive published blocks of one chain that have the same holders."""
 
-    __slots__ = ("chain", "end", "first", "newer", "older", "ref_cnt", "upper")
+    __slots__ = ("chain", "end", "first", "newer", "older", "ref_cnt", "siblings", "upper")
 
     newer: Extent
     older: Extent
@@ -20,8 +22,10 @@ class Extent:
     upper: Extent
     """The half that was split off above it. A holder finds its pieces this way, so a split need not find holders."""
 
-    def __init__(self, chain: int, first: int, end: int, ref_cnt: int) -> None:
+    def __init__(self, chain: int, first: int, end: int, ref_cnt: int, siblings: list[Extent]) -> None:
         self.chain = chain
+        self.siblings = siblings
+        """All the extents of its chain."""
         self.first = first
         self.end = end
         self.ref_cnt = ref_cnt
@@ -32,6 +36,8 @@ Pin = tuple[Extent, int]
 
 Hit = tuple[Extent, int, int]
 """Blocks first to end, found in that extent."""
+
+NO_HITS: Final[list[Hit]] = []
 
 
 class BlockPool:
@@ -46,7 +52,7 @@ class BlockPool:
         self.events = events
         self._chains: dict[int, list[Extent]] = {}
         """Each chain's extents in order of publishing, so that a lookup meets the oldest copy first."""
-        queue = self._free_block_queue = Extent(-1, 0, 0, 0)
+        queue = self._free_block_queue = Extent(-1, 0, 0, 0, [])
         """The head of a ring of the extents that nobody holds, least recently used first."""
         queue.newer = queue.older = queue
 
@@ -82,7 +88,7 @@ class BlockPool:
             other is not extent and other.first < extent.end and extent.first < other.end
             for extent, _, _ in self.find_longest_cache_hit(sequence, blocks)
             if not extent.ref_cnt
-            for other in self._chains[extent.chain]
+            for other in extent.siblings
         )
 
     def touch(self, sequence: Sequence, hits: list[Hit]) -> None:
@@ -117,20 +123,23 @@ class BlockPool:
     def cache_full_blocks(self, sequence: Sequence, blocks: int) -> None:
         """Make the sequence's private blocks findable, up to this many from its start."""
         pins: list[Pin] = sequence.pins
-        runs = stretches(sequence.path, sequence.published, blocks)
+        first = sequence.published
         if self.events is not None:
-            self._announce(sequence, runs, self.events)
-        for chain, first, end in runs:
-            extents = self._chains.get(chain)
-            if extents is None:
-                extents = self._chains[chain] = []
-            elif pins and (last := extents[-1]) is pins[-1][0] and last.end == first and last.ref_cnt == 1:
+            self._announce(sequence, stretches(sequence.path, first, blocks), self.events)
+        for chain, stop in sequence.path:
+            end = min(stop, blocks)
+            if end <= first:
+                continue
+            last = pins[-1][0] if pins else self._free_block_queue
+            if last.chain == chain and last.end == first and last.ref_cnt == 1 and last is last.siblings[-1]:
                 last.end = end
                 pins[-1] = (last, end)
-                continue
-            extent = Extent(chain, first, end, 1)
-            extents.append(extent)
-            pins.append((extent, end))
+            else:
+                extents = self._chains.setdefault(chain, [])
+                extent = Extent(chain, first, end, 1, extents)
+                extents.append(extent)
+                pins.append((extent, end))
+            first = end
         sequence.published = blocks
 
     def free_blocks(self, sequence: Sequence) -> None:
@@ -153,11 +162,10 @@ class BlockPool:
         sequence.blocks = sequence.published = 0
 
     def _split(self, extent: Extent, at: int) -> Extent:
-        upper = Extent(extent.chain, at, extent.end, extent.ref_cnt)
+        upper = Extent(extent.chain, at, extent.end, extent.ref_cnt, extent.siblings)
         upper.upper = getattr(extent, "upper", self._free_block_queue)
         extent.upper, extent.end = upper, at
-        extents = self._chains[extent.chain]
-        extents.insert(extents.index(extent) + 1, upper)
+        extent.siblings.insert(extent.siblings.index(extent) + 1, upper)
         if not extent.ref_cnt:
             upper.older, upper.newer = extent.older, extent
             extent.older.newer = extent.older = upper
@@ -176,9 +184,8 @@ class BlockPool:
                 extent.newer.older = queue
                 # Without its links it is freed at once, although the cycle collector is paused.
                 extent.newer = extent.older = queue
-                extents = self._chains[chain]
-                extents.remove(extent)
-                if not extents:
+                extent.siblings.remove(extent)
+                if not extent.siblings:
                     del self._chains[chain]
             if events is not None:
                 gone = self._absent(chain, first, end)

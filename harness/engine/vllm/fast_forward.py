@@ -3,7 +3,7 @@
 from harness.engine.fast_forward import Forecast
 from harness.engine.scheduler import Scheduler
 from harness.engine.sequence import Sequence, State
-from harness.engine.vllm.block_pool import BlockPool
+from harness.engine.vllm.block_pool import NO_HITS, BlockPool
 from harness.engine.vllm.dynamo import DynamoVllm
 from harness.engine.vllm.kv_cache_manager import KvCacheManager
 from harness.engine.vllm.scheduler import VllmScheduler
@@ -27,9 +27,8 @@ class VllmForecast(Forecast):
             return 0
         if len(scheduler.running) >= scheduler.max_num_seqs:
             return limit
-        for sequence in scheduler.parked:
-            if sequence.state != State.RESERVED:
-                return 0
+        if scheduler.parked and scheduler.parked_and_ready():
+            return 0
         if not scheduler.waiting:
             return limit
         head = scheduler.waiting[0]
@@ -49,6 +48,9 @@ class VllmForecast(Forecast):
             return True
         return sequence.limit == sequence.max_length and (sequence.limit - 1) % scheduler.block_size > 0
 
+    def carries_steady(self) -> bool:
+        return True
+
     def chunk_size(self) -> int:
         scheduler = self._scheduler
         if scheduler.inadmissible or not scheduler.enable_chunked_prefill:
@@ -61,7 +63,7 @@ class VllmForecast(Forecast):
 
 def _skip_chunks(manager: KvCacheManager, sequence: Sequence, tokens: int) -> None:
     sequence.num_computed_tokens += tokens
-    manager.allocate_slots(sequence, sequence.num_computed_tokens, [])
+    manager.allocate_slots(sequence, sequence.num_computed_tokens, NO_HITS)
     manager.cache_blocks(sequence, sequence.num_computed_tokens)
 
 

@@ -43,12 +43,18 @@ class NixlConnector:
         return bool(self._held or self._expired or self._to_read or self._reading or self._failed_at_once)
 
     def next_timer_ms(self) -> float:
-        if self._held:
-            return min([sequence.lease_ms for sequence in self._held])
-        if not self._unread:
-            return inf
-        has_new_handoff = not next(reversed(self._unread.values()))
-        return self._scheduler.now if has_new_handoff else self._next_heartbeat_ms
+        if self._unread:
+            has_new_handoff = not next(reversed(self._unread.values()))
+            return self._scheduler.now if has_new_handoff else self._next_heartbeat_ms
+        due_ms = inf
+        for sequence in self._held:
+            due_ms = min(due_ms, sequence.lease_ms)
+        return due_ms
+
+    def is_idle(self) -> bool:
+        """Whether it waits only for a message or a timer."""
+        has_news = self._expired or self._unwanted or self._to_read or self._failed_at_once
+        return not has_news and self.next_timer_ms() > self._scheduler.now
 
     def launch(self) -> None:
         """Do the connector's part of a batch that has just been chosen."""

@@ -20,7 +20,7 @@ from harness.engine.batch import Batch, Pass
 from harness.engine.polling import PollingScheduler
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import Sequence, State
-from harness.engine.vllm.block_pool import Hit
+from harness.engine.vllm.block_pool import NO_HITS, Hit
 from harness.engine.vllm.kv_cache_manager import KvCacheManager, VllmRunningQueue, blocks_among
 from harness.engine.vllm.nixl import NixlConnector
 from harness.spec.replay import PoolSpec
@@ -120,7 +120,12 @@ class VllmScheduler(PollingScheduler):
         return bool(self.waiting or self.parked or self.inadmissible)
 
     def is_idle(self) -> bool:
-        return not self.requests and self.role == "agg"
+        if self.inbox or self.running or self.waiting or self.inadmissible or self._deferred_frees:
+            return False
+        return self.role == "agg" or (self.connector.is_idle() and not (self.parked and self.parked_and_ready()))
+
+    def parked_and_ready(self) -> list[Sequence]:
+        return [sequence for sequence in self.parked if sequence.state != State.RESERVED]
 
     def next_timer_ms(self) -> float:
         return self.connector.next_timer_ms()
@@ -138,14 +143,15 @@ class VllmScheduler(PollingScheduler):
         self._schedule_running(batch)
         if (self.waiting or self.parked) and not batch.preempted:
             self._schedule_waiting(batch)
-        if self._defers_frees and (batch.sampled or batch.scheduled):
+        if self._defers_frees and (self.running.steady or batch.sampled or batch.scheduled):
             self._in_flight.append(batch)
         if self.role != "agg":
             self.connector.launch()
         return batch
 
     def _schedule_running(self, batch: Batch) -> None:
-        for sequence in self.running:
+        self._token_budget -= self.running.carry_steady(batch)
+        for sequence in self.running.rest.copy():
             if not self._token_budget:
                 return
             if sequence.state != State.RUNNING:
@@ -163,7 +169,7 @@ class VllmScheduler(PollingScheduler):
 
     def _allocate_or_preempt(self, sequence: Sequence, num_tokens: int, batch: Batch) -> bool:
         """False if the sequence itself is the victim, or if the victim's blocks cannot be freed yet."""
-        while not self.kv_cache_manager.allocate_slots(sequence, num_tokens, []):
+        while not self.kv_cache_manager.allocate_slots(sequence, num_tokens, NO_HITS):
             victim = max(self.running, key=_urgency) if self.by_priority else self.running[-1]
             if self._is_in_flight(victim):
                 return False
@@ -208,7 +214,7 @@ class VllmScheduler(PollingScheduler):
 
     def _schedule_waiting(self, batch: Batch) -> None:
         """Nobody overtakes a request that does not fit, but a parked one whose KV has not come is passed over."""
-        for sequence in [sequence for sequence in self.parked if sequence.state != State.RESERVED]:
+        for sequence in self.parked_and_ready() if self.parked else []:
             if not self._has_slot_and_budget():
                 return
             if sequence in self._failed_loads:

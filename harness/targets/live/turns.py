@@ -97,5 +97,5 @@ class TurnRunner(PassRunner):
 
     def _pass_on_notices(self, rank: EngineCore) -> None:
         for notice in cast(PollingCore, rank).take_notices():
-            owner: HandoffOwner = notice.sequence.owner
+            owner: HandoffOwner = notice[1].owner
             owner.noticed(rank, notice)

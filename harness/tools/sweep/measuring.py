@@ -8,8 +8,9 @@ from typing import Any
 
 from harness.process.pool_child import files_folder
 from harness.replayer.run import simulate
+from harness.report.distributions import position
 from harness.report.result import Result
-from harness.report.summary import latencies_of, position, samples_of, summarize
+from harness.report.summary import latencies_of, samples_of, summarize
 from harness.report.terminal import how_read, how_timed
 from harness.spec.hardware import Gpu
 from harness.util.formatting import counted

@@ -4,9 +4,10 @@ import jsonschema
 import pytest
 
 import harness
+from harness.report.distributions import STATISTICS
 from harness.report.from_log import result_from_log
 from harness.report.schema import report_schema
-from harness.report.summary import DISTRIBUTIONS, STATISTICS
+from harness.report.summary import DISTRIBUTIONS
 from harness.workload.scenario import load_scenario
 from tests.builders import POLYNOMIAL, aggregated, disaggregated
 from tests.integration.view.support import as_a_client_sees, changed, page_summary, without
