@@ -48,6 +48,8 @@ class Rules:
     ties_by_kind: bool = False
     """Whether what ends at one instant is taken by kind and number, and not in the order in which it began: passes,
     start-ups, transfers and all that they lead to, and only then arrivals."""
+    records_canceled_startups: bool = False
+    """Whether the lifecycle operations have them. The event log always has."""
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
@@ -155,7 +157,8 @@ _DYNAMO_1_5: Final = (
 def _dynamo_1_6(earlier: Rules, **changes: Any) -> Rules:
     """Make a row from that of the version before, and what has changed for its engine type."""
     refuses = tuple(key for key in earlier.refuses if key != "max_model_len")
-    return replace(earlier, name="dynamo-1.6", refuses=refuses, ties_by_kind=True, ranks_hand_off=True, **changes)
+    changes |= {"ties_by_kind": True, "ranks_hand_off": True, "records_canceled_startups": True}
+    return replace(earlier, name="dynamo-1.6", refuses=refuses, **changes)
 
 
 _DYNAMO_1_6: Final = (

@@ -222,6 +222,10 @@ class Scheduler:
                 tokens += end - first
         return tokens
 
+    def acceptance(self, result: Pass, load: Load) -> tuple[int, int]:
+        """The tokens that decode steps gave, and the number of steps, summed over the sequences."""
+        return result.emitted, len(load.decoding) * load.passes
+
     def with_queues(self, load: Load) -> Load:
         """Add the sequences that wait."""
         prefill, decode = [], []

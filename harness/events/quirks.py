@@ -39,6 +39,8 @@ class Quirks:
     Read by `nothing-after-let-go`, `prompt-gets-stored` and the bounds on hits."""
     transfers_last_block: bool = False
     """A destination may count a prompt's last block as missing although it has it. Read by `missing-matches-cache`."""
+    transfers_whole_prompt: bool = False
+    """A destination counts the whole prompt as missing, whatever it has. Read by `missing-matches-cache`."""
     reserves_within_pass: bool = False
     """A destination may reserve during a pass, whose stores and evictions show only at its end.
     Read by `missing-matches-cache`."""
@@ -102,12 +104,17 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
     ("dynamo-1.5", None): replace(
         _DYNAMO, chunks_hold_no_slot=True, matches_first_chunk_only=True, reuses_whole_prompt=True
     ),
-    ("dynamo-1.6", "vllm"): replace(_DYNAMO, reserves_within_pass=True, handoff_order="source_first"),
+    ("dynamo-1.6", "vllm"): replace(_DYNAMO, handoff_order="source_first"),
     ("dynamo-1.6", "sglang"): replace(
         _DYNAMO, chunks_hold_no_slot=True, stores_without_caching=True, handoff_order="destination_first"
     ),
     ("dynamo-1.6", "trtllm"): replace(
-        _DYNAMO, reuses_whole_prompt=True, cuts_output_to_memory=True, never_preempts=True, handoff_order="source_first"
+        _DYNAMO,
+        transfers_whole_prompt=True,
+        reuses_whole_prompt=True,
+        cuts_output_to_memory=True,
+        never_preempts=True,
+        handoff_order="source_first",
     ),
     ("vllm-0.36", "vllm"): Quirks(
         transfers_last_block=True,

@@ -24,7 +24,7 @@ class Handoff:
     """One request on its way through both pools."""
 
     __slots__ = (
-        "acceptance", "coordinator", "decode", "decode_rank", "destination", "milestones", "prefill", "prefill_rank",
+        "coordinator", "decode", "decode_rank", "destination", "milestones", "number", "prefill", "prefill_rank",
         "record", "source",
     )  # fmt: skip
 
@@ -33,11 +33,11 @@ class Handoff:
     prefill_rank: EngineCore
     decode_rank: EngineCore
     """Each is set with its worker."""
-    acceptance: int
-    """Its number among those that the decode pool has accepted."""
 
-    def __init__(self, record: Record, order: Order) -> None:
+    def __init__(self, record: Record, number: int, order: Order) -> None:
         self.record = record
+        self.number = number
+        """In order of arrival."""
         self.milestones = record.handoff = HandoffRecord()
         self.coordinator = Coordinator(order)
         self.prefill: Worker | None = None
@@ -55,7 +55,7 @@ _ON_DESTINATION: Final = frozenset({Action.ACTIVATE_DESTINATION, Action.CANCEL_D
 
 class DisaggregatedLoop(Loop):
     __slots__ = (
-        "_acceptances", "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside",
+        "_cost", "_decode_pool", "_destinations", "_handlers", "_order", "_prefill_pool", "_set_aside",
         "_sources", "_transfer_ends",
     )  # fmt: skip
 
@@ -71,7 +71,6 @@ class DisaggregatedLoop(Loop):
         self._cost = TransferCost.of(scenario.spec)
         self._set_aside: defaultdict[EngineCore, list[Task]] = defaultdict(list)
         """Actions that cannot reach their rank until its worker's pass ends."""
-        self._acceptances = 0
         self._transfer_ends: set[float] = set()
         self._handlers: dict[Action, Callable[[Handoff, int], None]] = {
             Action.SUBMIT_PREFILL: self.submit_prefill,
@@ -116,7 +115,7 @@ class DisaggregatedLoop(Loop):
 
     def _arrive(self, request: Request) -> None:
         record = self._open_record(request)
-        handoff = Handoff(record, self._order)
+        handoff = Handoff(record, len(self.records), self._order)
         route, shared = self._prompts.add(request), bool(request.output_token_ids)
         source_path = destination_path = to_path(route, self._prefill_pool.block_size)
         if self._decode_pool.block_size != self._prefill_pool.block_size:
@@ -170,9 +169,9 @@ class DisaggregatedLoop(Loop):
         for rank in worker.ranks:
             effects = rank.idle()
             self.report_reservation(rank, effects)
-            if effects.reserved and self.scaler:
-                self.scaler.only_reserved(rank, self.now)
             reserved = reserved or effects.reserved is not None
+        if reserved and self.scaler:
+            self.scaler.only_reserved(worker, self.now)
         return reserved
 
     def report_reservation(self, rank: EngineCore, effects: Effects) -> None:
@@ -268,7 +267,6 @@ class DisaggregatedLoop(Loop):
 
     def _accepted(self, handoff: Handoff, worker: Worker, rank: EngineCore) -> None:
         handoff.decode, handoff.decode_rank, handoff.milestones.decode_worker = worker, rank, rank.id
-        handoff.acceptance = self._acceptances = self._acceptances + 1
         self._changed("destination_accepted", handoff, worker, rank, [])
 
     def start_transfer(self, handoff: Handoff, number: int) -> None:
@@ -280,7 +278,7 @@ class DisaggregatedLoop(Loop):
         if self._recorder:
             self._recorder.add(self.now, "transfer_started", handoff.source.id, tokens=tokens, duration_ms=duration)
         if duration and self._ties_by_kind:
-            self.schedule_event(handoff, self.now + duration, TRANSFERS, 0, handoff.acceptance)
+            self.schedule_event(handoff, self.now + duration, TRANSFERS, 0, handoff.number)
         elif duration:
             self.schedule_event(handoff, self.now + duration, self.now, self._round, BEFORE_PASSES)
             self._transfer_ends.add(self.now + duration)

@@ -31,6 +31,7 @@ class Pool:
     ) -> None:
         """Within an instant, pools start their passes in order of `position`."""
         self.name: str = spec.name
+        self.rules = spec.rank.rule_set
         self.block_size = spec.rank.block_tokens
         self.policy = policy
         self.observes_kv = bool(policy.observes_kv)

@@ -41,7 +41,7 @@ class Scaler:
     ) -> None:
         """`workers` is the loop's table of all workers by their order, which this keeps up to date."""
         self.traffic = Traffic(0.0)
-        self.operations = LifecycleOperations()
+        self.operations = LifecycleOperations(placers[0].pool.rules.records_canceled_startups)
         self._policy, self._placers, self._workers, self._recorder = policy, placers, workers, recorder
         self._metrics = {placer.pool.name: PassMetrics(placer.pool.dp_size) for placer in placers}
         self.tick_ms: float | None = None
@@ -74,13 +74,14 @@ class Scaler:
         loads = {rank.id: result.load for rank, result in results if result.load}
         role = worker.ranks[0].role
         self._metrics[role].pass_ended(worker.id, loads, *worker.last_pass)
-        for _, result in results:
+        for rank, result in results:
             if result.load and role != "prefill":
-                self.traffic.decoded(result.emitted, len(result.load.decoding) * result.load.passes)
+                self.traffic.decoded(*rank.scheduler.acceptance(result, result.load))
 
-    def only_reserved(self, rank: EngineCore, now: float) -> None:
+    def only_reserved(self, worker: Worker, now: float) -> None:
         """A pass that did nothing but find memory for a handoff counts as one, of no length."""
-        self._metrics[rank.role].pass_ended(rank.id, {rank.id: rank.idle_load()}, now, now)
+        loads = {rank.id: rank.idle_load() for rank in worker.ranks}
+        self._metrics[worker.ranks[0].role].pass_ended(worker.id, loads, now, now)
 
     def ended(self, record: Record) -> None:
         if record.status == "completed":

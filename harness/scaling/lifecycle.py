@@ -71,7 +71,8 @@ class Lifecycle:
 class LifecycleOperations:
     """Batches of worker transitions, in the form of Dynamo's `lifecycle_operations`."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_canceled: bool) -> None:
+        self._with_canceled = with_canceled
         self.operations: list[dict[str, Any]] = []
         self._origins: dict[tuple[str, int], int] = {}
         """For each worker, the last decision that concerned it."""
@@ -86,14 +87,16 @@ class LifecycleOperations:
         after: Lifecycle,
         released: list[str],
     ) -> None:
-        # Dynamo has no record of a canceled start-up. The event log has.
-        transitions = [transition for transition in transitions if transition.kind != "startup_canceled"]
+        canceled = [t for t in transitions if t.kind == "startup_canceled" and self._with_canceled]
+        drained = [t for t in transitions if t.kind == "worker_removed"]
+        transitions = [*(t for t in transitions if t.state != "removed"), *canceled, *drained]
         if not transitions and not released:
             return
         ordinal = len(self.operations)
         if tick is not None:
             self._origins.update({(pool, t.worker): ordinal for t in transitions if t.state != "removed"})
         origins = [self._origins[pool, transition.worker] for transition in transitions]
+        causes = set(origins) if tick is None else {self._origins[pool, transition.worker] for transition in canceled}
         self.operations.append(
             {
                 "operation_ordinal": ordinal,
@@ -101,13 +104,14 @@ class LifecycleOperations:
                 "pool": pool,
                 "cause": cause,
                 "planner_tick_ordinal": tick,
-                "origin_operation_ordinal": origins[0] if tick is None and len(set(origins)) == 1 else None,
+                "origin_operation_ordinal": causes.pop() if len(causes) == 1 else None,
                 "transitions": [
                     {
                         "worker_id": transition.worker,
-                        "transition": transition.kind,
+                        "transition": "worker_removed" if transition.state == "removed" else transition.kind,
                         "prior_state": transition.prior,
                         "state": transition.state,
+                        **({"reason": "startup_cancelled"} if transition in canceled else {}),
                         "origin_operation_ordinal": origin,
                     }
                     for transition, origin in zip(transitions, origins, strict=True)

@@ -7,7 +7,7 @@ from typing import Final, get_args
 from harness.rule_sets import COORDINATOR_MESSAGES, Rules, find_rules
 from harness.spec.engine import VllmOptions
 from harness.spec.faults import AGGREGATED_MILESTONES, ONLY_FAULT_OF, FaultState, Milestone
-from harness.testing.editing import Json, fields, value_at
+from harness.testing.editing import Json, changed, fields, value_at
 from harness.testing.entropy import ByteSource
 
 MOST_FAULTS: Final = 6
@@ -61,6 +61,8 @@ def _with_faults(spec: Json, entropy: list[bytes]) -> Json:
         drawn = (fault for own in entropy for fault in _on_some_requests(ByteSource(own), ids, spec, rules))
     # A spec allows one fault at each point of a request.
     faults = list({tuple(map(fault.get, ("request", "state", "after", "message"))): fault for fault in drawn}.values())
+    if spec["topology"]["kind"] == "disaggregated":  # Its pools cannot have both faults and several ranks.
+        spec = changed(spec, [(path, 1) for path, _ in fields(spec) if path[-1] == "dp_size"])
     return {key: value for key, value in spec.items() if key != "max_sim_time_ms"} | {"faults": faults}
 
 

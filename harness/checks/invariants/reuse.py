@@ -242,6 +242,7 @@ def missing_matches_cache(history: History, claims: list[tuple[Event, list[int],
     for event, blocks, hits in claims:
         now_ms, worker = event["t_ms"], ("decode", event["worker"])
         excused = quirks.transfers_last_block and event["missing_tokens"] == history.setting("decode", "block_size")
+        excused = excused or (quirks.transfers_whole_prompt and not hits)
         times = shown.get(worker, [])
         shown_ms = times[at] if (at := bisect_right(times, now_ms)) < len(times) else inf
         if quirks.reserves_within_pass and (history.lost(event, shown_ms) or (shown_ms == inf and not history.whole)):

@@ -4,7 +4,7 @@ A pass is a prefill batch or a decode step, and never both. A request is matched
 and only what it lacks counts against the budgets. Its first token comes with its last chunk.
 """
 
-from harness.engine.batch import Batch, Load, Unblocked
+from harness.engine.batch import Batch, Load, Pass, Unblocked
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import Sequence
 from harness.engine.sglang.dynamo_deadlocks import DeadlockFreeSglang
@@ -65,6 +65,12 @@ class Sglang16(DeadlockFreeSglang):
     def measure_pass(self, batch: Batch) -> Load:
         load = super().measure_pass(batch)
         return load._replace(decoding=()) if batch.scheduled else load
+
+    def acceptance(self, result: Pass, load: Load) -> tuple[int, int]:
+        if result.batch.scheduled:
+            return 0, 0
+        steps = len(result.batch.sampled)
+        return (sum(self.speculator.latest(steps)), steps) if self.speculator else (result.emitted, result.emitted)
 
     # Prefill
 

@@ -1,5 +1,8 @@
 """What Dynamo 1.6 changed in its model of vLLM. That a first token comes with its prefill is a matter of pricing."""
 
+from itertools import compress
+
+from harness.engine.batch import Load, Pass
 from harness.engine.scheduler import ReportOptions
 from harness.engine.sequence import Sequence
 from harness.engine.vllm.dynamo_deadlocks import DeadlockFreeVllm
@@ -12,6 +15,15 @@ class Vllm16(DeadlockFreeVllm):
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
         super().__init__(pool, scheduler_id, report)
         self._accepted = 0
+
+    def acceptance(self, result: Pass, load: Load) -> tuple[int, int]:
+        """Tokens that come with a prefill do not count."""
+        spans, sampled = result.batch.scheduled, result.batch.sampled
+        decoded = [sequence not in spans or spans[sequence][0] >= sequence.prompt_length for sequence in sampled]
+        if self.speculator:
+            return sum(compress(self.speculator.latest(len(sampled)), decoded)), decoded.count(True)
+        steps = result.emitted - decoded.count(False)
+        return steps, steps
 
     def add_handoff(self, sequence: Sequence) -> bool:
         self._accepted += 1

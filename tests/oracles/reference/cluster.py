@@ -64,7 +64,7 @@ class Loop:
     """The clock, the arrivals and the passes."""
 
     def __init__(self, spec, requests):
-        self.spec, self.unreleased = spec, list(requests)
+        self.spec, self.by_arrival, self.unreleased = spec, requests, list(requests)
         self.now = 0.0
         self.events, self.created = [], count()  # (time, place among ties, worker or request)
         self.since_1_6 = since_1_6(spec.pools[0].rank)
@@ -89,7 +89,7 @@ class Loop:
     def schedule(self, time, subject):
         place = next(self.created)
         if self.since_1_6:
-            place = (0, subject.order) if isinstance(subject, Worker) else (1, subject.acceptance)
+            place = (0, subject.order) if isinstance(subject, Worker) else (1, self.by_arrival.index(subject))
         self.events.append((time, place, subject))
         self.events.sort()
 

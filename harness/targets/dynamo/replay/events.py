@@ -156,13 +156,14 @@ def _recorded(outcome: Outcome, end: float) -> Iterator[tuple[float, str, str, i
     for operation in outcome.operations:
         t_ms = operation["at_ms"]
         if t_ms < end or (t_ms == end and operation["cause"] != "planner_scale"):
-            yield from ((t_ms, t["transition"], operation["pool"], t["worker_id"]) for t in operation["transitions"])
+            kept = (t for t in operation["transitions"] if (t["prior_state"], t["state"]) != ("starting", "removed"))
+            yield from ((t_ms, t["transition"], operation["pool"], t["worker_id"]) for t in kept)
 
 
 def _canceled(
     outcome: Outcome, spec: ReplaySpec, scaling: ScriptedScaling, end: float
 ) -> Iterator[tuple[float, str, str, int]]:
-    """Infer the canceled start-ups, which Dynamo does not record. A wrong guess would break the invariants."""
+    """Infer the canceled start-ups, which Dynamo 1.5 does not record. A wrong guess would break the invariants."""
     for snapshot, step in zip(outcome.snapshots, scaling.config.steps, strict=False):
         for pool in spec.pools if snapshot["now_ms"] < end else ():
             side = side_of(pool.name)
