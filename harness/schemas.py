@@ -52,6 +52,12 @@ def _capabilities() -> dict[str, Any]:
     return Capabilities.model_json_schema()
 
 
+def _conformance_report() -> dict[str, Any]:
+    from harness.conformance.report.model import Report
+
+    return Report.model_json_schema()
+
+
 def _event_log() -> dict[str, Any]:
     from harness.events.schema import line_schema
 
@@ -81,6 +87,7 @@ _SOURCES: dict[str, Callable[[], dict[str, Any]]] = {
     "case": _case,
     "known-divergences": _known,
     "capabilities": _capabilities,
+    "conformance-report": _conformance_report,
     "event-log": _event_log,
     "report": _report,
     "artifacts": _artifacts,
@@ -116,6 +123,7 @@ _BY_FORMAT = {
     "harness.artifacts": "worker artifacts",
     "harness.sweep": "sweep results",
     "harness.calibration": _CALIBRATION,
+    "harness.conformance": "a conformance report",
 }
 # Any one key will do, so that a damaged file is still known for what it is.
 _BY_KEY = {
@@ -190,7 +198,8 @@ def _schema_of(kind: str) -> _Schema:
     }
     if kind in outlines:
         return {"properties": outlines[kind] | {"version": {"const": 1}}, "required": ["version", *outlines[kind]]}
-    return schema("sweep" if kind == _BY_FORMAT["harness.sweep"] else "artifacts")
+    published = {"harness.sweep": "sweep", "harness.artifacts": "artifacts", "harness.conformance": "conformance-report"}
+    return next(schema(name) for mark, name in published.items() if _BY_FORMAT[mark] == kind)
 
 
 def _check_against(rules: _Schema, documents: Iterable[Document]) -> None:

@@ -25,6 +25,7 @@ _COMMANDS = {
     "check": "Hold a stored event log to the invariants.",
     "diff": "Compare two stored event logs.",
     "view": "Draw one event log, or two side by side, as a page or a Perfetto trace.",
+    "combine": "Join conformance reports into one table of systems.",
     "calibrate": "Fit a timing model to a recorded run, and report its error.",
     "aiconfigurator": "Write a table of pass times from NVIDIA's AIConfigurator.",
     "validate": "Check specs, cases, traces and reports without running anything.",
