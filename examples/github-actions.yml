@@ -31,7 +31,7 @@ jobs:
       #   --conformance-target command:./my-adapter    (or the URL of your server)
       #   --conformance-known=known.yaml               (the failures that you accept for now)
       - name: Run the cases
-        run: pytest --conformance --junitxml=conformance.xml
+        run: pytest --conformance --junitxml=conformance.xml --conformance-report=conformance.html
 
       - name: Keep the report, and the logs and page of each failure
         if: ${{ !cancelled() }}
@@ -40,4 +40,5 @@ jobs:
           name: conformance
           path: |
             conformance.xml
+            conformance.html
             conformance-failures/

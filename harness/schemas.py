@@ -198,7 +198,11 @@ def _schema_of(kind: str) -> _Schema:
     }
     if kind in outlines:
         return {"properties": outlines[kind] | {"version": {"const": 1}}, "required": ["version", *outlines[kind]]}
-    published = {"harness.sweep": "sweep", "harness.artifacts": "artifacts", "harness.conformance": "conformance-report"}
+    published = {
+        "harness.sweep": "sweep",
+        "harness.artifacts": "artifacts",
+        "harness.conformance": "conformance-report",
+    }
     return next(schema(name) for mark, name in published.items() if _BY_FORMAT[mark] == kind)
 
 

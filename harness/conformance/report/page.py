@@ -83,7 +83,11 @@ def _system(system: System, anchor: str) -> Element:
         _table((), _facts(system), "facts"),
         _tag("h3", "By area, engine type and timing mode"),
         _matrix(cells),
-        _tag("p", *(_tag("span", _mark(outcome), f" {outcome}: {_MEANINGS[outcome]}") for outcome in OUTCOMES), style="legend"),
+        _tag(
+            "p",
+            *(_tag("span", _mark(outcome), f" {outcome}: {_MEANINGS[outcome]}") for outcome in OUTCOMES),
+            style="legend",
+        ),
     ]
     if failed:
         parts.append(_tag("h3", counted(len(failed), "failure")))
@@ -104,7 +108,10 @@ def _facts(system: System) -> Iterator[tuple[str, Element | str]]:
     if needs := Counter(cell.needs[0] for cell in system.cells if len(cell.needs) == 1).most_common(_MOST_NEEDS):
         yield "Would unlock", "; ".join(f"{need} ({counted(count, 'cell')})" for need, count in needs)
     yield from (("Note", notice) for notice in system.notices)
-    yield "Made with", _tag("span", _tag("code", system.command), f" on {system.date}, by replay-harness {system.harness_version}")
+    yield (
+        "Made with",
+        _tag("span", _tag("code", system.command), f" on {system.date}, by replay-harness {system.harness_version}"),
+    )
 
 
 def _mark(outcome: str, tag: str = "span", **attributes: str) -> Element:

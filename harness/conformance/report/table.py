@@ -13,7 +13,9 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!]")
 
 def judged(system: System) -> str:
     counts = Counter(cell.judged for cell in system.cells)
-    return f"{counts['in full']} of {len(system.cells)}" + f", and {counts['in part']} in part" * bool(counts["in part"])
+    return f"{counts['in full']} of {len(system.cells)}" + f", and {counts['in part']} in part" * bool(
+        counts["in part"]
+    )
 
 
 def row(system: System) -> list[str]:
