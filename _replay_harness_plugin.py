@@ -61,6 +61,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="Where each failing cell leaves its logs and their page. Default: conformance-failures.",
     )
+    group.addoption(
+        "--conformance-report",
+        action="append",
+        metavar="FILE",
+        help="Write the run as one page (.html), as data (.json) or as a table (.md). May be repeated.",
+    )
     known = "Accept the failures that this known-divergences file lists; `builtin` names those of replay-harness."
     group.addoption("--conformance-known", action="append", metavar="FILE", help=f"{known} May be repeated.")
     parser.addini("conformance_known", known, type="args")
@@ -93,6 +99,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "timeout",
         "known",
         "failures",
+        "report",
         "level",
         "relative-tolerance",
         "absolute-tolerance-ms",

@@ -35,10 +35,11 @@ class Row(NamedTuple):
         return [(PROPERTY + name, value) for name, value in self._asdict().items()]
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
     row: Row
     outcome: str
     properties: Sequence[tuple[str, str]]
+    report: pytest.TestReport
 
     def values(self, name: str) -> list[str]:
         return [value for key, value in self.properties if key == PROPERTY + name]
@@ -57,8 +58,8 @@ class Matrix:
         self.notices: list[str] = []
         """What collection found, to be said at the end."""
         self._required = required
-        self._results: dict[str, _Result] = {}
-        self._complaints: list[str] = []
+        self.results: dict[str, Result] = {}
+        self.complaints: list[str] = []
         self._last_line: str | None = None
         self._started = time.monotonic()
 
@@ -72,7 +73,7 @@ class Matrix:
         named = dict(properties)
         if PROPERTY + "target" in named and (report.when == "call" or report.failed):
             row = Row(*(named[PROPERTY + name] for name in Row._fields))
-            self._results[report.nodeid] = _Result(row, _own_outcome(report) or report.outcome, properties)
+            self.results[report.nodeid] = Result(row, _own_outcome(report) or report.outcome, properties, report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -84,7 +85,7 @@ class Matrix:
         """Concludes before the JUnit file is written, and sets the exit status after syrupy has."""
         self._conclude(session)
         yield
-        if self._complaints:
+        if self.complaints:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _conclude(self, session: pytest.Session) -> None:
@@ -99,9 +100,9 @@ class Matrix:
         self._last_line = self._extent()
         if junit := config.stash.get(xml_key, None):
             junit.add_global_property(PROPERTY + "judged", self._last_line)
-            if self._complaints:
+            if self.complaints:
                 # A reader of the file alone must see the failure too.
-                text = "\n".join([self._last_line, *self._complaints])
+                text = "\n".join([self._last_line, *self.complaints])
                 report = partial(pytest.TestReport, "conformance::judged", ("conformance", 0, "judged"), {})
                 junit.pytest_runtest_logreport(report("failed", text, "call"))
                 junit.pytest_runtest_logreport(report("passed", None, "teardown"))
@@ -115,7 +116,7 @@ class Matrix:
     def _extent(self) -> str:
         """Say how much was judged on each target."""
         by_target = defaultdict(list)
-        for result in self._results.values():
+        for result in self.results.values():
             by_target[result.row.target].append(result)
         parts = []
         for target, results in sorted(by_target.items()):
@@ -125,21 +126,21 @@ class Matrix:
                 parts.append(_share_judged(own, f"{rules} on {target}"))
             if moved:
                 parts.append(_share_judged(moved, f" moved to {moved[0].values('moved_to')[0]} on {target}"))
-        return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self._complaints)}"
+        return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self.complaints)}"
 
     def _require_evidence(self) -> None:
-        judged = {result.row.target for result in self._results.values() if result.judged == "in full"}
-        if not self._results:
+        judged = {result.row.target for result in self.results.values() if result.judged == "in full"}
+        if not self.results:
             advice = "Cases are *.case.yaml files under the working folder or the given paths; `harness init` adds one."
-            self._complaints = [f"no conformance case was judged. {advice}"]
+            self.complaints = [f"no conformance case was judged. {advice}"]
         else:
             unjudged = [target for target in self._required if target not in judged]
             places = [f" on {target}" for target in unjudged] if judged else [""]
-            self._complaints = [f"no conformance case was judged{place}. {_NEEDS_MORE}" for place in places]
+            self.complaints = [f"no conformance case was judged{place}. {_NEEDS_MORE}" for place in places]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         verbose = terminalreporter.verbosity > 0
-        has_rules = any(result.values("rules") or result.values("moved_to") for result in self._results.values())
+        has_rules = any(result.values("rules") or result.values("moved_to") for result in self.results.values())
         lines = [
             *([f"{self._last_line}."] if has_rules and self._last_line else ()),
             *self._table(),
@@ -152,33 +153,33 @@ class Matrix:
             *self._goldens(verbose),
             *self._by("advice"),
         ]
-        if lines or self._complaints or self.notices:
+        if lines or self.complaints or self.notices:
             terminalreporter.section("conformance")
         for line in lines:
             terminalreporter.write_line(line)
         for notice in self.notices:
             terminalreporter.write_line(notice, yellow=True)
-        for complaint in self._complaints:
+        for complaint in self.complaints:
             terminalreporter.write_line(f"FAILED: {complaint}", red=True, bold=True)
 
     def _by(self, name: str) -> dict[str, list[str]]:
         """Group node ids by the value of a property."""
         nodes = defaultdict(list)
-        for nodeid, result in sorted(self._results.items()):
+        for nodeid, result in sorted(self.results.items()):
             for value in result.values(name):
                 nodes[value].append(nodeid)
         return nodes
 
     def _table(self) -> Iterable[str]:
         counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
-        for result in self._results.values():
+        for result in self.results.values():
             counts[result.row][result.outcome] += 1
         rows = [(*row, *(str(counts[row][title]) for title in _COLUMNS)) for row in sorted(counts)]
         return columns([(*_LABELS, *_COLUMNS), *rows], labels=len(_LABELS)) if rows else ()
 
     def _versions(self) -> Iterator[str]:
         versions: defaultdict[str, set[str]] = defaultdict(set)
-        for result in self._results.values():
+        for result in self.results.values():
             versions[result.row.target].update(result.values("target_version"))
         for target, seen in sorted(versions.items()):
             yield f"Version of {target}: {', '.join(sorted(seen)) or 'not reported'}"
@@ -212,7 +213,7 @@ class Matrix:
 
     def _bare(self) -> Iterator[str]:
         """Say how many of the cells judged in full had no expectation for the target."""
-        full = [result for result in self._results.values() if result.judged == "in full"]
+        full = [result for result in self.results.values() if result.judged == "in full"]
         bare = Counter(result.row.target for result in full if result.values("expectations") == ["0"])
         for target, count in sorted(bare.items()):
             yield f"{counted(count, 'cell')} held {target} to no expectation, since theirs are those of a rule set."
@@ -220,7 +221,7 @@ class Matrix:
     def _unlocks(self) -> Iterator[str]:
         """Name the additions to a target's capabilities that alone stand between it and the most cells."""
         for target in self._required:
-            needs = (set(r.values("needs")) for r in self._results.values() if r.row.target == target)
+            needs = (set(r.values("needs")) for r in self.results.values() if r.row.target == target)
             counts = Counter(sorted(need.pop() for need in needs if len(need) == 1))
             if ranked := counts.most_common(_MOST_UNLOCKS):
                 (best, cells), *others = ranked
@@ -239,7 +240,7 @@ class Matrix:
             yield f"{rest:5}  for other reasons"
 
 
-def _share_judged(results: Sequence[_Result], which: str) -> str:
+def _share_judged(results: Sequence[Result], which: str) -> str:
     judged = Counter(result.judged for result in results)
     full, part = judged["in full"], judged["in part"]
     text = f"{full:,} of {counted(len(results), 'cell')}{which}{f', and {part:,} in part' * bool(part)}"

@@ -23,6 +23,7 @@ from harness.conformance.items import (
 )
 from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_patterns
 from harness.conformance.matrix import Matrix
+from harness.conformance.report.recording import Recorder
 from harness.conformance.subject import GOLDEN, NONE, REFERENCE, Subject
 from harness.errors import HarnessError
 from harness.rule_sets import rows_of
@@ -68,6 +69,9 @@ def pytest_configure(config: pytest.Config) -> None:
     _find_targets(config, names, against)
     config.stash[_MATRIX] = Matrix(required=list(config.stash[TARGETS]) if option.conformance_target else [])
     config.pluginmanager.register(config.stash[_MATRIX])
+    if option.conformance_report and not hasattr(config, "workerinput"):
+        given = {label: subject.given for label, subject in config.stash[TARGETS].items()}
+        config.pluginmanager.register(Recorder(config, config.stash[_MATRIX], given))
 
 
 def _find_targets(config: pytest.Config, names: Sequence[str], against: str) -> None:

@@ -40,6 +40,7 @@ class Cell(_Written):
     timing_mode: str | None = Field(description="Null without a handoff.")
     outcome: Outcome
     judged: Literal["in full", "in part", "no"]
+    expectations: int = Field(description="How many of its case's expectations apply to this system.")
     reasons: list[str] = Field(description="Why it is not observable, or the known divergences that it shows.")
     needs: list[str] = Field(description="The additions to the capabilities that it would need.")
     fitted: str | None = Field(description="What was changed in the case to fit the system's limits.")

@@ -102,6 +102,8 @@ def _system(system: System, anchor: str) -> Element:
 def _facts(system: System) -> Iterator[tuple[str, Element | str]]:
     counts = outcomes(system.cells)
     yield "Judged", f"{table.judged(system)}: {', '.join(f'{counts[outcome]} {outcome}' for outcome in OUTCOMES)}"
+    if bare := sum(cell.judged == "in full" and not cell.expectations for cell in system.cells):
+        yield "Of those in full", f"{bare} had no expectation for this system, since theirs are those of a rule set"
     yield "Version", ", ".join(system.versions) or "not reported"
     yield "Rule set", ", ".join(system.rules)
     yield "Compared with", ", ".join(_AGAINST.get(name, name) for name in system.against)
@@ -127,7 +129,9 @@ def _matrix(cells: Sequence[_Placed]) -> Element:
         marks = rows.setdefault(cell.area, {column: [] for column in columns})[cell.engine_type, cell.timing_mode or ""]
         marks.append(_mark(cell.outcome, "a", href=f"#{at}", title=f"{cell.id}: {cell.outcome}"))
     headings = ["area", *(f"{engine_type}\n{mode or 'no handoff'}" for engine_type, mode in columns)]
-    lines = ([area or "(top level)", *(_tag("div", *marks) for marks in row.values())] for area, row in rows.items())
+    lines: list[list[Element | str]] = [
+        [area or "(top level)", *(_tag("div", *marks) for marks in row.values())] for area, row in rows.items()
+    ]
     return _table(headings, lines, "matrix")
 
 

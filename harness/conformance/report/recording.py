@@ -42,7 +42,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if report.failed and PROPERTY + "target" not in dict(getattr(report, "user_properties", ())):
             # What a test of the user's prints is not ours to publish.
-            why = f"\n{report.longreprtext}" * report.nodeid.endswith(_OUR_CHECKS)
+            why = f"\n{report.longrepr}" * report.nodeid.endswith(_OUR_CHECKS)
             self._problems[report.nodeid] = self._clean(f"{report.nodeid} failed.{why}")
 
     pytest_collectreport = pytest_runtest_logreport
@@ -100,7 +100,8 @@ class Recorder:
 
         report, failure = result.report, None
         if report.failed:
-            whole = self._clean(report.longreprtext)
+            # Under xdist, `longreprtext` would begin with the worker's name.
+            whole = self._clean(str(report.longrepr))
             failure = Failure(divergence=_first_divergence(whole), reproduce=text("reproduce") or None, text=whole)
         verdicts = "\n".join(content for title, content in report.sections if "verdicts" in title)
         return Cell.model_validate(
@@ -112,6 +113,7 @@ class Recorder:
                 "timing_mode": result.row.timing_mode.strip("-") or None,
                 "outcome": result.outcome if result.outcome in OUTCOMES else NOT_OBSERVABLE,
                 "judged": result.judged,
+                "expectations": int(next(iter(result.values("expectations")), 0)),
                 "reasons": texts("not_observable", "known"),
                 "needs": texts("needs"),
                 "fitted": text("fitted") or None,

@@ -1,10 +1,12 @@
 import os
+import shlex
 import subprocess
 import sys
 import zipfile
 
 import pytest
 from click.testing import CliRunner
+from ruamel.yaml import YAML
 
 from harness.cli import cli
 from harness.conformance.cases import load_cells
@@ -61,6 +63,24 @@ def test_a_users_golden_is_kept(project):
     assert project.goldens() == {"first.vllm.jsonl": "mine"}
 
 
+def test_the_adapter_and_its_workflow_work_as_written(project):
+    advice = init("--adapter")
+    workflow = YAML().load(project.root / ".github/workflows/conformance.yml")
+    (command,) = (step["run"] for step in workflow["jobs"]["conformance"]["steps"] if "pytest" in step.get("run", ""))
+    assert command.partition(" --junitxml")[0] in advice
+    arguments = [*shlex.split(command)[1:], built_in("fixtures") / "any-engine/slots"]
+    outcomes = project.pytest(*arguments).parseoutcomes()
+    assert (outcomes["passed"] >= 10, "failed" in outcomes) == (True, False)
+    assert "Conformance of toy-engine" in (project.root / "conformance.html").read_text()
+
+    adapter = project.root / "adapter.py"
+    with_a_bug = adapter.read_text().replace("== self.max_num_seqs", "> self.max_num_seqs")
+    adapter.write_text(with_a_bug)
+    assert "kept adapter.py" in init("--adapter")
+    assert adapter.read_text() == with_a_bug
+    project.pytest(*arguments, "-x").stdout.fnmatch_lines(["[[]max-num-seqs[]]*"])
+
+
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     def python(*arguments, cwd, **environment):
         command = [sys.executable, *arguments]
@@ -77,7 +97,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     project.mkdir()
     installed = {"cwd": project, "PYTHONPATH": str(site)}
 
-    python("-m", "harness", "init", **installed)
+    python("-m", "harness", "init", "--adapter", **installed)
+    assert (site / "harness/conformance/report/page.css").exists()
     assert "function drawTimeline" in python("-m", "harness", "view", "golden/first.vllm.jsonl", "-o", "-", **installed)
     for name in ("fixtures/first.case.yaml", "golden/first.vllm.jsonl"):
         (project / name).write_bytes((site / "harness/_data" / name).read_bytes())

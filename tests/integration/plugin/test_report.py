@@ -51,7 +51,7 @@ def test_the_commands_in_a_report_give_the_same_result(project):
     project.target("mine", ends_late)
     _, (system,) = reported(project, "-k", "not left", "--conformance-timeout=50")
     failure = system["cells"][0]["failure"]
-    assert (system["result"], failure["divergence"].partition(" ")[0]) == ("failed", "[exact]")
+    assert (system["result"], failure["divergence"][:7]) == ("failed", "[exact]")
     project.pytest(*shlex.split(failure["reproduce"])[1:]).assert_outcomes(failed=1)
     project.pytest(*shlex.split(system["command"])[1:]).assert_outcomes(failed=2, deselected=1)
 
@@ -99,10 +99,11 @@ def test_no_secret_is_published(project):
 def test_a_wrong_name_is_explained_and_harms_nothing(project, arguments, said):
     project.case("a")
     project.target("mine", unchanged)
-    known = project.write("known.json", '{"divergences": []}')
+    text = json.dumps({"version": 1, "divergences": [{"target": "other", "rules": ["exact"], "reason": "why"}]})
+    known = project.write("known.json", text)
     outcome = project.run("fixtures", *arguments, targets=["mine"])
     assert (outcome.ret, said in str(outcome.stdout) + str(outcome.stderr)) == (pytest.ExitCode.USAGE_ERROR, True)
-    assert known.read_text() == '{"divergences": []}'
+    assert known.read_text() == text
 
 
 @pytest.fixture
@@ -160,8 +161,8 @@ def test_the_page_in_a_browser(two_reports, tab):  # noqa: F811
     assert tab.locator("#systems b").all_inner_texts() == ["passed", "failed"]
     assert (tab.locator("img").count(), tab.inner_text("#s2 .cell small")) == (0, MARKUP)
 
-    assert tab.inner_text("#s2 .divergence").startswith("[ends-once]")
-    assert "terminal" in tab.inner_text("#s2 .divergence mark")
+    assert tab.inner_text("#s2 .divergence").startswith("[exact], request cold")
+    assert "terminal" in tab.locator("#s2 .divergence mark").last.inner_text()
     assert tab.is_visible("#s2 .reproduce")
 
     assert not tab.is_visible("#s1-1")
