@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from harness.errors import InputError, UnsupportedError
@@ -30,6 +30,7 @@ from harness.workload.request import Scenario
 from harness.workload.scenario import load_scenario, load_with_flags
 
 if TYPE_CHECKING:
+    from harness.checks.compare.logs import Standard
     from harness.checks.handoff_summary import HandoffReport
     from harness.checks.verdict import Verdict
     from harness.tools.artifacts.format import Visibility
@@ -107,23 +108,32 @@ def row_lines(finished: Replay) -> Iterator[bytes]:
 
 
 def load(
-    source: Input, flags: Mapping[str, Any], *targets: str, python: str | None = None, objects: Collection[str] = ()
+    source: Input,
+    flags: Mapping[str, Any],
+    *targets: str,
+    objects: Collection[str] = (),
+    options: TargetOptions | None = None,
+    standard: "Standard | None" = None,
 ) -> Scenario:
-    """Load a scenario for these targets, whose interpreter may be `python`.
+    """Load a scenario for these targets. Two of them will be compared, and held to `standard`.
 
     If neither the spec nor a flag names a rule set, it takes a target's own, or else that of a case's goldens.
+    A server at a URL fills in the settings that it shows.
     """
-    rules = own_rules(*targets, python=python)
+    rules = own_rules(*targets, python=options.python if options else None)
     path = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
     if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)):
         from harness.conformance.cases import golden_rules
 
         rules = golden_rules(path)
-    scenario = load_with_flags(source, flags, objects=objects, default_rules=rules)
-    if any(map(is_url, targets)):
-        # A server is always asked so, and whatever it is compared with must be too.
-        return replace(scenario, spec=scenario.spec.model_copy(update={"ignore_eos": True}))
-    return scenario
+    if not (urls := list(filter(is_url, targets))):
+        return load_with_flags(source, flags, objects=objects, default_rules=rules)
+    from harness.targets.http.target import HttpTarget
+
+    needs = ["cache", "batches"][: (len(targets) > 1) + (standard not in (None, "exact", "causal"))]
+    # Two servers may differ, and then neither speaks for the other.
+    describe = partial(HttpTarget(urls[0], options).describe, needs) if len(set(urls)) == 1 else None
+    return load_with_flags(source, flags, objects=objects, default_rules=rules, describe=describe).ignoring_eos()
 
 
 def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Progress | None = None) -> Replay:
@@ -158,7 +168,7 @@ def replay(
     objects = [name for name, value in given.items() if value is not None]
     if not objects:
         options = TargetOptions(target_python, target_timeout)
-        return run(load(source, flags, target, python=target_python), target, options)
+        return run(load(source, flags, target, options=options), target, options)
     if target != "offline":
         target = target_label(target)
         raise UnsupportedError(f"{target} takes only what a spec can hold; `{objects[0]}` needs the offline target")
@@ -199,7 +209,8 @@ def compare(
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     options = TargetOptions(target_python, target_timeout)
     target = target or default_target(against)
-    return compare_on(load(source, flags, against, target, python=target_python), target, against, standard, options)
+    scenario = load(source, flags, against, target, options=options, standard=standard)
+    return compare_on(scenario, target, against, standard, options)
 
 
 def handoff_summary(

@@ -29,6 +29,8 @@ from harness.workload.request import Scenario
 
 def against_replayer(scenario: Scenario, log: EventLog, name: str, compare: Callable[[EventLog], Verdict]) -> Verdict:
     """Replay the scenario, pinned to `log` if it needs to be. `compare` judges the replay's log against `log`."""
+    if "server" in log.header.get("specified", {}):
+        scenario = scenario.without_server_faults().ignoring_eos()
     placement = scenario.spec.adapters.placement
     if not isinstance(placement, KvRouterPlacement):
         return compare(spooled_log(scenario, like=log))

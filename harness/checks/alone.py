@@ -21,6 +21,8 @@ def check_alone(history: History, replayed: Callable[[], Container[str | None]] 
     statuses = Counter(end.get("status", "completed") for end in ends)
     if not ends and history.cut and not verdict.findings:
         finding = Finding("nothing-checked", None, "no request ended before the time limit")
+    elif history.server and _has_faults(history):
+        return verdict
     elif ends and not statuses["completed"] and _servable(history, replayed):
         finding = _finding("nothing-served", ends[0], f"the target served none of {counted(len(ends), 'request')}")
     elif (failed := statuses["failed"]) and (

@@ -29,7 +29,7 @@ Worker = tuple[str | None, int | None]
 """A pool, and a scheduler's number in it. Either is None if the target does not observe it."""
 
 HANDOFF_KINDS = frozenset(k for k in FIELDS if k.startswith(("source_", "destination_", "transfer_", "handoff_")))
-ALARMS = frozenset({"stalled", "wrong_kv"})
+ALARMS = frozenset({"stalled", "wrong_kv", "wrong_token", "leak"})
 """The kinds that count wherever they occur, whatever the header declares."""
 
 _FROM_ARRIVALS = {

@@ -122,6 +122,8 @@ def lookups(history: History) -> Iterator[Lookup]:
             continue
         own = admissions.get(req.id, ())
         first = own[0] if own else None
+        # A server's client hears of no admission of a request that it stopped.
+        on_worker = first or next((e for e in req.events if e["kind"] == "placed" and e.get("pool") == pool), None)
         latest = first if history.virtual and first else req.first("first_token") or end
         left_ms = end["t_ms"] if end and req.completed and output else inf
         if stores_on_release:
@@ -136,6 +138,6 @@ def lookups(history: History) -> Iterator[Lookup]:
             prompt + (max(0, end.get("output_length", 0) - 1) if end and pool != "prefill" else 0),
             first["t_ms"] if first else None,
             first.get("reused_input_tokens", 0) if first else 0,
-            first.get("worker") if first and names_workers else None,
+            on_worker.get("worker") if on_worker and names_workers else None,
             req.completed and not (len(own) > 1 and quirks.matches_first_chunk_only),
         )

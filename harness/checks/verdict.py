@@ -65,6 +65,8 @@ class Verdict:
     """The engine rule sets that the logs name."""
     known_defects: Sequence[Finding] = ()
     """Broken invariants that the real system is known to break. They fail nothing. Each one's `log` is its rule set."""
+    unseen: Sequence[str] = ()
+    """What a server does not show, and what would make it."""
 
     @property
     def ok(self) -> bool:
@@ -103,6 +105,7 @@ class Verdict:
         if self.not_observable:
             lines += (_lacks_in_brief if self.findings else _lacks_by_rule)(self.not_observable)
         lines += _section("Not compared", self.not_compared)
+        lines += _section("The server does not show", [printable(entry) for entry in self.unseen])
         if reproduce and not self.ok:
             lines += ["", f"Reproduce: {reproduce}"]
         return "\n".join(lines)
@@ -171,6 +174,10 @@ def shown(value: object) -> str:
     if isinstance(value, str) and value and value.isprintable() and " " not in value:
         return value
     return json.dumps(value)
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else json.dumps(text)
 
 
 def excerpt(events: Sequence[Event], position: int) -> list[str]:

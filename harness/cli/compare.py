@@ -56,7 +56,7 @@ def command(
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
     if max_seconds and not shrink:
         raise click.UsageError("--max-seconds bounds --shrink; to bound a run, use --target-timeout")
-    scenario = scenario_from(source, flags, against, target, python=target_python)
+    scenario = scenario_from(source, flags, against, target, options=options, standard=standard)
     if shrink:
         _compare_and_shrink(scenario, target, against, standard, options, max_seconds or _SHRINK_S)
     else:

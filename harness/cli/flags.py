@@ -211,10 +211,10 @@ def scenario_flags(command: F) -> F:
     return flags_of(RULES, HARDWARE, AGGREGATED, DISAGGREGATED, ROUTING, SCALING, LOAD, SLA, TRACE, SYNTHETIC)(command)
 
 
-def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str, python: str | None) -> "Scenario":
-    """Load the scenario for these targets, and print its warnings to standard error."""
+def scenario_from(source: tuple[str, ...], flags: Mapping[str, Any], *targets: str, **how: Any) -> "Scenario":
+    """Load the scenario as `harness.api.load` does, and print its warnings to standard error."""
     from harness.api import load
 
-    scenario = load(source, flags, *targets, python=python)
+    scenario = load(source, flags, *targets, **how)
     warn(scenario.warnings)
     return scenario

@@ -68,7 +68,8 @@ def command(
         raise InputError("--report-lifecycle needs the offline target; --events has the transitions of any target")
     wanted = {"capture_per_request": report_jsonl, "capture_planner_details": report_lifecycle}
     flags |= {flag: True for flag, path in wanted.items() if path is not None}
-    scenario = scenario_from(source, flags, target, python=target_python)
+    options = TargetOptions(target_python, target_timeout)
+    scenario = scenario_from(source, flags, target, options=options)
     if print_spec:
         if outputs:
             raise InputError("--print-spec runs nothing, so there is no report or log to write")
@@ -84,7 +85,7 @@ def command(
             with write_atomically(events) as stream:
                 replay = Replay(simulate_into(stream, scenario, progress), target)
         else:
-            replay = run(scenario, target, TargetOptions(target_python, target_timeout), progress=progress)
+            replay = run(scenario, target, options, progress=progress)
     _write(replay, report_json, report_jsonl, None if target == "offline" else events)
     if report_lifecycle is not None:
         write_json(report_lifecycle, {"version": 1, "lifecycle_operations": replay.lifecycle_operations})

@@ -3,18 +3,14 @@
 import click
 
 from harness.targets.environments import build
-from harness.targets.table import EARLIER_VERSIONS, RECIPES, TARGETS
+from harness.targets.table import EARLIER_VERSIONS, RECIPES
 
-_SERVED = [
-    f"`{name}` is an earlier version, for --target-python."
-    if recipe in EARLIER_VERSIONS
-    else f"`{name}` serves {', '.join(info.name for info in TARGETS.values() if info.setup is recipe)}."
-    for name, recipe in RECIPES.items()
-]
+_NAMES = ", ".join(RECIPES)
+_EARLIER = " ".join(f"`{recipe.name}` is an earlier version, for --target-python." for recipe in EARLIER_VERSIONS)
 
 
-@click.command(epilog=" ".join(_SERVED))
-@click.argument("targets", metavar=f"{{{'|'.join(RECIPES)}}}...", nargs=-1, required=True, type=click.Choice(RECIPES))
+@click.command(epilog=f"A TARGET is one of {_NAMES}. Those of one system share an environment. {_EARLIER}")
+@click.argument("targets", metavar="TARGET...", nargs=-1, required=True, type=click.Choice(RECIPES))
 @click.option("--force", is_flag=True, help="Build it again, even if it is there.")
 def command(targets: tuple[str, ...], force: bool) -> None:
     """Install an outside system for its target, in an environment of its own.

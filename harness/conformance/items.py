@@ -118,12 +118,15 @@ class CellItem(pytest.Function):
         return self.path, 0, f"{self.cell.id} on {self.target}"
 
     def why_not_for_this_run(self) -> str | None:
-        """Say why the cell is left out, if it is about other rules than those asked for or the targets' own."""
+        """Say why the cell is left out, if it is about other rules or needs a server."""
         if (wanted := self.config.option.conformance_rules) not in (None, self.cell.rules):
-            return f"--conformance-rules is {wanted}"
+            return f"of other rule sets, as --conformance-rules is {wanted}"
         for side in filter(None, (self.subject, self._other)):
             if side.rules_for(self.cell) is None:
-                return f"{side.name} follows {side.rule_set or 'rules of its own'}"
+                return f"of other rule sets, as {side.name} follows {side.rule_set or 'rules of its own'}"
+            is_server = side.capabilities and "server faults" in side.capabilities.features
+            if not is_server and self.cell.scenario.without_server_faults() is not self.cell.scenario:
+                return "whose faults need a running vLLM or SGLang"
         return None
 
     def set_up(self) -> tuple[str, ...]:

@@ -182,7 +182,7 @@ def _deselect_other_rules(config: pytest.Config, items: list[pytest.Item]) -> No
     items[:] = [item for item in items if item not in others]
     config.hook.pytest_deselected(items=list(others))
     for reason, count in Counter(others.values()).items():
-        config.stash[_MATRIX].notices.append(f"Left out: {counted(count, 'cell')} of other rule sets, as {reason}.")
+        config.stash[_MATRIX].notices.append(f"Left out: {counted(count, 'cell')} {reason}.")
 
 
 def _report_unused_entries(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -124,10 +124,12 @@ class Contradiction(_Closed):
 
 
 class Server(_Closed):
-    """The allowances for a server at a URL, which the spec describes but does not set up."""
+    """The allowances for a running server, which is seen only from outside."""
 
     chance_tokens: Annotated[Count | None, doc("The tokens that a prompt may find from other runs; null if any.")]
     reserved_tokens: Annotated[Count | UnsetType, doc("The tokens of its context that the server may keep.")] = UNSET
+    patience_ms: Annotated[Amount | UnsetType, doc("After how long it may give a handoff up.")] = UNSET
+    unseen: Annotated[list[str] | UnsetType, doc("What it does not show, and what would make it.")] = UNSET
 
 
 class Specified(_Closed):
@@ -136,7 +138,7 @@ class Specified(_Closed):
     requests: Annotated[list[SpecifiedRequest], doc("Every request of the workload.")]
     scaling: Annotated[bool, doc("Whether the spec has scaling.")]
     contradicted: Annotated[list[Contradiction] | UnsetType, doc("Where the target's header differs.")] = UNSET
-    server: Annotated[Server | UnsetType, doc("Present if the target is a URL.")] = UNSET
+    server: Annotated[Server | UnsetType, doc("Present if the target is a running server.")] = UNSET
 
 
 class LateSpell(_Closed):

@@ -228,6 +228,34 @@ class WrongKv(_RequestOnWorker):
     reason: _Reason = UNSET
 
 
+class WrongToken(_RequestEvent):
+    """A server gave the request a token that an aggregated reference would not give."""
+
+    index: Annotated[Count | UnsetType, doc("The token's position in the output, from 0.")] = UNSET
+    reason: _Reason = UNSET
+
+
+class Leak(_WorkerEvent):
+    """A server still holds blocks or requests, although no client waits and the engine's own bound has passed."""
+
+    used_blocks: _UsedBlocks = UNSET
+    reason: _Reason = UNSET
+
+
+class Resent(_RequestEvent):
+    """A fault has sent the request to a server again, after the workload, and this is the answer."""
+
+    status: Annotated[Status | UnsetType, doc("How the answer ended.")] = UNSET
+    output_length: Annotated[Count | UnsetType, doc("The tokens of the answer.")] = UNSET
+    reason: _Reason = UNSET
+
+
+class Preemptions(_WorkerEvent):
+    """How often a server preempted in the whole run. It does not say whom."""
+
+    count: Annotated[Count | UnsetType, doc("The number of preemptions.")] = UNSET
+
+
 EVENT_TYPES: Final[dict[str, type[BaseEvent]]] = {
     _snake_case(name): struct
     for name, struct in globals().items()

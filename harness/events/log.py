@@ -25,6 +25,9 @@ WITHOUT_REQUEST: Final = frozenset(k for k, struct in EVENT_TYPES.items() if "re
 LIFECYCLE: Final = ("worker_starting", "startup_canceled", "worker_ready", "worker_draining", "worker_removed")
 """The kinds that scaling brings about."""
 
+OF_SERVERS: Final = ("wrong_token", "leak", "resent", "preemptions")
+"""The kinds that come only from watching a running server."""
+
 Event = dict[str, Any]
 Header = dict[str, Any]
 

@@ -20,6 +20,7 @@ _LANES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("admitted", "preempted", "first_token", "token", "kv_stored", "unblocked"), _DECODE_RUN),
     "terminal": (_CLIENT,),
     "wrong_kv": (),
+    "wrong_token": (),
     "source_released": (_SOURCE,),
     "source_canceled": (_SOURCE,),
     "destination_canceled": (_DESTINATION, _CLEANUP),

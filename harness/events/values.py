@@ -15,7 +15,10 @@ Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 PoolName = Literal["agg", "prefill", "decode"]
 Status = Literal["completed", "rejected", "failed", "canceled"]
 HandoffOrder = Literal["source_first", "destination_first"]
-FaultKind = Literal["cancel", "timeout", "fail", "disconnect", "kill", "duplicate", "drop", "delay", "full_destination"]
+FaultKind = Literal[
+    "cancel", "timeout", "fail", "disconnect", "kill", "duplicate", "drop", "delay", "full_destination",
+    "freeze", "bundle", "forge",
+]  # fmt: skip
 
 
 def doc(meaning: str) -> Meta:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from harness.events.log import FIELDS, FORMAT, LIFECYCLE, VERSION, Event, Header
+from harness.events.log import FIELDS, FORMAT, LIFECYCLE, OF_SERVERS, VERSION, Event, Header
 from harness.routing.policies import Policies
 from harness.spec.faults import Fault, Triggered
 from harness.spec.replay import Disaggregated, PoolSpec, ReplaySpec
@@ -13,7 +13,7 @@ from harness.version import __version__
 from harness.workload.prompts import PromptTree
 from harness.workload.request import Dependency, Request, Scenario
 
-_ONLY_IN_SOME_TARGETS = ("time_limit", "router_heard", "wrong_kv")
+_ONLY_IN_SOME_TARGETS = ("time_limit", "router_heard", "wrong_kv", *OF_SERVERS)
 
 # The `waits` entry of a log's header, from which a checker knows when each request was due.
 

@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING, TextIO
 
+from harness.errors import UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.replayer.aggregated import AggregatedLoop, IndependentLoop, has_independent_workers
 from harness.replayer.disaggregated import DisaggregatedLoop
@@ -59,7 +60,8 @@ def simulate(
 
 
 def offline_log(scenario: Scenario, policies: Policies | None = None) -> EventLog:
-    log = simulate(scenario, policies, log=True).log
+    """Return the replayer's log as a reference. A server's faults are left out: comparisons pass over their effects."""
+    log = simulate(scenario.without_server_faults(), policies, log=True).log
     assert log is not None
     return log
 
@@ -107,6 +109,9 @@ def _replay(
     scenario: Scenario, policies: Policies | None, recorder: Recorder | None, progress: Progress | None
 ) -> Result:
     spec, started = scenario.spec, time.perf_counter()
+    if scenario.without_server_faults() is not scenario:
+        target = f"{spec.pools[0].rank.backend}-server"
+        raise UnsupportedError(f"only a running server can be given one of these `faults`; use `--target {target}`")
     with gc_paused():
         loop = _make_loop(scenario, policies or Policies(), recorder, progress)
         loop.run()

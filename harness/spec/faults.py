@@ -4,6 +4,7 @@ from typing import Annotated, Final, Literal
 
 from pydantic import Field
 
+from harness.rule_sets import Rules
 from harness.spec.base import Model, Name, NonNegative
 
 FaultState = Literal[
@@ -41,11 +42,15 @@ MessageName = Literal[
     "canceled",
     "kv",
     "heartbeat",
+    "prefill",
+    "request",
 ]
 
 AGGREGATED_MILESTONES: Final[tuple[Milestone, ...]] = ("arrived", "admitted", "preempted", "first_token")
 ONLY_FAULT_OF: Final = {"reserve": "delay", "kv": "delay", "heartbeat": "drop"}
-"""Without a coordinator. A request or a transfer that is lost is a `fail`, and heartbeats repeat anyway."""
+"""What the replayer has without a coordinator. A transfer that is lost is a `fail`, and heartbeats repeat anyway."""
+PROXY_STEPS: Final = {"prefill": "prefill", "decode": "reserve"}
+"""The message that a proxy's request to each pool is."""
 MILESTONE_OF: Final[dict[FaultState, Milestone]] = {
     "new": "arrived",
     "prefilling": "admitted",
@@ -109,4 +114,29 @@ class FullDestination(Model):
     request: Name
 
 
-Fault = Annotated[StopFault | Kill | MessageFault | Delay | FullDestination, Field(discriminator="kind")]
+class Freeze(Triggered):
+    """The request's server stops without dying, until every request under way has ended or been given up."""
+
+    kind: Literal["freeze"]
+    pool: Literal["prefill", "decode"] = Field(description="The pool of the server.")
+
+
+class Misuse(Model):
+    """The request is sent again after the workload: with a second prompt (`bundle`), or past the proxy (`forge`)."""
+
+    kind: Literal["bundle", "forge"]
+    request: Name
+
+
+Fault = Annotated[
+    StopFault | Kill | MessageFault | Delay | FullDestination | Freeze | Misuse, Field(discriminator="kind")
+]
+
+
+def needs_server(fault: Fault, rules: Rules) -> bool:
+    """Say whether only a running server can be given this fault, because the replayer has no model of it."""
+    if not isinstance(fault, MessageFault | Delay):
+        return isinstance(fault, Freeze | Misuse)
+    if fault.message == "reserve":
+        return rules.polls and not (fault.kind == "delay" and "reserve" in rules.messages)
+    return fault.message in ("prefill", "request")

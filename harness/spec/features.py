@@ -34,6 +34,7 @@ Feature = Literal[
     "scaling",
     "unequal block sizes",
     "aggregated faults",
+    "server faults",
 ]
 
 MEANINGS: Final[dict[Feature, str]] = {
@@ -66,6 +67,7 @@ MEANINGS: Final[dict[Feature, str]] = {
     "scaling": "`adapters.scaling`.",
     "unequal block sizes": "Prefill and decode workers whose `block_size` differs.",
     "aggregated faults": "`faults` without a handoff.",
+    "server faults": "The `faults` that only a running server can be given.",
 }
 
 FEATURES: Final[tuple[Feature, ...]] = get_args(Feature)

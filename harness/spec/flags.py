@@ -123,6 +123,10 @@ class _FlagValue(Document):
         return Path(path)
 
 
+def _one_pair() -> dict[str, Any]:
+    return {"kind": "disaggregated", "prefill": {"initial_workers": 1}, "decode": {"initial_workers": 1}}
+
+
 class Overlay(Document):
     """A spec without its requests, and with flags applied. Paths start at the spec, wherever that is nested."""
 
@@ -177,7 +181,14 @@ class Overlay(Document):
             if "backend" not in pool.rank.model_fields_set:
                 name = name or next(iter(by_engine_type.values()))
             if pool.rank.rules is None and name:
-                self._set((*role_path(spec, pool), "rank", "rules"), name, self._source, self._at)
+                self.set((*role_path(spec, pool), "rank", "rules"), name, self._source, self._at)
+
+    def disaggregate(self) -> None:
+        """Have a prefill and a decode pool, each with an engine of its own."""
+        if self.data["topology"]["kind"] != "disaggregated":
+            self.data["topology"] = _one_pair()
+        for pool in "prefill", "decode":
+            self._own_role(pool)
 
     def drop_scaling(self) -> None:
         """A policy object takes the place of the one that is named."""
@@ -208,9 +219,9 @@ class Overlay(Document):
 
     def derive(self, path: FieldPath, value: Any, cause: FieldPath) -> None:
         """Set a field that follows from another, which any message about it then names."""
-        self._set(path, value, *self.origin(cause))
+        self.set(path, value, *self.origin(cause))
 
-    def _set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
+    def set(self, path: FieldPath, value: Any, origin: Document, written: FieldPath = ()) -> None:
         parent = self.data
         for part in path[:-1]:
             parent[part] = parent.get(part) or {}
@@ -221,15 +232,15 @@ class Overlay(Document):
     def _apply_plain_flags(self) -> None:
         for flag, path in _FIELD_OF.items():
             if flag in self._flags:
-                self._set(path, self._flags[flag], _FlagValue(flag))
+                self.set(path, self._flags[flag], _FlagValue(flag))
         if (seconds := self._flags.get("max_sim_time_seconds")) is not None:
             if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e300:
                 raise _refusal("max_sim_time_seconds", f"must be a finite number, at least 0, not {shown(seconds)}")
-            self._set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
+            self.set(("max_sim_time_ms",), seconds * 1000.0, _FlagValue("max_sim_time_seconds"))
         if "planner_config" in self._flags:
             config = self._json_flag("planner_config", PlannerConfig)
-            self._set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
-            self._set(("adapters", "scaling", "config"), config.data, config)
+            self.set(("adapters", "scaling", "provider"), "dynamo_planner", _FlagValue("planner_config"))
+            self.set(("adapters", "scaling", "config"), config.data, config)
             self._verbatim.add(("adapters", "scaling", "config"))
         for flag in _ROUTER_FLAGS:
             if flag in self._flags:
@@ -248,9 +259,9 @@ class Overlay(Document):
         else:
             origin, settings = _FlagValue(flag), {flag: os.fspath(value) if isinstance(value, os.PathLike) else value}
         if not isinstance(placement.get("config"), dict):
-            self._set(at, {}, origin)
+            self.set(at, {}, origin)
         for key, setting in settings.items():
-            self._set((*at, key), setting, origin, (key,) if flag == "router_config" else ())
+            self.set((*at, key), setting, origin, (key,) if flag == "router_config" else ())
             self._verbatim.add((*at, key))
 
     def _apply_workload_flags(self, spec: ReplaySpec) -> None:
@@ -258,7 +269,7 @@ class Overlay(Document):
             if (value := self._flags.get(flag)) is None:
                 continue
             if spec.trace:
-                self._set(("trace", field), value, _FlagValue(flag))
+                self.set(("trace", field), value, _FlagValue(flag))
             elif flag in _SHAPE_THE_LOAD and value not in (0, "ms"):
                 raise _refusal(flag, "applies only to a trace, and the spec names none")
             elif flag != "max_requests":
@@ -275,7 +286,7 @@ class Overlay(Document):
         has_other_workload = spec.trace or spec.requests is not None
         for flag in given:
             if not has_other_workload:
-                self._set(("synthetic", flag), self._flags[flag], _FlagValue(flag))
+                self.set(("synthetic", flag), self._flags[flag], _FlagValue(flag))
             elif flag in _GENERATOR_SIZES:
                 raise _refusal(flag, "makes a synthetic workload, which cannot be combined with a trace or `requests`")
             else:
@@ -297,7 +308,7 @@ class Overlay(Document):
             if len(sides) == 1:
                 raise _refusal(sides[0], "--prefill-engine-args and --decode-engine-args must be provided together")
             pools = ["prefill", "decode"]
-            self.data["topology"] = {"kind": "disaggregated"} | {pool: {"initial_workers": 1} for pool in pools}
+            self.data["topology"] = _one_pair()
         if pools == ["agg"]:
             advice = "is only used for a disaggregated run; add --prefill-engine-args '{}' --decode-engine-args '{}'"
         else:
@@ -315,7 +326,7 @@ class Overlay(Document):
         count_flag, args_flag = _POOL_FLAGS[pool]
         workers = ("topology", "workers" if pool == "agg" else pool)
         if count_flag in self._flags:
-            self._set((*workers, "initial_workers"), self._flags[count_flag], _FlagValue(count_flag))
+            self.set((*workers, "initial_workers"), self._flags[count_flag], _FlagValue(count_flag))
         if args_flag not in self._flags:
             return
         document = Flattened(self._json_flag(args_flag, EngineArgs))
@@ -325,15 +336,15 @@ class Overlay(Document):
         if args.rules and self._flags.get("rules", args.rules) != args.rules:
             raise InputError(document.problem(("rules",), f"contradicts --rules {self._flags['rules']}; give only one"))
         for path, value, written in role_settings(args):
-            self._set((*role_path, *path), value, document, written)
+            self.set((*role_path, *path), value, document, written)
             if path[0] in HARDWARE_FLAGS:
                 self._own_hardware.add((pool, path[0]))
                 self._verbatim.add((*role_path, *path))
         if args.startup_time is not None:
-            self._set((*workers, "startup_delay_ms"), args.startup_time * 1000.0, document, ("startup_time",))
+            self.set((*workers, "startup_delay_ms"), args.startup_time * 1000.0, document, ("startup_time",))
         timeout = "handoff_session_timeout_ms"
         if timeout in args.model_fields_set and pool != "agg":
-            self._set(("topology", timeout), args.handoff_session_timeout_ms, document, (timeout,))
+            self.set(("topology", timeout), args.handoff_session_timeout_ms, document, (timeout,))
         elif args.handoff_session_timeout_ms != EngineArgs.model_fields[timeout].default:
             self.warnings.append(document.problem((timeout,), "has no effect in an aggregated run"))
 
@@ -342,7 +353,7 @@ class Overlay(Document):
 
     def _apply_rules_flag(self, pool: PoolName) -> None:
         if "rules" in self._flags:
-            self._set((*self._role_of(pool), "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
+            self.set((*self._role_of(pool), "rank", "rules"), self._flags["rules"], _FlagValue("rules"))
 
     def _apply_role_flags(self, pool: PoolName) -> None:
         """These hold for every pool, but the hardware in a pool's own arguments stays."""
@@ -356,7 +367,7 @@ class Overlay(Document):
             elif isinstance(value, os.PathLike):
                 value = os.fspath(value)
             if (pool, flag) not in self._own_hardware:
-                self._set((*role, flag), value, _FlagValue(flag))
+                self.set((*role, flag), value, _FlagValue(flag))
                 self._verbatim.add((*role, flag))
             elif pool == "agg" and self.data["engine"][flag] != value:
                 raise _refusal(flag, "contradicts --extra-engine-args; give only one")

@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 def folder_of(name: str) -> Path:
     """Name the folder after the recipe's content, so that an upgrade never runs on a stale environment."""
     recipe = repr(([step.arguments for step in RECIPES[name].steps], sys.version_info[:2]))
-    return cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+    return cache_folder() / f"{RECIPES[name].name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
 
 def built_python(name: str) -> str | None:

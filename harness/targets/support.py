@@ -86,6 +86,7 @@ def features_of(scenario: Scenario) -> Iterator[tuple[Feature, str]]:
     options = [key for rank in ranks for key in _engine_options(rank)]
     settings: list[tuple[Feature, str, object]] = [
         ("aggregated faults", "`faults`", spec.faults and len(ranks) == 1),
+        ("server faults", "`faults`", scenario.without_server_faults() is not scenario),
         ("unequal block sizes", "each pool's `block_size`", len({rank.block_tokens for rank in ranks}) > 1),
         ("data parallelism", "`dp_size`", any(pool.role.dp_size > 1 for pool in spec.pools)),
         ("ranks in a handoff", "`dp_size`", len(ranks) > 1 and any(pool.role.dp_size > 1 for pool in spec.pools)),

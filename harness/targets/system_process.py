@@ -13,7 +13,7 @@ from harness.errors import MissingTargetError, TargetError
 from harness.process.group import Environment, ProcessGroup
 from harness.process.rpc import RpcProcess
 from harness.targets.environments import built_python
-from harness.targets.table import TargetInfo
+from harness.targets.table import TargetInfo, setup_name
 from harness.util.systems import without_wheels
 
 
@@ -50,7 +50,7 @@ def missing_system(info: TargetInfo, python: str, cause: str) -> MissingTargetEr
     return MissingTargetError(
         f"{python} cannot run the {info.name} target: {cause}\n"
         "Name an interpreter that can with --target-python (in pytest, --conformance-target-python)"
-        + (f", or build one:\n  harness setup {info.setup.name}" if info.setup else "")
+        + (f", or build one:\n  harness setup {setup_name(info)}" if info.setup else "")
     )
 
 
@@ -58,7 +58,7 @@ def interpreter(info: TargetInfo, given: str | None) -> str:
     """Return the user's choice, or else the environment that `harness setup` built, or else our own interpreter."""
     if not given and info.in_extra and any(distributions(name=info.package)):
         return sys.executable
-    return given or (info.setup and built_python(info.setup.name)) or sys.executable
+    return given or (info.setup and built_python(info.name)) or sys.executable
 
 
 _idle: defaultdict[tuple[int, str, str], list[SystemProcess]] = defaultdict(list)

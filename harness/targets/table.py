@@ -73,8 +73,10 @@ class TargetInfo:
 
 
 def _all_but(*lacking: Feature, faults: tuple[str, ...] = (), **others: Any) -> dict[str, Any]:
-    """Declare every engine type, topology and feature but these."""
+    """Declare every engine type, topology and feature but these. Only a server has a server's faults."""
     features = [feature for feature in FEATURES if feature not in lacking]
+    if "forge" not in faults:
+        features.remove("server faults")
     everywhere = {"engine_types": list(ENGINE_TYPES), "topologies": ["aggregated", "disaggregated"]}
     return {**everywhere, "features": features, "faults": list(faults), **others}
 
@@ -86,32 +88,38 @@ def _dynamo(name: str, version: str) -> Recipe:
 
 _DYNAMO = _dynamo("dynamo", "1.6.1")
 _TORCH = Install("PyTorch for the CPU", "torch==2.13.0+cpu", "--extra-index-url https://download.pytorch.org/whl/cpu")
+_NIXL = "nixl==1.5.1 nixl-cu12==1.5.1"
+_GRAMMARS = "xgrammar==0.2.9 apache-tvm-ffi==0.1.11"
 _SGLANG = Recipe(
-    "sglang-scheduler",
+    "sglang",
     (
         _TORCH,
         Install(
             "SGLang's requirements",
             "transformers==5.19.0 tokenizers==0.23.2 openai==2.8.0 numpy==2.4.6 msgspec==0.23.0 meteorjson==3.13.0"
             " pyzmq==27.3.0 psutil==7.2.2 pydantic==2.14.4 pybase64==1.5.4 requests==2.34.2 pillow==12.3.0"
-            " setproctitle==1.3.8 aiohttp==3.14.5 fastapi==0.169.1 einops==0.8.2 partial-json-parser==0.2.1.1.post7",
+            " setproctitle==1.3.8 aiohttp==3.14.5 fastapi==0.169.1 einops==0.8.2 partial-json-parser==0.2.1.1.post7"
+            " openai-harmony==0.0.4 blake3 dill gguf jsonschema prometheus-client python-multipart scipy sentencepiece"
+            " tiktoken uvicorn uvloop xxhash zstandard",
         ),
-        Install("SGLang, without its CUDA libraries", "--no-deps sglang==1.0.1"),
+        Install("SGLang, without its CUDA libraries", f"--no-deps sglang==1.0.1 {_GRAMMARS} {_NIXL}"),
     ),
 )
 _VLLM = Recipe(
-    "vllm-scheduler",
+    "vllm",
     (
         _TORCH,
         Install(
             "vLLM's requirements",
-            "transformers==5.27.1 pydantic==2.14.4 llguidance==1.7.6 aiohttp blake3 cachetools cbor2 cloudpickle einops"
-            " loguru==0.8.0 msgspec numpy openai openai-harmony pillow prometheus_client psutil py-cpuinfo pybase64"
-            " pyzmq regex requests tqdm uvloop",
+            "transformers==5.27.1 pydantic==2.14.4 llguidance==1.7.6 loguru==0.8.0 fastapi<0.137 meteorjson<4"
+            " numba==0.65.0 model-hosting-container-standards<1 aiohttp anthropic blake3 cachetools cbor2 cloudpickle"
+            " einops httptools ijson jsonschema lark mistral_common msgspec openai oss-harmony partial-json-parser"
+            " pillow prometheus_client prometheus-fastapi-instrumentator protobuf psutil py-cpuinfo pybase64"
+            " python-json-logger python-multipart pyzmq regex requests sentencepiece setproctitle tiktoken tqdm uvicorn"
+            " uvloop watchfiles",
         ),
         Install(
-            "vLLM, without its CUDA libraries",
-            "--no-deps vllm==0.36.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1",
+            "vLLM, without its CUDA libraries", f"--no-deps vllm==0.36.0 compressed-tensors==0.20.1 {_GRAMMARS} {_NIXL}"
         ),
     ),
 )
@@ -120,6 +128,11 @@ _NOT_IN_SCHEDULERS: Final = (
     "unequal block sizes", "empty prompts", "speculative decoding", "fifo preemption", "scaling", "ranks in a handoff",
 )  # fmt: skip
 _WITHOUT_COORDINATOR = ("cancel", "fail", "kill", "duplicate", "drop", "delay")
+NOT_IN_SERVERS: Final = (
+    "empty prompts", "empty outputs", "stop tokens", "speculative decoding", "fifo preemption", "data parallelism",
+    "KV router", "scaling",
+)  # fmt: skip
+_ON_SERVERS = ("cancel", "kill", "freeze", "duplicate", "drop", "delay", "bundle", "forge")
 
 _ROWS = (
     TargetInfo(
@@ -207,9 +220,33 @@ _ROWS = (
         rules="sglang-1.0",
         can=_all_but(*_NOT_IN_SCHEDULERS, faults=_WITHOUT_COORDINATOR, engine_types=["sglang"]),
     ),
+    TargetInfo(
+        "vllm-server",
+        "vLLM's own server, with a tiny model",
+        "harness.targets.servers.own:VllmServerTarget",
+        "real",
+        setup=_VLLM,
+        rules="vllm-0.36",
+        can=_all_but(*NOT_IN_SERVERS, faults=_ON_SERVERS, engine_types=["vllm"]),
+    ),
+    TargetInfo(
+        "sglang-server",
+        "SGLang's own server, with a tiny model",
+        "harness.targets.servers.own:SglangServerTarget",
+        "real",
+        setup=_SGLANG,
+        rules="sglang-1.0",
+        can=_all_but(*NOT_IN_SERVERS, "unequal block sizes", faults=_ON_SERVERS, engine_types=["sglang"]),
+    ),
 )
 
 TARGETS: Final = {info.name: info for info in _ROWS}
 EARLIER_VERSIONS: Final = (_dynamo("dynamo-1.5", "1.5.1"),)
 """No target looks for these by itself: `--target-python` names them."""
-RECIPES: Final = {recipe.name: recipe for recipe in (*(info.setup for info in _ROWS), *EARLIER_VERSIONS) if recipe}
+RECIPES: Final = {info.name: info.setup for info in _ROWS if info.setup} | {r.name: r for r in EARLIER_VERSIONS}
+"""By the name that `harness setup` takes. The targets of one system share an environment."""
+
+
+def setup_name(info: TargetInfo) -> str:
+    """Return the shortest name under which `harness setup` builds what a target needs."""
+    return info.setup.name if info.setup and info.setup.name in RECIPES else info.name

@@ -16,7 +16,7 @@ PROGRAMS = (COMMAND, KEEP_ALIVE)
 HIDDEN = "..."
 """Stands for a value. It needs no quotes in a shell, and is no wildcard in a pattern."""
 
-_URL_SETTINGS = re.compile("#(model|tokens|seed)=.*")
+_URL_SETTINGS = re.compile("#(model|tokens|seed|prefill|reference|disposable)=.*")
 
 _OPTION = re.compile("--[a-z][a-z0-9_.-]*|-[A-Za-z]|--?")
 # The padding of base64 makes no assignment.
@@ -45,7 +45,9 @@ def target_label(target: str) -> str:
     settings = _URL_SETTINGS.search(rest)
     address = rest[: settings.start()] if settings else rest
     address = re.sub(r"^([^/?@]*/[^?@]*)\?.*", r"\1", address, flags=re.DOTALL).rpartition("@")[2].partition("?")[0]
-    return f"{scheme}://{address}{settings[0] if settings else ''}"
+    # The URL of a second server may have neither, but is shown before that is checked.
+    shown = re.sub(r"://.*@", "://", re.sub(r"(://[^?]*)\?[^@]*$", r"\1", settings[0])) if settings else ""
+    return f"{scheme}://{address}{shown}"
 
 
 def target_labels(targets: Iterable[str]) -> dict[str, str]:
@@ -149,6 +151,6 @@ def _url_values(target: str) -> Iterator[str]:
 
 def _inherited_values() -> Iterator[str]:
     for name, value in os.environ.items():
-        shortest = _SHORTEST_NAMED if name == "HARNESS_API_KEY" else _SHORTEST_INHERITED
+        shortest = _SHORTEST_NAMED if re.fullmatch(r"HARNESS_\w*API_KEY", name) else _SHORTEST_INHERITED
         if _SECRET_NAME.search(name) and len(value.strip()) >= shortest and not os.path.exists(value):
             yield value.strip()

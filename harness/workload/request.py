@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from harness.spec.faults import needs_server
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trigger
 
@@ -86,6 +87,17 @@ class Scenario:
         """Return the same run with these `capture` settings changed."""
         capture = self.spec.capture.model_copy(update=detail)
         return replace(self, spec=self.spec.model_copy(update={"capture": capture}))
+
+    def ignoring_eos(self) -> "Scenario":
+        """Return the run as a server is always asked for it."""
+        return replace(self, spec=self.spec.model_copy(update={"ignore_eos": True}))
+
+    def without_server_faults(self) -> "Scenario":
+        """Return what the replayer can run of this: itself, unless it has faults that only a server can be given."""
+        faults = [fault for fault in self.spec.faults if not needs_server(fault, self.spec.pools[0].rank.rule_set)]
+        if len(faults) == len(self.spec.faults):
+            return self
+        return replace(self, spec=self.spec.model_copy(update={"faults": faults}))
 
     def hash_id_tokens(self) -> dict[int, int]:
         """Map each hash id to its token. Dynamo numbers them in file order, but in a graph by request id."""

@@ -5,7 +5,7 @@ reads the workload. Last, it reads the files that the spec names, so a scenario 
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -54,12 +54,14 @@ def load_with_flags(
     at: Sequence[str | int] = (),
     objects: Collection[str] = (),
     default_rules: Mapping[EngineType, str] | None = None,
+    describe: Callable[[Overlay], None] | None = None,
 ) -> Scenario:
     """Read and check a spec, a trace in one file or several, or with None a synthetic workload that flags describe.
 
     `flags` are those of `harness replay`, with underscores; None means not given. `at` is the path of a spec that is
     nested in a document. `objects` names the policy objects that the run will be given, as `harness.replay` does.
     `default_rules` has, by engine type, the rule set of a pool for which neither the spec nor a flag names one.
+    `describe` fills in what a running server says of itself.
     The workload is used up: the scenario's spec has no requests, no trace and no speed-up.
     """
     with gc_paused(), loading():
@@ -72,6 +74,8 @@ def load_with_flags(
         overlay = Overlay(written, document, tuple(at), flags)
         if "scaling_policy" in objects:
             overlay.drop_scaling()
+        if describe:
+            describe(overlay)
         if isinstance(document, CaseSpec):
             default_rules = {**document.rules, **(default_rules or {})}
         if default_rules:

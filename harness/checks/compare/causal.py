@@ -41,13 +41,14 @@ from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool, in_lock
 from harness.checks.compare.round_robin import is_round_robin
 from harness.checks.compare.tracks import Track, paired
 from harness.checks.due_times import Waits
-from harness.checks.history import History, Pair, RequestHistory, all_requests, worker_of
+from harness.checks.history import History, Pair, RequestHistory, Worker, all_requests, worker_of
 from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
 _BY_ITSELF = -1
 _CLEANUP_ORDER = {"source_canceled": 1, "destination_canceled": 2, "handoff_completed": 3, "terminal": 4}
 _ONLY_WORKER_RACES = frozenset({"arrived", "first_token", "token", "terminal"})
+_OF_WORKERS = ("evictions", "scaling", "the count of preemptions")
 _OVERLAP = "overlap could have changed it"
 _REASONS = {
     "worker choice": "the order of placement could have raced",
@@ -173,9 +174,8 @@ class CausalTracks:
             if not completed and self._token_count_raced(request):
                 self._left_out["token count"].add(request)
                 ours, theirs = _without_token_count(ours), _without_token_count(theirs)
-            if not completed and any(side.server for side in self._sides):
-                # A client hears of an admission only with the output.
-                ours, theirs = ([e for e in side if e["kind"] != "admitted"] for side in (ours, theirs))
+            if any(side.server for side in self._sides):
+                ours, theirs = (_as_a_client_hears(side, completed=completed) for side in (ours, theirs))
             yield Track(request, self._protocol(ours), self._protocol(theirs))
             yield Track(request, _faults(ours), _faults(theirs))
             yield from self._placements(request, ours, theirs)
@@ -187,6 +187,13 @@ class CausalTracks:
         yield from self._workers(
             list(self._race_free_evictions(expected, 0)), list(self._race_free_evictions(actual, 1))
         )
+        counts = [event for side in (a, b) for event in side.of("preemptions")]
+        if all(side.sees("preemptions.count") or side.sees("preempted.worker") for side in (a, b)):
+            for worker in dict.fromkeys(map(worker_of, counts)):
+                if self._race_free.workers.get(worker) == (inf, inf):
+                    yield Track(None, _preemptions(a, worker), _preemptions(b, worker))
+                else:
+                    self._left_out["the count of preemptions"].add(worker)
         self._count_left_out({})
         if all(side.sees("placed.pool", "placed.worker") for side in (a, b)):
             requests = all_requests(a, b) if self._races.unsettled else ()
@@ -210,7 +217,7 @@ class CausalTracks:
 
     def not_compared(self) -> list[str]:
         return ["times"] + [
-            f"{fact} of {counted(number, 'worker' if fact in ('evictions', 'scaling') else 'request')}: "
+            f"{fact} of {counted(number, 'worker' if fact in _OF_WORKERS else 'request')}: "
             + _REASONS.get(fact, _OVERLAP)
             for fact, number in sorted(self._counts.items())
         ]
@@ -349,6 +356,19 @@ class CausalTracks:
     def _completed(self, request: str) -> bool:
         ours, theirs = self._sides[0].requests.get(request), self._sides[1].requests.get(request)
         return ours is not None and theirs is not None and ours.completed and theirs.completed
+
+
+def _as_a_client_hears(events: list[Event], *, completed: bool) -> list[Event]:
+    """Only the end of a whole output tells of an admission, and only of that which computed the prompt."""
+    return [e for e in events if e["kind"] != "admitted" or (completed and e.get("pool") != "decode")]
+
+
+def _preemptions(history: History, worker: Worker) -> list[Event]:
+    """Return a server's own count, or else one made from the log's events."""
+    own = [event for event in history.of("preemptions") if worker_of(event) == worker]
+    count = sum(worker_of(event) == worker for event in history.of("preempted"))
+    pool, number = worker
+    return own or [{"t_ms": 0.0, "kind": "preemptions", "pool": pool, "worker": number, "count": count}]
 
 
 def _stopped_by_a_refusal(server: History) -> set[str]:

@@ -10,6 +10,8 @@ A *stop* is a fault that ends the handoff. It takes time to reach the workers, w
 - A stop after activation, with a `delay` or while other requests are in flight, lets the request decode for an unknown
   time, so its decoding, token count and `destination_canceled` are dropped. If it completed before the stop in just one
   run, only its arrival is compared.
+- On a running server, a fault meets its request at a step that nobody sees. Of a request that fails or is canceled in
+  either run only the arrival is compared, and `end-has-cause` needs a reason. Cache hits are dropped from then on.
 - A request of a graph that does not complete ends its play. Which of the others had been sent by then is not compared.
 
 Real engines also stop requests by themselves, and that races too:
@@ -55,13 +57,22 @@ class FaultRaces:
         """Stopped on both sides before the transfer, when other requests could have held up the reservation."""
         if a.race_free and b.race_free:
             return
-        if a.of("fault") and b.of("fault"):
+        if server := next((side for side in (a, b) if side.server and side.faults), None):
+            self._find_on_server(server, a, b)
+        elif a.of("fault") and b.of("fault"):
             self._find_stops(a, b)
             self._find_kills(a, b)
         if any(side.quirks(side.last_pool).has_no_coordinator for side in (a, b)):
             self._find_own_stops(a, b)
         self.outcome_raced |= _dropped_with_play(a, b) | _dropped_with_play(b, a)
         self.outcome_raced = _with_waiters(self.outcome_raced, (a, b))
+
+    def _find_on_server(self, server: History, a: History, b: History) -> None:
+        for side in a, b:
+            ends = side.of("terminal")
+            self.outcome_raced |= {end["request"] for end in ends if end.get("status") in ("failed", "canceled")}
+        arrivals = ((e["t_ms"] for e in side.of("arrived") if e["request"] in server.faults) for side in (a, b))
+        self._unsettle(a, b, *(min(times, default=inf) for times in arrivals))
 
     def _find_stops(self, a: History, b: History) -> None:
         ours, theirs = _stops(a), _stops(b)

@@ -24,7 +24,7 @@ from harness.checks.history import HANDOFF_KINDS, History, Pair, history_of, in_
 from harness.checks.invariants import Checking, check_both
 from harness.checks.verdict import MOST_PLACES, Finding, Verdict, rule_sets_of, shown, targets_of
 from harness.errors import InputError
-from harness.events.log import FIELDS, LIFECYCLE, WITHOUT_REQUEST, Event, EventLog, Header, common
+from harness.events.log import FIELDS, LIFECYCLE, OF_SERVERS, WITHOUT_REQUEST, Event, EventLog, Header, common
 from harness.rule_sets import UNRECORDED_RULES
 
 Level = Literal["exact", "causal", "timing"]
@@ -36,7 +36,7 @@ Standard = Level | Tolerance
 Names = tuple[str, str]
 Log = EventLog | History
 
-_NEVER_COMPARED = ("time_limit", "router_heard", "wrong_kv")
+_NEVER_COMPARED = ("time_limit", "router_heard", "wrong_kv", *OF_SERVERS)
 """Evidence for the judges: where a run was cut, what a router knew, what a block held. None is a step of the run."""
 
 
@@ -150,7 +150,8 @@ class _Comparison:
     def __init__(self, expected: History, actual: History, *, timed: bool, stall_known: bool) -> None:
         self._sides = expected, actual
         self._shared = common(expected.declared, actual.declared)
-        for kind in _NEVER_COMPARED:
+        # Whether a fault meets a server's request in time is a race.
+        for kind in _NEVER_COMPARED + ("fault", "worker_lost") * bool(expected.server or actual.server):
             self._shared.pop(kind, None)
         self._causal = None if timed else CausalTracks(expected, actual)
         self._ours, self._theirs = comparables(expected, actual, self._shared)
@@ -213,6 +214,7 @@ class _Comparison:
             scope=f"{names[1]} against {names[0]} at the {title}",
             targets=targets_of(expected.header, actual.header),
             rule_sets=rule_sets_of(expected.header, actual.header),
+            unseen=[entry for side in self._sides for entry in side.server.get("unseen", ())],
             judged=tally.ends,
             requests=max(max(len(side.requests), side.header.get("request_count", 0)) for side in self._sides),
         )

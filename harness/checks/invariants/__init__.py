@@ -28,6 +28,7 @@ from harness.checks.invariants import (
     reuse,
     scaling,
     scheduling,
+    servers,
     specified,
     tokens,
     transfer,
@@ -54,6 +55,7 @@ SECTIONS = tuple(
     for module, title in (
         (specified, "The spec"),
         (lifecycle, "The log, and each request's beginning and end"),
+        (servers, "Running servers"),
         (causes, "Requests that do not complete"),
         (waits, "Turns and dependencies"),
         (tokens, "Tokens"),
@@ -146,6 +148,7 @@ class Checking:
             scope=f"invariants, on {counted(len(history.events), 'event')}",
             targets=targets_of(history.header),
             rule_sets=rule_sets_of(history.header),
+            unseen=history.server.get("unseen", ()),
             undecided=bounds.unproven_cache(history),
             judged=self._ended,
             requests=max(len(history.requests), history.header.get("request_count", 0)),

@@ -108,7 +108,7 @@ def stores_own_blocks(history: History) -> Violations:
             yield event, f"it stores block {end - 1}, but the request fills only {counted(full, 'block')} here"
 
 
-@invariant("kv_stored.pool admitted.pool")
+@invariant("kv_stored.pool admitted.pool", applies=lambda history: not history.server)
 def store_needs_admission(history: History) -> Violations:
     """A worker that computes a prompt stores nothing of it before admitting it."""
     for pool in ("agg", "prefill"):

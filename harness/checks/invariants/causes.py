@@ -85,6 +85,17 @@ def _had_fault(history: History, req: RequestHistory, end: Event) -> bool:
     return _lost_a_worker(history, req, end["t_ms"])
 
 
+def _server_had_fault(history: History, req: RequestHistory, end: Event) -> bool:
+    if not history.faults:
+        return True  # Its failures are then findings under a name of their own.
+    since_ms = req.events[0]["t_ms"]
+    return end["t_ms"] - since_ms >= history.server.get("patience_ms", inf) or any(
+        event["fault"] in ("kill", "freeze") or (event["fault"], event["request"]) == ("drop", req.id)
+        for event in history.of("fault")
+        if since_ms <= event["t_ms"] <= end["t_ms"]
+    )
+
+
 def _unexplained(history: History) -> Iterator[tuple[RequestHistory, Event]]:
     for end in history.of("terminal"):
         if (status := end["status"]) == "completed":
@@ -99,8 +110,7 @@ def _unexplained(history: History) -> Iterator[tuple[RequestHistory, Event]]:
         elif status == "rejected":
             explained = _was_turned_away(history, req)
         else:
-            # A server's failures are always findings, under a name of their own.
-            explained = bool(history.server) or _had_fault(history, req, end)
+            explained = (_server_had_fault if history.server else _had_fault)(history, req, end)
         if not explained:
             yield req, end
 

@@ -178,7 +178,7 @@ def _may_follow(end: Event, event: Event) -> bool:
     kind, pool = event["kind"], event.get("pool")
     if (
         kind in _CLEANUP
-        or kind in ("terminal", "fault", "wrong_kv")
+        or kind in ("terminal", "fault", "wrong_kv", "wrong_token", "resent")
         or (kind == "kv_stored" and pool in ("prefill", None))
     ):
         return True

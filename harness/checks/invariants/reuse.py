@@ -166,6 +166,7 @@ def _could_hit(history: History, admission: Event, interval: _CachedInterval, *,
         return interval.from_ms <= start_ms and (admission["pool"] == "decode" or not is_first)
     return bool(
         interval.from_ms <= start_ms
+        or history.server  # Its admissions are dated at the send.
         or history.derived(_admitted_ms).get((interval.request, admission["pool"]), inf) <= start_ms
     )
 

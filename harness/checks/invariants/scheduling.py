@@ -88,7 +88,8 @@ class _DueToken:
         return True
 
 
-@invariant("admitted.pool first_token terminal.status")
+# A client learns of an admission only from the end of the output.
+@invariant("admitted.pool first_token terminal.status", applies=lambda history: not history.server)
 def work_needs_admission(history: History) -> Violations:
     """Tokens, a hold and completion come only while the request is admitted, but for the token that a victim is due."""
     for req in history.requests.values():

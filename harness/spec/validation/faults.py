@@ -12,8 +12,10 @@ from harness.spec.faults import (
     Fault,
     Kill,
     MessageFault,
+    Misuse,
     StopFault,
     Triggered,
+    needs_server,
 )
 from harness.spec.messages import FieldErrors, shown
 from harness.spec.replay import ReplaySpec
@@ -29,6 +31,7 @@ def broken_fault_rules(spec: ReplaySpec, request_ids: Collection[str]) -> FieldE
             hint = did_you_mean(fault.request, list(request_ids)[:_MOST_GUESSES])
             yield ("faults", index, "request"), f"no request has the id {shown(fault.request)}{hint}"
         place = fault.request, *(getattr(fault, key, None) for key in ("state", "after", "message"))
+        place += (fault.kind,) * isinstance(fault, Misuse)
         if isinstance(fault, Triggered):
             place += (fault.delay_ms,)
         if first_use.setdefault(place, index) != index:
@@ -41,9 +44,26 @@ def impossible_faults(spec: ReplaySpec) -> FieldErrors:
         if isinstance(fault, Triggered) and (fault.state is None) == (fault.after is None):
             yield ("faults", index), "needs one of `state` and `after`, to say when it fires"
             continue
-        errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else _in_handoff(fault, rules)
+        if needs_server(fault, rules):
+            errors = _on_a_server(fault, rules, hands_off=len(spec.pools) > 1)
+        else:
+            errors = _in_aggregated_run(fault) if len(spec.pools) == 1 else _in_handoff(fault, rules)
         for path, message in errors:
             yield ("faults", index, *path), message
+
+
+def _on_a_server(fault: Fault, rules: Rules, *, hands_off: bool) -> FieldErrors:
+    message = fault.message if isinstance(fault, MessageFault | Delay) else None
+    if not rules.polls:
+        real = or_use(rules, (other for other in RULE_SETS if other.polls))
+        yield (), f"is for a real engine's server, which {rules.name} does not describe; change the fault{real}"
+    elif message == "request":
+        if fault.kind != "duplicate":
+            yield ("kind",), "must be duplicate for this message"
+    elif not hands_off and fault.kind != "bundle":
+        yield ("kind",), f"{fault.kind} needs `topology.kind: disaggregated`"
+    elif isinstance(fault, Delay) and fault.delay_ms is None:
+        yield ("delay_ms",), "is required"
 
 
 def _in_aggregated_run(fault: Fault) -> FieldErrors:

@@ -4,7 +4,7 @@ import errno
 import json
 import resource
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from harness.errors import InputError, TargetError
-from harness.targets.http.endpoint import KEY_VARIABLE, Endpoint
+from harness.targets.http.endpoint import Endpoint
 from harness.targets.http.reply import Chunk
 from harness.targets.http.sse import EventParser
 
@@ -43,8 +43,9 @@ class Client:
 
     def __init__(self, endpoint: Endpoint, headers: Mapping[str, str] | None = None) -> None:
         self.endpoint = endpoint
+        self.model_name = ""
         self.card: dict[str, Any] = {}
-        """What `/v1/models` says of the model, once `model` has chosen it."""
+        """The model's name and what `/v1/models` says of it, once `model` has chosen it."""
         self._headers = {"Accept-Encoding": "identity", **(headers or {})}
         if endpoint.authorization:
             self._headers["Authorization"] = endpoint.authorization
@@ -67,9 +68,8 @@ class Client:
 
     async def models(self, timeout_s: float) -> dict[str, dict[str, Any]]:
         """Return the listed models, if any, by name. Raises TargetError if it will not talk to us."""
-        url = f"{self.endpoint.base}/models"
         try:
-            listing = await self._get(url, timeout_s)
+            listing = _object(await self._call("GET", f"{self.endpoint.base}/models", None, timeout_s)) or {}
         except StreamError as error:
             if error.status in (404, 405, 501):
                 return {}
@@ -82,20 +82,20 @@ class Client:
         """Return the model that the URL names, or else the server's only one."""
         names, given, base = await self.models(timeout_s), self.endpoint.model, self.endpoint.base
         if given is not None:
-            self.card = names.get(given, {})
+            self.model_name, self.card = given, names.get(given, {})
             return given
         if not names:
             raise TargetError(f"{base}/models lists no model; check the URL, or end it with #model=NAME")
         if len(names) > 1:
             listed = self.endpoint.quoted(", ".join(names))
             raise InputError(f"{base} has several models ({listed}); end the URL with #model=NAME")
-        [(name, self.card)] = names.items()
-        return name
+        [(self.model_name, self.card)] = names.items()
+        return self.model_name
 
     async def version(self, timeout_s: float) -> str | None:
         for path, key in _VERSIONS:
             try:
-                version = (await self._get(self.endpoint.base.removesuffix("/v1") + path, timeout_s)).get(key)
+                version = (await self.get(path, timeout_s)).get(key)
             except StreamError:
                 continue
             if isinstance(version, str) and version:
@@ -103,13 +103,18 @@ class Client:
         return None
 
     def unusable(self, error: StreamError) -> TargetError:
-        hint = f"; put its API key in {KEY_VARIABLE}" if error.status in (401, 403) else ""
+        hint = f"; put its API key in {self.endpoint.key_variable}" if error.status in (401, 403) else ""
         if error.status is None and not isinstance(error, UnreachableError):
             hint = _SCHEME_HINT
         return TargetError(f"the server at {self.endpoint.base} cannot be used: {error}{hint}")
 
-    async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
-        """Yield a completion's chunks, and None for `[DONE]`. Raises StreamError. The caller sets the deadline."""
+    async def stream(
+        self, body: Mapping[str, Any], accepted: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncGenerator[Chunk | None]:
+        """Yield a completion's chunks, and None for `[DONE]`. Raises StreamError. The caller sets the deadline.
+
+        `accepted` is awaited once the server has answered with status 200.
+        """
         try:
             async with self._session.post(
                 self._with_query(f"{self.endpoint.base}/completions"),
@@ -121,6 +126,8 @@ class Client:
                 if response.content_type == "application/json":
                     self._chunk(b"", await _body(response))
                     raise StreamError("the server answered with one JSON document instead of a stream")
+                if accepted:
+                    await accepted()
                 async for name, data in _events(response.content):
                     if data.strip() == _DONE:
                         yield None
@@ -129,19 +136,33 @@ class Client:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise self._transport_error(error) from None
 
-    async def _get(self, url: str, timeout_s: float) -> dict[str, Any]:
+    async def complete(self, body: Mapping[str, Any]) -> Chunk:
+        """Return a completion that is not streamed. Raises StreamError. The caller sets the deadline."""
+        whole = {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False}
+        return self._chunk(b"", await self._call("POST", f"{self.endpoint.base}/completions", whole, None))
+
+    async def get(self, path: str, timeout_s: float) -> dict[str, Any]:
+        return _object(await self.read(path, timeout_s)) or {}
+
+    async def read(self, path: str, timeout_s: float, method: str = "GET") -> bytes:
+        """Call a path beside `/v1`. Raises StreamError."""
+        return await self._call(method, self.endpoint.base.removesuffix("/v1") + path, None, timeout_s)
+
+    async def _call(self, method: str, url: str, body: object, timeout_s: float | None) -> bytes:
         timeout = aiohttp.ClientTimeout(total=timeout_s)
         try:
-            async with self._session.get(self._with_query(url), timeout=timeout, allow_redirects=False) as response:
+            async with self._session.request(
+                method, self._with_query(url), json=body, timeout=timeout, allow_redirects=False
+            ) as response:
                 await self._require_success(response)
-                return _object(await _body(response)) or {}
+                return await _body(response)
         except TimeoutError:
             raise StreamError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise self._transport_error(error) from None
 
     def _with_query(self, url: str) -> str:
-        return f"{url}?{self.endpoint.query}" if self.endpoint.query else url
+        return f"{url}{'&' if '?' in url else '?'}{self.endpoint.query}" if self.endpoint.query else url
 
     async def _require_success(self, response: aiohttp.ClientResponse) -> None:
         status = response.status

@@ -2,25 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from heapq import nlargest
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from harness.engine.sequence import Status
 from harness.events.log import Header
 from harness.targets.http.client import Client, StreamError
 from harness.targets.http.prompt_tokens import PromptTokens
-from harness.targets.http.reply import Reply, ReplyError
+from harness.targets.http.reply import Chunk, Reply, ReplyError
 from harness.workload.prompts import PromptTree, Route
 from harness.workload.release import release_of
 from harness.workload.request import Request, Scenario
 
 DEFAULT_TIMEOUT_S: Final = 60.0
 _TICK_MS = 10.0
-_REFUSALS = (400, 413, 422)
+REFUSALS: Final = (400, 413, 422)
 _SPARE_CHUNKS = 64
 _IDS = {"return_token_ids": True}
 _KEPT = 32
@@ -67,6 +67,20 @@ class InFlightRequest:
     """When it last got any further."""
 
 
+class Proxy(Protocol):
+    """Stands between the driver and the servers."""
+
+    patience_s: float
+    """How long its servers may give no output, unless the user has set a timeout."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a request may be sent now. It is not while its servers are being looked at."""
+
+    def stream(self, flight: InFlightRequest, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
+        """As `Client.stream`."""
+
+
 class Driver:
     """One run. The callbacks are called on the event loop."""
 
@@ -80,6 +94,7 @@ class Driver:
         ask_for_ids: bool = True,
         extra_body: Callable[[Request], Mapping[str, Any]] | None = None,
         on_end: Callable[[InFlightRequest], None] | None = None,
+        proxy: Proxy | None = None,
     ) -> None:
         self.scenario = scenario
         self.sent: dict[str, InFlightRequest] = {}
@@ -89,9 +104,9 @@ class Driver:
         self.cut = False
         """Whether `max_sim_time_ms` ended it."""
         self.lateness = Lateness()
-        self._started_s = time.monotonic()
-        self._client, self._model = client, model
-        self._timeout_s = DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s
+        self.started_s = time.monotonic()
+        self._client, self._model, self._proxy = client, model, proxy
+        self._timeout_s = timeout_s or (proxy.patience_s if proxy else DEFAULT_TIMEOUT_S)
         self._excuses_queueing = timeout_s is None
         self._heard_ms = 0.0
         self._extra_body, self._on_end = extra_body, on_end
@@ -100,7 +115,7 @@ class Driver:
         self._probing = asyncio.Lock()
         self._releaser = release_of(scenario)
         self._tree = PromptTree(scenario)
-        self._tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
+        self.tokens = PromptTokens(client.endpoint.tokens, client.endpoint.seed)
         self._in_flight: dict[InFlightRequest, asyncio.Task[None]] = {}
         self._last_end_ms = 0.0
         self._tasks = asyncio.TaskGroup()
@@ -109,11 +124,11 @@ class Driver:
         self._limit_ms = inf if limit_ms is None else limit_ms
 
     def now(self) -> float:
-        return (time.monotonic() - self._started_s) * 1000
+        return (time.monotonic() - self.started_s) * 1000
 
     async def run(self) -> None:
         """Run until every request has ended, a stream has stalled, or the time limit has come."""
-        self._started_s = time.monotonic()
+        self.started_s = time.monotonic()
         try:
             async with self._tasks:
                 await self._serve()
@@ -122,22 +137,28 @@ class Driver:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    def cancel(self, request_id: str, reason: str | None = None) -> None:
+    @property
+    def in_flight(self) -> list[InFlightRequest]:
+        return list(self._in_flight)
+
+    def cancel(self, request_id: str, reason: str | None = None, status: Status = "canceled") -> None:
         """Hang up on a request, if it is still under way."""
         flight = self.sent.get(request_id)
         if flight is not None and flight in self._in_flight:
             self._in_flight[flight].cancel()
-            self._end(flight, "canceled", reason)
+            self._end(flight, status, reason)
 
     async def _serve(self) -> None:
         releaser, looked_ms = self._releaser, 0.0
-        while True:
-            now = self.now()
+        while not self.stall:
+            now, is_held = self.now(), self._proxy is not None and not self._proxy.is_ready
             more_to_come = not releaser.exhausted and releaser.next_ms <= self._limit_ms
             if now > self._limit_ms or not (self._in_flight or more_to_come):
                 self.cut = bool(self._in_flight) or not releaser.exhausted
                 return
-            if releaser.next_ms <= now:
+            if is_held:
+                self._last_end_ms = now
+            elif releaser.next_ms <= now:
                 # A request that waited for a place or for another's end is due only since then.
                 due_ms = max(releaser.next_ms, self._last_end_ms)
                 self._send(releaser.pop(now), now)
@@ -148,7 +169,8 @@ class Driver:
                 looked_ms = now
                 if self._stalled(now):
                     return
-            await self._sleep_until(min(releaser.next_ms, self._limit_ms, now + _TICK_MS if self._in_flight else inf))
+            next_ms, tick_ms = inf if is_held else releaser.next_ms, _TICK_MS if self._in_flight or is_held else inf
+            await self._sleep_until(min(next_ms, self._limit_ms, now + tick_ms))
 
     async def _sleep_until(self, due_ms: float) -> None:
         self._changed.clear()
@@ -170,7 +192,7 @@ class Driver:
         route = self._tree.add(request)
         body = {
             "model": self._model,
-            "prompt": self._tokens.of(route, request.input_length),
+            "prompt": self.tokens.of(route, request.input_length),
             "max_tokens": request.output_length,
             "ignore_eos": True,
             "temperature": 0,
@@ -214,13 +236,15 @@ class Driver:
                         await anext(chunks, None)
                 except StreamError as error:
                     status = error.status
-                self._asks_for_ids = self._asks_for_ids or status not in _REFUSALS
+                self._asks_for_ids = self._asks_for_ids or status not in REFUSALS
         return not self._asks_for_ids
 
     async def _listen(self, flight: InFlightRequest, body: Mapping[str, Any]) -> None:
         reply, wanted, done = flight.reply, flight.request.output_length, False
         try:
-            async with aclosing(self._client.stream(body)) as chunks:
+            async with aclosing(
+                self._proxy.stream(flight, body) if self._proxy else self._client.stream(body)
+            ) as chunks:
                 async for chunk in chunks:
                     if chunk is None:
                         done = True
@@ -250,4 +274,4 @@ class Driver:
 
 
 def _is_refusal(error: StreamError, flight: InFlightRequest) -> bool:
-    return error.status in _REFUSALS and not flight.reply.pieces
+    return error.status in REFUSALS and not flight.reply.pieces

@@ -5,16 +5,18 @@ import json
 import os
 import re
 from base64 import b64encode
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from harness.errors import InputError
+from harness.util.target_names import is_url
 
 KEY_VARIABLE = "HARNESS_API_KEY"
 DEFAULT_TOKENS = range(300, 1000)
 """Above the special and byte tokens of most vocabularies, and inside even a toy one."""
 
-_SETTINGS = ("model", "tokens", "seed")
+_SETTINGS = ("model", "tokens", "seed", "prefill", "reference", "disposable")
+_FORMS = "model=NAME, tokens=FIRST-LAST, seed=N, prefill=URL, reference=URL and disposable=yes"
 _LONGEST_QUOTE = 300
 _SECRET_PART = 8
 _SHORTEST_SECRET = 4
@@ -31,6 +33,13 @@ class Endpoint:
     query: str = field(default="", repr=False)
     authorization: str | None = field(default=None, repr=False)
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    key_variable: str = KEY_VARIABLE
+    prefill: "Endpoint | None" = None
+    """If this is the decode server of a pair: the other."""
+    reference: "Endpoint | None" = None
+    """An aggregated server with the same model."""
+    disposable: bool = False
+    """The user's word that the servers may be paused, crashed or left with a poisoned cache."""
 
     def quoted(self, text: str) -> str:
         """Quote a server's words, which may repeat what we sent, as one short line without secrets."""
@@ -46,7 +55,7 @@ class Endpoint:
         return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
 
-def parse_endpoint(url: str) -> Endpoint:
+def parse_endpoint(url: str, key_variable: str = KEY_VARIABLE) -> Endpoint:
     """Parse a URL. An InputError never repeats it, since a malformed one may have its password anywhere."""
     try:
         parts = urlsplit(url)
@@ -61,11 +70,14 @@ def parse_endpoint(url: str) -> Endpoint:
         path += "/v1"
     settings = dict(parse_qsl(parts.fragment.replace("+", "%2B"), keep_blank_values=True))
     if not (settings.keys() <= set(_SETTINGS) and all(settings.values())):
-        raise InputError("after `#`, the target's URL takes model=NAME, tokens=FIRST-LAST and seed=N, joined by `&`")
+        raise InputError(f"after `#`, the target's URL takes {_FORMS}, joined by `&`")
+    if settings.get("disposable", "no") not in ("yes", "no"):
+        raise InputError("in the target's URL, disposable takes yes or no")
+    prefill, reference = (_other_server(settings, name) for name in ("prefill", "reference"))
 
-    key = os.environ.get(KEY_VARIABLE, "").strip()
+    key = os.environ.get(key_variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise InputError(f"{KEY_VARIABLE} holds a character that an HTTP header cannot")
+        raise InputError(f"{key_variable} holds a character that an HTTP header cannot")
     authorization, secrets = f"Bearer {key}" if key else None, [key, parts.query]
     possible = [unquote(parts.username or ""), *(value or name for name, value in parse_qsl(parts.query, True))]
     if parts.username or parts.password:
@@ -82,7 +94,21 @@ def parse_endpoint(url: str) -> Endpoint:
         parts.query,
         authorization,
         tuple({spelling for secret in secrets if secret for spelling in _spellings(secret)}),
+        key_variable,
+        prefill,
+        reference,
+        settings.get("disposable") == "yes",
     )
+
+
+def _other_server(settings: dict[str, str], name: str) -> Endpoint | None:
+    """Each server has a key of its own, so that none is sent where it was not meant to go."""
+    if name not in settings:
+        return None
+    url, key_variable = settings[name], f"HARNESS_{name.upper()}_API_KEY"
+    if not is_url(url) or set(url) & set("@?#"):
+        raise InputError(f"in the target's URL, {name} takes http://HOST[:PORT][/PATH]; put its key in {key_variable}")
+    return replace(parse_endpoint(url, key_variable), model=settings.get("model"))
 
 
 def _spellings(secret: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Sequence
+from math import ceil, log
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,12 @@ from numpy.typing import NDArray
 from harness.workload.prompts import Route
 
 _ROOT = -1
+_ODDS_AGAINST_CHANCE = 3e8
+
+
+def chance_tokens(vocabulary: range) -> int:
+    """Return how many random ids a cache of single tokens may find, because some other text had them."""
+    return ceil(log(_ODDS_AGAINST_CHANCE, len(vocabulary)))
 
 
 class PromptTokens:
@@ -22,6 +30,8 @@ class PromptTokens:
         self._taken: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
         """The tokens with which chains branch off at a chain and position."""
         self._starts: dict[int, int] = {}
+        self.outputs: dict[int, tuple[int, Sequence[int]]] = {}
+        """For a chain: where its request's output began, and what the server made of it."""
 
     def of(self, route: Route, length: int) -> list[int]:
         tokens: list[int] = []
@@ -34,6 +44,10 @@ class PromptTokens:
                     self._branch(parent, chain, start, tokens[start])
                 if self._starts[chain] == start:
                     tokens[start] = self._openings[chain]
+                if chain in self.outputs:
+                    first, output = self.outputs[chain]
+                    known = output[: max(0, end - first)]
+                    tokens[first : first + len(known)] = known
                 parent = chain
         return tokens
 

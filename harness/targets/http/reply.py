@@ -1,5 +1,6 @@
 """What a stream of completion chunks says, what it leaves unknown, and where it cannot be true."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
@@ -8,7 +9,7 @@ import msgspec
 from harness.util.formatting import counted
 
 Chunk = dict[str, Any]
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
+_Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class ReplyError(Exception):
@@ -58,6 +59,8 @@ class Piece(NamedTuple):
 @dataclass(slots=True)
 class Reply:
     pieces: list[Piece] = field(default_factory=list)
+    token_ids: "array[int]" = field(default_factory=lambda: array("Q"))
+    """Those that the chunks list."""
     id: str | int | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
@@ -92,6 +95,7 @@ class Reply:
                 raise ReplyError("the stream has a second finish_reason")
             return False
         self.finish_reason = choice.finish_reason or None
+        self.token_ids.extend(ids or ())
         text_bytes = len((choice.text or "").encode(errors="replace"))
         self.pieces.append(Piece(now, text_bytes, bool(self.finish_reason), None if ids is None else len(ids)))
         return True

@@ -75,8 +75,8 @@ class _EmptyModule(ModuleType):
 
 
 class _EmptyModules(abc.MetaPathFinder, abc.Loader):
-    def __init__(self) -> None:
-        self._absent = {name for name in _UNUSED if util.find_spec(name) is None}
+    def __init__(self, unused: tuple[str, ...]) -> None:
+        self._absent = {name for name in unused if util.find_spec(name) is None}
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> machinery.ModuleSpec | None:
         if fullname == _MULTIMODAL or fullname.partition(".")[0] in self._absent:
@@ -109,12 +109,21 @@ def nothing(*arguments: Any, **options: Any) -> None:
     pass
 
 
-def load() -> None:
+def import_engine(*also_unused: str) -> None:
     # These two must see the unused packages as absent.
     import_module("torch._dynamo")
     import_module("transformers")
-    sys.meta_path.insert(0, _EmptyModules())
+    sys.meta_path.insert(0, _EmptyModules((*_UNUSED, *also_unused)))
+    srt("managers.scheduler")
+    # Do here what each fork would otherwise do for the first time.
+    for module in _IMPORTED_LATE:
+        with suppress(ImportError):
+            srt(module)
+
+
+def load() -> None:
     logging.disable()
+    import_engine()
     scheduler = srt("managers.scheduler")
     replace(scheduler, "create_scheduler_watchdog", nothing)
     replace(scheduler, "create_load_snapshot_writer", nothing)
@@ -125,10 +134,6 @@ def load() -> None:
     replace(model_runner, "prewarm_sampling", nothing)
     with open(os.path.join(tempfile.gettempdir(), "config.json"), "w", encoding="utf-8") as file:
         json.dump(_MODEL, file)
-    # Do here what each fork would otherwise do for the first time.
-    for module in _IMPORTED_LATE:
-        with suppress(ImportError):
-            srt(module)
     _server_args({"role": "agg", "arguments": {"context_length": 64}, "kv_events": False}).resolve_once()
 
 

@@ -35,18 +35,19 @@ async def run(scenario: Scenario, launcher: Launcher, folder: Path, timeout_s: f
     return await _Run(scenario, launcher, folder, timeout_s).log(launcher.version)
 
 
-class _Run(Client):
-    """The `Injector`, and also the driver's client, so that it can keep a request back while a fault is cleaned up."""
+class _Run:
+    """The `Injector`, and also the driver's `Proxy`, so that it can keep a request back while a fault is cleaned up."""
+
+    patience_s, is_ready = inf, True
 
     def __init__(self, scenario: Scenario, launcher: Launcher, folder: Path, timeout_s: float | None) -> None:
         quirks = QUIRKS[rules_for("dynamo", launcher.version), scenario.spec.pools[0].rank.backend]
         self._stack = Stack(settings_of(scenario, quirks), launcher, folder, Relay(self._on_frame))
-        super().__init__(self._stack.endpoint)
         self._spec = scenario.spec
         self._watchdog = Watchdog(scenario, quirks, timeout_s)
         # The frontend refuses `return_token_ids`, and lists the ids in `nvext`.
         self._driver = Driver(
-            scenario, self, model.NAME, timeout_s=inf, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end
+            scenario, Client(self._stack.endpoint), model.NAME, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end, proxy=self
         )
         self._ids = {request.uuid: request.id for request in scenario.requests}
         self._faults = FaultObserver(self._driver)
@@ -78,15 +79,13 @@ class _Run(Client):
                 process.catch_up()
         return make_log(driver, stack, self._handoffs, self._faults, version)
 
-    async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
-        uuid = body["user"]
-        flight = self._driver.sent[self._ids[uuid]]
+    async def stream(self, flight: InFlightRequest, body: Mapping[str, Any]) -> AsyncGenerator[Chunk | None]:
         while self._cleanups:
             await asyncio.wait(self._cleanups)
             flight.sent_ms = self._driver.now()
         self._in_flight[flight.request.id] = asyncio.Event()
         self._watchdog.progress()
-        async with aclosing(self._stack.stream(body, uuid)) as chunks:
+        async with aclosing(self._stack.stream(body, flight.request.uuid)) as chunks:
             async for chunk in chunks:
                 self._watchdog.progress()
                 yield chunk

@@ -1,0 +1,136 @@
+"""The servers that the harness starts. They are kept from one run to the next, for as long as the settings stay."""
+
+import asyncio
+import re
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.errors import TargetError, UnsupportedError
+from harness.process.group import stderr_tail
+from harness.targets.http.client import Client
+from harness.targets.http.endpoint import Endpoint
+from harness.targets.servers.engine import ANSWER_S, Server
+from harness.targets.system_process import SystemProcess
+
+_START_S, _POLL_S = 300.0, 0.05
+_PORT = re.compile(r"PORT_(\d)")
+_ERROR = re.compile(r"(?:^|\] )((?:\w+\.)*(\w+(?:Error|Exception))\b.*)$", re.MULTILINE)
+_PLACE = re.compile(r'File "[^"]*?([^"/]+)", line \d+, in (\w+)')
+
+
+class Launch(NamedTuple):
+    """How a server is started. `PORT_0` is its own port, and `PORT_1` and so on are further free ones."""
+
+    arguments: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(slots=True)
+class _Started:
+    launch: Launch
+    folder: Path
+    pid: int | None
+
+
+class Fleet:
+    def __init__(self, launcher: SystemProcess, adjust: Callable[[Server], None]) -> None:
+        self.launcher, self.adjust = launcher, adjust
+        self._servers: dict[Endpoint, _Started] = {}
+        self._numbers = count()
+
+    async def provide(self, launches: list[Launch]) -> list[Endpoint]:
+        """Have a server for each of these, and no other."""
+        spare = [endpoint for endpoint, started in self._servers.items() if self._is_running(started)]
+        kept: list[Endpoint | None] = []
+        for launch in launches:
+            kept.append(next((one for one in spare if self._servers[one].launch == launch and one not in kept), None))
+        self.stop(but=kept)
+        endpoints = [found or self._fork(launch) for found, launch in zip(kept, launches, strict=True)]
+        try:
+            for endpoint in endpoints:
+                if endpoint not in kept:
+                    await self._until_ready(endpoint)
+        except BaseException:
+            self.stop(but=kept)
+            raise
+        return endpoints
+
+    def stop(self, but: list[Endpoint | None]) -> None:
+        for endpoint in self._servers.keys() - but:
+            if self.launcher.alive:
+                self.signal(endpoint, signal.SIGKILL)
+            del self._servers[endpoint]
+
+    def set_pace(self, endpoint: Endpoint, pass_ms: float) -> None:
+        fresh = self._servers[endpoint].folder / "next"
+        fresh.write_text(str(pass_ms / 1000), encoding="ascii")
+        fresh.replace(fresh.with_name("pace"))
+
+    def signal(self, endpoint: Endpoint, number: int) -> None:
+        if (started := self._servers[endpoint]).pid is not None:
+            self.launcher.ask({"pid": started.pid, "signal": number}, _START_S)
+        if number == signal.SIGKILL:
+            started.pid = None
+
+    async def replace(self, endpoint: Endpoint) -> Endpoint:
+        self.signal(endpoint, signal.SIGKILL)
+        old = self._servers.pop(endpoint)
+        new = self._fork(old.launch)
+        (old.folder / "pace").replace(self._servers[new].folder / "pace")
+        await self._until_ready(new)
+        return new
+
+    def last_words(self, endpoint: Endpoint) -> str | None:
+        """Return the first error, since a crash brings others after it."""
+        text = (self._servers[endpoint].folder / "log").read_text(errors="replace")
+        if not (error := _ERROR.search(text)):
+            return None
+        places = _PLACE.findall(text, 0, error.start())
+        return endpoint.quoted(error[1]) + "".join(f" in {function} of {file}" for file, function in places[-1:])
+
+    def _is_running(self, started: _Started) -> bool:
+        return started.pid is not None and self.launcher.ask({"pid": started.pid}, _START_S)["running"]
+
+    def _fork(self, launch: Launch) -> Endpoint:
+        folder, ports = self.launcher.folder / f"server-{next(self._numbers)}", list(_free_ports(3))
+        folder.mkdir()
+
+        def with_ports(text: str) -> str:
+            return _PORT.sub(lambda found: str(ports[int(found[1])]), text)
+
+        environment = {name: with_ports(value) for name, value in launch.environment}
+        environment |= {"HARNESS_PACE_FILE": str(folder / "pace")}
+        call = {"arguments": list(map(with_ports, launch.arguments)), "environment": environment}
+        endpoint = Endpoint(f"http://127.0.0.1:{ports[0]}/v1")
+        started = self._servers[endpoint] = _Started(launch, folder, None)
+        self.set_pace(endpoint, 0.0)
+        (folder / "log").touch()
+        started.pid = self.launcher.ask(call | {"log": str(folder / "log")}, _START_S)["pid"]
+        return endpoint
+
+    async def _until_ready(self, endpoint: Endpoint) -> None:
+        started = self._servers[endpoint]
+        async with Client(endpoint) as client:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_START_S):
+                    while self._is_running(started):
+                        with suppress(TargetError):
+                            if await client.models(ANSWER_S):
+                                return
+                        await asyncio.sleep(_POLL_S)
+        words = self.last_words(endpoint) or ""
+        if re.match(r"(\w+\.)*(ValueError|ValidationError|AssertionError)", words):
+            raise UnsupportedError(f"its server does not start with these settings: {words}")
+        raise TargetError(f"a server did not start.{stderr_tail((started.folder / 'log').read_bytes())}")
+
+
+def _free_ports(number: int) -> Iterator[int]:
+    with ExitStack() as stack:
+        for _ in range(number):
+            yield stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
