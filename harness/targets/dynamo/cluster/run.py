@@ -47,7 +47,13 @@ class _Run:
         self._watchdog = Watchdog(scenario, quirks, timeout_s)
         # The frontend refuses `return_token_ids`, and lists the ids in `nvext`.
         self._driver = Driver(
-            scenario, Client(self._stack.endpoint), model.NAME, ask_for_ids=False, extra_body=_extra_body, on_end=self._on_end, proxy=self
+            scenario,
+            Client(self._stack.endpoint),
+            model.NAME,
+            ask_for_ids=False,
+            extra_body=_extra_body,
+            on_end=self._on_end,
+            proxy=self,
         )
         self._ids = {request.uuid: request.id for request in scenario.requests}
         self._faults = FaultObserver(self._driver)
