@@ -12,6 +12,7 @@ from harness.cli.options import SECONDS, check_pool_options, pool_options, rules
 from harness.cli.output import warn
 from harness.errors import InputError, TargetError
 from harness.targets.base import TargetOptions
+from harness.targets.table import TARGETS
 from harness.util.formatting import counted
 from harness.util.target_names import is_url
 
@@ -109,6 +110,8 @@ def _pool_for(
     if is_url(target):
         if cluster or (jobs or 1) > 1:
             raise InputError("a URL is one server, where runs at the same time would disturb each other")
+        return nullcontext()
+    if cluster is None and jobs is None and target in TARGETS and TARGETS[target].clock == "real":
         return nullcontext()
     if cluster is None:
         return open_pool(jobs) if (jobs or cores()) > 1 else nullcontext()

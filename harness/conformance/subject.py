@@ -14,7 +14,7 @@ from harness.replayer.run import offline_log
 from harness.rule_sets import find_rules
 from harness.spec.capabilities import OWN_RULES, Capabilities
 from harness.spec.features import PROMISES
-from harness.targets.base import Target, TargetOptions, capabilities_of
+from harness.targets.base import Serves, Target, TargetOptions, capabilities_of
 from harness.targets.registry import own_rules
 from harness.targets.support import Lack, as_declared, lacking
 from harness.targets.table import TARGETS
@@ -145,9 +145,21 @@ def prepare(cell: Cell, subject: Subject, against: str, other: Subject | None = 
         for lack in _lacks(trial.cell, side.capabilities, follows_rules=follows_rules or side is other):
             trial.refusal = trial.refusal or f"{side.name} refuses it: {lack.reason}"
             trial.needs += [lack.addition] * (side is subject)
+    if not trial.refusal and isinstance(subject.target, Serves):
+        _serve(trial, subject.target.as_served(trial.cell.scenario))
     if trial.refusal:
         trial.needs += _undeclared_events(trial.cell, subject.capabilities)
     return trial
+
+
+def _serve(trial: Trial, served: Scenario) -> None:
+    """Limits cannot say all that a server shows, such as its lease, or that the two of a pair differ."""
+    if served is not trial.cell.scenario:
+        before, after = (still_holding(trial.cell.expectations, offline_log(s)) for s in (trial.cell.scenario, served))
+        kept = {place: e for place, e in trial.cell.expectations.items() if place in after or place not in before}
+        if len(kept) < len(trial.cell.expectations):
+            trial.shortfall = trial.shortfall or "the case needs other settings than the server's"
+        trial.cell = replace(trial.cell, scenario=served, expectations=kept)
 
 
 def _lacks(cell: Cell, capabilities: Capabilities | None, *, follows_rules: bool) -> Iterator[Lack]:

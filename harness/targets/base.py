@@ -75,6 +75,14 @@ class HasSetUp(Protocol):
         """Return a text that is equal for the scenarios which one system can serve."""
 
 
+@runtime_checkable
+class Serves(Protocol):
+    """A target that runs as it was started, and may know how that was."""
+
+    def as_served(self, scenario: Scenario) -> Scenario:
+        """Return the scenario with all the settings that the target shows, whatever its spec has."""
+
+
 class ListedTarget(ABC):
     """A target with a row in `table.py`. It refuses whatever the row does not list."""
 

@@ -83,6 +83,10 @@ class HttpTarget:
         }
         return declare(declared, self._endpoint.base)
 
+    def as_served(self, scenario: Scenario) -> Scenario:
+        is_theirs = _is_watchable(self.servers) and [pool.name for pool in scenario.spec.pools] == list(self.servers)
+        return described.as_served(scenario, self.servers) if is_theirs else scenario
+
     def in_lockstep(self, scenario: Scenario) -> Target | None:
         return self if "agg" in self.servers and can_pause(self._site, self.servers["agg"], scenario) else None
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from harness.errors import InputError, Problem
 from harness.rule_sets import find_rules
-from harness.spec.engine import RankConfig
+from harness.spec.engine import RankConfig, Role
 from harness.spec.flags import Overlay
 from harness.spec.loading.documents import Document
 from harness.spec.replay import PoolName, PoolSpec, ReplaySpec, role_path
 from harness.targets.servers.engine import Server
 from harness.targets.support import settings_of
 from harness.targets.versions import rules_for
+from harness.workload.request import Scenario
+from harness.workload.scenario import load_scenario, self_contained
 
 _SETTINGS = {
     "cache": ("block_size", "num_gpu_blocks"),
@@ -60,15 +62,25 @@ def fill(overlay: Overlay, servers: Mapping[PoolName, Server], needs: Collection
         raise InputError(*problems)
 
 
+def as_served(scenario: Scenario, servers: Mapping[PoolName, Server]) -> Scenario:
+    spec, roles = self_contained(scenario), {}
+    for pool in scenario.spec.pools:
+        roles[pool.name] = role = pool.role.model_dump(mode="json", exclude_none=True, include=set(Role.model_fields))
+        for key, value in servers[pool.name].settings.items():
+            section, _, name = key.rpartition(".")
+            (role["rank"][section] if section else role["rank"])[name] = value
+    return load_scenario(spec | {"engine": roles.get("agg", roles)})
+
+
 def contradictions(pool: PoolSpec, server: Server, *, is_loaded: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield each key that the spec states otherwise, with a message. Once it is loaded, its cache's defaults count."""
+    """Yield each key that the spec states otherwise, with a message. Once it is loaded, its defaults count too."""
     rank = pool.rank
     for key, value in {"backend": server.engine_type, **server.settings}.items():
         stated = _stated(rank, key)
         if key == "backend" and (rank.rules or is_loaded):
             stated = rank.backend
-        elif key in _SETTINGS["cache"] and is_loaded:
-            stated = settings_of(rank)[key]
+        elif is_loaded:
+            stated = settings_of(rank).get(key, stated)
         if stated not in (None, value):
             note = " (vLLM keeps one more for itself)" * ((key, server.engine_type) == ("num_gpu_blocks", "vllm"))
             has = f"{server.title} at {server.client.endpoint.base} has {_json(value)}{note}"

@@ -12,7 +12,8 @@ from harness.targets.servers.engine import Server
 from harness.targets.servers.sglang import SglangServer
 from harness.targets.servers.vllm import VllmServer
 
-_BY_OWNER: dict[object, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer}
+ENGINES: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer}
+"""By engine type, which is also the `owned_by` of its models."""
 
 Pools = dict[str, list[Server]]
 
@@ -44,9 +45,9 @@ class Site:
 async def recognize(client: Client, timeout_s: float) -> Server | None:
     """Have a server describe itself, if it is of an engine that we know."""
     model = await client.model(timeout_s)
-    if not (isinstance(owner := client.card.get("owned_by"), str) and owner in _BY_OWNER):
+    if not (isinstance(owner := client.card.get("owned_by"), str) and owner in ENGINES):
         return None
-    server = _BY_OWNER[owner](client, model)
+    server = ENGINES[owner](client, model)
     try:
         await server.describe()
     except StreamError as error:

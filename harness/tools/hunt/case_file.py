@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from harness.checks import check
+from harness.checks.history import history_of
 from harness.conformance import layout
 from harness.conformance.cases import load_cells
 from harness.conformance.golden import golden_text
@@ -40,7 +41,7 @@ def case_text(failure: Failure, description: str) -> str:
     spec = failure.spec
     keys = [*_ORDER, *(key for key in spec if key not in ("requests", "faults")), "requests", "faults"]
     case["spec"] = {key: spec[key] for key in keys if key in spec}
-    case["expect"] = _expectations(spec)
+    case["expect"] = _expectations(spec, on_server=bool(failure.log and history_of(failure.log).server))
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1 << 20
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -48,7 +49,9 @@ def case_text(failure: Failure, description: str) -> str:
     return text.getvalue()
 
 
-def _expectations(spec: Json) -> Json:
+def _expectations(spec: Json, *, on_server: bool) -> Json:
+    if on_server and spec.get("faults"):  # A race decides whom they catch.
+        return {"events": [{"kind": "terminal", "count": len(spec["requests"])}]}
     ends = [event for event in offline_log(load_scenario(spec)).events if event["kind"] == "terminal"]
     requests = [{"id": end["request"], "status": end["status"]} for end in ends[:_MOST_EXPECTATIONS]]
     return {"requests": requests} if requests else {"events": [{"kind": "arrived"}]}
@@ -79,7 +82,8 @@ def write_case(text: str, name: str) -> Path:
     (cell,) = load_cells(path)
     log = offline_log(cell.scenario)
     # As with --snapshot-update, a wrong log never becomes a golden.
-    if not os.path.lexists(cell.golden) and check(log).ok:
+    is_replayable = cell.scenario.without_server_faults() is cell.scenario
+    if is_replayable and not os.path.lexists(cell.golden) and check(log).ok:
         with write_atomically(cell.golden) as stream:
             stream.write(golden_text(log))
     return path

@@ -16,6 +16,7 @@ from harness.targets.registry import own_rules
 from harness.testing.generating import FEATURES, OVERSIZE, RACY, can_have
 from harness.tools.hunt.oracle import Comparison, Failure, places_in
 from harness.tools.hunt.search import Plan, Tally
+from harness.tools.hunt.servers import LOADS
 from harness.tools.hunt.shrinking import Shrunk
 from harness.util.formatting import counted
 from harness.util.target_names import target_label
@@ -43,6 +44,8 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
     scope = plan.scope
     if tally.judged:
         clusters, features = [*map(str, plan.clusters)], [*_possible_features(plan), OVERSIZE]
+        if plan.servers:
+            clusters, features = [*map(str, scope.clusters)], [*LOADS, "faults"]
         yield f"Rule set: {', '.join(dict.fromkeys(cluster.rules.name for cluster in scope.clusters))}."
         yield f"Clusters: {_counts(tally.features, clusters)}."
         yield f"Features: {_counts(tally.features, features)}."
@@ -50,7 +53,7 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
         yield f"Held: {counted(len(tally.held), 'rule')}."
         if unseen := sorted(tally.not_observable - tally.held):
             yield f"Never observable: {', '.join(unseen)}."
-        if scope.real_clock:
+        if scope.real_clock and not plan.servers:
             yield f"Left out on a real clock: requests that overlap, {', '.join(RACY)}."
         explained = {*tally.features, *tally.unsupported, *(RACY if scope.real_clock else ())}
         if scope.fixed_set_up:

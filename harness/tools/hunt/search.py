@@ -40,6 +40,7 @@ from harness.tools.hunt.oracle import (
     require_time,
     until,
 )
+from harness.tools.hunt.servers import ServerSpace
 from harness.util.target_names import is_url
 from harness.workload.scenario import load_scenario
 
@@ -60,6 +61,8 @@ class Plan:
     scope: SearchSpace = field(default_factory=SearchSpace)
     rules: str | None = None
     """The rule set that the user named."""
+    servers: ServerSpace | None = None
+    """If the target is a running vLLM or SGLang, it stands for the scope."""
 
     @property
     def clusters(self) -> tuple[Cluster, ...]:
@@ -175,7 +178,8 @@ def run_batch(plan: Plan, number: int, deadline: float) -> Tally:
         with until(deadline), open_oracle(plan.comparison) as oracle:
             for index in range(number * BATCH, (number + 1) * BATCH):
                 require_time(deadline)
-                _examine(draw(plan.seed, index, plan.scope), oracle, plan.known_entries, tally)
+                drawn = plan.servers.draw(plan.seed, index) if plan.servers else draw(plan.seed, index, plan.scope)
+                _examine(drawn, oracle, plan.known_entries, tally)
                 if tally.failure:
                     break
     except OutOfTime:
@@ -226,7 +230,8 @@ class _Survey:
             with until(self._deadline):
                 self._entries()
                 self._clusters()
-                self._features()
+                if not self._plan.servers:
+                    self._features()
         except OutOfTime:
             self.tally.out_of_time = True
         return self._plan
@@ -243,7 +248,11 @@ class _Survey:
         supported, slowest_s = [], 0.0
         # The replayer runs anything, so it is the other side that limits the specs.
         name = comparison.against if comparison.target == REFERENCE else comparison.target
-        capabilities = capabilities_of(find_target(name, comparison.options), comparison.options)
+        capabilities = capabilities_of(target := find_target(name, comparison.options), comparison.options)
+        if capabilities and "server faults" in capabilities.features:
+            servers = ServerSpace.of(target, capabilities, self._plan.clusters)
+            self._plan = replace(self._plan, servers=servers, scope=SearchSpace(servers.clusters, real_clock=True))
+            return
         with open_oracle(comparison) as oracle:
             for cluster in self._plan.clusters[: 1 if server else None]:
                 started = time.monotonic()

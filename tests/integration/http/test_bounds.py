@@ -128,7 +128,8 @@ def test_beyond_its_context_a_server_may_refuse_or_cut_at_the_limit(serve, tmp_p
 def test_only_a_server_known_to_reserve_context_may_refuse_below_its_limit(serve, owner, ok):
     listing = {"/v1/models": {"data": [{"id": "tiny", "max_model_len": 22, "owned_by": owner}]}}
     url = serve(limited(None), pages=listing).url
-    verdict = harness.compare(aggregated([(0, 8, 8), (0, 12, 8)]), target=url, against="offline")
+    spec = aggregated([(0, 8, 8), (0, 12, 8)], **({"backend": owner} if owner else {}))
+    verdict = harness.compare(spec, target=url, against="offline")
     assert verdict.ok == ok, verdict.render()
 
 

@@ -34,6 +34,17 @@ from tests.unit.checks.real_logs import BROKEN_REAL, DEFECTS, SOUND_REAL
 from tests.unit.checks.waiting_logs import BROKEN_WAITS, SOUND_WAITS
 
 SOUND = PLAIN_LOGS | SOUND_WAITS | SOUND_REAL | {"specified and cut": specified(CUT, ASKED[:3])}
+RESENT = {"t_ms": 50.0, "kind": "resent", "request": "a", "status": "failed", "output_length": 0}
+
+
+def served(*events):
+    log = specified(AGG, server={"chance_tokens": 0})
+    seen = {"leak": ["used_blocks"], "wrong_token": ["index"], "resent": ["status", "output_length"]}
+    observes = {kind: sorted(fields) for kind, fields in observed(log).items()} | seen
+    return EventLog(log.header | {"observes": observes}, [*log.events, *events])
+
+
+SOUND["a server that refuses a repeat"] = served(RESENT)
 
 STALL = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"], "reason": "no progress"}
 NO_INDEX = [{name: value for name, value in event.items() if name != "index"} for event in AGG.events]
@@ -42,6 +53,9 @@ WRONG_KV = {"t_ms": 50.0, "kind": "wrong_kv", "request": "a", "pool": "agg", "wo
 
 BROKEN = {
     "own-kv": [EventLog(AGG.header, [*AGG.events, WRONG_KV])],
+    "no-leak": [served({"t_ms": 50.0, "kind": "leak", "used_blocks": n}) for n in (0, 1)],
+    "no-wrong-token": [served({"t_ms": 50.0, "kind": "wrong_token", "request": "a", "index": 1})],
+    "resent-is-whole": [served(RESENT | {"output_length": 1})],
     **BROKEN_WAITS,
     "set-up-as-specified": [
         specified(AGG, contradicted=[{"key": "max_in_flight", "spec": "unset", "log": "2"}]),
