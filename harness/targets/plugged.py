@@ -75,7 +75,7 @@ class AdapterTarget(CommandTarget):
             where["worker"] = 0
         implied = {kind: {name: where[name] for name in where if name in fields} for kind, fields in FIELDS.items()}
         events = list(_placed(log.events)) if "worker" in where else log.events
-        events = sorted((implied[event["kind"]] | event for event in events), key=itemgetter("t_ms"))
+        events = sorted((_in_order(implied[event["kind"]] | event) for event in events), key=itemgetter("t_ms"))
         header = {**log.header, "clock": log.header.get("clock", "virtual")}
         if "observes" in header:
             # What `Run` reports by itself needs no declaring.
@@ -98,6 +98,11 @@ class AdapterTarget(CommandTarget):
                 f"that with --target-python (in pytest, --conformance-target-python).{stderr_tail(output.errors)}"
             )
         return json.loads(output.log)
+
+
+def _in_order(event: Event) -> Event:
+    """A finding prints the fields in their order, beside those of the other log."""
+    return {key: event[key] for key in ("t_ms", "kind", "request", *FIELDS[event["kind"]]) if key in event}
 
 
 def _placed(events: Sequence[Event]) -> Iterator[Event]:
