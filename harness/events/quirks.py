@@ -105,9 +105,7 @@ QUIRKS: Final[Mapping[tuple[str, str | None], Quirks]] = {
         _DYNAMO, chunks_hold_no_slot=True, matches_first_chunk_only=True, reuses_whole_prompt=True
     ),
     ("dynamo-1.6", "vllm"): replace(_DYNAMO, handoff_order="source_first"),
-    ("dynamo-1.6", "sglang"): replace(
-        _DYNAMO, chunks_hold_no_slot=True, stores_without_caching=True, handoff_order="destination_first"
-    ),
+    ("dynamo-1.6", "sglang"): replace(_DYNAMO, chunks_hold_no_slot=True, handoff_order="destination_first"),
     ("dynamo-1.6", "trtllm"): replace(
         _DYNAMO,
         transfers_whole_prompt=True,

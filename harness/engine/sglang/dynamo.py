@@ -36,12 +36,16 @@ class DynamoSglang(Scheduler):
         self.chunked_prefill_size = options.chunked_prefill_size
         self.clip_max_new_tokens = options.clip_max_new_tokens
         self.new_token_ratio = NewTokenRatio(options.schedule_conservativeness)
-        self.memory = PagedMemory(self.num_blocks, self.block_size, caching, self.kv_events)
+        events = self.kv_events if caching or self.announces_without_caching() else None
+        self.memory = PagedMemory(self.num_blocks, self.block_size, caching, events)
         self.tree_cache = self.memory.tree_cache
         self.running = SglangRunningQueue(pool.rank, self.memory)
         self.policy = SchedulePolicy(options.schedule_policy == "lpm" and caching, self.tree_cache, self.block_size)
         self.prebuilt: deque[Sequence] = deque()
         """Handoffs whose KV has arrived."""
+
+    def announces_without_caching(self) -> bool:
+        return True
 
     def has_waiting(self) -> bool:
         return bool(self.waiting or self.prebuilt)

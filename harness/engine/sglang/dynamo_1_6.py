@@ -28,6 +28,9 @@ class Sglang16(DeadlockFreeSglang):
         self._too_long = False
         """Whether a prompt that reaches `max_model_len` has come since the last pass began."""
 
+    def announces_without_caching(self) -> bool:
+        return False
+
     def add_request(self, sequence: Sequence) -> None:
         self.limit_output(sequence)
         self._too_long = self._too_long or bool(self.exceeds_context(sequence))
@@ -93,21 +96,19 @@ class Sglang16(DeadlockFreeSglang):
             batch.admitted.append((sequence, reused))
 
     def _sample_first_tokens(self, batch: Batch) -> None:
-        """Nobody is retracted for them: unless all fit, those that need memory wait for a decode step."""
-        growing, pages = [], 0
+        """Nobody is retracted for them: unless all fit, only last tokens come, which need no memory."""
+        pages = 0
         for sequence in batch.scheduled:
             if sequence.num_computed_tokens < sequence.num_tokens:
                 continue
             if sequence.num_tokens == sequence.limit:
                 self.running.remove(sequence)
                 batch.finished.append(sequence)
-            elif sequence.num_tokens + 1 == sequence.limit:
-                batch.sampled.append(sequence)
             else:
-                growing.append(sequence)
-                pages += sequence.num_tokens % self.block_size == 0
-        if self.take_pages(pages):
-            batch.sampled += growing
+                batch.sampled.append(sequence)
+                pages += sequence.num_tokens + 1 < sequence.limit and sequence.num_tokens % self.block_size == 0
+        if not self.take_pages(pages):
+            batch.sampled = [sequence for sequence in batch.sampled if sequence.num_tokens + 1 == sequence.limit]
 
     def append_tokens(self, sequence: Sequence, batch: Batch, tick: int) -> None:
         if not batch.scheduled:

@@ -12,6 +12,8 @@ class Quirks(NamedTuple):
     """The engine arguments have sections, and a `timing_model`."""
     lags_kv_events: bool = False
     """The offline replay takes `kv_event_lag_ms`."""
+    graphs_need_model: bool = False
+    """The replay of a graph must be told a model's name, which it only reports."""
     admits_each_chunk: bool = False
     """Each chunk of a prompt counts as an admission."""
     queues_oversized_prompts: bool = False
@@ -22,7 +24,7 @@ class Quirks(NamedTuple):
     """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
 
 
-_SINCE_1_6: Final = Quirks(nests_arguments=True, lags_kv_events=True)
+_SINCE_1_6: Final = Quirks(nests_arguments=True, lags_kv_events=True, graphs_need_model=True)
 
 QUIRKS: Final[dict[tuple[str | None, str], Quirks]] = {
     ("dynamo-1.6", "vllm"): _SINCE_1_6._replace(deadlocks_on_handoffs=True),

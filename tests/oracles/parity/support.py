@@ -13,7 +13,7 @@ from harness.targets.dynamo.quirks import QUIRKS
 from harness.targets.dynamo.replay.trace import Translation
 from harness.targets.registry import own_rules
 from tests import builders
-from tests.builders import DYNAMO_1_6
+from tests.builders import DYNAMO, DYNAMO_1_6
 from tests.oracles import reference
 
 needs_dynamo = pytest.mark.skipif(
@@ -43,7 +43,18 @@ CELLS = [
     ("sglang", "disaggregated", "full_prompt"),
     ("sglang", "disaggregated", "destination_missing"),
 ]
-every_cell = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: "-".join(filter(None, cell)))
+
+
+def _name(value):
+    return value if isinstance(value, str) else "-".join(filter(None, value))
+
+
+every_cell = pytest.mark.parametrize("cell", CELLS, ids=_name)
+every_version_and_cell = pytest.mark.parametrize(
+    ("rules", "cell"),
+    [(rules, cell) for rules in (DYNAMO_1_6, DYNAMO) for cell in CELLS if cell[:2] in cells_of(rules)],
+    ids=_name,
+)
 
 WALL_CLOCK_KEYS = {"wall_time_ms", "processed_tokens_per_s", "processed_output_tokens_per_s"}
 _CONSTANT = {"kv_eviction_policy": "lru", "power_w": None, "power_coverage": None}

@@ -15,19 +15,18 @@ from harness.report.summary import summarize
 from harness.targets.registry import find_target
 from harness.testing.strategies import seeded_spec, specs
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO, DYNAMO_1_6
+from tests.builders import DYNAMO_1_6
 from tests.oracles import reference
 from tests.oracles.parity.support import (
-    CELLS,
     assert_matches_dynamos_goodput,
     assert_matches_reference,
     assert_same_rows,
     assert_same_summary,
     by_id,
-    cells_of,
     dead_ends,
     disaggregated,
     every_cell,
+    every_version_and_cell,
     needs_dynamo,
     seeded,
     without_time_limit,
@@ -44,11 +43,7 @@ STARVED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("rules", "cell"),
-    [(rules, cell) for rules in (DYNAMO_1_6, DYNAMO) for cell in CELLS if cell[:2] in cells_of(rules)],
-    ids=lambda value: value if isinstance(value, str) else "-".join(filter(None, value)),
-)
+@every_version_and_cell
 @seeded(40)
 @given(data=st.data())
 def test_ours_equals_the_reference_or_finishes_where_it_cannot(rules, cell, data):

@@ -50,6 +50,8 @@ def compare(kind, seed, folder, dynamo, replay_natively):
         (folder / name).write_bytes(content)
     if paths:
         arguments |= {"trace_files": paths, "max_sim_time_ms": spec.get("max_sim_time_ms")}
+    if scenario.is_graph and support.quirks_of(scenario).graphs_need_model:
+        arguments["execution_model"] = "model"
     summary, expected = replay_natively(folder, arguments | options)
     _assert_same_rows(list(rows(result)), expected)
     _assert_same_summary(summarize(result), summary)

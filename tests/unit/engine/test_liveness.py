@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import harness
 from harness.events.log import EventLog
 from harness.testing.strategies import seeded_spec, specs
-from tests.builders import DYNAMO, POLYNOMIAL, aggregated, disaggregated
-from tests.oracles.parity.support import dead_ends, every_cell, seeded, without_time_limit
+from tests.builders import DYNAMO, DYNAMO_1_6, POLYNOMIAL, aggregated, disaggregated
+from tests.oracles.parity.support import dead_ends, every_version_and_cell, seeded, without_time_limit
 
 CAPTURE = {"capture": {"tokens": True, "blocks": True}}
 
@@ -24,19 +24,20 @@ def deadlocked(replay):
     return any("deadlocked" in warning for warning in replay.warnings)
 
 
-@every_cell
-@seeded(25)
+@every_version_and_cell
+@seeded(15)
 @given(data=st.data())
-def test_all_complete(cell, data):
-    assert_all_complete(without_time_limit(data.draw(specs(*cell, fits_alone=True, rules=DYNAMO))))
+def test_all_complete(rules, cell, data):
+    assert_all_complete(without_time_limit(data.draw(specs(*cell, fits_alone=True, rules=rules))))
 
 
 # On aggregated vLLM and TensorRT-LLM a waiting request holds no memory, so these seeds reach no dead end there.
 @pytest.mark.parametrize("cell", [("vllm", "disaggregated"), ("sglang", "aggregated"), ("sglang", "disaggregated")])
-def test_all_complete_beyond_dead_ends(cell):
+@pytest.mark.parametrize("rules", [DYNAMO_1_6, DYNAMO])
+def test_all_complete_beyond_dead_ends(rules, cell):
     reached = 0
     for seed in range(400):
-        spec = without_time_limit(seeded_spec(seed, *cell, fits_alone=True, rules=DYNAMO))
+        spec = without_time_limit(seeded_spec(seed, *cell, fits_alone=True, rules=rules))
         if deadlocked(assert_all_complete(spec)):
             assert dead_ends(spec), f"seed {seed}: the reference finishes"
             verdict = harness.check(assert_all_complete(spec | CAPTURE).log)

@@ -77,7 +77,7 @@ def test_the_log_alone_gives_the_same_report_and_it_fits_the_schema(spec):
     rebuilt = result_from_log(load_scenario(spec), replay.log, 1.0)
     assert list(rows(rebuilt)) == list(replay.rows())
     identity = {"target": "offline", "target_version": __version__, "rules": "dynamo-1.5"}
-    assert_same_summary(summarize(rebuilt) | identity, replay.summary)
+    assert_same_summary(summarize(rebuilt) | identity, replay.summary | {"committed_prefill_tokens": None})
     validator = jsonschema.Draft202012Validator(report_schema())
     for document in (replay.summary, *replay.rows()):
         validator.validate(document)

@@ -1,6 +1,7 @@
 """Our end of `runner.py`: starts it, hands it jobs and reads what Dynamo made of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,15 @@ class Outcome:
     operations: Sequence[Row] = ()
     snapshots: Sequence[Row] = ()
     """Both of a run with scaling: its lifecycle operations, and what the policy was shown."""
+
+
+@contextmanager
+def reads_results() -> Iterator[None]:
+    """Another version may leave out a key that we read. That is no finding, and no traceback."""
+    try:
+        yield
+    except KeyError as error:
+        raise TargetError(f"the harness cannot read the results of this Dynamo, which lack {error}") from error
 
 
 class ReplayRunner(SystemProcess):

@@ -14,7 +14,7 @@ from harness.spec.replay import ReplaySpec
 from harness.spec.validation.router import has_random_routing
 from harness.targets.base import ListedTarget, TargetOptions
 from harness.targets.dynamo.quirks import explain_deadlock, quirks_for
-from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
+from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row, reads_results
 from harness.targets.dynamo.replay.events import events_of, last_active_ms, observation, with_lifecycle
 from harness.targets.dynamo.replay.trace import Translation
 from harness.targets.support import require_support
@@ -43,6 +43,7 @@ class DynamoOfflineTarget(ListedTarget):
         self._shared = False
         self._stop()
 
+    @reads_results()
     def _run(self, scenario: Scenario) -> EventLog:
         spec, translation = scenario.spec, Translation(scenario, quirks_for(self.info, scenario.spec))
         with self._running() as child:

@@ -12,7 +12,7 @@ from harness.replayer.header import placement_name
 from harness.replayer.run import offline_log
 from harness.targets.base import ListedTarget
 from harness.targets.dynamo.quirks import Quirks, quirks_for
-from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row
+from harness.targets.dynamo.replay.client import Job, Limits, Outcome, ReplayRunner, Row, reads_results
 from harness.targets.dynamo.replay.trace import Translation
 from harness.workload.request import Request, Scenario
 
@@ -23,6 +23,7 @@ _MEMORY_BYTES = 2**36
 class DynamoOnlineTarget(ListedTarget):
     name = "dynamo-online"
 
+    @reads_results()
     def _run(self, scenario: Scenario) -> EventLog:
         quirks = quirks_for(self.info, scenario.spec)
         translation = Translation(scenario, quirks)

@@ -16,7 +16,8 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 _ANSWER = "answer.json"
-_UNREAD_INPUT = ("failed to open trace file", "failed to parse line")
+_ABORTS = ("replay invariant violated", "replay reached quiescence", "engine error", "placement policy error")
+"""How Dynamo words a replay that has begun and cannot go on. With any other words it refuses what we gave it."""
 _OUR_STATUS = 70
 
 
@@ -37,7 +38,7 @@ class Scripted:
 
 
 def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Run one replay. Only what Dynamo itself raises is its `error`; anything else that goes wrong is ours."""
+    """Run one replay. Only an abort is Dynamo's `error`; anything else that goes wrong is ours."""
     for name in arguments:
         if name.endswith("_engine_args") and "engine" not in arguments[name]:
             arguments[name] = core.MockEngineArgs.from_json(json.dumps(arguments[name]))
@@ -46,10 +47,8 @@ def replay(core: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     policy = arguments["scaling_policy"] = arguments.get("scaling_policy") and Scripted(arguments["scaling_policy"])
     try:
         result = core.run_mocker_trace_replay(**arguments)
-    except (TypeError, AttributeError, ValueError):  # It refuses the arguments: this version has another interface.
-        raise
     except BaseException as error:  # A Rust panic is not an Exception.
-        if str(error).startswith(_UNREAD_INPUT):
+        if isinstance(error, Exception) and not any(words in str(error) for words in _ABORTS):
             raise
         return {"error": str(error) or type(error).__name__}
     if isinstance(result, dict):  # An online replay gives only its summary.

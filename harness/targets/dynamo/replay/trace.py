@@ -111,6 +111,8 @@ class Translation:
             "arrival_speedup_ratio": speedup,
             "replay_concurrency": spec.max_in_flight,
         }
+        if scenario.is_graph and quirks.graphs_need_model:
+            self._arguments["execution_model"] = "model"
         self.tokens = (
             sum(row.input_length for row in rows) + _history_tokens(scenario.requests),
             sum(row.output_length for row in rows),
