@@ -52,10 +52,16 @@ def compare(kind, seed, folder, dynamo, replay_natively):
         arguments |= {"trace_files": paths, "max_sim_time_ms": spec.get("max_sim_time_ms")}
     if scenario.is_graph and support.quirks_of(scenario).graphs_need_model:
         arguments["execution_model"] = "model"
+        if kind == "older-graph":  # Dynamo 1.6 no longer reads it, so only our translation is left to compare.
+            return _compare_logs(scenario, dynamo)
     summary, expected = replay_natively(folder, arguments | options)
     _assert_same_rows(list(rows(result)), expected)
     _assert_same_summary(summarize(result), summary)
-    # Once more by way of a self-contained spec and our own translation for Dynamo, with the invariants.
+    return _compare_logs(scenario, dynamo)
+
+
+def _compare_logs(scenario, dynamo):
+    """By way of a self-contained spec and our own translation for Dynamo, with the invariants."""
     written = load_scenario(json.loads(json.dumps(self_contained(scenario))) | {"capture": {"blocks": True}})
     verdict = judge(dynamo.run(scenario), simulate(written, log=True).log, "exact")
     assert verdict.ok, verdict.render()
@@ -101,7 +107,9 @@ def _outgrew_its_worker(record):
 
 def _assert_same_rows(ours, theirs):
     """As multisets, since Dynamo names only some rows, and orders ties at random."""
-    keys = sorted(theirs[0].keys() - {"uuid"}) if theirs else []
+    # In a graph, Dynamo 1.6 repeats the labels under `agentic`, and numbers no turns.
+    labels = {"uuid", "agentic", "turn_index"} if theirs and "agentic" in theirs[0] else {"uuid"}
+    keys = sorted(theirs[0].keys() - labels) if theirs else []
     first, second = (
         sorted(json.dumps({key: row[key] for key in keys}, sort_keys=True) for row in side) for side in (ours, theirs)
     )
@@ -109,8 +117,8 @@ def _assert_same_rows(ours, theirs):
 
 
 def _assert_same_summary(ours, theirs):
-    """We have no digest of the graph, and null for the latency of no play."""
-    theirs.pop("agentic_graph", None)
+    """We have no digests and no list of the plays, and null for the latency of no play."""
+    theirs = {key: value for key, value in theirs.items() if not key.startswith("agentic_")}
     if theirs.get("completed_trajectories") == 0:
         for key in [key for key in theirs if key.endswith("_trajectory_e2e_latency_ms")]:
             assert (ours[key], theirs.pop(key)) == (None, 0.0)

@@ -147,7 +147,7 @@ class Translation:
         """Give a named job's outcome the requests' own ids and labels, and remove the extra rows."""
         if outcome.failure:
             return outcome
-        by_session = {(row["session_id"], row["turn_index"]): row for row in outcome.rows}
+        by_session = {(row["session_id"], row["turn_index"] or 0): row for row in outcome.rows}
         rows = [
             {"request_id": request.id} | row | {"session_id": request.session_id, "turn_index": request.turn_index}
             for request in self.requests
