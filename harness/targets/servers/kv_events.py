@@ -76,6 +76,7 @@ class KvStream:
                     self._take(msgspec.msgpack.decode(payload, type=_Batch))
             except (ValueError, msgspec.DecodeError, zmq.ZMQError):
                 self.broken = "they cannot be read"
+                self._news.set()
 
     def _take(self, batch: _Batch) -> None:
         self._behind_s = min(self._behind_s, time.monotonic() - batch.time_s)
@@ -86,7 +87,7 @@ class KvStream:
     async def hears(self, session: str, timeout_s: float) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while session not in self._sessions:
+                while session not in self._sessions and not self.broken:
                     self._news.clear()
                     await self._news.wait()
         return session in self._sessions
