@@ -129,6 +129,7 @@ class Server(_Closed):
     chance_tokens: Annotated[Count | None, doc("The tokens that a prompt may find from other runs; null if any.")]
     reserved_tokens: Annotated[Count | UnsetType, doc("The tokens of its context that the server may keep.")] = UNSET
     patience_ms: Annotated[Amount | UnsetType, doc("After how long it may give a handoff up.")] = UNSET
+    has_hits: Annotated[bool | UnsetType, doc("Whether its metrics show cache hits that its replies do not.")] = UNSET
     unseen: Annotated[list[str] | UnsetType, doc("What it does not show, and what would make it.")] = UNSET
 
 

@@ -253,7 +253,11 @@ def missed_hit(history: History, _: list[Lookup]) -> Violations:
 
 def unproven_cache(history: History) -> str | None:
     """Why a server that shows no hit cannot pass. It leaves `cached_tokens` out if it does not count, too."""
-    if not history.server or any(one.reused for one in history.derived(Prefixes).lookups):
+    if (
+        not history.server
+        or history.server.get("has_hits")
+        or any(one.reused for one in history.derived(Prefixes).lookups)
+    ):
         return None
     sized = history.sees("pools.num_blocks", "pools.block_size")
     if not (hit := next(sure_hits(history, endless_cache=not sized), None)):

@@ -27,6 +27,8 @@ class Load(NamedTuple):
     """Cached blocks that no request holds do not count."""
     prompt_tokens: int
     """Since it started, from all clients."""
+    hit_tokens: int | None = None
+    """Those of them that it found in its cache, if it counts that."""
 
 
 class Waits(NamedTuple):

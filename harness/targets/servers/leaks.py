@@ -28,8 +28,8 @@ class Leaks:
 
     def __init__(self, pools: Pools, now: Callable[[], float], *, ours: bool) -> None:
         self._pools, self._now, self._ours = pools, now, ours
-        self._others: dict[Server, int] = {}
-        """The prompt tokens that each server had had when we began."""
+        self._first: dict[Server, Load] = {}
+        self._latest: dict[Server, Load] = {}
         self._leaks: list[Event] = []
         self._empty_ms: float | None = None
         self.unseen: str | None = None
@@ -39,11 +39,16 @@ class Leaks:
     def is_watching(self) -> bool:
         return not (self.unseen or self._leaks)
 
+    def hit_tokens(self, server: Server) -> int | None:
+        """Return the cache hits that a server has counted for our requests, up to the last reading."""
+        first, latest = (loads[server].hit_tokens if server in loads else None for loads in (self._first, self._latest))
+        return None if first is None or latest is None or not self.is_watching else latest - first
+
     async def begin(self, timeout_s: float) -> None:
         loads = await self._wait((), timeout_s, 0.0)
         if any(map(_holds, loads.values())):
             self.unseen = self.unseen or _SHARED
-        self._others = {server: load.prompt_tokens for server, load in loads.items()}
+        self._first = loads
 
     async def settle(self, bound_s: float, *, steady_s: float = 0.0, but: Collection[Server] = ()) -> None:
         """Wait until the servers have been empty for `steady_s`, or else note what they hold. Raises ServerDown."""
@@ -102,11 +107,8 @@ class Leaks:
             if load is None:
                 self.unseen = f"blocks held: {server.flags['load']}"
                 continue
-            loads[server] = load
-            if (
-                not self._ours
-                and load.prompt_tokens - self._others.get(server, load.prompt_tokens) > server.sent_tokens
-            ):
+            loads[server] = self._latest[server] = load
+            if not self._ours and load.prompt_tokens - self._first.get(server, load).prompt_tokens > server.sent_tokens:
                 self.unseen = _SHARED
         return loads
 

@@ -58,6 +58,8 @@ class Trip:
         self.asked_ms: float | None = None
         """When the server that computes the prompt was."""
         self.source_reply = Reply()
+        self.counted_hits: int | None = None
+        """By how much its first server's counter rose, if it was the only request between two readings."""
         self._accepted: Callable[[], Awaitable[None]] | None = None
 
     async def stream(self, body: Body, accepted: Callable[[], Awaitable[None]] | None = None) -> Stream:
@@ -170,6 +172,7 @@ class Proxy:
         self.all_up = asyncio.Event()
         self.all_up.set()
         self.burst: Burst | None = None
+        self._unsettled: list[Trip] = []
         self._frozen: list[Server] = []
         self._settling: asyncio.Task[None] | None = None
 
@@ -187,6 +190,7 @@ class Proxy:
 
     async def stream(self, flight: InFlightRequest, body: Body) -> Stream:
         trip = self.trips[flight.request.id] = Trip(self, flight.request.id)
+        self._unsettled.append(trip)
         if self.plan.of(flight.request.id):
             trip.bodies["request"] = body
         await trip.reach("arrived")
@@ -199,7 +203,8 @@ class Proxy:
 
     def ended(self, flight: InFlightRequest) -> None:
         """A source lets go a little after the reply, and the next request must not race with that."""
-        if not self.driver.in_flight and ("prefill" in self.pools or self.has_faults):
+        must_count_hits = flight.reply.cached_tokens is None and len(self._unsettled) == 1
+        if not self.driver.in_flight and ("prefill" in self.pools or self.has_faults or must_count_hits):
             self._settling = self.tasks.create_task(self._settle())
 
     async def settle(self) -> None:
@@ -212,10 +217,15 @@ class Proxy:
         steady_s = _STEADY_S * any(event["kind"] == "fault" for event in self.events)
         if self._frozen and self._processes:
             await self.leaks.settle(self.waits.hold_s, steady_s=steady_s, but=self._frozen)
-            for server in self._frozen:
-                self._processes.signal(server.client.endpoint, signal.SIGCONT)
+            for frozen in self._frozen:
+                self._processes.signal(frozen.client.endpoint, signal.SIGCONT)
             self._frozen.clear()
+        trips, self._unsettled = self._unsettled, []
+        server = next(iter(trips[0].servers.values()), None) if len(trips) == 1 else None
+        before = self.leaks.hit_tokens(server) if server else None
         await self.leaks.settle(self.waits.hold_s, steady_s=steady_s)
+        if server and before is not None and (after := self.leaks.hit_tokens(server)) is not None:
+            trips[0].counted_hits = after - before
 
     def fire(self, fault: StopFault | Kill | Freeze, trip: Trip) -> None:
         if self.driver.sent[fault.request].status is not None or self.driver.stall or self.driver.cut:

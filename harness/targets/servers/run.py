@@ -284,7 +284,7 @@ class Run:
             observes |= {kind: _ON_WORKER for kind in self._first.milestones if kind not in Server.milestones}
         if self._proxy.has_faults:
             observes |= {"fault": ["fault"], "worker_lost": _ON_WORKER}
-        if any(self._reuse(flight) is not None for flight in self._driver.sent.values()):
+        if self._reuse():
             # With no pool named, reuse is held to bounds, and not to the replay's.
             is_comparable = self._is_cold and self._shares_as_specified() and not self._unmodelled
             observes["admitted"] = [*_ON_WORKER * is_comparable, "reused_input_tokens"]
@@ -295,19 +295,25 @@ class Run:
     def events(self) -> Iterator[Event]:
         yield from self._proxy.events
         pool, fields = self._scenario.spec.pools[0].name, self.observes().get("admitted", ())
-        for name, flight in self._driver.sent.items():
-            if fields and flight.status == "completed":
-                # A client cannot see when; it was no earlier than this.
-                trip = self._proxy.trips[name]
-                known = {"pool": pool, "worker": trip.workers[pool], "reused_input_tokens": self._reuse(flight) or 0}
-                yield {"t_ms": trip.asked_ms, "kind": "admitted", "request": name} | {key: known[key] for key in fields}
+        for name, tokens in self._reuse().items():
+            # A client cannot see when; it was no earlier than this.
+            trip = self._proxy.trips[name]
+            known = {"pool": pool, "worker": trip.workers[pool], "reused_input_tokens": tokens}
+            yield {"t_ms": trip.asked_ms, "kind": "admitted", "request": name} | {key: known[key] for key in fields}
         yield from self._events
 
-    def _reuse(self, flight: InFlightRequest) -> int | None:
-        """A decode server reports the reuse of its source, unless the source has said it itself."""
-        trip = self._proxy.trips.get(flight.request.id)
-        said = (reply.cached_tokens for reply in ([trip.source_reply] if trip else []) + [flight.reply])
-        return next((tokens for tokens in said if tokens is not None), None)
+    def _reuse(self) -> dict[str, int]:
+        """Return the cache hits of every completed request, or of none."""
+        flights = {name: flight for name, flight in self._driver.sent.items() if flight.status == "completed"}
+        trips = {name: self._proxy.trips[name] for name in flights}
+        # A decode server passes on what its source reused.
+        for replies in ({n: t.source_reply for n, t in trips.items()}, {n: f.reply for n, f in flights.items()}):
+            if any(reply.cached_tokens is not None for reply in replies.values()) and all(
+                reply.prompt_tokens is not None for reply in replies.values()
+            ):
+                return {name: reply.cached_tokens or 0 for name, reply in replies.items()}
+        counted = {name: trip.counted_hits for name, trip in trips.items() if trip.counted_hits is not None}
+        return counted if len(counted) == len(trips) else {}
 
     def _place_tokens(self, events: list[Event], observes: Observes) -> None:
         pool = self._scenario.spec.pools[-1].name
@@ -330,6 +336,8 @@ class Run:
             server["chance_tokens"] = chance_tokens(self._last.client.endpoint.tokens)
         if self._last.reserved_tokens:
             server["reserved_tokens"] = self._last.reserved_tokens
+        if "admitted" not in observes and self._proxy.leaks.hit_tokens(self._first):
+            server["has_hits"] = True
         if "prefill" in self._pools:
             server["patience_ms"] = self._proxy.waits.patience_s * 1000
         header["specified"]["server"] = server | {"unseen": list(dict.fromkeys(self._unseen))}

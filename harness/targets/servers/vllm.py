@@ -14,6 +14,7 @@ _CACHE = "vllm:cache_config_info"
 _LOAD = (
     "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc", "vllm:prompt_tokens_total",
 )  # fmt: skip
+_HITS = "vllm:prefix_cache_hits_total"
 _PREEMPTIONS = "vllm:num_preemptions_total"
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
 _UNMODELLED = {
@@ -78,7 +79,7 @@ class VllmServer(Server):
         "load": _STATS,
         "preemptions": _STATS,
         "batches": "start vLLM with VLLM_SERVER_DEV_MODE=1",
-        "reuse": "start vLLM with --enable-prompt-tokens-details",
+        "reuse": "start vLLM with --enable-prompt-tokens-details, or send one request at a time",
         "kv": """start vLLM with --kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq"}'""",
     }
     milestones = ("arrived", "source_held", "destination_accepted", "first_token")
@@ -120,11 +121,12 @@ class VllmServer(Server):
     async def load(self) -> Load | None:
         # The metrics outlive an engine that has died.
         await self._fetch("/health")
-        samples = await self._metrics(*_LOAD)
+        samples = await self._metrics(*_LOAD, _HITS)
         if not (samples.keys() >= set(_LOAD) and "num_gpu_blocks" in self.settings):
             return None
         running, waiting, share, prompt_tokens = (total(samples, name) for name in _LOAD)
-        return Load(round(running + waiting), round(share * self.settings["num_gpu_blocks"]), round(prompt_tokens))
+        blocks, hits = round(share * self.settings["num_gpu_blocks"]), total(samples, _HITS)
+        return Load(round(running + waiting), blocks, round(prompt_tokens), round(hits) if _HITS in samples else None)
 
     async def preemptions(self) -> int | None:
         samples = await self._metrics(_PREEMPTIONS)

@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_RUN = {
     r"^harness aiconfigurator ": "needs AIConfigurator; tests/external/real runs it",
     r"^(pip install|python -m venv|\. \S+/activate|harness setup)\b": "installs from the network",
-    r"--(against|target|conformance-target)[ =](dynamo(-offline|-online)?|(vllm|sglang)-scheduler)( |$)": (
+    r"--(against|target|conformance-target)[ =](dynamo(-offline|-online)?|(vllm|sglang)-(scheduler|server))( |$)|#prefill=": (
         "needs a real system; tests/oracles/parity and tests/external/real run those"
     ),
     r"^dask |--cluster ": "needs a Dask cluster; tests/external/real starts one",

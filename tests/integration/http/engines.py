@@ -33,6 +33,7 @@ class Engine(Server):
     def __init__(self, *, key=None, role=None, hidden=(), kv_events=False, garble=None, margin=5.0, leaks=0):
         self.role, self.hidden, self.garble, self.margin, self.leaks = role, hidden, garble, margin, leaks
         self.methods, self.cache, self.held, self.prompt_tokens, self.strangers = [], set(), 0, 0, 0
+        self.hit_tokens = 0
         self._context, self._numbers = zmq.Context(), count()
         self._socket = self._context.socket(zmq.PUB)
         self.kv_port = self._socket.bind_to_random_port("tcp://127.0.0.1") if kv_events else None
@@ -65,6 +66,8 @@ class Engine(Server):
             tokens = generate(prompt, body["max_tokens"], body.get("logit_bias"), self.margin)
             tokens = self.garble(prompt, tokens) if self.garble and handed_off else tokens
             details = {"cached_tokens": self._look_up(body, prompt, tokens)}
+            self.hit_tokens += details["cached_tokens"]
+            details = None if "cached_tokens" in self.hidden else details
             usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens), "prompt_tokens_details": details}
             chunks += [{"choices": [{"index": index, "text": " w", "token_ids": [token]}]} for token in tokens]
             chunks[-1]["choices"][0]["finish_reason"] = "length"
@@ -114,6 +117,7 @@ class Vllm(Engine):
             "kv_cache_usage_perc": self.held / BLOCKS,
             "prompt_tokens_total": self.prompt_tokens,
             "num_preemptions_total": 0,
+            "prefix_cache_hits_total": self.hit_tokens,
         }
         scheduler = {"max_num_seqs": 7, "max_num_batched_tokens": 99, "enable_chunked_prefill": True}
         config = {"scheduler_config": scheduler | {"async_scheduling": False, "policy": "fcfs"}}

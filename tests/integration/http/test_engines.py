@@ -96,6 +96,16 @@ def test_a_hidden_setting_is_asked_for_only_if_the_verdict_depends_on_it(start):
     assert "--disable-log-stats" in verdict.render()
 
 
+def test_without_cached_tokens_the_metrics_give_the_hits_of_requests_that_ran_alone(start):
+    url = start(hidden=["cached_tokens", "/server_info"]).url
+    events = harness.replay(spec(), target=url).log.events
+    assert [event["reused_input_tokens"] for event in events if event["kind"] == "admitted"] == [0, 8, 8]
+    verdict = compare(url, at_once=True)
+    assert verdict.ok, verdict
+    assert "false-hit" in verdict.not_observable
+    assert "--enable-prompt-tokens-details" in " ".join(verdict.unseen)
+
+
 def test_a_spec_of_several_workers_is_about_a_gateway(start):
     verdict = harness.compare(spec(block_size=4), target=start().url, against="offline", num_workers=2)
     assert "no-leak" in verdict.not_observable
