@@ -111,6 +111,7 @@ def _claims(expectation: Expectation) -> Iterator[Expectation]:
 class _Reader:
     def __init__(self, log: EventLog, timed: bool) -> None:
         self._events = log.events
+        self._of_server = "server" in log.header.get("specified", {})
         self._exact_times = timed and log.header.get("clock") == "virtual"
         # A header need not declare every kind that occurs: `time_limit`, for one.
         self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | (log.header.get("observes") or {})
@@ -183,6 +184,9 @@ class _Reader:
         previous: int | None = None
         unseen: list[str] = []
         for wanted in map(wanted_values, claim.sequence):
+            if self._of_server and wanted["kind"] in _OF_BLOCKS:  # Its events and its replies race to us.
+                unseen.append(f"the time of {wanted['kind']}")
+                continue
             try:
                 found = self._find(wanted)
             except _NotObservable as error:
