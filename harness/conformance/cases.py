@@ -21,7 +21,7 @@ from harness.conformance.expectations import REQUEST_CLAIMS, wanted_values
 from harness.conformance.golden import recorded_rules
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS, WITHOUT_REQUEST
-from harness.rule_sets import EngineType, Rules, has_engine_type, rows_of
+from harness.rule_sets import RULE_SETS, EngineType, Rules, has_engine_type, rows_of
 from harness.spec.case import (
     AxisName,
     Case,
@@ -93,7 +93,7 @@ class Cell:
     def under(self, rules: str) -> "Cell":
         """Return this cell under another rule set. Raises InputError if its spec is not valid there."""
         document, acts_as = self.document, _rule_set(self.scenario).acts_as
-        if acts_as and self.timing_mode and rules != self.rules:
+        if acts_as and self.timing_mode and all(acts_as != row.acts_as for row in RULE_SETS if row.name == rules):
             spec = in_every_pool(document.data["spec"], {self.engine_type: dict(acts_as)}, has_handoff=True)
             document = replace(document, data={**document.data, "spec": spec})
         return replace(self, scenario=_scenario(document, self.coordinates, rules, None))

@@ -20,16 +20,20 @@ class Quirks(NamedTuple):
     """An aggregated worker never rejects a prompt for being larger than its cache."""
     times_decode_on_prefill: bool = False
     """A prefill worker's pass includes a decode step."""
+    prefill_gives_token: tuple[str, ...] = ()
+    """The pools in which a prefill gives the first token with no decode step."""
     deadlocks_on_handoffs: bool = False
     """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
 
 
-_SINCE_1_6: Final = Quirks(nests_arguments=True, lags_kv_events=True, graphs_need_model=True)
+_SINCE_1_6: Final = Quirks(
+    nests_arguments=True, lags_kv_events=True, graphs_need_model=True, prefill_gives_token=("agg",)
+)
 
 QUIRKS: Final[dict[tuple[str | None, str], Quirks]] = {
     ("dynamo-1.6", "vllm"): _SINCE_1_6._replace(deadlocks_on_handoffs=True),
     ("dynamo-1.6", "trtllm"): _SINCE_1_6,
-    ("dynamo-1.6", "sglang"): _SINCE_1_6._replace(queues_oversized_prompts=True),
+    ("dynamo-1.6", "sglang"): _SINCE_1_6._replace(queues_oversized_prompts=True, prefill_gives_token=("agg", "decode")),
     ("dynamo-1.5", "vllm"): Quirks(deadlocks_on_handoffs=True),
     ("dynamo-1.5", "trtllm"): Quirks(),
     ("dynamo-1.5", "sglang"): Quirks(

@@ -7,6 +7,7 @@ from tests.oracles.faulty import (  # noqa: F401
     cache_bugs,
     cleanup_bugs,
     driver_bugs,
+    dynamo_1_6_bugs,
     handoff_bugs,
     real_engine_bugs,
     release_bugs,

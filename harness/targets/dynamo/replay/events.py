@@ -8,8 +8,10 @@ from operator import itemgetter
 from typing import Any
 
 from harness.events.log import LIFECYCLE, Event, fleet_changes
+from harness.spec.engine import FixedTiming
 from harness.spec.replay import Disaggregated, KvRouterPlacement, ReplaySpec
 from harness.spec.scaling import ScriptedScaling, side_of
+from harness.targets.dynamo.quirks import Quirks
 from harness.targets.dynamo.replay.client import Outcome, Row
 
 _AT = ("pool", "worker")
@@ -32,18 +34,22 @@ def observation(spec: ReplaySpec) -> dict[str, tuple[str, ...]]:
     return _OF_EVERY_RUN | routed | (_OF_A_HANDOFF if isinstance(spec.topology, Disaggregated) else {}) | scaling
 
 
-def events_of(rows: Iterable[Row], spec: ReplaySpec) -> list[Event]:
+def events_of(rows: Iterable[Row], spec: ReplaySpec, quirks: Quirks) -> list[Event]:
     """Return events by time. Within an instant they keep the order of `rows`, and each request's causal order."""
     destination_first = spec.pools[0].rank.rule_set.handoff == "destination_first"
-    events = (event for row in rows for event in _RowEvents(row).events(destination_first))
+    pool, timing = spec.pools[-1], spec.pools[-1].rank.timing
+    free_prefill = pool.name == "decode" or (isinstance(timing, FixedTiming) and not timing.prefill_ms)
+    instant_token = free_prefill and pool.name in quirks.prefill_gives_token
+    events = (event for row in rows for event in _RowEvents(row, instant_token).events(destination_first))
     return sorted((event for event in events if event["t_ms"] is not None), key=itemgetter("t_ms"))
 
 
 class _RowEvents:
     """The events of one row, cause before effect. A step that never happened has no time."""
 
-    def __init__(self, row: Row) -> None:
-        self._row = row
+    def __init__(self, row: Row, instant_token: bool) -> None:
+        """`instant_token` says that a first token can come at the instant of an admission."""
+        self._row, self._instant_token = row, instant_token
         self._workers = {route["pool"]: route["scheduler_id"] for route in row["routing_history"]}
 
     def events(self, destination_first: bool) -> Iterator[Event]:
@@ -79,11 +85,12 @@ class _RowEvents:
         yield self._at("decode", "destination_reserved", "destination_reserved_ms")
 
     def _generation(self, pool: str) -> Iterator[Event]:
-        # A readmission at the instant of the first token belongs to the pass after it.
+        # Otherwise a readmission at the instant of the first token belongs to the pass after it.
         admissions = self._admissions(pool)
-        yield from admissions[:1]
+        before = len(admissions) if self._instant_token else 1
+        yield from admissions[:before]
         yield self._at(pool, "first_token", "first_token_ms")
-        yield from admissions[1:]
+        yield from admissions[before:]
 
     def _placed(self, pool: str, asked: str) -> Iterator[Event]:
         """Yield a placement. Unless it was queued, it has the time of the step that asked for it."""

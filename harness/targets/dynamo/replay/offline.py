@@ -45,7 +45,8 @@ class DynamoOfflineTarget(ListedTarget):
 
     @reads_results()
     def _run(self, scenario: Scenario) -> EventLog:
-        spec, translation = scenario.spec, Translation(scenario, quirks_for(self.info, scenario.spec))
+        spec, quirks = scenario.spec, quirks_for(self.info, scenario.spec)
+        translation = Translation(scenario, quirks)
         with self._running() as child:
             replays = _Replays(child, translation, self._limits(spec, translation))
             # Dynamo runs a graph to its end under any limit, so its log is cut here.
@@ -57,7 +58,7 @@ class DynamoOfflineTarget(ListedTarget):
             if not outcome.failure and len(rows) < outcome.summary["num_requests"]:
                 rows, outcome = replays.beyond_time_limit(outcome, spec)
                 ignored_limit = has_random_routing(spec)
-        events = events_of(rows, spec)
+        events = events_of(rows, spec, quirks)
         limit, all_events = spec.max_sim_time_ms, len(events)
         if limit is not None:
             events = [event for event in events if event["t_ms"] <= limit]
