@@ -81,12 +81,12 @@ def _all_but(*lacking: Feature, faults: tuple[str, ...] = (), **others: Any) -> 
     return {**everywhere, "features": features, "faults": list(faults), **others}
 
 
-def _dynamo(name: str, version: str) -> Recipe:
-    runtime = Install("Dynamo's runtime", f"ai-dynamo-runtime=={version} transformers==5.27.1")
+def _dynamo(name: str, version: str, *more: str) -> Recipe:
+    runtime = Install("Dynamo's runtime", " ".join([f"ai-dynamo-runtime=={version} transformers==5.27.1", *more]))
     return Recipe(name, (runtime, Install("Dynamo's frontend and mocker", f"--no-deps ai-dynamo=={version}")))
 
 
-_DYNAMO = _dynamo("dynamo", "1.6.1")
+_DYNAMO = _dynamo("dynamo", "1.6.1", "msgspec==0.23.0")
 _TORCH = Install("PyTorch for the CPU", "torch==2.13.0+cpu", "--extra-index-url https://download.pytorch.org/whl/cpu")
 _NIXL = "nixl==1.5.1 nixl-cu12==1.5.1"
 _GRAMMARS = "xgrammar==0.2.9 apache-tvm-ffi==0.1.11"

@@ -13,7 +13,7 @@ from harness.report.rows import rows
 from harness.report.summary import summarize
 from harness.targets.dynamo.replay.offline import DynamoOfflineTarget
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO
+from tests.builders import DYNAMO_1_6
 from tests.external.public_data.support import shared
 from tests.oracles.parity.support import assert_same_rows, assert_same_summary, by_id, needs_dynamo
 
@@ -44,7 +44,7 @@ def test_it_loads_without_a_warning(trace):
 def test_every_request_equals_dynamo(trace, backend, topology):
     engine = {"rank": RANK | {"backend": backend}}
     spec = {"topology": TOPOLOGIES[topology], "engine": engine, "trace": {"path": str(trace)}}
-    scenario = load_scenario(spec, rules=DYNAMO)
+    scenario = load_scenario(spec, rules=DYNAMO_1_6)
     with ThreadPoolExecutor(1) as other_core:
         theirs = other_core.submit(DynamoOfflineTarget().report, scenario)
         result = simulate(scenario)

@@ -15,7 +15,7 @@ import pytest
 import harness
 from harness.targets.dynamo.cluster.target import OPT_IN
 from harness.targets.environments import built_python
-from tests.builders import DYNAMO
+from tests.builders import DYNAMO_1_6
 
 pytestmark = pytest.mark.skipif(not built_python("dynamo"), reason="needs `harness setup dynamo`")
 
@@ -32,7 +32,7 @@ def spec(*prompts, workers=1, output_tokens=2, **rank):
     ]
     return {
         "topology": {"kind": "aggregated", "workers": {"initial_workers": workers}},
-        "engine": {"rank": {"rules": DYNAMO, "block_size": 4, "num_gpu_blocks": 1024, **rank}},
+        "engine": {"rank": {"rules": DYNAMO_1_6, "block_size": 4, "num_gpu_blocks": 1024, **rank}},
         "max_in_flight": 1,
         "trace_block_size": 4,
         "requests": requests,
