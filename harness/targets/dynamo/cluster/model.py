@@ -5,7 +5,9 @@ from pathlib import Path
 
 NAME = "tiny"
 VOCABULARY = 4096
-"""It must cover the ids that the mocker draws. Those of a prompt are never looked up."""
+"""It must cover the ids that the mocker draws."""
+PROMPT_TOKENS = range(VOCABULARY, 2**31)
+"""They are never looked up, but must be below the model's `vocab_size`."""
 
 
 def write_model(folder: Path) -> None:
@@ -15,7 +17,7 @@ def write_model(folder: Path) -> None:
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
             "max_position_embeddings": 2**24,
-            "vocab_size": VOCABULARY,
+            "vocab_size": PROMPT_TOKENS.stop,
             "eos_token_id": 0,
         },
         "tokenizer.json": {

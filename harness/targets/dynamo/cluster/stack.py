@@ -42,7 +42,7 @@ class Stack:
         self._settings, self._launcher, self._folder, self._relay = settings, launcher, folder, relay
         self._ports = iter(random.sample(_PORTS, 1000))
         self._port = self._free_port()
-        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}/v1", tokens=range(model.VOCABULARY, 2**31), seed=0)
+        self.endpoint = Endpoint(f"http://127.0.0.1:{self._port}/v1", tokens=model.PROMPT_TOKENS, seed=0)
         self.pools: dict[str, list[MockWorker]] = {}
         """Under round robin, in the order of their turns."""
         self.all_workers: list[tuple[str, int, Process]] = []
