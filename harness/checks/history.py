@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from harness.events.spool import Spool
 
 TOLERANCE_MS = 1e-6
-PART_BYTES = 150_000
-"""Of a part's lines. Its events then fit in the processor's cache."""
+PART_BYTES = 300_000
+"""Of a part's lines."""
 _EVENT_BYTES = 100
 _SIZED_AT_ONCE = 4096
 

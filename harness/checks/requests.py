@@ -66,3 +66,17 @@ def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, l
     for event in events:
         groups.setdefault(key(event), []).append(event)
     return groups
+
+
+def shape_of(req: RequestHistory) -> Hashable:
+    """Its steps without their times and amounts, with one token for all, and whether each store is of the prompt."""
+    steps: list[Hashable] = []
+    prompt = set(req.value("arrived", "blocks") or ()) if "kv_stored" in req.positions else set()
+    first_token = req.first("token")
+    for event in req.events:
+        kind: str = event["kind"]
+        if kind != "token" or event is first_token:
+            steps += [kind, event.get("pool"), len(event)]
+        if kind == "kv_stored":
+            steps.append(prompt.issuperset(event.get("blocks", ())))
+    return tuple(steps)

@@ -7,7 +7,7 @@ orders that respect the lanes, the canonical one always takes the smallest event
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
-from itertools import count, groupby
+from itertools import count
 from operator import itemgetter
 
 from harness.events.log import FIELDS, LIFECYCLE, Event, EventLog
@@ -54,11 +54,26 @@ class Normalizer:
         self._numbers: dict[int, int] = defaultdict(count().__next__)
 
     def of(self, instants: Iterable[Event]) -> list[Event]:
-        events: list[Event] = []
-        for _, instant in groupby(instants, itemgetter("t_ms")):
-            events += canonical_order(list(instant))
-        number = self._numbers.__getitem__
-        return [e | {"blocks": list(map(number, e["blocks"]))} if "blocks" in e else e for e in events]
+        events = list(instants)
+        start, is_canonical = 0, True
+        for end in range(1, len(events) + 1):
+            if end < len(events) and events[end]["t_ms"] == events[start]["t_ms"]:
+                is_canonical = is_canonical and _is_usual(events[end - 1], events[end])
+                continue
+            if not is_canonical:
+                events[start:end] = canonical_order(events[start:end])
+            start, is_canonical = end, True
+        numbers = self._numbers
+        return [e | {"blocks": [numbers[block] for block in e["blocks"]]} if "blocks" in e else e for e in events]
+
+
+def _is_usual(first: Event, second: Event) -> bool:
+    """In most instants each request's events are one chain, no lane joins two requests, and these come in order."""
+    if first["kind"] not in _IN_CLIENT_LANE_ONLY or second["kind"] not in _IN_CLIENT_LANE_ONLY:
+        return False
+    one: str = first["request"]
+    other: str = second["request"]
+    return len(one) < len(other) or (len(one) == len(other) and one <= other)
 
 
 def canonical_order(events: Sequence[Event]) -> Sequence[Event]:
@@ -66,7 +81,6 @@ def canonical_order(events: Sequence[Event]) -> Sequence[Event]:
     if len(events) < 2:
         return events
     if _IN_CLIENT_LANE_ONLY.issuperset(map(itemgetter("kind"), events)):
-        # The usual instant: each request is one chain, and no lane joins two requests.
         return sorted(events, key=lambda event: (len(event["request"]), event["request"]))
     followers: list[list[int]] = [[] for _ in events]
     waits_for = [0] * len(events)
@@ -95,7 +109,7 @@ def _lanes(event: Event) -> list[Hashable]:
     lanes: list[Hashable] = [("worker", pool, event.get("worker"))] if kind in _WORKER_KINDS else []
     if "request" in event:
         own = _LANES.get(kind, _WHOLE_REQUEST)
-        if pool == "prefill" and own is _DECODE_RUN:
+        if pool == "prefill" and own == _DECODE_RUN:
             # An SGLang source stores its last blocks on release, so its stores belong to the source's tail.
             own = (_SOURCE,) if kind == "kv_stored" else _WHOLE_REQUEST
         lanes += [(lane, event["request"]) for lane in own]

@@ -5,12 +5,12 @@ fetch some whole requests. A table after the text gives back the order of the lo
 """
 
 import json
+from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, count, islice
-from operator import attrgetter
 from typing import Any, NamedTuple, overload
 
 import msgspec
@@ -24,7 +24,7 @@ from harness.util.scratch import Place, Scratch
 
 _AT_A_TIME = 512
 """Lines. Few enough for the processor's cache, and for memory even if each names thousands of blocks."""
-_SEGMENT_CHARACTERS = 2_000_000
+_SEGMENT_CHARACTERS = 1_000_000
 
 _KINDS = tuple(FIELDS)
 _ROW = np.dtype([("start", np.int64), ("end", np.int64), ("t_ms", np.float64), ("kind", np.uint8)])
@@ -81,14 +81,12 @@ class Spooler:
                 return
         if lines:
             self._like = None
-        valid: list[str] = []
-        rows: list[Any] = []
+        columns = _Columns()
         for start in range(0, len(lines), _AT_A_TIME):
             batch = lines[start : start + _AT_A_TIME]
-            rows += self._validated(batch, number + start)
-            valid += batch
-        if rows:
-            self._segments.append(self._stored(valid, rows, digest))
+            columns.add(self._validated(batch, number + start), batch)
+        if columns.lines:
+            self._segments.append(self._stored(columns, digest))
 
     def _validated(self, lines: list[str], first_number: int) -> list[Any]:
         """Return a row for each event, and leave in `lines` what the quick decoders take."""
@@ -102,22 +100,20 @@ class Spooler:
         lines[:] = map(json.dumps, events)
         return list(map(row_decoder(tuple(self._carried.items())), lines)) if lines else []
 
-    def _stored(self, lines: list[str], rows: list[Any], digest: bytes) -> _Segment:
-        numbers: dict[str | None, int] = defaultdict(count(1).__next__, {None: 0})
-        owners = _column(map(numbers.__getitem__, map(attrgetter("request"), rows)))
+    def _stored(self, columns: "_Columns", digest: bytes) -> _Segment:
+        owners = np.frombuffer(columns.owners, np.int64)
         order = np.argsort(owners, kind="stable")
-        text = ("\n".join(map(lines.__getitem__, order.tolist())) + "\n").encode()
+        text = ("\n".join(map(columns.lines.__getitem__, order.tolist())) + "\n").encode()
         edges = np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
         place = self._scratch.put(text)
 
-        table = np.empty(len(rows), _ROW)
+        table = np.empty(len(order), _ROW)
         table["start"][order], table["end"][order] = edges[:-1], edges[1:]
-        table["t_ms"] = np.fromiter(map(attrgetter("t_ms"), rows), np.float64)
-        table["kind"] = _column(map(attrgetter("code"), rows))
+        table["t_ms"], table["kind"] = columns.times, columns.kinds
 
-        requests, starts = list(numbers)[1:], edges[np.cumsum(np.bincount(owners))]
+        requests, starts = list(columns.numbers)[1:], edges[np.cumsum(np.bincount(owners))]
         extents = np.empty(len(requests), _EXTENT)
-        extents["hash"], extents["size"] = _column(map(hash, requests)), np.diff(starts)
+        extents["hash"], extents["size"] = _hashes(requests), np.diff(starts)
         extents["start"] = starts[:-1] + place[0]
 
         counts = dict(zip(_KINDS, np.bincount(table["kind"], minlength=len(_KINDS)).tolist(), strict=True))
@@ -125,8 +121,25 @@ class Spooler:
         return _Segment(digest, self._carried, counts, place, *others)
 
 
-def _column(numbers: Iterable[int]) -> NDArray[np.int64]:
-    return np.fromiter(numbers, np.int64)
+class _Columns:
+    """The lines of a segment, with what its tables need of each."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str | None, int] = defaultdict(count(1).__next__, {None: 0})
+        """Of the requests, in order of appearance."""
+        self.lines: list[str] = []
+        self.owners, self.times, self.kinds = array("q"), array("d"), array("B")
+
+    def add(self, rows: list[Any], lines: list[str]) -> None:
+        numbers = self.numbers
+        self.lines += lines
+        self.owners.fromlist([numbers[row.request] for row in rows])
+        self.times.fromlist([row.t_ms for row in rows])
+        self.kinds.frombytes(bytes([row.code for row in rows]))
+
+
+def _hashes(requests: Iterable[str | None]) -> NDArray[np.int64]:
+    return np.fromiter(map(hash, requests), np.int64)
 
 
 class Selection(Sequence[Event]):
@@ -137,6 +150,8 @@ class Selection(Sequence[Event]):
         self.segments = [segment for segment in segments if any(segment.counts[kind] for kind in kinds)]
         self._is_wanted = np.array([kind in kinds for kind in _KINDS])
         self._firsts = [0, *accumulate(sum(segment.counts[kind] for kind in set(kinds)) for segment in self.segments)]
+        self._latest: tuple[int, NDArray[Any]] | None = None
+        """The segment that was last indexed into, with its rows."""
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -152,7 +167,9 @@ class Selection(Sequence[Event]):
             return [self[position] for position in range(len(self))[index]]
         position = range(len(self))[index]
         at = bisect_right(self._firsts, position) - 1
-        start, end, _, _ = self._rows(self.segments[at])[position - self._firsts[at]].item()
+        if self._latest is None or self._latest[0] != at:
+            self._latest = at, self._rows(self.segments[at])
+        start, end, _, _ = self._latest[1][position - self._firsts[at]].item()
         return decode_events(self.scratch.get((self.segments[at].text[0] + start, end - start)))[0]
 
     def __iter__(self) -> Iterator[Event]:
@@ -221,5 +238,5 @@ class Spool(Selection):
         return decode_events(b"".join(map(self.scratch.get, places)))
 
     def _extents_of(self, requests: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        hashes = _column(map(hash, requests))
+        hashes = _hashes(requests)
         return self._hashes.searchsorted(hashes), self._hashes.searchsorted(hashes, "right")

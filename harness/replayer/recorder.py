@@ -66,7 +66,8 @@ class Recorder:
 
     def pass_ended(self, now: float, rank: EngineCore, result: Pass, tick: int) -> None:
         """KV events, then tokens or holds. `tick` is the number that the pass was given."""
-        self.kv(now, rank, result.kv)
+        if result.kv:
+            self.kv(now, rank, result.kv)
         if rank.role == "prefill":
             for sequence in result.outputs:
                 if sequence.state == State.HELD:
@@ -76,9 +77,12 @@ class Recorder:
             if sequence.first_tick == tick and sequence.id not in self._stopped:
                 self.at(now, "first_token", sequence.id, rank)
         if self._capture.tokens:
+            pool, worker = rank.role, rank.id
             for sequence, index in result.tokens:
-                if sequence.id not in self._stopped:
-                    self.at(now, "token", sequence.id, rank, index=index)
+                if (id_ := sequence.id) not in self._stopped:
+                    self._append(
+                        {"t_ms": now, "kind": "token", "request": id_, "pool": pool, "worker": worker, "index": index}
+                    )
 
     def only_token(self, now: float, rank: EngineCore, sequence: Sequence) -> None:
         self.at(now, "first_token", sequence.id, rank)
@@ -123,7 +127,7 @@ class Recorder:
 
     def _append(self, event: Event) -> None:
         events = self.events
-        if self._drain and len(events) >= _EVENTS_HELD and event["t_ms"] != events[-1]["t_ms"]:
+        if len(events) >= _EVENTS_HELD and self._drain and event["t_ms"] != events[-1]["t_ms"]:
             self._drain(events)
             events.clear()
         events.append(event)

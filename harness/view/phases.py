@@ -23,8 +23,10 @@ def times_admissions(history: History) -> bool:
         return False
     if history.virtual or not history.of("admitted"):
         return True
-    admitted = (req for req in history.requests.values() if "admitted" in req.positions)
-    return any(req.value("admitted", "t_ms") != req.value("arrived", "t_ms") for req in admitted)
+    return any(
+        "admitted" in req.positions and req.value("admitted", "t_ms") != req.value("arrived", "t_ms")
+        for req in history.requests.values()
+    )
 
 
 class Phases:

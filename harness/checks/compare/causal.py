@@ -41,7 +41,8 @@ from harness.checks.compare.overlap import RaceFreeFacts, RequestInPool, in_lock
 from harness.checks.compare.round_robin import is_round_robin
 from harness.checks.compare.tracks import Track, paired
 from harness.checks.due_times import Waits
-from harness.checks.history import History, Pair, RequestHistory, Worker, all_requests, worker_of
+from harness.checks.history import History, Pair, Worker, all_requests, worker_of
+from harness.checks.requests import shape_of
 from harness.events.log import LIFECYCLE, Event
 from harness.util.formatting import counted
 
@@ -94,7 +95,7 @@ class CausalTracks:
         """Note what the races depend on. Every request must be taken, in order, before any is compared.
 
         A request that is not `differing` cannot diverge, but the verdict must still say what is left out of it. That
-        follows from its steps and its race-free facts, so one request will stand for all that have the same.
+        follows from its shape and its race-free facts, so one request will stand for all that have the same.
         """
         requests, a, b = pair
         self._sides, first = (a, b), len(self._shape_of)
@@ -113,7 +114,7 @@ class CausalTracks:
             ):
                 self._shape_of.append(_BY_ITSELF)
             else:
-                self._shape_of.append(self._shapes.setdefault(_shape(req), len(self._shapes)))
+                self._shape_of.append(self._shapes.setdefault(shape_of(req), len(self._shapes)))
 
     def to_compare(self) -> Iterator[str]:
         """Yield the requests to give to `of_requests`."""
@@ -439,19 +440,6 @@ def _without_decoding(events: list[Event]) -> list[Event]:
 
 def _faults(events: list[Event]) -> list[Event]:
     return sorted((event for event in events if event["kind"] == "fault"), key=lambda event: event.get("fault", ""))
-
-
-def _shape(req: RequestHistory) -> Hashable:
-    """All that decides what is left out of a completed request, beside its race-free facts."""
-    steps: list[Hashable] = [
-        (event["kind"], event.get("pool"), len(event)) for event in req.events if event["kind"] != "token"
-    ]
-    if token := req.first("token"):
-        steps.append((token.get("pool"), len(token)))
-    if "kv_stored" in req.positions:
-        prompt = set(req.value("arrived", "blocks") or ())
-        steps += [prompt.issuperset(event.get("blocks", ())) for event in req.events if event["kind"] == "kv_stored"]
-    return tuple(steps)
 
 
 def _by_pool(

@@ -9,7 +9,8 @@ from typing import Literal, get_args
 
 from harness.checks.compare.causal import CausalTracks
 from harness.checks.compare.round_robin import is_round_robin
-from harness.checks.compare.timing import Timings, Tolerance, with_timing
+from harness.checks.compare.timing import Tolerance, with_timing
+from harness.checks.compare.timings import Timings
 from harness.checks.compare.tracks import (
     Divergence,
     Track,

@@ -1,27 +1,16 @@
 """What the `timing` level adds to `causal`: latencies within a tolerance, if the host let them be measured."""
 
-from array import array
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import compress, count, islice
-from math import ceil, inf, isnan, nan
-from operator import and_, sub
-from statistics import median
-from typing import NamedTuple
+from itertools import islice
+from math import inf
+from operator import and_
 
-from harness.checks.history import TOLERANCE_MS, History, Pair, RequestHistory, all_requests
+from harness.checks.compare.timings import Latency, Measured, Timings, raced_in
+from harness.checks.history import History, all_requests
 from harness.checks.verdict import Finding, Verdict, excerpt
 from harness.errors import InputError
 from harness.util.formatting import counted
 
-_SPANS = {
-    "time to first token": ("arrived", "first_token"),
-    "time from first token to end": ("first_token", "terminal"),
-    "time from arrival to end": ("arrived", "terminal"),
-}
-_MOMENTS = ("first", "last", "arrived", "first_token", "terminal")
-"""A request's first and last event, and three of its steps."""
-_TAILS = {"p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "longest": 1.0}
 _MOST_DISTURBED = 0.2
 """The share of the requests that a busy host may spoil before the rest no longer speak for the run."""
 
@@ -45,95 +34,6 @@ class Tolerance:
         return self.absolute_ms + self.relative * expected_ms
 
 
-class _Latency(NamedTuple):
-    """A latency in both runs: of one request, by its number, or with none a percentile of several."""
-
-    name: str
-    request: int | None
-    last_step: str
-    expected_ms: float
-    actual_ms: float
-
-
-class Timings:
-    """What this level needs of each request, by its number. Sets of requests have a byte for each."""
-
-    def __init__(self) -> None:
-        self.completed = bytearray()
-        """In both logs."""
-        self.hits_differ = bytearray()
-        self._times = array("d"), array("d")
-
-    def take(self, pair: Pair) -> None:
-        requests, a, b = pair
-        races = not (a.virtual and b.virtual)
-        for request in requests:
-            ours, theirs = a.requests.get(request), b.requests.get(request)
-            self._times[0].fromlist(_times_of(ours))
-            self._times[1].fromlist(_times_of(theirs))
-            self.completed.append(bool(ours and theirs and ours.completed and theirs.completed))
-            self.hits_differ.append(bool(races and ours and theirs and _hits_differ(ours, theirs)))
-
-    def of(self, side: int, moment: str) -> "array[float]":
-        """Return one of `_MOMENTS` of every request. It is NaN where a log lacks it."""
-        return self._times[side][_MOMENTS.index(moment) :: len(_MOMENTS)]
-
-
-def _times_of(req: RequestHistory | None) -> list[float]:
-    if req is None:
-        return [nan] * len(_MOMENTS)
-    events, positions = req.events, req.positions
-    steps = [events[positions[step]]["t_ms"] if step in positions else nan for step in _MOMENTS[2:]]
-    return [events[0]["t_ms"], events[-1]["t_ms"], *steps]
-
-
-def _hits_differ(ours: RequestHistory, theirs: RequestHistory) -> bool:
-    for step, name in (("admitted", "reused_input_tokens"), ("destination_reserved", "missing_tokens")):
-        one, other = ours.value(step, name), theirs.value(step, name)
-        if one != other and one is not None and other is not None:
-            return True
-    return False
-
-
-class _Measured:
-    """The latencies of some requests: each by itself, or by percentile if it raced."""
-
-    def __init__(self, timings: Timings, timed: Iterable[int], raced: bytes, tolerance: Tolerance) -> None:
-        self.shortest_ms = inf
-        """Of the expected ones. Infinite if there are none."""
-        self.has_first_token = False
-        self.off = 0
-        """How many are out of tolerance."""
-        self.first_off: _Latency | None = None
-        self._tolerance = tolerance
-        numbers = array("q", compress(count(), timed))
-        for name, (first, last) in _SPANS.items():
-            ours, theirs = (array("d", map(sub, timings.of(side, last), timings.of(side, first))) for side in (0, 1))
-            pooled = array("q")
-            for number in numbers:
-                if isnan(ours[number] + theirs[number]):
-                    continue
-                if raced[number]:
-                    pooled.append(number)
-                else:
-                    self._add(name, number, last, ours[number], theirs[number])
-            group = f"{name} of {counted(len(pooled), 'overlapping request')}"
-            for title, one, other in _percentiles(*(sorted(map(side.__getitem__, pooled)) for side in (ours, theirs))):
-                self._add(f"{title} {group}", None, last, one, other)
-
-    def _add(self, name: str, request: int | None, last_step: str, expected_ms: float, actual_ms: float) -> None:
-        if expected_ms < self.shortest_ms:
-            self.shortest_ms = expected_ms
-        if last_step == "first_token":
-            self.has_first_token = True
-        if abs(actual_ms - expected_ms) > self._tolerance.around(expected_ms) + TOLERANCE_MS:
-            self.off += 1
-            first = self.first_off
-            # The earliest request speaks, and a percentile only if no single request is off.
-            if first is None or (request is not None and (first.request is None or request < first.request)):
-                self.first_off = _Latency(name, request, last_step, expected_ms, actual_ms)
-
-
 def with_timing(
     causal: Verdict, timings: Timings, expected: History, actual: History, tolerance: Tolerance, names: tuple[str, str]
 ) -> Verdict:
@@ -141,8 +41,8 @@ def with_timing(
     if not causal.ok:
         return causal
     sides, completed = (expected, actual), timings.completed
-    raced = bytes(len(completed)) if expected.virtual and actual.virtual else _raced(timings)
-    measured = _Measured(timings, completed, raced, tolerance)
+    raced = bytes(len(completed)) if expected.virtual and actual.virtual else raced_in(timings)
+    measured = Measured(timings, completed, raced, tolerance.around)
     verdict = replace(causal, passed=[], not_compared=[note for note in causal.not_compared if note != "times"])
     if measured.shortest_ms == inf:
         why = "no request has a latency in both logs: that takes its arrival, and its first token or its completion"
@@ -164,7 +64,7 @@ def with_timing(
 
     notes = _left_out(sides, names, measured, sum(completed), sum(map(and_, raced, timed)))
     if disturbed := sum(completed) - sum(timed):
-        measured = _Measured(timings, timed, raced, tolerance)
+        measured = Measured(timings, timed, raced, tolerance.around)
         notes.append(f"latencies of {counted(disturbed, 'request')}: the host was busy while they ran")
     verdict = replace(verdict, not_compared=[*notes, *verdict.not_compared])
     if not measured.first_off:
@@ -185,33 +85,8 @@ def _undisturbed(side: History, timings: Timings, number: int, allowed_ms: float
     )
 
 
-def _raced(timings: Timings) -> bytes:
-    """Find the requests whose own latency a race may have decided: by sharing passes, or by what it left in a cache."""
-    raced = timings.hits_differ.copy()
-    for side in (0, 1):
-        starts, ends = timings.of(side, "first"), timings.of(side, "terminal")
-        ends = array("d", (inf if isnan(end_ms) else end_ms for end_ms in ends))
-        by_end = sorted((number for number, t_ms in enumerate(starts) if not isnan(t_ms)), key=ends.__getitem__)
-        busy_until_ms, longest = -inf, 0
-        for number in sorted(by_end, key=starts.__getitem__):
-            if starts[number] < busy_until_ms:
-                raced[number] = raced[longest] = True
-            if ends[number] > busy_until_ms:
-                busy_until_ms, longest = ends[number], number
-    return bytes(raced)
-
-
-def _percentiles(ours: list[float], theirs: list[float]) -> Iterator[tuple[str, float, float]]:
-    """Compare by percentile: a race changes who gets which latency, but not how they are distributed."""
-    if ours:
-        yield "median", median(ours), median(theirs)
-        # In a small group, several of these are the same request.
-        for rank, title in {ceil(share * len(ours)) - 1: title for title, share in _TAILS.items()}.items():
-            yield title, ours[rank], theirs[rank]
-
-
 def _left_out(
-    sides: tuple[History, History], names: tuple[str, str], measured: _Measured, completed: int, raced: int
+    sides: tuple[History, History], names: tuple[str, str], measured: Measured, completed: int, raced: int
 ) -> list[str]:
     notes = ["the times of single steps and tokens"]
     if not measured.has_first_token:
@@ -228,7 +103,7 @@ def _left_out(
 
 
 def _explain(
-    off: _Latency, others: int, sides: tuple[History, History], tolerance: Tolerance, names: tuple[str, str]
+    off: Latency, others: int, sides: tuple[History, History], tolerance: Tolerance, names: tuple[str, str]
 ) -> Finding:
     name, number, last_step, expected_ms, actual_ms = off
     request = None if number is None else next(islice(all_requests(*sides), number, None))

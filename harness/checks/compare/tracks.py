@@ -87,9 +87,11 @@ class Comparable:
 
     def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
         events = restricted(events, self._hidden)
-        return (self._named(e) if "blocks" in e else e for e in events) if self._has_blocks else events
+        return map(self._named, events) if self._has_blocks else iter(events)
 
     def _named(self, event: Event) -> Event:
+        if "blocks" not in event:
+            return event
         origins = zip(event["blocks"], map(self._origins.get, event["blocks"]), strict=True)
         return event | {"blocks": [f"{at[1]}[{block + at[2]}]" if at else "unknown" for block, at in origins]}
 

@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, count, pairwise, starmap
 from math import inf
+from operator import gt
 
 from harness.checks.due_times import Waits
 from harness.checks.history import ALARMS, History, RequestHistory, Worker, worker_of
@@ -94,10 +95,9 @@ def as_declared(history: History) -> Violations:
 @invariant(across=True)
 def time_order(history: History) -> Violations:
     """Time never goes back."""
-    for position, (before_ms, t_ms) in enumerate(pairwise(history.times()), 1):
-        if t_ms < before_ms:
-            event = history.events[position]
-            yield event, f"{event['kind']} at {t_ms} ms follows an event at {before_ms} ms"
+    for position in compress(count(1), starmap(gt, pairwise(history.times()))):
+        before, event = history.events[position - 1 : position + 1]
+        yield event, f"{event['kind']} at {event['t_ms']} ms follows an event at {before['t_ms']} ms"
 
 
 @invariant(applies=lambda history: history.cut or "max_sim_time_ms" in history.header, across=True)
@@ -126,10 +126,10 @@ def arrives_first(history: History) -> Violations:
 def all_arrive(history: History, arrivals: list[int]) -> Violations:
     """Every request of the workload arrives, and no other, except those that a failed turn or play stopped."""
     arrived = sum(arrivals) if history.sees("arrived") else len(history.requests)
-    stopped, count = len(history.derived(Waits).excused()), history.header["request_count"]
-    if arrived + stopped != count:
+    stopped, total = len(history.derived(Waits).excused()), history.header["request_count"]
+    if arrived + stopped != total:
         others = f" and a failure stopped {stopped:,}" if stopped else ""
-        yield None, f"{counted(arrived, 'request')} arrived{others}, but the workload has {count:,}"
+        yield None, f"{counted(arrived, 'request')} arrived{others}, but the workload has {total:,}"
 
 
 @invariant("terminal", whole_run=True)

@@ -3,13 +3,13 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import chain, compress, islice
 from operator import lt
 
 from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.invariants.scaling import hides_workers
+from harness.checks.slots import RunningTimes, running_intervals, running_times
 from harness.checks.verdict import shown
 from harness.events.log import Event
 from harness.util.formatting import counted
@@ -134,47 +134,8 @@ def admission_alternates(history: History) -> Violations:
                     yield event, "preempted by an engine that guarantees no eviction"
 
 
-def _running_intervals(history: History) -> Iterator[tuple[Event, float]]:
-    """Each admission, with the time until which the request is known to have kept its slot.
-
-    An admission that nothing follows up proves nothing: a chunk may hold no slot after its pass, and the target
-    may not show preemptions.
-    """
-    for req in history.requests.values():
-        admission, until_ms = None, None
-        for event in req.events:
-            kind = event["kind"]
-            if kind == "admitted":
-                if admission and until_ms is not None:
-                    yield admission, until_ms
-                admission, until_ms = event, None
-            elif admission is None:
-                continue
-            elif kind == "preempted":
-                if not history.quirks(admission["pool"]).chunks_hold_no_slot:
-                    until_ms = event["t_ms"]
-            elif admission["pool"] == "prefill":
-                if kind == "source_held":
-                    until_ms = event["t_ms"]
-            elif kind in ("token", "first_token") or event.get("status") == "completed":
-                until_ms = event["t_ms"]
-        if admission and until_ms is not None:
-            yield admission, until_ms
-
-
-_RunningTimes = tuple[Worker, "array[float]"]
-"""The starts and ends of some of a worker's intervals, in turn."""
-
-
-def _running_times(history: History) -> Iterator[_RunningTimes]:
-    times: dict[Worker, list[float]] = defaultdict(list)
-    for admission, until_ms in _running_intervals(history):
-        times[admission["pool"], admission["worker"]] += admission["t_ms"], until_ms
-    return ((worker, array("d", its_own)) for worker, its_own in times.items())
-
-
-@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=_running_times)
-def max_num_seqs(history: History, pieces: list[_RunningTimes]) -> Violations:
+@invariant("admitted.pool admitted.worker terminal.status pools.max_num_seqs", gathers=running_times)
+def max_num_seqs(history: History, pieces: list[RunningTimes]) -> Violations:
     """No worker runs more requests at once than `max_num_seqs`."""
     times: dict[Worker, list[array[float]]] = defaultdict(list)
     for worker, piece in pieces:
@@ -188,7 +149,8 @@ def max_num_seqs(history: History, pieces: list[_RunningTimes]) -> Violations:
         # Within an instant departures count first, since the order of different requests means nothing there.
         for from_ms in compress(starts[limit:], map(lt, starts[limit:], ends)):
             crowded[worker, from_ms] = bisect_left(starts, from_ms) - bisect_right(ends, from_ms)
-    for event, _ in _running_intervals(history) if crowded else ():
+    reqs = history.requests.values() if crowded else ()
+    for event in (event for req in reqs for event, _ in running_intervals(history, req)):
         if (instant := (worker_of(event), event["t_ms"])) in crowded:
             running = crowded[instant] = crowded[instant] + 1
             if running > (limit := history.setting(event["pool"], "max_num_seqs")):
