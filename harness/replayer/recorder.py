@@ -1,7 +1,9 @@
 """Turning what schedulers report into events, the same way for every driver of our engines."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Final
+
+from mypy_extensions import mypyc_attr
 
 from harness.engine.batch import Pass, Unblocked
 from harness.engine.core import EngineCore
@@ -12,9 +14,10 @@ from harness.spec.faults import Fault
 from harness.spec.replay import Capture
 from harness.workload.request import Request
 
-_EVENTS_HELD = 2048
+_EVENTS_HELD: Final = 2048
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Recorder:
     """Collects events. The driver says when; `terminal` is the driver's to record, as only it knows the first end."""
 

@@ -449,7 +449,7 @@ def _by_pool(
     return paired(a, b, lambda event: event.get("pool"))
 
 
-def _joined(events: list[Event], only: set[str] | None = None) -> list[Event]:
+def _joined(events: list[Event], only: set[Any] | None = None) -> list[Event]:
     """Merge the events into one with all their blocks or, given `only`, with each of those that occurs, once."""
     blocks = [block for event in events for block in event.get("blocks", ())]
     if only is not None:

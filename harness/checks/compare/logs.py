@@ -180,10 +180,20 @@ class _Comparison:
             ours, theirs = a.events_of(request), b.events_of(request)
             if self._names_agree and len(ours) == len(theirs) and first_difference(ours, theirs, timed=timed) is None:
                 continue
+            if timed and self._tally.only_counts(ours, theirs) and self._ends_differ(request, a, b):
+                self._tally.divergences += 1
+                continue
             track = self._track(request, a, b)
             if first_difference(track.expected, track.actual, timed=timed) is not None:
                 tracks.append(track)
         return tracks
+
+    def _ends_differ(self, request: str, a: History, b: History) -> bool:
+        """If so, the request diverges in any order of its events."""
+        ours, theirs = a.requests[request].first("terminal"), b.requests[request].first("terminal")
+        if ours is None or theirs is None:
+            return False
+        return first_difference(list(self._ours([ours])), list(self._theirs([theirs])), timed=True) is not None
 
     def _track(self, request: str, a: History, b: History) -> Track:
         return Track(request, list(self._ours(a.events_of(request))), list(self._theirs(b.events_of(request))))
@@ -239,6 +249,12 @@ class _Tally:
         self.has_requests = False
         self.ends = self.divergences = self.after_stall = 0
         self.earliest: list[tuple[float, Divergence]] = []
+
+    def only_counts(self, ours: Sequence[Event], theirs: Sequence[Event]) -> bool:
+        """Whether a divergence of these timed events would come too late to be kept, wherever it is."""
+        if len(self.earliest) < MOST_PLACES or any(self._stalls) or not (ours and theirs):
+            return False
+        return bool(min(map(itemgetter("t_ms"), chain(ours, theirs))) >= self.earliest[-1][0])
 
     def take(self, tracks: Iterable[Track], weights: Mapping[str, int] | None = None) -> None:
         """Compare the tracks. All those of a request must come in one call. Its weight is how many it stands for."""
