@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate, islice, repeat
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -295,7 +295,7 @@ class _StoredHistory(History):
 
     def __init__(self, header: Header, spool: "Spool") -> None:
         self._describe(header, spool.carried)
-        self.events = self._spool = spool
+        self.events = self.spool = spool
         self.requests = _StoredRequests(self, spool)
 
     def parts(self) -> Iterator[History]:
@@ -303,19 +303,19 @@ class _StoredHistory(History):
         yield from self.parts_without_requests()
 
     def part(self, requests: Sequence[str]) -> History:
-        return self._part_with(self._spool.events_of(requests))
+        return self._part_with(self.spool.events_of(requests))
 
     def parts_without_requests(self) -> Iterator[History]:
-        return map(self._part_with, self._spool.of_kinds(WITHOUT_REQUEST).pieces())
+        return map(self._part_with, self.spool.of_kinds(WITHOUT_REQUEST).pieces())
 
     def sizes(self, requests: Sequence[str]) -> list[int]:
-        return self._spool.sizes(requests)
+        return self.spool.sizes(requests)
 
     def of(self, *kinds: str) -> Sequence[Event]:
-        return self._spool.of_kinds(kinds)
+        return self.spool.of_kinds(kinds)
 
     def times(self) -> Iterable[float]:
-        return self._spool.times()
+        return self.spool.times()
 
 
 class _StoredRequests(Mapping[str, RequestHistory]):
@@ -381,7 +381,7 @@ def in_pairs(requests: Iterable[str], a: History, b: History) -> Iterator[Pair]:
 def all_requests(a: History, b: History) -> Iterator[str]:
     """Yield the requests of the first log in their order, and then those that only the second has."""
     yield from a.requests
-    if not b.has_events_of(a):
+    if not (isinstance(a, _StoredHistory) and isinstance(b, _StoredHistory) and a.spool.has_requests_of(b.spool)):
         yield from (request for request, size in _with_sizes(b.requests, a) if not size)
 
 
@@ -399,11 +399,13 @@ def _with_sizes(requests: Iterable[str], history: History) -> Iterator[tuple[str
         yield from zip(some, history.sizes(some), strict=True)
 
 
-def _in_batches(requests: Iterable[str], *sides: History) -> Iterator[list[str]]:
+def _in_batches(requests: Iterable[str], a: History, b: History | None = None) -> Iterator[list[str]]:
     """Yield the requests in order, cut wherever they have enough events for a part."""
     requests = iter(requests)
     while some := list(islice(requests, _SIZED_AT_ONCE)):
-        sums, start = [0, *accumulate(map(max, zip(*(side.sizes(some) for side in sides), strict=True)))], 0
+        sizes = zip(a.sizes(some), repeat(0) if b is None else b.sizes(some), strict=False)
+        larger = [one if one > other else other for one, other in sizes]
+        sums, start = [0, *accumulate(larger)], 0
         while start < len(some):
             end = bisect_left(sums, sums[start] + PART_BYTES, start)
             yield some[start:end]

@@ -132,7 +132,7 @@ class OwnGolden:
             header[_STORES] = _OUTCOMES
             events = self._outcomes(list(restricted(log.events, seen)))
         else:
-            events = normalize(EventLog(header, list(restricted(log.events, seen)))).events
+            events = list(normalize(EventLog(header, list(restricted(log.events, seen)))).events)
         header["observes"] = {kind: sorted(fields) for kind, fields in sorted(seen.items())}
         return EventLog(header, events)
 

@@ -73,12 +73,16 @@ def common(a: Observation, b: Observation) -> Observation:
     return {kind: a[kind] & b[kind] for kind in FIELDS if kind in a and kind in b}
 
 
+def restricted(events: Iterable[Event], observation: Observation) -> Iterator[Event]:
+    return without_hidden(events, hidden_fields(observation))
+
+
 def hidden_fields(observation: Observation) -> dict[str, frozenset[str]]:
     """Return each observed kind with the fields that are not observed."""
     return {kind: frozenset(FIELDS[kind]) - fields for kind, fields in observation.items()}
 
 
-def restricted(events: Iterable[Event], hidden: Mapping[str, frozenset[str]]) -> Iterator[Event]:
+def without_hidden(events: Iterable[Event], hidden: Mapping[str, frozenset[str]]) -> Iterator[Event]:
     """Yield the events of the kinds in `hidden`, without its fields."""
     for event in events:
         drop = hidden.get(event["kind"])

@@ -1,4 +1,4 @@
-"""A log too long for memory. Its validated lines wait in a temporary file, and only three numbers a request stay here.
+"""A log too long for memory. Its validated lines wait in a temporary file, and only a few numbers a request stay here.
 
 The lines are stored in *segments*. Within one, each request's lines lie together in an *extent*, so that a few reads
 fetch some whole requests. A table after the text gives back the order of the log.
@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain, count, islice
+from itertools import accumulate, chain, compress, count, islice
 from typing import Any, NamedTuple, overload
 
 import msgspec
@@ -202,19 +202,28 @@ class Spool(Selection):
         self.carried = segments[-1].carried if segments else {}
         extents = np.frombuffer(b"".join(scratch.get(segment.extents) for segment in segments), _EXTENT)
         order = np.argsort(extents["hash"], kind="stable")
-        self._hashes, self._starts = extents["hash"][order], extents["start"][order]
-        self._sums = np.append(0, np.cumsum(extents["size"][order]))
-        self.request_count = int(np.count_nonzero(self._hashes[1:] != self._hashes[:-1])) + bool(len(order))
+        hashes = extents["hash"][order]
+        begins = np.ones(len(order), np.bool_)
+        begins[1:] = hashes[1:] != hashes[:-1]
+        self.request_count = int(np.count_nonzero(begins))
+        # One more request, without extents, ends each search.
+        self._hashes = np.append(hashes[begins], np.iinfo(np.int64).max)
+        self._first_extents = np.append(np.flatnonzero(begins), [len(order)] * 2).astype(np.uint32)
+        self._starts, self._sums = extents["start"][order], np.append(0, np.cumsum(extents["size"][order]))
+        self._is_first = np.empty(len(order), np.bool_)
+        """For each extent in the order of the file, whether its request has no earlier one."""
+        self._is_first[order] = begins
+
+    def has_requests_of(self, other: "Spool") -> bool:
+        return np.array_equal(self._hashes, other._hashes)
 
     def of_kinds(self, kinds: Collection[str]) -> Selection:
         return Selection(self.scratch, self.segments, kinds)
 
     def requests(self) -> Iterator[str]:
         """Yield the ids in order of appearance."""
-        for segment in self.segments:
-            requests = msgspec.msgpack.decode(self.scratch.get(segment.requests))
-            are_new = self._starts[self._extents_of(requests)[0]] >= segment.text[0]
-            yield from map(requests.__getitem__, np.flatnonzero(are_new).tolist())
+        segments = (msgspec.msgpack.decode(self.scratch.get(segment.requests)) for segment in self.segments)
+        return compress(chain.from_iterable(segments), self._is_first.data)
 
     def sizes(self, requests: Sequence[str]) -> list[int]:
         """Return the bytes of each request's lines."""
@@ -237,6 +246,8 @@ class Spool(Selection):
         places = zip(starts.tolist(), (ends - starts).tolist(), strict=True)
         return decode_events(b"".join(map(self.scratch.get, places)))
 
-    def _extents_of(self, requests: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    def _extents_of(self, requests: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         hashes = _hashes(requests)
-        return self._hashes.searchsorted(hashes), self._hashes.searchsorted(hashes, "right")
+        at = self._hashes.searchsorted(hashes)
+        ends = self._first_extents[at + (self._hashes[at] == hashes)]
+        return self._first_extents[at].astype(np.int64), ends.astype(np.int64)

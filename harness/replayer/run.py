@@ -82,7 +82,7 @@ def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None 
 
 
 def spooled_log(scenario: Scenario, policies: Policies | None = None, like: EventLog | None = None) -> EventLog:
-    """As `offline_log`, but a long one is normalized and goes to disk, where it shares the lines that `like` has."""
+    """Return the log of a replay. A long one is normalized and goes to disk, where it shares the lines of `like`."""
     from harness.events import files
     from harness.events.normalize import Normalizer
 

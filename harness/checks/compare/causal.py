@@ -103,18 +103,24 @@ class CausalTracks:
         races, cut, has_server = self._races, a.cut or b.cut, bool(a.server or b.server)
         raced = (races.outcome_raced, races.decoding_raced, races.reservation_raced, races.unsettled)
         special = {request for some in raced if some for request in requests if request in some}
+        ours, theirs, shapes = a.requests, b.requests, self._shapes
+        numbers = []
         for request in requests:
+            one, other = ours.get(request), theirs.get(request)
             if (
-                request in differing
+                one is None
+                or other is None
+                or not (one.completed and other.completed)
+                or request in differing
                 or request in special
-                or not self._completed(request)
-                or "preempted" in (req := a.requests[request]).positions
+                or "preempted" in one.positions
                 or (cut and (_cut_short(a, request) or _cut_short(b, request)))
                 or (has_server and self._server_chooses(request))
             ):
-                self._shape_of.append(_BY_ITSELF)
+                numbers.append(_BY_ITSELF)
             else:
-                self._shape_of.append(self._shapes.setdefault(shape_of(req), len(self._shapes)))
+                numbers.append(shapes.setdefault(shape_of(one), len(shapes)))
+        self._shape_of.fromlist(numbers)
 
     def to_compare(self) -> Iterator[str]:
         """Yield the requests to give to `of_requests`."""

@@ -133,7 +133,7 @@ def _compare(
     if not isinstance(level, Tolerance):
         _require_known(level)
     comparison = _Comparison(expected, actual, timed=level == "exact", stall_known=stall_known)
-    timings = Timings() if isinstance(level, Tolerance) else None
+    timings = Timings(expected, actual) if isinstance(level, Tolerance) else None
     for pair in paired_parts(expected, actual):
         for checking, part in zip(checkings, pair[1:], strict=False):
             checking.take(part)

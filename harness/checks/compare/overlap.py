@@ -18,9 +18,8 @@ A run in lockstep has no races, so all of these are compared, however its reques
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, repeat, starmap
+from collections.abc import Callable, Container, Sequence
+from itertools import chain, repeat
 from math import inf
 from operator import attrgetter
 from typing import Final
@@ -39,38 +38,49 @@ _ALL: Final = _WORKER | _EVERYTHING | _SCHEDULE | _HITS
 _BEGIN_INTERVALS: Final = frozenset({"admitted", "destination_accepted", "destination_reserved"})
 
 
-@dataclass(slots=True, eq=False)
 class _WorkerInterval:
     """A request's time on one worker, from when it can first change anything there until it has left."""
 
-    request: int
-    from_ms: float
-    until_ms: float
-    completed: bool
-    prompt: Sequence[int]
-    stored: Sequence[int]
-    alone: bool = True
-    hits: int | None = None
-    """The prompt blocks that the cache must have had, however passes were batched; None if a race decides."""
+    __slots__ = ("alone", "completed", "from_ms", "hits", "prompt", "request", "stored", "until_ms")
+
+    def __init__(
+        self,
+        request: int,
+        from_ms: float,
+        until_ms: float,
+        completed: bool,
+        prompt: Sequence[int],
+        stored: Sequence[int],
+    ) -> None:
+        self.request, self.from_ms, self.until_ms, self.completed = request, from_ms, until_ms, completed
+        self.prompt, self.stored = prompt, stored
+        self.alone = True
+        self.hits: int | None = None
+        """The prompt blocks that the cache must have had, however passes were batched; None if a race decides."""
 
 
 class _Intervals:
     """Those of one worker, by column: as objects, a long log's would not fit in memory."""
 
     def __init__(self) -> None:
-        self._requests, self._times, self._completed = array("q"), array("d"), bytearray()
-        self._blocks: list[Sequence[int]] = []
+        self._requests, self._times, self._completed = array("I"), array("d"), bytearray()
+        self._blocks: dict[int, tuple[Sequence[int], Sequence[int]]] = {}
 
-    def add(self, one: _WorkerInterval) -> None:
-        self._requests.append(one.request)
-        self._times.fromlist([one.from_ms, one.until_ms])
-        self._completed.append(one.completed)
-        self._blocks += one.prompt, one.stored
+    def extend(self, some: list[_WorkerInterval]) -> None:
+        self._requests.fromlist([one.request for one in some])
+        self._times.fromlist([t_ms for one in some for t_ms in [one.from_ms, one.until_ms]])
+        self._completed += bytes([one.completed for one in some])
+        self._blocks.update({one.request: (one.prompt, one.stored) for one in some if one.prompt or one.stored})
 
     def in_order(self) -> list[_WorkerInterval]:
-        times, blocks = self._times, self._blocks
-        columns = self._requests, times[::2], times[1::2], map(bool, self._completed), blocks[::2], blocks[1::2]
-        return sorted(starmap(_WorkerInterval, zip(*columns, strict=True)), key=attrgetter("from_ms"))
+        intervals = []
+        for request, from_ms, until_ms, completed in zip(
+            self._requests, self._times[::2], self._times[1::2], self._completed, strict=True
+        ):
+            prompt, stored = self._blocks.get(request, ((), ()))
+            intervals.append(_WorkerInterval(request, from_ms, until_ms, bool(completed), prompt, stored))
+        intervals.sort(key=attrgetter("from_ms"))
+        return intervals
 
 
 class RaceFreeFacts:
@@ -115,11 +125,12 @@ class RaceFreeFacts:
                     self._facts[event.get("pool")][numbers[event["request"]]] = _ALL
                     self.workers[worker_of(event)] = inf, inf
                 continue
-            intervals = self._intervals[side]
+            found: dict[Worker, list[_WorkerInterval]] = defaultdict(list)
             touching = {pool for pool in self._facts if part.quirks(pool).waiting_touches_cache}
             for req in part.requests.values():
-                for worker, interval in _intervals_of(req, numbers[req.id], touching):
-                    intervals[worker].add(interval)
+                _add_intervals(req, numbers[req.id], touching, found)
+            for worker, some in found.items():
+                self._intervals[side][worker].extend(some)
 
     def _note_same_workers(self, a: History, b: History, numbers: dict[str, int]) -> None:
         """A pool may have one worker only. A router has no turns, but may choose alike, as it does in a pinned run."""
@@ -140,7 +151,7 @@ class RaceFreeFacts:
             self.workers[worker] = min(a_ms, from_ms[0]), min(b_ms, from_ms[1])
 
     def _settle_pool(self, workers: list[Worker], facts: bytearray) -> None:
-        alone, hits = [bytearray(len(facts)) for _ in self._sides], [array("q", [-1]) * len(facts) for _ in self._sides]
+        alone, hits = [bytearray(len(facts)) for _ in self._sides], [array("i", [-1]) * len(facts) for _ in self._sides]
         for worker in workers:
             sides = [
                 _judged(history, worker, intervals.pop(worker, _Intervals()))
@@ -211,12 +222,11 @@ def _first_evictions(history: History) -> dict[Worker, dict[int, float]]:
     return evictions
 
 
-def _intervals_of(
-    req: RequestHistory, number: int, touching: Container[str | None]
-) -> Iterator[tuple[Worker, _WorkerInterval]]:
+def _add_intervals(
+    req: RequestHistory, number: int, touching: set[str | None], found: dict[Worker, list[_WorkerInterval]]
+) -> None:
     """`touching` has the pools in which a request may change the cache while it only waits."""
     intervals: dict[str | None, _WorkerInterval] = {}
-    workers: dict[str | None, Worker] = {}
     stored: dict[str | None, list[int]] = {}
     for event in req.events:
         kind, pool = event["kind"], event.get("pool")
@@ -229,12 +239,11 @@ def _intervals_of(
         elif kind in _BEGIN_INTERVALS or (kind == "placed" and pool in touching):
             prompt = req.value("arrived", "blocks") or ()
             intervals[pool] = _WorkerInterval(number, event["t_ms"], event["t_ms"], req.completed, prompt, ())
-            workers[pool] = pool, event.get("worker")
+            found[pool, event.get("worker")].append(intervals[pool])
     end_ms = req.value("terminal", "t_ms")
     for pool, interval in intervals.items():
         if pool != "prefill" or not ("source_released" in req.positions or "source_canceled" in req.positions):
             interval.until_ms = max(interval.until_ms, inf if end_ms is None else end_ms)
-        yield workers[pool], interval
 
 
 def _mark_overlaps(intervals: list[_WorkerInterval]) -> None:

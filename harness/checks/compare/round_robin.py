@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import accumulate, compress, count, pairwise
 from math import inf
 from operator import and_, lt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.checks.compare.tracks import Track
 from harness.checks.history import History
+from harness.checks.requests import grouped
 from harness.events.log import Event
 
 
@@ -26,7 +27,7 @@ class _Placements(NamedTuple):
 
     t_ms: "array[float]"
     arrived_ms: "array[float]"
-    """From when the worker may have been chosen."""
+    """On a real clock, from when the worker may have been chosen."""
     requests: "array[int]"
     """By their numbers."""
     workers: "array[int]"
@@ -35,8 +36,8 @@ class _Placements(NamedTuple):
         if not any(map(lt, self.t_ms[1:], self.t_ms)):
             return self
         order = sorted(range(len(self.t_ms)), key=self.t_ms.__getitem__)
-        t_ms, arrived_ms = (array("d", map(column.__getitem__, order)) for column in self[:2])
-        return _Placements(t_ms, arrived_ms, *(array("q", map(column.__getitem__, order)) for column in self[2:]))
+        columns: list[Any] = [self.t_ms, self.arrived_ms, self.requests, self.workers]
+        return _Placements(*[array(old.typecode, map(old.__getitem__, order)) if old else old for old in columns])
 
     def chosen(self, pool: str | None, start: int, end: int) -> list[Event]:
         order = sorted(range(start, end), key=self.workers.__getitem__)
@@ -53,16 +54,14 @@ class Turns:
         """For each pool, where its batches start and end."""
 
     def take(self, side: int, part: History, numbers: dict[str, int]) -> None:
-        pools = self._placements[side]
-        for event in part.of("placed"):
-            request, pool = event["request"], event.get("pool")
-            if pool not in pools:
-                pools[pool] = _Placements(array("d"), array("d"), array("q"), array("q"))
-            t_ms, arrived_ms, requests, workers = pools[pool]
-            t_ms.append(event["t_ms"])
-            requests.append(numbers[request])
-            workers.append(event.get("worker", 0))
-            arrived_ms.append(event["t_ms"] if part.virtual else part.requests[request].value("arrived", "t_ms") or 0.0)
+        for pool, events in grouped(part.of("placed"), lambda event: event.get("pool")).items():
+            own = self._placements[side].setdefault(pool, _Placements(array("d"), array("d"), array("I"), array("q")))
+            own.t_ms.fromlist([event["t_ms"] for event in events])
+            own.requests.fromlist([numbers[event["request"]] for event in events])
+            own.workers.fromlist([event.get("worker", 0) for event in events])
+            if not part.virtual:
+                reqs = part.requests
+                own.arrived_ms.fromlist([reqs[event["request"]].value("arrived", "t_ms") or 0.0 for event in events])
 
     def settle(self) -> None:
         """Call it when all parts have been taken."""
@@ -70,7 +69,7 @@ class Turns:
             for pools in self._placements:
                 pools[pool] = pools[pool].in_order()
             ends = (_boundaries(side, pool, own[pool]) for side, own in zip(self._sides, self._placements, strict=True))
-            self._batches[pool] = array("q", [0]) + array("q", compress(count(1), map(and_, *ends)))
+            self._batches[pool] = array("I", [0]) + array("I", compress(count(1), map(and_, *ends)))
 
     def alone(self) -> Iterator[tuple[str | None, int]]:
         """Yield each pool and request that has a batch to itself, and the same on both sides."""
@@ -96,7 +95,9 @@ def _boundaries(history: History, pool: str | None, placements: _Placements) -> 
     if not history.virtual and len(set(placements.requests)) < len(history.requests):
         placed = {event["request"] for event in history.of("placed") if event.get("pool") == pool}
         unknown_ms = _first_unknown_turn_ms(history, placed)
-    earliest_after = array("d", accumulate(placements.arrived_ms[:0:-1], min, initial=unknown_ms))[::-1]
+    earliest_after = array("d", accumulate((placements.arrived_ms or placements.t_ms)[:0:-1], min, initial=unknown_ms))[
+        ::-1
+    ]
     return bytes(map(lt, placements.t_ms, earliest_after))
 
 

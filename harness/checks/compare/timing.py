@@ -42,7 +42,7 @@ def with_timing(
         return causal
     sides, completed = (expected, actual), timings.completed
     raced = bytes(len(completed)) if expected.virtual and actual.virtual else raced_in(timings)
-    measured = Measured(timings, completed, raced, tolerance.around)
+    measured = Measured(timings, completed, raced, tolerance.absolute_ms, tolerance.relative)
     verdict = replace(causal, passed=[], not_compared=[note for note in causal.not_compared if note != "times"])
     if measured.shortest_ms == inf:
         why = "no request has a latency in both logs: that takes its arrival, and its first token or its completion"
@@ -64,7 +64,7 @@ def with_timing(
 
     notes = _left_out(sides, names, measured, sum(completed), sum(map(and_, raced, timed)))
     if disturbed := sum(completed) - sum(timed):
-        measured = Measured(timings, timed, raced, tolerance.around)
+        measured = Measured(timings, timed, raced, tolerance.absolute_ms, tolerance.relative)
         notes.append(f"latencies of {counted(disturbed, 'request')}: the host was busy while they ran")
     verdict = replace(verdict, not_compared=[*notes, *verdict.not_compared])
     if not measured.first_off:
@@ -81,7 +81,7 @@ def _undisturbed(side: History, timings: Timings, number: int, allowed_ms: float
         return bytes(len(timings.completed))
     return bytes(
         not any(first_ms <= end_ms and start_ms <= last_ms for start_ms, end_ms in spells)
-        for first_ms, last_ms in zip(timings.of(number, "first"), timings.of(number, "last"), strict=True)
+        for first_ms, last_ms in zip(timings.times[number]["first"], timings.times[number]["last"], strict=True)
     )
 
 

@@ -1,14 +1,14 @@
 """Each request's times in two logs, by column, and the latencies that follow from them."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress, count
 from math import ceil, inf, isnan, nan
 from operator import sub
 from statistics import median
 from typing import Final, NamedTuple
 
-from harness.checks.history import TOLERANCE_MS, Pair, RequestHistory
+from harness.checks.history import TOLERANCE_MS, History, Pair, RequestHistory
 from harness.util.formatting import counted
 
 _SPANS: Final = {
@@ -16,8 +16,7 @@ _SPANS: Final = {
     "time from first token to end": ("first_token", "terminal"),
     "time from arrival to end": ("arrived", "terminal"),
 }
-_MOMENTS: Final = ("first", "last", "arrived", "first_token", "terminal")
-"""A request's first and last event, and three of its steps."""
+_STEPS: Final = ["arrived", "first_token", "terminal"]
 _TAILS: Final = {"p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "longest": 1.0}
 
 
@@ -34,34 +33,33 @@ class Latency(NamedTuple):
 class Timings:
     """What this level needs of each request, by its number. Sets of requests have a byte for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, a: History, b: History) -> None:
         self.completed = bytearray()
         """In both logs."""
         self.hits_differ = bytearray()
-        self._times = array("d"), array("d")
+        self._races = not (a.virtual and b.virtual)
+        needs_span = self._races or any("lateness_ms" in side.header for side in (a, b))
+        moments = _STEPS + ["first", "last"] * needs_span
+        self.times = [{moment: array("d") for moment in moments} for _ in (a, b)]
+        """For each log, when the requests took some steps, and had their first and last event. NaN if it lacks that."""
 
     def take(self, pair: Pair) -> None:
         requests, a, b = pair
-        races = not (a.virtual and b.virtual)
-        for request in requests:
-            ours, theirs = a.requests.get(request), b.requests.get(request)
-            self._times[0].fromlist(_times_of(ours))
-            self._times[1].fromlist(_times_of(theirs))
-            self.completed.append(bool(ours and theirs and ours.completed and theirs.completed))
-            self.hits_differ.append(bool(races and ours and theirs and _hits_differ(ours, theirs)))
-
-    def of(self, side: int, moment: str) -> "array[float]":
-        """Return one of `_MOMENTS` of every request. It is NaN where a log lacks it."""
-        return self._times[side][_MOMENTS.index(moment) :: len(_MOMENTS)]
+        ours, theirs = list(map(a.requests.get, requests)), list(map(b.requests.get, requests))
+        for times, reqs in zip(self.times, [ours, theirs], strict=True):
+            for moment, column in times.items():
+                column.fromlist([nan if req is None else _time_of(req, moment) for req in reqs])
+        pairs = list(zip(ours, theirs, strict=True))
+        self.completed += bytes([bool(one and other and one.completed and other.completed) for one, other in pairs])
+        self.hits_differ += bytes(
+            [bool(self._races and one and other and _hits_differ(one, other)) for one, other in pairs]
+        )
 
 
-def _times_of(req: RequestHistory | None) -> list[float]:
-    if req is None:
-        return [nan] * len(_MOMENTS)
-    times = [req.events[0]["t_ms"], req.events[-1]["t_ms"]]
-    for step in _MOMENTS[2:]:
-        times.append(event["t_ms"] if (event := req.first(step)) else nan)
-    return times
+def _time_of(req: RequestHistory, moment: str) -> float:
+    event = req.events[0] if moment == "first" else req.events[-1] if moment == "last" else req.first(moment)
+    t_ms: float = nan if event is None else event["t_ms"]
+    return t_ms
 
 
 def _hits_differ(ours: RequestHistory, theirs: RequestHistory) -> bool:
@@ -76,7 +74,7 @@ class Measured:
     """The latencies of some requests: each by itself, or by percentile if it raced."""
 
     def __init__(
-        self, timings: Timings, timed: Iterable[int], raced: bytes, allowed_ms: Callable[[float], float]
+        self, timings: Timings, timed: Iterable[int], raced: bytes, absolute_ms: float, relative: float
     ) -> None:
         self.shortest_ms = inf
         """Of the expected ones. Infinite if there are none."""
@@ -84,10 +82,10 @@ class Measured:
         self.off = 0
         """How many are out of tolerance."""
         self.first_off: Latency | None = None
-        self._allowed_ms = allowed_ms
+        self._absolute_ms, self._relative = absolute_ms, relative
         numbers = array("q", compress(count(), timed))
         for name, (first, last) in _SPANS.items():
-            ours, theirs = (array("d", map(sub, timings.of(side, last), timings.of(side, first))) for side in (0, 1))
+            ours, theirs = (array("d", map(sub, times[last], times[first])) for times in timings.times)
             pooled = array("q")
             for number in numbers:
                 if isnan(ours[number] + theirs[number]):
@@ -105,7 +103,7 @@ class Measured:
             self.shortest_ms = expected_ms
         if last_step == "first_token":
             self.has_first_token = True
-        if abs(actual_ms - expected_ms) > self._allowed_ms(expected_ms) + TOLERANCE_MS:
+        if abs(actual_ms - expected_ms) > self._absolute_ms + self._relative * expected_ms + TOLERANCE_MS:
             self.off += 1
             first = self.first_off
             # The earliest request speaks, and a percentile only if no single request is off.
@@ -116,9 +114,8 @@ class Measured:
 def raced_in(timings: Timings) -> bytes:
     """Find the requests whose own latency a race may have decided: by sharing passes, or by what it left in a cache."""
     raced = timings.hits_differ.copy()
-    for side in (0, 1):
-        starts, ends = timings.of(side, "first"), timings.of(side, "terminal")
-        ends = array("d", (inf if isnan(end_ms) else end_ms for end_ms in ends))
+    for times in timings.times:
+        starts, ends = times["first"], array("d", [inf if isnan(t_ms) else t_ms for t_ms in times["terminal"]])
         by_end = sorted((number for number, t_ms in enumerate(starts) if not isnan(t_ms)), key=ends.__getitem__)
         busy_until_ms, longest = -inf, 0
         for number in sorted(by_end, key=starts.__getitem__):

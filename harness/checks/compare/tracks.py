@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from harness.checks.history import TOLERANCE_MS, History, Worker, all_requests, close, common_requests, worker_of
 from harness.checks.requests import grouped
 from harness.checks.verdict import AFTER, BEFORE, Finding, excerpt, shown
-from harness.events.log import Event, Observation, hidden_fields, restricted
+from harness.events.log import Event, Observation, hidden_fields, without_hidden
 from harness.events.normalize import canonical_order
 
 Key = TypeVar("Key", bound=Hashable)
@@ -70,7 +70,7 @@ class Comparable:
 
     def _find_origins(self, history: History, turns: "_Turns") -> None:
         origins, unplaced = self._origins, Counter[int]()
-        for event in restricted(history.of("arrived", "kv_stored"), self._hidden):
+        for event in without_hidden(history.of("arrived", "kv_stored"), self._hidden):
             request, blocks = event["request"], event.get("blocks")
             if not blocks:
                 continue
@@ -86,7 +86,7 @@ class Comparable:
                     origins[block] = origin
 
     def __call__(self, events: Iterable[Event]) -> Iterator[Event]:
-        events = restricted(events, self._hidden)
+        events = without_hidden(events, self._hidden)
         return map(self._named, events) if self._has_blocks else iter(events)
 
     def _named(self, event: Event) -> Event:

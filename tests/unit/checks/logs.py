@@ -4,7 +4,7 @@ import json
 from copy import deepcopy
 
 from harness.events.files import parse_log
-from harness.events.log import FIELDS, EventLog, hidden_fields, restricted
+from harness.events.log import FIELDS, EventLog, restricted
 
 POOL = {
     "engine_type": "vllm",
@@ -22,7 +22,7 @@ LINK = {"timing_mode": "destination_missing", "bytes_per_token": 10**6, "bandwid
 def restrict(log, observation):
     """The log that a target with only this observation would have written."""
     observes = {kind: [name for name in FIELDS[kind] if name in fields] for kind, fields in observation.items()}
-    return EventLog(log.header | {"observes": observes}, list(restricted(log.events, hidden_fields(observation))))
+    return EventLog(log.header | {"observes": observes}, list(restricted(log.events, observation)))
 
 
 def log_of(text, pools=("agg",), pool=None, **header):
