@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 )
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="Another seed gives other specs.")
 @click.option("--known", multiple=True, metavar="FILE", help="Accept these known divergences; `builtin` for ours.")
+@click.option("--capabilities", metavar="FILE", help="What the target can run, in place of what it declares itself.")
 @rules_option
 @target_settings
 @level_option
@@ -41,6 +42,7 @@ def command(
     max_seconds: float,
     seed: int,
     known: tuple[str, ...],
+    capabilities: str | None,
     rules: str | None,
     target_python: str | None,
     target_timeout: float | None,
@@ -51,6 +53,8 @@ def command(
     cluster: str | None,
 ) -> None:
     """Search for a spec on which a target differs from the offline replay, and write the smallest as a case.
+
+    A target with rules of its own is held only to the invariants.
 
     The case goes to fixtures/found/ and its golden to golden/found/, under the working folder.
 
@@ -65,6 +69,7 @@ def command(
     if against == "offline":
         raise click.UsageError("a hunt compares its target with offline, which always agrees with itself: name another")
     # Only now, so that the bound includes the time that these take to load.
+    from harness.spec.capabilities import load_capabilities
     from harness.tools.hunt.known import load_known_entries
     from harness.tools.hunt.oracle import Comparison, open_oracle
     from harness.tools.hunt.reporting import coverage
@@ -73,7 +78,8 @@ def command(
 
     deadline = started + max_seconds
     standard = standard_of(level, relative_tolerance, absolute_tolerance_ms)
-    comparison = Comparison(against, standard=standard, options=TargetOptions(target_python, target_timeout))
+    options = TargetOptions(target_python, target_timeout, load_capabilities(capabilities) if capabilities else None)
+    comparison = Comparison(against, standard=standard, options=options, capabilities_file=capabilities)
     known_entries = load_known_entries(known, against, target_python)
     for entry in known_entries:
         if entry.situations is not None and not entry.situations:

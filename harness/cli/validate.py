@@ -1,6 +1,7 @@
 """`harness validate`."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from harness.cli.output import warn
 from harness.conformance.layout import cases_in
 from harness.errors import InputError, Problem
 from harness.schemas import check_written
+from harness.spec.capabilities import Capabilities, load_capabilities
 from harness.spec.case_names import is_case
 from harness.spec.known import KEY, KnownDivergences, known_in
 from harness.spec.loading.documents import read_document
@@ -20,12 +22,17 @@ from harness.util.text import display_name, read_text
 from harness.workload.formats.base import NoStartTimesError, TraceFile
 from harness.workload.scenario import load_scenario
 
+_CAPABILITY_KEY = re.compile(
+    r"""(^|^ {0,4}"|^\{")(features|topologies|engine_types|limits|system_version)"?:""", re.MULTILINE
+)
+_LARGEST_CAPABILITIES = 1 << 16
+
 
 @click.command("validate", cls=InSections)
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @scenario_flags
 def command(files: Sequence[str], **flags: Any) -> None:
-    """Check specs, traces, cases (*.case.yaml) and known-divergences files without running them.
+    """Check specs, traces, cases (*.case.yaml), capabilities and known divergences without running them.
 
     Reports, rows, event logs and the other files that the harness writes are checked against their schemas.
 
@@ -69,7 +76,17 @@ def _check(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:
         document = read_document(file, KnownDivergences)
         if isinstance(document.data, dict) and KEY in document.data:
             return counted(len(known_in(document)), "known divergence"), ()
+    if os.path.isfile(file) and (declared := _as_capabilities(file)):
+        return f"the capabilities of {declared.system or 'a target'}", ()
     return _check_input(file, flags)
+
+
+def _as_capabilities(file: str) -> Capabilities | None:
+    """Read a small YAML or JSON file that has keys of capabilities, and no topology."""
+    if not file.lower().endswith((".yaml", ".yml", ".json")) or os.path.getsize(file) > _LARGEST_CAPABILITIES:
+        return None
+    text = read_text(file)
+    return load_capabilities(file) if _CAPABILITY_KEY.search(text) and not re.search(r"\btopology\b", text) else None
 
 
 def _check_input(file: str, flags: Mapping[str, Any]) -> tuple[str, Sequence[str]]:

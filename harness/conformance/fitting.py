@@ -60,9 +60,12 @@ class _Stretch:
 
     def output(self, request: str | None, tokens: int) -> int:
         prompt = self._prompts.get(request or "", 0)
-        return self.length(prompt + tokens) - self.length(prompt)
+        # A request that ends with its prefill must still do so.
+        return tokens if tokens == 1 and self._size > 1 else self.length(prompt + tokens) - self.length(prompt)
 
     def token_ids(self, ids: list[int], start: int) -> list[int]:
+        if start and len(ids) == 1 and self._size > 1:
+            return ids
         spans = ((token, self.length(at + 1) - self.length(at)) for at, token in enumerate(ids, start))
         return [token for token, copies in spans for _ in range(copies)]
 
@@ -103,7 +106,8 @@ def fit(cell: Cell, capabilities: Capabilities) -> Fitted:
         changes = [f"{setting} {value}".lower() for setting, value in (switches | forced).items()]
         changes += [f"lengths times {factor}"] * (factor > 1)
         best = Fitted(replace(cell, scenario=scaled, expectations=held), ", ".join(changes), tuple(lost))
-        if len(held) == len(wanted) and _point(scaled, log) == point:
+        # Another block size alone changes no count of blocks.
+        if len(held) == len(wanted) and (forced.keys() <= {"block_size"} or _point(scaled, log) == point):
             return best
         blamed = _blamed(scenario, forced) or [*switches]
         best = replace(best, lost=(*lost, *(_loss(capabilities, setting) for setting in blamed)))

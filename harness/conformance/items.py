@@ -276,7 +276,9 @@ class CellItem(pytest.Function):
         matched = apply_known(broken, self.config.stash[KNOWN], self._given, self.cell.id, digest)
         advice = "Its findings or its log have changed." if matched.unaccepted else "Take it out of the entry."
         remarks = [f"{at} lists {self.cell.id}, which no longer fails in that way. {advice}" for at in matched.outdated]
-        entry = entry_for(broken, self._given, self.cell.id, digest) if broken and self.target != REFERENCE else None
+        # A golden is accepted by writing it.
+        offers = broken and self.target != REFERENCE and all(place.rule != GOLDEN for place in broken)
+        entry = entry_for(broken, self._given, self.cell.id, digest) if offers else None
         if matched.unaccepted:
             rules = ", ".join(dict.fromkeys(place.rule for place in matched.unaccepted))
             remarks.append(f"Cell {self.cell.id} breaks{', besides what is known' * bool(matched.accepted)}: {rules}")

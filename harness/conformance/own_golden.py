@@ -14,7 +14,7 @@ from harness.conformance.golden import difference, foreign, narrow, stored_heade
 from harness.conformance.subject import Subject
 from harness.errors import InputError
 from harness.events.files import log_lines, read_log
-from harness.events.log import Event, EventLog, Header, observed, restricted
+from harness.events.log import Event, EventLog, Header, Observation, observed
 from harness.events.normalize import normalize
 from harness.spec.validation.router import has_random_routing
 from harness.util.target_names import command_words, target_label
@@ -44,6 +44,11 @@ def system_name(subject: Subject) -> str:
 def folder_beside(golden_folder: Path, system: str) -> Path:
     word = re.sub(r"[^\w.-]+", "_", system).replace("...", "").strip("._")[-_LONGEST_NAME:]
     return golden_folder.with_name(f"{golden_folder.name}-{word}")
+
+
+def _only(log: EventLog, seen: Observation) -> list[Event]:
+    kept = {kind: {"t_ms", "kind", "request", *fields} for kind, fields in seen.items()}
+    return [{key: e[key] for key in e if key in kept[e["kind"]]} for e in log.events if e["kind"] in kept]
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,9 +135,9 @@ class OwnGolden:
             steady = _ALWAYS | (_WITHOUT_RACES if alone else {})
             seen = {kind: fields & seen[kind] for kind, fields in steady.items() if kind in seen}
             header[_STORES] = _OUTCOMES
-            events = self._outcomes(list(restricted(log.events, seen)))
+            events = self._outcomes(_only(log, seen))
         else:
-            events = list(normalize(EventLog(header, list(restricted(log.events, seen)))).events)
+            events = list(normalize(EventLog(header, _only(log, seen))).events)
         header["observes"] = {kind: sorted(fields) for kind, fields in sorted(seen.items())}
         return EventLog(header, events)
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from harness.checks import check
 from harness.checks.compare.logs import Standard
 from harness.checks.verdict import Finding, Verdict
 from harness.comparison import against_replayer, compare_targets
@@ -18,6 +19,7 @@ from harness.events.log import EventLog
 from harness.replayer.run import offline_log
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
+from harness.targets.support import as_declared
 from harness.testing.editing import Json
 from harness.workload.request import Scenario
 
@@ -68,6 +70,10 @@ class Comparison:
     against: str = REFERENCE
     standard: Standard | None = None
     options: TargetOptions = field(default_factory=TargetOptions)
+    alone: bool = False
+    """Whether the target has rules of its own, and is held only to the invariants."""
+    capabilities_file: str | None = None
+    """The source of `options.capabilities`, for the command that reproduces a failure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +120,16 @@ class Oracle:
     def compare(self, scenario: Scenario) -> Verdict:
         comparison = self.comparison
         self._targets[1].log = None
-        verdict = compare_targets(scenario, comparison.target, comparison.against, comparison.standard, self._targets)
+        if comparison.alone:
+            log, declared = (
+                self._targets[1].run(scenario.capturing(tokens=True, blocks=True)),
+                comparison.options.capabilities,
+            )
+            verdict = check(as_declared(log, declared) if declared else log)
+        else:
+            verdict = compare_targets(
+                scenario, comparison.target, comparison.against, comparison.standard, self._targets
+            )
         self.real_clock |= any(side.log and side.log.header.get("clock") != "virtual" for side in self._targets)
         return verdict
 

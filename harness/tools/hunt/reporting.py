@@ -33,7 +33,8 @@ def coverage(plan: Plan, tally: Tally, seconds: float) -> str:
     if tally.judged:
         agreed = f"{counted(tally.judged, 'spec')} with {counted(tally.requests, 'request')}"
         known = f", and differs only as is known on {tally.excused:,}" * bool(tally.excused)
-        heading = f"PASS: {extent}. {target} agrees with {against} on {agreed}{known}"
+        claim = "keeps the invariants" if plan.comparison.alone else f"agrees with {against}"
+        heading = f"PASS: {extent}. {target} {claim} on {agreed}{known}"
     else:
         heading = f"NO VERDICT: {extent}, and {target} passed none"
     lines = [fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in _details(plan, tally)]
@@ -46,7 +47,8 @@ def _details(plan: Plan, tally: Tally) -> Iterator[str]:
         clusters, features = [*map(str, plan.clusters)], [*_possible_features(plan), OVERSIZE]
         if plan.servers:
             clusters, features = [*map(str, scope.clusters)], [*LOADS, "faults"]
-        yield f"Rule set: {', '.join(dict.fromkeys(cluster.rules.name for cluster in scope.clusters))}."
+        rules = ", ".join(dict.fromkeys(cluster.rules.name for cluster in scope.clusters))
+        yield f"Rule set: {'its own' if plan.comparison.alone else rules}."
         yield f"Clusters: {_counts(tally.features, clusters)}."
         yield f"Features: {_counts(tally.features, features)}."
         yield f"Seen in its logs: {_counts(tally.coverage, sorted(tally.coverage))}."
@@ -116,6 +118,7 @@ def rerun_command(comparison: Comparison, case: Path) -> str:
         return _compare_command(comparison, case)
     words = [f"--conformance-target={name}" for name in suspects(comparison)]
     words += [f"--conformance-{setting}" for setting in _settings(comparison, "timeout")]
+    words += [f"--conformance-capabilities={file}" for file in [comparison.capabilities_file] if file]
     return shlex.join(["pytest", "--conformance", *words, str(case)])
 
 

@@ -13,6 +13,7 @@ from harness.checks.verdict import defect_note
 from harness.conformance.subject import REFERENCE
 from harness.errors import TargetError, UnsupportedError
 from harness.process.pool import Pool
+from harness.spec.capabilities import OWN_RULES
 from harness.targets.base import capabilities_of
 from harness.targets.command import CommandTarget
 from harness.targets.registry import find_target, own_rules
@@ -253,6 +254,9 @@ class _Survey:
             servers = ServerSpace.of(target, capabilities, self._plan.clusters)
             self._plan = replace(self._plan, servers=servers, scope=SearchSpace(servers.clusters, real_clock=True))
             return
+        if capabilities:
+            comparison = replace(comparison, alone=capabilities.rules == OWN_RULES)
+            self._plan = replace(self._plan, rules=self._plan.rules or capabilities.rule_set)
         with open_oracle(comparison) as oracle:
             for cluster in self._plan.clusters[: 1 if server else None]:
                 started = time.monotonic()

@@ -2,7 +2,7 @@ import pytest
 
 from harness.conformance.expectations import check_expectations
 from harness.events.log import EventLog
-from harness.spec.case import EventExpectation, OrderExpectation, RequestExpectation
+from harness.spec.case import EventExpectation, OrderExpectation, RequestExpectation, RunningExpectation
 
 EVENTS = [
     {"t_ms": 0.0, "kind": "admitted", "request": "a", "reused_input_tokens": 4},
@@ -54,6 +54,7 @@ def result(expectation, clock="virtual", observes=OBSERVES):
         (event("kv_stored", blocks=2), event("kv_stored", blocks=7)),
         (event("token", at_ms=[2, 4.000001]), event("token", at_ms=[2, 4.000002])),
         (event("token", at_ms=[2, 4]), event("token", at_ms=[2])),
+        (event("token", not_before_ms=2), event("token", not_before_ms=2.1)),
         (order("admitted", "token", "kv_stored"), order("admitted", "kv_stored", "token")),
         (order("admitted", "token"), order("token", "admitted")),
         (order("token", "terminal"), order("token", "token")),
@@ -92,3 +93,43 @@ def test_a_log_that_declares_nothing_cannot_show_that_something_never_happened()
 def test_what_is_out_of_sight_does_not_hide_what_is_wrong():
     assert result(request(status="completed", first_reuse=4), observes={"terminal": ["status"]}) == "broken"
     assert result(order("terminal", "placed", "token")) == "broken"
+
+
+def step(t_ms, kind, request, **fields):
+    return {"t_ms": t_ms, "kind": kind, "request": request, **fields}
+
+
+# `a` and `b` overlap. `c` begins as `b` is preempted, and `b` then only gets the token that was under way.
+OVERLAP = [
+    *(step(0, "arrived", name, input_length=10) for name in "abc"),
+    step(1, "token", "a", index=0),
+    step(2, "token", "b", index=0),
+    step(3, "token", "a", index=1),
+    step(4, "token", "c", index=0),
+    step(4, "preempted", "b"),
+    step(5, "token", "b", index=1),
+    step(6, "terminal", "c"),
+    step(7, "admitted", "b"),
+    step(8, "token", "b", index=2),
+]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ({"at_least": 2}, {"at_least": 3}),
+        ({"at_most": 2}, {"at_most": 1}),
+        ({"tokens_at_most": 23}, {"tokens_at_most": 22}),
+    ],
+)
+def test_the_running_requests_are_counted_between_preemptions(right, wrong):
+    seen = {"arrived": ["input_length"], "first_token": [], "token": ["index"]}
+
+    def outcome(claim, events, observes):
+        return check_expectations(EventLog({"observes": observes}, events), {"here": RunningExpectation(**claim)})
+
+    assert not outcome(right, OVERLAP, seen).broken
+    assert outcome(wrong, OVERLAP, seen).broken
+    if "at_least" not in right:
+        unseen = outcome(right, [event for event in OVERLAP if event["kind"] != "preempted"], seen)
+        assert (unseen.broken, unseen.not_observable) == ([], {"preempted"})

@@ -1,0 +1,144 @@
+"""Declared capabilities: reading them, fitting cases to them, and holding a target to them."""
+
+from functools import cache
+
+import pytest
+from click.testing import CliRunner
+
+from harness.cli import cli
+from harness.conformance import layout
+from harness.conformance.cases import load_cells
+from harness.conformance.fitting import fit
+from harness.conformance.subject import NONE, Subject, prepare
+from harness.errors import UnsupportedError
+from harness.spec.capabilities import declare
+from harness.spec.features import FEATURES
+from harness.targets.offline import OfflineTarget
+from harness.util.package_data import built_in
+from tests.integration.plugin.support import real_clock, slower, unchanged
+
+ENOUGH = "features: [prefix caching, closed loop]\n"
+ENDS = "terminal: [status, output_length]"
+
+
+def run(project, declared, change=slower):
+    project.target("mine", change)
+    project.write("mine.yaml", declared)
+    return project.run("fixtures", "--conformance-capabilities=mine.yaml", targets=["mine"])
+
+
+@cache
+def cell(name):
+    return load_cells(built_in("fixtures") / "any-engine" / f"{name}.case.yaml")[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("features: [closed loop\n", "*mine.yaml:2*"),
+        ("system: a\nfeatures: [prefix cashing]\n", "*mine.yaml:2: features?0?: *prefix caching*"),
+        ("features: []\nlimit: {}\n", "*mine.yaml:2: limit: *limits*"),
+        ("limits: {block_size: big}\n", "*mine.yaml:1: limits.block_size: *"),
+        ("limits: {block_size: {min: 5, max: 7, multiple_of: 4}}\n", "*limits.block_size: no value lies in this range"),
+        (f"features: []\nevents:\n  {ENDS}\n  admitted: [reuse]\n", "*mine.yaml:4: events.admitted?0?: *reused_input*"),
+        (f"features: []\nevents:\n  {ENDS}\n  admited: []\n", "*mine.yaml:4: events.admited*"),
+        ("features: []\nrules: sglang-1.0\n", "*engine_types: sglang-1.0 has no vllm engine"),
+        ("features: []\nversion: 2\n", "*mine.yaml:2: version: *upgrade*"),
+    ],
+)
+def test_a_garbled_file_is_refused_with_its_line(project, text, message):
+    project.case()
+    result = run(project, text)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([message])
+    for command in (["validate"], ["hunt", "--against=live", "--capabilities"]):
+        outcome = CliRunner().invoke(cli, [*command, "mine.yaml"], catch_exceptions=False)
+        assert outcome.exit_code == 2
+        pytest.LineMatcher(outcome.output.splitlines()).fnmatch_lines([message])
+
+
+def test_a_system_with_its_own_rules_is_not_failed_for_those_of_another(project):
+    project.case(expect="{events: [{kind: first_token, at_ms: [12, 26]}], requests: [{id: warm, first_reuse: 8}]}")
+    run(project, ENOUGH).stdout.fnmatch_lines(["mine has rules of its own, so it was not compared*", "*1 passed*"])
+    run(project, ENOUGH + "rules: vllm-0.36").assert_outcomes(failed=1)
+
+
+def test_the_summary_names_the_addition_that_unlocks_the_most(project):
+    for name in "ab":
+        project.case(name)
+    project.case("c", expect="{requests: [{id: warm, status: completed}]}")
+    project.case("d", expect="{requests: [{id: warm, status: completed}]}", extra="needs: [LRU eviction]\n")
+    project.case("e", extra="needs: [LRU eviction]\n")
+    run(project, "features: [closed loop]").stdout.fnmatch_lines(
+        [
+            "*the most on mine: `features: prefix caching`, for 2 cells. Next: `features: LRU eviction` (1).",
+            "*1 passed*",
+        ]
+    )
+
+
+def without_admissions(log):
+    log.events[:] = [event for event in log.events if event["kind"] != "admitted"]
+    del log.header["observes"]["admitted"]
+
+
+def refuses(log):
+    raise UnsupportedError("not today")
+
+
+@pytest.mark.parametrize(
+    ("declared", "change", "message"),
+    [
+        ("clock: virtual", real_clock, "*declares the clock virtual, and its log has real"),
+        ("system_version: '7'", unchanged, "*declares the target_version 7*"),
+        (f"events: {{admitted: [], {ENDS}}}", without_admissions, "*declares `admitted` events, and its log has none"),
+        ("", refuses, "*needs nothing that mine does not declare, but not today"),
+    ],
+)
+def test_a_capability_that_the_log_does_not_bear_out_fails(project, declared, change, message):
+    project.case(expect="{requests: [{id: warm, status: completed}]}")
+    result = run(project, ENOUGH + declared, change)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines([f"?capability? {message}"])
+
+
+def test_a_target_that_may_refuse_is_not_failed_for_it(project):
+    project.case()
+    run(project, ENOUGH + "may_refuse: true", refuses).stdout.fnmatch_lines(["*: 1 not observable*"])
+
+
+def test_lengths_keep_their_place_at_the_edges_of_another_block():
+    fitted = fit(cell("lengths/prompts-at-block-edges"), declare({"limits": {"block_size": 256}}))
+    assert [request.input_length for request in fitted.cell.scenario.requests] == [255, 256, 257, 511, 512, 513]
+    assert fitted.cell.scenario.spec.pools[0].rank.num_gpu_blocks == 64
+    assert not fitted.lost
+
+
+def test_a_case_about_memory_grows_to_fill_a_fixed_cache():
+    fitted = fit(cell("memory/one-fits"), declare({"limits": {"block_size": 16, "num_gpu_blocks": 500}}))
+    assert (fitted.cell.scenario.requests[0].input_length, fitted.lost) == (300 * 16, ())
+    # Other cases stay small.
+    fitted = fit(cell("slots/one"), declare({"limits": {"block_size": 16, "num_gpu_blocks": 500}}))
+    assert (fitted.cell.scenario.requests[0].input_length, fitted.lost) == (24, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "limits"), [("memory/one-fits", {"num_gpu_blocks": 10**6}), ("slots/one", {"max_num_seqs": 64})]
+)
+def test_a_case_that_loses_its_point_says_to_which_limit(name, limits):
+    assert [loss.addition for loss in fit(cell(name), declare({"limits": limits})).lost] == [
+        f"limits: {next(iter(limits))}"
+    ]
+
+
+@pytest.mark.parametrize(
+    "limits", [{"block_size": 1}, {"block_size": 6}, {"block_size": 32, "num_gpu_blocks": 100}], ids=str
+)
+def test_an_engine_with_other_limits_gets_nearly_every_case_in_full(limits):
+    declared = declare({"features": list(FEATURES), "faults": ["cancel"], "limits": limits})
+    subject = Subject("mine", "mine", OfflineTarget(), declared)
+    folder = built_in("fixtures") / "any-engine"
+    names = [path.relative_to(folder).as_posix().partition(".")[0] for path in layout.cases_in(folder)]
+    trials = {name: prepare(cell(name), subject, NONE) for name in names}
+    short = {name: trial.refusal or trial.shortfall for name, trial in trials.items() if trial.needs}
+    assert len(trials) - len(short) >= 75, short
