@@ -18,6 +18,7 @@ from harness.util.integers import cdiv
 if TYPE_CHECKING:
     from harness.engine.timing import Floats
 
+_FEWEST_QUIET_PASSES: Final = 3
 _NO_DECISIONS: Final = Batch()
 
 
@@ -46,6 +47,10 @@ class Forecast:
         """For a polling scheduler: whether it calls `carry_steady`, and so needs no steady sequence up to date."""
         return False
 
+    def evicts_ahead(self) -> bool:
+        """Whether the next decode pass may evict although no sequence needs a block."""
+        return False
+
     def skipped(self, passes: int) -> None:
         """Bring up to date whatever else the scheduler changes in each pass."""
 
@@ -72,6 +77,24 @@ class FastForward:
             return 0
         passes = running.passes_within(running.room)
         return self.forecast.blocked_passes(passes) if scheduler.has_waiting() else passes
+
+    def batch_if_quiet(self, tick: int) -> int:
+        """For a driver that reports every token and block: make the sequences steady, if several passes are *quiet*.
+
+        In those, from `tick` on, no sequence ends or comes near a block's edge. Returns their number. The driver must
+        call `running.unbatch` before the next single pass.
+        """
+        running, scheduler = self.running, self._scheduler
+        passes = size = scheduler.block_size
+        for sequence in running.rest:
+            filled = sequence.num_tokens % size
+            passes = min(passes, min(size - 1 - filled, sequence.limit - 1 - sequence.num_tokens))
+            if passes < _FEWEST_QUIET_PASSES or filled < 2:
+                return 0
+        if scheduler.kv_events or scheduler.speculator or self.forecast.evicts_ahead():
+            return 0
+        running.batch_decodes(tick - 1)
+        return passes
 
     def durations(self, passes: int) -> Floats:
         return self.timing.decodes(self.running.context(), len(self.running.steady), passes)

@@ -22,7 +22,7 @@ class ReportOptions:
     """What a driver needs to be told, beyond admissions, first tokens and ends."""
 
     per_token: bool = False
-    """Report every token, and publish every block as it fills. This turns fast-forward off."""
+    """Report every token, and publish every block as it fills. Only quiet passes can then be skipped."""
     kv_events: bool = False
     load: bool = False
     """Describe the work of every pass, for a scaling policy."""

@@ -75,6 +75,9 @@ class Loop(ABC):
         watched = watched or any(isinstance(policy, KvRouter) and policy.lag_ms for policy in placements)
         per_token = detailed or watched or bool(spec.faults)
         detail = ReportOptions(per_token, detailed and spec.capture.blocks, self._scaling is not None)
+        self._may_skip_quietly = (
+            detailed and not (watched or spec.faults) and self._scaling is None and spec.max_sim_time_ms is None
+        )
         self.token_gaps = TokenGaps()
         self.pools = [Pool(pool, at, detail, placements[at], self.token_gaps) for at, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
@@ -271,12 +274,15 @@ class Loop(ABC):
                 woken.discard(order)
 
     def _run_worker(self, worker: Worker) -> None:
-        now = self.now
+        now, recorder = self.now, self._recorder
+        quietly = self._may_skip_quietly and recorder is not None and recorder.is_streaming
         while busy := worker.busy():
-            if not worker.start(busy, now):
+            if not worker.start(busy, now, quietly):
                 if self._on_empty_pass(worker):
                     continue
                 return
+            if quietly and recorder and worker.fast_forwarding:
+                recorder.skipping[worker.order] = now
             for rank, result in worker.results:
                 self._pass_started(rank, result)
             if worker.end > now:
@@ -320,9 +326,21 @@ class Loop(ABC):
                 self._show_kv(rank, result.kv)
 
     def _finish_pass(self, worker: Worker) -> list[tuple[EngineCore, Pass]]:
+        if worker.fast_forwarding and self._may_skip_quietly and self._recorder:
+            return self._finish_quiet_passes(worker, self._recorder)
         results = worker.finish()
         if self.scaler and any(result.load for _, result in results):
             self.scaler.pass_ended(worker, results)
+        return results
+
+    def _finish_quiet_passes(self, worker: Worker, recorder: Recorder) -> list[tuple[EngineCore, Pass]]:
+        members = [(rank, rank.fast_forward.running.steady.copy()) for rank in worker.fast_forwarding]
+        results = worker.finish()
+        times = [worker.timeline.at(tick) for tick in range(worker.first_pass, worker.passes)]
+        for rank, sequences in members:
+            rank.fast_forward.running.unbatch()
+            recorder.skipped_tokens(times, rank, sequences)
+        del recorder.skipping[worker.order]
         return results
 
     def replace_worker(self, pool: Pool, worker: Worker) -> None:

@@ -1,6 +1,8 @@
 """Turning what schedulers report into events, the same way for every driver of our engines."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
@@ -15,6 +17,7 @@ from harness.spec.replay import Capture
 from harness.workload.request import Request
 
 _EVENTS_HELD: Final = 2048
+_time_of: Final = itemgetter("t_ms")
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -25,6 +28,12 @@ class Recorder:
         self.events: list[Event] = []
         self._drain = drain
         """Takes the events of instants that are over, so that only the latest stay in `events`."""
+        self._drain_at = _EVENTS_HELD
+        self.is_streaming = False
+        """Whether the log is long enough to have been drained. From then on it may be given tokens late."""
+        self.skipping: dict[int, float] = {}
+        """The workers whose tokens are still to come, each with the time after which they are."""
+        self._has_late_tokens = False
         self.on_event: Callable[[Event], None] | None = None
         self._capture = capture
         self._stopped: set[str] = set()
@@ -80,12 +89,19 @@ class Recorder:
             if sequence.first_tick == tick and sequence.id not in self._stopped:
                 self.at(now, "first_token", sequence.id, rank)
         if self._capture.tokens:
-            pool, worker = rank.role, rank.id
             for sequence, index in result.tokens:
-                if (id_ := sequence.id) not in self._stopped:
-                    self._append(
-                        {"t_ms": now, "kind": "token", "request": id_, "pool": pool, "worker": worker, "index": index}
-                    )
+                if sequence.id not in self._stopped:
+                    self._append(_token(now, sequence.id, rank, index))
+
+    def skipped_tokens(self, times: list[float], rank: EngineCore, sequences: list[Sequence]) -> None:
+        """The latest tokens of these sequences came at these times."""
+        if not self._capture.tokens:
+            return
+        self._has_late_tokens = True
+        for at, t_ms in enumerate(times):
+            for sequence in sequences:
+                if sequence.id not in self._stopped:
+                    self.events.append(_token(t_ms, sequence.id, rank, sequence.generated - len(times) + at))
 
     def only_token(self, now: float, rank: EngineCore, sequence: Sequence) -> None:
         self.at(now, "first_token", sequence.id, rank)
@@ -129,10 +145,22 @@ class Recorder:
         self._append({"t_ms": now, "kind": kind, "pool": rank.role, "worker": rank.id, **fields})
 
     def _append(self, event: Event) -> None:
-        events = self.events
-        if len(events) >= _EVENTS_HELD and self._drain and event["t_ms"] != events[-1]["t_ms"]:
-            self._drain(events)
-            events.clear()
-        events.append(event)
+        if len(self.events) >= self._drain_at and self._drain:
+            self.drain_before(min([event["t_ms"], *self.skipping.values()]))
+        self.events.append(event)
         if self.on_event:
             self.on_event(event)
+
+    def drain_before(self, t_ms: float) -> None:
+        assert self._drain
+        events = self.events
+        if self._has_late_tokens:
+            events.sort(key=_time_of)
+        over = bisect_left(events, t_ms, key=_time_of)
+        self._drain(events[:over])
+        del events[:over]
+        self._drain_at, self.is_streaming, self._has_late_tokens = 2 * len(events) + _EVENTS_HELD, True, False
+
+
+def _token(t_ms: float, request: str, rank: EngineCore, index: int) -> Event:
+    return {"t_ms": t_ms, "kind": "token", "request": request, "pool": rank.role, "worker": rank.id, "index": index}

@@ -1,6 +1,7 @@
 """The offline replayer: our engines and coordinator on a virtual clock."""
 
 import time
+from math import inf
 from typing import TYPE_CHECKING, TextIO
 
 from harness.errors import UnsupportedError
@@ -77,7 +78,7 @@ def simulate_into(stream: TextIO, scenario: Scenario, progress: Progress | None 
     stream.write(header_line(make_header(scenario, "offline", "virtual", full_observation(scenario.spec))))
     normalizer, recorder = Normalizer(), Recorder(scenario.spec.capture, drain=write)
     result = _replay(scenario, None, recorder, progress)
-    write(recorder.events)
+    recorder.drain_before(inf)
     return result
 
 
@@ -100,7 +101,7 @@ def spooled_log(scenario: Scenario, policies: Policies | None = None, like: Even
 
     normalizer, recorder = Normalizer(), Recorder(scenario.spec.capture, drain=keep)
     _replay(scenario, policies, recorder, None)
-    keep(recorder.events)
+    recorder.drain_before(inf)
     header = make_header(scenario, "offline", "virtual", full_observation(scenario.spec, policies), policies=policies)
     return EventLog(header, held if spool is None else spool.finish())
 

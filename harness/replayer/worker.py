@@ -76,11 +76,18 @@ class Worker:
             return ranks if ranks[0].has_work else _NO_RANKS
         return [rank for rank in ranks if rank.has_work]
 
-    def start(self, busy: list[EngineCore], now: float) -> bool:
-        """Start a pass or a fast-forward. False if no rank could do anything."""
+    def start(self, busy: list[EngineCore], now: float, quietly: bool) -> bool:
+        """Start a pass or a fast-forward, `quietly` only of quiet passes. False if no rank could do anything."""
         self.start_ms, self.first_pass = now, self.passes
-        passes = _skippable_passes(busy, now)
+        most = _MOST_SKIPPED_PASSES
+        if quietly:
+            for rank in busy:
+                most = min(most, rank.fast_forward.batch_if_quiet(self.passes))
+        passes = _skippable_passes(busy, now, most) if most else 0
         if not passes or (len(busy) < len(self.ranks) and any(rank.scheduler.may_reserve for rank in self.ranks)):
+            if quietly:
+                for rank in busy:
+                    rank.fast_forward.running.unbatch()
             return self.step(busy, now)
         for rank in busy:
             rank.fast_forward.begin()
@@ -118,7 +125,7 @@ class Worker:
             self.passes = self.planned
             self.prefill_tokens += (self.planned - first) * forward.forecast.chunk_size()
             return forward.run_chunks(self.planned - first)
-        passes = _skippable_passes(busy, self.end)
+        passes = _skippable_passes(busy, self.end, _MOST_SKIPPED_PASSES)
         if not passes:
             return None
         self._plan(busy, self.end, passes, until)
@@ -221,9 +228,9 @@ class Worker:
         return results
 
 
-def _skippable_passes(busy: list[EngineCore], now: float) -> int:
+def _skippable_passes(busy: list[EngineCore], now: float, most: int) -> int:
     """The decode passes that all these ranks can skip; 0 unless they are several."""
-    passes = _MOST_SKIPPED_PASSES
+    passes = most
     for rank in busy:
         length = rank.fast_forward.length()
         if length < passes:

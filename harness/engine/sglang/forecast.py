@@ -18,6 +18,9 @@ class SglangForecast(Forecast):
     def ignores_arrival(self) -> bool:
         return self._is_latched()
 
+    def evicts_ahead(self) -> bool:
+        return self._scheduler.tree_cache.free < len(self._scheduler.running)
+
     def skipped(self, passes: int) -> None:
         self._scheduler.new_token_ratio.decay(passes)
 

@@ -142,3 +142,12 @@ def test_a_log_written_during_the_replay_equals_the_one_kept_in_memory(monkeypat
     stream = io.StringIO()
     assert simulate_into(stream, load_scenario(spec)).log is None
     assert stream.getvalue() == "".join(log_lines(replay(spec).log))
+
+
+@pytest.mark.parametrize("request_id", ["r0", "é", "\x7f", "a\nb\x1f\"\\/", "\ud800"])
+def test_events_are_written_as_the_standard_library_writes_them(request_id):
+    for amount in (0.0, 1e-4, 9.9e-5, 1e-7, 0.1 + 0.2, 123456.789, 9999999999999998.0, 1e16, 1e300, 3):
+        for t_ms, duration_ms in ((amount, 1.0), (1.0, amount)):
+            event = {"t_ms": t_ms, "kind": "transfer_started", "request": request_id, "duration_ms": duration_ms}
+            floats = event | {"t_ms": float(t_ms), "duration_ms": float(duration_ms)}
+            assert event_lines([event]) == json.dumps(floats, separators=(",", ":")) + "\n"
