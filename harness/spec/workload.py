@@ -1,5 +1,6 @@
 """The workload sections of a spec: requests written out, a trace to read them from, or a generator."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, JsonValue
@@ -104,6 +105,15 @@ class RequestSpec(OpenModel):
     dependencies: list[DependencySpec] | None = Field(
         default=None, description="In a graph: all that must happen before it arrives."
     )
+
+    def model_post_init(self, context: object, /) -> None:
+        # pydantic gives each object a set of the keys that it was given, which is a third of a long spec's memory.
+        object.__setattr__(self, "__pydantic_fields_set__", _one_copy(frozenset(self.__pydantic_fields_set__)))
+
+
+@lru_cache(maxsize=64)
+def _one_copy(keys: frozenset[str]) -> set[str]:
+    return set(keys)
 
 
 class Trace(Model):

@@ -15,6 +15,8 @@ import harness
 from harness.cli import cli
 from harness.conformance.cases import load_cells
 from harness.conformance.result import CaseResult
+from harness.events import files
+from harness.events.spool import Spool
 from harness.targets import program
 from harness.targets.registry import find_target
 from harness.util.package_data import built_in
@@ -68,6 +70,28 @@ def test_our_own_replay_is_such_a_program(case):
     trial.judge()
     assert (trial.failures, trial.not_observable) == ([], None)
     assert "at the exact level" in trial.notes[-1]
+
+
+@pytest.fixture
+def every_log_is_long(monkeypatch):
+    monkeypatch.setattr(files, "LONG", 2)
+    monkeypatch.setattr(program, "_HELD_BYTES", 0)
+
+
+@pytest.mark.parametrize("ending", ["exit 0", "exit 1"])
+def test_a_log_that_stays_on_disk_is_the_same_log(request, ending):
+    ends = [f"""echo '{{"t_ms": 1, "kind": "terminal", "request": "{n}", "reason": "é"}}'; sleep 0.02""" for n in "abc"]
+    target, scenario = find_target(shell(HEADER, ARRIVAL, *ends, ending)), load_scenario(CHAT)
+    short = target.run(scenario)
+    request.getfixturevalue("every_log_is_long")
+    long = target.run(scenario)
+    assert isinstance(long.events, Spool)
+    assert (long.header, list(long.events)) == (short.header, short.events)
+
+
+def test_a_bad_line_of_a_log_on_disk_is_named(every_log_is_long):
+    result = replay(shell(HEADER, *[f"{ARRIVAL}; sleep 0.02"] * 4, """echo '{"t_ms": "x", "kind": "stalled"}'"""))
+    assert "its output:6: t_ms: expected a number" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,29 @@ def test_a_stall_in_one_log_does_not_excuse_the_same_lines_in_the_other(both):
     assert [finding.log for finding in findings if finding.rule == "all-end"] == ["b"]
 
 
+def test_equal_events_are_held_to_the_spec_only_in_the_log_that_has_it(both):
+    asked = [{"request": name, "input_length": 1, "output_length": 0} for name in history.History(AGG).requests]
+    with_spec = with_header(AGG, specified={"requests": asked, "scaling": False})
+    for pair, name in (((AGG, with_spec), "b"), ((with_spec, AGG), "a")):
+        short, long = both(pair[0])
+        other_short, other_long = both(pair[1], like=long)
+        verdict = judge(long, other_long, "exact")
+        assert verdict == judge(short, other_short, "exact")
+        assert {(finding.rule, finding.log) for finding in verdict.findings} >= {("output-bounded", name)}
+        assert {finding.log for finding in verdict.findings} == {name}
+
+
+def test_divergences_beyond_those_that_are_kept_are_all_counted(both, monkeypatch):
+    monkeypatch.setattr("harness.checks.compare.logs.MOST_PLACES", 2)
+    lines = "{0} arrived r{0} 4 1 [{0}]\n{0}.5 terminal r{0} {1}"
+    a, b = (
+        log_of("\n".join(lines.format(n, "failed 0" if n in failing else "completed 1") for n in range(9)))
+        for failing in ((), (1, 2, 4, 7))
+    )
+    finding = judge(both(a)[1], both(b)[1], "exact").findings[-1]
+    assert (finding.request, [more.request for more in finding.more], finding.others) == ("r1", ["r2"], 3)
+
+
 def test_a_bad_line_after_lines_that_are_the_same_is_named(both, tmp_path):
     lines = list(log_lines(AGG))
     (tmp_path / "bad").write_text("".join([*lines[:22], "{}\n", *lines[22:]]))

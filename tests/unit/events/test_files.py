@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from harness import replay
 from harness.errors import InputError
-from harness.events.files import log_lines, parse_log, read_log, write_log
+from harness.events.files import event_lines, log_lines, parse_log, read_log, write_log
 from harness.events.log import EventLog
 from harness.events.schema import line_schema
 from harness.replayer import recorder
@@ -144,7 +144,7 @@ def test_a_log_written_during_the_replay_equals_the_one_kept_in_memory(monkeypat
     assert stream.getvalue() == "".join(log_lines(replay(spec).log))
 
 
-@pytest.mark.parametrize("request_id", ["r0", "é", "\x7f", "a\nb\x1f\"\\/", "\ud800"])
+@pytest.mark.parametrize("request_id", ["r0", "é", "\x7f", 'a\nb\x1f"\\/', "\ud800"])
 def test_events_are_written_as_the_standard_library_writes_them(request_id):
     for amount in (0.0, 1e-4, 9.9e-5, 1e-7, 0.1 + 0.2, 123456.789, 9999999999999998.0, 1e16, 1e300, 3):
         for t_ms, duration_ms in ((amount, 1.0), (1.0, amount)):
