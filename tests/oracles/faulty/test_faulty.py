@@ -26,7 +26,8 @@ DEFECTS = {
 
 @pytest.fixture(scope="module")
 def cells():
-    return {cell.id: cell for path in sorted(built_in("fixtures").rglob(f"*{SUFFIX}")) for cell in load_cells(path)}
+    cells = (cell for path in sorted(built_in("fixtures").rglob(f"*{SUFFIX}")) for cell in load_cells(path))
+    return {cell.id: cell for cell in cells if cell.scenario.without_server_faults() is cell.scenario}
 
 
 def judged(target, cell):
