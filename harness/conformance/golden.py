@@ -46,17 +46,18 @@ def narrow(golden: EventLog, fresh: EventLog) -> tuple[EventLog, list[str]]:
     header["observes"] = {k: [f for f in seen[k] if (k, f) not in fields] for k in seen if k in known}
     events = [event for event in events if event["kind"] not in kinds]
     events = [{f: value for f, value in event.items() if (event["kind"], f) not in fields} for event in events]
-    log = EventLog(_keys_of(golden.header, header, "header", left_out), events)
+    log = EventLog(keys_of(golden.header, header, "header", left_out), events)
     # What was left out may have decided the order of an instant, or the number of a block.
     return normalize(log) if left_out else log, list(dict.fromkeys(left_out))
 
 
-def _keys_of(old: Any, new: Any, path: str, left_out: list[str]) -> Any:
+def keys_of(old: Any, new: Any, path: str, left_out: list[str]) -> Any:
+    """Return `new` with only the keys that `old` has, and add the paths of the others to `left_out`."""
     if isinstance(old, dict) and isinstance(new, dict):
         left_out += [f"{path}.{key}" for key in new if key not in old]
-        return {key: _keys_of(old[key], new[key], f"{path}.{key}", left_out) for key in new if key in old}
+        return {key: keys_of(old[key], new[key], f"{path}.{key}", left_out) for key in new if key in old}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [_keys_of(a, b, path, left_out) for a, b in zip(old, new, strict=True)]
+        return [keys_of(a, b, path, left_out) for a, b in zip(old, new, strict=True)]
     return new
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from harness.checks.verdict import shown
-from harness.conformance.golden import difference, foreign, narrow, stored_header, write_golden
+from harness.conformance.golden import difference, foreign, keys_of, stored_header, write_golden
 from harness.conformance.subject import Subject
 from harness.errors import InputError
 from harness.events.files import log_lines, read_log
@@ -81,12 +81,15 @@ class OwnGolden:
             golden = read_log(self.file)
         except InputError as error:
             return Outcome(f"{error}\n\n{accept}")
-        fresh = self._stored_form(log, outcomes=golden.header.get(_STORES) == _OUTCOMES)
+        outcomes, stored = golden.header.get(_STORES) == _OUTCOMES, golden.header.get("observes", {})
+        fresh = self._stored_form(log, outcomes=outcomes, races=outcomes and _WITHOUT_RACES.keys().isdisjoint(stored))
         other_version = self._other_version(golden.header, log)
-        header = {key: value for key, value in golden.header.items() if key != "target_version"}
-        fresh.header.pop("target_version", None)
-        golden = EventLog(header, golden.events)
-        if mismatch := difference(self.file, golden, narrow(golden, fresh)[0], ("golden", self.system)):
+        golden = EventLog(
+            {key: value for key, value in golden.header.items() if key != "target_version"}, golden.events
+        )
+        # A later release may describe the set-up in more detail. A kind of event that is new is a change.
+        header = keys_of(golden.header, fresh.header, "", []) | {"observes": fresh.header["observes"]}
+        if mismatch := difference(self.file, golden, EventLog(header, fresh.events), ("golden", self.system)):
             return Outcome(f"{mismatch}\n\n{other_version or accept}", expected=golden)
         return Outcome(advice=other_version)
 

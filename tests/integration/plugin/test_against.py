@@ -115,6 +115,32 @@ def test_only_what_repeats_is_stored(project, clock):
     run(project, GOLDEN).stdout.fnmatch_lines(["*reused_input_tokens is 4 in golden and 8 in mine*"])
 
 
+def test_reuse_that_does_not_repeat_is_left_out(project):
+    runs = count()
+
+    def forgets_now_and_then(log):
+        real_clock(log)
+        admission = next(event for event in log.events if event.get("reused_input_tokens"))
+        admission["reused_input_tokens"] = 4 if next(runs) == 1 else 8
+
+    project.case(expect="{requests: [{id: warm, status: completed}]}")
+    project.target("mine", forgets_now_and_then)
+    assert update(project).ret == run(project, GOLDEN).ret == 0
+    assert "admitted" not in files(project)[MINE]
+
+
+def test_a_kind_of_event_that_the_golden_lacks_is_a_change(project):
+    def without_admissions(log):
+        del log.header["observes"]
+        log.events[:] = [event for event in log.events if event["kind"] != "admitted"]
+
+    project.case(expect="{requests: [{id: warm, status: completed}]}")
+    project.target("mine", without_admissions)
+    assert update(project).ret == 0
+    project.target("mine", lambda log: log.header.pop("observes"))
+    run(project, GOLDEN).assert_outcomes(failed=1)
+
+
 def test_the_reuse_of_requests_that_overlap_on_a_real_clock_is_not_stored(project):
     case = project.case(expect="{requests: [{id: warm, status: completed}]}")
     case.write_text(case.read_text().replace("max_in_flight: 1", "max_in_flight: 2"))
