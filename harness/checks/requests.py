@@ -61,6 +61,15 @@ def by_kind(events: Iterable[Event], kinds: Iterable[str]) -> dict[str, list[Eve
     return groups
 
 
+def places(events: Iterable[Event]) -> set[tuple[Any, ...]]:
+    """Return each kind, pool and worker that occur together, of the events that name a pool."""
+    found: set[tuple[Any, ...]] = set()
+    for event in events:
+        if (pool := event.get("pool")) is not None:
+            found.add((event["kind"], pool, event.get("worker")))
+    return found
+
+
 def grouped(events: Iterable[Event], key: Callable[[Event], Key]) -> dict[Key, list[Event]]:
     groups: dict[Key, list[Event]] = {}
     for event in events:

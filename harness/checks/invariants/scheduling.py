@@ -9,6 +9,7 @@ from operator import lt
 from harness.checks.history import History, Worker, worker_of
 from harness.checks.invariants.rule import Violations, invariant
 from harness.checks.invariants.scaling import hides_workers
+from harness.checks.requests import places
 from harness.checks.slots import RunningTimes, running_intervals, running_times
 from harness.checks.verdict import shown
 from harness.events.log import Event
@@ -36,10 +37,8 @@ def worker_exists(history: History) -> Violations:
     added = history.derived(_added)
     hidden = hides_workers(history)
     wrong = {}
-    for place in {(event["kind"], event.get("pool"), event.get("worker")) for event in history.events}:
+    for place in places(history.events):
         kind, pool, worker = place
-        if pool is None:
-            continue
         exists = (worker or 0) < schedulers.get(pool, 0) or hidden or (pool, worker) in added
         if pool not in schedulers or not exists:
             scaled = ", and scaling never adds this one" if added else ""
