@@ -112,6 +112,7 @@ class _Reader:
     def __init__(self, log: EventLog, timed: bool) -> None:
         self._events = log.events
         self._of_server = "server" in log.header.get("specified", {})
+        self._hands_off = "prefill" in log.header.get("pools", {})
         self._exact_times = timed and log.header.get("clock") == "virtual"
         # A header need not declare every kind that occurs: `time_limit`, for one.
         self._observes: Mapping[str, Iterable[str]] = _occurring(log.events) | (log.header.get("observes") or {})
@@ -138,7 +139,7 @@ class _Reader:
         ((name, wanted),) = claim.model_dump(include=set(REQUEST_CLAIMS), exclude_none=True).items()
         kind, key = REQUEST_CLAIMS[name]
         self._require(kind, [key])
-        found = self._find({"kind": kind, "request": claim.id})
+        found = self._find({"kind": kind, "request": claim.id}, only_first=True)
         expected = f"expected {name} {wanted!r} for request {claim.id!r}"
         if not found:
             return f"{expected}, but it has no {kind} event"
@@ -214,16 +215,26 @@ class _Reader:
             if key not in ("kind", "request", *self._observes[kind]):
                 raise _NotObservable(f"{kind}.{key}")
 
-    def _find(self, wanted: Mapping[str, Any]) -> list[int]:
+    def _find(self, wanted: Mapping[str, Any], *, only_first: bool = False) -> list[int]:
         if not self._exact_times:
             wanted = {key: value for key, value in wanted.items() if key != "last_active_ms"}
         self._require(wanted["kind"], wanted)
+        if self._of_server and wanted["kind"] == "admitted" and not self._shows_admissions(wanted, only_first):
+            raise _NotObservable("every admission")
         return [position for position, event in enumerate(self._events) if _matches(event, wanted)]
+
+    def _shows_admissions(self, wanted: Mapping[str, Any], only_first: bool) -> bool:
+        """A server tells of one admission, where the prompt was first computed, and only with a whole answer."""
+        ends = (e for e in self._events if e["kind"] == "terminal" and wanted.get("request") in (None, e["request"]))
+        if any(end.get("status") in ("canceled", "failed") for end in ends):
+            return False
+        was_preempted = any(event["kind"] == "preemptions" and event["count"] for event in self._events)
+        return only_first or not (was_preempted or (self._hands_off and wanted.get("pool") != "prefill"))
 
     def _nearby(self, wanted: Mapping[str, Any]) -> str:
         """List the events of the same kind and request, which usually show what happened instead."""
         loose = {key: wanted[key] for key in ("kind", "request") if key in wanted}
-        events = [self._events[position] for position in self._find(loose)]
+        events = [event for event in self._events if _matches(event, loose)]
         lines = [f"\n    {_describe(event)}" for event in events[:_SHOWN]]
         if len(events) > _SHOWN:
             lines.append(f"\n    and {len(events) - _SHOWN} more")

@@ -204,6 +204,10 @@ class VllmServerTarget(ServerTarget):
     def require_servable(self, pool: PoolSpec, prompt: int, length: int) -> None:
         rank, longest = pool.rank, _longest(pool.rank)
         length = prompt + 1 if pool.name == "prefill" else length
+        if prompt < longest < length - prompt:
+            raise UnsupportedError(
+                "its front end refuses a `max_tokens` above `max_model_len`, which a replay cuts short"
+            )
         # A prompt that could be computed would be cut short or refused here, and is failed or served in a replay.
         if longest != rank.max_model_len and prompt <= longest < length:
             raise UnsupportedError(

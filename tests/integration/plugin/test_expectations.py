@@ -133,3 +133,16 @@ def test_the_running_requests_are_counted_between_preemptions(right, wrong):
     if "at_least" not in right:
         unseen = outcome(right, [event for event in OVERLAP if event["kind"] != "preempted"], seen)
         assert (unseen.broken, unseen.not_observable) == ([], {"preempted"})
+
+
+@pytest.mark.parametrize(
+    ("preemptions", "status", "seen"), [(0, "completed", 2), (1, "completed", 1), (0, "failed", 0)]
+)
+def test_a_server_shows_only_the_first_admission_of_a_whole_answer(preemptions, status, seen):
+    events = [
+        step(0, "admitted", "a", reused_input_tokens=0),
+        step(1, "terminal", "a", status=status),
+        {"t_ms": 2, "kind": "preemptions", "count": preemptions},
+    ]
+    wrong = {"first": request(first_reuse=4), "all": event("admitted", request="a", count=2)}
+    assert len(check_expectations(EventLog({"specified": {"server": {}}}, events), wrong).broken) == seen
