@@ -18,8 +18,10 @@ from harness.targets.http.sse import EventParser
 
 _MAX_BYTES = 1 << 24
 """Of one event, or of a body that is no stream."""
-_VERSIONS = (("/version", "version"), ("/props", "build_info"), ("/server_info", "version"))
-"""Where vLLM, llama.cpp and SGLang give theirs."""
+_VERSIONS = {"/version": "version", "/props": "build_info", "/server_info": "version", "/get_server_info": "version"}
+"""Where vLLM, llama.cpp, SGLang and its earlier versions give theirs."""
+SETUP_ERRORS = frozenset({401, 403, 404, 405, *range(300, 400)})
+"""Statuses that are about the URL, the model or the key, and not about the request."""
 _DONE = b"[DONE]"
 _CHUNK_KEYS = {"choices", "usage", "error"}
 _SCHEME_HINT = "; check whether the URL needs http:// or https://"
@@ -36,6 +38,10 @@ class StreamError(Exception):
 
 class UnreachableError(StreamError):
     """No connection could be made."""
+
+
+class SilenceError(StreamError):
+    """A page did not come in time."""
 
 
 class Client:
@@ -93,7 +99,7 @@ class Client:
         return self.model_name
 
     async def version(self, timeout_s: float) -> str | None:
-        for path, key in _VERSIONS:
+        for path, key in _VERSIONS.items():
             try:
                 version = (await self.get(path, timeout_s)).get(key)
             except StreamError:
@@ -157,7 +163,7 @@ class Client:
                 await self._require_success(response)
                 return await _body(response)
         except TimeoutError:
-            raise StreamError(f"no answer within {timeout_s:g} s") from None
+            raise SilenceError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise self._transport_error(error) from None
 

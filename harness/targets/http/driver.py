@@ -157,7 +157,9 @@ class Driver:
                 self.cut = bool(self._in_flight) or not releaser.exhausted
                 return
             if is_held:
-                self._last_end_ms = now
+                # The hold makes a request late only if it has a time of its own.
+                if releaser.next_ms <= self._last_end_ms:
+                    self._last_end_ms = now
             elif releaser.next_ms <= now:
                 # A request that waited for a place or for another's end is due only since then.
                 due_ms = max(releaser.next_ms, self._last_end_ms)

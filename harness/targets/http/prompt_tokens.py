@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil, log
 
 import numpy as np
@@ -50,6 +50,27 @@ class PromptTokens:
                     tokens[first : first + len(known)] = known
                 parent = chain
         return tokens
+
+    def chance_blocks(self, prompts: Iterable[tuple[Route, int]], size: int) -> Iterator[bool]:
+        """Find the blocks that are equal although the workload has them differ, and say of each if it can be a hit.
+
+        A block may have only a token or two after its branch. There are few ids, and a server chooses its own output.
+        """
+        tails: defaultdict[tuple[int, int], set[tuple[int, ...]]] = defaultdict(set)
+        for route, length in prompts:
+            *shared, (own, _) = route
+            parent, start = shared[-1] if shared else (_ROOT, 0)
+            end = (start // size + 1) * size
+            if min(end, length) - start > chance_tokens(self._vocabulary):
+                continue
+            _, output = self.outputs.get(own, (0, ()))
+            tail = tuple([*self.of(route, min(end, length)), *output[:size]][start:end])
+            rivals = tails[parent, start]
+            if shared and not rivals:
+                rivals.add(tuple(self.of([*shared[:-1], (parent, end)], end)[start:]))
+            if len(tail) == end - start and tail in rivals:
+                yield end < length
+            rivals.add(tail)
 
     def _branch(self, parent: int, chain: int, position: int, token: int) -> None:
         """Make prompts differ at once where the tree branches, for as long as the vocabulary has a token to spare."""

@@ -17,7 +17,7 @@ from harness.spec.flags import Overlay
 from harness.spec.replay import Disaggregated, PoolName
 from harness.spec.sizing import unstated_limits
 from harness.targets.base import Target, TargetOptions
-from harness.targets.http.client import Client, UnreachableError
+from harness.targets.http.client import SETUP_ERRORS, Client, UnreachableError
 from harness.targets.http.driver import DEFAULT_TIMEOUT_S, Driver, InFlightRequest
 from harness.targets.http.endpoint import Endpoint, parse_endpoint
 from harness.targets.http.observers import client_events
@@ -26,14 +26,12 @@ from harness.targets.servers import described
 from harness.targets.servers.engine import Server
 from harness.targets.servers.refusals import HARMLESS, RISKY, require_injectable, require_sendable
 from harness.targets.servers.run import Run, can_pause
-from harness.targets.servers.site import Site, connect, recognize
+from harness.targets.servers.site import Site, connect, recognize, why_unknown
 from harness.targets.table import NOT_IN_SERVERS
 from harness.util.target_names import target_label
 from harness.workload.request import Request, Scenario
 
 _VERSION_TIMEOUT_S = 2.0
-_SETUP_ERRORS = {401, 403, 404, 405, *range(300, 400)}
-"""Statuses that are about the URL, the model or the key, and not about the request."""
 _CACHING = "enable_prefix_caching"
 
 _Result = TypeVar("_Result")
@@ -67,7 +65,9 @@ class HttpTarget:
         if not _is_watchable(self.servers):
             return None
         first, last = next(iter(self.servers.values())), next(reversed(self.servers.values()))
-        lacking = (*NOT_IN_SERVERS, "several workers", *["prefix caching"] * (not first.settings.get(_CACHING, True)))
+        # Cases with a context limit expect the output to be cut, and a server may refuse the request instead.
+        lacking = [*NOT_IN_SERVERS, "several workers", "context limit"]
+        lacking += ["prefix caching"] * (not first.settings.get(_CACHING, True))
         shown = {key: [s.settings[key] for s in (first, last) if key in s.settings] for key in Limits.model_fields}
         declared = {
             "system": first.title,
@@ -98,7 +98,7 @@ class HttpTarget:
         timeout_s, prefill = self._timeout_s or DEFAULT_TIMEOUT_S, self._endpoint.prefill
         if not (server := await recognize(client, timeout_s)):
             if prefill or self._endpoint.reference:
-                raise InputError(f"#prefill and #reference are for vLLM and SGLang; {self._endpoint.base} is neither")
+                raise InputError(f"#prefill and #reference are for vLLM and SGLang: {why_unknown(client)}")
             return {}
         servers: dict[PoolName, Server] = {"agg": server}
         if prefill:
@@ -145,7 +145,7 @@ class HttpTarget:
             error = flight.error
             served = served or error is None
             # A server that goes away after it has served has crashed, which is a finding.
-            if error and not served and (isinstance(error, UnreachableError) or error.status in _SETUP_ERRORS):
+            if error and not served and (isinstance(error, UnreachableError) or error.status in SETUP_ERRORS):
                 raise client.unusable(error)
 
         by_priority = any(pool.rank.vllm.scheduling_policy == "priority" for pool in scenario.spec.pools)
@@ -222,6 +222,9 @@ def _describe_server(
         server["reserved_tokens"] = known.reserved_tokens
     if known and not _is_watchable({"agg": known}):
         server["unseen"] = [f"its cache and its load: {known.flags['cache']}"]
+    if endpoint.reference:
+        unused = "wrong tokens: #reference is used only for one server that shows its cache, or for a pair"
+        server["unseen"] = [*server.get("unseen", ()), unused]
     header["specified"]["server"] = server
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Coroutine, Mapping
+from math import isfinite
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -9,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.rule_sets import EngineType
-from harness.targets.http.client import Client, StreamError
+from harness.targets.http.client import Client, SilenceError, StreamError, UnreachableError
 from harness.targets.http.reply import Chunk
 
 Body = Mapping[str, Any]
@@ -17,7 +18,6 @@ Stream = AsyncGenerator[Chunk | None]
 _Shape = TypeVar("_Shape")
 
 ANSWER_S = 10.0
-_ABSENT = (400, 401, 403, 404, 405, 501)
 
 
 class Load(NamedTuple):
@@ -29,6 +29,8 @@ class Load(NamedTuple):
     """Since it started, from all clients."""
     hit_tokens: int | None = None
     """Those of them that it found in its cache, if it counts that."""
+    fetched_tokens: int = 0
+    """Those that it took from a source, or from a cache elsewhere."""
 
 
 class Waits(NamedTuple):
@@ -87,6 +89,7 @@ class Server(ABC):
         self.unmodelled: str | None = None
         """A feature that makes its cache behave unlike any rule set's."""
         self.is_float32 = self.can_pause = False
+        self.has_served = False
         self.sent_tokens = 0
         """The prompt tokens that we have sent it."""
 
@@ -116,20 +119,25 @@ class Server(ABC):
     def forged(self, body: Body) -> Body:
         """Return a request for a decode server that claims a handoff which no source has made."""
 
-    async def _fetch(self, path: str) -> bytes:
-        """Return nothing if the server lacks the page, or keeps it from us."""
+    async def _fetch(self, path: str, *, is_vital: bool = False) -> bytes:
+        """Return nothing if the server lacks the page, or a gateway keeps it from us in whatever way.
+
+        Raises StreamError if the server is gone or silent, or fails to give a page that `is_vital`.
+        """
         try:
             return await self.client.read(path, ANSWER_S)
         except StreamError as error:
-            if error.status in _ABSENT:
-                return b""
-            raise
+            is_failure = error.status is None or (error.status >= 500 and error.status != 501)
+            if isinstance(error, UnreachableError | SilenceError) or (is_vital and is_failure):
+                error.args = (f"{path.partition('?')[0]}: {error}",)
+                raise
+            return b""
 
-    async def _page(self, path: str, shape: type[_Shape]) -> _Shape | None:
+    async def _page(self, path: str, shape: type[_Shape], *, is_vital: bool = False) -> _Shape | None:
         """A page of another form, as another version may write, shows nothing."""
         try:
-            return msgspec.json.decode(await self._fetch(path), type=shape)
-        except msgspec.DecodeError:
+            return msgspec.json.decode(await self._fetch(path, is_vital=is_vital), type=shape)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             return None
 
     async def _metrics(self, *names: str) -> dict[str, list[Sample]]:
@@ -139,7 +147,8 @@ class Server(ABC):
             # Parsing a whole page would take longer than a pass.
             for family in text_string_to_metric_families("\n".join(line for line in lines if line.startswith(names))):
                 for sample in family.samples:
-                    samples.setdefault(sample.name, []).append(sample)
+                    if isfinite(sample.value):
+                        samples.setdefault(sample.name, []).append(sample)
         except ValueError:
             return {}
         return samples

@@ -12,7 +12,6 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from math import inf
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
@@ -42,18 +41,13 @@ class _Batch(msgspec.Struct, array_like=True):
     changes: list[_Change]
 
 
-class _Heard(NamedTuple):
-    time_s: float
-    """On the server's clock."""
-    change: _Change
-
-
 class KvStream:
     def __init__(self, server: Server, pool: str, worker: int) -> None:
         self.server, self._place = server, {"pool": pool, "worker": worker}
         self.broken: str | None = None
         """Why its events cannot be used."""
-        self._heard: list[_Heard] = []
+        self._heard: list[bytes] = []
+        """Decoded, a long run's token ids would take ten times the memory."""
         self._sessions: set[str | None] = set()
         self._news = asyncio.Event()
         self._behind_s = inf
@@ -73,14 +67,15 @@ class KvStream:
                     if last is not None and int.from_bytes(number) != last + 1:
                         self.broken = "some were lost on the way"
                     last = int.from_bytes(number)
-                    self._take(msgspec.msgpack.decode(payload, type=_Batch))
+                    self._take(payload)
             except (ValueError, msgspec.DecodeError, zmq.ZMQError):
                 self.broken = "they cannot be read"
                 self._news.set()
 
-    def _take(self, batch: _Batch) -> None:
+    def _take(self, payload: bytes) -> None:
+        batch = msgspec.msgpack.decode(payload, type=_Batch)
         self._behind_s = min(self._behind_s, time.monotonic() - batch.time_s)
-        self._heard += (_Heard(batch.time_s, change) for change in batch.changes)
+        self._heard.append(payload)
         self._sessions.update(change.session_id for change in batch.changes)
         self._news.set()
 
@@ -92,17 +87,23 @@ class KvStream:
                     await self._news.wait()
         return session in self._sessions
 
-    def events(self, driver: Driver, flights: Mapping[str, InFlightRequest], until_ms: float) -> list[Event]:
+    def events(
+        self, driver: Driver, flights: Mapping[str, InFlightRequest], asked_ms: Mapping[str, float], until_ms: float
+    ) -> list[Event]:
         """`flights` are by session. The last marker was sent at `until_ms`, and what it evicts is left out."""
-        dated = [((time_s + self._behind_s - driver.started_s) * 1000, change) for time_s, change in self._heard]
-        while dated and dated[-1][0] >= until_ms and dated[-1][1].session_id not in flights:
-            dated.pop()
         cache = _Cache(self.server.settings["block_size"], driver)
-        events: list[Event] = [
-            {"t_ms": t_ms} | event | self._place
-            for t_ms, change in dated
-            for event in cache.apply(change, flights.get(change.session_id or ""))
-        ]
+        events: list[Event] = []
+        earliest_ms, kept = 0.0, 0
+        for payload in self._heard:
+            batch = msgspec.msgpack.decode(payload, type=_Batch)
+            flight_of = [flights.get(change.session_id or "") for change in batch.changes]
+            # The two clocks may drift apart, but nothing is stored for a request that has not been sent.
+            earliest_ms = max([earliest_ms, *(asked_ms[flight.request.id] for flight in flight_of if flight)])
+            t_ms = max((batch.time_s + self._behind_s - driver.started_s) * 1000, earliest_ms)
+            for change, flight in zip(batch.changes, flight_of, strict=True):
+                events += ({"t_ms": t_ms} | event | self._place for event in cache.apply(change, flight))
+                kept = len(events) if flight or t_ms < until_ms else kept
+        del events[kept:]
         # News of a store may trail the reply that came after it.
         latest_ms = inf
         for event in reversed(events):

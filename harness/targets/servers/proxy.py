@@ -3,12 +3,13 @@
 import asyncio
 import signal
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
 
 from harness.events.log import Event
 from harness.handoff.faults import ENDINGS, FaultPlan
 from harness.spec.faults import PROXY_STEPS, Delay, Fault, Freeze, Kill, MessageFault, StopFault
+from harness.targets.http.client import SETUP_ERRORS, StreamError
 from harness.targets.http.driver import Driver, InFlightRequest
 from harness.targets.http.reply import Chunk, Reply, ReplyError
 from harness.targets.servers.burst import Burst
@@ -73,7 +74,9 @@ class Trip:
                 yield chunk
 
     async def prefill(self, body: Body) -> Chunk:
-        reply = await (await self._send("prefill", body)).client.complete(body)
+        with _serving(server := await self._send("prefill", body)):
+            reply = await server.client.complete(body)
+        server.has_served = True
         with suppress(ReplyError):  # Only its counts are of use, and a bundle has none.
             self.source_reply.take({"usage": reply.get("usage")}, 0.0, body["prompt"])
         return reply
@@ -103,14 +106,16 @@ class Trip:
         server = await self._send(pool, body)
 
         async def accepted() -> None:
+            server.has_served = True
             if self._accepted:
                 await self._accepted()
             if pool == "decode" and "destination_accepted" in server.milestones:
                 await self.reach("destination_accepted")
 
-        async with aclosing(server.client.stream(body, accepted)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        with _serving(server):
+            async with aclosing(server.client.stream(body, accepted)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     async def _server(self, pool: str) -> Server:
         if pool not in self.servers:
@@ -142,6 +147,16 @@ class Trip:
         return server
 
 
+@contextmanager
+def _serving(server: Server) -> Iterator[None]:
+    try:
+        yield
+    except StreamError as error:
+        if error.status in SETUP_ERRORS and not server.has_served:
+            raise server.client.unusable(error) from None
+        raise
+
+
 def prompts_of(body: Body) -> list[list[int]]:
     prompts: list[list[int]] = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
     return prompts
@@ -164,7 +179,8 @@ class Proxy:
         self.pools, self.tasks, self._processes, self._reconnect = pools, tasks, processes, reconnect
         self.plan = FaultPlan(scenario.spec.faults, self._fired)
         self.has_faults = bool(scenario.spec.faults)
-        self.patience_s = patience_s + self.waits.hold_s * self.has_faults
+        delays_ms = sum(fault.delay_ms or 0.0 for fault in scenario.spec.faults if isinstance(fault, Delay))
+        self.patience_s = patience_s + self.waits.hold_s * self.has_faults + delays_ms / 1000
         self.leaks = Leaks(pools, lambda: self.driver.now(), ours=processes is not None)
         self.events: list[Event] = []
         self.trips: dict[str, Trip] = {}
@@ -204,7 +220,8 @@ class Proxy:
     def ended(self, flight: InFlightRequest) -> None:
         """A source lets go a little after the reply, and the next request must not race with that."""
         must_count_hits = flight.reply.cached_tokens is None and len(self._unsettled) == 1
-        if not self.driver.in_flight and ("prefill" in self.pools or self.has_faults or must_count_hits):
+        is_due = self.leaks.is_watching and ("prefill" in self.pools or self.has_faults or must_count_hits)
+        if (is_due or self._frozen) and not self.driver.in_flight:
             self._settling = self.tasks.create_task(self._settle())
 
     async def settle(self) -> None:

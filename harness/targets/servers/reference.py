@@ -19,7 +19,7 @@ from harness.util.formatting import counted
 
 MOST_SAMPLES = 64
 _MOST_TOKENS, _MOST_TIES = 256, 8
-_FLOAT32_TIE, _TIE = 0.002, 0.5
+_FLOAT32_TIE, _TIE, _FORCE = 0.002, 0.5, 100.0
 """In logits. In 16 bits they have about three digits."""
 
 
@@ -84,8 +84,11 @@ class Reference:
             if await self._ask(sample, at, same + 1) != expected[: same + 1]:
                 raise _CannotTell("does not repeat itself")
             at += same
-            favoured = {**sample.bias, str(given[at]): sample.bias.get(str(given[at]), 0.0) + self._tie}
+            token = str(given[at])
+            favoured = {**sample.bias, token: sample.bias.get(token, 0.0) + self._tie}
             if await self._ask(sample._replace(bias=favoured), at, 1) != [given[at]]:
+                if await self._ask(sample._replace(bias={token: _FORCE}), at, 1) == [expected[same]]:
+                    raise _CannotTell("ignores logit_bias, without which a wrong token looks like a near tie")
                 reason = f"{sample.what} has {given[at]} where the reference has {expected[same]}"
                 wrong = {"t_ms": self._now(), "kind": "wrong_token", "request": sample.request}
                 self._wrong.append(wrong | {"index": at, "reason": reason})

@@ -72,12 +72,15 @@ class Resends:
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
-                    for choice in (chunk or {}).get("choices") or ():
-                        if not (isinstance(choice, dict) and (index := choice.get("index", 0)) in range(len(prompts))):
+                    choices = (chunk or {}).get("choices") or []
+                    for choice in choices if isinstance(choices, list) else [choices]:
+                        index = choice.get("index", 0) if isinstance(choice, dict) else None
+                        if not (type(index) is int and 0 <= index < len(prompts)):
                             raise ReplyError("a chunk holds another choice than those that were asked for")
                         replies[index].take({"choices": [choice | {"index": 0}]}, 0.0, prompts[index])
-            if cut := next((reply for reply in replies if reply.pieces and reply.finish_reason != "length"), None):
-                raise ReplyError(f"the stream ended with finish_reason {cut.finish_reason}")
+            for reply in replies if any(reply.pieces for reply in replies) else ():
+                if reply.finish_reason != "length":
+                    raise ReplyError(f"an answer ended with finish_reason {reply.finish_reason}")
         except (StreamError, ReplyError) as error:
             refused = isinstance(error, StreamError) and error.status in REFUSALS
             quoted = next(reversed(self._proxy.pools.values()))[0].client.endpoint.quoted

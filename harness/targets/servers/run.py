@@ -1,36 +1,33 @@
 """One scenario on running servers of a known engine, watched from every side that they offer."""
 
-import asyncio
+import logging
 import secrets
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
 from harness.errors import TargetError
 from harness.events.log import Event, EventLog, Header
-from harness.events.quirks import surely_fits
 from harness.replayer.header import make_header
 from harness.targets.http.client import StreamError
 from harness.targets.http.driver import Driver, InFlightRequest
-from harness.targets.http.observers import Observes, client_events, merge
+from harness.targets.http.observers import Observer, Observes, client_events, merge
 from harness.targets.http.prompt_tokens import chance_tokens
 from harness.targets.servers.burst import Burst, is_burst
+from harness.targets.servers.caches import Caches
 from harness.targets.servers.engine import ANSWER_S, Body, Server
-from harness.targets.servers.kv_events import KvStream
 from harness.targets.servers.leaks import GRACE_S, ServerDown
-from harness.targets.servers.proxy import Proxy, Tasks, Trip
+from harness.targets.servers.proxy import Proxy, Tasks
 from harness.targets.servers.reference import MOST_SAMPLES, Reference, Sample
 from harness.targets.servers.refusals import require_schedulable
-from harness.targets.servers.resends import Resends, is_resend
-from harness.targets.servers.site import Pools, Site, connect
+from harness.targets.servers.resends import Resends
+from harness.targets.servers.site import ON_WORKER, Pools, Site, connect
 from harness.targets.servers.vllm import VllmServer
 from harness.workload.request import Request, Scenario
 
-_ON_WORKER = ["pool", "worker"]
-_FIRST_MARKERS, _FIRST_MARKER_S = 4, 0.5
-_TWIN_BIAS, _TWIN_TOKENS, _TWIN_GROUPS = 50.0, 8, 36
 _BUSY_S = 1.0
+
+_log = logging.getLogger("harness")
 
 
 def can_pause(site: Site, server: Server, scenario: Scenario) -> bool:
@@ -66,13 +63,13 @@ class Run:
         )
         self._name = secrets.token_hex(16)
         self._is_cold = self._last.client.endpoint.seed is None
-        self._unmodelled = self._first.unmodelled or self._last.unmodelled
+        unmodelled = self._first.unmodelled or self._last.unmodelled
+        self._unknown_cache = unmodelled and f"no rule set models {unmodelled}"
+        """Why no replay says what the caches should hold."""
+        self._by_chance: set[bool] = set()
+        """As `chance_blocks` gives."""
+        self._caches = Caches(self._proxy, self._header, self._timeout_s)
         self._unseen: list[str] = []
-        self._streams: list[KvStream] = []
-        self._biases: dict[str, dict[str, float]] = {}
-        self._counts: dict[Server, int | None] = {}
-        self._events: list[Event] = []
-        self._observes: Observes = {"placed": _ON_WORKER}
 
     @property
     def flights(self) -> list[InFlightRequest]:
@@ -80,9 +77,11 @@ class Run:
 
     async def log(self, target: str) -> EventLog:
         proxy, driver, resends = self._proxy, self._driver, Resends(self._proxy)
+        judge = await connect(self._site.reference, self._stack, ANSWER_S) if self._site.reference else None
         try:
             await proxy.leaks.begin(proxy.waits.hold_s + GRACE_S if self._site.disposable else _BUSY_S)
-            await self._begin_watching()
+            if proxy.leaks.sees_only_ours and not self._unknown_cache:
+                await self._caches.begin()
             await self._drive()
         except (ServerDown, StreamError) as error:
             raise TargetError(f"{target} could not begin: {error}") from None
@@ -92,16 +91,21 @@ class Run:
                 await resends.send(self._timeout_s)
             if not (driver.stall or driver.cut):
                 await proxy.settle()
+            self._doubt_caches()
+            if not (driver.stall or driver.cut):
                 await self._end_watching()
-                reference = await self._judge_tokens(resends.samples)
+                reference = await self._judge_tokens(judge, resends.samples)
         except ServerDown as error:
             self._note_error(error)
         if self._errors:
             raise self._errors[0]
         events, observes = client_events(driver)
         self._place_tokens(events, observes)
-        events, observes = merge(events, observes, [self, proxy.leaks, resends, *filter(None, [reference])])
-        self._unseen += filter(None, (proxy.leaks.unseen, reference.unseen if reference else None))
+        observers: list[Observer] = [self, self._caches, proxy.leaks, resends, *filter(None, [reference])]
+        events, observes = merge(events, observes, observers)
+        cache = self._unknown_cache and f"what its cache should hold: {self._unknown_cache}"
+        tokens = reference.unseen if reference else None
+        self._unseen += filter(None, (cache, *self._caches.unseen, proxy.leaks.unseen, tokens))
         return EventLog(self._finished_header(target, observes), events)
 
     # Sending the workload
@@ -119,8 +123,11 @@ class Run:
             await server.pause()
             return await driver.run()
         finally:
-            with suppress(StreamError):
+            try:
                 await server.resume()
+            except StreamError as error:
+                base = server.client.endpoint.base
+                _log.warning("The server at %s may still be paused, since POST /resume failed: %s", base, error)
 
     def _session(self, request: Request) -> str:
         return f"{self._name}-{request.index}"
@@ -132,12 +139,10 @@ class Run:
             fields["cache_salt"] = self._name
         if self._scenario.spec.pools[0].rank.vllm.scheduling_policy == "priority":
             fields["priority"] = -request.priority  # vLLM serves the lowest value first.
-        return fields | ({"logit_bias": self._biases[request.id]} if request.id in self._biases else {})
+        return fields | ({"logit_bias": bias} if (bias := self._caches.biases.get(request.id)) else {})
 
     def _ended(self, flight: InFlightRequest) -> None:
         self._driver.tokens.outputs[flight.request.index] = flight.request.input_length, flight.reply.token_ids
-        if flight.error and flight.error.status in (401, 403):
-            raise self._last.client.unusable(flight.error)
         self._proxy.ended(flight)
 
     async def _reconnect(self, dead: Server) -> Server:
@@ -154,90 +159,31 @@ class Run:
             why += f". It logged: {words}"
         self._driver.stall = self._driver.stall or (self._driver.now(), why)
 
-    # Watching the caches
+    # What a replay can say of the caches
 
-    async def _begin_watching(self) -> None:
-        faults = self._scenario.spec.faults
-        if self._unmodelled:
-            self._unseen.append(f"what its cache should hold: no rule set models {self._unmodelled}")
-        if self._unmodelled or not self._proxy.leaks.is_watching:
-            return
-        # A new server starts a new stream, and a request that is sent again stores in the first one's name.
-        is_one_stream = not any(fault.kind in ("kill", "freeze") or is_resend(fault) for fault in faults)
-        if self._scenario.spec.capture.blocks and self._is_cold and is_one_stream:
-            await self._subscribe()
-        if not faults:
-            self._counts = {server: await server.preemptions() for _, _, server in self._workers()}
-
-    async def _subscribe(self) -> None:
-        pools = self._header["pools"]
-        caching = [(pool, n, server) for pool, n, server in self._workers() if pools[pool]["prefix_caching"]]
-        if any(server.kv_port is None for _, _, server in caching):
-            self._unseen.append(f"stores and evictions: {self._first.flags['kv']}")
-        elif caching and all(surely_fits(pool, self._marker_length, 2, preempted=False) for pool in pools.values()):
-            self._streams = [KvStream(server, pool, n) for pool, n, server in caching]
-            for stream in self._streams:
-                self._proxy.tasks.create_task(stream.listen())
-            # A subscriber misses whatever is published before its connection is made.
-            for _ in range(_FIRST_MARKERS):
-                if await self._mark(_FIRST_MARKER_S):
-                    self._biases = _apart(self._header["specified"]["requests"])
-                    return
-            self._unseen.append(
-                f"stores and evictions: no event with a session_id came from port {caching[0][2].kv_port}"
-            )
-            self._streams = []
-
-    @property
-    def _marker_length(self) -> int:
-        return 1 + max(pool.rank.block_tokens for pool in self._scenario.spec.pools)
-
-    async def _mark(self, timeout_s: float) -> bool:
-        """Send a marker through every server, and say whether each stream has told of it."""
-        session, tokens = secrets.token_hex(16), self._last.client.endpoint.tokens
-        body = {"model": self._last.model, "prompt": [tokens.start] * self._marker_length, "max_tokens": 2}
-        body |= {"ignore_eos": True, "temperature": 0, "stream": True, "session_id": session, "cache_salt": session}
-        try:
-            for turn in range(max(map(len, self._pools.values()))):
-                async with (
-                    asyncio.timeout(self._timeout_s),
-                    aclosing(Trip(self._proxy, None, turn).stream(body)) as reply,
-                ):
-                    async for _ in reply:
-                        pass
-        except (StreamError, TimeoutError):
-            return False
-        await self._proxy.leaks.settle(self._proxy.waits.hold_s)
-        return all([await stream.hears(session, timeout_s) for stream in self._streams])
+    def _doubt_caches(self) -> None:
+        driver, leaks, spec = self._driver, self._proxy.leaks, self._scenario.spec
+        if self._shares_as_specified():
+            prompts = [(flight.route, flight.request.input_length) for flight in self.flights]
+            sizes = {pool.rank.block_tokens for pool in spec.pools}
+            self._by_chance = {is_hit for size in sizes for is_hit in driver.tokens.chance_blocks(prompts, size)}
+        if True in self._by_chance:
+            self._unseen.append("exact cache hits: prompts share blocks by chance. Name more ids, as #tokens=300-29999")
+        elif self._by_chance and self._caches.has_streams:
+            self._unseen.append("stores and evictions: outputs share blocks by chance")
+        if "agg" in self._pools and leaks.has_fetched(self._first):
+            self._unknown_cache = self._unknown_cache or "no rule set models a cache behind a KV connector"
+        ours = sum(flight.request.input_length + flight.request.output_length for flight in self.flights)
+        for pool in spec.pools:
+            # Their outputs are not counted, so half of the cache is left for those.
+            others = max(map(leaks.others_tokens, self._pools[pool.name]))
+            if others and 2 * (ours + others) > pool.rank.num_gpu_blocks * pool.rank.block_tokens:
+                self._unknown_cache = self._unknown_cache or "others than this run may have filled it"
 
     async def _end_watching(self) -> None:
-        driver, marked_ms = self._driver, self._driver.now()
-        counts = {}
-        with suppress(StreamError):
-            counts = {server: await server.preemptions() for server in self._counts}
-        heard_all = self._streams and self._proxy.leaks.is_watching and await self._mark(ANSWER_S)
-        if not self._proxy.leaks.is_watching:
-            return
-        for pool, worker, server in self._workers() if self._counts else ():
-            if (before := self._counts[server]) is None or (after := counts.get(server)) is None:
-                self._unseen.append(f"preemptions: {server.flags['preemptions']}")
-                break
-            self._observes["preemptions"] = [*_ON_WORKER, "count"]
-            at = {"t_ms": marked_ms, "kind": "preemptions", "pool": pool, "worker": worker}
-            self._events.append(at | {"count": after - before})
-        if not self._streams:
-            return
-        if broken := next(
-            (s.broken for s in self._streams if s.broken), None if heard_all else "the last did not come"
-        ):
-            self._unseen.append(f"stores and evictions: {broken}")
-        elif self._shares_as_specified():
-            self._observes |= {
-                "kv_stored": [*_ON_WORKER, "first_block", "blocks"],
-                "kv_removed": [*_ON_WORKER, "blocks"],
-            }
-            flights = {self._session(flight.request): flight for flight in driver.sent.values()}
-            self._events += (event for stream in self._streams for event in stream.events(driver, flights, marked_ms))
+        if not self._unknown_cache:
+            flights = {self._session(flight.request): flight for flight in self.flights}
+            await self._caches.end(flights if self._shares_as_specified() and not self._by_chance else None)
 
     def _shares_as_specified(self) -> bool:
         """A server picks its own output, which only a later turn can repeat, and only if the ids were listed."""
@@ -247,17 +193,12 @@ class Run:
         extends = any(request.follows and request.follows.extends_prompt for request in requests)
         return not any(request.output_token_ids for request in requests) and (is_listed or not extends)
 
-    def _workers(self) -> Iterator[tuple[str, int, Server]]:
-        return ((pool, n, server) for pool, servers in self._pools.items() for n, server in enumerate(servers))
-
     # Judging the tokens
 
-    async def _judge_tokens(self, resent: list[Sample]) -> Reference | None:
-        if self._site.reference:
-            server = await connect(self._site.reference, self._stack, ANSWER_S)
-        elif "decode" in self._pools and self._last.decodes_alone:
+    async def _judge_tokens(self, server: Server | None, resent: list[Sample]) -> Reference | None:
+        if not server and "decode" in self._pools and self._last.decodes_alone:
             server = self._last
-        else:
+        if not server:
             self._unseen.append("wrong tokens: name an aggregated server of the same model, with #reference=URL")
             return None
         driver, faulty = self._driver, {fault.request for fault in self._scenario.spec.faults}
@@ -268,26 +209,28 @@ class Run:
             self._unseen.append(
                 f"wrong tokens beyond a sample of {len(chosen)} requests: send fewer to have all judged"
             )
-        reference = Reference(server, driver.now, self._timeout_s, is_float32=self._first.is_float32)
+        is_float32 = self._first.is_float32 and self._last.is_float32
+        reference = Reference(server, driver.now, self._timeout_s, is_float32=is_float32)
         await reference.judge([*map(self._sample, chosen), *resent])
         return reference
 
     def _sample(self, flight: InFlightRequest) -> Sample:
         name, prompt = flight.request.id, self._driver.tokens.of(flight.route, flight.request.input_length)
-        return Sample(name, "the answer", prompt, self._biases.get(name, {}), flight.reply.token_ids)
+        return Sample(name, "the answer", prompt, self._caches.biases.get(name, {}), flight.reply.token_ids)
 
     # The log
 
     def observes(self) -> Observes:
-        observes = dict(self._observes)
+        observes: Observes = {"placed": ON_WORKER}
         if "prefill" in self._pools:
-            observes |= {kind: _ON_WORKER for kind in self._first.milestones if kind not in Server.milestones}
+            observes |= {kind: ON_WORKER for kind in self._first.milestones if kind not in Server.milestones}
         if self._proxy.has_faults:
-            observes |= {"fault": ["fault"], "worker_lost": _ON_WORKER}
+            observes |= {"fault": ["fault"], "worker_lost": ON_WORKER}
         if self._reuse():
             # With no pool named, reuse is held to bounds, and not to the replay's.
-            is_comparable = self._is_cold and self._shares_as_specified() and not self._unmodelled
-            observes["admitted"] = [*_ON_WORKER * is_comparable, "reused_input_tokens"]
+            is_known = self._is_cold and not self._unknown_cache and True not in self._by_chance
+            is_comparable = is_known and self._shares_as_specified()
+            observes["admitted"] = [*ON_WORKER * is_comparable, "reused_input_tokens"]
         elif any(flight.status == "completed" for flight in self._driver.sent.values()):
             self._unseen.append(f"cache hits: {self._first.flags['reuse']}")
         return observes
@@ -300,7 +243,6 @@ class Run:
             trip = self._proxy.trips[name]
             known = {"pool": pool, "worker": trip.workers[pool], "reused_input_tokens": tokens}
             yield {"t_ms": trip.asked_ms, "kind": "admitted", "request": name} | {key: known[key] for key in fields}
-        yield from self._events
 
     def _reuse(self) -> dict[str, int]:
         """Return the cache hits of every completed request, or of none."""
@@ -318,7 +260,7 @@ class Run:
     def _place_tokens(self, events: list[Event], observes: Observes) -> None:
         pool = self._scenario.spec.pools[-1].name
         for kind in observes.keys() & {"first_token", "token"}:
-            observes[kind] = [*_ON_WORKER, *observes[kind]]
+            observes[kind] = [*ON_WORKER, *observes[kind]]
         for event in events:
             if event["kind"] in ("first_token", "token"):
                 event |= {"pool": pool, "worker": self._proxy.trips[event["request"]].workers[pool]}
@@ -329,8 +271,10 @@ class Run:
             entry, settings = header["pools"][pool], servers[0].settings
             entry["max_model_len"] = settings.get("max_model_len", entry["max_model_len"])
             # An admission is dated at the send, which says nothing of how many ran at once.
-            for key in ("max_num_seqs", *("num_blocks", "prefix_caching") * bool(self._unmodelled)):
+            for key in ("max_num_seqs", *("num_blocks", "prefix_caching") * bool(self._unknown_cache)):
                 del entry[key]
+        if self._proxy.leaks.others_tokens(self._first):
+            header.pop("lockstep", None)
         server: dict[str, Any] = {"chance_tokens": 0 if self._is_cold else None}
         if self._is_cold and not self._site.processes:
             server["chance_tokens"] = chance_tokens(self._last.client.endpoint.tokens)
@@ -342,17 +286,3 @@ class Run:
             server["patience_ms"] = self._proxy.waits.patience_s * 1000
         header["specified"]["server"] = server | {"unseen": list(dict.fromkeys(self._unseen))}
         return header
-
-
-def _apart(requests: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    """Bias equal prompts towards different tokens. A workload's outputs share nothing, and a model's would."""
-    twins = defaultdict(list)
-    for one in requests:
-        is_shared = one.get("prefix_length", 0) >= one["input_length"]
-        twins[one["prefix_of"] if is_shared else one["request"], one["input_length"]].append(one["request"])
-    return {
-        name: {str(_TWIN_TOKENS * (1 + number % _TWIN_GROUPS) + n): _TWIN_BIAS for n in range(_TWIN_TOKENS)}
-        for names in twins.values()
-        for number, name in enumerate(names)
-        if len(names) > 1
-    }

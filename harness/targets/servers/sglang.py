@@ -25,6 +25,14 @@ class _KvEvents(Struct):
     endpoint_port_base: int
 
 
+class _Memory(Struct):
+    token_capacity_swa: int | None = None
+
+
+class _State(Struct):
+    memory_usage: _Memory | None = None
+
+
 class _Info(Struct):
     version: str
     page_size: int
@@ -38,6 +46,9 @@ class _Info(Struct):
     dp_size: int = 1
     speculative_algorithm: str | None = None
     enable_hierarchical_cache: bool = False
+    enable_lmcache: bool = False
+    uses_mamba_radix_cache: bool | None = False
+    internal_states: list[_State] = []
     radix_eviction_policy: str = "lru"
     disaggregation_mode: str = "null"
     disaggregation_bootstrap_port: int = 8998
@@ -112,13 +123,16 @@ class SglangServer(Server):
         features = {
             "several ranks": info.dp_size > 1,
             "speculative decoding": info.speculative_algorithm,
-            "a hierarchical cache": info.enable_hierarchical_cache,
+            "a hierarchical cache": info.enable_hierarchical_cache or info.enable_lmcache,
+            "a sliding window": any(s.memory_usage and s.memory_usage.token_capacity_swa for s in info.internal_states),
+            "state-space layers": info.uses_mamba_radix_cache,
             "an eviction policy other than lru": info.radix_eviction_policy != "lru",
         }
         self.unmodelled = next((feature for feature, has in features.items() if has), None)
 
     async def load(self) -> Load | None:
-        if not ((page := await self._page("/v1/loads", _Loads)) and page.loads and "block_size" in self.settings):
+        page = await self._page("/v1/loads", _Loads, is_vital=True) if "max_num_seqs" in self.settings else None
+        if not (page and page.loads):
             return None
         return Load(
             sum(rank.requests for rank in page.loads),

@@ -1,6 +1,6 @@
 """Where a run's servers are, and what may be done to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,6 +16,11 @@ ENGINES: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer}
 """By engine type, which is also the `owned_by` of its models."""
 
 Pools = dict[str, list[Server]]
+ON_WORKER = ["pool", "worker"]
+
+
+def workers_of(pools: Pools) -> Iterator[tuple[str, int, Server]]:
+    return ((pool, n, server) for pool, servers in pools.items() for n, server in enumerate(servers))
 
 
 class Processes(Protocol):
@@ -57,6 +62,13 @@ async def recognize(client: Client, timeout_s: float) -> Server | None:
 
 async def connect(endpoint: Endpoint, stack: AsyncExitStack, timeout_s: float) -> Server:
     """The connection lasts as long as the stack."""
-    if server := await recognize(await stack.enter_async_context(Client(endpoint)), timeout_s):
+    client = await stack.enter_async_context(Client(endpoint))
+    if server := await recognize(client, timeout_s):
         return server
-    raise TargetError(f"{endpoint.base} is neither vLLM nor SGLang, by the owned_by of its model")
+    raise TargetError(why_unknown(client))
+
+
+def why_unknown(client: Client) -> str:
+    if not client.card:
+        return f"{client.endpoint.base}/models does not list {client.model_name}"
+    return f"{client.endpoint.base} is neither vLLM nor SGLang, by the owned_by of its model"

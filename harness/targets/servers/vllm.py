@@ -1,8 +1,8 @@
 """What a vLLM server shows, and its proxy's protocol."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from math import ceil
-from typing import Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +15,7 @@ _LOAD = (
     "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc", "vllm:prompt_tokens_total",
 )  # fmt: skip
 _HITS = "vllm:prefix_cache_hits_total"
+_FETCHED = "vllm:external_prefix_cache_hits_total"
 _PREEMPTIONS = "vllm:num_preemptions_total"
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
 _UNMODELLED = {
@@ -29,9 +30,13 @@ _DEFAULT_LEASE_S = 30
 
 
 class _Cache(Struct):
-    block_size: int
-    num_gpu_blocks: int
+    block_size: Annotated[int, msgspec.Meta(gt=0)]
+    num_gpu_blocks: Annotated[int, msgspec.Meta(gt=1)]
     enable_prefix_caching: bool
+
+
+class _Capacity(Struct):
+    kv_cache_max_concurrency: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class _Scheduler(Struct):
@@ -42,10 +47,14 @@ class _Scheduler(Struct):
     policy: str
 
 
+class _Lease(Struct):
+    kv_lease_duration: int | float = _DEFAULT_LEASE_S
+
+
 class _Connector(Struct):
     kv_role: str | None = None
     kv_load_failure_policy: str = "fail"
-    kv_connector_extra_config: dict[str, Any] = {}
+    kv_connector_extra_config: _Lease = msgspec.field(default_factory=_Lease)
 
 
 class _Model(Struct):
@@ -102,7 +111,7 @@ class VllmServer(Server):
         self.is_float32 = config.model_config.dtype == "torch.float32"
         if connector := config.kv_transfer_config:
             self.role = _ROLES.get(connector.kv_role or "")
-            self.settings[_LEASE] = connector.kv_connector_extra_config.get("kv_lease_duration", _DEFAULT_LEASE_S)
+            self.settings[_LEASE] = connector.kv_connector_extra_config.kv_lease_duration
             self.settings["vllm.kv_load_failure_policy"] = connector.kv_load_failure_policy
 
     async def _describe_cache(self) -> None:
@@ -116,17 +125,24 @@ class VllmServer(Server):
         self.settings |= msgspec.structs.asdict(cache) | {"num_gpu_blocks": cache.num_gpu_blocks - 1}
         found = [feature for label, feature in _UNMODELLED.items() if labels.get(label, "None") != "None"]
         found += ["speculative decoding"] * (_DRAFTS in samples) + ["several ranks"] * (len(samples[_CACHE]) > 1)
+        # No label names a window that only some layers have. But a request of the longest length then needs more or
+        # fewer blocks than its tokens fill.
+        with suppress(msgspec.ValidationError, KeyError):
+            longest = cache.num_gpu_blocks / msgspec.convert(labels, _Capacity, strict=False).kv_cache_max_concurrency
+            if abs(longest - ceil(self.settings["max_model_len"] / cache.block_size)) > 0.5:
+                found.append("layers of several kinds, or a context that is split over ranks")
         self.unmodelled = next(iter(found), None)
 
     async def load(self) -> Load | None:
         # The metrics outlive an engine that has died.
-        await self._fetch("/health")
-        samples = await self._metrics(*_LOAD, _HITS)
+        await self._fetch("/health", is_vital=True)
+        samples = await self._metrics(*_LOAD, _HITS, _FETCHED)
         if not (samples.keys() >= set(_LOAD) and "num_gpu_blocks" in self.settings):
             return None
         running, waiting, share, prompt_tokens = (total(samples, name) for name in _LOAD)
-        blocks, hits = round(share * self.settings["num_gpu_blocks"]), total(samples, _HITS)
-        return Load(round(running + waiting), blocks, round(prompt_tokens), round(hits) if _HITS in samples else None)
+        blocks, fetched = round(share * self.settings["num_gpu_blocks"]), round(total(samples, _FETCHED))
+        hits = round(total(samples, _HITS)) if _HITS in samples else None
+        return Load(round(running + waiting), blocks, round(prompt_tokens), hits, fetched)
 
     async def preemptions(self) -> int | None:
         samples = await self._metrics(_PREEMPTIONS)

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import time
 from itertools import count
+from time import time as clock
 from zlib import crc32
 
 import msgspec
@@ -20,7 +20,7 @@ def generate(prompt, wanted, bias=None, margin=5.0):
     tokens = []
     for _ in range(wanted):
         best = crc32(repr([*prompt, *tokens]).encode()) % 200
-        logits = dict.fromkeys(range(300), 0.0) | {best: 20.0, best + 1: 20.0 - margin}
+        logits = dict.fromkeys(map(int, bias or ()), 0.0) | {best: 20.0, best + 1: 20.0 - margin}
         tokens.append(max(logits, key=lambda token: logits[token] + (bias or {}).get(str(token), 0)))
     return tokens
 
@@ -33,7 +33,9 @@ class Engine(Server):
     def __init__(self, *, key=None, role=None, hidden=(), kv_events=False, garble=None, margin=5.0, leaks=0):
         self.role, self.hidden, self.garble, self.margin, self.leaks = role, hidden, garble, margin, leaks
         self.methods, self.cache, self.held, self.prompt_tokens, self.strangers = [], set(), 0, 0, 0
-        self.hit_tokens = 0
+        self.hit_tokens = self.running = self.fetched_tokens = 0
+        self.statuses, self.labels, self.info = {}, {}, {}
+        """By path, the status to answer with; and what to add to vLLM's cache labels and SGLang's settings."""
         self._context, self._numbers = zmq.Context(), count()
         self._socket = self._context.socket(zmq.PUB)
         self.kv_port = self._socket.bind_to_random_port("tcp://127.0.0.1") if kv_events else None
@@ -48,6 +50,8 @@ class Engine(Server):
         self.methods.append((request.method, request.path))
         if self._key and request.headers.get("Authorization") != self._key:
             return web.Response(status=401)
+        if request.path in self.statuses:
+            return web.Response(status=self.statuses[request.path])
         if request.path == "/v1/completions":
             return await self._complete(request, await request.json())
         self.prompt_tokens += self.strangers
@@ -98,7 +102,7 @@ class Engine(Server):
         return min(hits, (len(prompt) - 1) // BLOCK) * BLOCK
 
     def publish(self, *changes):
-        batch = msgspec.msgpack.encode([time.time() + 3600, changes, 0])  # Its clock is not ours.
+        batch = msgspec.msgpack.encode([clock() + 3600, changes, 0])  # Its clock is not ours.
         self._socket.send_multipart([b"", next(self._numbers).to_bytes(8), batch])
 
 
@@ -110,14 +114,16 @@ class Vllm(Engine):
 
     def pages(self):
         cache = f'block_size="{BLOCK}",num_gpu_blocks="{BLOCKS + 1}",enable_prefix_caching="True"'
+        cache += "".join(f',{name}="{value}"' for name, value in self.labels.items())
         metrics = {
             f"cache_config_info{{{cache}}}": 1,
-            "num_requests_running": 0,
+            "num_requests_running": self.running,
             "num_requests_waiting": 0,
             "kv_cache_usage_perc": self.held / BLOCKS,
             "prompt_tokens_total": self.prompt_tokens,
             "num_preemptions_total": 0,
             "prefix_cache_hits_total": self.hit_tokens,
+            "external_prefix_cache_hits_total": self.fetched_tokens,
         }
         scheduler = {"max_num_seqs": 7, "max_num_batched_tokens": 99, "enable_chunked_prefill": True}
         config = {"scheduler_config": scheduler | {"async_scheduling": False, "policy": "fcfs"}}
@@ -144,7 +150,8 @@ class Sglang(Engine):
         info = {"version": "1.0.1", "page_size": BLOCK, "max_total_num_tokens": BLOCK * BLOCKS}
         info |= {"disable_radix_cache": self.role == "decode", "disable_overlap_schedule": False}
         info |= {"schedule_policy": "fcfs", "schedule_conservativeness": 1.0, "num_reserved_decode_tokens": 4}
-        load = {"num_running_reqs": 0, "num_waiting_reqs": 0, "num_used_tokens": self.held * BLOCK}
+        info |= self.info
+        load = {"num_running_reqs": self.running, "num_waiting_reqs": 0, "num_used_tokens": self.held * BLOCK}
         load |= {"max_running_requests": 32, "total_received_tokens": self.prompt_tokens}
         return {
             "/server_info": info | {"disaggregation_mode": self.role or "null", "disaggregation_bootstrap_port": 77},

@@ -11,23 +11,6 @@ PROMPTS = {"a": [1, 2, 3], "b": [1, 2, 4], "c": [1, 2, 4]}
 CANCEL = {"kind": "cancel", "request": "a", "after": "first_token"}
 
 
-@pytest.fixture
-def start(monkeypatch):
-    for name in ("", "PREFILL_", "REFERENCE_"):
-        monkeypatch.delenv(f"HARNESS_{name}API_KEY", raising=False)
-    monkeypatch.setattr("harness.targets.servers.leaks.GRACE_S", 0.1)
-    monkeypatch.setattr("harness.targets.servers.proxy._STEADY_S", 0.1)
-    servers = []
-
-    def one(engine=Vllm, **options):
-        servers.append(engine(**options))
-        return servers[-1]
-
-    yield one
-    for server in servers:
-        server.close()
-
-
 def spec(*faults, output=8, at_once=False, **rank):
     requests = [
         {"id": name, "arrival_time_ms": 0, "input_tokens": 10, "output_tokens": output, "hash_ids": ids}
@@ -145,18 +128,17 @@ def test_kv_events_with_a_gap_are_not_used(start):
 
 
 def test_one_leaked_block_is_found(start):
-    assert compare(start().url, CANCEL, output=100).ok
-    verdict = compare(start(leaks=1).url, CANCEL, output=100)
+    assert compare(start().url, CANCEL, output=40).ok
+    verdict = compare(start(leaks=1).url, CANCEL, output=40)
     assert rules(verdict) == ["no-leak"]
     assert "agg worker 0 still holds 1 block" in verdict.findings[0].message
 
 
-@pytest.mark.parametrize("state", [{"held": 3}, {"strangers": 500}])
-def test_the_blocks_of_other_clients_are_no_leak(start, monkeypatch, state):
-    monkeypatch.setattr("harness.targets.servers.run._BUSY_S", 0.01)
+@pytest.mark.parametrize("state", [{"held": 3, "running": 1}, {"strangers": 500}])
+def test_the_blocks_of_other_clients_are_no_leak(start, state):
     server = start(leaks=1)
     vars(server).update(state)
-    verdict = compare(server.url, CANCEL, output=100)
+    verdict = compare(server.url, CANCEL, output=40)
     assert verdict.ok, verdict
     assert "no-leak" in verdict.not_observable
     assert "other clients use the server" in " ".join(verdict.unseen)
