@@ -82,7 +82,8 @@ class Engine(Server):
         try:
             for chunk in [*chunks, {"choices": [], "usage": usage}]:
                 await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
-                await asyncio.sleep(0.002)
+                if body.get("session_id", "").endswith("-0"):  # The first request leaves time for a cancel.
+                    await asyncio.sleep(0.004)
         except BaseException:
             self.held += self.leaks
             raise

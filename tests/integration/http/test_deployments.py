@@ -131,7 +131,7 @@ def test_a_leak_is_found_again_on_a_server_that_has_leaked(start):
     verdict = compare(server.url)
     assert "3 blocks had no request before the run" in unseen(verdict)
     assert "no-leak" in verdict.not_observable
-    [finding] = compare(server.url, CANCEL, output=40).findings
+    [finding] = compare(server.url, CANCEL, output=100).findings
     assert "still holds 1 block" in finding.message
 
 
@@ -145,7 +145,7 @@ def test_a_request_that_runs_on_after_its_cancel_is_not_taken_for_another_client
         return pages()
 
     server.pages = growing
-    assert rules(compare(server.url, CANCEL, output=40)) == ["no-leak"]
+    assert rules(compare(server.url, CANCEL, output=100)) == ["no-leak"]
 
 
 @pytest.mark.parametrize(("tokens", "found"), [(1, True), (4 * BLOCKS, False), (-500, False)])
@@ -227,8 +227,8 @@ def test_a_timed_request_that_waits_for_a_reading_is_late(start):
     workload["requests"][1]["arrival_time_ms"] = 200
     server.pages = lambda: (len(server.bodies) == 1 and time.sleep(0.2)) or answer()
     log = harness.replay(workload, target=server.url).log
-    sent_ms = [event["t_ms"] for event in log.events if event["kind"] == "arrived"]
-    assert log.header["lateness_ms"] >= sent_ms[1] - 200
+    sent_ms, ended_ms = ([e["t_ms"] for e in log.events if e["kind"] == kind] for kind in ("arrived", "terminal"))
+    assert log.header["lateness_ms"] >= sent_ms[1] - max(200, ended_ms[0])
 
 
 def test_a_server_that_cannot_be_resumed_is_named(start, caplog):

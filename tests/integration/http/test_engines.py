@@ -128,8 +128,8 @@ def test_kv_events_with_a_gap_are_not_used(start):
 
 
 def test_one_leaked_block_is_found(start):
-    assert compare(start().url, CANCEL, output=40).ok
-    verdict = compare(start(leaks=1).url, CANCEL, output=40)
+    assert compare(start().url, CANCEL, output=100).ok
+    verdict = compare(start(leaks=1).url, CANCEL, output=100)
     assert rules(verdict) == ["no-leak"]
     assert "agg worker 0 still holds 1 block" in verdict.findings[0].message
 
@@ -138,7 +138,7 @@ def test_one_leaked_block_is_found(start):
 def test_the_blocks_of_other_clients_are_no_leak(start, state):
     server = start(leaks=1)
     vars(server).update(state)
-    verdict = compare(server.url, CANCEL, output=40)
+    verdict = compare(server.url, CANCEL, output=100)
     assert verdict.ok, verdict
     assert "no-leak" in verdict.not_observable
     assert "other clients use the server" in " ".join(verdict.unseen)
