@@ -1,9 +1,11 @@
 """What goes in and out of a forward pass: the `Batch` that a scheduler chooses, and the `Pass` that comes of it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from harness.engine.sequence import KvEvent, Sequence
+
+_NO_EVENTS: Final[list[KvEvent]] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,16 @@ class Batch:
         self.decode_ms = 0.0
         """The pass ends at `(start + prefill_ms) + decode_ms`. Another order of additions changes the last bits."""
 
+    def clear(self) -> None:
+        self.scheduled.clear()
+        self.sampled.clear()
+        if self.preempted or self.finished or self.refused:
+            self.preempted, self.finished, self.refused = [], [], []
+        self.admitted.clear()
+        self.unblocked = self.load = None
+        self.num_decodes = self.context = 0
+        self.prefill_ms = self.decode_ms = 0.0
+
     @property
     def computes(self) -> bool:
         return bool(self.num_decodes or self.scheduled)
@@ -90,4 +102,5 @@ class Pass:
         self.emitted = batch.num_decodes
         """The number of tokens."""
         self.load: Load | None = None
-        self.kv: list[KvEvent] = []
+        self.kv = _NO_EVENTS
+        """It is replaced, and never added to."""

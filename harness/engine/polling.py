@@ -50,6 +50,8 @@ class PollingScheduler(Scheduler):
         self.inbox: list[tuple[Message, Sequence]] = []
         """What has come and not been looked at. It may be repeated, or about a sequence that is long gone."""
         self.notices: list[Notice] = []
+        self.spare_batch = Batch()
+        """An empty one for `schedule` to fill, which saves making one. It is that of the turn before."""
 
     def add_handoff(self, sequence: Sequence) -> bool:
         """Queue the decode side of a handoff. One that must be refused is refused in a turn."""
@@ -125,11 +127,13 @@ class PollingCore(EngineCore):
     # A turn
 
     def step(self, tick: int, now: float) -> Pass:
-        """Choose a batch, and start the oldest. The result has no outputs yet."""
+        """Choose a batch, and start the oldest. The result has no outputs yet, and lasts until the next step."""
         scheduler, running = self.polling, self.polling.running
         if tick != running.tick or not self._carries_steady:
             running.unbatch()
         running.tick, scheduler.now = tick, now
+        scheduler.spare_batch = self._started.batch
+        scheduler.spare_batch.clear()
         batch = chosen = scheduler.schedule()
         chosen.num_decodes = len(running.steady) + len(chosen.sampled)
         chosen.context = running.context() + (1 - running.token_lag) * len(running.steady)

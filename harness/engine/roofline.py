@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
-from harness.engine.timing import Timing
+from harness.engine.timing import ContextTable, Timing
 from harness.spec.engine import RankConfig, RooflineTiming
 
 if TYPE_CHECKING:
     from harness.engine.timing import Floats
+
+_LARGEST_TABLE: Final = 1 << 19
+"""Long contexts come with large batches, whose steps lie far apart in a table."""
 
 
 def attention_pairs(first: int, end: int) -> int:
@@ -47,6 +50,7 @@ class Roofline(WholePassTiming):
         self._decode_context_ms = model.context_token_ms / self.decode_speedup
         self._decode_base: list[float] = [0.0]
         """By the number of requests: what a decode step takes apart from their context."""
+        self._context_times = ContextTable(self._time_for, _LARGEST_TABLE)
         self.shortest_decode = self.decode(1, 1)
 
     def _without_attention(self, requests: int, tokens: int) -> float:
@@ -72,9 +76,7 @@ class Roofline(WholePassTiming):
         return self._decode_context_ms * context + self._base(batch)
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
-        import numpy as np
+        return self._context_times.every(context, context + batch * passes, batch) + self._base(batch)
 
-        durations = np.arange(context, context + batch * passes, batch, dtype=np.float64)
-        durations *= self._decode_context_ms
-        durations += self._base(batch)
-        return durations
+    def _time_for(self, contexts: Floats) -> Floats:
+        return self._decode_context_ms * contexts

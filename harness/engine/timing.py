@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from harness.spec.engine import FixedTiming, LinearTiming, ProfileTiming, RankConfig
@@ -57,6 +57,43 @@ def _duration(raw_ms: Any, speedup: float, snap: Any = _snap) -> Any:
     if speedup not in (0, 1):
         seconds = snap(seconds / speedup)
     return seconds * 1000
+
+
+class ContextTable:
+    """A function of the context, worked out once as far as it is needed, up to `most` entries."""
+
+    def __init__(self, function: Callable[[Floats], Floats], most: int) -> None:
+        self._function, self._most = function, most
+        self._table: Floats | None = None
+        self.known = 0
+        self.entries: Sequence[float] = ()
+        """The part that is filled, in a form that gives single entries faster."""
+
+    def every(self, first: int, end: int, step: int) -> Floats:
+        """The values over this range, which must not be changed."""
+        if end > self._most:
+            return self._compute(first, end, step)
+        table = self._table if self._table is not None and end <= self.known else self._extend(end)
+        return table[first:end:step]
+
+    def _extend(self, end: int) -> Floats:
+        import numpy as np
+
+        table, end = self._table, min(end + min(end, _SLICE), self._most)
+        if table is None or end > len(table):
+            # Memory costs nothing until it is filled.
+            table = self._table = np.empty(min(4 * end, self._most))
+            table[: self.known] = self.entries
+        for first in range(self.known, end, _SLICE):
+            stop = min(first + _SLICE, end)
+            table[first:stop] = self._compute(first, stop, 1)
+        self.known, self.entries = end, table[:end].data
+        return table
+
+    def _compute(self, first: int, end: int, step: int) -> Floats:
+        import numpy as np
+
+        return self._function(np.arange(first, end, step, dtype=np.float64))
 
 
 class Timing(ABC):
@@ -112,9 +149,7 @@ class Polynomial(PhaseTiming):
     def __init__(self, rank: RankConfig) -> None:
         super().__init__(rank)
         self._capacity = rank.num_gpu_blocks * rank.block_tokens
-        self._table: Floats | None = None
-        self._entries: Sequence[float] = ()
-        """The part of the table that is filled, in a form that gives single entries faster."""
+        self._table = ContextTable(self._decodes_at, _LARGEST_TABLE)
 
     def _raw_prefill(self, tokens: int) -> float:
         x = float(tokens)
@@ -125,39 +160,20 @@ class Polynomial(PhaseTiming):
         return (-25.74 * (use * use) + 54.01 * use) + 5.74
 
     def decode(self, context: int, batch: int, prefill_ms: float = 0.0) -> float:
-        if context < len(self._entries):
-            return self._entries[context]
-        if self._table is not None and context < _LARGEST_TABLE:
+        if context < self._table.known:
+            return self._table.entries[context]
+        if self._table.known and context < _LARGEST_TABLE:
             return float(self.decodes(context, 1, 1)[0])
         duration: float = _duration(self._raw_decode(min(context / self._capacity, 1.0)), self._decode_speedup)
         return duration
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
-        end = context + batch * passes
-        if end > _LARGEST_TABLE:
-            return self._compute(context, end, batch)
-        table = self._table if self._table is not None and end <= len(self._entries) else self._extend(end)
-        return table[context:end:batch].copy()
+        return self._table.every(context, context + batch * passes, batch).copy()
 
-    def _extend(self, end: int) -> Floats:
+    def _decodes_at(self, contexts: Floats) -> Floats:
         import numpy as np
 
-        table, known = self._table, len(self._entries)
-        end = min(end + min(end, _SLICE), _LARGEST_TABLE)
-        if table is None or end > len(table):
-            # Memory costs nothing until it is filled.
-            table = self._table = np.empty(min(4 * end, _LARGEST_TABLE))
-            table[:known] = self._entries
-        for first in range(known, end, _SLICE):
-            stop = min(first + _SLICE, end)
-            table[first:stop] = self._compute(first, stop, 1)
-        self._entries = table[:end].data
-        return table
-
-    def _compute(self, first: int, end: int, step: int) -> Floats:
-        import numpy as np
-
-        use = np.minimum(np.arange(first, end, step) / self._capacity, 1.0)
+        use = np.minimum(contexts / self._capacity, 1.0)
         durations: Floats = _duration(self._raw_decode(use), self._decode_speedup, _snap_all)
         return durations
 

@@ -72,7 +72,8 @@ class Links:
             on_end()
 
     def _share(self, now: float) -> None:
-        self._routes = {ends: route for ends, route in self._routes.items() if route.size}
+        if not all(route.size for route in self._routes.values()):
+            self._routes = {ends: route for ends, route in self._routes.items() if route.size}
         self._next_ms = inf
         for route, rate in _fair_rates(list(self._routes.values())):
             while route.ends[0][2] not in self._transfers:
@@ -91,16 +92,19 @@ class Links:
 
 def _fair_rates(routes: list[_Route]) -> list[tuple[_Route, float]]:
     """Fix the transfers on the link that has the least for each, and share out what is left among the others."""
-    if len(routes) < 2:
-        return [(route, 1.0 / route.size) for route in routes]
     users: dict[int, int] = {}
     for route in routes:
         for link in route.links:
             users[link] = users.get(link, 0) + route.size
+    if len(users) == 2 * len(routes):
+        return [(route, 1.0 / route.size) for route in routes]
     spare = dict.fromkeys(users, 1.0)
     rates = []
     while routes:
-        rate = min(spare[link] / count for link, count in users.items() if count)
+        rate = inf
+        for link, count in users.items():
+            if count:
+                rate = min(rate, spare[link] / count)
         full = {link for link, count in users.items() if count and spare[link] / count == rate}
         others = []
         for route in routes:

@@ -8,12 +8,14 @@ Step = Callable[[], None]
 
 
 class _Entry:
-    __slots__ = ("is_withdrawn", "key", "step")
+    __slots__ = ("is_withdrawn", "key", "serial", "step", "time_ms")
 
-    def __init__(self, step: Step, key: Hashable) -> None:
-        self.step = step
-        self.key = key
+    def __init__(self, time_ms: float, serial: int, step: Step, key: Hashable) -> None:
+        self.time_ms, self.serial, self.step, self.key = time_ms, serial, step, key
         self.is_withdrawn = False
+
+    def __lt__(self, other: "_Entry") -> bool:
+        return self.time_ms < other.time_ms or (self.time_ms == other.time_ms and self.serial < other.serial)
 
 
 class Agenda:
@@ -21,18 +23,18 @@ class Agenda:
 
     def __init__(self) -> None:
         self.next_ms = inf
-        self._queue: list[tuple[float, int, _Entry]] = []
+        self._queue: list[_Entry] = []
         self._by_key: dict[Hashable, _Entry] = {}
         self._serial = 0
 
     def add(self, time_ms: float, step: Step, key: Hashable = None) -> None:
         """A step replaces an earlier one with the same key."""
-        entry = _Entry(step, key)
+        self._serial += 1
+        entry = _Entry(time_ms, self._serial, step, key)
         if key is not None:
             self.withdraw(key)
             self._by_key[key] = entry
-        self._serial += 1
-        heappush(self._queue, (time_ms, self._serial, entry))
+        heappush(self._queue, entry)
         self.next_ms = min(self.next_ms, time_ms)
 
     def withdraw(self, key: Hashable) -> None:
@@ -43,7 +45,7 @@ class Agenda:
 
     def run_due(self, now: float) -> None:
         while self.next_ms <= now:
-            entry = heappop(self._queue)[2]
+            entry = heappop(self._queue)
             if entry.key is not None:
                 del self._by_key[entry.key]
             self._find_next()
@@ -51,6 +53,6 @@ class Agenda:
 
     def _find_next(self) -> None:
         queue = self._queue
-        while queue and queue[0][2].is_withdrawn:
+        while queue and queue[0].is_withdrawn:
             heappop(queue)
-        self.next_ms = queue[0][0] if queue else inf
+        self.next_ms = queue[0].time_ms if queue else inf

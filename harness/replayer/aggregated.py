@@ -14,7 +14,7 @@ from harness.replayer.loop import Loop, Progress
 from harness.replayer.placer import Placer
 from harness.replayer.recorder import Recorder
 from harness.replayer.worker import Worker
-from harness.report.result import Record, Routing
+from harness.report.result import Record
 from harness.routing.policies import Policies
 from harness.routing.round_robin import RoundRobin
 from harness.spec.replay import Aggregated, KvRouterPlacement
@@ -141,7 +141,7 @@ class IndependentLoop(AggregatedLoop):
                     worker.end = arrival_ms
             self.now = arrival_ms
             record, route = self._open_record(request), self._prompts.add(request)
-            record.placements.append(Routing(pool.name, scheduler_id))
+            record.placements = pool.straight_to(scheduler_id)
             sequence = self._sequence_of(request, route, to_path(route, pool.block_size), record)
             worker.ranks[scheduler_id % pool.dp_size].add(sequence)
         for worker in pool.workers.values():

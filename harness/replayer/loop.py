@@ -38,9 +38,6 @@ from harness.workload.request import Request, Scenario
 Progress = Callable[[int, int], None]
 """Told now and then how many requests have ended, and of how many."""
 
-Entry = tuple[Any, ...]
-"""End, start, round, turn, serial number, and the subject: a worker, or something that a topology schedules."""
-
 Subject = TypeVar("Subject")
 
 BEFORE_PASSES: Final = -1
@@ -51,11 +48,26 @@ _AFTER_PASSES: Final = 1 << 60
 _PASSES: Final = 0.0
 _STARTUPS: Final = 1.0
 TRANSFERS: Final = 2.0
-"""If ties go by kind, these stand in the place of an entry's start, and its subject's number in that of the turn."""
+"""If ties go by kind, these stand in the place of an event's start, and its subject's number in that of the turn."""
 
 _PROGRESS_EVERY: Final = 256
 _MOST_IDLE_TICKS = 10_000
 """Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
+
+
+class _Event:
+    """The end of something that is under way: a worker's pass, or whatever a topology schedules."""
+
+    __slots__ = ("end", "round", "serial", "start", "subject", "turn")
+
+    def __init__(self, subject: Any, end: float, start: float, round_: int, turn: int, serial: int) -> None:
+        self.subject = subject
+        self.end, self.start, self.round, self.turn, self.serial = end, start, round_, turn, serial
+
+    def __lt__(self, other: "_Event") -> bool:
+        if self.end != other.end:
+            return self.end < other.end
+        return (self.start, self.round, self.turn, self.serial) < (other.start, other.round, other.turn, other.serial)
 
 
 def _order_of(worker: Worker) -> int:
@@ -96,9 +108,9 @@ class Loop(ABC):
         self._releaser = release_of(scenario)
         self._prompts = PromptTree(scenario)
         self._workers = {worker.order: worker for pool in self.pools for worker in pool.workers.values()}
-        self._queue: list[Entry] = []
-        self._scheduled: dict[Any, Entry] = {}
-        """Each subject's entry. Any other in the queue has been withdrawn."""
+        self._queue: list[_Event] = []
+        self._scheduled: dict[Any, _Event] = {}
+        """Each subject's event. Any other in the queue has been withdrawn."""
         self._serial = 0
         self._fast_forward_starts: dict[Worker, tuple[float, int]] = {}
         self._woken: set[int] = set()
@@ -201,7 +213,7 @@ class Loop(ABC):
                 return False
             tick_ms = scaler.begin()
         self._alarm_ms = min(tick_ms, scaler.ready_ms)
-        if tick_ms > self.now or (self._queue and self._queue[0][0] <= self.now):
+        if tick_ms > self.now or (self._queue and self._queue[0].end <= self.now):
             return False
         self._turn = _AFTER_PASSES
         for worker in self._workers.values():
@@ -217,30 +229,23 @@ class Loop(ABC):
 
     def schedule_event(self, subject: Any, end: float, start: float, round_: int, turn: int) -> None:
         self._serial += 1
-        entry: Entry = (end, start, round_, turn, self._serial, subject)
-        self._scheduled[subject] = entry
-        heappush(self._queue, entry)
+        event = self._scheduled[subject] = _Event(subject, end, start, round_, turn, self._serial)
+        heappush(self._queue, event)
 
     def _next_event_ms(self) -> float:
         queue = self._queue
         while queue:
-            entry = queue[0]
-            if self._scheduled.get(entry[5]) is entry:
-                end: float = entry[0]
-                return end
+            if self._scheduled.get(queue[0].subject) is queue[0]:
+                return queue[0].end
             heappop(queue)
         return inf
 
     def _take_due(self, kind: type[Subject]) -> Subject | None:
         """The subject of the front event, if it is due and of this kind."""
         queue, scheduled = self._queue, self._scheduled
-        while queue:
-            entry = queue[0]
-            end: float = entry[0]
-            if end != self.now:
-                break
-            subject = entry[5]
-            if scheduled.get(subject) is not entry:
+        while queue and (event := queue[0]).end == self.now:
+            subject = event.subject
+            if scheduled.get(subject) is not event:
                 heappop(queue)
             elif type(subject) is kind:
                 heappop(queue)
@@ -359,7 +364,7 @@ class Loop(ABC):
             if max_tokens:
                 sequence.max_length = prompt + max_tokens
             sequence.ignore_eos = self._ignore_eos if ignore_eos is None else ignore_eos
-            sequence.priority, sequence.route = request.priority if request.metadata else 0, route
+            sequence.priority, sequence.route = request.priority, route
         return sequence
 
     def _open_record(self, request: Request) -> Record:
@@ -378,7 +383,7 @@ class Loop(ABC):
     def _pass_started(self, rank: EngineCore, result: Pass) -> None:
         chosen = result.chosen
         for sequence, reused in chosen.admitted:
-            self._record_of(sequence).admissions.append((rank.role, self.now, reused))
+            self._record_of(sequence).admissions += ((rank.role, self.now, reused),)
         for sequence in chosen.preempted:
             self._record_of(sequence).preemptions += 1
         if chosen.unblocked:

@@ -64,7 +64,7 @@ class Placer(Generic[Subject]):
         """The short way, for a policy that never holds a request back, when nobody is watching."""
         pool, scheduler_id = self.pool, turns.take_turn(record.request.dp_rank)
         worker = pool.workers[scheduler_id // pool.dp_size]
-        record.placements.append(Routing(pool.name, scheduler_id))
+        record.placements += pool.straight_to(scheduler_id)
         self._dispatch(subject, worker, worker.ranks[scheduler_id % pool.dp_size])
 
     def prefill_completed(self, request_id: str, now: float) -> None:
@@ -113,7 +113,7 @@ class Placer(Generic[Subject]):
             routing = Routing(pool.name, scheduler_id, overlap, best_overlap)
             if request_id in self._queued_ms:
                 routing.queued_ms, routing.released_ms = self._queued_ms.pop(request_id), now
-            record.placements.append(routing)
+            record.placements += (routing,)
             if self.on_placed:
                 self.on_placed(pool, record, routing)
             if pool.tracks_load:

@@ -11,6 +11,7 @@ from harness.engine.sequence import KvEvent, block_names
 from harness.errors import InputError
 from harness.replayer.worker import Worker
 from harness.report.distributions import TokenGaps
+from harness.report.result import Routing
 from harness.report.timeline import Timeline
 from harness.routing.kv_router import KvRouter
 from harness.routing.placement import KvChange, Placement, PlacementPolicy
@@ -45,6 +46,7 @@ class Pool:
         self.workers = {number: self._new_worker(number) for number in range(spec.workers.initial_workers)}
         self.lifecycle = Lifecycle(len(self.workers), spec.workers.startup_delay_ms)
         self._usable = set(self.workers)
+        self._straight: dict[int, tuple[Routing, ...]] = {}
         self._prefilled_by_former = 0
 
     @property
@@ -64,6 +66,12 @@ class Pool:
             self._router.observe_events(rank.id, events)
         else:
             self.policy.observe(rank.id, kv_changes(events), now)
+
+    def straight_to(self, scheduler_id: int) -> tuple[Routing, ...]:
+        """The placements of a request that was sent there at once, whatever was cached."""
+        if (placements := self._straight.get(scheduler_id)) is None:
+            placements = self._straight[scheduler_id] = (Routing(self.name, scheduler_id),)
+        return placements
 
     def target_of(self, placement: Placement) -> tuple[Worker, EngineCore]:
         number, rank = placement.scheduler_id // self.dp_size, placement.scheduler_id % self.dp_size

@@ -84,7 +84,7 @@ class Worker:
             for rank in busy:
                 most = min(most, rank.fast_forward.batch_if_quiet(self.passes))
         passes = _skippable_passes(busy, now, most) if most else 0
-        if not passes or (len(busy) < len(self.ranks) and any(rank.scheduler.may_reserve for rank in self.ranks)):
+        if passes < 2 or (len(busy) < len(self.ranks) and any(rank.scheduler.may_reserve for rank in self.ranks)):
             if quietly:
                 for rank in busy:
                     rank.fast_forward.running.unbatch()
@@ -229,11 +229,11 @@ class Worker:
 
 
 def _skippable_passes(busy: list[EngineCore], now: float, most: int) -> int:
-    """The decode passes that all these ranks can skip; 0 unless they are several."""
+    """The decode passes that all these ranks can skip."""
     passes = most
     for rank in busy:
         length = rank.fast_forward.length()
         if length < passes:
             passes = length
     # Every pass of a fast-forward must move the clock, or its ends could not be told apart.
-    return passes if passes > 1 and busy[0].fast_forward.timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0
+    return passes if passes and busy[0].fast_forward.timing.shortest_decode > (now + 1e8) * _CLOCK_RESOLUTION else 0

@@ -39,7 +39,7 @@ def _statistics(mean: float, low: float, high: float, percentiles: Iterable[floa
 def exact(samples: Sequence[float]) -> Statistics:
     if not len(samples):
         return {}
-    ordered = np.sort(np.array(samples, np.float64))
+    ordered = np.sort(np.fromiter(samples, np.float64, len(samples)))
     percentiles = (ordered[position(len(ordered), p)] for p in _PERCENTILES)
     return _statistics(ordered.mean(), ordered[0], ordered[-1], percentiles, ordered.std())
 

@@ -41,7 +41,7 @@ def result_from_log(scenario: Scenario, log: EventLog, wall_time_ms: float) -> R
             queued[name, pool] = event["t_ms"]
         elif name in records and pool in pool_names:
             if kind == "placed" and "worker" in event:
-                records[name].placements.append(_routing(event, pool, queued.pop((name, pool), None)))
+                records[name].placements += (_routing(event, pool, queued.pop((name, pool), None)),)
             _apply(records[name], event, pool)
             if kind == "transfer_completed" and shares_links and (handoff := records[name].handoff):
                 handoff.end_transfer(event["t_ms"])
@@ -108,7 +108,7 @@ def _routing(event: Event, pool: str, queued_ms: float | None) -> Routing:
 def _apply(record: Record, event: Event, pool: str) -> None:
     kind, now = event["kind"], event["t_ms"]
     if kind == "admitted":
-        record.admissions.append((pool, now, event.get("reused_input_tokens", 0)))
+        record.admissions += ((pool, now, event.get("reused_input_tokens", 0)),)
     elif kind == "preempted":
         record.preemptions += 1
     elif kind == "terminal" and record.status is None:

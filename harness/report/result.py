@@ -40,7 +40,7 @@ class HandoffRecord:
 
 @mypyc_attr(serializable=True, acyclic=True)
 class Routing:
-    """How a request came to its rank in one pool."""
+    """How a request came to its rank in one pool. Requests that came in the same way may share one."""
 
     __slots__ = ("best_overlap_blocks", "overlap_blocks", "pool", "queued_ms", "released_ms", "scheduler_id")
 
@@ -65,8 +65,8 @@ class Record:
     def __init__(self, request: Request, arrival_ms: float) -> None:
         self.request = request
         self.arrival_ms = arrival_ms
-        self.placements: list[Routing] = []
-        self.admissions: list[tuple[str, float, int]] = []
+        self.placements: tuple[Routing, ...] = ()
+        self.admissions: tuple[tuple[str, float, int], ...] = ()
         """Pool, time and reused tokens."""
         self.preemptions = 0
         self.handoff: HandoffRecord | None = None

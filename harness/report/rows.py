@@ -1,14 +1,15 @@
 """Per-request rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, Final
 
-from msgspec import to_builtins
-from msgspec.json import Encoder
+from msgspec import Raw, to_builtins
+from msgspec.json import Encoder, encode
 
+from harness.engine.sequence import Status
 from harness.events.latencies import latencies
-from harness.report.result import HandoffRecord, Record, Result, Routing
+from harness.report.result import Record, Result, Routing
 from harness.report.row_types import Admission, Route, RowFields
 
 Row = dict[str, Any]
@@ -18,114 +19,135 @@ _ROWS_A_CHUNK: Final = 64
 
 def rows(result: Result) -> Iterator[Row]:
     """Yield one row for each request that ended, in order of arrival."""
-    return map(to_builtins, _rows(result))
+    return map(to_builtins, _rows(result, lambda route: route))
 
 
 def json_lines(result: Result) -> Iterator[bytes]:
     """Yield the same rows as JSON Lines in UTF-8, several at a time."""
-    remaining, encode = _rows(result), Encoder().encode_lines
-    while lines := encode(islice(remaining, _ROWS_A_CHUNK)):
+    encoder = Encoder()
+    remaining = _rows(result, lambda route: Raw(encode(route)))
+    while lines := encoder.encode_lines(islice(remaining, _ROWS_A_CHUNK)):
         yield lines
 
 
-def _rows(result: Result) -> Iterator[RowFields]:
-    sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in result.scenario.spec.pools}
-    shows_most = result.scenario.spec.pools[0].rank.rule_set.rows_show_most_reuse
+def _rows(result: Result, prepare: Callable[[Route], Any]) -> Iterator[RowFields]:
+    """`prepare` gives the form of a route that many rows have."""
+    maker = _RowMaker(result, prepare)
     for record in result.records:
-        if record.status is None:
-            continue
-        row = _row(record)
-        if record.status != "completed" or record.reason is not None:
-            row.terminal_status, row.terminal_reason = record.status, record.reason
-        routes = row.routing_history
-        for placement in record.placements:
-            routes.append(_route(placement, sizes[placement.pool]))
-        _add_admissions(row, record, shows_most)
-        if record.handoff:
-            _add_handoff(row, record.handoff)
-        elif record.placements:
-            row.decode_worker_idx = record.placements[0].scheduler_id
+        if record.status is not None:
+            yield maker.row(record, record.status)
+
+
+class _RowMaker:
+    def __init__(self, result: Result, prepare: Callable[[Route], Any]) -> None:
+        pools = result.scenario.spec.pools
+        self._result, self._prepare = result, prepare
+        self._sizes = {str(pool.name): (pool.role.dp_size, pool.rank.block_tokens) for pool in pools}
+        self._shows_most = pools[0].rank.rule_set.rows_show_most_reuse
+        self._common_routes: dict[str, dict[int, Any]] = {pool: {} for pool in self._sizes}
+
+    def row(self, record: Record, status: Status) -> RowFields:
+        result, request, arrival, tokens = self._result, record.request, record.arrival_ms, record.output_length
+        first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
+        ttft, tpot, e2e = latencies(arrival, first, last, tokens)
+        handoff, admissions = record.handoff, record.admissions
+        history, readmissions = _admission_history(record)
+        # By position, in the order of the fields: keywords take several times as long.
+        row = RowFields(
+            request.id,
+            request.session_id,
+            request.turn_index,
+            request.uuid,
+            arrival,
+            arrival if request.play_id else None,
+            admissions[0][1] if admissions else None,
+            record.terminal_ms,
+            first,
+            last,
+            ttft,
+            None if first is None or second is None else second - first,
+            e2e,
+            tpot,
+            request.input_length,
+            request.output_length,
+            None if result.uncounted and request.index in result.uncounted else tokens,
+            self._reuse(record, "prefill" if handoff else "agg") or 0,
+            handoff.prefill_worker if handoff else None,
+            handoff.decode_worker if handoff else record.placements[0].scheduler_id if record.placements else None,
+            _first_admit_ms(record, "prefill"),
+            handoff.source_held_ms if handoff else None,
+            handoff.destination_reserved_ms if handoff else None,
+            handoff.destination_activated_ms if handoff else None,
+            _first_admit_ms(record, "decode"),
+            handoff.source_released_ms if handoff else None,
+            self._reuse(record, "decode"),
+            self._overlap_tokens(record, "prefill") if handoff else None,
+            self._overlap_tokens(record, "decode") if handoff else None,
+            [self._route(routing) for routing in record.placements],
+            history,
+            len(admissions),
+            readmissions,
+            [],
+            status,
+            record.reason,
+            handoff.transfer_started_ms if handoff else None,
+            handoff.transfer_tokens if handoff else None,
+            handoff.transfer_duration_ms if handoff else None,
+        )
+        if request.play_id:
+            row.play_id = request.play_id
+        if request.metadata is not None:
+            row.metadata = request.metadata
         if not result.has_reuse:
             row.reused_input_tokens = row.decode_reused_input_tokens = None
         if not result.has_admissions:
             row.first_admit_ms = row.prefill_admit_ms = row.decode_admit_ms = None
             row.admission_history, row.admission_count, row.readmission_count = [], None, None
-        if result.uncounted and record.request.index in result.uncounted:
-            row.output_length = None
-        yield row
+        return row
+
+    def _reuse(self, record: Record, pool: str) -> int | None:
+        """That of the first admission in the pool, or the largest."""
+        most: int | None = None
+        for admitted_to, _, reused in record.admissions:
+            if admitted_to == pool and (most is None or (self._shows_most and reused > most)):
+                most = reused
+        return most
+
+    def _overlap_tokens(self, record: Record, pool: str) -> int | None:
+        tokens = None
+        for routing in record.placements:
+            if routing.pool == pool:
+                tokens = (routing.overlap_blocks or 0) * self._sizes[pool][1]
+        return tokens
+
+    def _route(self, routing: Routing) -> Any:
+        if not (routing.queued_ms is None and routing.overlap_blocks is None and routing.best_overlap_blocks is None):
+            return _route(routing, self._sizes[routing.pool])
+        common = self._common_routes[routing.pool]
+        if (route := common.get(routing.scheduler_id)) is None:
+            route = common[routing.scheduler_id] = self._prepare(_route(routing, self._sizes[routing.pool]))
+        return route
 
 
-def _row(record: Record) -> RowFields:
-    request, arrival, tokens = record.request, record.arrival_ms, record.output_length
-    first, second, last = record.first_token_ms, record.second_token_ms, record.last_token_ms
-    play, metadata = request.play_id, request.metadata
-    ttft, tpot, e2e = latencies(arrival, first, last, tokens)
-    # By position: this many keywords would go through a dict.
-    row = RowFields(
-        request.id,
-        request.session_id,
-        request.turn_index,
-        request.uuid,
-        arrival,
-        arrival if play else None,
-        record.admissions[0][1] if record.admissions else None,
-        record.terminal_ms,
-        first,
-        last,
-        ttft,
-        None if first is None or second is None else second - first,
-        e2e,
-        tpot,
-        request.input_length,
-        request.output_length,
-        tokens,
-    )
-    if play:
-        row.play_id = play
-    if metadata is not None:
-        row.metadata = metadata
-    return row
+def _first_admit_ms(record: Record, pool: str) -> float | None:
+    for admitted_to, at_ms, _ in record.admissions:
+        if admitted_to == pool:
+            return at_ms
+    return None
 
 
-def _add_admissions(row: RowFields, record: Record, shows_most: bool) -> None:
-    """Set the admission history, and for each pool the first time and the first or the largest reuse."""
-    history, admissions = row.admission_history, record.admissions
-    pools, serving = 0, "prefill" if record.handoff else "agg"
-    for number, (pool, at_ms, reused) in enumerate(admissions):
-        ordinal = 0
-        for earlier in range(number - 1, -1, -1):
-            if admissions[earlier][0] == pool:
-                ordinal = history[earlier].pool_admission_ordinal + 1
-                break
+def _admission_history(record: Record) -> tuple[list[Admission], int]:
+    """Also count those that are not the first in their pool."""
+    history: list[Admission] = []
+    readmissions = 0
+    for number, (pool, at_ms, reused) in enumerate(record.admissions):
+        earlier = number - 1
+        while earlier >= 0 and record.admissions[earlier][0] != pool:
+            earlier -= 1
+        ordinal = history[earlier].pool_admission_ordinal + 1 if earlier >= 0 else 0
+        readmissions += ordinal > 0
         history.append(Admission(number, ordinal, pool, at_ms, reused, ordinal > 0))
-        if not ordinal:
-            pools += 1
-            if pool == "prefill":
-                row.prefill_admit_ms = at_ms
-            elif pool == "decode":
-                row.decode_admit_ms = at_ms
-        if pool == serving and (not ordinal or (shows_most and reused > (row.reused_input_tokens or 0))):
-            row.reused_input_tokens = reused
-        elif pool == "decode" and (not ordinal or (shows_most and reused > (row.decode_reused_input_tokens or 0))):
-            row.decode_reused_input_tokens = reused
-    row.admission_count, row.readmission_count = len(admissions), len(admissions) - pools
-
-
-def _add_handoff(row: RowFields, handoff: HandoffRecord) -> None:
-    row.prefill_worker_idx = handoff.prefill_worker
-    row.decode_worker_idx = handoff.decode_worker
-    row.source_held_ms = handoff.source_held_ms
-    row.destination_reserved_ms = handoff.destination_reserved_ms
-    row.destination_activated_ms = handoff.destination_activated_ms
-    row.source_released_ms = handoff.source_released_ms
-    row.transfer_started_ms = handoff.transfer_started_ms
-    row.transfer_tokens = handoff.transfer_tokens
-    row.transfer_duration_ms = handoff.transfer_duration_ms
-    for route in row.routing_history:
-        if route.pool == "prefill":
-            row.prefill_route_overlap_tokens = route.reported_overlap_tokens
-        elif route.pool == "decode":
-            row.decode_route_overlap_tokens = route.reported_overlap_tokens
+    return history, readmissions
 
 
 def _route(routing: Routing, sizes: tuple[int, int]) -> Route:

@@ -26,7 +26,6 @@ def summarize(result: Result) -> Summary:
     is_counted = not result.uncounted or result.uncounted.isdisjoint(record.request.index for record in completed)
     output_tokens = counted_tokens if is_counted else None
     all_tokens = input_tokens + counted_tokens if is_counted else None
-    times = latencies_of(timed)
     seconds, wall_seconds = duration / 1000, result.wall_time_ms / 1000
     # Dynamo's `prefix_cache_reused_ratio` also counts what a request reuses of its own chunks, and can exceed 1.
     reused_ratio = first_reuse / input_tokens if result.has_reuse and input_tokens else None
@@ -43,13 +42,13 @@ def summarize(result: Result) -> Summary:
         "output_throughput_tok_s": _rate(output_tokens, seconds),
         "total_throughput_tok_s": _rate(all_tokens, seconds),
         **_cost(result),
-        **_goodput(timed, times, result.scenario.spec.sla, seconds, is_counted=is_counted),
+        **_goodput(timed, result.scenario.spec.sla, seconds, is_counted=is_counted),
         "processed_tokens": all_tokens,
         "processed_tokens_per_s": _rate(all_tokens, wall_seconds),
         "processed_output_tokens_per_s": _rate(output_tokens, wall_seconds),
         "prefix_cache_reused_ratio": reused_ratio,
         "first_admission_prefix_cache_reused_ratio": reused_ratio,
-        **_distributions(result, timed, times),
+        **_distributions(result, timed),
         **_trajectories(result, completed),
         **_losses(result, cut_short if is_counted else None),
         "elapsed_ms": _elapsed_ms(result, duration),
@@ -104,11 +103,11 @@ def _cost(result: Result) -> Summary:
     return cost if result.worker_seconds else dict.fromkeys(cost)
 
 
-def _meets(record: Record, times: Latencies, sla: Sla) -> bool | None:
+def _meets(record: Record, sla: Sla) -> bool | None:
     """Of a completed request. None if the target does not show what that takes."""
     if record.output_length < record.request.output_length:
         return False
-    ttft, _, e2e = times
+    ttft, _, e2e = _latencies(record)
     if sla.e2e_ms is not None:
         return (record.terminal_ms - record.arrival_ms if e2e is None else e2e) <= sla.e2e_ms
     if ttft is None or e2e is None:
@@ -120,10 +119,10 @@ def _meets(record: Record, times: Latencies, sla: Sla) -> bool | None:
     )
 
 
-def _goodput(timed: list[Record], times: list[Latencies], sla: Sla, seconds: float, *, is_counted: bool) -> Summary:
+def _goodput(timed: list[Record], sla: Sla, seconds: float, *, is_counted: bool) -> Summary:
     if sla.ttft_ms is None and sla.itl_ms is None and sla.e2e_ms is None:
         return {}
-    verdicts = [_meets(record, each, sla) for record, each in zip(timed, times, strict=True)]
+    verdicts = [_meets(record, sla) for record in timed]
     good = [record.output_length for record in compress(timed, verdicts)]
     goodput: Summary = {
         "goodput_completed_requests": len(good),
@@ -133,21 +132,26 @@ def _goodput(timed: list[Record], times: list[Latencies], sla: Sla, seconds: flo
     return goodput if is_counted and None not in verdicts else dict.fromkeys(goodput)
 
 
-def latencies_of(records: list[Record]) -> list[Latencies]:
-    return [latencies(r.arrival_ms, r.first_token_ms, r.last_token_ms, r.output_length) for r in records]
+def _latencies(record: Record) -> Latencies:
+    return latencies(record.arrival_ms, record.first_token_ms, record.last_token_ms, record.output_length)
 
 
-def samples_of(times: list[Latencies]) -> list[list[float]]:
+def samples_of(records: list[Record]) -> list[list[float]]:
     """The times to first token, per output token, and end to end."""
-    return [
-        [ttft for ttft, _, _ in times if ttft is not None],
-        [tpot for _, tpot, _ in times if tpot is not None],
-        [e2e for _, _, e2e in times if e2e is not None],
-    ]
+    ttfts, tpots, e2es = [], [], []
+    for record in records:
+        ttft, tpot, e2e = _latencies(record)
+        if ttft is not None:
+            ttfts.append(ttft)
+        if tpot is not None:
+            tpots.append(tpot)
+        if e2e is not None:
+            e2es.append(e2e)
+    return [ttfts, tpots, e2es]
 
 
-def _distributions(result: Result, timed: list[Record], times: list[Latencies]) -> Summary:
-    ttft, tpot, e2e = samples_of(times)
+def _distributions(result: Result, timed: list[Record]) -> Summary:
+    ttft, tpot, e2e = samples_of(timed)
     known = {"ttft_ms": exact(ttft), "tpot_ms": exact(tpot), "e2e_latency_ms": exact(e2e)}
     if result.has_token_times:
         ttst = [r.second_token_ms - (r.first_token_ms or 0.0) for r in timed if r.second_token_ms is not None]

@@ -26,12 +26,13 @@ class RoundRobin(PlacementPolicy):
 
     def take_turn(self, rank: int | None) -> int:
         """The scheduler id for a request that may ask for a rank."""
-        if rank is None and self.pool.dp_size > 1 and self.pool.name != "agg":
+        workers, ranks = self.workers, self.pool.dp_size
+        if rank is None and ranks > 1 and self.pool.name != "agg":
             return self._take_turn_among_ranks()
-        position = self._cursor % len(self.workers)
+        position = self._cursor % len(workers)
         # Not a count of requests: the two differ once the number of workers changes.
         self._cursor = position + 1
-        worker, ranks = self.workers[position], self.pool.dp_size
+        worker = workers[position]
         if ranks == 1:
             return worker
         if rank is None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from mypy_extensions import mypyc_attr
+
 from harness.spec.faults import needs_server
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trigger
@@ -26,7 +28,8 @@ class Dependency(NamedTuple):
     trigger: Trigger = "completion"
 
 
-@dataclass(slots=True, eq=False)
+@mypyc_attr(serializable=True, acyclic=True)
+@dataclass(slots=True, eq=False, init=False)
 class Request:
     """One request. Its prompt is `hash_ids`, or `input_token_ids`, or with neither a prompt of its own."""
 
@@ -39,20 +42,48 @@ class Request:
     input_length: int
     """If it extends a prompt: only what it adds, until it is released as a copy with the whole length."""
     output_length: int
-    hash_ids: Sequence[int] | None = None
-    input_token_ids: Sequence[int] | None = None
-    output_token_ids: Sequence[int] | None = None
-    dp_rank: int | None = None
-    session_id: str | None = None
-    turn_index: int | None = None
-    metadata: Mapping[str, Any] | None = None
-    follows: Follows | None = None
-    play_id: str | None = None
+    hash_ids: Sequence[int] | None
+    input_token_ids: Sequence[int] | None
+    output_token_ids: Sequence[int] | None
+    dp_rank: int | None
+    session_id: str | None
+    turn_index: int | None
+    metadata: Mapping[str, Any] | None
+    follows: Follows | None
+    play_id: str | None
     """Set on every request of a graph, and on no other."""
-    dependencies: Sequence[Dependency] = ()
-    max_tokens: int | None = None
+    dependencies: Sequence[Dependency]
+    max_tokens: int | None
     """Above `output_length` if a stop token ends it."""
-    ignore_eos: bool | None = None
+    ignore_eos: bool | None
+
+    # Written out, since the one that a dataclass makes cannot be compiled.
+    def __init__(
+        self,
+        index: int,
+        id: str,
+        arrival_ms: float,
+        input_length: int,
+        output_length: int,
+        hash_ids: Sequence[int] | None = None,
+        input_token_ids: Sequence[int] | None = None,
+        output_token_ids: Sequence[int] | None = None,
+        dp_rank: int | None = None,
+        session_id: str | None = None,
+        turn_index: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        follows: Follows | None = None,
+        play_id: str | None = None,
+        dependencies: Sequence[Dependency] = (),
+        max_tokens: int | None = None,
+        ignore_eos: bool | None = None,
+    ) -> None:
+        self.index, self.id, self.arrival_ms = index, id, arrival_ms
+        self.input_length, self.output_length = input_length, output_length
+        self.hash_ids, self.input_token_ids, self.output_token_ids = hash_ids, input_token_ids, output_token_ids
+        self.dp_rank, self.session_id, self.turn_index, self.metadata = dp_rank, session_id, turn_index, metadata
+        self.follows, self.play_id, self.dependencies = follows, play_id, dependencies
+        self.max_tokens, self.ignore_eos = max_tokens, ignore_eos
 
     @property
     def ends_on_stop_token(self) -> bool:
@@ -61,15 +92,16 @@ class Request:
     @property
     def priority(self) -> int:
         """Higher goes first."""
-        return int((self.metadata or {}).get("priority") or 0)
+        return int(self.metadata.get("priority") or 0) if self.metadata else 0
 
     @property
     def uuid(self) -> str:
         """The row's `uuid`. Dynamo's is random; a counter keeps reports the same from run to run."""
-        return f"00000000-0000-0000-0000-{self.index + 1:012x}"
+        return "00000000-0000-0000-0000-" + (self.index + 1).to_bytes(6, "big").hex()
 
 
-@dataclass(frozen=True, slots=True)
+@mypyc_attr(native_class=False)
+@dataclass(frozen=True)
 class Scenario:
     """A checked spec with its files read. Targets take the workload from `requests`, never from the spec."""
 

@@ -33,7 +33,7 @@ class DynamoForecast(Forecast):
         spare = scheduler.tree_cache.room * size - least
         if spare > len(scheduler.running) * scheduler.clip_max_new_tokens * ratio.value:
             return 0
-        while passes > 1 and spare > scheduler.reserve_for_running(ratio.after(passes - 1), passes - 1) - 1:
+        while passes and spare > scheduler.reserve_for_running(ratio.after(passes - 1), passes - 1) - 1:
             passes //= 2
         return passes
 

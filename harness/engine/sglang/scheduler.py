@@ -148,7 +148,7 @@ class SglangScheduler(PollingScheduler):
     # Choosing a batch
 
     def schedule(self) -> Batch:
-        batch = Batch()
+        batch = self.spare_batch
         if self.decode is not None:
             self.decode.process_queues(batch)
         elif self.prefill is not None:

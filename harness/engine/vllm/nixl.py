@@ -27,8 +27,9 @@ class NixlConnector:
         self._held: dict[Sequence, None] = {}
         self._expired: list[Sequence] = []
 
-        self._unread: dict[Sequence, bool] = {}
-        """The handoffs whose leases are kept alive, and whether each has had a heartbeat."""
+        self._unread: dict[Sequence, None] = {}
+        self._new: dict[Sequence, None] = {}
+        """The handoffs whose leases are kept alive, and those of them that have had no heartbeat."""
         self._next_heartbeat_ms = -inf
         self._unwanted: list[Sequence] = []
         self._to_read: list[Sequence] = []
@@ -44,8 +45,7 @@ class NixlConnector:
 
     def next_timer_ms(self) -> float:
         if self._unread:
-            has_new_handoff = not next(reversed(self._unread.values()))
-            return self._scheduler.now if has_new_handoff else self._next_heartbeat_ms
+            return self._scheduler.now if self._new else self._next_heartbeat_ms
         due_ms = inf
         for sequence in self._held:
             due_ms = min(due_ms, sequence.lease_ms)
@@ -87,20 +87,21 @@ class NixlConnector:
             elif message in ("transfer_completed", "cancel"):
                 del self._held[sequence]
                 done.append(sequence)
-        expired, self._expired = self._expired, []
-        return done + expired
+        done += self._expired
+        self._expired.clear()
+        return done
 
     # The destination
 
     def expect(self, sequence: Sequence) -> None:
-        self._unread[sequence] = False
+        self._unread[sequence] = self._new[sequence] = None
 
     def read(self, sequence: Sequence) -> None:
         self._to_read.append(sequence)
 
     def give_up(self, sequence: Sequence, *, tell_source: bool) -> None:
         """Stop the heartbeats of a handoff that has ended. A read that has started goes on."""
-        self._unread.pop(sequence, None)
+        self._stop_heartbeats(sequence)
         if tell_source:
             self._unwanted.append(sequence)
 
@@ -110,13 +111,18 @@ class NixlConnector:
         for_all = now >= self._next_heartbeat_ms
         if for_all:
             self._next_heartbeat_ms = now + self._heartbeat_interval_ms
-        for sequence, had_one in self._unread.items():
-            if for_all or not had_one:
-                self._unread[sequence] = True
-                self._scheduler.send("heartbeat", sequence)
-                # It counts as received once it is sent.
-                if now + self._margin_ms <= sequence.lease_ms:
-                    self._extend(sequence)
+        for sequence in self._unread if for_all else self._new:
+            self._scheduler.send("heartbeat", sequence)
+            # It counts as received once it is sent.
+            if now + self._margin_ms <= sequence.lease_ms:
+                self._extend(sequence)
+        self._new.clear()
+
+    def _stop_heartbeats(self, sequence: Sequence) -> None:
+        if sequence in self._unread:
+            del self._unread[sequence]
+        if sequence in self._new:
+            del self._new[sequence]
 
     def _start_reads(self) -> None:
         for sequence in self._unwanted:
@@ -148,7 +154,7 @@ class NixlConnector:
             self._failed_at_once = {}
         for sequence in ended:
             self._reading.pop(sequence, None)
-            self._unread.pop(sequence, None)
+            self._stop_heartbeats(sequence)
         return ended
 
     def _extend(self, sequence: Sequence) -> None:

@@ -122,10 +122,10 @@ class VllmScheduler(PollingScheduler):
     def is_idle(self) -> bool:
         if self.inbox or self.running or self.waiting or self.inadmissible or self._deferred_frees:
             return False
-        return self.role == "agg" or (self.connector.is_idle() and not (self.parked and self.parked_and_ready()))
+        return self.role == "agg" or (self.connector.is_idle() and not self.parked_and_ready())
 
     def parked_and_ready(self) -> list[Sequence]:
-        return [sequence for sequence in self.parked if sequence.state != State.RESERVED]
+        return [sequence for sequence in self.parked if sequence.state != State.RESERVED] if self.parked else []
 
     def next_timer_ms(self) -> float:
         return self.connector.next_timer_ms()
@@ -133,7 +133,7 @@ class VllmScheduler(PollingScheduler):
     # Choosing a batch
 
     def schedule(self) -> Batch:
-        batch = Batch()
+        batch = self.spare_batch
         if self.inbox:
             self._take_aborts()
         while self.inadmissible:
@@ -151,6 +151,8 @@ class VllmScheduler(PollingScheduler):
 
     def _schedule_running(self, batch: Batch) -> None:
         self._token_budget -= self.running.carry_steady(batch)
+        if not self.running.rest:
+            return
         for sequence in self.running.rest.copy():
             if not self._token_budget:
                 return
@@ -214,7 +216,7 @@ class VllmScheduler(PollingScheduler):
 
     def _schedule_waiting(self, batch: Batch) -> None:
         """Nobody overtakes a request that does not fit, but a parked one whose KV has not come is passed over."""
-        for sequence in self.parked_and_ready() if self.parked else []:
+        for sequence in self.parked_and_ready():
             if not self._has_slot_and_budget():
                 return
             if sequence in self._failed_loads:
@@ -318,7 +320,7 @@ class VllmScheduler(PollingScheduler):
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Give it blocks for its prompt, unpublished, leaving those that part-computed requests still need."""
-        owed = sum([cdiv(other.num_tokens, self.block_size) - other.blocks for other in self._part_computed])
+        owed = sum(cdiv(other.num_tokens, self.block_size) - other.blocks for other in self._part_computed)
         if (hits := self.hits_if_it_fits(sequence, owed)) is None:
             return False
         self.kv_cache_manager.allocate_slots(sequence, sequence.prompt_length, hits)

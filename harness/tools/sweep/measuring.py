@@ -10,7 +10,7 @@ from harness.process.pool_child import files_folder
 from harness.replayer.run import simulate
 from harness.report.distributions import position
 from harness.report.result import Result
-from harness.report.summary import latencies_of, samples_of, summarize
+from harness.report.summary import samples_of, summarize
 from harness.report.terminal import how_read, how_timed
 from harness.spec.hardware import Gpu
 from harness.util.formatting import counted
@@ -89,7 +89,7 @@ def figures_of(result: Result, job: Job) -> Figures:
     served = [r for r in result.records if r.status == "completed" and r.output_length >= r.request.output_length]
     indexes = {record.request.index for record in served}
     lost = [request.output_length for request in scenario.requests if request.index not in indexes]
-    ttft, tpot, e2e = samples_of(latencies_of(served))
+    ttft, tpot, e2e = samples_of(served)
     # Each with the fewest tokens that a request needs to have it.
     samples = {"ttft_ms": (ttft, 1), "tpot_ms": (tpot, 2), "e2e_ms": (e2e, 1)}
     missing = {name: sum(length >= fewest for length in lost) for name, (_, fewest) in samples.items()}

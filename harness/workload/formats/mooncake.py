@@ -130,6 +130,8 @@ def timestamp_unit(rows: MooncakeRows) -> str:
 
 def _stamps(rows: MooncakeRows) -> tuple[list[float], int]:
     """Return the timestamps, and roughly how many tokens the rows with a timestamp have."""
+    if all(map(rows.is_full, ("timestamp", "input_length", "output_length"))):
+        return list(rows["timestamp"]), sum(rows["input_length"]) + sum(rows["output_length"])
     stamped = [time is not None for time in rows["timestamp"]]
     lengths = zip(rows["input_length"], rows["output_length"], rows["hash_ids"], strict=True)
     tokens = sum((prompt or 512 * len(ids or ())) + (output or 0) for prompt, output, ids in compress(lengths, stamped))
@@ -167,7 +169,7 @@ def _label(requests: Sequence[Request], rows: MooncakeRows, turns: dict[int, Fol
 def read_prompts(rows: MooncakeRows, ids: Sequence[str], given_size: int | None, usual_size: int) -> Workload:
     """Read what all Mooncake formats have: lengths, prompts and priorities. The caller sets arrival times."""
     outputs, hash_ids = rows.required("output_length"), _hash_ids(rows)
-    lengths = [length or 0 for length in rows["input_length"]]
+    lengths = rows["input_length"] if rows.is_full("input_length") else [length or 0 for length in rows["input_length"]]
     requests = list(map(Request, range(len(rows)), ids, repeat(0.0), lengths, outputs, hash_ids))
     workload = Workload(requests, rows.warnings)
     infer_block_size(workload, given_size, usual_size, lambda index, message: rows.problem(index, "hash_ids", message))

@@ -4,8 +4,8 @@ import re
 from array import array
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, repeat
-from operator import attrgetter
+from itertools import filterfalse, islice, repeat
+from operator import attrgetter, countOf
 from typing import Annotated, Any, NoReturn
 
 import msgspec
@@ -85,8 +85,13 @@ def _columns(rows: Sequence[MooncakeRow], keys: Sequence[str]) -> dict[str, list
     return {key: column for key, column in columns.items() if any(value is not None for value in column)}
 
 
+def _count_values(column: list[Any]) -> int:
+    # Few values are false, and only those need the slow comparison with None.
+    return len(column) - countOf(filterfalse(None, column), None)
+
+
 def _values_in(columns: dict[str, list[Any]]) -> int:
-    return sum(len(column) - column.count(None) for column in columns.values())
+    return sum(map(_count_values, columns.values()))
 
 
 class MooncakeRows:
@@ -128,6 +133,9 @@ class MooncakeRows:
         """False if no row has the key."""
         return key in self._columns
 
+    def is_full(self, key: str) -> bool:
+        return key in self._columns and _count_values(self._columns[key]) == len(self)
+
     def given(self, key: str) -> Iterator[tuple[int, Any]]:
         """Yield the index and value of each row that has the key."""
         return ((index, value) for index, value in enumerate(self._columns.get(key, ())) if value is not None)
@@ -141,7 +149,7 @@ class MooncakeRows:
     def required(self, key: str, unless: Container[int] = ()) -> Sequence[Any]:
         column = self[key]
         missing = (index for index, value in enumerate(column) if value is None and index not in unless)
-        if None in column and (first := next(missing, None)) is not None:
+        if not self.is_full(key) and (first := next(missing, None)) is not None:
             other = f" (or `{_ALIAS_OF[key]}`)" if key in _ALIAS_OF else ""
             self.fail(first, key, f"required{other}, but missing")
         return column

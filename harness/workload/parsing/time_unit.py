@@ -18,7 +18,7 @@ the timestamps' other unit, like fractions of seconds, or like ms. `delay_ms` is
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from operator import sub
 from statistics import median
 
 from harness.errors import InputError, Problem
@@ -67,10 +67,9 @@ def uses_times(trace: Trace, spec: ReplaySpec) -> bool:
 
 def infer_unit(stamps: Sequence[float], tokens: int, usual: str, file: str, *, has_long_gaps: bool = False) -> str:
     """Return the unit of `stamps`, or raise InputError if it is unclear. `tokens` is their rows' total length."""
-    times = sorted(set(stamps))
-    if len(times) < 2:
+    times = sorted(stamps)
+    if not (steps := list(filter(None, map(sub, times[1:], times)))):
         return usual
-    steps = [later - earlier for earlier, later in pairwise(times)]
     if unit := epoch_unit(times[0]):
         if message := truncated_times_error(stamps, unit):
             raise InputError(Problem(message, file))
