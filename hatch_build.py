@@ -26,6 +26,9 @@ extensions = mypycify([*checks, *sys.argv[1:]], opt_level="1", debug_level="0", 
 for extension in extensions:
     # A fused multiply-add rounds once where Python rounds twice, and times must agree to the last bit.
     extension.extra_compile_args.append("/fp:strict" if sys.platform == "win32" else "-ffp-contract=off")
+    if sys.platform == "linux":
+        # Calls within the core then go straight to their functions.
+        extension.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"]
 setup(ext_modules=extensions, packages=[], script_args=["--quiet", "build_ext", "--build-lib", "compiled"])
 """
 

@@ -65,11 +65,14 @@ class Batch:
         """The pass ends at `(start + prefill_ms) + decode_ms`. Another order of additions changes the last bits."""
 
     def clear(self) -> None:
-        self.scheduled.clear()
-        self.sampled.clear()
+        if self.scheduled:
+            self.scheduled.clear()
+        if self.sampled:
+            self.sampled.clear()
+        if self.admitted:
+            self.admitted.clear()
         if self.preempted or self.finished or self.refused:
             self.preempted, self.finished, self.refused = [], [], []
-        self.admitted.clear()
         self.unblocked = self.load = None
         self.num_decodes = self.context = 0
         self.prefill_ms = self.decode_ms = 0.0
@@ -104,3 +107,12 @@ class Pass:
         self.load: Load | None = None
         self.kv = _NO_EVENTS
         """It is replaced, and never added to."""
+
+    def clear(self, batch: Batch) -> None:
+        """Start afresh, for this batch."""
+        self.batch = self.chosen = batch
+        self.emitted, self.load, self.kv = batch.num_decodes, None, _NO_EVENTS
+        if self.outputs:
+            self.outputs = []
+        if self.tokens:
+            self.tokens = []

@@ -50,8 +50,18 @@ class PollingScheduler(Scheduler):
         self.inbox: list[tuple[Message, Sequence]] = []
         """What has come and not been looked at. It may be repeated, or about a sequence that is long gone."""
         self.notices: list[Notice] = []
-        self.spare_batch = Batch()
-        """An empty one for `schedule` to fill, which saves making one. It is that of the turn before."""
+        self.turn = Pass(Batch())
+        """The pass under way. Its objects serve again in the next turn, which saves making new ones."""
+
+    def new_batch(self) -> Batch:
+        """An empty batch for `schedule` to fill."""
+        self.turn.batch.clear()
+        return self.turn.batch
+
+    def result_of(self, batch: Batch) -> Pass:
+        """An empty result for `update_from_output` to fill."""
+        self.turn.clear(batch)
+        return self.turn
 
     def add_handoff(self, sequence: Sequence) -> bool:
         """Queue the decode side of a handoff. One that must be refused is refused in a turn."""
@@ -96,8 +106,6 @@ class PollingCore(EngineCore):
         """The batch that runs next, if that has been chosen."""
         self._quiet_turns = _QUIET_TURNS
         self._carries_steady = self.fast_forward.forecast.carries_steady() and not scheduler.report.load
-        self._started = Pass(Batch())
-        """The pass under way. One object serves for all."""
 
     def make_fast_forward(self, forecast: Forecast, timing: Timing) -> FastForward:
         return _PollingFastForward(self, forecast, timing)
@@ -127,13 +135,11 @@ class PollingCore(EngineCore):
     # A turn
 
     def step(self, tick: int, now: float) -> Pass:
-        """Choose a batch, and start the oldest. The result has no outputs yet, and lasts until the next step."""
+        """Choose a batch, and start the oldest. The result has no outputs yet."""
         scheduler, running = self.polling, self.polling.running
         if tick != running.tick or not self._carries_steady:
             running.unbatch()
         running.tick, scheduler.now = tick, now
-        scheduler.spare_batch = self._started.batch
-        scheduler.spare_batch.clear()
         batch = chosen = scheduler.schedule()
         chosen.num_decodes = len(running.steady) + len(chosen.sampled)
         chosen.context = running.context() + (1 - running.token_lag) * len(running.steady)
@@ -145,8 +151,8 @@ class PollingCore(EngineCore):
         self._quiet_turns = self._quiet_turns + 1 if is_quiet else 0
         if batch.computes:
             self.price(batch, self.timing, self.role)
-        result = self._started
-        result.batch, result.chosen, result.load = batch, chosen, None
+        result = scheduler.result_of(batch)
+        result.chosen = chosen
         if scheduler.report.load and batch.computes:
             prefills = ((sequence, first, end) for sequence, (first, end) in batch.scheduled.items())
             decoding = (sequence for sequence in batch.sampled if sequence not in batch.scheduled)
@@ -154,12 +160,13 @@ class PollingCore(EngineCore):
         return result
 
     def finish(self, started: Pass, now: float) -> Pass:
-        scheduler, batch, ahead = self.polling, started.batch, self.ahead
+        """What it returns lasts until the next step."""
+        scheduler, batch, load, ahead = self.polling, started.batch, started.load, self.ahead
         scheduler.now = now
         result = scheduler.update_from_output(batch)
         if scheduler.role != "agg" or scheduler.inbox:
             result.outputs += scheduler.poll()
-        result.load = started.load
+        result.load = load
         if result.outputs or scheduler.notices:
             self.wake()
         # The changes of a batch that is about to run are announced when it ends.

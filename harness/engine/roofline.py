@@ -50,6 +50,8 @@ class Roofline(WholePassTiming):
         self._decode_context_ms = model.context_token_ms / self.decode_speedup
         self._decode_base: list[float] = [0.0]
         """By the number of requests: what a decode step takes apart from their context."""
+        self._base_arrays: dict[int, Floats] = {}
+        """The same, in the form that numpy adds fastest."""
         self._context_times = ContextTable(self._time_for, _LARGEST_TABLE)
         self.shortest_decode = self.decode(1, 1)
 
@@ -76,7 +78,11 @@ class Roofline(WholePassTiming):
         return self._decode_context_ms * context + self._base(batch)
 
     def decodes(self, context: int, batch: int, passes: int) -> Floats:
-        return self._context_times.every(context, context + batch * passes, batch) + self._base(batch)
+        if (base := self._base_arrays.get(batch)) is None:
+            import numpy as np
+
+            base = self._base_arrays[batch] = np.array(self._base(batch))
+        return self._context_times.every(context, context + batch * passes, batch) + base
 
     def _time_for(self, contexts: Floats) -> Floats:
         return self._decode_context_ms * contexts

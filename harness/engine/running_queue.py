@@ -249,28 +249,33 @@ class RunningQueue:
         return self._take_next_finishers() if self.tick == self._next_finish else []
 
     def _take_next_finishers(self) -> list[Sequence]:
-        finishers, finish, sequences = self.next_finishers, self._next_finish, self.steady
-        self.steady, self.next_finishers, self._next_finish = [], [], ENDLESS
-        for sequence in sequences:
+        finishers, finish, steady = self.next_finishers, self._next_finish, self.steady
+        self.next_finishers, self._next_finish, kept = [], ENDLESS, 0
+        for sequence in steady:
             if sequence.limit - sequence.offset == finish:
                 self._leave(sequence)
             else:
-                self._append_steady(sequence)
+                steady[kept] = sequence
+                kept += 1
+                self._note_finish(sequence)
+        while len(steady) > kept:
+            steady.pop()
         return finishers
 
-    def _append_steady(self, sequence: Sequence) -> None:
-        self.steady.append(sequence)
+    def _note_finish(self, sequence: Sequence) -> None:
         finish = sequence.limit - sequence.offset
-        if finish < self._next_finish:
-            self._next_finish, self.next_finishers = finish, [sequence]
-        elif finish == self._next_finish:
+        if finish < self._next_finish and self.next_finishers:
+            self.next_finishers.clear()
+        if finish <= self._next_finish:
+            self._next_finish = finish
             self.next_finishers.append(sequence)
 
     def _join(self, sequence: Sequence) -> None:
         offset = sequence.offset = sequence.num_tokens - self.tick
         self._offsets += offset
         self._due[(self.token_lag - offset) % self._block_size] += 1
-        self._append_steady(sequence)
+        self.steady.append(sequence)
+        self._note_finish(sequence)
 
     def _leave(self, sequence: Sequence) -> None:
         offset = sequence.offset

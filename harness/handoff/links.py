@@ -68,7 +68,7 @@ class Links:
                         route.size -= 1
                         ended.append((serial, found[1]))
         self._share(now)
-        for _, on_end in sorted(ended):
+        for _, on_end in sorted(ended) if len(ended) > 1 else ended:
             on_end()
 
     def _share(self, now: float) -> None:
@@ -92,12 +92,12 @@ class Links:
 
 def _fair_rates(routes: list[_Route]) -> list[tuple[_Route, float]]:
     """Fix the transfers on the link that has the least for each, and share out what is left among the others."""
+    if len(routes) < 2:
+        return [(route, 1.0 / route.size) for route in routes]
     users: dict[int, int] = {}
     for route in routes:
         for link in route.links:
             users[link] = users.get(link, 0) + route.size
-    if len(users) == 2 * len(routes):
-        return [(route, 1.0 / route.size) for route in routes]
     spare = dict.fromkeys(users, 1.0)
     rates = []
     while routes:

@@ -67,7 +67,9 @@ class _Event:
     def __lt__(self, other: "_Event") -> bool:
         if self.end != other.end:
             return self.end < other.end
-        return (self.start, self.round, self.turn, self.serial) < (other.start, other.round, other.turn, other.serial)
+        if self.start != other.start:
+            return self.start < other.start
+        return (self.round, self.turn, self.serial) < (other.round, other.turn, other.serial)
 
 
 def _order_of(worker: Worker) -> int:
@@ -273,10 +275,17 @@ class Loop(ABC):
     def _start_passes(self) -> None:
         woken = self._woken
         while woken:
-            for order in sorted(woken) if len(woken) > 1 else [woken.pop()]:
-                self._turn = order
-                self._run_worker(self._workers[order])
-                woken.discard(order)
+            if len(woken) == 1:
+                self._take_turn(woken.pop())
+            else:
+                for order in sorted(woken):
+                    self._take_turn(order)
+
+    def _take_turn(self, order: int) -> None:
+        self._turn = order
+        self._run_worker(self._workers[order])
+        if self._woken:
+            self._woken.discard(order)
 
     def _run_worker(self, worker: Worker) -> None:
         now, recorder = self.now, self._recorder

@@ -280,9 +280,12 @@ class PeerLoop(Loop):
         return (self._has_faults and self._plan.at_message(handoff.source.sequence.id, message).delay_ms) or 0.0
 
     def _send(self, to: Side, message: Message) -> None:
-        copies, delay_ms = self._plan.at_message(to.sequence.id, message) if self._has_faults else (1, None)
+        copies, delay_ms = 1, 0.0
+        if self._has_faults:
+            delivery = self._plan.at_message(to.sequence.id, message)
+            copies, delay_ms = delivery.copies, delivery.delay_ms or 0.0
         for _ in range(copies):
-            self._agenda.add(self.now + (delay_ms or 0.0), partial(self._hand_to, to, message))
+            self._agenda.add(self.now + delay_ms, partial(self._hand_to, to, message))
 
     def _hand_to(self, side: Side, message: Message) -> None:
         if side.worker is None:

@@ -208,7 +208,8 @@ class Worker:
         results, self.results = self.results, []
         if self._polls:
             for number, (rank, started) in enumerate(results):
-                results[number] = (rank, rank.finish(started, self.end))
+                if (result := rank.finish(started, self.end)) is not started:
+                    results[number] = (rank, result)
         for rank, result in results:
             if result.batch.scheduled:
                 self.prefill_tokens += rank.scheduler.prefill_tokens(result.batch)

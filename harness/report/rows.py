@@ -8,7 +8,7 @@ from msgspec import Raw, to_builtins
 from msgspec.json import Encoder, encode
 
 from harness.engine.sequence import Status
-from harness.events.latencies import latencies
+from harness.events.replies import latencies
 from harness.report.result import Record, Result, Routing
 from harness.report.row_types import Admission, Route, RowFields
 

@@ -6,7 +6,7 @@ A figure that has no samples, or that the target does not show, is None: a zero 
 from collections import Counter, defaultdict
 from itertools import compress
 
-from harness.events.latencies import Latencies, latencies
+from harness.events.replies import Latencies, latencies
 from harness.report.distributions import STATISTICS, exact
 from harness.report.result import Record, Result
 from harness.spec.replay import Sla
@@ -189,7 +189,7 @@ def _trajectories(result: Result, completed: list[Record]) -> Summary:
 
 
 def _losses(result: Result, cut_short: int | None) -> Summary:
-    statuses = Counter([record.status for record in result.records])
+    statuses = Counter([record.status for record in result.records if record.status != "completed"])
     return {
         "rejected_requests": statuses["rejected"],
         "failed_requests": statuses["failed"],

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from mypy_extensions import mypyc_attr
 
 from harness.spec.faults import needs_server
 from harness.spec.replay import ReplaySpec
 from harness.spec.workload import Trigger
+
+_UUID_FILL: Final = 1 << 48
+"""Keeps the leading zeros of twelve digits, faster than a format does."""
 
 
 class Follows(NamedTuple):
@@ -97,7 +100,7 @@ class Request:
     @property
     def uuid(self) -> str:
         """The row's `uuid`. Dynamo's is random; a counter keeps reports the same from run to run."""
-        return "00000000-0000-0000-0000-" + (self.index + 1).to_bytes(6, "big").hex()
+        return "00000000-0000-0000-0000-" + hex(_UUID_FILL + self.index + 1)[3:]
 
 
 @mypyc_attr(native_class=False)

@@ -148,7 +148,7 @@ class SglangScheduler(PollingScheduler):
     # Choosing a batch
 
     def schedule(self) -> Batch:
-        batch = self.spare_batch
+        batch = self.new_batch()
         if self.decode is not None:
             self.decode.process_queues(batch)
         elif self.prefill is not None:
@@ -311,7 +311,7 @@ class SglangScheduler(PollingScheduler):
     # Delivering a batch
 
     def update_from_output(self, batch: Batch) -> Pass:
-        result, any_ended = Pass(batch), False
+        result, any_ended = self.result_of(batch), False
         result.emitted = 0
         for sequence in batch.sampled:
             if sequence.state != State.RUNNING:

@@ -147,19 +147,29 @@ class BlockPool:
         private = sequence.blocks - sequence.published
         self.available += private
         self.free += private
-        queue = self._free_block_queue
         pins: list[Pin] = sequence.pins
-        while pins:
-            extent, end = pins.pop()
+        for extent, end in reversed(pins):
             if extent.end < end:
-                pins += ((extent, extent.end), (extent.upper, end))
-                continue
-            extent.ref_cnt -= 1
-            if not extent.ref_cnt:
-                extent.older, extent.newer = queue.older, queue
-                queue.older.newer = queue.older = extent
-                self.available += extent.end - extent.first
+                self._unpin_pieces(extent, end)
+            else:
+                self._unpin(extent)
+        pins.clear()
         sequence.blocks = sequence.published = 0
+
+    def _unpin_pieces(self, extent: Extent, end: int) -> None:
+        pieces = [extent]
+        while pieces[-1].end < end:
+            pieces.append(pieces[-1].upper)
+        for piece in reversed(pieces):
+            self._unpin(piece)
+
+    def _unpin(self, extent: Extent) -> None:
+        extent.ref_cnt -= 1
+        if not extent.ref_cnt:
+            queue = self._free_block_queue
+            extent.older, extent.newer = queue.older, queue
+            queue.older.newer = queue.older = extent
+            self.available += extent.end - extent.first
 
     def _split(self, extent: Extent, at: int) -> Extent:
         upper = Extent(extent.chain, at, extent.end, extent.ref_cnt, extent.siblings)
@@ -184,8 +194,10 @@ class BlockPool:
                 extent.newer.older = queue
                 # Without its links it is freed at once, although the cycle collector is paused.
                 extent.newer = extent.older = queue
-                extent.siblings.remove(extent)
-                if not extent.siblings:
+                if len(extent.siblings) > 1:
+                    extent.siblings.remove(extent)
+                else:
+                    extent.siblings.clear()
                     del self._chains[chain]
             if events is not None:
                 gone = self._absent(chain, first, end)

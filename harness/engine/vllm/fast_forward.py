@@ -32,7 +32,8 @@ class VllmForecast(Forecast):
         if not scheduler.waiting:
             return limit
         head = scheduler.waiting[0]
-        if scheduler.hits_if_it_fits(head) is not None:
+        fits_without_hits = head.num_tokens <= scheduler.block_pool.available * scheduler.block_size
+        if fits_without_hits or scheduler.hits_if_it_fits(head) is not None:
             return 0
         return _passes_without_room(scheduler, scheduler.block_pool, head, limit)
 

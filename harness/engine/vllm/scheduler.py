@@ -133,7 +133,7 @@ class VllmScheduler(PollingScheduler):
     # Choosing a batch
 
     def schedule(self) -> Batch:
-        batch = self.spare_batch
+        batch = self.new_batch()
         if self.inbox:
             self._take_aborts()
         while self.inadmissible:
@@ -271,7 +271,7 @@ class VllmScheduler(PollingScheduler):
             del self._in_flight[0]
             while self._deferred_frees and self._deferred_frees[0][0] is batch:
                 self._free_now(self._deferred_frees.pop(0)[1])
-        result = Pass(batch)
+        result = self.result_of(batch)
         for sequence in batch.sampled:
             if sequence.status is None:
                 self._append_token(sequence, result)

@@ -1,4 +1,4 @@
-"""What keeps start-up fast and memory small, guarded without a clock. benchmarks/growth.py has the figures."""
+"""What keeps start-up fast and memory small, guarded without a clock. benchmarks/ has the figures."""
 
 import json
 import os
