@@ -30,6 +30,7 @@ from typing import NamedTuple
 
 from harness.checks.due_times import Waits
 from harness.checks.history import History, RequestHistory, Worker, worker_of
+from harness.checks.invariants.causes import starved_by
 from harness.events.log import Event
 
 _STOPS = ("cancel", "fail", "timeout", "disconnect", "kill")
@@ -109,7 +110,9 @@ class FaultRaces:
                 if end.get("status") not in ("failed", "rejected") or request not in other.requests:
                     continue
                 steps, other_steps = side.requests[request].positions, other.requests[request].positions
-                # No invariant asks a server for the cause of a failure, so excusing it here would let any pass.
+                if side.server and starved_by(side, side.requests[request], end):
+                    self.outcome_raced.add(request)
+                # No invariant asks a server for the cause of a failure, so excusing any other would let it pass.
                 if "fault" in steps or side.server:
                     continue
                 if f"admitted on {side.last_pool}" in steps or "destination_activated" in steps:

@@ -87,7 +87,7 @@ def _had_fault(history: History, req: RequestHistory, end: Event) -> bool:
 
 def _server_had_fault(history: History, req: RequestHistory, end: Event) -> bool:
     if not history.faults:
-        return True  # Its failures are then findings under a name of their own.
+        return not starved_by(history, req, end)  # Its other failures are then findings under a name of their own.
     since_ms = req.events[0]["t_ms"]
     return end["t_ms"] - since_ms >= history.server.get("patience_ms", inf) or any(
         event["fault"] in ("kill", "freeze") or (event["fault"], event["request"]) == ("drop", req.id)
@@ -143,8 +143,28 @@ def _completed_beside_failures(history: History) -> dict[float, list[str]]:
     return found
 
 
+def _may_starve(history: History) -> bool:
+    return "holder-gives-way" in history.quirks(history.last_pool).known_defects
+
+
+def starved_by(history: History, req: RequestHistory, end: Event) -> list[Event]:
+    """`_holders` on a server that is known to have this defect, as far as a client can tell. It gives placements."""
+    pool, t_ms = history.pools.get(history.last_pool, {}), end["t_ms"]
+    if not (end.get("status") == "failed" and "first_token" in req.positions and _may_starve(history)):
+        return []
+    # One that was stopped may still have its memory.
+    placed = (e for e in history.entire.of("placed") if e["t_ms"] <= t_ms and e.get("pool") == history.last_pool)
+    there = [(event, history.entire.requests[event["request"]]) for event in placed]
+    there = [(event, one) for event, one in there if not (one.completed and one.value("terminal", "t_ms") < t_ms)]
+    tokens = sum(sum(length or 0 for length in history.lengths(one)) + pool.get("block_size", 0) for _, one in there)
+    is_full = tokens > pool.get("num_blocks", inf) * pool.get("block_size", 1)
+    return [event for event, one in there if is_full and (one.value("first_token", "t_ms") or inf) > t_ms]
+
+
 def _holders(history: History, req: RequestHistory, end: Event) -> list[Event]:
     """The requests that had memory without decoding where this one failed, if they may have left it too little."""
+    if history.server:
+        return starved_by(history, req, end)
     admission = req.first(f"admitted on {history.last_pool}")
     if end["status"] != "failed" or admission is None or "worker" not in admission:
         return []
@@ -176,7 +196,8 @@ def end_has_cause(history: History) -> Violations:
 
 
 @invariant(
-    f"{_NEEDS} admitted.pool admitted.worker", applies=lambda history: _states_limits(history) and not history.server
+    f"{_NEEDS} admitted.pool admitted.worker",
+    applies=lambda history: _states_limits(history) and (not history.server or _may_starve(history)),
 )
 def holder_gives_way(history: History) -> Violations:
     """A running request that fits alone does not fail for memory that requests hold which are not decoding."""

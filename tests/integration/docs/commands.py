@@ -11,9 +11,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_RUN = {
     r"^harness aiconfigurator ": "needs AIConfigurator; tests/external/real runs it",
     r"^(pip install|python -m venv|\. \S+/activate|harness setup)\b": "installs from the network",
-    r"--(against|target|conformance-target)[ =](dynamo(-offline|-online)?|(vllm|sglang)-(scheduler|server))( |$)|#prefill=": (
+    r"--(against|target|conformance-target)[ =](dynamo(-offline|-online)?|(vllm|sglang)-(scheduler|server))( |$)": (
         "needs a real system; tests/oracles/parity and tests/external/real run those"
     ),
+    r"#prefill=": "needs a pair of servers; tests/external/real starts one",
     r"^dask |--cluster ": "needs a Dask cluster; tests/external/real starts one",
     r"^python benchmarks/": "is a benchmark",
     r"^pytest .*-n \d|^\.ci/": "is this suite",

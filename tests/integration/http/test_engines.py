@@ -4,6 +4,7 @@ import pytest
 
 import harness
 from harness.errors import InputError, UnsupportedError
+from harness.events.log import EventLog
 from harness.util.target_names import target_label
 from tests.integration.http.engines import BLOCKS, Sglang, Vllm, generate
 
@@ -251,3 +252,20 @@ def test_a_secret_in_a_second_url_is_refused_and_never_shown(second):
     with pytest.raises(InputError) as refusal:
         compare(url)
     assert "hunter2" not in f"{refusal.value} {target_label(url)}"
+
+
+@pytest.mark.parametrize(("engine", "output", "ok"), [(Sglang, 100, True), (Sglang, 8, False), (Vllm, 100, False)])
+def test_only_sglang_in_a_full_cache_is_known_to_fail_a_running_request(start, engine, output, ok):
+    scenario = spec(output=output, at_once=True)
+    log = harness.replay(scenario, target=start(engine).url).log
+    # While `a` decodes, `b` and `c` wait, and then `a` fails.
+    events = [e | {"t_ms": 0.0} for e in log.events if e["kind"] in ("arrived", "placed")]
+    events += [{"t_ms": 1.0, "kind": "first_token", "request": "a", "pool": "agg", "worker": 0}]
+    events += [{"t_ms": 2.0, "kind": "terminal", "request": "a", "status": "failed", "output_length": 1}]
+    later = (e for e in log.events if e.get("request") != "a" and e["kind"] not in ("arrived", "placed", "token"))
+    observes = {kind: fields for kind, fields in log.header["observes"].items() if kind != "token"}
+    failing = EventLog(log.header | {"observes": observes}, [*events, *(e | {"t_ms": e["t_ms"] + 2} for e in later)])
+    backend = {"engine_type": engine.owner, "block_size": 4, "num_gpu_blocks": BLOCKS}
+    verdict = harness.diff(harness.replay(scenario, extra_engine_args=backend).log, failing)
+    assert verdict.ok == ok, verdict
+    assert [defect.rule for defect in verdict.known_defects] == ["holder-gives-way"] * ok
