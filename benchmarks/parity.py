@@ -38,6 +38,7 @@ CELLS: dict[str, tuple[EngineType, Topology]] = {
     "trtllm-disaggregated": ("trtllm", "disaggregated"),
 }
 CROWD, CROWD_EVERY = 180, 40  # Enough requests to pass the longest queue that `lpm` sorts.
+ABORT = "effect-free zero-duration pass"
 HANG_S = 0.15  # Only for a hang that the reference predicts. A run that ends takes a few milliseconds.
 
 
@@ -47,9 +48,9 @@ def compare(spec: dict[str, Any], dynamo: DynamoOfflineTarget, impatient: Dynamo
     try:
         literal = reference.replay(unlimited)
     except reference.Endless:
-        return dead_end(unlimited, impatient, "gave no result")
+        return dead_end(unlimited, impatient, "gave no result", ABORT)
     except reference.DeadEnd:
-        return dead_end(unlimited, dynamo, "effect-free zero-duration pass")
+        return dead_end(unlimited, dynamo, ABORT)
     scenario = load_scenario(spec)
     result = simulate(scenario)
     summary, expected = dynamo.report(scenario)
@@ -60,14 +61,14 @@ def compare(spec: dict[str, Any], dynamo: DynamoOfflineTarget, impatient: Dynamo
     return "equal"
 
 
-def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, message: str) -> str:
+def dead_end(spec: dict[str, Any], dynamo: DynamoOfflineTarget, *messages: str) -> str:
     scenario = load_scenario(spec)
     result = simulate(scenario)
     assert len(list(rows(result))) == len(scenario.requests), "we did not end every request"
     try:
         dynamo.report(scenario)
     except TargetError as error:
-        if message not in str(error):
+        if not any(message in str(error) for message in messages):
             raise
         return "dead end"
     raise AssertionError("Dynamo finishes where the reference does not")

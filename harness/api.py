@@ -18,7 +18,7 @@ from harness.report.terminal import render
 from harness.routing.load_tracker import PrefillLoadEstimator
 from harness.routing.placement import PolicyFactory
 from harness.routing.policies import Policies
-from harness.rule_sets import EngineType, find_rules
+from harness.rule_sets import EngineType, find_rules, system_of
 from harness.scaling.policy import ScalingPolicy
 from harness.spec.case_names import is_case
 from harness.spec.engine import TimingMode
@@ -128,6 +128,10 @@ def load(
         rules = golden_rules(path)
     if not (urls := list(filter(is_url, targets))):
         return load_with_flags(source, flags, objects=objects, default_rules=rules)
+    named = scenario.spec.pools[0].rank.rule_set
+    if (found := own.get(named.engine_type, named.name)) != named.name and system_of(found) == system_of(named.name):
+        warning = f"the installed version follows {found}, and will differ from {named.name}; add --rules {found}"
+        scenario = replace(scenario, warnings=(*scenario.warnings, warning))
     from harness.targets.http.target import HttpTarget
 
     needs = ["cache", "batches"][: (len(targets) > 1) + (standard not in (None, "exact", "causal"))]

@@ -233,6 +233,11 @@ def rule_set_names() -> list[str]:
     return list(dict.fromkeys(rules.name for rules in RULE_SETS))
 
 
+def system_of(name: str) -> str:
+    """Return a rule set's name without its version."""
+    return name.rpartition("-")[0]
+
+
 def has_engine_type(name: str, engine_type: str) -> bool:
     return any((rules.name, rules.engine_type) == (name, engine_type) for rules in RULE_SETS)
 

@@ -71,6 +71,10 @@ class Scheduler:
     def on_idle(self) -> None:
         """Hear that the worker has work which it cannot start, and waits for a handoff to change that."""
 
+    def tries_again(self) -> bool:
+        """Whether `on_idle` has made it worth scheduling again at once."""
+        return False
+
     def break_deadlock(self) -> Unblocked | None:
         """After an empty batch, leave the rules if that is the only way for the next one to do any work."""
         return None

@@ -172,7 +172,7 @@ class DisaggregatedLoop(Loop):
             reserved = reserved or effects.reserved is not None
         if reserved and self.scaler:
             self.scaler.only_reserved(worker, self.now)
-        return reserved
+        return reserved or any(rank.scheduler.tries_again() for rank in worker.ranks)
 
     def report_reservation(self, rank: EngineCore, effects: Effects) -> None:
         if effects.reserved is not None:

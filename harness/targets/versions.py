@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from harness.errors import TargetError
-from harness.rule_sets import rule_set_names
+from harness.rule_sets import rule_set_names, system_of
 from harness.targets.table import TargetInfo
 
 _ASK = "import sys; del sys.path[0]; from importlib.metadata import version; print('\\nversion', version(sys.argv[1]))"
@@ -21,12 +21,12 @@ def as_installed(info: TargetInfo, python: str | None) -> TargetInfo:
     from harness.targets.system_process import interpreter
 
     version = _version(interpreter(info, python), info.package)
-    return replace(info, rules=rules_for(info.rules.rpartition("-")[0], version)) if version else info
+    return replace(info, rules=rules_for(system_of(info.rules), version)) if version else info
 
 
 def rules_for(system: str, version: str) -> str:
     """Return the system's latest rule set that is not later than the version, or else its earliest."""
-    names = sorted((name for name in rule_set_names() if name.rpartition("-")[0] == system), key=_numbers)
+    names = sorted((name for name in rule_set_names() if system_of(name) == system), key=_numbers)
     return next((name for name in reversed(names) if _numbers(name) <= _numbers(version)), names[0])
 
 

@@ -17,7 +17,7 @@ _RETRACT_DECODE_STEPS = 20
 
 
 class Sglang16(DeadlockFreeSglang):
-    __slots__ = ("_too_long",)
+    __slots__ = ("_has_siblings", "_is_stuck", "_too_long")
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
         super().__init__(pool, scheduler_id, report)
@@ -25,6 +25,9 @@ class Sglang16(DeadlockFreeSglang):
             self.chunked_prefill_size //= ranks
             conservativeness = pool.rank.sglang.schedule_conservativeness
             self.new_token_ratio = NewTokenRatio(conservativeness * _CONSERVATIVENESS_WITH_RANKS)
+        self._has_siblings = ranks > 1 and self.role == "decode"
+        self._is_stuck = False
+        """Whether a request runs, and yet no rank of the worker could do anything in the last pass."""
         self._too_long = False
         """Whether a prompt that reaches `max_model_len` has come since the last pass began."""
 
@@ -56,6 +59,7 @@ class Sglang16(DeadlockFreeSglang):
             self._sample_first_tokens(batch)
         elif not (self.running and self.update_running_batch(batch)):
             self.new_token_ratio.after_pass(False)
+        self._is_stuck = False
         return batch
 
     def _reject_too_long(self, batch: Batch) -> None:
@@ -129,7 +133,19 @@ class Sglang16(DeadlockFreeSglang):
             wanted += sequence.limit - sequence.prompt_length
         self.new_token_ratio.value = min(made / (wanted + 1), 1.0)
 
-    # Our ways out. Hits are not charged, so only a dead end shows that a request can never be admitted.
+    # Our ways out. While another rank's passes take time, a handoff may yet come and be retracted.
+
+    def never_retracted(self, batch: Batch) -> int:
+        return 1 if self._has_siblings and not self._is_stuck else super().never_retracted(batch)
+
+    def on_idle(self) -> None:
+        super().on_idle()
+        self._is_stuck = bool(self.running)
+
+    def tries_again(self) -> bool:
+        return self._is_stuck
+
+    # Hits are not charged, so only a dead end shows that a request can never be admitted.
 
     def rejection(self, sequence: Sequence) -> str | None:
         too_large = cdiv(sequence.prompt_length, self.block_size) > self.num_blocks

@@ -36,7 +36,8 @@ class NewTokenRatio:
         self.value = self.after(passes)
 
     def settle(self) -> None:
-        self.value = self._floor
+        if self._step:
+            self.value = self._floor
 
     def reset(self) -> None:
         self.value = self._initial

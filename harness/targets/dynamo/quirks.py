@@ -22,6 +22,8 @@ class Quirks(NamedTuple):
     """A prefill worker's pass includes a decode step."""
     prefill_gives_token: tuple[str, ...] = ()
     """The pools in which a prefill gives the first token with no decode step."""
+    serves_handoffs: bool = True
+    """Its processes can be disaggregated, and not only its replay."""
     deadlocks_on_handoffs: bool = False
     """A decode worker never looks past a preempted request to one that holds the blocks that it needs."""
 
@@ -32,7 +34,7 @@ _SINCE_1_6: Final = Quirks(
 
 QUIRKS: Final[dict[tuple[str | None, str], Quirks]] = {
     ("dynamo-1.6", "vllm"): _SINCE_1_6._replace(deadlocks_on_handoffs=True),
-    ("dynamo-1.6", "trtllm"): _SINCE_1_6,
+    ("dynamo-1.6", "trtllm"): _SINCE_1_6._replace(serves_handoffs=False),
     ("dynamo-1.6", "sglang"): _SINCE_1_6._replace(queues_oversized_prompts=True, prefill_gives_token=("agg", "decode")),
     ("dynamo-1.5", "vllm"): Quirks(deadlocks_on_handoffs=True),
     ("dynamo-1.5", "trtllm"): Quirks(),

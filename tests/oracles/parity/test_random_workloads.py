@@ -15,7 +15,7 @@ from harness.report.summary import summarize
 from harness.targets.registry import find_target
 from harness.testing.strategies import seeded_spec, specs
 from harness.workload.scenario import load_scenario
-from tests.builders import DYNAMO_1_6
+from tests.builders import DYNAMO, DYNAMO_1_6
 from tests.oracles import reference
 from tests.oracles.parity.support import (
     assert_matches_dynamos_goodput,
@@ -33,7 +33,7 @@ from tests.oracles.parity.support import (
 )
 
 STARVED = {
-    "a waiting handoff joins and is retracted": seeded_spec(1264, "sglang", "disaggregated", rules=DYNAMO_1_6),
+    "a handoff joins while another rank works": seeded_spec(50735, "sglang", "disaggregated", rules=DYNAMO_1_6),
     "a request without output finishes": disaggregated(
         [(0, 4, 2), (0, 4, 0)],
         backend="sglang",
@@ -97,6 +97,29 @@ def test_a_lone_sglang_request_without_a_page_waits_if_memory_is_about_to_come(d
     result = simulate(scenario)
     assert_same_rows(by_id(rows(result)), by_id(dynamo.report(scenario)[1]))
     assert result.warnings == []
+
+
+def test_under_1_5_a_lone_sglang_request_waits_for_a_handoff_that_joins_and_is_retracted():
+    spec = seeded_spec(1264, "sglang", "disaggregated", rules=DYNAMO)
+    assert_matches_reference(rows(simulate(load_scenario(spec))), reference.replay(spec))
+
+
+@needs_dynamo
+def test_a_ratio_that_never_falls_keeps_its_estimate_while_the_worker_waits(dynamo):
+    """Random workloads reach this in only one run of some thousands."""
+    scenario = load_scenario(seeded_spec(50598, "sglang", "disaggregated", rules=DYNAMO_1_6))
+    assert_same_rows(by_id(rows(simulate(scenario))), by_id(dynamo.report(scenario)[1]))
+
+
+@needs_dynamo
+def test_transfers_that_end_together_go_in_order_of_arrival(dynamo):
+    """r2 is accepted before r1, and both have their KV at 28 ms. r3 hits the copy of the one that is first."""
+    requests = [(0, 1, 1), (1, 8, 4, [1, 2]), (1, 8, 0, [1, 2]), (22, 9, 1, [1, 2, 3])]
+    scenario = load_scenario(disaggregated(requests, decode={"num_gpu_blocks": 5}))
+    events = simulate(scenario, log=True).log.events
+    assert [e["request"] for e in events if e["kind"] == "destination_accepted"][1:3] == ["r2", "r1"]
+    assert [e["request"] for e in events if e["kind"] == "destination_activated"][1:3] == ["r1", "r2"]
+    assert_same_rows(by_id(rows(simulate(scenario))), by_id(dynamo.report(scenario)[1]))
 
 
 @needs_dynamo

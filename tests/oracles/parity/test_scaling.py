@@ -54,7 +54,7 @@ def test_a_limit_after_a_canceled_start_up(child, dynamo):
 
 
 def test_the_logs_are_compared_on_their_lifecycle():
-    verdict = harness.compare(EXAMPLE, against="dynamo-offline")
+    verdict = harness.compare(EXAMPLE, against="dynamo-offline", rules=DYNAMO_1_6)
     assert verdict.ok, verdict.render()
     assert {"exact", "placed-on-active", "drain-loses-nothing"} <= set(verdict.passed)
 
@@ -69,10 +69,10 @@ def test_a_run_that_is_lost_to_a_stall_keeps_the_scaling_before_it():
     assert [finding.rule for finding in harness.compare(spec, against="dynamo-offline").findings] == ["no-stall"]
 
 
-def test_a_prefill_worker_removed_as_it_rejects_a_request_ends_dynamos_run():
+def test_an_arrival_as_the_last_prefill_worker_goes_ends_dynamos_run():
     spec = scripted(disaggregated([(0, 4, 9), (20, 99, 1)]), (20, None, 0))
     (finding, *_) = harness.compare(spec, against="dynamo-offline").findings
-    assert "unknown rank" in finding.message
+    assert "reached a dead end" in finding.message
     assert [row["terminal_status"] for row in harness.replay(spec).rows()] == ["completed", "rejected"]
 
 

@@ -32,7 +32,7 @@ class Settings:
 def settings_of(scenario: Scenario, quirks: Quirks) -> Settings:
     """Translate the spec. Raises UnsupportedError."""
     spec = scenario.spec
-    _refuse_cluster(spec)
+    _refuse_cluster(spec, quirks)
     _refuse_workload(scenario)
     for fault in spec.faults:
         _refuse_fault(fault, spec)
@@ -50,10 +50,12 @@ def _for_a_process(engine: dict[str, Any]) -> dict[str, Any]:
     return free | {"startup_time": None}
 
 
-def _refuse_cluster(spec: ReplaySpec) -> None:
+def _refuse_cluster(spec: ReplaySpec, quirks: Quirks) -> None:
     if sum(pool.workers.initial_workers for pool in spec.pools) > _MAX_WORKERS:
         raise UnsupportedError(f"each worker is a process, and it starts at most {_MAX_WORKERS}")
     if isinstance(spec.topology, Disaggregated):
+        if not quirks.serves_handoffs:
+            raise UnsupportedError(f"its processes have no handoff for {spec.pools[0].rank.backend}")
         if spec.topology.rendezvous_first == "destination":
             raise UnsupportedError(
                 "Dynamo's frontend calls the prefill worker first, so the destination cannot be early"
