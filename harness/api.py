@@ -120,24 +120,29 @@ def load(
     If neither the spec nor a flag names a rule set, it takes a target's own, or else that of a case's goldens.
     A server at a URL fills in the settings that it shows.
     """
-    rules = own_rules(*targets, python=options.python if options else None)
+    rules = own = own_rules(*targets, python=options.python if options else None)
     path = source[0] if isinstance(source, list | tuple) and len(source) == 1 else source
     if not rules and isinstance(path, str | os.PathLike) and is_case(os.fspath(path)):
         from harness.conformance.cases import golden_rules
 
         rules = golden_rules(path)
     if not (urls := list(filter(is_url, targets))):
-        return load_with_flags(source, flags, objects=objects, default_rules=rules)
-    named = scenario.spec.pools[0].rank.rule_set
-    if (found := own.get(named.engine_type, named.name)) != named.name and system_of(found) == system_of(named.name):
-        warning = f"the installed version follows {found}, and will differ from {named.name}; add --rules {found}"
-        scenario = replace(scenario, warnings=(*scenario.warnings, warning))
+        return _noting_version(load_with_flags(source, flags, objects=objects, default_rules=rules), own)
     from harness.targets.http.target import HttpTarget
 
     needs = ["cache", "batches"][: (len(targets) > 1) + (standard not in (None, "exact", "causal"))]
     # Two servers may differ, and then neither speaks for the other.
     describe = partial(HttpTarget(urls[0], options).describe, needs) if len(set(urls)) == 1 else None
     return load_with_flags(source, flags, objects=objects, default_rules=rules, describe=describe).ignoring_eos()
+
+
+def _noting_version(scenario: Scenario, own: Mapping[EngineType, str]) -> Scenario:
+    """Warn if the spec names the rules of another version of the target's system than the one that is installed."""
+    named = scenario.spec.pools[0].rank.rule_set
+    if (found := own.get(named.engine_type, named.name)) == named.name or system_of(found) != system_of(named.name):
+        return scenario
+    warning = f"the installed version follows {found}, and will differ from {named.name}; add --rules {found}"
+    return replace(scenario, warnings=(*scenario.warnings, warning))
 
 
 def run(scenario: Scenario, target: str, options: TargetOptions, *, progress: Progress | None = None) -> Replay:

@@ -35,7 +35,7 @@ def test_the_nearest_rules_are_taken(version, rules):
 def test_an_earlier_version_has_its_own_rules_and_refuses_what_it_lacks(tmp_path):
     python = interpreter(tmp_path, "1.5.1")
     assert set(own_rules("offline", "dynamo-offline", python=python).values()) == {"dynamo-1.5"}
-    (warning,) = load(aggregated([(0, 4, 1)]), {}, "dynamo-offline", python=python).warnings
+    (warning,) = load(aggregated([(0, 4, 1)]), {}, "dynamo-offline", options=TargetOptions(python)).warnings
     assert "follows dynamo-1.5, and will differ from dynamo-1.6" in warning
     target, rows = find_target("dynamo-offline", TargetOptions(python)), [(0, 4, 1)]
     late = {"adapters": {"placement": {"provider": "kv_router", "config": {"kv_event_lag_ms": 5}}}}
