@@ -15,6 +15,7 @@ CAPABILITIES = {
     "features": [
         # What the engine does.
         "continuous batching",
+        "slots",
         "first come first served",
         "oversized requests",
         # What `run.steps()` does for any engine.

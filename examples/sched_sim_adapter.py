@@ -20,7 +20,10 @@ CAPABILITIES = {
     "system": "sched-sim",
     "system_version": version("sched-sim"),
     "clock": "virtual",
-    "features": ["prefix caching", "continuous batching", "LRU eviction", "closed loop", "sessions", "token ids"],
+    "features": [
+        *("prefix caching", "continuous batching", "slots", "LRU eviction"),
+        *("closed loop", "sessions", "token ids"),
+    ],
     "limits": {"block_size": 16, "async_scheduling": False},
     "events": {
         "admitted": ["reused_input_tokens"],

@@ -208,7 +208,7 @@ class CellItem(pytest.Function):
             else:
                 result = CaseResult(cell, self.target, subject.run(cell.scenario))
                 result.judge(standard, with_replayer=with_replayer)
-            for place in subject.unkept_promises(result.log):
+            for place in subject.unkept_promises(result.log, cell.scenario):
                 result.failures.append(f"[{place.rule}] {self.target}: {place.message}")
                 result.broken.append(place)
             if trial.against == GOLDEN and self.target != REFERENCE:

@@ -1,5 +1,6 @@
 """A target as the suite sees it: what it declares, which cells are for it, and what each of them holds it to."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Final
@@ -81,7 +82,7 @@ class Subject:
         default = find_rules(cell.engine_type).name
         return default if can_follow(replace(cell, names_rules=False), default) else cell.rules
 
-    def unkept_promises(self, log: EventLog) -> Iterator[Place]:
+    def unkept_promises(self, log: EventLog, scenario: Scenario) -> Iterator[Place]:
         """Yield what is declared and the log does not bear out. The cases themselves test the features."""
         if not (declared := self.capabilities):
             return
@@ -90,6 +91,8 @@ class Subject:
                 yield Place(
                     "capability", f"it declares the {key} {value}, and its log has {log.header.get(key)}", field=key
                 )
+        if self.has_own_rules and "slots" not in declared.features:
+            yield from _crowded_pass(log, scenario)
         seen, occurring = observed(log), {event["kind"] for event in log.events}
         served = any(event.get("status") == "completed" and event.get("output_length") for event in log.events)
         due = {*_OF_EVERY_SERVED_REQUEST * served, *["worker_final"] * occurring.isdisjoint({"stalled", "time_limit"})}
@@ -99,6 +102,16 @@ class Subject:
             elif missing := sorted(set(fields) - seen[kind] - {"reason"}):
                 field_name = f"{kind}.{missing[0]}"
                 yield Place("capability", f"it declares `{field_name}`, and its log does not", field=field_name)
+
+
+def _crowded_pass(log: EventLog, scenario: Scenario) -> Iterator[Place]:
+    """Hold an engine without slots to `max_num_seqs` in each pass. Only a virtual clock shows the passes."""
+    limit, tokens = scenario.spec.pools[-1].rank.max_running, ("first_token", "token")
+    served = {(e["t_ms"], e.get("worker"), e["request"]) for e in log.events if e["kind"] in tokens and "worker" in e}
+    passes = Counter((t_ms, worker) for t_ms, worker, _ in sorted(served))
+    for (t_ms, _), count in passes.most_common(1 if log.header.get("clock") == "virtual" else 0):
+        if count > limit:
+            yield Place("max-num-seqs", f"{count} requests get a token at {t_ms:g} ms, and max_num_seqs is {limit}")
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ Feature = Literal[
     "prefix caching",
     "chunked prefill",
     "continuous batching",
+    "slots",
     "first come first served",
     "LRU eviction",
     "pass times",
@@ -41,6 +42,7 @@ MEANINGS: Final[dict[Feature, str]] = {
     "prefix caching": "A prompt reuses the whole blocks that earlier requests left in the cache.",
     "chunked prefill": "A prompt that is longer than `max_num_batched_tokens` is computed over several passes.",
     "continuous batching": "A request joins the running ones as soon as there is room, without waiting for their end.",
+    "slots": "`max_num_seqs` limits all admitted requests. Without this, it limits only those in one pass.",
     "first come first served": "Waiting requests start in the order of their arrival.",
     "LRU eviction": "The cache evicts the prefix that was used longest ago.",
     "pass times": "On a virtual clock, a pass with prompt tokens takes at least the `prefill_ms` of a `fixed` model.",
@@ -71,5 +73,5 @@ MEANINGS: Final[dict[Feature, str]] = {
 }
 
 FEATURES: Final[tuple[Feature, ...]] = get_args(Feature)
-PROMISES: Final = ("continuous batching", "first come first served", "LRU eviction", "pass times")
+PROMISES: Final = ("continuous batching", "slots", "first come first served", "LRU eviction", "pass times")
 """No spec asks for these. Every rule set has them, and another system is held to them only if it declares them."""

@@ -70,7 +70,8 @@ def as_declared(log: EventLog, capabilities: Capabilities) -> EventLog:
         if value:
             header.setdefault(key, value)
     if capabilities.rules == OWN_RULES:
-        header["pools"] = {name: pool | {"rules": OWN_RULES} for name, pool in header.get("pools", {}).items()}
+        own = {"rules": OWN_RULES, **({} if "slots" in capabilities.features else {"max_num_seqs": None})}
+        header["pools"] = {name: pool | own for name, pool in header.get("pools", {}).items()}
     return EventLog(header, log.events)
 
 

@@ -74,7 +74,7 @@ def test_the_example_workflow_runs_the_cases_and_keeps_what_a_failure_leaves(rea
     case = reader.root / "fixtures/first.case.yaml"
     case.write_text(case.read_text().replace("status: completed", "status: rejected"))
     assert reader.pytest(*arguments).ret == 1
-    assert [(reader.root / path).exists() for path in upload["with"]["path"].split()] == [True, True]
+    assert [(reader.root / path).exists() for path in upload["with"]["path"].split()] == [True] * 3
 
 
 @pytest.mark.parametrize("name", ["", *SUBCOMMANDS])

@@ -11,10 +11,12 @@ from harness.conformance.cases import load_cells
 from harness.conformance.fitting import fit
 from harness.conformance.subject import NONE, Subject, prepare
 from harness.errors import UnsupportedError
+from harness.events.log import EventLog
 from harness.spec.capabilities import declare
 from harness.spec.features import FEATURES
 from harness.targets.offline import OfflineTarget
 from harness.util.package_data import built_in
+from harness.workload.scenario import load_scenario, self_contained
 from tests.integration.plugin.support import real_clock, slower, unchanged
 
 ENOUGH = "features: [prefix caching, closed loop]\n"
@@ -100,6 +102,34 @@ def test_a_capability_that_the_log_does_not_bear_out_fails(project, declared, ch
     result = run(project, ENOUGH + declared, change)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines([f"?capability? {message}"])
+
+
+class Crowded:
+    """An engine that runs two requests at once, where the case allows one."""
+
+    def __init__(self, lag_ms):
+        self.lag_ms = lag_ms
+
+    def run(self, scenario):
+        spec = self_contained(scenario)
+        spec["engine"]["rank"]["max_num_seqs"] = 2
+        log = OfflineTarget().run(load_scenario(spec))
+        log.header["pools"]["agg"]["max_num_seqs"] = 1
+        events = [e | {"t_ms": e["t_ms"] + self.lag_ms * (e.get("request") != "cold")} for e in log.events]
+        return EventLog(log.header, sorted(events, key=lambda event: event["t_ms"]))
+
+
+@pytest.mark.parametrize(
+    ("features", "lag_ms", "outcome"), [("slots", 1, "failed"), ("", 1, "passed"), ("", 0, "failed")]
+)
+def test_without_slots_only_a_pass_is_limited(project, features, lag_ms, outcome):
+    case = project.case(expect="{requests: [{id: warm, status: completed}]}")
+    case.write_text(case.read_text().replace("  max_in_flight: 1\n", "").replace("rank: {", "rank: {max_num_seqs: 1, "))
+    project.write("mine.yaml", f"features: [{features}]")
+    project.stand_ins["mine"] = Crowded(lag_ms)
+    result = project.run("fixtures", "--conformance-capabilities=mine.yaml", targets=["mine"])
+    result.assert_outcomes(**{outcome: 1})
+    assert ("[max-num-seqs]" in result.stdout.str()) == (outcome == "failed")
 
 
 def test_a_target_that_may_refuse_is_not_failed_for_it(project):
