@@ -44,8 +44,9 @@ def test_the_honest_target_passes_every_cell(cells):
 
 
 def test_every_invariant_has_a_faulty_target():
-    # Only a real scheduler's target tracks what blocks hold, and its own tests show `own-kv`.
-    assert {target.rule for target in FAULTY.values()} | {*DEFECTS.values(), "own-kv"} == {*INVARIANTS, EXPECTATION}
+    # Only real schedulers and running servers can break these, and their own tests plant the bugs.
+    elsewhere = {"own-kv", "no-leak", "no-wrong-token", "resent-is-whole"}
+    assert {target.rule for target in FAULTY.values()} | {*DEFECTS.values(), *elsewhere} == {*INVARIANTS, EXPECTATION}
 
 
 @pytest.mark.parametrize("case", DEFECTS)
