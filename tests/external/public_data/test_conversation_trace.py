@@ -26,7 +26,7 @@ TOPOLOGIES = {
         "decode": {"initial_workers": 4},
     },
 }
-RUNS = [*product(("vllm", "sglang"), TOPOLOGIES), ("trtllm", "8 workers")]
+RUNS = list(product(("vllm", "sglang", "trtllm"), TOPOLOGIES))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from tests.oracles.reference.vllm import VllmScheduler
 SCHEDULERS = {"vllm": VllmScheduler, "trtllm": VllmScheduler, "sglang": SglangScheduler}
 SINCE_1_6 = SCHEDULERS | {"sglang": LaterSglangScheduler}
 MAX_BARREN_PASSES = 2000
+MAX_RETRIES = 1024
 
 
 def replay(document):
@@ -45,6 +46,7 @@ class Worker:
     pool: str
     schedulers: dict  # by scheduler id, in rank order
     passes: dict | None = None  # under way, by scheduler
+    retries: int = 0  # passes in a row that changed only SGLang's ratio
     set_aside: list = field(default_factory=list)  # (scheduler, action, request)
 
     @property
@@ -125,9 +127,15 @@ class Loop:
         end = max((self.now + done.prefill_ms) + done.decode_ms for done in passes)
         if end > self.now:
             self.schedule(end, worker)
+            worker.retries = 0
             return True
         reserved = self.end_pass(worker)
-        return bool(reserved) or any(done.did_something for done in passes)
+        worked = bool(reserved) or any(done.did_something for done in passes)
+        only_ratio = not worked and any(done.ratio_fell for done in passes)
+        worker.retries = worker.retries + 1 if only_ratio else 0
+        if worker.retries >= MAX_RETRIES:
+            raise DeadEnd([request.id for request in self.in_flight])
+        return worked or only_ratio
 
     def watch_progress(self, passes):
         if any(done.tokens or done.completed or done.rejected for done in passes):

@@ -62,6 +62,7 @@ class Pass:
     completed: list = field(default_factory=list)
     rejected: list = field(default_factory=list)
     computed: bool = False
+    ratio_fell: bool = False  # An empty pass is repeated until SGLang's ratio has settled.
     preempted: bool = False
     starved: bool = False  # a lone running request could not get its memory
 

@@ -227,7 +227,7 @@ class SglangScheduler:
         self.waiting[:0] = retracted
         before, lowest = self.first_ratio if retracted else self.ratio, self.first_ratio * 0.14
         self.ratio = max(before - (self.first_ratio - lowest) / 600, lowest)
-        self.now.computed = self.ratio != before  # An empty pass is repeated until the ratio has settled.
+        self.now.ratio_fell = self.ratio != before
 
     # The two ends of a handoff
 
