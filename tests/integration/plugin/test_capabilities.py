@@ -172,3 +172,12 @@ def test_an_engine_with_other_limits_gets_nearly_every_case_in_full(limits):
     trials = {name: prepare(cell(name), subject, NONE) for name in names}
     short = {name: trial.refusal or trial.shortfall for name, trial in trials.items() if trial.needs}
     assert len(trials) - len(short) >= 75, short
+
+
+@pytest.mark.parametrize(("bug", "status", "said"), [("", 0, "keeps the invariants"), ("+ 1", 1, "[max-num-seqs]")])
+def test_a_hunt_holds_a_system_with_its_own_rules_to_the_invariants(project, bug, status, said):
+    toy = (built_in("examples") / "python_adapter.py").read_text()
+    project.write("adapter.py", toy.replace("== self.max_num_seqs", f"== self.max_num_seqs {bug}"))
+    seconds = 30 if bug else 4
+    outcome = CliRunner().invoke(cli, ["hunt", "--against=python:adapter.py", f"--max-seconds={seconds}", "-j1"])
+    assert (outcome.exit_code, said in outcome.output) == (status, True), outcome.output
