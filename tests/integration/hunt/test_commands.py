@@ -77,7 +77,7 @@ def test_a_hunt_that_judged_nothing_is_no_pass(harness, add_target):
 
     result = harness("hunt", "--against", add_target("refusing", refuse), "--max-seconds", "600")
     assert (result.exit_code, result.stdout.partition(":")[0]) == (3, "NO VERDICT")
-    assert "- 5: never" in result.stdout
+    assert "- 6: never" in result.stdout
 
 
 def test_a_hanging_program_does_not_outlast_the_hunt(harness):
