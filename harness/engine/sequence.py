@@ -1,6 +1,6 @@
 """A request as one scheduler sees it, and the names of its blocks."""
 
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal
 
 Status = Literal["completed", "rejected", "failed", "canceled"]
 
@@ -138,12 +138,15 @@ class Sequence:
         self.end_tick = tick + 1
 
 
-class KvEvent(NamedTuple):
+class KvEvent:
     """Blocks became findable, or their last copies were evicted."""
 
-    stored_by: Sequence | None
-    """None for a removal."""
-    runs: list[tuple[int, int, int]]
-    """(chain, first block, end block). Stored runs are consecutive."""
-    tail_first: bool = False
-    """Each run was evicted from its end backwards."""
+    __slots__ = ("runs", "stored_by", "tail_first")
+
+    def __init__(self, stored_by: Sequence | None, runs: list[tuple[int, int, int]], tail_first: bool = False) -> None:
+        self.stored_by = stored_by
+        """None for a removal."""
+        self.runs = runs
+        """(chain, first block, end block). Stored runs are consecutive."""
+        self.tail_first = tail_first
+        """Each run was evicted from its end backwards."""

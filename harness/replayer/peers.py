@@ -49,6 +49,7 @@ class Side:
 
 class PeerHandoff:
     __slots__ = ("destination", "is_broken", "is_transferred", "milestones", "record", "source")
+    __deletable__ = ("destination", "source")
 
     def __init__(self, record: Record) -> None:
         self.record = record
@@ -57,6 +58,11 @@ class PeerHandoff:
         self.destination = Side(self)
         self.is_transferred = False
         self.is_broken = False
+
+    def dissolve(self) -> None:
+        """Break its cycles, so that it is freed although the cycle collector is paused."""
+        self.source.sequence.owner = self.destination.sequence.owner = None
+        del self.source, self.destination
 
 
 def _handoff_of(sequence: Sequence) -> PeerHandoff:
@@ -241,6 +247,13 @@ class PeerLoop(Loop):
                 self._side_is_over(side)
             elif not side.is_over:
                 self._freed(side)
+            elif not self._has_faults and handoff.record.status == "completed" and side is handoff.destination:
+                self._forget(handoff)
+
+    def _forget(self, handoff: PeerHandoff) -> None:
+        """Once both sides of a handoff that went well are freed, neither says any more of it."""
+        if handoff.milestones.source_released_ms is not None:
+            handoff.dissolve()
 
     def _freed(self, side: Side) -> None:
         handoff = side.handoff

@@ -114,8 +114,9 @@ class Recorder:
     def kv(self, now: float, rank: EngineCore, events: Iterable[KvEvent]) -> None:
         if not self._capture.blocks:
             return
-        for sequence, runs, tail_first in events:
-            names = [name for run in runs for name in block_names(*run)[:: -1 if tail_first else 1]]
+        for event in events:
+            sequence, runs = event.stored_by, event.runs
+            names = [name for run in runs for name in block_names(*run)[:: -1 if event.tail_first else 1]]
             if sequence is None:
                 self._on_worker(now, "kv_removed", rank, blocks=names)
             else:

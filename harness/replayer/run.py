@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, TextIO
 from harness.errors import UnsupportedError
 from harness.events.log import Event, EventLog
 from harness.replayer.aggregated import AggregatedLoop, IndependentLoop, has_independent_workers
-from harness.replayer.disaggregated import DisaggregatedLoop
 from harness.replayer.header import full_observation, make_header, placement_name
 from harness.replayer.loop import Loop, Progress
-from harness.replayer.peers import PeerLoop
 from harness.replayer.recorder import Recorder
-from harness.replayer.triggers import FaultyAggregatedLoop
 from harness.report.result import Result
 from harness.routing.policies import Policies
 from harness.spec.replay import Aggregated, Capture
@@ -29,14 +26,20 @@ def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None
         # A fault may wait for an event, so events are made even if nobody keeps them.
         recorder = recorder or Recorder(Capture(), drain=lambda events: None)
         if isinstance(spec.topology, Aggregated):
+            from harness.replayer.triggers import FaultyAggregatedLoop
+
             return FaultyAggregatedLoop(scenario, policies, recorder, progress)
     if recorder is None and has_independent_workers(scenario, policies):
         return IndependentLoop(scenario, policies, progress)
     if isinstance(spec.topology, Aggregated):
         return AggregatedLoop(scenario, policies, recorder, progress)
     if spec.pools[0].rank.rule_set.polls:
+        from harness.replayer.peers import PeerLoop
+
         return PeerLoop(scenario, policies, recorder, progress)
     if not spec.faults:
+        from harness.replayer.disaggregated import DisaggregatedLoop
+
         return DisaggregatedLoop(scenario, policies, recorder, progress)
     from harness.replayer.faults import FaultyLoop
 

@@ -117,6 +117,6 @@ class Result:
     """Whether a caller's policy took the place of the one that the spec names."""
 
 
-def deadlock_warning(pool: str, worker: int, now: float, blocked: str, holder: str | None) -> str:
+def deadlock_warning(pool: str, worker: int | str, now: float, blocked: str, holder: str | None) -> str:
     remedy = f"{holder} held the memory and went first" if holder else "it was let through"
     return f"{pool} worker {worker} deadlocked on {blocked} at {now:.3f} ms; {remedy}. Dynamo aborts or hangs here"

@@ -27,10 +27,10 @@ class BlockIndex:
             self._change(stored, blocks.start, blocks.stop)
 
     def apply_events(self, events: list[KvEvent]) -> None:
-        for stored_by, runs, _ in events:
-            for chain, first, end in runs:
+        for event in events:
+            for chain, first, end in event.runs:
                 start = block_name(chain, first)
-                self._change(stored_by is not None, start, start + end - first)
+                self._change(event.stored_by is not None, start, start + end - first)
 
     def _change(self, stored: bool, start: int, stop: int) -> None:
         edges = self._edges

@@ -1,6 +1,5 @@
 """Requests that wait in the router while every rank is busy with prefill."""
 
-from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from math import inf
 
@@ -12,16 +11,18 @@ from harness.spec.router import PolicyClass, PolicyConfig, QueuePolicy, RouterCo
 _BUDGET_OF_AN_UNLIMITED_ENGINE = 10_000_000
 
 
-@dataclass(slots=True)
 class Ticket:
     """A request, with what the router saw when it arrived. That is not refreshed while it waits."""
 
-    request: PlacementRequest
-    blocks: Prompt
-    overlaps: dict[int, int]
-    """In blocks, by scheduler id."""
-    cached_tokens: int
-    """On the best rank."""
+    __slots__ = ("blocks", "cached_tokens", "overlaps", "request")
+
+    def __init__(self, request: PlacementRequest, blocks: Prompt, overlaps: dict[int, int], cached_tokens: int) -> None:
+        self.request = request
+        self.blocks = blocks
+        self.overlaps = overlaps
+        """In blocks, by scheduler id."""
+        self.cached_tokens = cached_tokens
+        """On the best rank."""
 
     @property
     def price(self) -> int:

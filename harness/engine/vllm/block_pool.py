@@ -200,7 +200,7 @@ class BlockPool:
                     extent.siblings.clear()
                     del self._chains[chain]
             if events is not None:
-                gone = self._absent(chain, first, end)
+                gone = _absent(extent.siblings, chain, first, end)
                 gone.reverse()
                 removed += gone
         if events is not None and removed:
@@ -209,26 +209,25 @@ class BlockPool:
     def _announce(self, sequence: Sequence, runs: list[tuple[int, int, int]], events: list[KvEvent]) -> None:
         unbroken: list[tuple[int, int, int]] = []
         for chain, first, end in runs:
-            for new in self._absent(chain, first, end):
+            for new in _absent(self._chains.get(chain), chain, first, end):
                 if not unbroken or unbroken[-1][2] != new[1]:
                     unbroken = []
                     events.append(KvEvent(sequence, unbroken))
                 unbroken.append(new)
 
-    def _absent(self, chain: int, first: int, end: int) -> list[tuple[int, int, int]]:
-        """The parts of a run of which the pool has no copy."""
-        copies = []
-        if chain in self._chains:
-            for extent in self._chains[chain]:
-                if extent.first < end and first < extent.end:
-                    copies.append((extent.first, extent.end))
-        if not copies:
-            return [(chain, first, end)]
-        gaps = []
-        for low, high in sorted(copies):
-            if low > first:
-                gaps.append((chain, first, low))
-            first = max(first, high)
-        if first < end:
-            gaps.append((chain, first, end))
-        return gaps
+
+def _absent(extents: list[Extent] | None, chain: int, first: int, end: int) -> list[tuple[int, int, int]]:
+    """The parts of a run of which its chain's extents have no copy."""
+    if not extents:
+        return [(chain, first, end)]
+    copies = [(extent.first, extent.end) for extent in extents if extent.first < end and first < extent.end]
+    if len(copies) > 1:
+        copies.sort()
+    gaps = []
+    for low, high in copies:
+        if low > first:
+            gaps.append((chain, first, low))
+        first = max(first, high)
+    if first < end:
+        gaps.append((chain, first, end))
+    return gaps

@@ -145,8 +145,9 @@ class Recording(Recorder):
                 self.signals.add(now, sequence, NO_TOKEN, REFUSED)
 
     def _note(self, now: float, events: list[KvEvent]) -> None:
-        for sequence, runs, tail_first in events:
-            self.changes.append(Change(now, _index(sequence) if sequence else None, runs, tail_first))
+        for event in events:
+            stored_by = _index(event.stored_by) if event.stored_by else None
+            self.changes.append(Change(now, stored_by, event.runs, event.tail_first))
 
 
 class WorkerArtifacts:

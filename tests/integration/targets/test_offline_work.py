@@ -3,6 +3,7 @@
 Counts of work stand in for times, which would depend on the machine.
 """
 
+import gc
 from collections import Counter
 from random import Random
 
@@ -11,13 +12,16 @@ import pytest
 from harness.engine.core import EngineCore
 from harness.engine.fast_forward import FastForward
 from harness.engine.polling import PollingCore
+from harness.engine.running_queue import RunningQueue
 from harness.replayer.aggregated import has_independent_workers
 from harness.replayer.loop import Loop
+from harness.replayer.peers import PeerHandoff
 from harness.replayer.run import simulate
 from harness.replayer.worker import Worker
 from harness.report.rows import rows
 from harness.routing.policies import Policies
 from harness.testing.strategies import seeded_spec
+from harness.util.gc_pause import gc_paused
 from harness.workload.scenario import load_scenario
 from tests.builders import DYNAMO, FLAT, POLYNOMIAL, aggregated, disaggregated
 
@@ -61,7 +65,7 @@ PATHS = {
     "real vllm, not async": (workers(rules="vllm-0.36", async_scheduling=False), 1.6, 1.9, 0),
     "real vllm, token budget": (workers(rules="vllm-0.36", max_num_batched_tokens=512), 3.1, 2.6, 0),
     "real vllm, queue": (workers(1, rules="vllm-0.36", num_gpu_blocks=800), 2.4, 1.6, 0),
-    "real vllm, handoffs": (handoffs(rules="vllm-0.36"), 9.3, 2.9, 9.3),
+    "real vllm, handoffs": (handoffs(rules="vllm-0.36"), 7.3, 2.9, 9.3),
 }
 
 
@@ -83,6 +87,7 @@ def calls(monkeypatch):
     count(Worker, "_plan", "fast-forwards")
     count(FastForward, "run_chunks", "fast-forwards")
     count(Loop, "schedule_event", "events")
+    count(RunningQueue, "_join", "joins")
     return counts
 
 
@@ -94,6 +99,19 @@ def test_work_follows_requests_and_not_tokens(path, calls):
     assert 0 < calls["passes"] <= passes * REQUESTS
     assert 0 < calls["fast-forwards"] <= forwards * REQUESTS
     assert calls["events"] <= events * REQUESTS
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_turn_of_real_vllm_does_not_touch_the_requests_that_only_decode(is_async, calls):
+    simulate(load_scenario(workers(1, rules="vllm-0.36", async_scheduling=is_async) | {"max_in_flight": 32}))
+    assert calls["joins"] == REQUESTS
+
+
+def test_handoffs_that_are_over_are_freed_without_the_cycle_collector():
+    gc.collect()
+    with gc_paused():
+        simulate(load_scenario(handoffs(rules="vllm-0.36")))
+        assert sum(type(each) is PeerHandoff for each in gc.get_objects()) < REQUESTS / 10
 
 
 def assert_same_with_an_event_queue(spec):
