@@ -50,6 +50,8 @@ class Rules:
     start-ups, transfers and all that they lead to, and only then arrivals."""
     records_canceled_startups: bool = False
     """Whether the lifecycle operations have them. The event log always has."""
+    counts_decode_steps: bool = False
+    """Whether a scaling policy's `avg_accept_length` is of decode steps alone, and of their tokens as drawn."""
     pricing: str = "harness.engine.pricing:price_as_dynamo_vllm"
     forecast: str = "harness.engine.fast_forward:Forecast"
     """The default knows nothing, so passes are skipped only while no request waits."""
@@ -157,7 +159,8 @@ _DYNAMO_1_5: Final = (
 def _dynamo_1_6(earlier: Rules, **changes: Any) -> Rules:
     """Make a row from that of the version before, and what has changed for its engine type."""
     refuses = tuple(key for key in earlier.refuses if key != "max_model_len")
-    changes |= {"ties_by_kind": True, "ranks_hand_off": True, "records_canceled_startups": True}
+    for column in ("ties_by_kind", "ranks_hand_off", "records_canceled_startups", "counts_decode_steps"):
+        changes[column] = True
     return replace(earlier, name="dynamo-1.6", refuses=refuses, **changes)
 
 

@@ -73,7 +73,8 @@ class Scaler:
         """`results` are of one pass, or of some passes of a fast-forward."""
         loads = {rank.id: result.load for rank, result in results if result.load}
         role = worker.ranks[0].role
-        self._metrics[role].pass_ended(worker.id, loads, *worker.last_pass)
+        admits = any(result.chosen.admitted for _, result in results)
+        self._metrics[role].pass_ended(worker.id, loads, *worker.last_pass, admits)
         for rank, result in results:
             if result.load and role != "prefill":
                 self.traffic.decoded(*rank.scheduler.acceptance(result, result.load))
@@ -81,7 +82,7 @@ class Scaler:
     def only_reserved(self, worker: Worker, now: float) -> None:
         """A pass that did nothing but find memory for a handoff counts as one, of no length."""
         loads = {rank.id: rank.idle_load() for rank in worker.ranks}
-        self._metrics[worker.ranks[0].role].pass_ended(worker.id, loads, now, now)
+        self._metrics[worker.ranks[0].role].pass_ended(worker.id, loads, now, now, True)
 
     def ended(self, record: Record) -> None:
         if record.status == "completed":

@@ -50,9 +50,9 @@ class PassMetrics:
     def activated(self, worker: int, now: float) -> None:
         self._stamps.update(dict.fromkeys(self._ranks(worker), now))
 
-    def pass_ended(self, worker: int, loads: dict[int, Load], start: float, end: float) -> None:
-        """`loads` is by scheduler id. Ranks without work sat through the pass."""
-        for number in self._ranks(worker):
+    def pass_ended(self, worker: int, loads: dict[int, Load], start: float, end: float, admits: bool) -> None:
+        """`loads` is by scheduler id. Idle ranks report the pass too, if it took time or admitted a request."""
+        for number in self._ranks(worker) if end > start or admits else loads:
             self._unread[number] = (loads.get(number, _NO_LOAD), (end - start) / 1000)
             self._stamps[number] = end
 

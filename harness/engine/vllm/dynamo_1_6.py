@@ -10,14 +10,16 @@ from harness.spec.replay import PoolSpec
 
 
 class Vllm16(DeadlockFreeVllm):
-    __slots__ = ("_accepted",)
+    __slots__ = ("_accepted", "_counts_decode_steps")
 
     def __init__(self, pool: PoolSpec, scheduler_id: int, report: ReportOptions) -> None:
         super().__init__(pool, scheduler_id, report)
         self._accepted = 0
+        self._counts_decode_steps = pool.rank.rule_set.counts_decode_steps
 
     def acceptance(self, result: Pass, load: Load) -> tuple[int, int]:
-        """Tokens that come with a prefill do not count."""
+        if not self._counts_decode_steps:
+            return super().acceptance(result, load)
         spans, sampled = result.batch.scheduled, result.batch.sampled
         decoded = [sequence not in spans or spans[sequence][0] >= sequence.prompt_length for sequence in sampled]
         if self.speculator:

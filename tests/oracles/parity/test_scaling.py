@@ -16,6 +16,7 @@ pytestmark = needs_dynamo
 RARE = {
     "a recomputation counts its output as prefill": (27, "vllm", "aggregated", "round_robin"),
     "idle ranks report a pass of no length": (74, "trtllm", "aggregated", "kv_router"),
+    "but not if it admits nobody": (1003, "trtllm", "aggregated", "round_robin"),
     "the first tick waits for all of time 0": (150, "vllm", "disaggregated", "round_robin"),
     "a start-up ends together with a pass": (119, "sglang", "disaggregated", "round_robin"),
     "a handoff asks an empty pool": (45, "sglang", "disaggregated", "round_robin"),

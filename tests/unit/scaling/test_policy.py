@@ -69,3 +69,12 @@ def test_a_policy_that_ticks_for_ever_over_an_empty_pool_is_given_up(monkeypatch
     replay = harness.replay(SPEC, scaling_policy=policy)
     assert [row["terminal_status"] for row in replay.rows()] == ["completed", "rejected"]
     assert len(policy.seen) == 6
+
+
+@pytest.mark.parametrize("backend", ["vllm", "trtllm"])
+@pytest.mark.parametrize(("rules", "length"), [("dynamo-1.5", 1.5), ("dynamo-1.6", 1.0)])
+def test_a_first_token_beside_a_decode_step_counts_as_accepted_only_in_the_earlier_version(backend, rules, length):
+    """r0 decodes twice, once beside the prefill of r1. The third request keeps the run going until the tick."""
+    policy = Answers(50, answer())
+    harness.replay(aggregated([(0, 4, 3), (1, 4, 1), (99, 4, 1)], backend=backend, rules=rules), scaling_policy=policy)
+    assert policy.seen[0]["traffic"]["avg_accept_length"] == length
