@@ -4,6 +4,8 @@ pytest --conformance --conformance-target=python:adapter.py --conformance-agains
 """
 
 # Import your engine here: this file is imported once, and `main` is called for each case.
+from math import inf
+
 from harness import Run
 
 # A case that needs more is left out, and the summary says which addition would let the most cases run.
@@ -18,6 +20,7 @@ CAPABILITIES = {
         "slots",
         "first come first served",
         "oversized requests",
+        "context limit",
         # What `run.steps()` does for any engine.
         "closed loop",
         "sessions",
@@ -43,11 +46,12 @@ CAPABILITIES = {
 
 def main(run: Run) -> None:
     settings = run.engine
-    engine = ToyEngine(settings["block_size"], settings["num_gpu_blocks"], settings["max_num_seqs"] or 256)
+    engine = ToyEngine(settings["block_size"], settings["num_gpu_blocks"], settings["max_num_seqs"])
     for arrived, canceled in run.steps():
         for request in arrived:
-            if not engine.add(request.id, request.prompt, max_tokens=len(request.output)):
-                run.end(request.id, "rejected", reason="it can never fit the KV cache")
+            room = settings.get("max_model_len", inf) - len(request.prompt)
+            if room <= 0 or not engine.add(request.id, request.prompt, max_tokens=min(len(request.output), room)):
+                run.end(request.id, "rejected", reason="it can never fit")
         for name in canceled:
             engine.abort(name)
 

@@ -17,6 +17,9 @@ from harness.errors import UnsupportedError
 
 Json = dict[str, Any]
 
+CLIENTS_EVENTS = ("arrived", "first_token", "token", "fault")
+"""What `Run` reports by itself, and so needs no declaring."""
+
 _FIRST_TOKEN = 3
 _OWN_PROMPT_STRIDE = 1_000_003
 _SPARE_STEPS = 2_000

@@ -29,6 +29,7 @@ _EXPECTED_LENGTHS: Final = (
     "first_reuse", "reused_input_tokens", "input_length", "tokens", "missing_tokens", "tokens_at_most",
 )  # fmt: skip
 _EXPECTED_OUTPUTS: Final = ("output_length", "requested_output_length")
+_OVERSIZED: Final = "oversized requests"
 _MOST_TOKENS: Final = {"real": 40_000, None: 400_000}
 """A case is not blown up beyond this to fill a large cache."""
 
@@ -88,6 +89,9 @@ def fit(cell: Cell, capabilities: Capabilities) -> Fitted:
     try:
         switched = load_scenario(_with_settings(self_contained(scenario), scenario, switches))
     except InputError:
+        return Fitted(cell)
+    # Unchunked, a long prompt is one that the system may reject.
+    if _OVERSIZED in dict(features_of(switched)).keys() - dict(features_of(scenario)):
         return Fitted(cell)
     log = offline_log(switched)
     kept = still_holding(cell.expectations, log, capabilities)

@@ -20,6 +20,7 @@ from harness.conformance.known import BUILT_IN, Known, apply_known, built_in_fil
 from harness.conformance.matrix import PROPERTY, Row
 from harness.conformance.own_golden import OwnGolden, folder_beside, system_name
 from harness.conformance.places import Place, digest_of
+from harness.conformance.promises import tested_claims, unkept_promises
 from harness.conformance.result import CaseResult, needs_virtual_clock, try_any_server
 from harness.conformance.subject import GOLDEN, REFERENCE, Subject, Trial, prepare
 from harness.errors import HarnessError, InputError, MissingTargetError, UnsupportedError
@@ -152,6 +153,8 @@ class CellItem(pytest.Function):
             self._note("needs", "clock: virtual")
         if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
+        if subject.has_own_rules:
+            self._note("tested", "; ".join(tested_claims(trial.cell, result.log)))
         for defect in result.known_defects:
             self._note("defect", f"{self.target}\n{defect.rule}\n{self.cell.id}\n{defect_note(defect)}")
         if self.target == REFERENCE and trial.against in (REFERENCE, GOLDEN):
@@ -208,7 +211,7 @@ class CellItem(pytest.Function):
             else:
                 result = CaseResult(cell, self.target, subject.run(cell.scenario))
                 result.judge(standard, with_replayer=with_replayer)
-            for place in subject.unkept_promises(result.log, cell.scenario):
+            for place in unkept_promises(subject.capabilities, result.log, cell.scenario):
                 result.failures.append(f"[{place.rule}] {self.target}: {place.message}")
                 result.broken.append(place)
             if trial.against == GOLDEN and self.target != REFERENCE:
@@ -260,7 +263,13 @@ class CellItem(pytest.Function):
             result.failures += [f"{golden.file} was not written, because the log is wrong."] * bool(writes)
             return
         if writes:
-            outcome = golden.update(result.log, lambda: subject.run(golden.scenario))
+            second = CaseResult(result.cell, self.target, subject.run(golden.scenario))
+            second.judge(with_replayer=False)
+            if second.failures:
+                result.log, result.broken = second.log, second.broken
+                result.failures = [*second.failures, f"{golden.file} was not written, because a second run is wrong."]
+                return
+            outcome = golden.update(result.log, second.log)
         else:
             outcome = golden.check(result.log, f"To accept this log: {self._command('--snapshot-update')}")
         if outcome.failure:

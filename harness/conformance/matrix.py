@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from textwrap import fill
 from typing import Any, NamedTuple
@@ -53,11 +53,11 @@ class Result(NamedTuple):
 class Matrix:
     """A pytest plugin that names and counts outcomes, prints them, and fails a run that has shown nothing."""
 
-    def __init__(self, required: Sequence[str]) -> None:
-        """Some case must be judged on each of the `required` targets."""
+    def __init__(self, required: Sequence[str], claims: Mapping[str, Sequence[str]]) -> None:
+        """Some case must be judged on each of the `required` targets. `claims` has what the run should test of each."""
         self.notices: list[str] = []
         """What collection found, to be said at the end."""
-        self._required = required
+        self._required, self._claims = required, claims
         self.results: dict[str, Result] = {}
         self.complaints: list[str] = []
         self._last_line: str | None = None
@@ -98,6 +98,7 @@ class Matrix:
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             self._require_evidence()
         self._last_line = self._extent()
+        self.notices = [*self.notices, *self._untested()]
         if junit := config.stash.get(xml_key, None):
             junit.add_global_property(PROPERTY + "judged", self._last_line)
             if self.complaints:
@@ -127,6 +128,13 @@ class Matrix:
             if moved:
                 parts.append(_share_judged(moved, f" moved to {moved[0].values('moved_to')[0]} on {target}"))
         return f"Judged {'; '.join(parts) or 'no cell'}{', so the run FAILED' * bool(self.complaints)}"
+
+    def _untested(self) -> Iterator[str]:
+        for target, claims in self._claims.items():
+            full = (r for r in self.results.values() if r.row.target == target and r.judged == "in full")
+            tested = {claim for result in full for text in result.values("tested") for claim in text.split("; ")}
+            if tested and (rest := [f"`{claim}`" for claim in claims if claim not in tested]):
+                yield f"Declared by {target}, and not tested by this run: {', '.join(rest)}."
 
     def _require_evidence(self) -> None:
         judged = {result.row.target for result in self.results.values() if result.judged == "in full"}

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -93,12 +92,11 @@ class OwnGolden:
             return Outcome(f"{mismatch}\n\n{other_version or accept}", expected=golden)
         return Outcome(advice=other_version)
 
-    def update(self, log: EventLog, run_again: Callable[[], EventLog]) -> Outcome:
-        """Write as much of a sound log as a second run repeats. Raises what `run_again` raises."""
+    def update(self, log: EventLog, again: EventLog) -> Outcome:
+        """Write as much of a sound log as that of a second run repeats."""
         header = stored_header(self.file)
         if refusal := foreign(self.file, self.system) or (header and self._other_version(header, log)):
             return Outcome(f"{self.file} was not written. {refusal}")
-        again = run_again()
         first, second = (self._stored_form(one) for one in (log, again))
         if first != second:
             first, second = (self._stored_form(one, outcomes=True) for one in (log, again))

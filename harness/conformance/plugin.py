@@ -1,7 +1,7 @@
 """The pytest plugin behind `--conformance`: which files are collected, and which items run."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,8 @@ from harness.conformance.items import (
 )
 from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_patterns
 from harness.conformance.matrix import Matrix
+from harness.conformance.own_golden import folder_beside, system_name
+from harness.conformance.promises import claims
 from harness.conformance.report.recording import Recorder
 from harness.conformance.subject import GOLDEN, NONE, REFERENCE, Subject
 from harness.errors import HarnessError
@@ -67,11 +69,27 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--conformance-rules: {error}") from None
     config.stash[KNOWN] = _known(config)
     _find_targets(config, names, against)
-    config.stash[_MATRIX] = Matrix(required=list(config.stash[TARGETS]) if option.conformance_target else [])
+    subjects = config.stash[TARGETS]
+    if against == GOLDEN:
+        _require_own_folders(subjects.values())
+    whole_suite = _wants_built_in(config) and not option.keyword
+    declared = {label: s.capabilities for label, s in subjects.items() if s.has_own_rules and whole_suite}
+    to_test = {label: claims(capabilities) for label, capabilities in declared.items() if capabilities}
+    config.stash[_MATRIX] = Matrix(list(subjects) if option.conformance_target else [], to_test)
     config.pluginmanager.register(config.stash[_MATRIX])
     if option.conformance_report and not hasattr(config, "workerinput"):
-        given = {label: subject.given for label, subject in config.stash[TARGETS].items()}
+        given = {label: subject.given for label, subject in subjects.items()}
         config.pluginmanager.register(Recorder(config, config.stash[_MATRIX], given))
+
+
+def _require_own_folders(subjects: Iterable[Subject]) -> None:
+    owners: dict[str, Subject] = {}
+    for subject in subjects:
+        folder = folder_beside(Path(layout.GOLDEN), system_name(subject)).name
+        if (owner := owners.setdefault(folder.lower(), subject)) is not subject:
+            raise pytest.UsageError(
+                f"{owner.name} and {subject.name} would share the goldens in {folder}: give each a `system` of its own"
+            )
 
 
 def _find_targets(config: pytest.Config, names: Sequence[str], against: str) -> None:
@@ -81,6 +99,11 @@ def _find_targets(config: pytest.Config, names: Sequence[str], against: str) -> 
     if file := option.conformance_capabilities:
         if len(set(option.conformance_target or ())) != 1:
             raise pytest.UsageError("--conformance-capabilities describes one target: give one --conformance-target")
+        if REFERENCE in names and against in (REFERENCE, GOLDEN):
+            raise pytest.UsageError(
+                f"--conformance-capabilities changes the cases, so the goldens of {REFERENCE} do not apply: name your "
+                f"own target, or add --conformance-against={NONE}"
+            )
         try:
             of_targets = replace(options, capabilities=load_capabilities(file))
         except HarnessError as error:

@@ -1,16 +1,15 @@
 """A target as the suite sees it: what it declares, which cells are for it, and what each of them holds it to."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Final
 
+from harness.adapter import CLIENTS_EVENTS
 from harness.conformance.cases import Cell
 from harness.conformance.expectations import check_expectations
 from harness.conformance.fitting import fit, still_holding
-from harness.conformance.places import Place
 from harness.errors import InputError, TargetError
-from harness.events.log import FIELDS, EventLog, observed
+from harness.events.log import FIELDS, EventLog
 from harness.replayer.run import offline_log
 from harness.rule_sets import find_rules
 from harness.spec.capabilities import OWN_RULES, Capabilities
@@ -25,9 +24,6 @@ REFERENCE: Final = "offline"
 """The target that writes the goldens, and with which every other is compared unless the user says otherwise."""
 GOLDEN: Final = "golden"
 NONE: Final = "none"
-
-_OF_EVERY_SERVED_REQUEST: Final = ("arrived", "placed", "admitted", "first_token", "token")
-_PLAYED_BY_ADAPTERS: Final = ("arrived", "first_token", "token", "fault")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,37 +77,6 @@ class Subject:
         # Only under a real engine's rules does a header state every limit.
         default = find_rules(cell.engine_type).name
         return default if can_follow(replace(cell, names_rules=False), default) else cell.rules
-
-    def unkept_promises(self, log: EventLog, scenario: Scenario) -> Iterator[Place]:
-        """Yield what is declared and the log does not bear out. The cases themselves test the features."""
-        if not (declared := self.capabilities):
-            return
-        for key, value in (("clock", declared.clock), ("target_version", declared.system_version)):
-            if value not in (None, log.header.get(key)):
-                yield Place(
-                    "capability", f"it declares the {key} {value}, and its log has {log.header.get(key)}", field=key
-                )
-        if self.has_own_rules and "slots" not in declared.features:
-            yield from _crowded_pass(log, scenario)
-        seen, occurring = observed(log), {event["kind"] for event in log.events}
-        served = any(event.get("status") == "completed" and event.get("output_length") for event in log.events)
-        due = {*_OF_EVERY_SERVED_REQUEST * served, *["worker_final"] * occurring.isdisjoint({"stalled", "time_limit"})}
-        for kind, fields in (declared.events or {}).items():
-            if kind not in seen or (kind in due and kind not in occurring):
-                yield Place("capability", f"it declares `{kind}` events, and its log has none", field=kind)
-            elif missing := sorted(set(fields) - seen[kind] - {"reason"}):
-                field_name = f"{kind}.{missing[0]}"
-                yield Place("capability", f"it declares `{field_name}`, and its log does not", field=field_name)
-
-
-def _crowded_pass(log: EventLog, scenario: Scenario) -> Iterator[Place]:
-    """Hold an engine without slots to `max_num_seqs` in each pass. Only a virtual clock shows the passes."""
-    limit, tokens = scenario.spec.pools[-1].rank.max_running, ("first_token", "token")
-    served = {(e["t_ms"], e.get("worker"), e["request"]) for e in log.events if e["kind"] in tokens and "worker" in e}
-    passes = Counter((t_ms, worker) for t_ms, worker, _ in sorted(served))
-    for (t_ms, _), count in passes.most_common(1 if log.header.get("clock") == "virtual" else 0):
-        if count > limit:
-            yield Place("max-num-seqs", f"{count} requests get a token at {t_ms:g} ms, and max_num_seqs is {limit}")
 
 
 @dataclass(slots=True)
@@ -189,7 +154,7 @@ def _undeclared_events(cell: Cell, capabilities: Capabilities | None) -> list[st
     """List the events that a cell which is not run would need as well."""
     if not (capabilities and capabilities.events):
         return []
-    observes = {kind: list(FIELDS[kind]) for kind in _PLAYED_BY_ADAPTERS} | capabilities.events
+    observes = {kind: list(FIELDS[kind]) for kind in CLIENTS_EVENTS} | capabilities.events
     observes = {kind: [*fields, "pool", "worker"] for kind, fields in observes.items()}
     unseen = check_expectations(EventLog({"observes": observes}, []), cell.expectations).not_observable
     return [f"events: {name}" for name in sorted(unseen)]

@@ -7,11 +7,12 @@ import json
 import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from itertools import chain
+from itertools import chain, islice
 from math import ceil, inf
 from typing import Any
 
 from harness.checks.history import history_of
+from harness.checks.verdict import printable
 from harness.errors import InputError, TargetError, UnsupportedError
 from harness.events.files import spool_events, spool_log
 from harness.events.log import FIELDS, Event, EventLog, Header
@@ -110,7 +111,11 @@ class CommandTarget:
         try:
             log = spool_log(output.lines(), "its output")
         except InputError as error:
-            raise self._failure(f"{otherwise}: {error}", output) from None
+            # The user has no file in which to look it up.
+            number = error.problems[0].line
+            line = next(islice(output.lines(), number - 1, None), "") if number else ""
+            quoted = f"\nThat line is: {printable(scrub(line, self._target)[:_MAX_QUOTED_CHARS])}" if line else ""
+            raise self._failure(f"{otherwise}: {error}{quoted}", output) from None
         # The spec says what was asked, so a program can escape no rule by what it leaves out or claims.
         header = make_header(scenario, self._name, "real", {})
         del header["clock"], header["observes"]

@@ -14,6 +14,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from harness.adapter import CLIENTS_EVENTS
 from harness.errors import InputError, MissingTargetError, UnsupportedError
 from harness.events.log import FIELDS, Event, EventLog, carried
 from harness.process.group import describe_exit, stderr_tail
@@ -27,7 +28,6 @@ from harness.util.target_names import PYTHON
 from harness.workload.request import Scenario
 
 _CRASHED = 3
-_CLIENTS_EVENTS = ("arrived", "placed", "first_token", "token", "fault")
 _GREETING = Limits(START_S, START_S, 1 << 20)
 
 # Another interpreter gets this package, and none of the others that are installed beside it.
@@ -78,8 +78,7 @@ class AdapterTarget(CommandTarget):
         events = sorted((_in_order(implied[event["kind"]] | event) for event in events), key=itemgetter("t_ms"))
         header = {**log.header, "clock": log.header.get("clock", "virtual")}
         if "observes" in header:
-            # What `Run` reports by itself needs no declaring.
-            own = {kind: fields for kind, fields in carried(events).items() if kind in _CLIENTS_EVENTS}
+            own = {kind: fields for kind, fields in carried(events).items() if kind in (*CLIENTS_EVENTS, "placed")}
             header["observes"] = {
                 kind: sorted({*header["observes"].get(kind, ()), *own.get(kind, ()), *implied[kind]})
                 for kind in (*header["observes"], *own)

@@ -19,6 +19,10 @@ from harness.version import __version__
 _RULE = re.compile(r"\[([\w-]+)\]")
 _RAN_TO_THE_END = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _OUR_CHECKS = ("::malformed", "::no-orphans")
+_CHOOSING = {
+    "keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "ignore": "--ignore", "ignore_glob": "--ignore-glob",
+    "lf": "--last-failed",
+}  # fmt: skip
 _NOT_IN_THE_COMMAND = ("conformance_target", "conformance_report", "conformance_failures")
 
 
@@ -131,8 +135,10 @@ class Recorder:
                 flag = f"--{name.replace('_', '-')}"
                 values: Sequence[object] = value if isinstance(value, list) else [value]
                 yield from (flag if one is True else f"{flag}={target_label(str(one))}" for one in values)
-        if config.option.keyword:
-            yield from ("-k", config.option.keyword)
+        for name, flag in _CHOOSING.items():
+            value = getattr(config.option, name, None) or []
+            for one in value if isinstance(value, list) else [value]:
+                yield from [flag] if one is True else [flag, one]
         if config.args_source == pytest.Config.ArgsSource.ARGS:
             yield from config.args
         elif not config.option.conformance_target and not config.option.conformance_builtin:

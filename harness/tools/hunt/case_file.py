@@ -20,6 +20,7 @@ from harness.conformance.cases import load_cells
 from harness.conformance.golden import golden_text
 from harness.errors import InputError, Problem
 from harness.replayer.run import offline_log
+from harness.spec.capabilities import OWN_RULES
 from harness.spec.case_names import SUFFIX
 from harness.testing.editing import Json
 from harness.tools.hunt.oracle import Failure
@@ -38,6 +39,8 @@ def case_text(failure: Failure, description: str) -> str:
     case: Json = {"version": 1, "description": description}
     if not failure.real_clock:
         case["needs_virtual_clock"] = "it was found on one, and may be a race on a real clock"
+    if failure.log and any(pool.get("rules") == OWN_RULES for pool in failure.log.header.get("pools", {}).values()):
+        case["holds_for"] = "rules"  # The expectations are read from the replayer's log.
     spec = failure.spec
     keys = [*_ORDER, *(key for key in spec if key not in ("requests", "faults")), "requests", "faults"]
     case["spec"] = {key: spec[key] for key in keys if key in spec}

@@ -13,10 +13,12 @@ from harness.checks.compare.logs import Standard
 from harness.checks.verdict import Finding, Verdict
 from harness.comparison import against_replayer, compare_targets
 from harness.conformance.places import COMPARISONS, Place, all_places, places_of
+from harness.conformance.promises import unkept_promises
 from harness.conformance.subject import REFERENCE
 from harness.errors import MissingTargetError, TargetError
 from harness.events.log import EventLog
 from harness.replayer.run import offline_log
+from harness.spec.capabilities import Capabilities
 from harness.targets.base import Target, TargetOptions
 from harness.targets.registry import find_target
 from harness.targets.support import as_declared
@@ -70,8 +72,8 @@ class Comparison:
     against: str = REFERENCE
     standard: Standard | None = None
     options: TargetOptions = field(default_factory=TargetOptions)
-    alone: bool = False
-    """Whether the target has rules of its own, and is held only to the invariants."""
+    alone: Capabilities | None = None
+    """Those of a target with rules of its own, which is held only to them and to the invariants."""
     capabilities_file: str | None = None
     """The source of `options.capabilities`, for the command that reproduces a failure."""
 
@@ -121,11 +123,10 @@ class Oracle:
         comparison = self.comparison
         self._targets[1].log = None
         if comparison.alone:
-            log, declared = (
-                self._targets[1].run(scenario.capturing(tokens=True, blocks=True)),
-                comparison.options.capabilities,
-            )
-            verdict = check(as_declared(log, declared) if declared else log)
+            log = as_declared(self._targets[1].run(scenario.capturing(tokens=True, blocks=True)), comparison.alone)
+            verdict = check(log)
+            unkept = (place.finding() for place in unkept_promises(comparison.alone, log, scenario))
+            verdict = replace(verdict, findings=[*verdict.findings, *unkept])
         else:
             verdict = compare_targets(
                 scenario, comparison.target, comparison.against, comparison.standard, self._targets

@@ -255,7 +255,7 @@ class _Survey:
             self._plan = replace(self._plan, servers=servers, scope=SearchSpace(servers.clusters, real_clock=True))
             return
         if capabilities:
-            comparison = replace(comparison, alone=capabilities.rules == OWN_RULES)
+            comparison = replace(comparison, alone=capabilities if capabilities.rules == OWN_RULES else None)
             self._plan = replace(self._plan, rules=self._plan.rules or capabilities.rule_set)
         with open_oracle(comparison) as oracle:
             for cluster in self._plan.clusters[: 1 if server else None]:

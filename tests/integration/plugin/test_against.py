@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from tests.integration.plugin.support import finishes_twice, real_clock, slower, unchanged
+from tests.integration.plugin.support import finishes_twice, hides, real_clock, slower, unchanged
 
 NONE, GOLDEN = "--conformance-against=none", "--conformance-against=golden"
 TIMED = "{requests: [{id: warm, first_reuse: 8}], events: [{kind: first_token, request: warm, at_ms: [26]}]}"
@@ -92,6 +92,35 @@ def test_a_wrong_log_never_becomes_an_own_golden(project):
     assert files(project) == {}
 
 
+def test_a_wrong_second_run_fails_the_update(project):
+    runs = count()
+
+    def leaks_now_and_then(log):
+        log.events[-1]["used_blocks"] = next(runs)
+
+    project.case()
+    project.target("mine", leaks_now_and_then)
+    update(project).stdout.fnmatch_lines([f"{MINE} was not written, because a second run is wrong.", "*1 failed*"])
+    assert files(project) == {}
+
+
+def test_two_targets_cannot_share_their_goldens(project):
+    project.case()
+    for name in ("old.py", "new.py"):
+        project.write(name, "CAPABILITIES = {'system': 'mine'}\nmain = print\n")
+    result = project.run("fixtures", GOLDEN, "--snapshot-update", targets=["python:old.py", "python:new.py"])
+    result.stderr.fnmatch_lines(["*python:old.py and python:new.py would share the goldens in golden-mine*"])
+
+
+def test_fitted_cases_never_replace_the_replayers_goldens(project):
+    project.case()
+    project.update()
+    before = files(project)
+    project.write("mine.yaml", "rules: spec\nfeatures: [prefix caching, closed loop]\nlimits: {block_size: 8}")
+    assert project.update("--conformance-capabilities=mine.yaml").ret == pytest.ExitCode.USAGE_ERROR
+    assert files(project) == before
+
+
 @pytest.mark.parametrize("clock", ["real", "virtual"])
 def test_only_what_repeats_is_stored(project, clock):
     runs = count(1)
@@ -119,7 +148,9 @@ def test_reuse_that_does_not_repeat_is_left_out(project):
     runs = count()
 
     def forgets_now_and_then(log):
-        real_clock(log)
+        for change in (real_clock, hides("kv_stored"), hides("kv_removed")):
+            change(log)
+        del log.header["pools"]["agg"]["prefix_caching"]  # So no invariant says what must be reused.
         admission = next(event for event in log.events if event.get("reused_input_tokens"))
         admission["reused_input_tokens"] = 4 if next(runs) == 1 else 8
 

@@ -1,5 +1,6 @@
 """Declared capabilities: reading them, fitting cases to them, and holding a target to them."""
 
+import shlex
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ from harness.cli import cli
 from harness.conformance import layout
 from harness.conformance.cases import load_cells
 from harness.conformance.fitting import fit
+from harness.conformance.promises import unkept_promises
 from harness.conformance.subject import NONE, Subject, prepare
 from harness.errors import UnsupportedError
 from harness.events.log import EventLog
@@ -17,7 +19,7 @@ from harness.spec.features import FEATURES
 from harness.targets.offline import OfflineTarget
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario, self_contained
-from tests.integration.plugin.support import real_clock, slower, unchanged
+from tests.integration.plugin.support import case_text, real_clock, slower, unchanged
 
 ENOUGH = "features: [prefix caching, closed loop]\n"
 ENDS = "terminal: [status, output_length]"
@@ -132,6 +134,34 @@ def test_without_slots_only_a_pass_is_limited(project, features, lag_ms, outcome
     assert ("[max-num-seqs]" in result.stdout.str()) == (outcome == "failed")
 
 
+@pytest.mark.parametrize(("pass_ms", "rules"), [(1, ["max-num-seqs"]), (0, [])])
+def test_a_pass_is_limited_if_it_takes_time_even_where_no_worker_is_named(pass_ms, rules):
+    scenario = cell("slots/one").scenario
+    steps = (("arrived", 0), ("first_token", pass_ms))
+    events = [{"t_ms": t_ms, "kind": kind, "request": r.id} for kind, t_ms in steps for r in scenario.requests]
+    unkept = unkept_promises(declare({}), EventLog({"clock": "virtual"}, events), scenario)
+    assert [place.rule for place in unkept] == rules
+
+
+def test_the_summary_names_what_is_declared_and_was_not_tested(project):
+    project.write(".venv/_data/fixtures/a.case.yaml", case_text(extra="needs: [prefix caching]\n"))
+    project.target("mine", slower)
+    project.write(
+        "mine.yaml", "features: [prefix caching, closed loop, scaling]\ntopologies: [aggregated, disaggregated]"
+    )
+    result = project.run("--conformance-capabilities=mine.yaml", targets=["mine"])
+    result.stdout.fnmatch_lines(
+        ["Declared by mine, and not tested*: `topologies: disaggregated`, `features: scaling`."]
+    )
+
+
+def test_a_prompt_that_needs_chunks_is_not_made_oversized():
+    (first,) = load_cells(built_in("fixtures") / "first.case.yaml")
+    features = ["prefix caching", "closed loop", "oversized requests"]
+    declared = declare({"features": features, "limits": {"enable_chunked_prefill": False}})
+    assert "no chunked prefill" in prepare(first, Subject("mine", "mine", OfflineTarget(), declared), NONE).refusal
+
+
 def test_a_target_that_may_refuse_is_not_failed_for_it(project):
     project.case()
     run(project, ENOUGH + "may_refuse: true", refuses).stdout.fnmatch_lines(["*: 1 not observable*"])
@@ -174,10 +204,18 @@ def test_an_engine_with_other_limits_gets_nearly_every_case_in_full(limits):
     assert len(trials) - len(short) >= 75, short
 
 
-@pytest.mark.parametrize(("bug", "status", "said"), [("", 0, "keeps the invariants"), ("+ 1", 1, "[max-num-seqs]")])
-def test_a_hunt_holds_a_system_with_its_own_rules_to_the_invariants(project, bug, status, said):
-    toy = (built_in("examples") / "python_adapter.py").read_text()
+@pytest.mark.parametrize(
+    ("bug", "lacks", "status", "said"),
+    [("", "", 0, "keeps the invariants"), ("+ 1", "", 1, "[max-num-seqs]"), ("+ 1", '"slots",', 1, "[max-num-seqs]")],
+)
+def test_a_hunt_holds_a_system_with_its_own_rules_to_the_invariants(project, bug, lacks, status, said):
+    toy = (built_in("examples") / "python_adapter.py").read_text().replace(lacks, "")
     project.write("adapter.py", toy.replace("== self.max_num_seqs", f"== self.max_num_seqs {bug}"))
     seconds = 30 if bug else 4
     outcome = CliRunner().invoke(cli, ["hunt", "--against=python:adapter.py", f"--max-seconds={seconds}", "-j1"])
     assert (outcome.exit_code, said in outcome.output) == (status, True), outcome.output
+    if bug:
+        again = shlex.split(outcome.output.rpartition("Reproduce: pytest")[2])
+        project.pytest(*again).stdout.fnmatch_lines(["?max-num-seqs?*", "*1 failed*"])
+        project.write("adapter.py", toy)
+        project.pytest(*again).stdout.fnmatch_lines(["1 cell held * to no expectation*", "*1 passed*"])

@@ -56,6 +56,14 @@ def test_the_commands_in_a_report_give_the_same_result(project):
     project.pytest(*shlex.split(system["command"])[1:]).assert_outcomes(failed=2, deselected=1)
 
 
+def test_the_command_shows_which_cells_were_left_out(project):
+    for name in "abc":
+        project.case(name)
+    project.target("mine", unchanged)
+    _, (system,) = reported(project, "--deselect=fixtures/b.case.yaml", "--ignore=fixtures/c.case.yaml")
+    project.pytest(*shlex.split(system["command"])[1:]).assert_outcomes(passed=1, deselected=1)
+
+
 @pytest.mark.parametrize("trouble", ["malformed", "nothing judged", "stopped"])
 def test_a_run_that_shows_too_little_does_not_pass(project, trouble):
     project.case("a")

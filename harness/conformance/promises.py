@@ -1,0 +1,75 @@
+"""Holding a system to what it declares. The cases themselves test the features."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Final
+
+from harness.conformance.cases import Cell
+from harness.conformance.places import Place
+from harness.events.log import EventLog, observed
+from harness.spec.capabilities import OWN_RULES, Capabilities
+from harness.targets.support import features_of
+from harness.workload.request import Scenario
+
+_OF_EVERY_SERVED_REQUEST: Final = ("arrived", "placed", "admitted", "first_token", "token")
+
+
+def unkept_promises(declared: Capabilities | None, log: EventLog, scenario: Scenario) -> Iterator[Place]:
+    """Yield what is declared and the log does not bear out."""
+    if not declared:
+        return
+    for key, value in (("clock", declared.clock), ("target_version", declared.system_version)):
+        if value not in (None, has := log.header.get(key)):
+            yield Place("capability", f"it declares the {key} {value}, and its log has {has}", field=key)
+    if declared.rules == OWN_RULES and "slots" not in declared.features and _shows_passes(log, scenario):
+        yield from _crowded_pass(log, scenario)
+    seen, occurring = observed(log), {event["kind"] for event in log.events}
+    served = any(event.get("status") == "completed" and event.get("output_length") for event in log.events)
+    due = {*_OF_EVERY_SERVED_REQUEST * served, *["worker_final"] * occurring.isdisjoint({"stalled", "time_limit"})}
+    for kind, fields in (declared.events or {}).items():
+        if kind not in seen or (kind in due and kind not in occurring):
+            yield Place("capability", f"it declares `{kind}` events, and its log has none", field=kind)
+        elif missing := sorted(set(fields) - seen[kind] - {"reason"}):
+            field_name = f"{kind}.{missing[0]}"
+            yield Place("capability", f"it declares `{field_name}`, and its log does not", field=field_name)
+
+
+def _shows_passes(log: EventLog, scenario: Scenario) -> bool:
+    """Say whether the tokens of one instant are those of one pass: the clock is virtual, and each pass takes time."""
+    one_a_pass = not any(pool.rank.aic_nextn for pool in scenario.spec.pools)
+    steps = (e for e in log.events if e["kind"] in ("arrived", "first_token") or (one_a_pass and e.get("index")))
+    instants = [(e.get("request"), e["t_ms"]) for e in steps]
+    return log.header.get("clock") == "virtual" and len(set(instants)) == len(instants)
+
+
+def _crowded_pass(log: EventLog, scenario: Scenario) -> Iterator[Place]:
+    """Hold an engine without slots to `max_num_seqs` in each pass."""
+    pools = scenario.spec.pools
+    is_alone = sum(pool.workers.initial_workers * pool.role.dp_size for pool in pools) == 1
+    tokens = (e for e in log.events if e["kind"] in ("first_token", "token") and (is_alone or "worker" in e))
+    served = dict.fromkeys((e["t_ms"], e.get("pool"), e.get("worker"), e["request"]) for e in tokens)
+    for (t_ms, name, _), count in Counter(key[:3] for key in served).items():
+        limits = [pool.rank.max_running for pool in pools if name in (None, pool.name)]
+        if limits and count > (limit := sum(limits)):
+            yield Place("max-num-seqs", f"{count} requests get a token at {t_ms:g} ms, and max_num_seqs is {limit}")
+            return
+
+
+def claims(declared: Capabilities) -> list[str]:
+    """List what only some cells can test."""
+    keys = ("topologies", "features", "faults", "events")
+    return [f"{key}: {name}" for key in keys for name in getattr(declared, key) or ()]
+
+
+def tested_claims(cell: Cell, log: EventLog) -> list[str]:
+    """List those that a cell has put to the test."""
+    spec = cell.scenario.spec
+    # Nearly every spec has caching on, whether or not its prompts share anything.
+    features = {*cell.needs, *(feature for feature, _ in features_of(cell.scenario) if feature != "prefix caching")}
+    tested = {
+        "topologies": {spec.topology.kind},
+        "features": features if cell.expectations else set(),
+        "faults": {fault.kind for fault in spec.faults},
+        "events": {event["kind"] for event in log.events},
+    }
+    return [f"{key}: {name}" for key, names in tested.items() for name in sorted(names)]
