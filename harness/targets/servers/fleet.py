@@ -4,8 +4,8 @@ import asyncio
 import re
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -35,6 +35,7 @@ class Launch(NamedTuple):
 class _Started:
     launch: Launch
     folder: Path
+    ports: list[socket.socket]
     pid: int | None
 
 
@@ -65,7 +66,8 @@ class Fleet:
         for endpoint in self._servers.keys() - but:
             if self.launcher.alive:
                 self.signal(endpoint, signal.SIGKILL)
-            del self._servers[endpoint]
+            for port in self._servers.pop(endpoint).ports:
+                port.close()
 
     def set_pace(self, endpoint: Endpoint, pass_ms: float) -> None:
         fresh = self._servers[endpoint].folder / "next"
@@ -79,8 +81,8 @@ class Fleet:
             started.pid = None
 
     async def replace(self, endpoint: Endpoint) -> Endpoint:
-        self.signal(endpoint, signal.SIGKILL)
-        old = self._servers.pop(endpoint)
+        old = self._servers[endpoint]
+        self.stop(but=[other for other in self._servers if other != endpoint])
         new = self._fork(old.launch)
         (old.folder / "pace").replace(self._servers[new].folder / "pace")
         await self._until_ready(new)
@@ -98,7 +100,8 @@ class Fleet:
         return started.pid is not None and self.launcher.ask({"pid": started.pid}, _START_S)["running"]
 
     def _fork(self, launch: Launch) -> Endpoint:
-        folder, ports = self.launcher.folder / f"server-{next(self._numbers)}", list(_free_ports(3))
+        folder, reserved = self.launcher.folder / f"server-{next(self._numbers)}", [_reserve_port() for _ in range(3)]
+        ports = [port.getsockname()[1] for port in reserved]
         folder.mkdir()
 
         def with_ports(text: str) -> str:
@@ -108,7 +111,7 @@ class Fleet:
         environment |= {"HARNESS_PACE_FILE": str(folder / "pace")}
         call = {"arguments": list(map(with_ports, launch.arguments)), "environment": environment}
         endpoint = Endpoint(f"http://127.0.0.1:{ports[0]}/v1")
-        started = self._servers[endpoint] = _Started(launch, folder, None)
+        started = self._servers[endpoint] = _Started(launch, folder, reserved, None)
         self.set_pace(endpoint, 0.0)
         (folder / "log").touch()
         started.pid = self.launcher.ask(call | {"log": str(folder / "log")}, _START_S)["pid"]
@@ -127,10 +130,16 @@ class Fleet:
         words = self.last_words(endpoint) or ""
         if re.match(r"(\w+\.)*(ValueError|ValidationError|AssertionError)", words):
             raise UnsupportedError(f"its server does not start with these settings: {words}")
-        raise TargetError(f"a server did not start.{stderr_tail((started.folder / 'log').read_bytes())}")
+        tail = stderr_tail((started.folder / "log").read_bytes())
+        raise TargetError(f"a server did not start: {words or 'it names no error'}.{tail}")
 
 
-def _free_ports(number: int) -> Iterator[int]:
-    with ExitStack() as stack:
-        for _ in range(number):
-            yield stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+def _reserve_port() -> socket.socket:
+    """Bind a free port without listening. Linux then gives it to no one by chance, but a server may listen on it.
+
+    A port that is merely found free can go, within the seconds of a start, to one of the servers' own sockets.
+    """
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved
