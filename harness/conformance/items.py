@@ -143,6 +143,8 @@ class CellItem(pytest.Function):
         self._describe(trial)
         subject = self._without_races(self.subject, trial.cell)
         if trial.refusal:
+            if trial.cell.needs_virtual_clock and subject.capabilities and subject.capabilities.clock == "real":
+                self._note_clock()
             self._settle([], [])
             self._not_observable(trial.refusal)
         result = self._run_and_judge(trial, subject, self._other and self._without_races(self._other, trial.cell))
@@ -150,7 +152,7 @@ class CellItem(pytest.Function):
         for name in sorted(result.unseen):
             self._note("needs", f"events: {name}")
         if result.not_observable == needs_virtual_clock(self.cell):
-            self._note("needs", "clock: virtual")
+            self._note_clock()
         if version := result.log.header.get("target_version"):
             self._note("target_version", shown(version))
         if subject.has_own_rules:
@@ -189,6 +191,13 @@ class CellItem(pytest.Function):
             advice = f"{self.target} was compared with the replayer under its own rules, {trial.cell.rules}"
             self._note("advice", f"{advice}, where goldens record {self.cell.rules}.")
 
+    def _note_clock(self) -> None:
+        """Only an adapter or a program can gain a virtual clock. On any other target, no addition unlocks the cell."""
+        if is_url(self._given) or self._given in table.TARGETS:
+            self.user_properties[:] = [entry for entry in self.user_properties if entry[0] != PROPERTY + "needs"]
+        else:
+            self._note("needs", "clock: virtual")
+
     def _without_races(self, subject: Subject, cell: Cell) -> Subject:
         if not cell.needs_virtual_clock:
             return subject
@@ -196,7 +205,7 @@ class CellItem(pytest.Function):
             return replace(subject, target=in_lockstep)
         # A target without a row is still held to the invariants.
         if (info := table.TARGETS.get(subject.given)) and info.clock == "real":
-            self._note("needs", "clock: virtual")
+            self._note_clock()
             self._not_observable(needs_virtual_clock(cell))
         return subject
 

@@ -1,7 +1,7 @@
 """Holding a system to what it declares. The cases themselves test the features."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Final
 
 from harness.conformance.cases import Cell
@@ -66,7 +66,7 @@ def tested_claims(cell: Cell, log: EventLog) -> list[str]:
     spec = cell.scenario.spec
     # Nearly every spec has caching on, whether or not its prompts share anything.
     features = {*cell.needs, *(feature for feature, _ in features_of(cell.scenario) if feature != "prefix caching")}
-    tested = {
+    tested: dict[str, Collection[str]] = {
         "topologies": {spec.topology.kind},
         "features": features if cell.expectations else set(),
         "faults": {fault.kind for fault in spec.faults},

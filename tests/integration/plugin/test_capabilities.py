@@ -19,7 +19,7 @@ from harness.spec.features import FEATURES
 from harness.targets.offline import OfflineTarget
 from harness.util.package_data import built_in
 from harness.workload.scenario import load_scenario, self_contained
-from tests.integration.plugin.support import case_text, real_clock, slower, unchanged
+from tests.integration.plugin.support import RACY, case_text, real_clock, slower, unchanged
 
 ENOUGH = "features: [prefix caching, closed loop]\n"
 ENDS = "terminal: [status, output_length]"
@@ -79,6 +79,16 @@ def test_the_summary_names_the_addition_that_unlocks_the_most(project):
             "*1 passed*",
         ]
     )
+
+
+@pytest.mark.parametrize(("target", "advised"), [("mine", True), ("http://127.0.0.1:1", False)])
+def test_a_server_is_not_advised_to_get_a_virtual_clock(project, target, advised):
+    project.case(extra=RACY)
+    project.case("needs-more", extra=f"{RACY}needs: [LRU eviction]\n")
+    project.target(target, real_clock)
+    project.write("mine.yaml", ENOUGH + "clock: real")
+    said = project.run("fixtures", "--conformance-capabilities=mine.yaml", targets=[target]).stdout.str()
+    assert ("`clock: virtual`, for 1 cell.\n" in said, "One addition" in said) == (advised, advised)
 
 
 def without_admissions(log):
