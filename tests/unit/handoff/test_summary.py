@@ -24,6 +24,7 @@ OPENINGS = {
     "vllm": ("SourceFirst", ["SourceHeld", "DestinationAccepted", "DestinationReserved"]),
     "sglang": ("DestinationFirst", ["DestinationAccepted", "DestinationReserved", "SourceHeld"]),
 }
+OPENINGS["trtllm"] = OPENINGS["vllm"]
 REPEATED = "repeated_activation_hashes_after_activation"
 
 
@@ -107,13 +108,21 @@ def test_what_a_target_cannot_show_is_null_and_not_passed(engine):
 def test_without_options_it_shows_every_combination():
     result = run()
     assert result.exit_code == 0
-    assert result.stdout.splitlines()[1].split() == ["engine_type", "vllm", "vllm", "sglang", "sglang"]
+    assert result.stdout.splitlines()[1].split() == [
+        "engine_type",
+        "vllm",
+        "vllm",
+        "sglang",
+        "sglang",
+        "trtllm",
+        "trtllm",
+    ]
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--engine-type", "trtllm", "--timing-mode", "full_prompt", "--json"], "trtllm has no handoff"),
+        (["--engine-type", "trtllm", "--rules", DYNAMO], "trtllm has no handoff"),
         (["--json"], "needs --engine-type and --timing-mode"),
         (["--timing-mode", "full"], "destination_missing"),
         (["--target", "life"], "Did you mean 'live'"),

@@ -66,9 +66,9 @@ def with_topology(spec, **keys):
     ],
 )
 def test_what_only_dynamo_has_is_refused_with_the_way_to_it(make, backend, rules):
-    with pytest.raises(InputError, match=r"--rules dynamo-1\.5"):
+    with pytest.raises(InputError, match=r"--rules dynamo-1\.6"):
         load_scenario(make(backend=backend), rules=rules)
-    load_scenario(make(backend=backend), rules="dynamo-1.5")
+    load_scenario(make(backend=backend), rules="dynamo-1.6")
 
 
 def with_request(**keys):
