@@ -7,6 +7,7 @@ from typing import Final
 from harness.conformance.cases import Cell
 from harness.conformance.places import Place
 from harness.events.log import EventLog, observed
+from harness.replayer.run import offline_log
 from harness.spec.capabilities import OWN_RULES, Capabilities
 from harness.targets.support import features_of
 from harness.workload.request import Scenario
@@ -21,6 +22,8 @@ def unkept_promises(declared: Capabilities | None, log: EventLog, scenario: Scen
     for key, value in (("clock", declared.clock), ("target_version", declared.system_version)):
         if value not in (None, has := log.header.get(key)):
             yield Place("capability", f"it declares the {key} {value}, and its log has {has}", field=key)
+    if log.header.get("clock") == "virtual" and _takes_no_time(log) and not _takes_no_time(offline_log(scenario)):
+        yield Place("capability", "its virtual clock stands still, which hides what runs at once", field="clock")
     if declared.rules == OWN_RULES and "slots" not in declared.features and _shows_passes(log, scenario):
         yield from _crowded_pass(log, scenario)
     seen, occurring = observed(log), {event["kind"] for event in log.events}
@@ -32,6 +35,13 @@ def unkept_promises(declared: Capabilities | None, log: EventLog, scenario: Scen
         elif missing := sorted(set(fields) - seen[kind] - {"reason"}):
             field_name = f"{kind}.{missing[0]}"
             yield Place("capability", f"it declares `{field_name}`, and its log does not", field=field_name)
+
+
+def _takes_no_time(log: EventLog) -> bool:
+    """Say whether some request needed several passes, and each such one ended as it arrived."""
+    arrivals = {e["request"]: e["t_ms"] for e in log.events if e["kind"] == "arrived"}
+    ends = [e for e in log.events if e["kind"] == "terminal" and e.get("output_length", 0) > 1]
+    return bool(ends) and all(end["t_ms"] == arrivals.get(end["request"]) for end in ends)
 
 
 def _shows_passes(log: EventLog, scenario: Scenario) -> bool:

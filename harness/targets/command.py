@@ -112,9 +112,9 @@ class CommandTarget:
             log = spool_log(output.lines(), "its output")
         except InputError as error:
             # The user has no file in which to look it up.
-            number = error.problems[0].line
+            number = error.problems[0].field and error.problems[0].line
             line = next(islice(output.lines(), number - 1, None), "") if number else ""
-            quoted = f"\nThat line is: {printable(scrub(line, self._target)[:_MAX_QUOTED_CHARS])}" if line else ""
+            quoted = f", in {printable(scrub(line, self._target)[:_MAX_QUOTED_CHARS])}" if line else ""
             raise self._failure(f"{otherwise}: {error}{quoted}", output) from None
         # The spec says what was asked, so a program can escape no rule by what it leaves out or claims.
         header = make_header(scenario, self._name, "real", {})

@@ -96,6 +96,11 @@ def without_admissions(log):
     del log.header["observes"]["admitted"]
 
 
+def stands_still(log):
+    for event in log.events:
+        event["t_ms"] = 0.0
+
+
 def refuses(log):
     raise UnsupportedError("not today")
 
@@ -104,6 +109,7 @@ def refuses(log):
     ("declared", "change", "message"),
     [
         ("clock: virtual", real_clock, "*declares the clock virtual, and its log has real"),
+        ("", stands_still, "*its virtual clock stands still*"),
         ("system_version: '7'", unchanged, "*declares the target_version 7*"),
         (f"events: {{admitted: [], {ENDS}}}", without_admissions, "*declares `admitted` events, and its log has none"),
         ("", refuses, "*needs nothing that mine does not declare, but not today"),

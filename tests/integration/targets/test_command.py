@@ -104,7 +104,7 @@ def test_a_bad_line_of_a_log_on_disk_is_named(every_log_is_long):
         ("exit 1", "wrote no valid event log"),
         (r"printf '\377\000'", "its output:1: not a line of JSON"),
         (f"""{HEADER}; echo '{{"t_ms": 0, "kind": "nap"}}'""", "its output:2: kind"),
-        (f"""{HEADER}; printf '{{"t_ms": 0, "kind": "%s"}}' token""", 'That line is: {"t_ms": 0, "kind": "token"}'),
+        (f"""{HEADER}; printf '{{"t_ms": 0, "kind": "%s"}}' token""", 'missing, in {"t_ms": 0, "kind": "token"}'),
         ("yes", "more than any log of this spec"),
     ],
 )
