@@ -122,8 +122,10 @@ def lookups(history: History) -> Iterator[Lookup]:
             continue
         own = admissions.get(req.id, ())
         first = own[0] if own else None
-        # A server's client hears of no admission of a request that it stopped.
-        on_worker = first or next((e for e in req.events if e["kind"] == "placed" and e.get("pool") == pool), None)
+        on_worker = first
+        if history.server and not first:
+            # A server's client hears of no admission of a request that it stopped.
+            on_worker = next((e for e in req.events if e["kind"] == "placed" and e.get("pool") == pool), None)
         latest = first if history.virtual and first else req.first("first_token") or end
         left_ms = end["t_ms"] if end and req.completed and output else inf
         if stores_on_release:

@@ -50,6 +50,15 @@ def test_blocks_may_be_announced_together_or_one_by_one(level):
     assert not harness.diff(log, split, level=level)
 
 
+def test_a_request_that_was_placed_but_never_admitted_explains_no_hit():
+    spec = aggregated([(0, 24, 2), (100, 24, 2)]) | {"trace_block_size": 24, "capture": {"blocks": True}}
+    spec["requests"] = [request | {"hash_ids": [1]} for request in spec["requests"]]
+    log = harness.replay(spec).log
+    first = next(event for event in log.events if event["kind"] == "admitted")
+    verdict = check(EventLog(log.header, [event for event in log.events if event is not first]))
+    assert "false-hit" in [finding.rule for finding in verdict.findings]
+
+
 def test_a_hit_on_a_request_that_a_stall_lost_is_no_false_hit():
     stall = {"t_ms": 50.0, "kind": "stalled", "requests": ["a"]}
     log = restrict(
