@@ -108,7 +108,7 @@ class Fleet:
             return _PORT.sub(lambda found: str(ports[int(found[1])]), text)
 
         environment = {name: with_ports(value) for name, value in launch.environment}
-        environment |= {"HARNESS_PACE_FILE": str(folder / "pace")}
+        environment |= {"_HARNESS_PACE_FILE": str(folder / "pace")}
         call = {"arguments": list(map(with_ports, launch.arguments)), "environment": environment}
         endpoint = Endpoint(f"http://127.0.0.1:{ports[0]}/v1")
         started = self._servers[endpoint] = _Started(launch, folder, reserved, None)

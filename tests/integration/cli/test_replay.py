@@ -71,7 +71,7 @@ def test_bad_input_is_exit_2_and_loses_nothing(arguments, words, tmp_path):
 
 def test_an_interrupted_write_keeps_the_old_file(tmp_path, monkeypatch):
     def interrupted(result):
-        yield '{"request_id":"r0"}\n'
+        yield b'{"request_id":"r0"}\n'
         raise KeyboardInterrupt
 
     (tmp_path / "r.jsonl").write_text("old")

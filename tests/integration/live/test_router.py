@@ -1,5 +1,7 @@
 """The KV router on real processes: honest runs conform however they race, and planted bugs do not."""
 
+from itertools import product
+
 import pytest
 
 import harness
@@ -9,11 +11,12 @@ from harness.routing.kv_router import KvRouter, _Chooser
 from harness.routing.queues import Queue
 from harness.targets.live.target import LiveTarget
 from harness.workload.scenario import load_scenario
-from tests.builders import aggregated, disaggregated
+from tests.builders import DYNAMO, aggregated, disaggregated
 from tests.integration.live.test_against_offline import CAPTURE, QUICK, of, sped_up
-from tests.oracles.parity.routed import CELLS, routed_spec
+from tests.oracles.parity.routed import routed_spec
 
 ONE_BY_ONE = {"max_in_flight": 1}
+CELLS = [*product(("vllm", "sglang"), ("aggregated", "disaggregated")), ("trtllm", "aggregated")]
 
 
 def routed(spec, **config):
@@ -40,7 +43,7 @@ def broken_rules(spec):
 @pytest.mark.parametrize("cell", CELLS, ids="-".join)
 def test_random_scenarios_conform(cell):
     for seed in range(4):
-        conforming(sped_up(routed_spec(seed, *cell, max_requests=10)))
+        conforming(sped_up(routed_spec(seed, *cell, max_requests=10, rules=DYNAMO)))
 
 
 @pytest.mark.parametrize("build", [aggregated, disaggregated])

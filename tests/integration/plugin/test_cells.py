@@ -89,7 +89,7 @@ def test_a_wrong_case_is_refused(tmp_path, text, message):
 
 def test_a_pattern_can_name_every_field_of_the_log():
     in_log = {field for fields in FIELDS.values() for field in fields}
-    assert set(Pattern.model_fields) == in_log - {"reason", "requests", "until_ms"} | {"kind", "request"}
+    assert set(Pattern.model_fields) == in_log - {"reason", "requests", "until_ms", "count"} | {"kind", "request"}
 
 
 def test_a_fixtures_folder_above_the_project_is_not_the_projects(tmp_path):

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from harness.cli import cli
 from harness.conformance import known as accepting
+from harness.conformance.cases import load_cells
 from harness.conformance.layout import goldens_in
 from harness.errors import TargetError, UnsupportedError
 from harness.spec.known import load_known, matches
@@ -79,6 +80,8 @@ def test_every_pattern_in_our_own_files_matches_a_cell():
     files = accepting.built_in_files()
     golden = built_in("golden")
     cells = [path.relative_to(golden).with_suffix("").as_posix() for path in goldens_in(golden)]
+    # Those with a server's faults have no golden.
+    cells += [cell.id for path in built_in("fixtures").glob("defects/*.case.yaml") for cell in load_cells(path)]
     patterns = [pattern for file in files for entry in load_known(file).values() for pattern in entry.cells or ()]
     assert [pattern for pattern in patterns if not any(matches(cell, pattern) for cell in cells)] == []
 

@@ -64,6 +64,11 @@ def test_setup_on_macos_gets_one_line_and_builds_nothing(monkeypatch, tmp_path, 
     result = CliRunner().invoke(cli, ["setup", name], env={"HARNESS_CACHE_DIR": str(tmp_path)})
     assert (result.exit_code, result.output.count("\n"), list(tmp_path.iterdir())) == (3, 1, [])
     assert "needs Linux" in result.stderr
+
+
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() & TARGETS))
+def test_a_missing_system_on_macos_gets_one_line(monkeypatch, name):
+    monkeypatch.setattr("sys.platform", "darwin")
     with pytest.raises(MissingTargetError, match=r"^[^\n]*needs Linux[^\n]*$"):
         raise missing_system(TARGETS[name], sys.executable, "no such module")
 

@@ -186,10 +186,14 @@ def test_the_kv_router_on_one_worker_does_not_fail_a_grid(trace, workers, router
 
 
 def test_a_rule_that_a_point_breaks_has_its_file_and_line(tmp_path):
-    lines = ["topology: {kind: aggregated, workers: {initial_workers: 1}}", "engine:", "  rank: {max_model_len: 900}"]
+    lines = [
+        "topology: {kind: aggregated, workers: {initial_workers: 1}}",
+        "engine:",
+        "  rank: {async_scheduling: true}",
+    ]
     (tmp_path / "spec.yaml").write_text("\n".join([*lines, f"trace: {{path: {EXAMPLES / 'chat.jsonl'}}}"]))
     _, found = report("spec.yaml", "--vary", "backend=trtllm,vllm")
-    assert found["points"][0]["error"].startswith("spec.yaml:3: engine.rank.max_model_len:")
+    assert found["points"][0]["error"].startswith("spec.yaml:3: engine.rank.async_scheduling:")
 
 
 @pytest.mark.parametrize(

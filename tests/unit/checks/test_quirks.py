@@ -74,6 +74,7 @@ EXCUSES = {
     "stores_without_caching": (SGLANG_WITHOUT_CACHE, {"store-needs-caching"}),
     "source_stores_on_release": (DESTINATION_FIRST, {"nothing-after-let-go"}),
     "transfers_last_block": (reservation(stored_ms=0, reserved_ms=5, missing=4), {"missing-matches-cache"}),
+    "transfers_whole_prompt": (reservation(stored_ms=0, reserved_ms=5, missing=8), {"missing-matches-cache"}),
     "reserves_within_pass": (reservation(stored_ms=9, reserved_ms=5, missing=0), {"missing-matches-cache"}),
     "cuts_output_to_memory": (log_of("0 arrived a 8 20 [1,2]\n9 terminal a completed 8"), {"output-complete"}),
     "keeps_page_free": (log_of("0 arrived a 7 20 [1]\n9 terminal a completed 3"), {"output-complete"}),

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 
 import harness
 from harness.conformance.scaffold import write_adapter
@@ -39,7 +39,7 @@ def seen_in(scenarios):
 def shrunk(strategy, is_wrong):
     failing = []
 
-    @seeded(200)
+    @settings(seeded(200), phases=[Phase.generate, Phase.shrink])
     @given(strategy)
     def holds(spec):
         if is_wrong(spec):

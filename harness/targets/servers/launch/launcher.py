@@ -29,7 +29,7 @@ Serve = Callable[[str, list[str]], None]
 
 def keep_pace() -> None:
     """Spend the time that the harness wants a pass to take. It may write another between two runs."""
-    with open(os.environ["HARNESS_PACE_FILE"], encoding="ascii") as file:
+    with open(os.environ["_HARNESS_PACE_FILE"], encoding="ascii") as file:
         time.sleep(float(file.read()))
 
 
