@@ -15,7 +15,10 @@ class Scratch:
 
     def __init__(self, name: str) -> None:
         self._name, self._size = name, 0
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise InputError(Problem(f"cannot keep a working copy: {error.strerror}; set TMPDIR", name)) from None
         weakref.finalize(self, self._file.close)
 
     def put(self, data: bytes) -> Place:

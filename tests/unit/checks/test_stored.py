@@ -165,6 +165,12 @@ def test_a_bad_line_after_lines_that_are_the_same_is_named(both, tmp_path):
         read_history(tmp_path / "bad", like=both(AGG)[1])
 
 
+def test_a_missing_temporary_folder_is_named_as_the_cause(both, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(InputError, match=r"log.jsonl: cannot keep a working copy: No such file.*set TMPDIR"):
+        both(AGG)
+
+
 def test_logs_with_the_same_events_are_each_held_to_their_own_header(both):
     _, first = both(AGG)
     _, second = both(EventLog(AGG.header | {"request_count": 9}, AGG.events), like=first)
