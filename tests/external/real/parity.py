@@ -31,7 +31,7 @@ def workload(target, topology, seed):
     spec = parity_spec(seed, SCHEDULERS[target], topology, is_async=seed % 2 == 1, faults=seed % 3 == 0)
     if seed % 5:
         return spec
-    features = ["sessions", *["KV router"] * ("KV router" in TARGETS[target].features)]
+    features = ["sessions", *["KV router"] * ("KV router" in TARGETS[target].capabilities.features)]
     return with_features(spec, [features[seed // 5 % len(features)]], seed)
 
 
