@@ -39,8 +39,9 @@ def table(reports: list[Path]) -> str:
     text = markdown(Report(format=FORMAT, version=1, systems=systems))
     # Paths of this machine would tell a reader nothing.
     text = re.sub(r" '?--conformance-(report|failures)[= ][^\s`]+", "", text)
-    for environment in {environment for _, environment in SYSTEMS.values() if environment}:
-        text = text.replace(built_python(environment) or "\0", f"$(harness setup {environment})")
+    for target, environment in SYSTEMS.values():
+        if environment:
+            text = re.sub(rf"({re.escape(target)} \S+-python=)[^\s`]+", rf"\1$(harness setup {environment})", text)
     return text
 
 
