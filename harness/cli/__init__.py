@@ -11,7 +11,7 @@ from importlib import import_module
 import click
 
 from harness.errors import HarnessError, TargetError
-from harness.util.files import one_command
+from harness.util.files import is_unbuffered, one_command
 from harness.util.systems import unsupported
 
 # The summaries stand here so that `harness --help` imports none of the commands.
@@ -113,6 +113,8 @@ def main() -> None:
     for ending in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, lambda number, _frame: sys.exit(128 + number))
+    if is_unbuffered(sys.stdout):
+        sys.stdout = open(sys.stdout.fileno(), "w", 1, sys.stdout.encoding, closefd=False)  # noqa: SIM115
     # We do no linear algebra, and starting BLAS threads is a good part of importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make tens of thousands of objects and no garbage, and the default would search them every 700.

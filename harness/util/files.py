@@ -114,10 +114,10 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     name = os.fspath(path)
     current_inputs().protect(name)
     try:
-        if name == "-":
+        if name == "-" and not is_unbuffered(sys.stdout):
             with _in_utf_8(sys.stdout) as stream:
                 yield stream
-        elif (descriptor := _descriptor(name)) is not None:
+        elif (descriptor := sys.stdout.fileno() if name == "-" else _descriptor(name)) is not None:
             # The shell may have sent it to a file, as with `>> log`, which must be neither replaced nor emptied.
             sys.stdout.flush()
             with _open(os.dup(descriptor)) as stream:
@@ -148,6 +148,11 @@ def write_encoded(path: str | os.PathLike[str], pieces: Iterable[bytes]) -> None
 def write_json(path: str | os.PathLike[str], document: object) -> None:
     with write_atomically(path) as stream:
         stream.write(json.dumps(document, indent=2) + "\n")
+
+
+def is_unbuffered(stream: TextIO) -> bool:
+    """As under PYTHONUNBUFFERED. Such a stream drops the rest of a write that a signal cuts short, as Ctrl-Z does."""
+    return isinstance(getattr(stream, "buffer", None), io.RawIOBase)
 
 
 @contextmanager

@@ -94,6 +94,32 @@ def test_ctrl_c_stops_a_long_run(out):
     assert (process.returncode, contents(out)) == (130, {"report": "old"})
 
 
+MANY = ["--input-tokens=8", "--output-tokens=2", "--request-count=3000", "--request-rate=100"]
+API_LOG = """
+import harness
+log = harness.replay(None, input_tokens=8, output_tokens=2, request_count=3000, request_rate=100).log
+harness.write_log(log, "-")
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[HARNESS, "replay", *MANY, "--events=-"], [HARNESS, "replay", *MANY, "--print-spec"], [API_LOG]],
+    ids=["events", "print-spec", "write_log"],
+)
+def test_ctrl_z_in_a_pipeline_loses_no_unbuffered_output(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    whole = start(tmp_path, *command).communicate()[0]
+    with start(tmp_path, *command) as process:
+        # This is past the header, and within a write that is larger than the pipe.
+        beginning = process.stdout.read(10_000)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        rest = process.stdout.read()
+    assert (process.returncode, len(beginning + rest)) == (0, len(whole))
+
+
 def test_a_full_disk_leaves_the_old_log(out):
     process = start(out.parent, HARNESS, "replay", "spec.json", "--events", "out/report", most_bytes=1000)
     assert process.communicate()[1] == "error: out/report: cannot write: File too large\n"
