@@ -110,12 +110,15 @@ class Placer(Generic[Subject]):
             request_id, scheduler_id, overlap, best_overlap = placement
             record, subject = self._unplaced.pop(request_id)
             worker, rank = pool.target_of(placement)
-            routing = Routing(pool.name, scheduler_id, overlap, best_overlap)
-            if request_id in self._queued_ms:
-                routing.queued_ms, routing.released_ms = self._queued_ms.pop(request_id), now
-            record.placements += (routing,)
+            if overlap is None and best_overlap is None and request_id not in self._queued_ms:
+                record.placements += pool.straight_to(scheduler_id)
+            else:
+                routing = Routing(pool.name, scheduler_id, overlap, best_overlap)
+                if request_id in self._queued_ms:
+                    routing.queued_ms, routing.released_ms = self._queued_ms.pop(request_id), now
+                record.placements += (routing,)
             if self.on_placed:
-                self.on_placed(pool, record, routing)
+                self.on_placed(pool, record, record.placements[-1])
             if pool.tracks_load:
                 self._placed.add(request_id)
             if self._recorder:

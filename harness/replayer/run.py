@@ -1,5 +1,6 @@
 """The offline replayer: our engines and coordinator on a virtual clock."""
 
+import gc
 import time
 from math import inf
 from typing import TYPE_CHECKING, TextIO
@@ -18,6 +19,9 @@ from harness.workload.request import Scenario
 
 if TYPE_CHECKING:
     from harness.events.spool import Spooler
+
+_WORTH_COLLECTING = 20_000
+"""Requests."""
 
 
 def _make_loop(scenario: Scenario, policies: Policies, recorder: Recorder | None, progress: Progress | None) -> Loop:
@@ -131,4 +135,8 @@ def _replay(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.operations.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
+    if recorder and len(result.records) >= _WORTH_COLLECTING:
+        # The loop is full of cycles, and whatever reads so long a log needs its memory.
+        del loop
+        gc.collect()
     return result

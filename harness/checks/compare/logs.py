@@ -156,7 +156,7 @@ class _Comparison:
             self._shared.pop(kind, None)
         self._causal = None if timed else CausalTracks(expected, actual)
         self._ours, self._theirs = comparables(expected, actual, self._shared)
-        self._names_agree = self._ours.names_as(self._theirs)
+        self._names_agree = self._ours.share_names(self._theirs)
         stalls = (list(expected.of("stalled")), list(actual.of("stalled"))) if stall_known else ([], [])
         self._tally = _Tally(stalls, timed=timed)
 

@@ -64,9 +64,11 @@ class Comparable:
         if turns:
             self._find_origins(history, turns)
 
-    def names_as(self, other: "Comparable") -> bool:
-        """Whether equal events stay equal when each side names their blocks."""
-        return self._origins == other._origins
+    def share_names(self, other: "Comparable") -> bool:
+        """If both sides give each block the same name, keep one copy of the names. Equal events then stay equal."""
+        if agree := self._origins == other._origins:
+            self._origins = other._origins
+        return agree
 
     def _find_origins(self, history: History, turns: "_Turns") -> None:
         origins, unplaced = self._origins, Counter[int]()
@@ -241,13 +243,10 @@ def _changes(expected: Event, actual: Event, names: tuple[str, str]) -> dict[str
     def value(side: Any) -> str:
         return shown(side) if isinstance(side, str | int | float | list | None) else "absent"
 
-    tree = DeepDiff(
-        expected,
-        actual,
-        view="tree",
-        zip_ordered_iterables=True,
-        threshold_to_diff_deeper=0,
-    )
+    # It would build a node for each of thousands of equal blocks.
+    equal = {name for name in expected.keys() & actual.keys() if expected[name] == actual[name]}
+    sides = [{name: side[name] for name in side if name not in equal} for side in (expected, actual)]
+    tree = DeepDiff(sides[0], sides[1], view="tree", zip_ordered_iterables=True, threshold_to_diff_deeper=0)
     first_in_field: dict[str, tuple[list[Any], Any]] = {}
     for path, change in sorted(
         ((c.path(output_format="list"), c) for kind in tree.values() for c in kind), key=itemgetter(0)
