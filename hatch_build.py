@@ -22,7 +22,7 @@ from mypyc.build import mypycify
 from setuptools import setup
 
 checks = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
-extensions = mypycify([*checks, *sys.argv[1:]], opt_level="1", debug_level="0", group_name="harness._core")
+extensions = mypycify([*checks, *sys.argv[1:]], opt_level="3", debug_level="0", group_name="harness._core")
 for extension in extensions:
     # A fused multiply-add rounds once where Python rounds twice, and times must agree to the last bit.
     extension.extra_compile_args.append("/fp:strict" if sys.platform == "win32" else "-ffp-contract=off")

@@ -69,7 +69,9 @@ class _Event:
             return self.end < other.end
         if self.start != other.start:
             return self.start < other.start
-        return (self.round, self.turn, self.serial) < (other.round, other.turn, other.serial)
+        if self.round != other.round:
+            return self.round < other.round
+        return self.turn < other.turn or (self.turn == other.turn and self.serial < other.serial)
 
 
 def _order_of(worker: Worker) -> int:

@@ -107,7 +107,6 @@ class Timeline:
 
     def _count(self, start: int, end: int, before: int) -> int:
         """Count the gaps after these passes. Takes the weight of the gap before, and returns that of the last."""
-        weights = np.asarray(self._changes[start:end]).cumsum(dtype=np.float64)
-        weights += before
+        weights = np.asarray(self._changes[start:end]).cumsum(dtype=np.int32) + float(before)
         self._gaps.add(self._array[start + 1 : end + 1] - self._array[start:end], weights)
         return int(weights[-1])

@@ -14,6 +14,7 @@ from harness.rule_sets import ENGINE_TYPES, EngineType, has_engine_type
 from harness.spec.case_names import is_case
 from harness.spec.engine import Engine, FileTiming, ProfileFileTiming, RankConfig, Role
 from harness.spec.flags import GENERATOR_FLAGS, Overlay
+from harness.spec.hardware import Gpu, ModelShape
 from harness.spec.limits import MAX_TIME_MS, MAX_TOKENS
 from harness.spec.loading.documents import Document, locate, parse_document, validate
 from harness.spec.loading.linked_files import read_profile, read_timing, with_policy_classes
@@ -66,7 +67,7 @@ def load_with_flags(
     """
     with gc_paused(), loading():
         # pydantic reuses the schema of a model that is built, and makes it afresh inside each holder otherwise.
-        for model in (RankConfig, Role, Engine, Adapters):
+        for model in (ModelShape, Gpu, RankConfig, Role, Engine, Adapters):
             model.model_rebuild()
         document, opened = open_source(source, flags)
         _refuse_wrapper(document)

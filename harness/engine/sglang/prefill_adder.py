@@ -42,7 +42,7 @@ class PrefillAdder:
 
     def add_chunked_req(self, sequence: Sequence) -> bool:
         """Go on with a part-prefilled request. Short of memory, it takes what there is, even part of a page."""
-        tokens = min(self._todo(sequence), self.rem_chunk_tokens, int(self.rem_total_tokens))
+        tokens = min(min(self._todo(sequence), self.rem_chunk_tokens), int(self.rem_total_tokens))
         if tokens > 0:
             self._add(sequence, tokens)
         return tokens > 0
