@@ -6,15 +6,18 @@ from functools import cache
 
 import pytest
 
+from harness.checks import check
 from harness.conformance import layout
 from harness.conformance.cases import load_cells
 from harness.conformance.expectations import check_expectations
 from harness.errors import InputError
+from harness.events.log import EventLog
 from harness.events.quirks import QUIRKS
+from harness.replayer.header import make_header
 from harness.replayer.run import offline_log
 from harness.rule_sets import RULE_SETS
 from harness.util.package_data import built_in
-from harness.workload.scenario import in_every_pool, load_with_flags
+from harness.workload.scenario import in_every_pool, load_scenario, load_with_flags, self_contained
 
 
 @cache
@@ -55,3 +58,21 @@ def test_they_hold_under_every_rule_set(rules):
             judged += 1
     assert broken == []
     assert judged >= 20
+
+
+@pytest.mark.parametrize(
+    ("case", "rule"),
+    [
+        ("memory/one-block-short", "expect"),
+        ("memory/grow-one-block-too-far", "expect"),
+        ("cache/is-no-larger-than-memory", "stale-hit"),
+    ],
+)
+def test_an_engine_with_one_block_too_many_is_caught_without_kv_events(case, rule):
+    cell = load_cells(built_in("fixtures") / "any-engine" / f"{case}.case.yaml")[0]
+    spec = self_contained(cell.scenario.capturing(tokens=True, blocks=False))
+    spec["engine"]["rank"]["num_gpu_blocks"] += 1
+    larger = offline_log(load_scenario(spec))
+    log = EventLog(make_header(cell.scenario, "larger", "virtual", larger.header["observes"]), larger.events)
+    broken = [*check_expectations(log, cell.expectations).broken, *check(log).findings]
+    assert [place.rule for place in broken] == [rule]
