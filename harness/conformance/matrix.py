@@ -18,6 +18,7 @@ PROPERTY = "conformance_"
 KNOWN, NOT_OBSERVABLE = "known", "not observable"
 _LABELS = ("target", "engine type", "timing mode")
 _COLUMNS = ("passed", "failed", KNOWN, NOT_OBSERVABLE)
+LEFT_OUT = "Left out:"
 _NOTICES = "conformance_notices"
 _MOST_REASONS = 12
 _MOST_DEFECT_CELLS = 2
@@ -138,7 +139,9 @@ class Matrix:
 
     def _require_evidence(self) -> None:
         judged = {result.row.target for result in self.results.values() if result.judged == "in full"}
-        if not self.results:
+        if not self.results and any(notice.startswith(LEFT_OUT) for notice in self.notices):
+            self.complaints = ["no conformance case was judged. Some were found, and left out as said above."]
+        elif not self.results:
             advice = "Cases are *.case.yaml files under the working folder or the given paths; `harness init` adds one."
             self.complaints = [f"no conformance case was judged. {advice}"]
         else:

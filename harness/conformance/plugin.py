@@ -22,7 +22,7 @@ from harness.conformance.items import (
     as_typed,
 )
 from harness.conformance.known import BUILT_IN, Known, built_in_files, unused_patterns
-from harness.conformance.matrix import Matrix
+from harness.conformance.matrix import LEFT_OUT, Matrix
 from harness.conformance.own_golden import folder_beside, system_name
 from harness.conformance.promises import claims
 from harness.conformance.report.recording import Recorder
@@ -205,7 +205,7 @@ def _deselect_other_rules(config: pytest.Config, items: list[pytest.Item]) -> No
     items[:] = [item for item in items if item not in others]
     config.hook.pytest_deselected(items=list(others))
     for reason, count in Counter(others.values()).items():
-        config.stash[_MATRIX].notices.append(f"Left out: {counted(count, 'cell')} {reason}.")
+        config.stash[_MATRIX].notices.append(f"{LEFT_OUT} {counted(count, 'cell')} {reason}.")
 
 
 def _report_unused_entries(config: pytest.Config, items: list[pytest.Item]) -> None:

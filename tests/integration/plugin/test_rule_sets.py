@@ -194,6 +194,8 @@ def test_a_run_can_be_kept_to_one_rule_set(project, move_default):
     result = project.run("fixtures", f"--conformance-rules={NEW}")
     result.assert_outcomes(passed=1, deselected=1)
     result.stdout.fnmatch_lines([f"Judged 1 of 1 cell of {NEW} on offline.", "Left out: 1 cell of other rule sets*"])
+    nothing = project.run("fixtures", f"--conformance-rules={NEW}", "-k", OLD)
+    nothing.stdout.fnmatch_lines(["FAILED: no conformance case was judged. Some were found, and left out*"])
     assert project.run("--conformance-rules=nobody").ret == pytest.ExitCode.USAGE_ERROR
 
 
