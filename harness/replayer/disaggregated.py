@@ -115,7 +115,7 @@ class DisaggregatedLoop(Loop):
 
     def _arrive(self, request: Request) -> None:
         record = self._open_record(request)
-        handoff = Handoff(record, len(self.records), self._order)
+        handoff = Handoff(record, self.arrivals, self._order)
         route, shared = self._prompts.add(request), bool(request.output_token_ids)
         source_path = destination_path = to_path(route, self._prefill_pool.block_size)
         if self._decode_pool.block_size != self._prefill_pool.block_size:

@@ -51,6 +51,7 @@ TRANSFERS: Final = 2.0
 """If ties go by kind, these stand in the place of an event's start, and its subject's number in that of the turn."""
 
 _PROGRESS_EVERY: Final = 256
+_FORGET_EVERY = 1024
 _MOST_IDLE_TICKS = 10_000
 """Ticks in a row, with nothing else to come, after which requests that have no worker are given up."""
 
@@ -97,6 +98,9 @@ class Loop(ABC):
         self.token_gaps = TokenGaps()
         self.pools = [Pool(pool, at, detail, placements[at], self.token_gaps) for at, pool in enumerate(spec.pools)]
         self.records: list[Record] = []
+        self.keeps_records = True
+        """If not, `records` loses those that came before the oldest open one."""
+        self.arrivals = 0
         self.warnings: list[str] = []
         self.now = 0.0
         self.was_cut = False
@@ -208,7 +212,7 @@ class Loop(ABC):
     def _scale(self, scaler: Scaler, upcoming: float) -> bool:
         """The last part of a round. True if a tick took place, whose decision may have made more possible."""
         scaler.remove_drained(self.now)
-        if upcoming == inf and self._ended == len(self.records) and not self._tasks:
+        if upcoming == inf and self._ended == self.arrivals and not self._tasks:
             self._alarm_ms = inf
             return False
         if (tick_ms := scaler.tick_ms) is None:
@@ -381,6 +385,11 @@ class Loop(ABC):
     def _open_record(self, request: Request) -> Record:
         record = Record(request, self.now)
         self.records.append(record)
+        self.arrivals += 1
+        if not self.keeps_records and not self.arrivals % _FORGET_EVERY:
+            self._earliest_open_ms()
+            del self.records[: self._oldest_open]
+            self._oldest_open = 0
         if self.scaler:
             self.scaler.traffic.arrivals += 1
         return record

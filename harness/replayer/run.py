@@ -107,14 +107,19 @@ def spooled_log(scenario: Scenario, policies: Policies | None = None, like: Even
             held.clear()
 
     normalizer, recorder = Normalizer(), Recorder(scenario.spec.capture, drain=keep)
-    _replay(scenario, policies, recorder, None)
+    _replay(scenario, policies, recorder, None, keeps_records=False)
     recorder.drain_before(inf)
     header = make_header(scenario, "offline", "virtual", full_observation(scenario.spec, policies), policies=policies)
     return EventLog(header, held if spool is None else spool.finish())
 
 
 def _replay(
-    scenario: Scenario, policies: Policies | None, recorder: Recorder | None, progress: Progress | None
+    scenario: Scenario,
+    policies: Policies | None,
+    recorder: Recorder | None,
+    progress: Progress | None,
+    *,
+    keeps_records: bool = True,
 ) -> Result:
     spec, started = scenario.spec, time.perf_counter()
     if scenario.without_server_faults() is not scenario:
@@ -122,6 +127,7 @@ def _replay(
         raise UnsupportedError(f"only a running server can be given one of these `faults`; use `--target {target}`")
     with gc_paused():
         loop = _make_loop(scenario, policies or Policies(), recorder, progress)
+        loop.keeps_records = keeps_records
         loop.run()
     for pool in loop.pools:
         for worker in pool.workers.values():
@@ -135,7 +141,7 @@ def _replay(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.operations.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
-    if recorder and len(result.records) >= _WORTH_COLLECTING:
+    if recorder and len(scenario.requests) >= _WORTH_COLLECTING:
         # The loop is full of cycles, and whatever reads so long a log needs its memory.
         del loop
         gc.collect()

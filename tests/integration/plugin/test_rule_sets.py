@@ -152,8 +152,8 @@ def test_a_fault_of_the_fast_path_alone_fails_the_cell(project, monkeypatch):
     project.update()
     replay = run._replay
 
-    def late_without_a_recorder(scenario, policies, recorder, progress):
-        result = replay(scenario, policies, recorder, progress)
+    def late_without_a_recorder(scenario, policies, recorder, progress, **options):
+        result = replay(scenario, policies, recorder, progress, **options)
         result.records[-1].terminal_ms += 0 if recorder else 1e-9
         return result
 

@@ -9,7 +9,7 @@ from harness.events import files
 from harness.events.files import log_lines
 from harness.events.normalize import normalize
 from harness.events.spool import Spool
-from harness.replayer import recorder
+from harness.replayer import loop, recorder
 from harness.replayer.run import offline_log, simulate_into, spooled_log
 from harness.workload.scenario import load_scenario
 from tests.unit.properties.test_fast_forward import CELLS
@@ -49,6 +49,18 @@ def test_a_streamed_log_has_the_bytes_of_one_that_is_kept(monkeypatch, rules, to
         simulate_into(stream, scenario)
         assert stream.getvalue().splitlines(keepends=True) == list(log_lines(normalize(offline_log(scenario))))
     assert late
+
+
+@pytest.mark.parametrize(("rules", "topology", "is_async"), CELLS)
+def test_a_replay_that_forgets_ended_requests_has_the_same_log(monkeypatch, rules, topology, is_async):
+    monkeypatch.setattr(loop, "_FORGET_EVERY", 1)
+    held = []
+    finish = loop.Loop._finish
+    monkeypatch.setattr(loop.Loop, "_finish", lambda self: (held.append(len(self.records)), finish(self)))
+    for seed in range(3):
+        scenario = crowded(seed, rules, topology, is_async)
+        assert normalize(spooled_log(scenario)) == normalize(offline_log(scenario))
+    assert min(held) < max(held) == 14
 
 
 def test_a_long_replay_goes_to_disk_and_shares_the_lines_of_an_equal_log(monkeypatch):
