@@ -90,7 +90,7 @@ class Replay:
     def _known_defects(self) -> list[str]:
         result = self._result
         # Each follows a fault or ends a request, so most runs need no log.
-        if not result.scenario.spec.faults and all(record.status != "failed" for record in result.records):
+        if not result.scenario.spec.faults and not self.summary["failed_requests"]:
             return []
         from harness.checks.invariants import known_defects
         from harness.checks.verdict import defect_note
