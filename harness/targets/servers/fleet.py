@@ -21,6 +21,8 @@ from harness.targets.system_process import SystemProcess
 _START_S, _POLL_S = 300.0, 0.05
 _PORT = re.compile(r"PORT_(\d)")
 _ERROR = re.compile(r"(?:^|\] )((?:\w+\.)*(\w+(?:Error|Exception))\b.*)$", re.MULTILINE)
+_FATAL = re.compile(r" hit an exception: |EngineCore encountered a fatal error|EngineCore failed to start")
+"""How SGLang and vLLM announce the error that ends them."""
 _PLACE = re.compile(r'File "[^"]*?([^"/]+)", line \d+, in (\w+)')
 
 
@@ -37,6 +39,8 @@ class _Started:
     folder: Path
     ports: list[socket.socket]
     pid: int | None
+    survived: int = 0
+    """The bytes that it had logged when this run began."""
 
 
 class Fleet:
@@ -52,6 +56,8 @@ class Fleet:
         for launch in launches:
             kept.append(next((one for one in spare if self._servers[one].launch == launch and one not in kept), None))
         self.stop(but=kept)
+        for started in self._servers.values():
+            started.survived = (started.folder / "log").stat().st_size
         endpoints = [found or self._fork(launch) for found, launch in zip(kept, launches, strict=True)]
         try:
             for endpoint in endpoints:
@@ -89,9 +95,11 @@ class Fleet:
         return new
 
     def last_words(self, endpoint: Endpoint) -> str | None:
-        """Return the first error, since a crash brings others after it."""
-        text = (self._servers[endpoint].folder / "log").read_text(errors="replace")
-        if not (error := _ERROR.search(text)):
+        """Return the error that ended it: not one that it survived, and not one that the crash brought after it."""
+        started = self._servers[endpoint]
+        text = (started.folder / "log").read_bytes()[started.survived :].decode(errors="replace")
+        fatal = _FATAL.search(text)
+        if not (error := _ERROR.search(text, fatal.end() if fatal else 0)):
             return None
         places = _PLACE.findall(text, 0, error.start())
         return endpoint.quoted(error[1]) + "".join(f" in {function} of {file}" for file, function in places[-1:])

@@ -1,4 +1,4 @@
-"""The start of our own servers, with a launcher whose server dies at once."""
+"""The start of our own servers, and their last words, with a launcher that starts nothing."""
 
 import asyncio
 import socket
@@ -44,3 +44,27 @@ def test_ports_are_kept_for_a_server_while_it_starts_and_a_failure_names_its_fir
         asyncio.run(Fleet(launcher, print).provide([Launch(("PORT_0", "PORT_1", "PORT_2"))]))
     assert launcher.were_free == [False] * 3
     assert all(map(is_free, launcher.ports))
+
+
+@pytest.mark.parametrize(
+    "this_run",
+    [
+        "KeyError: the cause\nRuntimeError: see above\n",
+        "OSError: survived\n[TP0] Scheduler hit an exception: Traceback\nKeyError: the cause\nOSError: after\n",
+        "OSError: survived\nERROR [core.py:1] EngineCore encountered a fatal error.\n[core.py:1] KeyError: the cause\n",
+    ],
+    ids=["unannounced", "sglang", "vllm"],
+)
+def test_a_crash_is_not_blamed_on_an_error_that_the_server_survived(tmp_path, monkeypatch, this_run):
+    async def at_once(*_):
+        pass
+
+    monkeypatch.setattr(Fleet, "_until_ready", at_once)
+    monkeypatch.setattr(Fleet, "_is_running", lambda *_: True)
+    fleet, launches = Fleet(Launcher(tmp_path), print), [Launch(("PORT_0",))]
+    [server] = asyncio.run(fleet.provide(launches))
+    assert asyncio.run(fleet.provide(launches)) == [server]
+    with (tmp_path / "server-0/log").open("a") as log:
+        log.write(this_run)
+    assert fleet.last_words(server) == "KeyError: the cause"
+    fleet.stop(but=[])
