@@ -56,8 +56,6 @@ class Fleet:
         for launch in launches:
             kept.append(next((one for one in spare if self._servers[one].launch == launch and one not in kept), None))
         self.stop(but=kept)
-        for started in self._servers.values():
-            started.survived = (started.folder / "log").stat().st_size
         endpoints = [found or self._fork(launch) for found, launch in zip(kept, launches, strict=True)]
         try:
             for endpoint in endpoints:
@@ -66,6 +64,8 @@ class Fleet:
         except BaseException:
             self.stop(but=kept)
             raise
+        for started in self._servers.values():
+            started.survived = (started.folder / "log").stat().st_size
         return endpoints
 
     def stop(self, but: list[Endpoint | None]) -> None:
