@@ -159,7 +159,7 @@ def _keeps_its_cache(history: History) -> bool:
 
 
 class _FirstBlocks:
-    """A cache evicts what was used longest ago, and a prompt from its end.
+    """A cache evicts what was used longest ago, and a prompt from its end or, as SGLang does, all at once.
 
     So a first block outlasts any load of prompts that begin with it. Only the others can push it out.
     """
@@ -170,6 +170,7 @@ class _FirstBlocks:
         self._arrived: Counter[str | None] = Counter()
         self._left: Counter[str | None] = Counter()
         """The blocks of the requests with each first block, and under None of all."""
+        self._longest: Counter[str] = Counter()
         self._gone_before: dict[str, int] = {}
         """For a request, the blocks of the others that had left when it arrived."""
         self._gone_by_last_use: Counter[str] = Counter()
@@ -181,6 +182,7 @@ class _FirstBlocks:
             whole = one.prompt >= self._size
             self._first[name] = first = next(self._prefixes.route(name, self._size))[0] if whole else ""
             self._arrived.update({None: blocks, first: blocks})
+            self._longest[first] = max(self._longest[first], blocks)
             self._gone_before[name] = self._left[None] - self._left[first]
         elif step == _MAY_LOOK:
             self._gone_at_lookup[name] = self._gone_by_last_use[self._first[name]]
@@ -190,8 +192,13 @@ class _FirstBlocks:
             self._gone_by_last_use[first] = max(self._gone_by_last_use[first], self._gone_before[name])
 
     def pressure(self, one: Lookup) -> int:
-        """The most blocks that other prompts can have taken since a finished request used this one's first."""
-        return self._arrived[None] - self._arrived[self._first[one.request]] - self._gone_at_lookup[one.request]
+        """The most blocks that other prompts can have taken since a finished request used this one's first.
+
+        If there are any, a whole prompt must fit beside them.
+        """
+        first = self._first[one.request]
+        others = self._arrived[None] - self._arrived[first] - self._gone_at_lookup[one.request]
+        return others and others + self._longest[first]
 
 
 def sure_hits(history: History, *, endless_cache: bool = False) -> Iterator[tuple[Lookup, int]]:

@@ -1,5 +1,7 @@
 """The bounds raise no alarm on sound runs, however little of them a log shows; and grouping is not behaviour."""
 
+from random import Random
+
 import pytest
 
 import harness
@@ -29,6 +31,22 @@ def test_the_replayer_stays_within_the_bounds_that_its_spec_sets(resize):
             verdict = check(view)
             assert "false-hit" in verdict.passed or not log.events, verdict.render()
             assert not verdict.findings or not log.events, verdict.render()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_server_with_a_small_cache_may_lose_a_whole_prompt_at_once(engine):
+    for seed in range(200):
+        dice, requests = Random(seed), []
+        for number in range(dice.randint(3, 6)):
+            family, shared, blocks = dice.randrange(3), dice.randint(1, 7), dice.randint(2, 7)
+            ids = [100 * family + at if at < shared else 1000 * (number + 1) + at for at in range(blocks)]
+            lengths = {"input_tokens": 4 * blocks - 1, "output_tokens": 1}
+            requests.append({"id": f"r{number}", "arrival_time_ms": 0, "hash_ids": ids, **lengths})
+        rank = {"backend": engine, "block_size": 4, "num_gpu_blocks": dice.randint(10, 14)}
+        spec = {"topology": {"kind": "aggregated", "workers": {"initial_workers": 1}}, "engine": {"rank": rank}}
+        scenario = load_scenario(spec | {"max_in_flight": 1, "trace_block_size": 4, "requests": requests})
+        log = with_header(offline_log(scenario), specified=specified(scenario) | {"server": {"chance_tokens": 0}})
+        assert "missed-hit" in check(log).passed, seed
 
 
 def block_by_block(event):
