@@ -387,8 +387,7 @@ class Loop(ABC):
         self.records.append(record)
         self.arrivals += 1
         if not self.keeps_records and not self.arrivals % _FORGET_EVERY:
-            self._earliest_open_ms()
-            del self.records[: self._oldest_open]
+            del self.records[: self._find_oldest_open()]
             self._oldest_open = 0
         if self.scaler:
             self.scaler.traffic.arrivals += 1
@@ -453,14 +452,14 @@ class Loop(ABC):
             if status == "completed":
                 timeline.count_gaps(spans)
             if timeline.is_long(worker.passes):
-                timeline.drop_before(self._earliest_open_ms(), worker.passes)
+                timeline.drop_before(self.records[self._find_oldest_open()].arrival_ms, worker.passes)
         self.end_request(record, status, sequence.reason)
 
-    def _earliest_open_ms(self) -> float:
-        """The first arrival among the requests that have not ended, of which there must be one."""
+    def _find_oldest_open(self) -> int:
+        """The position of the first record that has not ended, of which there must be one."""
         while self.records[self._oldest_open].status is not None:
             self._oldest_open += 1
-        return self.records[self._oldest_open].arrival_ms
+        return self._oldest_open
 
     def stop_with_delivered(self, record: Record, sequence: Sequence, worker: Worker | None, ending: Ending) -> None:
         """End a request with the tokens that have reached the client; those of a pass under way never will."""

@@ -141,8 +141,8 @@ def _replay(
     if loop.scaler:
         result.lifecycle_operations = loop.scaler.operations.operations if spec.capture.lifecycle else []
         result.fleet = {pool.name: (pool.lifecycle.most_paid, pool.lifecycle.paid) for pool in loop.pools}
-    if recorder and len(scenario.requests) >= _WORTH_COLLECTING:
-        # The loop is full of cycles, and whatever reads so long a log needs its memory.
+    if recorder and recorder.is_streaming and len(scenario.requests) >= _WORTH_COLLECTING:
+        # The loop is full of cycles, and whatever reads so long a log needs its memory. A log that is kept dwarfs it.
         del loop
         gc.collect()
     return result

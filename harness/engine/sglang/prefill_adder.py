@@ -42,6 +42,7 @@ class PrefillAdder:
 
     def add_chunked_req(self, sequence: Sequence) -> bool:
         """Go on with a part-prefilled request. Short of memory, it takes what there is, even part of a page."""
+        # Compiled, only a `min` of two is fast.
         tokens = min(min(self._todo(sequence), self.rem_chunk_tokens), int(self.rem_total_tokens))
         if tokens > 0:
             self._add(sequence, tokens)
