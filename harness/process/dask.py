@@ -1,11 +1,11 @@
 """A pool on a Dask cluster. A task only waits for a child process, so a crash spares the worker and its other tasks."""
 
+import asyncio
 import logging
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,7 +81,6 @@ def _task(name: str, call: str) -> tuple[Any, HarnessError | None]:
 class DaskPool(Pool):
     def __init__(self, address: str, files: Files) -> None:
         self._address, self._name = address, f"harness-{uuid.uuid4().hex}"
-        self._tasks: set[Any] = set()
         # Dask logs tracebacks for what we report in a line.
         for name in ("distributed", "distributed.client"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -113,28 +112,18 @@ class DaskPool(Pool):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         with self._explaining("was lost"):
             task = self._client.submit(_task, self._name, pack((fn, args, kwargs)), key=f"harness-{uuid.uuid4().hex}")
-        future: Future[T] = Future()
-        # Dask drops a task that nothing refers to.
-        self._tasks.add(task)
-        task.add_done_callback(partial(self._settle, future))
-        return future
+            # On the client's loop: a thread that waits in `task.result()` as the client closes never wakes again.
+            return asyncio.run_coroutine_threadsafe(self._outcome(task), self._client.loop.asyncio_loop)
 
-    def _settle(self, future: Future[Any], task: Any) -> None:
-        try:
-            with self._explaining("was lost"):
-                try:
-                    value, error = task.result()
-                except distributed.KilledWorker:
-                    raise CallFailedError("every Dask worker that tried it died") from None
-        except HarnessError as trouble:
-            value, error = None, trouble
-        self._tasks.discard(task)
-        if not future.set_running_or_notify_cancel():
-            return
-        if error is None:
-            future.set_result(value)
-        else:
-            future.set_exception(error)
+    async def _outcome(self, task: Any) -> Any:
+        with self._explaining("was lost"):
+            try:
+                value, error = await task
+            except distributed.KilledWorker:
+                raise CallFailedError("every Dask worker that tried it died") from None
+        if error is not None:
+            raise error
+        return value
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         try:

@@ -18,7 +18,7 @@ class Cluster:
         self.workers = []
 
     def start(self):
-        self.address = self._start("scheduler")[1]
+        self.scheduler, self.address = self._start("scheduler")
         self.workers = [self._start(f"worker-{number}", self.address)[0] for number in range(2)]
 
     def _start(self, name, *scheduler):

@@ -159,3 +159,29 @@ def test_the_end_of_the_client_stops_its_calls(cluster, ending):
             finally:
                 client.kill()
     assert has_closed(connection)
+
+
+LEAVING_CLIENT = """
+import os, sys, time
+from harness.process.pool import open_pool
+for _ in range(5):
+    with open_pool(cluster=sys.argv[1]) as pool:
+        pool.submit(os.getpid).result()
+        for _ in range(200):
+            pool.submit(time.sleep, 600)
+"""
+
+
+def test_a_pool_left_with_open_calls_holds_up_neither_the_next_pool_nor_the_exit(cluster):
+    command = [sys.executable, "-c", LEAVING_CLIENT, cluster.address]
+    client = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    assert (client.returncode, client.stderr) == (0, "")
+
+
+def test_the_loss_of_the_scheduler_ends_the_open_calls(cluster):
+    with listener() as server, open_pool(cluster=cluster.address) as pool:
+        call = pool.submit(when_let, server.getsockname()[1], os.getpid)
+        with next_call(server, cluster)[0]:
+            cluster.scheduler.kill()
+            with pytest.raises(MissingTargetError, match="was lost"):
+                call.result(PATIENCE_S)
