@@ -19,6 +19,7 @@ from typing import NamedTuple
 from harness.conformance import layout
 from harness.conformance.expectations import REQUEST_CLAIMS, wanted_values
 from harness.conformance.golden import recorded_rules
+from harness.conformance.known import BUILT_IN
 from harness.errors import InputError, Problem
 from harness.events.log import FIELDS, WITHOUT_REQUEST
 from harness.rule_sets import RULE_SETS, EngineType, Rules, has_engine_type, rows_of
@@ -150,12 +151,16 @@ def common_warnings(cells: list[Cell]) -> list[str]:
     return [warning for warning in cells[0].scenario.warnings if all(warning in c.scenario.warnings for c in cells)]
 
 
-def orphans(golden_folder: Path) -> list[Path]:
-    """Find the goldens that no case on disk implies, whichever cases this run selected."""
+def orphans(folder: Path) -> list[Path]:
+    """Find the goldens, ours or a target's own, that no case on disk implies, whichever cases this run selected."""
+    ours = folder.with_name(layout.GOLDEN)
     goldens_of: defaultdict[str, list[Path]] = defaultdict(list)
-    for path, name in layout.goldens_in(golden_folder).items():
-        goldens_of[name].append(path)
-    return sorted(path for name, goldens in goldens_of.items() for path in _unwanted(goldens, golden_folder, name))
+    for path, name in layout.goldens_in(folder).items():
+        # An upgrade that drops a built-in case must not fail the run.
+        if folder == ours or not name.startswith(f"{BUILT_IN}/"):
+            goldens_of[name].append(ours / path.relative_to(folder))
+    unwanted = (path for name, goldens in goldens_of.items() for path in _unwanted(goldens, ours, name))
+    return sorted(folder / path.relative_to(ours) for path in unwanted)
 
 
 def _unwanted(goldens: list[Path], golden_folder: Path, name: str) -> set[Path]:

@@ -1,7 +1,7 @@
 """The pytest plugin behind `--conformance`: which files are collected, and which items run."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +42,7 @@ _DEFAULT_TARGETS = (REFERENCE, "live")
 
 _MATRIX = pytest.StashKey[Matrix]()
 _CASES_ONLY = pytest.StashKey[bool]()
+_GOLDEN_FOLDERS = pytest.StashKey[set[str]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -70,8 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[KNOWN] = _known(config)
     _find_targets(config, names, against)
     subjects = config.stash[TARGETS]
-    if against == GOLDEN:
-        _require_own_folders(subjects.values())
+    config.stash[_GOLDEN_FOLDERS] = {layout.GOLDEN, *_own_folders(subjects.values() if against == GOLDEN else ())}
     whole_suite = _wants_built_in(config) and not option.keyword
     declared = {label: s.capabilities for label, s in subjects.items() if s.has_own_rules and whole_suite}
     to_test = {label: claims(capabilities) for label, capabilities in declared.items() if capabilities}
@@ -82,7 +82,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Recorder(config, config.stash[_MATRIX], given))
 
 
-def _require_own_folders(subjects: Iterable[Subject]) -> None:
+def _own_folders(subjects: Iterable[Subject]) -> Iterator[str]:
     owners: dict[str, Subject] = {}
     for subject in subjects:
         folder = folder_beside(Path(layout.GOLDEN), system_name(subject)).name
@@ -90,6 +90,7 @@ def _require_own_folders(subjects: Iterable[Subject]) -> None:
             raise pytest.UsageError(
                 f"{owner.name} and {subject.name} would share the goldens in {folder}: give each a `system` of its own"
             )
+        yield folder
 
 
 def _find_targets(config: pytest.Config, names: Sequence[str], against: str) -> None:
@@ -165,13 +166,13 @@ def _known(config: pytest.Config) -> Known:
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     if not config.stash[_CASES_ONLY] or is_case(collection_path.name):
         return None
-    if collection_path.is_dir() and (_has_goldens(collection_path) or any(layout.cases_in(collection_path))):
+    if collection_path.is_dir() and (_has_goldens(collection_path, config) or any(layout.cases_in(collection_path))):
         return None
     return True
 
 
-def _has_goldens(folder: Path) -> bool:
-    return folder.name == layout.GOLDEN and bool(layout.goldens_in(folder))
+def _has_goldens(folder: Path, config: pytest.Config) -> bool:
+    return folder.name in config.stash[_GOLDEN_FOLDERS] and bool(layout.goldens_in(folder))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -179,7 +180,7 @@ def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
-    if isinstance(collector, pytest.Directory) and _has_goldens(collector.path):
+    if isinstance(collector, pytest.Directory) and _has_goldens(collector.path, collector.config):
         report.result.append(NoOrphans.from_parent(collector, name="no-orphans"))
     if isinstance(collector, pytest.Session) and _wants_built_in(collector.config):
         report.result.append(BuiltInSuite.from_parent(collector, name=BUILT_IN, nodeid=BUILT_IN))

@@ -76,6 +76,22 @@ def test_a_target_is_held_to_its_own_goldens_which_are_kept_apart(project):
     update(project).stdout.fnmatch_lines([f"updated {MINE}"])
 
 
+def test_an_own_golden_whose_case_is_gone_is_reported_and_kept(project):
+    project.case("a")
+    gone = project.case("b")
+    project.target("mine", slower)
+    project.target("yours", slower)
+    assert update(project).ret == update(project, "yours").ret == 0
+    project.write("golden-mine/builtin/dropped.vllm.jsonl", files(project)[MINE])
+    project.run(".", GOLDEN, targets=["mine"]).assert_outcomes(passed=3)
+
+    gone.unlink()
+    before, result = files(project), project.run(".", GOLDEN, "--snapshot-update", targets=["mine"])
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["rm -- golden-mine/b.vllm.jsonl"])
+    assert files(project) == before
+
+
 def test_goldens_of_built_in_cases_go_into_the_project(project):
     project.write(".venv/_data/fixtures/area/b.case.yaml", project.case().read_text())
     project.target("mine", slower)
