@@ -26,6 +26,9 @@ def unkept_promises(declared: Capabilities | None, log: EventLog, scenario: Scen
         yield Place("capability", "its virtual clock stands still, which hides what runs at once", field="clock")
     if declared.rules == OWN_RULES and "slots" not in declared.features and _shows_passes(log, scenario):
         yield from _crowded_pass(log, scenario)
+    if _shows_drafts(log, scenario) and not _has_burst(log):
+        message = "the first draft token is always to be accepted, and no pass gives a request more than one token"
+        yield Place("capability", message, field="aic_nextn")
     seen, occurring = observed(log), {event["kind"] for event in log.events}
     served = any(event.get("status") == "completed" and event.get("output_length") for event in log.events)
     due = {*_OF_EVERY_SERVED_REQUEST * served, *["worker_final"] * occurring.isdisjoint({"stalled", "time_limit"})}
@@ -42,6 +45,20 @@ def _takes_no_time(log: EventLog) -> bool:
     arrivals = {e["request"]: e["t_ms"] for e in log.events if e["kind"] == "arrived"}
     ends = [e for e in log.events if e["kind"] == "terminal" and e.get("output_length", 0) > 1]
     return bool(ends) and all(end["t_ms"] == arrivals.get(end["request"]) for end in ends)
+
+
+def _shows_drafts(log: EventLog, scenario: Scenario) -> bool:
+    """Say whether the log must show speculation, whatever the engine's own random numbers."""
+    is_certain = all(pool.rank.aic_nextn and pool.rank.accept_rates[0] == 1 for pool in scenario.spec.pools)
+    if not (is_certain and log.header.get("clock") == "virtual" and "token" in observed(log)):
+        return False
+    # The first token may come from the prefill alone.
+    return any(e["kind"] == "terminal" and e.get("output_length", 0) > 2 for e in log.events)
+
+
+def _has_burst(log: EventLog) -> bool:
+    instants = [(event.get("request"), event["t_ms"]) for event in log.events if event["kind"] == "token"]
+    return len(set(instants)) < len(instants)
 
 
 def _shows_passes(log: EventLog, scenario: Scenario) -> bool:
@@ -76,6 +93,8 @@ def tested_claims(cell: Cell, log: EventLog) -> list[str]:
     spec = cell.scenario.spec
     # Nearly every spec has caching on, whether or not its prompts share anything.
     features = {*cell.needs, *(feature for feature, _ in features_of(cell.scenario) if feature != "prefix caching")}
+    if not _shows_drafts(log, cell.scenario):
+        features.discard("speculative decoding")
     tested: dict[str, Collection[str]] = {
         "topologies": {spec.topology.kind},
         "features": features if cell.expectations else set(),

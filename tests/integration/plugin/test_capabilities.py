@@ -7,10 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from harness.cli import cli
-from harness.conformance import layout
+from harness.conformance import layout, promises
 from harness.conformance.cases import load_cells
 from harness.conformance.fitting import fit
-from harness.conformance.promises import unkept_promises
 from harness.conformance.subject import NONE, Subject, prepare
 from harness.errors import UnsupportedError
 from harness.events.log import EventLog
@@ -122,6 +121,47 @@ def test_a_capability_that_the_log_does_not_bear_out_fails(project, declared, ch
     result.stdout.fnmatch_lines([f"?capability? {message}"])
 
 
+class Deaf:
+    """An engine that ignores some settings."""
+
+    def __init__(self, ignored):
+        self.ignored = ignored
+
+    def run(self, scenario):
+        spec = self_contained(scenario)
+        for setting in self.ignored:
+            del spec["engine"]["rank"][setting]
+        return OfflineTarget().run(load_scenario(spec))
+
+
+@pytest.mark.parametrize(
+    ("case", "feature", "settings", "finding"),
+    [
+        (
+            "burst-stores-blocks",
+            "speculative decoding",
+            ["aic_nextn", "aic_nextn_accept_rates"],
+            "?capability? *draft*",
+        ),
+        ("preemption-fifo", "fifo preemption", ["preemption_mode"], "?expect? *preempted*older*"),
+    ],
+)
+def test_a_declared_feature_whose_setting_is_ignored_fails(project, case, feature, settings, finding):
+    project.write("mine.yaml", f"features: [prefix caching, {feature}]")
+    arguments = str(built_in("fixtures") / f"engine/{case}.case.yaml"), "--conformance-capabilities=mine.yaml"
+    project.stand_ins["mine"] = Deaf([])
+    project.run(*arguments, targets=["mine"]).assert_outcomes(passed=1)
+    project.stand_ins["mine"] = Deaf(settings)
+    project.run(*arguments, targets=["mine"]).stdout.fnmatch_lines([finding, "*1 failed*"])
+
+
+def test_drafts_that_may_all_be_rejected_do_not_test_speculation():
+    names = "speculation", "burst-stores-blocks"
+    cells = [load_cells(built_in("fixtures") / f"engine/{name}.case.yaml")[0] for name in names]
+    tested = [promises.tested_claims(one, OfflineTarget().run(one.scenario)) for one in cells]
+    assert ["features: speculative decoding" in claims for claims in tested] == [False, True]
+
+
 class Crowded:
     """An engine that runs two requests at once, where the case allows one."""
 
@@ -155,7 +195,7 @@ def test_a_pass_is_limited_if_it_takes_time_even_where_no_worker_is_named(pass_m
     scenario = cell("slots/one").scenario
     steps = (("arrived", 0), ("first_token", pass_ms))
     events = [{"t_ms": t_ms, "kind": kind, "request": r.id} for kind, t_ms in steps for r in scenario.requests]
-    unkept = unkept_promises(declare({}), EventLog({"clock": "virtual"}, events), scenario)
+    unkept = promises.unkept_promises(declare({}), EventLog({"clock": "virtual"}, events), scenario)
     assert [place.rule for place in unkept] == rules
 
 
