@@ -29,6 +29,9 @@ def unkept_promises(declared: Capabilities | None, log: EventLog, scenario: Scen
     if _shows_drafts(log, scenario) and not _has_burst(log):
         message = "the first draft token is always to be accepted, and no pass gives a request more than one token"
         yield Place("capability", message, field="aic_nextn")
+    if declared.rules == OWN_RULES and (choice := _first_victim(log, scenario)) and choice[0] != choice[1]:
+        message = "it preempts {} first, though under `fifo` the oldest running request is {}".format(*choice)
+        yield Place("capability", message, field="preemption_mode")
     seen, occurring = observed(log), {event["kind"] for event in log.events}
     served = any(event.get("status") == "completed" and event.get("output_length") for event in log.events)
     due = {*_OF_EVERY_SERVED_REQUEST * served, *["worker_final"] * occurring.isdisjoint({"stalled", "time_limit"})}
@@ -59,6 +62,20 @@ def _shows_drafts(log: EventLog, scenario: Scenario) -> bool:
 def _has_burst(log: EventLog) -> bool:
     instants = [(event.get("request"), event["t_ms"]) for event in log.events if event["kind"] == "token"]
     return len(set(instants)) < len(instants)
+
+
+def _first_victim(log: EventLog, scenario: Scenario) -> tuple[str, str] | None:
+    """Return whom a lone `fifo` worker preempted first, and the oldest running request, if it had a choice."""
+    pool, *others = scenario.spec.pools
+    is_alone = not others and pool.workers.initial_workers * pool.role.dp_size == 1
+    if not (is_alone and pool.rank.preemption_mode == "fifo" and log.header.get("clock") == "virtual"):
+        return None
+    if not (first := next((e for e in log.events if e["kind"] == "preempted"), None)):
+        return None
+    so_far = [e for e in log.events if e["kind"] in ("admitted", "terminal") and e["t_ms"] <= first["t_ms"]]
+    ended = {e["request"] for e in so_far if e["kind"] == "terminal"}
+    running = list(dict.fromkeys(e["request"] for e in so_far if e["request"] not in ended))
+    return (first["request"], running[0]) if len(running) > 1 and first["request"] in running else None
 
 
 def _shows_passes(log: EventLog, scenario: Scenario) -> bool:
@@ -95,6 +112,8 @@ def tested_claims(cell: Cell, log: EventLog) -> list[str]:
     features = {*cell.needs, *(feature for feature, _ in features_of(cell.scenario) if feature != "prefix caching")}
     if not _shows_drafts(log, cell.scenario):
         features.discard("speculative decoding")
+    if not _first_victim(log, cell.scenario):
+        features.discard("fifo preemption")
     tested: dict[str, Collection[str]] = {
         "topologies": {spec.topology.kind},
         "features": features if cell.expectations else set(),

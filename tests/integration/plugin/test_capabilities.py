@@ -143,7 +143,7 @@ class Deaf:
             ["aic_nextn", "aic_nextn_accept_rates"],
             "?capability? *draft*",
         ),
-        ("preemption-fifo", "fifo preemption", ["preemption_mode"], "?expect? *preempted*older*"),
+        ("preemption-fifo", "fifo preemption", ["preemption_mode"], "?capability? *preempts newer first*is older"),
     ],
 )
 def test_a_declared_feature_whose_setting_is_ignored_fails(project, case, feature, settings, finding):
@@ -160,6 +160,15 @@ def test_drafts_that_may_all_be_rejected_do_not_test_speculation():
     cells = [load_cells(built_in("fixtures") / f"engine/{name}.case.yaml")[0] for name in names]
     tested = [promises.tested_claims(one, OfflineTarget().run(one.scenario)) for one in cells]
     assert ["features: speculative decoding" in claims for claims in tested] == [False, True]
+
+
+def test_a_fifo_engine_that_admits_too_cautiously_to_preempt_is_neither_failed_nor_tested():
+    (case,) = load_cells(built_in("fixtures") / "engine/preemption-fifo.case.yaml")
+    spec = self_contained(case.scenario)
+    spec["engine"]["rank"]["max_num_seqs"] = 1
+    logs = [OfflineTarget().run(scenario) for scenario in (load_scenario(spec), case.scenario)]
+    assert [list(promises.unkept_promises(declare({}), log, case.scenario)) for log in logs] == [[], []]
+    assert ["features: fifo preemption" in promises.tested_claims(case, log) for log in logs] == [False, True]
 
 
 class Crowded:
