@@ -64,11 +64,14 @@ def _has_burst(log: EventLog) -> bool:
     return len(set(instants)) < len(instants)
 
 
+def _is_alone(scenario: Scenario) -> bool:
+    return sum(pool.workers.initial_workers * pool.role.dp_size for pool in scenario.spec.pools) == 1
+
+
 def _first_victim(log: EventLog, scenario: Scenario) -> tuple[str, str] | None:
     """Return whom a lone `fifo` worker preempted first, and the oldest running request, if it had a choice."""
-    pool, *others = scenario.spec.pools
-    is_alone = not others and pool.workers.initial_workers * pool.role.dp_size == 1
-    if not (is_alone and pool.rank.preemption_mode == "fifo" and log.header.get("clock") == "virtual"):
+    is_fifo = scenario.spec.pools[0].rank.preemption_mode == "fifo"
+    if not (is_fifo and _is_alone(scenario) and log.header.get("clock") == "virtual"):
         return None
     if not (first := next((e for e in log.events if e["kind"] == "preempted"), None)):
         return None
@@ -88,8 +91,7 @@ def _shows_passes(log: EventLog, scenario: Scenario) -> bool:
 
 def _crowded_pass(log: EventLog, scenario: Scenario) -> Iterator[Place]:
     """Hold an engine without slots to `max_num_seqs` in each pass."""
-    pools = scenario.spec.pools
-    is_alone = sum(pool.workers.initial_workers * pool.role.dp_size for pool in pools) == 1
+    pools, is_alone = scenario.spec.pools, _is_alone(scenario)
     tokens = (e for e in log.events if e["kind"] in ("first_token", "token") and (is_alone or "worker" in e))
     served = dict.fromkeys((e["t_ms"], e.get("pool"), e.get("worker"), e["request"]) for e in tokens)
     for (t_ms, name, _), count in Counter(key[:3] for key in served).items():
